@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable
+from importlib import metadata
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -45,6 +46,16 @@ def cached_file(kind: str, key: Any, write: Callable[[Path], object]) -> Path:
             flush(partial)
             partial.replace(path)
     return path
+
+
+def versions() -> list[str]:
+    """Of the libraries that every computed result depends on."""
+    return [metadata.version(name) for name in ("hyperquant", "amd-quark", "torch", "transformers")]
+
+
+def task_digests(folder: Path) -> list[str]:
+    """Of the code and configs in a folder of lm-eval tasks."""
+    return [file_digest(path) for path in sorted([*folder.rglob("*.py"), *folder.rglob("*.yaml")])]
 
 
 def identity(checkpoint: Checkpoint) -> str:

@@ -1,14 +1,16 @@
 """Every scheme, against Quark used alone."""
 
 import json
+import shutil
 
 import pytest
 import torch
 import transformers
-from helpers import config_of, tensors_in
+from helpers import config_of, edit_tensors, tensors_in
 from plain_quark import export_with_quark, reload_with_quark
 
 from hyperquant.checkpoint.anatomy import anatomy_of
+from hyperquant.checkpoint.dequantize import dequantize
 from hyperquant.checkpoint.folder import read_folder
 from hyperquant.checkpoint.verify import Contents, verify
 from hyperquant.config import catalog
@@ -63,6 +65,32 @@ def test_a_scheme_gives_plain_quarks_tensors_and_predictions(scheme, quantized, 
     assert verify(Contents(read_folder(tmp_path / "quark"), read_folder(source))).faults == ()
     request = request_from(["recipe=fp8", "gpu=mi355x", f"model={source}", *words_for(scheme)])
     assert judge(request).plan.export_bytes == pytest.approx(result.size.export_bytes, rel=0.01)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("scheme", ["fp8", "ptpc_fp8"])
+def test_fp8_gives_plain_quarks_bytes_for_weights_of_any_size(scheme, dtype, quantized, model, text, tmp_path):
+    source = shutil.copytree(model("mistral", dtype=dtype), tmp_path / "source")
+
+    def spread(tensors):
+        weight = tensors["model.layers.1.mlp.down_proj.weight"]
+        weight *= torch.logspace(-9, 0, weight.shape[1]).to(dtype)
+        weight *= torch.logspace(-20 if dtype == torch.bfloat16 else -1, 1, len(weight)).to(dtype)[:, None]
+        weight[3] = 0
+
+    edit_tensors(source, spread)
+    result = quantized(source, *words_for(scheme), "recipe.evaluation.text=null")
+    with fast_cpu_linear():
+        export_with_quark(source, tmp_path / "quark", scheme, calibration_samples(source, text), kv_cache_scheme="fp8")
+    assert_same_tensors(tensors_in(result.model_path), tensors_in(tmp_path / "quark"))
+
+
+@pytest.mark.parametrize("nans", [False, True])
+def test_every_fp8_code_is_decoded_as_torch_does(nans):
+    codes = torch.tensor([[code for code in range(256) if nans or code & 127 != 127]], dtype=torch.uint8)
+    stored = {"weight": codes.view(torch.float8_e4m3fn), "weight_scale": torch.tensor(0.3)}
+    expected = stored["weight"].float() * stored["weight_scale"]
+    torch.testing.assert_close(dequantize(catalog.schemes()["fp8"], stored), expected, rtol=0, atol=0, equal_nan=True)
 
 
 def test_int4_fp8_is_made_for_experts(quantized):

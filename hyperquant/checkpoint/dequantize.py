@@ -32,8 +32,7 @@ def dequantize(scheme: Scheme, stored: Mapping[str, torch.Tensor], packing: str 
         codes = torch.stack([words >> shift & 63 for shift in (0, 6, 12, 18)], dim=-1)
         values = _look_up(_signed(scheme.weights), codes).flatten(1)
     elif scheme.weights == "fp8_e4m3":
-        # torch converts FP8 one value at a time.
-        values = _look_up(_fp8_values(), weight.view(torch.uint8))
+        values, scale = _fp8_over_256(weight), scale * 256
     else:
         values = weight.float()
 
@@ -77,9 +76,12 @@ def _signed(kind: str) -> torch.Tensor:
     return torch.cat([magnitudes(kind), -magnitudes(kind)])
 
 
-@cache
-def _fp8_values() -> torch.Tensor:
-    return torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
+def _fp8_over_256(weight: torch.Tensor) -> torch.Tensor:
+    """torch converts FP8 one value at a time. Its bits, moved into an FP16, are right for all but NaN."""
+    codes = weight.view(torch.int8)
+    if (codes & 127).amax() == 127:
+        return weight.float() / 256
+    return codes.short().mul_(128).bitwise_and_(~0x4000).view(torch.float16).float()
 
 
 @cache

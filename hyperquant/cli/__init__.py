@@ -9,6 +9,7 @@ from io import TextIOWrapper
 
 from hyperquant import process
 from hyperquant.errors import HyperquantError, Problem, RequestError, RunError, suggest
+from hyperquant.memory import reuse_freed_memory
 
 _VERBS = ("plan", "verify", "inspect", "evaluate", "compare", "doctor", "prelude", "list")
 _INTERRUPTED = 130
@@ -20,6 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if process.is_ours:
         # A quick command spends its time on imports, which make many objects and little garbage.
         gc.set_threshold(50_000)
+        reuse_freed_memory()
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")

@@ -132,8 +132,7 @@ class Evaluator:
         return [options.limit, options.backend, self._batch_size(), template, engine, metadata.version("lm-eval")]
 
     def _key(self, *settings: Any) -> list[Any]:
-        versions = [metadata.version(name) for name in ("hyperquant", "torch", "transformers")]
-        return [cache.identity(self._source), self._bench.devices.name, versions, *settings]
+        return [cache.identity(self._source), self._bench.devices.name, cache.versions(), *settings]
 
     def _reload(self, model: Checkpoint) -> Reloaded:
         plan = self._bench.plan

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy
 from numpy.typing import NDArray
-from scipy import stats
+from scipy import special
 
 _Z = 1.959964
 Interval = tuple[float, float]
@@ -35,7 +35,7 @@ def bootstrap(ratio_of: Callable[[NDArray[numpy.intp]], float | None], count: in
     randomness = numpy.random.default_rng(0)
     ratios = [ratio_of(randomness.integers(count, size=count)) for _ in range(draws)]
     # Plain percentiles are too narrow for a small sample, as z is where t is called for.
-    tail = float(stats.norm.cdf(stats.t.ppf(0.025, count - 1) * math.sqrt(count / (count - 1))))
+    tail = float(special.ndtr(special.stdtrit(count - 1, 0.025) * math.sqrt(count / (count - 1))))
     values = [math.inf if ratio is None else ratio for ratio in ratios]
     low, high = numpy.quantile(values, [tail, 1 - tail], method="nearest")
     return (float(low), float(high)) if math.isfinite(high) else None

@@ -66,8 +66,7 @@ def load_tasks(request: Request) -> Tasks:
             task.set_config("num_fewshot", options.num_fewshot or 0)
     if problems:
         raise RequestError(*problems)
-    files = sorted(path for pattern in ("*.py", "*.yaml") for path in folder.rglob(pattern)) if folder else []
-    return Tasks(tasks, _pools(groups), cache.digest([cache.file_digest(path) for path in files]))
+    return Tasks(tasks, _pools(groups), cache.digest(cache.task_digests(folder) if folder else []))
 
 
 def _manager(names: tuple[str, ...], folder: Path | None) -> Any:

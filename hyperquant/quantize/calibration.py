@@ -1,6 +1,5 @@
 """Carries the calibration text through the blocks, and gives each block's activation ranges."""
 
-from importlib import metadata
 from typing import Any
 
 import torch
@@ -27,8 +26,7 @@ class Calibration:
         self._attention = plan.selection.kv_layers + plan.selection.q_layers
         self._key = None
         if batches and not plan.learning_algorithms and plan.anatomy.head not in plan.selection.schemes:
-            versions = [metadata.version(name) for name in ("hyperquant", "torch", "transformers")]
-            self._key = [cache.identity(plan.source), batches, plan.recipe.algorithm, device_name, versions]
+            self._key = [cache.identity(plan.source), batches, plan.recipe.algorithm, device_name, cache.versions()]
         known = cache.recall("ranges", self._key) if self._key else None
         self.is_cached = known is not None and all(layer.name in known["outputs"] for layer in self._attention)
         self._seen: Seen = known if known and self.is_cached else {"inputs": {}, "outputs": {}}

@@ -11,7 +11,7 @@ from hyperquant.devices import Devices
 from hyperquant.errors import some
 from hyperquant.plan.plan import Plan
 from hyperquant.progress import Progress
-from hyperquant.quantize import algorithms, specs
+from hyperquant.quantize import algorithms, fp8, specs
 from hyperquant.quantize.calibration import Calibration
 from hyperquant.quantize.journal import Journal
 from hyperquant.quantize.ranges import Ranges
@@ -78,7 +78,11 @@ class _Executor:
         chosen = self._plan.selection.schemes
         schemes = {layer: chosen[layer] for layer in self._plan.anatomy.layers_in(block) if layer in chosen}
         calibrate = once(lambda: self.calibration.run(block, schemes))
-        rounded = round_layers(self._skeleton, block, schemes, calibrate) if schemes else {}
+        direct = {x: name for x, name in schemes.items() if fp8.can_round(self._skeleton, x, name)}
+        direct = {} if self._plan.learning_algorithms else direct
+        others = {layer: name for layer, name in schemes.items() if layer not in direct}
+        rounded = round_layers(self._skeleton, block, others, calibrate) if others else {}
+        rounded |= fp8.round_to_fp8(self._skeleton, direct, calibrate()) if direct else {}
         return rounded | self._attention_scales(calibrate())
 
     def quantization_config(self) -> dict[str, object]:

@@ -1,7 +1,6 @@
 """Notes how far an export has come, so that a job that was stopped goes on from its last finished block."""
 
 import shutil
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +26,7 @@ class Journal:
                 [(stamp.st_size, stamp.st_mtime_ns, stamp.st_ctime_ns) for stamp in stamps],
                 batches,
                 device_name,
-                [metadata.version(name) for name in ("hyperquant", "amd-quark", "torch", "transformers")],
+                cache.versions(),
             ]
         )
 

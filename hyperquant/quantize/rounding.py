@@ -93,8 +93,9 @@ class _Unit(nn.Module):
 
     def forward(self, _batch: torch.Tensor) -> None:
         """Quark's calibration pass. Its observers keep only the extremes, so they are shown only those."""
-        for layer, seen in self.ranges.inputs.items():
-            self.get_submodule(self.paths[layer]).get_quant_input(seen.repeat(1, 1, 16))  # type: ignore[operator]
+        for layer, path in self.paths.items():
+            if (seen := self.ranges.inputs.get(layer)) is not None:
+                self.get_submodule(path).get_quant_input(seen.repeat(1, 1, 16))  # type: ignore[operator]
 
 
 class _Quantizer(ModelQuantizer):  # type: ignore[misc]

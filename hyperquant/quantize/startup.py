@@ -4,10 +4,11 @@ import gc
 import os
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 from unittest.mock import patch
 
@@ -15,6 +16,9 @@ from filelock import FileLock
 from platformdirs import user_cache_path
 
 from hyperquant import process
+
+# Each imports a large library for functions that a job never calls.
+_EXTRAS = ("quark.torch.export.onnx", "quark.torch.export.gguf_export.api", "quark.torch.utils.llm.data_preparation")
 
 
 def import_quark() -> None:
@@ -30,8 +34,10 @@ def import_quark() -> None:
             "PATH": os.pathsep.join([os.environ.get("PATH", ""), sysconfig.get_path("scripts")]),
             # Compiling takes longer than the rounding that it speeds up, and gives the same bytes.
             "QUARK_DISABLE_COMPILE": "1",
+            # The count reads every weight again, waits for the GPU, and means nothing for a calibration by extremes.
+            "QUARK_COUNT_OBSERVED_SAMPLES": "0",
         }
-        with _sole_builder(builds), patch.dict(os.environ, settings), _without_model_survey():
+        with _sole_builder(builds), patch.dict(os.environ, settings), _without_model_survey(), _without_extras():
             import_module("quark.torch")
 
 
@@ -64,3 +70,25 @@ def _without_model_survey() -> AbstractContextManager[object]:
         return iter(()) if pattern == "modeling_*.py" else search(folder, pattern, **options)
 
     return patch.object(Path, "rglob", search_without_models) if process.is_ours else nullcontext()
+
+
+@contextmanager
+def _without_extras() -> Iterator[None]:
+    """transformers would also import scikit-learn, for assisted generation alone."""
+    stand_ins = {"sklearn": None} | {name: _Deferred(name) for name in _EXTRAS} if process.is_ours else {}
+    added = stand_ins.keys() - sys.modules.keys()
+    sys.modules.update({name: stand_ins[name] for name in added})  # type: ignore[misc]
+    try:
+        yield
+    finally:
+        for name in added:
+            del sys.modules[name]
+
+
+class _Deferred(ModuleType):
+    """A module of functions, which is imported when one of them is called."""
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return lambda *args, **kwargs: getattr(import_module(self.__name__), name)(*args, **kwargs)

@@ -181,8 +181,8 @@ def _key(plan: Plan) -> str:
     """All that the export and its measurements depend on."""
     request, recipe = plan.request, plan.recipe
     texts = (recipe.calibration.dataset, recipe.evaluation.text, recipe.evaluation.perplexity)
-    files = [Path(name) for name in texts if name and Path(name).is_absolute()]
+    files = [cache.file_digest(Path(name)) for name in texts if name and Path(name).is_absolute()]
     if request.task_dir and recipe.evaluation.tasks:
-        files += sorted(path for suffix in ("py", "yaml") for path in absolute(request.task_dir).rglob(f"*.{suffix}"))
+        files += cache.task_digests(absolute(request.task_dir))
     settings = [recipe.model_dump(mode="json"), request.engine, request.tp, request.engine_args]
-    return cache.digest([settings, cache.identity(plan.source), [cache.file_digest(file) for file in files]])
+    return cache.digest([settings, cache.identity(plan.source), files])
