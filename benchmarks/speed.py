@@ -1,6 +1,6 @@
 """hyperquant beside plain Quark, llm-compressor and the floor: whole processes, in turn, with cold caches.
 
-    python benchmarks/speed.py DOCUMENTS.jsonl [fp8] [moe] [large] [gptq] [sweep] [scaling]
+    python benchmarks/speed.py DOCUMENTS.jsonl HELD_OUT.txt [fp8] [moe] [large] [gptq] [sweep] [scaling]
 
 The first 64 documents are used. llm-compressor needs its own venv: `make .venv-llmcompressor/installed`.
 """
@@ -18,6 +18,7 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 
 HERE = Path(__file__).parent
+HYPERQUANT = [sys.executable, "-m", "hyperquant"]
 SMOLLM, GRANITE = "HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
@@ -27,10 +28,11 @@ class Cost:
     cpu_seconds: float
     peak_gb: float
     quantizing_seconds: float = 0
+    kl: float | None = None
 
 
-def measure(label, words):
-    """`words` is a function of the scratch folder."""
+def measure(label, words, held_out=None):
+    """`words` is a function of the scratch folder. Fidelity is measured once the clock has stopped."""
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as log:
         command = [str(word) for word in words(Path(folder))]
         started = time.monotonic()
@@ -43,19 +45,21 @@ def measure(label, words):
             log.seek(0)
             sys.exit(f"{label} failed:\n{log.read()[-3000:]}")
         for result in Path(folder).glob("out/result.json"):
-            cost.quantizing_seconds = json.loads(result.read_text())["seconds"]["Quantizing"]
+            if held_out:
+                evaluate = [*HYPERQUANT, "evaluate", result.parent, f"recipe.evaluation.text={held_out}"]
+                subprocess.run(evaluate, stdout=log, stderr=log, check=True)
+            figures = json.loads(result.read_text())
+            cost.quantizing_seconds, cost.kl = figures["seconds"]["Quantizing"], figures["fidelity"]["kl"]
     print(f"  {label:34}{cost.seconds:7.1f} s{cost.cpu_seconds:7.1f} CPU s{cost.peak_gb:6.2f} GB", flush=True)
     return cost
 
 
-def ours(label, model, *words, texts=None, seq_len=512):
+def ours(label, model, *words, texts=None, seq_len=512, held_out=None):
     if texts:
         keys = {"dataset": texts, "samples": len(texts.read_text().splitlines()), "seq_len": seq_len}
         words += tuple(f"recipe.calibration.{key}={value}" for key, value in keys.items())
     common = ["gpu=mi355x", f"model={model}", "recipe.evaluation.text=null"]
-    return measure(
-        label, lambda folder: [sys.executable, "-m", "hyperquant", *words, *common, f"output_dir={folder}/out"]
-    )
+    return measure(label, lambda folder: [*HYPERQUANT, *words, *common, f"output_dir={folder}/out"], held_out)
 
 
 def rival(name, model, scheme, *flags, texts=None, seq_len=512):
@@ -96,6 +100,7 @@ def moe():
     cost = ours("hyperquant", model, "recipe=ptpc_fp8")
     for name in ("quark", "llm_compressor"):
         yield f"{rival(name, model, 'ptpc_fp8').seconds / cost.seconds:.2f} times as fast as {name}"
+    yield f"a peak of {cost.peak_gb:.2f} GB"
 
 
 def large():
@@ -106,9 +111,10 @@ def large():
 
 def gptq():
     model, texts = fetched(SMOLLM), documents(16, words_each=600)
-    cost = ours("hyperquant", model, "recipe=int4_gptq", texts=texts)
+    cost = ours("hyperquant", model, "recipe=int4_gptq", texts=texts, held_out=arguments.held_out)
     theirs = rival("llm_compressor", model, "uint4_wo_32", "--gptq", texts=texts)
     yield f"{theirs.cpu_seconds / cost.cpu_seconds:.2f} times as fast as llm_compressor, in CPU seconds"
+    yield f"a KL divergence of {cost.kl:.4f}"
 
 
 def sweep():
@@ -144,6 +150,7 @@ def seeded(name, blocks, width, inner):
 JOBS = {job.__name__: job for job in (fp8, moe, large, gptq, sweep, scaling)}
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("documents", type=Path)
+parser.add_argument("held_out", type=Path, help="other text, for the KL divergence after GPTQ")
 parser.add_argument("jobs", nargs="*", default=list(JOBS), metavar="JOB")
 arguments = parser.parse_args()
 with tempfile.TemporaryDirectory() as name:

@@ -1,11 +1,14 @@
+import shutil
+
 import pytest
 import torch
-from helpers import bytes_in, config_of, tensors_in
+from helpers import bytes_in, config_of, edit_tensors, tensors_in
 from plain_quark import reload_with_quark
 
 from hyperquant import RequestError
-from hyperquant.config.words import ALGORITHMS
+from hyperquant.config import words as known
 
+ALGORITHMS = ["[clip,gptq]" if name == "clip" else name for name in known.ALGORITHMS]
 FOUR_BIT = ("recipe.scheme=int4_wo_32", "recipe.kv_cache=null")
 EIGHT_BIT = ("recipe.scheme=ptpc_int8", "recipe.kv_cache=null")
 
@@ -51,14 +54,15 @@ def test_algorithms_work_with_the_rarer_schemes(algorithm, scheme, quantized):
     assert result.fidelity.kl < 2 * quantized("llama", *words).fidelity.kl
 
 
-@pytest.mark.parametrize("algorithm", ["rotation", "smoothquant"])
+@pytest.mark.parametrize("algorithm", ["rotation", "smoothquant", "balance"])
 def test_two_stage_schemes_take_the_algorithms_that_do_not_round(algorithm, quantized):
     assert quantized("llama", "recipe.scheme=nvfp4", f"recipe.algorithm={algorithm}").fidelity.kl < 0.2
 
 
 @pytest.mark.parametrize("model_type", ["phi3", "gemma2", "qwen3_moe"])
-def test_smoothing_other_families(model_type, quantized):
-    assert quantized(model_type, *EIGHT_BIT, "recipe.algorithm=smoothquant").fidelity.kl < 0.005
+@pytest.mark.parametrize("algorithm", ["smoothquant", "balance"])
+def test_smoothing_other_families(algorithm, model_type, quantized):
+    assert quantized(model_type, *EIGHT_BIT, f"recipe.algorithm={algorithm}").fidelity.kl < 0.005
 
 
 def test_algorithms_chain(quantized):
@@ -116,6 +120,7 @@ def test_the_fast_clip_search_finds_quarks_limits():
     [
         ("olmo2", ["recipe.algorithm=awq"], "awq has no config for the model type olmo2"),
         ("gemma2", ["recipe.algorithm=rotation"], "rotation has no config"),
+        ("llama", ["recipe.algorithm=clip"], r"Write \[clip, gptq"),
         ("llama", ["recipe.algorithm=[gptq,awq]"], "would undo another"),
         ("llama", ["recipe.algorithm=gptq", "recipe.scheme=nvfp4"], "two stages"),
         ("llama", ["recipe.algorithm=gptaq", "recipe.scheme=mxfp6_e2m3"], "cannot round to mxfp6"),
@@ -132,7 +137,8 @@ def test_our_gptq_gives_quarks_weights(scheme):
     from quark.torch.quantization.nn.modules.quantize_linear import QuantLinear
 
     from hyperquant.config import catalog
-    from hyperquant.quantize.gptq import apply_gptq
+    from hyperquant.quantize.gptq import DAMPING, apply_gptq
+    from hyperquant.quantize.moments import observe_moments
     from hyperquant.quantize.specs import layer_config
 
     def layer():
@@ -143,9 +149,9 @@ def test_our_gptq_gives_quarks_weights(scheme):
     inputs = torch.randn(1, 400, 160) @ torch.randn(160, 160) * torch.rand(160)
     quarks = GPTQ(theirs)
     quarks.add_batch_quantized(inputs, None, "")
-    quarks.quantize(128, 0.01, theirs.weight_quantizer.group_size, True, True, False, {})
+    quarks.quantize(128, DAMPING, theirs.weight_quantizer.group_size, True, True, False, {})
     ours.forward = lambda x: x
-    apply_gptq({ours: catalog.schemes()[scheme]}, lambda: ours(inputs))
+    apply_gptq({ours: catalog.schemes()[scheme]}, observe_moments([ours], lambda: ours(inputs), True), clip=False)
 
     def error(solved):
         return float((inputs @ (solved.weight - original).T).norm())
@@ -153,3 +159,79 @@ def test_our_gptq_gives_quarks_weights(scheme):
     assert error(ours) == pytest.approx(error(theirs), rel=0.02)
     # Quark rounds MXFP4's scales in another way for GPTQ than for every other use.
     assert scheme == "mxfp4" or torch.isclose(ours.weight, theirs.weight, atol=1e-6).float().mean() > 0.97
+
+
+def quarks_layer(scheme, seed=0):
+    from quark.torch.quantization.nn.modules.quantize_linear import QuantLinear
+
+    from hyperquant.quantize.specs import layer_config
+
+    torch.manual_seed(seed)
+    linear = torch.nn.Linear(128, 48)
+    torch.nn.init.normal_(linear.weight)
+    return QuantLinear.from_float(linear, layer_config(scheme)).requires_grad_(False)
+
+
+@pytest.mark.parametrize("scheme", ["uint4_wo_32", "int4_wo_64", "uint4_wo_per_channel", "mxfp4", "mxfp6_e2m3"])
+def test_clip_lowers_the_error_and_leaves_weights_on_the_grid_that_is_exported(scheme):
+    from hyperquant.config import catalog
+    from hyperquant.quantize.gptq import apply_gptq
+
+    original = quarks_layer(scheme).weight
+    inputs = torch.randn(400, 128) * torch.rand(128) ** 3
+    errors = {}
+    for clip in (False, True):
+        layer = quarks_layer(scheme)
+        apply_gptq({layer: catalog.schemes()[scheme]}, {layer: inputs.T @ inputs}, clip)
+        errors[clip] = (inputs @ (layer.weight - original).T).norm()
+        layer.weight_quantizer.disable_observer()
+        torch.testing.assert_close(layer.get_quant_weight(layer.weight), layer.weight)
+    assert errors[True] < errors[False]
+
+
+def test_layers_solved_side_by_side_get_the_weights_that_they_get_alone():
+    from hyperquant.config import catalog
+    from hyperquant.quantize.gptq import apply_gptq
+
+    scheme = catalog.schemes()["uint4_wo_32"]
+    together, alone = ([quarks_layer("uint4_wo_32", seed) for seed in range(3)] for _ in range(2))
+    hessians = [(x := torch.randn(300, 128) * torch.rand(128)).T @ x for _ in together]
+    apply_gptq(dict.fromkeys(together, scheme), dict(zip(together, hessians, strict=True)), clip=True)
+    for layer, hessian, twin in zip(alone, hessians, together, strict=True):
+        apply_gptq({layer: scheme}, {layer: hessian}, clip=True)
+        assert torch.isclose(layer.weight, twin.weight).float().mean() > 0.99
+
+
+@pytest.mark.parametrize("model_type", ["qwen3", "mixtral"])
+def test_balance_undoes_channels_of_unequal_size(model_type, quantized, model, tmp_path):
+    source = shutil.copytree(model(model_type), tmp_path / "source")
+
+    def unbalance(tensors):
+        factors = 2.0 ** (torch.arange(256) % 7)
+        for name, weight in tensors.items():
+            if name.endswith(("up_proj.weight", "w3.weight")):
+                weight *= factors[: len(weight), None]
+            elif name.endswith(("down_proj.weight", "w2.weight")):
+                weight /= factors[: weight.shape[1]]
+
+    edit_tensors(source, unbalance)
+    only_mlps = (*FOUR_BIT, "recipe.exclude_layers=[*self_attn]")
+    plain, balanced = (quantized(source, *only_mlps, f"recipe.algorithm={a}") for a in ("null", "balance"))
+    assert balanced.fidelity.kl < 0.3 * plain.fidelity.kl
+
+
+@pytest.mark.parametrize("model_type", ["mixtral", "granitemoe"])
+def test_our_experts_compute_what_quarks_do(model_type, model):
+    import transformers
+    from quark.torch.utils.llm.module_replacement.quark_experts import QuarkExperts
+
+    from hyperquant.quantize.experts import split_fused_experts
+
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(model(model_type))
+    split_fused_experts(loaded)
+    experts = next(module for module in loaded.modules() if isinstance(module, QuarkExperts))
+    torch.manual_seed(0)
+    # The second expert gets no token.
+    chosen = torch.tensor([0, 2, 3])[torch.rand(40, 3).argsort()[:, :2]]
+    call = torch.randn(40, 128).bfloat16(), chosen, torch.rand(40, 2).bfloat16()
+    assert torch.equal(experts(*call), QuarkExperts.forward(experts, *call))

@@ -7,7 +7,7 @@ import torch
 
 from hyperquant.config.catalog import Scheme
 
-_EXPONENT_AND_MANTISSA_BITS = {"fp4": (2, 1), "fp6_e2m3": (2, 3), "fp6_e3m2": (3, 2), "e5m3": (5, 3)}
+EXPONENT_AND_MANTISSA_BITS = {"fp4": (2, 1), "fp6_e2m3": (2, 3), "fp6_e3m2": (3, 2), "e5m3": (5, 3)}
 NIBBLE_OF_POSITION = {"reorder": (0, 4, 1, 5, 2, 6, 3, 7), "order": tuple(range(8))}
 
 
@@ -64,7 +64,7 @@ def _look_up(table: torch.Tensor, codes: torch.Tensor) -> torch.Tensor:
 @cache
 def magnitudes(kind: str) -> torch.Tensor:
     """The value of each code of a small unsigned float."""
-    exponent_bits, mantissa_bits = _EXPONENT_AND_MANTISSA_BITS[kind]
+    exponent_bits, mantissa_bits = EXPONENT_AND_MANTISSA_BITS[kind]
     codes = torch.arange(2 ** (exponent_bits + mantissa_bits))
     exponent, fraction = codes >> mantissa_bits, codes % 2**mantissa_bits / 2**mantissa_bits
     bias = 2 ** (exponent_bits - 1) - 1

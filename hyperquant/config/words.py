@@ -9,7 +9,7 @@ from pydantic_core import PydanticCustomError
 from hyperquant.config import catalog
 from hyperquant.errors import suggest
 
-ALGORITHMS = ("rotation", "smoothquant", "autosmoothquant", "awq", "gptq", "gptaq", "qronos")
+ALGORITHMS = ("rotation", "smoothquant", "autosmoothquant", "awq", "balance", "clip", "gptq", "gptaq", "qronos")
 ALGORITHM_ALIASES = {"quarot": "rotation"}
 
 

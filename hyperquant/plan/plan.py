@@ -33,7 +33,8 @@ class Plan:
 
     @property
     def learning_algorithms(self) -> tuple[str, ...]:
-        return tuple(name for name in self.recipe.algorithm if name != "rotation")
+        """Those that see the calibration text. clip is a step of gptq."""
+        return tuple(name for name in self.recipe.algorithm if name not in ("rotation", "clip"))
 
     @property
     def needs_calibration(self) -> bool:

@@ -1,6 +1,7 @@
 """Runs Quark's algorithms on one block, with configs derived from the block's own layers."""
 
 from collections.abc import Mapping
+from functools import cache as once
 from typing import Any
 
 import torch
@@ -13,7 +14,9 @@ from hyperquant.config import catalog
 from hyperquant.plan.algorithms import SMOOTHING
 from hyperquant.plan.plan import Plan
 from hyperquant.quantize import processors
-from hyperquant.quantize.gptq import apply_gptq
+from hyperquant.quantize.balance import apply_balance
+from hyperquant.quantize.gptq import DAMPING, apply_gptq
+from hyperquant.quantize.moments import observe_moments
 from hyperquant.quantize.skeleton import Skeleton
 from hyperquant.quantize.stream import Stream
 
@@ -21,6 +24,7 @@ _ALGORITHMS: dict[str, tuple[Any, Any]] = {
     "smoothquant": (quark.SmoothQuantConfig, SmoothQuantProcessor),
     "autosmoothquant": (quark.AutoSmoothQuantConfig, processors.AutoSmoothQuant),
     "awq": (quark.AWQConfig, processors.Awq),
+    "balance": (quark.SmoothQuantConfig, None),
     "gptq": (quark.GPTQConfig, None),
     "gptaq": (quark.GPTAQConfig, processors.Gptaq),
     "qronos": (quark.QronosConfig, processors.Qronos),
@@ -33,18 +37,24 @@ def declared_config(name: str) -> Any:
     """The algorithm as the export's config records it."""
     layers: dict[str, list[Any]] = {"scaling_layers": []} if name in SMOOTHING else {"inside_layer_modules": []}
     # Quark's default of 1 moves all of the difficulty into the weights; 0.5 is SmoothQuant's own.
-    strength = {"alpha": 0.5} if name == "smoothquant" else {}
-    return _ALGORITHMS[name][0](model_decoder_layers="layers", **layers, **strength)
+    settings = {"smoothquant": {"alpha": 0.5}, "balance": {"alpha": 0.5}, "gptq": {"damp_percent": DAMPING}}
+    return _ALGORITHMS[name][0](model_decoder_layers="layers", **layers, **settings.get(name, {}))
 
 
 def apply_algorithms(plan: Plan, skeleton: Skeleton, index: int, stream: Stream, reference: list[torch.Tensor]) -> None:
     schemes = plan.selection.schemes
     layers = plan.anatomy.layers_in(index)
     paths = {layer: skeleton.path_in_block(layer) for layer in layers if layer in schemes and layer.role != "router"}
-    for name in plan.learning_algorithms:
+    linears = {skeleton.module(layer): catalog.schemes()[schemes[layer]] for layer in paths}
+    names = plan.learning_algorithms
+    moments = once(lambda: observe_moments(linears, lambda: stream.rehearse(index), whole="gptq" in names))
+    for name in names:
+        if name == "balance":
+            groups = _scaling_groups(plan, layers, paths)
+            apply_balance(skeleton.blocks[index], groups, moments(), skeleton.model.config.get_text_config())
+            continue
         if name == "gptq":
-            linears = {skeleton.module(layer): catalog.schemes()[schemes[layer]] for layer in paths}
-            apply_gptq(linears, lambda: stream.rehearse(index))
+            apply_gptq(linears, moments(), clip="clip" in plan.recipe.algorithm)
             continue
         view, config = _OneBlockModel(skeleton, index, stream), declared_config(name)
         if name in SMOOTHING:

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from accelerate import init_empty_weights
-from quark.torch.utils.llm.module_replacement.quark_experts import QuarkExperts
 from torch import nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
@@ -17,6 +16,7 @@ from hyperquant.checkpoint.values import TORCH_DTYPES
 from hyperquant.errors import Problem, RunError, some
 from hyperquant.loading import model_class, read_config
 from hyperquant.memory import return_freed_memory
+from hyperquant.quantize.experts import split_fused_experts
 
 
 class Skeleton:
@@ -39,7 +39,7 @@ class Skeleton:
             )
         self.model.eval().requires_grad_(False)
         targets = _targets(self.model, source)
-        _split_fused_experts(self.model)
+        split_fused_experts(self.model)
         known = self.model.state_dict()
         for layer in anatomy.layers:
             if (expert := layer.expert) and targets[layer.tensor] not in known:
@@ -132,13 +132,6 @@ def _targets(model: Any, source: Checkpoint) -> dict[str, str]:
         name: rename_source_key(name, renamings, converters, model.base_model_prefix, known)[0]
         for name in source.tensors
     }
-
-
-def _split_fused_experts(model: Any) -> None:
-    """Quark sees only linear layers, and would leave transformers' three-dimensional experts as they are."""
-    for name, module in list(model.named_modules()):
-        if isinstance(getattr(module, "down_proj", None), nn.Parameter):
-            model.set_submodule(name, QuarkExperts.from_hf(module))
 
 
 def _require_loaded(missing: list[str]) -> None:
