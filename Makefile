@@ -12,17 +12,23 @@ test: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/pytest -n 2
 
-test-engines: .venv/installed .venv-vllm/installed
+test-engines: .venv/installed .venv-vllm/installed .venv-guidellm/installed
+	$(BIN)/hyperquant setup llamacpp
 	$(BIN)/pytest -m engines tests/engines
 
 .venv/installed: pyproject.toml tested-versions.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint tested-versions.txt --editable ".[dev,joblib,slurm]"
+	$(BIN)/pip install --quiet --constraint tested-versions.txt --editable ".[dev,joblib,nf4,onnx,slurm]"
 	touch $@
 
 .venv-vllm/installed: tests/engines/install_vllm.py
 	$(PYTHON) -m venv .venv-vllm
 	.venv-vllm/bin/python $<
+	touch $@
+
+.venv-guidellm/installed:
+	$(PYTHON) -m venv .venv-guidellm
+	.venv-guidellm/bin/pip install --quiet torch==2.13.0 guidellm==0.8.1
 	touch $@
 
 .venv-llmcompressor/installed:

@@ -2,7 +2,7 @@
 
     python benchmarks/speed.py DOCUMENTS.jsonl HELD_OUT.txt [fp8] [moe] [large] [gptq] [sweep] [scaling]
 
-The first 64 documents are used. llm-compressor needs its own venv: `make .venv-llmcompressor/installed`.
+llm-compressor needs its own venv: `make .venv-llmcompressor/installed`.
 """
 
 import argparse
@@ -13,6 +13,7 @@ import sys
 import tempfile
 import time
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
@@ -62,6 +63,7 @@ def ours(label, model, *words, texts=None, seq_len=512, held_out=None):
     return measure(label, lambda folder: [*HYPERQUANT, *words, *common, f"output_dir={folder}/out"], held_out)
 
 
+@cache
 def rival(name, model, scheme, *flags, texts=None, seq_len=512):
     python = HERE.parent / ".venv-llmcompressor/bin/python" if name == "llm_compressor" else sys.executable
     flags += ("--texts", texts, "--seq-len", seq_len) if texts else ()
@@ -87,7 +89,7 @@ def fetched(model):
 
 
 def fp8():
-    model, texts = fetched(SMOLLM), documents(64)
+    model, texts = fetched(SMOLLM), documents(arguments.count)
     cost = ours("hyperquant", model, "recipe=fp8", texts=texts)
     for name in ("quark", "llm_compressor"):
         yield f"{rival(name, model, 'fp8', texts=texts).seconds / cost.seconds:.2f} times as fast as {name}"
@@ -118,7 +120,7 @@ def gptq():
 
 
 def sweep():
-    model, texts = fetched(SMOLLM), documents(64)
+    model, texts = fetched(SMOLLM), documents(arguments.count)
     cost = ours("hyperquant", model, "-m", "recipe=fp8,ptpc_fp8,mxfp4,mxfp4_fp8", texts=texts)
     needs = {"fp8": texts, "ptpc_fp8": None, "mxfp4": None, "mxfp4_fp8": texts}
     total = sum(rival("quark", model, scheme, texts=needed).seconds for scheme, needed in needs.items())
@@ -151,8 +153,9 @@ JOBS = {job.__name__: job for job in (fp8, moe, large, gptq, sweep, scaling)}
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("documents", type=Path)
 parser.add_argument("held_out", type=Path, help="other text, for the KL divergence after GPTQ")
+parser.add_argument("--count", type=int, default=64, help="how many documents the jobs fp8 and sweep calibrate on")
 parser.add_argument("jobs", nargs="*", default=list(JOBS), metavar="JOB")
-arguments = parser.parse_args()
+arguments = parser.parse_intermixed_args()
 with tempfile.TemporaryDirectory() as name:
     scratch = Path(name)
     for job in arguments.jobs:

@@ -7,7 +7,7 @@ defaults:
 model: null               # a hub id or a folder; replaces the recipe's own model
 quantize: null            # a request in words
 params: null              # for `plan`: a size such as 7b, in place of a model
-engine: vllm
+engine: null              # null is the usual one for the recipe's format: vllm for Quark's
 tp: 1
 context: null             # the longest sequence to serve; null is as long as the model and the memory allow
 output_dir: null          # null makes a new folder under ./outputs
@@ -16,9 +16,21 @@ on_unsupported: fail
 allow_emulated: false
 trust_remote_code: false
 
-# For evaluation. These can run code or reach a server, so no recipe may set them.
+# For evaluation and serving. These can run code or reach a server, so no recipe may set them.
 task_dir: null            # a folder of your own lm-eval tasks
-source_url: null          # with recipe.evaluation.backend=server
+source_url: null          # running servers, for bench or recipe.evaluation.backend=server
 export_url: null
-engine_path: null         # with recipe.evaluation.backend=vllm: its program, if that is not on PATH
+engine_path: null         # the engine's program, if that is not on PATH
 engine_args: []
+llamacpp_dir: null        # a built checkout of llama.cpp
+
+bench:
+  enabled: false          # end the job with `hyperquant bench`
+  concurrency: [1, 8, 32]
+  input_len: [512]
+  output_len: [128]
+  requests: null          # in each load; null is four for each stream, and eight at least
+  seed: 0
+  generator: null         # null is the engine's own, or guidellm
+  generator_path: null
+  tokenizer: null         # if the source is a GGUF file

@@ -17,3 +17,20 @@ evaluation:
   - List the steps for changing a flat tyre.
   - Summarise the causes of the French Revolution.
   - Describe en español un día en un mercado de pueblo.
+
+# `bench` has both servers go on from these. A sound export starts most of its answers as its source does.
+openings:
+  - The capital of France is
+  - One, two, three, four, five,
+  - Monday, Tuesday, Wednesday,
+  - Once upon a
+  - The United States of
+  - "def add(a, b):\n    return"
+  - Thank you very
+  - The opposite of hot is
+
+# A GGUF file must cut these, and the prompts above, into the same tokens as its source.
+hard_to_tokenize:
+  - "It's 3.14159, they'd say: 1234567890 isn't $1,000.00!"
+  - "a  b   c\n\n\td\r\ne\n    if x == 1:\n        return {'y': [2]}"
+  - "naïve café, Привет, こんにちは, مرحبا, 🙂👍🏽"

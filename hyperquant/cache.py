@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from filelock import FileLock
 
-from hyperquant.checkpoint.facts import CONFIG, Checkpoint
+from hyperquant.checkpoint.facts import Checkpoint
 from hyperquant.files import flush, write_whole
 from hyperquant.locations import cache_folder
 
@@ -62,7 +62,7 @@ def identity(checkpoint: Checkpoint) -> str:
     """A hub model's revision, or a digest of a folder's contents."""
     if checkpoint.revision:
         return f"{checkpoint.name}@{checkpoint.revision}"
-    files = [CONFIG, *checkpoint.weight_files, *checkpoint.auxiliary_files]
+    files = [*checkpoint.defining_files, *checkpoint.auxiliary_files]
     return digest({file: file_digest(checkpoint.path(file)) for file in files})
 
 

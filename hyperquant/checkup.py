@@ -17,6 +17,7 @@ from packaging.requirements import Requirement
 
 from hyperquant.config import catalog
 from hyperquant.diagnosis import diagnose
+from hyperquant.llamacpp.programs import locate
 from hyperquant.report.text import in_bytes
 
 _TORCH_PROBE = """
@@ -61,8 +62,9 @@ def check_machine() -> Iterator[Finding]:
     yield quark
 
     for engine in map(catalog.engine, catalog.names_in("engines")):
-        if engine.name != "transformers":
-            found = shutil.which(engine.serve.command[0])
+        if engine.serve.listen:
+            program = engine.serve.command[0]
+            found = str(locate(program) or "") if "gguf" in engine.formats else shutil.which(program)
             fix = f"Optional: to serve with {engine.title}, install it in an environment of its own."
             yield Finding(engine.title, "ok", found) if found else Finding(engine.title, "note", "not on PATH", fix)
 

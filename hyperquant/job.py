@@ -7,17 +7,21 @@ from contextlib import suppress
 
 from hyperquant.checkpoint.locate import is_hub_id
 from hyperquant.config.schema import Request
-from hyperquant.errors import Problem, RequestError
+from hyperquant.errors import Problem, RequestError, RunError
 from hyperquant.job_state import Job
 from hyperquant.locations import absolute
 from hyperquant.log import libraries_logged_to
+from hyperquant.plan.formats import engine_refusals
 from hyperquant.plan.needs import estimate_needs
 from hyperquant.plan.plan import Plan
+from hyperquant.plan.source import open_source
 from hyperquant.plan.verdict import Verdict, judge
 from hyperquant.progress import Progress
 from hyperquant.result import Result
-from hyperquant.run_folder import SCORES, RunFolder, read_result
+from hyperquant.run_folder import SCORES, WEIGHT_SUFFIXES, RunFolder, read_result, servable
+from hyperquant.serve.bench import Benchmark
 from hyperquant.serve.command import serve_command
+from hyperquant.serve.server import describe_server, find_engine
 from hyperquant.text.sources import Corpus, Purpose, read_corpus, text_source
 
 
@@ -40,7 +44,10 @@ def run_job(request: Request, progress: Progress) -> Result:
         return _skip(Job(request, folder, progress), verdict.refusals)
     assert verdict.plan is not None
     purposes: list[Purpose] = ["calibration", "evaluation"] if verdict.plan.needs_calibration else ["evaluation"]
-    return _run_stages(Job(verdict.plan.request, folder, progress), verdict.plan, purposes, verdict.warnings)
+    benchmark = Benchmark(verdict.plan.request, verdict.plan.source) if request.bench.enabled else None
+    job = Job(verdict.plan.request, folder, progress)
+    _run_stages(job, verdict.plan, purposes, verdict.warnings)
+    return _bench(job, benchmark) if benchmark else job.result
 
 
 def evaluate_again(request: Request, earlier: Result, progress: Progress) -> Result:
@@ -57,6 +64,29 @@ def evaluate_again(request: Request, earlier: Result, progress: Progress) -> Res
     job = Job(request, RunFolder(absolute(str(request.output_dir))), progress)
     job.continue_from(earlier)
     return _run_stages(job, verdict.plan, ["evaluation"], [])
+
+
+def bench_again(request: Request, earlier: Result, progress: Progress) -> Result:
+    """Serves the model that is in `request.output_dir` already."""
+    if refusals := engine_refusals(request):
+        raise RequestError(*refusals)
+    job = Job(request, RunFolder(absolute(str(request.output_dir))), progress)
+    job.continue_from(earlier)
+    if job.result.model_path == earlier.model_path:
+        job.note(serve_command=earlier.serve_command)
+    return _bench(job, Benchmark(request, open_source(request)))
+
+
+def _bench(job: Job, benchmark: Benchmark) -> Result:
+    """A failure leaves the run's result as it was, since its model is as good as before."""
+    replacing = job.request.model_copy(update={"overwrite": True})
+    with job.folder.claimed(replacing), libraries_logged_to(job.folder.log, job.progress.console):
+        try:
+            speed = benchmark.run(servable(job.folder.model), job.folder.path, job.progress)
+        except RunError as error:
+            raise RunError(*error.problems, Problem("log", f"The details are in {job.folder.log}.")) from error
+        job.record_speed(speed)
+    return job.result
 
 
 def adopt(verdict: Verdict, twin: RunFolder, twins_warnings: Sequence[str], progress: Progress) -> Result:
@@ -107,20 +137,18 @@ def _read_corpora(plan: Plan, purposes: list[Purpose]) -> dict[Purpose, Corpus]:
 def _backend_problems(request: Request, is_made: bool) -> Sequence[Problem]:
     options, key = request.recipe.evaluation, "recipe.evaluation.backend"
     urls = [url for url in (request.source_url, request.export_url) if url]
-    if urls and options.backend != "server":
+    if urls and options.backend != "server" and not request.bench.enabled:
         return [Problem(key, "A server's URL is given, but would not be used.", f"Set {key}=server.")]
     if not options.tasks or options.backend == "transformers":
         return []
     if options.backend == "server" and (len(urls) < 2 or not is_made):
         fix = "Make the model with no tasks, serve it, then use `hyperquant evaluate RUN source_url=… export_url=…`."
         return [Problem(key, "It needs running servers for the source and the export.", fix)]
-    from hyperquant.serve.server import describe_server, find_vllm
-
     try:
         for url in urls:
             describe_server(url)
         if options.backend == "vllm":
-            find_vllm(request)
+            find_engine(request.model_copy(update={"engine": "vllm"}))
     except RequestError as error:
         return error.problems
     return []
@@ -142,7 +170,7 @@ def _skip(job: Job, refusals: list[Problem]) -> Result:
 
 
 def _link_weights(source: str, target: str) -> None:
-    if source.endswith(".safetensors"):
+    if source.endswith(WEIGHT_SUFFIXES):
         # Not every file system has hard links.
         with suppress(OSError):
             os.link(source, target)

@@ -5,6 +5,7 @@ import shlex
 import traceback
 from contextlib import suppress
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 from hyperquant.checkpoint.facts import CARD
@@ -17,8 +18,8 @@ from hyperquant.locations import absolute
 from hyperquant.progress import Progress
 from hyperquant.report.card import model_card
 from hyperquant.report.page import run_page
-from hyperquant.result import Result
-from hyperquant.run_folder import RECIPE, REPORT, RESULT, RunFolder
+from hyperquant.result import Result, Speed
+from hyperquant.run_folder import RECIPE, REPORT, RESULT, RunFolder, servable
 from hyperquant.serve.command import serve_command
 
 _LIBRARIES = ("hyperquant", "amd-quark", "torch", "transformers", "lm-eval", "hydra-core")
@@ -36,10 +37,15 @@ class Job:
     def continue_from(self, earlier: Result) -> None:
         """The run's folder may have moved since."""
         self.progress.warnings, self.progress.seconds = list(earlier.warnings), dict(earlier.seconds)
-        self.result = earlier.model_copy(update={"run_folder": str(self.folder.path), **self._model_fields()})
+        self.result = earlier.model_copy(
+            update={"run_folder": str(self.folder.path), **self._model_fields(self.folder.model)}
+        )
 
     def publish(self) -> None:
-        fields = {**self._model_fields(), "error": "The model is verified, but its evaluation did not finish."}
+        fields = {
+            **self._model_fields(self.folder.draft),
+            "error": "The model is verified, but its evaluation did not finish.",
+        }
         self.note()
         self.folder.publish(self._files(self.result.model_copy(update=fields)))
         self.note(**fields)
@@ -49,12 +55,17 @@ class Job:
         # A failure is no reason to lose what an earlier run left here.
         if self.result.status == "failed" and self.folder.holds_earlier_run:
             return
-        if self.result.model_path == str(self.folder.model):
+        if self.result.model_path == str(servable(self.folder.model)):
             write_whole(self.folder.model / CARD, model_card(self.result, self.request.recipe, self.folder.model))
         self.folder.record(self._files(self.result))
 
-    def _model_fields(self) -> dict[str, str]:
-        model = str(self.folder.model)
+    def record_speed(self, speed: Speed) -> None:
+        """The recipe stays as it is, whichever engine was measured."""
+        self.note(speed=speed)
+        self.folder.record({name: text for name, text in self._files(self.result).items() if name != RECIPE})
+
+    def _model_fields(self, made_in: Path) -> dict[str, str | None]:
+        model = str(self.folder.model / servable(made_in).relative_to(made_in))
         return {"model_path": model, "serve_command": serve_command(self.request, model)}
 
     def _files(self, result: Result) -> dict[str, str]:

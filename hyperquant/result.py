@@ -61,6 +61,59 @@ class Recovery(Record):
         return f"{self.task} {self.metric}" + f" ({self.filter})" * (self.filter != "none")
 
 
+class Load(Record):
+    input_len: int
+    output_len: int
+    concurrency: int
+    requests: int
+    seed: int
+
+
+class Throughput(Record):
+    """TTFT is the time to the first token, and TPOT the time for each one after it."""
+
+    completed: int
+    failed: int
+    requests_per_second: float
+    output_tokens_per_second: float
+    total_tokens_per_second: float
+    ttft_median_ms: float
+    ttft_p99_ms: float
+    tpot_median_ms: float
+    tpot_p99_ms: float
+
+
+class SpeedPoint(Load):
+    source: Throughput
+    export: Throughput
+    speed_up: float | None
+    """In output tokens a second. It would mislead where requests failed, and is then None."""
+
+    @classmethod
+    def of(cls, load: Load, source: Throughput, export: Throughput) -> "SpeedPoint":
+        is_fair = source.output_tokens_per_second and not (source.failed or export.failed)
+        speed_up = export.output_tokens_per_second / source.output_tokens_per_second if is_fair else None
+        return cls(**load.model_dump(), source=source, export=export, speed_up=speed_up)
+
+
+class Answer(Record):
+    prompt: str
+    source: str
+    export: str
+
+
+class Speed(Record):
+    engine: str
+    generator: str
+    answers: tuple[Answer, ...]
+    points: tuple[SpeedPoint, ...]
+
+    @property
+    def peak(self) -> SpeedPoint:
+        """The load under which the export is fastest."""
+        return max(self.points, key=lambda point: point.export.output_tokens_per_second)
+
+
 class Result(Record):
     format: Literal[1] = 1
     status: Status
@@ -82,6 +135,7 @@ class Result(Record):
     calibration: Calibrated = Calibrated()
     fidelity: Fidelity = Fidelity()
     recovery: tuple[Recovery, ...] = ()
+    speed: Speed | None = None
     shares_export_with: str | None = None
     layer_errors: dict[str, float] = {}
     seconds: dict[str, float] = {}

@@ -22,6 +22,8 @@ from hyperquant.result import Result
 MODEL, RECIPE, RESULT, REPORT, SCORES = "model", "recipe.yaml", "result.json", "report.html", "scores.json"
 LOG = "hyperquant.log"
 _WORK, _REPLACED, _LOCK = ".unfinished", ".replaced", ".lock"
+_WHOLE_MODELS = (".gguf", ".onnx")
+WEIGHT_SUFFIXES = (".safetensors", *_WHOLE_MODELS)
 _SETTINGS = "settings"
 # result.json comes last, so that it never speaks of what is not there yet.
 _A_RUN = (MODEL, RECIPE, SCORES, REPORT, RESULT)
@@ -126,6 +128,15 @@ class RunFolder:
                 if RESULT not in names or read_result(self.path).status == "failed":
                     names -= {LOG, *_A_RUN}
         return names - {_WORK, _REPLACED, _LOCK}
+
+
+def servable(model: Path) -> Path:
+    """An export's folder, or the one file in it that an engine is given."""
+    return next((file for suffix in _WHOLE_MODELS for file in model.glob(f"*{suffix}")), model)
+
+
+def weight_bytes(model: Path) -> int:
+    return sum(file.stat().st_size for file in model.iterdir() if file.suffix in WEIGHT_SUFFIXES)
 
 
 def fresh_path(name: str) -> Path:

@@ -3,18 +3,16 @@
 from typing import TYPE_CHECKING
 
 import hyperquant.quantize  # noqa: F401 (first, since it imports torch with the garbage collector paused)
-from hyperquant.checkpoint.folder import read_folder, survey
-from hyperquant.checkpoint.verify import Contents, verify
-from hyperquant.config import catalog
 from hyperquant.devices import fast_cpu_linear
 from hyperquant.diagnosis import is_out_of_memory_in_calibration
-from hyperquant.errors import Problem, RunError
+from hyperquant.errors import RunError
 from hyperquant.evaluate import gate
 from hyperquant.evaluate.evaluator import Evaluator
+from hyperquant.formats import Format, format_for
 from hyperquant.job_state import Job
 from hyperquant.plan.plan import Plan
-from hyperquant.quantize.executor import quantize
 from hyperquant.result import Calibrated, Size
+from hyperquant.run_folder import weight_bytes
 from hyperquant.text import tokens
 from hyperquant.text.sources import Corpus, Purpose
 from hyperquant.workbench import Workbench
@@ -28,8 +26,13 @@ _TOKENS_COMPARED = 32
 def run_stages(job: Job, plan: Plan, corpora: dict[Purpose, Corpus]) -> None:
     """A job that has its model already is only evaluated."""
     tasks = _load_tasks(job)
-    bench = Workbench(plan, job.progress)
-    evaluator = Evaluator(bench, tasks)
+    with Workbench(plan, job.progress) as bench:
+        _run_on(bench, job, tasks, corpora)
+
+
+def _run_on(bench: Workbench, job: Job, tasks: "Tasks | None", corpora: dict[Purpose, Corpus]) -> None:
+    plan, writer = bench.plan, format_for(bench)
+    evaluator = Evaluator(writer, tasks)
     calibration, held_out = bench.samples(corpora.get("calibration")), bench.samples(corpora.get("evaluation"))
     if {tuple(s[:_TOKENS_COMPARED]) for s in calibration if corpora["calibration"].documents} & {
         tuple(s[:_TOKENS_COMPARED]) for s in held_out
@@ -39,8 +42,8 @@ def run_stages(job: Job, plan: Plan, corpora: dict[Purpose, Corpus]) -> None:
         job.note(size=Size(source_bytes=bench.plan.source.bytes_on_disk()))
         job.folder.begin_work(plan.weights_key, search_beside=plan.request.output_dir is None)
         with fast_cpu_linear():
-            _quantize(job, bench, calibration)
-        _verify(job, bench.plan)
+            _quantize(job, writer, calibration)
+        _verify(job, writer)
         job.publish()
     _evaluate(job, evaluator, held_out)
 
@@ -54,8 +57,8 @@ def _load_tasks(job: Job) -> "Tasks | None":
         return load_tasks(job.request)
 
 
-def _quantize(job: Job, bench: Workbench, samples: list[tokens.Sample]) -> None:
-    plan = bench.plan
+def _quantize(job: Job, writer: Format, samples: list[tokens.Sample]) -> None:
+    plan = writer.plan
     calibration = plan.recipe.calibration
     if plan.learning_algorithms:
         samples = tokens.in_equal_windows(samples)
@@ -66,7 +69,7 @@ def _quantize(job: Job, bench: Workbench, samples: list[tokens.Sample]) -> None:
     while True:
         batches = tokens.in_batches(samples, batch_size)
         try:
-            return quantize(plan, batches, bench.devices, job.folder.draft, job.progress)
+            return writer.write(batches, job.folder.draft)
         except (RuntimeError, MemoryError) as error:
             batch_size = max(map(len, batches), default=0) // 2
             if batch_size == 0 or not is_out_of_memory_in_calibration(error):
@@ -77,28 +80,19 @@ def _quantize(job: Job, bench: Workbench, samples: list[tokens.Sample]) -> None:
         job.request = job.request.model_copy(update={"recipe": plan.recipe.model_copy(update=smaller)})
 
 
-def _verify(job: Job, plan: Plan) -> None:
+def _verify(job: Job, writer: Format) -> None:
     with job.progress.stage("Verifying"):
-        export, damage = survey(job.folder.draft)
-        contents = Contents(export, plan.source, is_ours=True)
-        verification = verify(contents)
-        planned = {layer.name: catalog.schemes()[name] for layer, name in plan.selection.schemes.items()}
-        written = {layer.name: layer.scheme for layer in contents.quantized}
-        departures = [
-            Problem(name, "It was not quantized as the recipe asks.", "Please report this.")
-            for name in sorted(planned.keys() | written.keys())
-            if planned.get(name) != written.get(name)
-        ]
-        if faults := [*damage, *verification.faults, *departures]:
-            raise RunError(*faults)
+        verification = writer.verify(job.folder.draft)
+        if verification.faults:
+            raise RunError(*verification.faults)
     job.note(
-        size=Size(source_bytes=plan.source.bytes_on_disk(), export_bytes=export.bytes_on_disk()),
+        size=Size(source_bytes=writer.plan.source.bytes_on_disk(), export_bytes=weight_bytes(job.folder.draft)),
         layer_errors={name: round(error, 5) for name, error in verification.layer_errors.items()},
     )
 
 
 def _evaluate(job: Job, evaluator: Evaluator, samples: list[tokens.Sample]) -> None:
-    export, limits = read_folder(job.folder.model), job.request.recipe.evaluation
+    export, limits = job.folder.model, job.request.recipe.evaluation
     if samples:
         job.note(fidelity=evaluator.fidelity(export, samples))
     fresh = evaluator.recovery(export)

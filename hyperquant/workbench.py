@@ -1,11 +1,14 @@
 """What the stages of a job share: the fetched source, its tokenizer, and the devices."""
 
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from hyperquant.checkpoint.locate import with_weights
 from hyperquant.devices import choose_devices, fast_cpu_linear
+from hyperquant.llamacpp.text import served_model
 from hyperquant.loading import read_tokenizer
 from hyperquant.plan.plan import Plan
 from hyperquant.progress import Progress
@@ -14,8 +17,9 @@ from hyperquant.text.sources import SELF, Corpus
 from hyperquant.text.tokens import Sample, tokenize
 
 
-class Workbench:
+class Workbench(ExitStack):
     def __init__(self, plan: Plan, progress: Progress) -> None:
+        super().__init__()
         self.progress = progress
         self.devices = choose_devices(plan.recipe.device)
         if plan.source.folder is None:
@@ -26,15 +30,17 @@ class Workbench:
     @cached_property
     def tokenizer(self) -> Any:
         self.progress.current_stage = "Loading the tokenizer"
+        if self.plan.source.is_gguf:
+            return self.enter_context(served_model(self.plan.request, Path(self.plan.source.name), 64, generates=False))
         return read_tokenizer(self.plan.source, self.plan.request.trust_remote_code)
 
     def samples(self, corpus: Corpus | None) -> list[Sample]:
         if corpus is None:
             return []
-        source, trust = corpus.source, self.plan.request.trust_remote_code
+        source = corpus.source
         if source.name == SELF:
             with fast_cpu_linear():
-                return sample_text(source, self.plan.source, self.tokenizer, self.devices, trust, self.progress)
+                return sample_text(source, self.plan, self.tokenizer, self.devices, self.progress)
         samples = tokenize(corpus, self.tokenizer)
         if len(samples) < (wanted := source.choice.samples):
             self.progress.warn(f"{source.name} gives only {len(samples)} of the {wanted} {source.purpose} samples.")

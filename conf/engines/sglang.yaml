@@ -1,5 +1,6 @@
 # Read from srt/layers/quantization/quark/ (quark.py, schemes/), srt/layers/quantization/kv_cache.py,
-# srt/layers/quantization/__init__.py, srt/model_loader/weight_utils.py and srt/layers/attention/.
+# srt/layers/quantization/__init__.py, srt/model_loader/weight_utils.py, srt/layers/attention/,
+# srt/arg_groups/fields/, srt/environ.py and srt/entrypoints/http_server.py.
 # No rule was run. ROCm rules assume that AITER is installed.
 name: sglang
 title: SGLang
@@ -10,6 +11,15 @@ serve:
   context: [--context-length, "{context}"]
   tensor_parallel: [--tp-size, "{tp}"]
   trust_remote_code: [--trust-remote-code]
+  listen: [--host, "{host}", --port, "{port}"]
+  health: /ready  # /health generates a token.
+  bench: [--context-length, "{context}", --disable-radix-cache]
+  generator: sglang
+  # Without SGLANG_HOST_IP it finds its own address by aiming a socket at a public one.
+  private: {SGLANG_HOST_IP: 127.0.0.1, GLOO_SOCKET_IFNAME: lo, NCCL_SOCKET_IFNAME: lo}
+  environment:
+    gfx942: {SGLANG_USE_AITER: "1"}
+    gfx950: {SGLANG_USE_AITER: "1"}
 
 fuses_layers: true
 kv_layers: [k_proj, v_proj]

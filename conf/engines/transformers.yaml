@@ -3,6 +3,7 @@
 name: transformers
 title: transformers
 version: "5.16.1"
+formats: [safetensors, nf4]
 
 serve:
   command: [transformers, serve, "{model}"]
@@ -12,6 +13,8 @@ quantized_head: ["*"]
 quantized_routers: ["*"]
 
 rules:  # The first rule that matches decides; no match means unsupported.
+  - {schemes: [nf4], layers: dense, support: weight-only}
+  - {schemes: [nf4], support: unsupported, why: "bitsandbytes replaces only linear layers, so exclude *experts*"}
   - layers: experts
     support: unsupported
     why: from_pretrained leaves quantized experts unloaded, with no error

@@ -12,6 +12,9 @@ serve:
   context: [--max-model-len, "{context}"]
   tensor_parallel: [--tensor-parallel-size, "{tp}"]
   trust_remote_code: [--trust-remote-code]
+  listen: [--host, "{host}", --port, "{port}"]
+  bench: [--max-model-len, "{context}", --no-enable-prefix-caching]
+  generator: vllm
   private:
     {VLLM_NO_USAGE_STATS: "1", DO_NOT_TRACK: "1", VLLM_HOST_IP: 127.0.0.1, VLLM_LOOPBACK_IP: 127.0.0.1, GLOO_SOCKET_IFNAME: lo}
   environment:

@@ -77,12 +77,20 @@ class Checkpoint:
         return str(self.config.get("model_type"))
 
     @property
+    def is_gguf(self) -> bool:
+        return CONFIG not in self.files and self.name.lower().endswith(".gguf")
+
+    @property
     def is_tied(self) -> bool:
         return self.setting("tie_word_embeddings") is True
 
     @property
     def auxiliary_files(self) -> list[str]:
-        return [file for file in self.files if is_auxiliary(file)]
+        return [file for file in self.files if is_auxiliary(file) and not self.is_gguf]
+
+    @property
+    def defining_files(self) -> list[str]:
+        return self.weight_files if self.is_gguf else [CONFIG, *self.weight_files]
 
     @cached_property
     def weight_files(self) -> list[str]:

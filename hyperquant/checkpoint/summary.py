@@ -9,8 +9,8 @@ from typing import Any
 from hyperquant.checkpoint.anatomy import as_pattern
 from hyperquant.checkpoint.declaration import Declaration, name_of, scheme_of
 from hyperquant.checkpoint.facts import Checkpoint
+from hyperquant.checkpoint.gguf_file import open_gguf
 from hyperquant.checkpoint.unpacked import unpacked
-from hyperquant.errors import Problem, RequestError, first_line
 
 _LONGEST_LIST_SHOWN = 16
 
@@ -63,11 +63,7 @@ def summarize(model: Checkpoint) -> Summary:
 def summarize_gguf(path: Path) -> Summary:
     import gguf
 
-    try:
-        reader = gguf.GGUFReader(path)
-    except (OSError, ValueError, IndexError, KeyError) as error:
-        message = f"It cannot be read as GGUF: {first_line(error)}."
-        raise RequestError(Problem(str(path), message, "Check the path, or download the file again.")) from error
+    reader = open_gguf(path)
     lengths = {key: len(field.data) for key, field in reader.fields.items()}
     metadata: dict[str, Any] = {
         key: field.contents() if lengths[key] <= _LONGEST_LIST_SHOWN else f"{lengths[key]:,} items"

@@ -11,7 +11,7 @@ from hyperquant import process
 from hyperquant.errors import HyperquantError, Problem, RequestError, RunError, suggest
 from hyperquant.memory import reuse_freed_memory
 
-_VERBS = ("plan", "verify", "inspect", "evaluate", "compare", "doctor", "prelude", "list")
+_VERBS = ("plan", "verify", "inspect", "evaluate", "bench", "compare", "setup", "doctor", "prelude", "list")
 _INTERRUPTED = 130
 
 

@@ -17,6 +17,7 @@ def main(words: list[str]) -> int:
     parser.add_argument("model", metavar="ID|DIR|FILE.gguf")
     arguments = parser.parse_args(words)
     path = absolute(arguments.model)
+    path = next((path / MODEL).glob("*.gguf"), path)
     if path.suffix.lower() == ".gguf" and not path.is_dir():
         summary = summarize_gguf(path)
     else:

@@ -11,7 +11,9 @@ Turn a short YAML recipe into a quantized LLM that loads in your serving engine.
   hyperquant verify DIR [--source ID|DIR] [--json]        check any Quark checkpoint
   hyperquant inspect ID|DIR|FILE.gguf [--json]            describe a model
   hyperquant evaluate RUN [recipe.evaluation.KEY=...]     measure a run again, on other tasks
+  hyperquant bench RUN [bench.KEY=...]                    serve source and export, and measure their speed
   hyperquant compare RUN... [--csv|--json|--markdown]     set runs side by side
+  hyperquant setup llamacpp                               fetch the programs that GGUF needs
   hyperquant doctor [LOG]                                 check this machine, or explain an error
   hyperquant prelude --model M ... [-- COMMAND]           the quantization step of a pipeline
   hyperquant list                                         the recipes and the GPUs
@@ -20,7 +22,7 @@ Keys:
   model=ID|DIR              a hub id or a folder; replaces the recipe's own model
   quantize="fp8, gptq"      a request in words, in place of a recipe or on top of one
   gpu=NAME                  where it will be served (recipe.device is where it is quantized)
-  engine=vllm               or sglang, llamacpp, transformers
+  engine=vllm               or sglang, llamacpp, transformers, onnxruntime; by default the format's own
   tp=1                      how many GPUs will serve it
   context=N                 the longest sequence that must fit
   params=7b                 for plan: a size in place of a model
@@ -29,6 +31,8 @@ Keys:
   on_unsupported=fail       skip: exit with 0 and give the source as the model to serve
   allow_emulated=false      accept a scheme that the GPU only simulates
   trust_remote_code=false   run the model's own Python code
+  bench.enabled=false       end the job with `bench`
+  llamacpp_dir=DIR          your own llama.cpp
   task_dir=DIR              a folder of your own lm-eval tasks
   recipe.KEY=VALUE          any key of the recipe, such as recipe.calibration.dataset=my.jsonl
 

@@ -57,6 +57,12 @@ class Serve(Frozen):
     context: tuple[str, ...] = ()
     tensor_parallel: tuple[str, ...] = ()
     trust_remote_code: tuple[str, ...] = ()
+    listen: tuple[str, ...] = ()
+    """With {host} and {port}. hyperquant starts only an engine that has these."""
+    health: str = "/health"
+    bench: tuple[str, ...] = ()
+    """For {streams} requests of {context} tokens, {total_context} in all, with no prefix cache."""
+    generator: str | None = None
     environment: dict[str, dict[str, str]] = {}
     """Variables to set, by GPU tag."""
     private: dict[str, str] = {}
@@ -67,6 +73,7 @@ class Engine(Frozen):
     name: str
     title: str
     version: str
+    formats: tuple[str, ...] = ("safetensors",)
     serve: Serve
     rules: tuple[Rule, ...]
     kv_cache: tuple[Rule, ...] = ()
@@ -80,6 +87,15 @@ class Engine(Frozen):
     no_kv_scales: tuple[str, ...] = ()
     rejected_tensors: dict[str, tuple[str, ...]] = {}
     """By model type, patterns of names that other tools write and the loader dies on."""
+
+
+class Format(Frozen):
+    title: str
+    engine: str
+    advice: str
+    schemes: tuple[str, ...] = ()
+    lacks: tuple[str, ...] = ()
+    needs: str | None = None
 
 
 class NamedDataset(Frozen):
@@ -109,6 +125,16 @@ def names_in(group: str) -> list[str]:
 @cache
 def schemes() -> dict[str, Scheme]:
     return {name: Scheme(**fields) for name, fields in read_conf("schemes")["schemes"].items()}
+
+
+@cache
+def formats() -> dict[str, Format]:
+    return {name: Format(**fields) for name, fields in read_conf("formats").items()}
+
+
+def schemes_of(format_name: str) -> list[str]:
+    tables = {"safetensors": schemes(), "gguf": read_conf("gguf")["types"]}
+    return list(tables.get(format_name) or formats()[format_name].schemes)
 
 
 def gpus() -> list[Gpu]:

@@ -63,6 +63,7 @@ def request_from(arguments: Sequence[str], needs_recipe: bool = True) -> Request
     recipe = recipe.model_copy(update={"model": model, "revision": revision})
     name = absolute(recipe_name).stem if recipe_name else recipe.scheme or ""
     fields: dict[str, Any] = dict(settings) | {"recipe": recipe, "recipe_name": name, "model_replaced": replaced}
+    fields["engine"] = settings.engine or catalog.formats()[recipe.format].engine
     return Request.model_construct(**fields)
 
 

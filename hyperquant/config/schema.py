@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from hyperquant.config import catalog
 from hyperquant.config.base import Frozen
@@ -27,7 +27,16 @@ def _parameter_count(value: Any) -> float:
     return count
 
 
+def _two_or_more(lengths: tuple[int, ...]) -> tuple[int, ...]:
+    if min(lengths) < 2:
+        raise mistake("One token has no time per token.", "Use 2 or more.")
+    return lengths
+
+
 Count = Annotated[int, Field(strict=True, ge=1, le=1_000_000)]
+Sizes = Annotated[
+    tuple[Count, ...], Field(min_length=1, max_length=50), BeforeValidator(lambda v: [v] if isinstance(v, int) else v)
+]
 Length = Annotated[int, Field(strict=True, ge=2, le=1_000_000)]
 Seed = Annotated[int, Field(strict=True, ge=0, lt=2**32)]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
@@ -71,7 +80,7 @@ class Template(Frozen):
 
 
 class Export(Frozen):
-    format: Annotated[str, one_of("format", lambda: ["safetensors"])] = "safetensors"
+    format: Annotated[str, one_of("format", lambda: ["safetensors", "gguf", "onnx"])] = "safetensors"
 
 
 class Recipe(Frozen):
@@ -91,6 +100,23 @@ class Recipe(Frozen):
     export: Export = Export()
     evaluation: Evaluation = Evaluation()
 
+    @property
+    def format(self) -> str:
+        """NF4 is safetensors too, but not as Quark writes them."""
+        return "nf4" if (self.scheme, self.export.format) == ("nf4", "safetensors") else self.export.format
+
+
+class Bench(Frozen):
+    enabled: bool
+    concurrency: Sizes
+    input_len: Sizes
+    output_len: Annotated[Sizes, AfterValidator(_two_or_more)]
+    requests: Count | None
+    seed: Seed
+    generator: Annotated[str, one_of("generator", lambda: catalog.read_conf("generators"))] | None
+    generator_path: Text | None
+    tokenizer: Text | None
+
 
 class Settings(Frozen):
     """What only the command line may set. The defaults are in conf/config.yaml."""
@@ -100,7 +126,7 @@ class Settings(Frozen):
     quantize: str | None
     model: Text | None
     params: Annotated[float, BeforeValidator(_parameter_count)] | None
-    engine: Annotated[str, one_of("engine", lambda: catalog.names_in("engines"))]
+    engine: Annotated[str, one_of("engine", lambda: catalog.names_in("engines"))] | None
     tp: Annotated[Count, Field(le=1024)]
     context: Annotated[int, Field(strict=True, ge=1, le=100_000_000)] | None
     output_dir: Text | None
@@ -113,6 +139,8 @@ class Settings(Frozen):
     export_url: Text | None
     engine_path: Text | None
     engine_args: Names
+    llamacpp_dir: Text | None
+    bench: Bench
 
 
 class Request(Settings):
@@ -120,5 +148,6 @@ class Request(Settings):
 
     recipe: Recipe
     gpu: Gpu
+    engine: str
     recipe_name: str
     model_replaced: bool

@@ -33,7 +33,10 @@ def _scheme(value: Any) -> str:
     table = catalog.read_conf("schemes")
     if str(value).lower() in table["unexportable"]:
         raise mistake(f"Quark cannot export and reload {value}.", "Use mxfp4, mxfp6_e2m3 or fp8.")
-    return _word(value, "scheme", table["schemes"], table["aliases"])
+    gguf = catalog.read_conf("gguf")
+    spellings = {name.lower(): name for name in (*table["schemes"], "nf4", *gguf["types"])}
+    aliases = table["aliases"] | {alias.lower(): name.lower() for alias, name in gguf["aliases"].items()}
+    return spellings[_word(value, "scheme", spellings, aliases)]
 
 
 def _is_off(value: Any) -> bool:

@@ -5,22 +5,23 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache as once
 from importlib import metadata
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from hyperquant import cache
 from hyperquant.checkpoint.facts import Checkpoint
+from hyperquant.checkpoint.folder import read_folder
 from hyperquant.devices import fast_cpu_linear
 from hyperquant.errors import Problem, RequestError
 from hyperquant.evaluate import perplexity
 from hyperquant.evaluate.fidelity import measure_fidelity
+from hyperquant.formats import Format
 from hyperquant.loading import load_whole
-from hyperquant.quantize.reload import Reloaded
 from hyperquant.result import Fidelity, Recovery
 from hyperquant.serve.server import describe_server, serving
 from hyperquant.text.tokens import Sample, chat_tokens
-from hyperquant.workbench import Workbench
 
 if TYPE_CHECKING:
     from hyperquant.evaluate.tasks import Tasks
@@ -29,9 +30,10 @@ _GPU_BATCH = 16
 
 
 class Evaluator:
-    def __init__(self, bench: Workbench, tasks: "Tasks | None") -> None:
+    def __init__(self, writer: Format, tasks: "Tasks | None") -> None:
         """Reads all text now, so that a fault in it does not wait until the model is quantized."""
-        self._bench, self._tasks = bench, tasks
+        bench = writer.bench
+        self._bench, self._format, self._tasks = bench, writer, tasks
         self._source, self._progress = bench.plan.source, bench.progress
         self._options = options = bench.plan.recipe.evaluation
         if tasks and options.chat_template and not bench.tokenizer.chat_template:
@@ -41,34 +43,41 @@ class Evaluator:
         )
         self.scores: dict[str, Any] = {}
 
-    def fidelity(self, export: Checkpoint, samples: list[Sample]) -> Fidelity:
+    def fidelity(self, export: Path, samples: list[Sample]) -> Fidelity:
         stage = self._progress.stage("Measuring fidelity", 2 * len(self._bench.plan.anatomy.blocks))
         with stage as step, fast_cpu_linear():
-            source = self._reload(self._source).logits(samples, step, cache_key=self._key(samples))
+            samples = self._format.as_read(export, samples)
+            source = self._format.source_logits(samples, step, cache_key=self._key(samples))
             return measure_fidelity(
-                str(self._options.text), samples, source, self._reload(export).logits(samples, step)
+                str(self._options.text), samples, source, self._format.logits(export, samples, step)
             )
 
-    def recovery(self, export: Checkpoint) -> list[Recovery]:
+    def recovery(self, export: Path) -> list[Recovery]:
         return [*self._task_recovery(export), *self._perplexity_recovery(export)]
 
-    def _perplexity_recovery(self, export: Checkpoint) -> Iterator[Recovery]:
-        def score(model: Checkpoint, role: str) -> list[float]:
+    def _perplexity_recovery(self, export: Path) -> Iterator[Recovery]:
+        if not self._options.perplexity:
+            return
+        windows = self._format.as_read(export, self._windows)
+
+        def score(role: str) -> list[float]:
             stage = self._progress.stage(f"Measuring the {role}'s perplexity", len(self._bench.plan.anatomy.blocks))
             with stage as step, fast_cpu_linear():
-                return perplexity.window_scores(self._windows, self._reload(model).logits(self._windows, step))
+                if role == "source":
+                    return perplexity.window_scores(windows, self._format.source_logits(windows, step))
+                return perplexity.window_scores(windows, self._format.logits(export, windows, step))
 
-        if self._options.perplexity:
-            source = cache.cached("perplexity", self._key(self._windows), lambda: score(self._source, "source"))
-            yield perplexity.perplexity_recovery(self._options.perplexity, source, score(export, "export"))
+        source = cache.cached("perplexity", self._key(windows), lambda: score("source"))
+        yield perplexity.perplexity_recovery(self._options.perplexity, source, score("export"))
 
-    def _task_recovery(self, export: Checkpoint) -> list[Recovery]:
+    def _task_recovery(self, export: Path) -> list[Recovery]:
         if self._tasks is None:
             return []
         from hyperquant.evaluate.harness import recoveries
 
         self.scores = {
-            role: self._task_scores(model, role) for role, model in (("source", self._source), ("export", export))
+            role: self._task_scores(model, role)
+            for role, model in (("source", self._source), ("export", read_folder(export)))
         }
         return recoveries(self._tasks, self.scores["source"], self.scores["export"])
 
@@ -106,13 +115,14 @@ class Evaluator:
             if role == "source":
                 model = load_whole(checkpoint, bench.devices, request.trust_remote_code)
             else:
-                model = self._reload(checkpoint).whole(bench.devices)
+                model = self._format.reload(checkpoint).whole(bench.devices)
             yield InProcess(model, tokenizer=bench.tokenizer, batch_size=self._batch_size())
             return
         with ExitStack() as started:
             url = getattr(request, f"{role}_url")
             if options.backend == "vllm":
-                url = started.enter_context(serving(request, checkpoint.path("."), quantized=role == "export"))
+                in_vllm = request.model_copy(update={"engine": "vllm"})
+                url = started.enter_context(serving(in_vllm, checkpoint.path("."), quantized=role == "export"))
             server = describe_server(url)
             context = server.context or request.context or bench.plan.fit.context
             yield Served(
@@ -133,7 +143,3 @@ class Evaluator:
 
     def _key(self, *settings: Any) -> list[Any]:
         return [cache.identity(self._source), self._bench.devices.name, cache.versions(), *settings]
-
-    def _reload(self, model: Checkpoint) -> Reloaded:
-        plan = self._bench.plan
-        return Reloaded(model, self._source, plan.anatomy, self._bench.devices.first, plan.request.trust_remote_code)

@@ -22,7 +22,7 @@ def check_combination(recipe: Recipe) -> Iterator[Problem]:
         yield Problem(_KEY, "clip chooses the scales that gptq rounds to.", "Write [clip, gptq].")
     for name in {recipe.scheme, *recipe.layers.values()}:
         if (
-            name
+            name in catalog.schemes()
             and catalog.schemes()[name].two_stage
             and set(recipe.algorithm) - {"rotation", "smoothquant", "balance"}
         ):

@@ -11,6 +11,7 @@ import psutil
 from hyperquant.errors import Problem
 from hyperquant.locations import absolute
 from hyperquant.plan.algorithms import ERROR_FEEDBACK
+from hyperquant.plan.formats import missing_tools
 from hyperquant.plan.plan import Plan
 from hyperquant.report.text import in_bytes
 from hyperquant.text.sources import SELF
@@ -40,12 +41,16 @@ def estimate_needs(plan: Plan) -> Needs:
         if name == SELF
     ]
     memory = _LIBRARIES_BYTES + max(
-        _streaming_bytes(plan), source.tensor_bytes if sampled or recipe.evaluation.tasks else 0
+        _streaming_bytes(plan),
+        source.tensor_bytes if sampled or recipe.evaluation.tasks or recipe.format == "onnx" else 0,
     )
-    disk = plan.export_bytes + _OTHER_FILES_BYTES
+    # GGUF and ONNX go through a copy that is not quantized.
+    copies = {"gguf": 0 if source.is_gguf else 1, "onnx": 3}.get(recipe.format, 0)
+    disk = plan.export_bytes + copies * source.tensor_bytes + _OTHER_FILES_BYTES
     download, hub_cache = _download(plan)
 
     problems = _disk_problems({absolute(plan.request.output_dir or "outputs"): disk, hub_cache: download})
+    problems += missing_tools(plan.request, source)
     on_cpu = recipe.device == "cpu" or not any(Path(driver).exists() for driver in _GPU_DRIVERS)
     if sampled and on_cpu and source.tensor_bytes > (installed := psutil.virtual_memory().total):
         message = (

@@ -10,7 +10,7 @@ from hyperquant.config.catalog import Support
 from hyperquant.config.schema import Request
 from hyperquant.plan import matrix, rules, size
 from hyperquant.plan.fit import estimate_fit, full_context, kv_cache_of
-from hyperquant.plan.gguf_size import gguf_bytes, gguf_types
+from hyperquant.plan.gguf import GgufLayout
 from hyperquant.plan.selection import Selection
 from hyperquant.plan.source import open_source, require_quantizable
 from hyperquant.plan.verdict import used_schemes
@@ -46,11 +46,12 @@ def survey_options(request: Request) -> Options:
     source = open_source(request)
     anatomy = anatomy_of(source)
     require_quantizable(source, anatomy)
-    options = {name: _option(request, source, anatomy, name) for name in (*catalog.schemes(), *gguf_types())}
+    names = [*catalog.schemes()] * (not source.is_gguf) + catalog.schemes_of("gguf")
+    options = {name: _option(request, source, anatomy, name) for name in names}
     usable = [
         option
         for name in catalog.read_conf("schemes")["preferred"]
-        if (option := options[name]).support in ("native", "weight-only") and not option.obstacle
+        if (option := options.get(name)) and option.support in ("native", "weight-only") and not option.obstacle
         if option.engine == request.engine
     ]
     best = next((option for option in usable if option.fits is not False), None)
@@ -67,7 +68,8 @@ def _option(request: Request, source: Checkpoint, anatomy: Anatomy, name: str) -
         weights = size.file_bytes(size.export_tensors(source, anatomy, selection.schemes))
         obstacle = next(rules.check(rules.Subject(source, anatomy.layers, selection, engine, tp)), None)
     else:
-        engine, weights, obstacle = catalog.engine("llamacpp"), gguf_bytes(source, anatomy, name), None
+        layout = GgufLayout(source, anatomy, selection, name)
+        engine, weights, obstacle = catalog.engine("llamacpp"), layout.bytes, next(layout.problems(), None)
     cells = [matrix.cell(engine, gpu, *used).support for used in used_schemes(selection)]
     context = request.context or min(full_context(source), _USEFUL_CONTEXT)
     fit = estimate_fit(source, kv_cache_of(source, anatomy, tp, in_fp8=False), weights, gpu, tp, context)
@@ -104,8 +106,8 @@ def _advice(request: Request, source: Checkpoint, best: Option | None, usable: l
     reason = f"{best.scheme} is the most faithful choice that runs well here"
     reason += "." if best.fits is None else " and fits."
     if best.scheme not in catalog.schemes():
-        return f"{reason} hyperquant does not write GGUF: make it with llama.cpp's llama-quantize."
-    if "int4" in best.scheme:
+        base = "gguf_q8_0" if best.scheme == "Q8_0" else "gguf_q4_k_m"
+    elif "int4" in best.scheme:
         base = "int4_awq" if catalog.family_of(source.setting("model_type")) else "int4_gptq"
     else:
         base = best.scheme if best.scheme in recipes.available() else "ptpc_fp8"

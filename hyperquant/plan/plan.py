@@ -10,6 +10,7 @@ from hyperquant.config import catalog
 from hyperquant.config.schema import Recipe, Request
 from hyperquant.plan import size
 from hyperquant.plan.fit import Fit, estimate_fit, kv_cache_of
+from hyperquant.plan.gguf import GgufLayout
 from hyperquant.plan.selection import Selection
 
 
@@ -28,7 +29,8 @@ class Plan:
     @property
     def needs_ranges(self) -> bool:
         """Whether any scale in the export comes from observed activations."""
-        static = any(catalog.schemes()[name].static for name in set(self.selection.schemes.values()))
+        used = set(self.selection.schemes.values())
+        static = any(scheme.static for name, scheme in catalog.schemes().items() if name in used)
         return static or bool(self.selection.kv_layers or self.selection.q_layers)
 
     @property
@@ -38,7 +40,13 @@ class Plan:
 
     @property
     def needs_calibration(self) -> bool:
+        if self.recipe.format == "gguf":
+            return self.gguf.needs_importance
         return self.needs_ranges or bool(self.learning_algorithms)
+
+    @cached_property
+    def gguf(self) -> GgufLayout:
+        return GgufLayout(self.source, self.anatomy, self.selection, str(self.recipe.scheme))
 
     @property
     def unties_head(self) -> bool:
@@ -60,5 +68,9 @@ class Plan:
 
     @cached_property
     def export_bytes(self) -> int:
+        if self.recipe.format == "gguf":
+            return self.gguf.bytes
+        if self.recipe.format == "onnx":
+            return size.onnx_bytes(self.source, self.anatomy, self.selection.schemes)
         tensors = size.export_tensors(self.source, self.anatomy, self.selection.schemes, self.unties_head)
         return size.file_bytes(tensors)

@@ -35,7 +35,8 @@ class Subject:
 
 
 def check(subject: Subject) -> Iterator[Problem]:
-    for rule in (_fused_layers, _widths, _heads, _head_and_routers, _cache_scales):
+    of_quark = set(subject.schemes.values()) <= catalog.schemes().keys()
+    for rule in (_fused_layers, *((_widths, _heads) if of_quark else ()), _head_and_routers, _cache_scales):
         yield from rule(subject)
 
 

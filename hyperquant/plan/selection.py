@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from fnmatch import translate
+from fnmatch import fnmatchcase, translate
 
 from hyperquant.checkpoint.anatomy import Anatomy, Layer, as_pattern, common_name
 from hyperquant.config.schema import Recipe
@@ -21,6 +21,9 @@ class Selection:
     """The layers to quantize, in the order of their blocks."""
     kv_layers: tuple[Layer, ...]
     q_layers: tuple[Layer, ...]
+    excluded: frozenset[Layer] = frozenset()
+    keeps_embedding: bool = False
+    """These two say what the recipe names outright, since GGUF would quantize the head and the embedding too."""
 
 
 class Names:
@@ -90,7 +93,9 @@ def select(recipe: Recipe, anatomy: Anatomy, names: Names) -> tuple[Selection, l
         if getattr(recipe, part) and not attention[key]:
             fix = f"Name them in recipe.template.{key}, or set recipe.{part}=null."
             problems.append(Problem(f"recipe.{part}", "No attention projections were found in the model.", fix))
-    return Selection(schemes, attention["kv_layers"], attention["q_layers"]), problems
+    tables = _with_parents(str(anatomy.embedding))
+    kept = any(fnmatchcase(name, pattern) for pattern in recipe.exclude_layers for name in tables)
+    return Selection(schemes, attention["kv_layers"], attention["q_layers"], frozenset(excluded), kept), problems
 
 
 def _matching(patterns: Iterable[str], names: Names) -> set[Layer]:

@@ -16,7 +16,9 @@ def export_tensors(
     replaced = {layer.tensor for layer in schemes} - {anatomy.embedding}
     tensors = {name: tensor for name, tensor in source.tensors.items() if name not in replaced}
     for layer in anatomy.layers:
-        if layer in schemes:
+        if schemes.get(layer) == "nf4":
+            tensors |= _in_nf4(f"{layer.name}.weight", layer.rows * layer.columns)
+        elif layer in schemes:
             scheme = catalog.schemes()[schemes[layer]]
             stored = stored_tensors(scheme, layer.rows, layer.columns, source.dtype)
             tensors |= {f"{layer.name}.{key}": t for key, t in stored.items() if is_written(layer, scheme, key)}
@@ -27,3 +29,18 @@ def export_tensors(
 
 def file_bytes(tensors: Mapping[str, Tensor]) -> int:
     return sum(tensor.bytes + len(name) + _HEADER_BYTES_BESIDE_THE_NAME for name, tensor in tensors.items())
+
+
+def onnx_bytes(source: Checkpoint, anatomy: Anatomy, schemes: Mapping[Layer, str]) -> int:
+    """What is not quantized is FP32, and a tied head is a second copy."""
+    quantized = sum(layer.rows * layer.columns for layer in schemes)
+    head = anatomy.head.rows * anatomy.head.columns if anatomy.head and anatomy.head_is_embedding else 0
+    return quantized + 4 * (source.parameters + head - quantized)
+
+
+def _in_nf4(name: str, weights: int) -> dict[str, Tensor]:
+    """Blocks of 64 have a scale of one byte, and 256 of those share another. Each layer has both code books."""
+    blocks = -(-weights // 64)
+    in_bytes = {"": weights // 2, ".absmax": blocks, ".nested_absmax": 4 * -(-blocks // 256), ".quant_map": 64}
+    in_bytes |= {".nested_quant_map": 1024, ".quant_state.bitsandbytes__nf4": 170}
+    return {name + part: Tensor("U8", (count,)) for part, count in in_bytes.items()}

@@ -5,9 +5,11 @@ from pathlib import Path
 
 from hyperquant.checkpoint.anatomy import Anatomy
 from hyperquant.checkpoint.facts import Checkpoint
+from hyperquant.checkpoint.gguf_file import read_gguf
 from hyperquant.checkpoint.locate import open_model
 from hyperquant.config.schema import Request
 from hyperquant.errors import Problem, RequestError, some
+from hyperquant.locations import absolute
 from hyperquant.plan.stand_in import stand_in
 
 
@@ -18,6 +20,8 @@ def open_source(request: Request) -> Checkpoint:
         return stand_in(request.params)
     if request.recipe.model is None:
         raise RequestError(Problem("model", "None is given.", "Add model=ID or model=FOLDER."))
+    if request.recipe.model.lower().endswith(".gguf") and not absolute(request.recipe.model).is_dir():
+        return read_gguf(absolute(request.recipe.model))
     return open_model(request.recipe.model, request.recipe.revision)
 
 

@@ -12,7 +12,7 @@ from hyperquant.config.catalog import LayerKind
 from hyperquant.config.schema import Request
 from hyperquant.errors import Problem, RequestError
 from hyperquant.locations import absolute
-from hyperquant.plan import algorithms, matrix, rules
+from hyperquant.plan import algorithms, formats, matrix, rules
 from hyperquant.plan.plan import Plan
 from hyperquant.plan.selection import Names, Selection, select, without_idle_patterns
 from hyperquant.plan.source import needs_remote_code, open_source, require_quantizable
@@ -40,6 +40,8 @@ def judge(request: Request) -> Verdict:
     recipe, mistakes = resolve_text(request.recipe)
     request = request.model_copy(update={"recipe": recipe})
     verdict = Verdict([*mistakes, *algorithms.check_combination(recipe), *_evaluation_mistakes(request)])
+    if unwritable := list(formats.recipe_mistakes(recipe)):
+        return Verdict([*verdict.mistakes, *unwritable])
     refusals = refusals_for_any_model(request)
     try:
         # A skip that no model could change needs no word from the hub.
@@ -60,7 +62,7 @@ def used_schemes(selection: Selection) -> set[tuple[str, LayerKind]]:
 def refusals_for_any_model(request: Request) -> list[Problem]:
     """Every model has dense layers, so these need no look at it."""
     assert request.recipe.scheme is not None
-    return matrix.judge(request, [(request.recipe.scheme, "dense")])[0]
+    return formats.engine_refusals(request) or matrix.judge(request, [(request.recipe.scheme, "dense")])[0]
 
 
 def _evaluation_mistakes(request: Request) -> Iterator[Problem]:
@@ -95,10 +97,13 @@ def _judge_model(request: Request, source: Checkpoint, verdict: Verdict) -> None
     selection, mistakes = select(recipe, anatomy, names)
     verdict.mistakes += [*mistakes, *algorithms.check_model(recipe, source)]
     verdict.refusals, warnings = matrix.judge(request, used_schemes(selection))
+    verdict.refusals = formats.engine_refusals(request) or verdict.refusals
     verdict.warnings += warnings
     engine = catalog.engine(request.engine)
     verdict.refusals += rules.check(rules.Subject(source, anatomy.layers, selection, engine, request.tp))
     verdict.plan = _judge_fit(Plan(request, source, anatomy, selection), verdict)
+    verdict.mistakes += formats.model_mistakes(verdict.plan)
+    verdict.warnings += verdict.plan.gguf.warnings() if recipe.format == "gguf" else ()
 
 
 def _judge_fit(plan: Plan, verdict: Verdict) -> Plan:

@@ -26,7 +26,7 @@ def apply_balance(
         if (moment := moments.get(readers[0])) is None:
             continue
         inputs = moment.diagonal() if moment.dim() == 2 else moment
-        weights = sum(reader.weight.float().square().sum(0) for reader in readers)
+        weights = torch.stack([reader.weight.float().square().sum(0) for reader in readers]).sum(0)
         # Several query heads read each head of values.
         heads = config.num_key_value_heads if group["prev_op"].endswith("v_proj") else 1
         copies = max(1, len(inputs) // len(feeder.weight))

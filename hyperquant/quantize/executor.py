@@ -23,11 +23,13 @@ from hyperquant.text.tokens import Sample
 
 
 @torch.no_grad()
-def quantize(plan: Plan, batches: list[list[Sample]], devices: Devices, folder: Path, progress: Progress) -> None:
+def quantize(
+    plan: Plan, batches: list[list[Sample]], devices: Devices, folder: Path, progress: Progress, kind: "type[Executor]"
+) -> None:
     blocks = len(plan.anatomy.blocks)
     with progress.stage("Quantizing", blocks + 1) as step:
         journal = Journal(plan, batches, devices.name, folder)
-        executor = _Executor(plan, batches, devices)
+        executor = kind(plan, batches, devices)
         calibration = executor.calibration
         state = journal.recall(devices.first)
         # Work that took its ranges from the cache has no activations to go on from, should the cache be gone.
@@ -52,65 +54,65 @@ def quantize(plan: Plan, batches: list[list[Sample]], devices: Devices, folder: 
         )
 
 
-class _Executor:
+class Executor:
     def __init__(self, plan: Plan, batches: list[list[Sample]], devices: Devices) -> None:
-        self._plan = plan
-        self._skeleton = Skeleton(plan.source, plan.anatomy, devices.first, plan.request.trust_remote_code)
+        self.plan = plan
+        self.skeleton = Skeleton(plan.source, plan.anatomy, devices.first, plan.request.trust_remote_code)
         self._rotation = Rotation(plan, devices.first) if "rotation" in plan.recipe.algorithm else None
-        self.calibration = Calibration(plan, self._skeleton, batches, devices.name)
+        self.calibration = Calibration(plan, self.skeleton, batches, devices.name)
         ends = read_tensors(plan.source, plan.anatomy.outside)
         self._ends = self._rotation.of_ends(ends) if self._rotation else ends
-        self._skeleton.load_ends(self._ends)
+        self.skeleton.load_ends(self._ends)
 
     def quantize_block(self, index: int, values: Values) -> Values:
         values = self._rotation.of_block(index, values) if self._rotation else values
-        self._skeleton.load_block(index, values)
+        self.skeleton.load_block(index, values)
         self.calibration.run_reference(index)
-        rounded = self._round(index)
-        tensors = self._unquantized(values, self._plan.anatomy.layers_in(index), rounded) | rounded
-        self._skeleton.drop_block(index)
+        rounded = self.round(index)
+        tensors = self._unquantized(values, self.plan.anatomy.layers_in(index), rounded) | rounded
+        self.skeleton.drop_block(index)
         return tensors
 
     def quantize_ends(self) -> Values:
-        return self._ends | (self._round(None) if self._plan.anatomy.head in self._plan.selection.schemes else {})
+        return self._ends | (self.round(None) if self.plan.anatomy.head in self.plan.selection.schemes else {})
 
-    def _round(self, block: int | None) -> Values:
-        chosen = self._plan.selection.schemes
-        schemes = {layer: chosen[layer] for layer in self._plan.anatomy.layers_in(block) if layer in chosen}
+    def round(self, block: int | None) -> Values:
+        chosen = self.plan.selection.schemes
+        schemes = {layer: chosen[layer] for layer in self.plan.anatomy.layers_in(block) if layer in chosen}
         calibrate = once(lambda: self.calibration.run(block, schemes))
-        direct = {x: name for x, name in schemes.items() if fp8.can_round(self._skeleton, x, name)}
-        direct = {} if self._plan.learning_algorithms else direct
+        direct = {x: name for x, name in schemes.items() if fp8.can_round(self.skeleton, x, name)}
+        direct = {} if self.plan.learning_algorithms else direct
         others = {layer: name for layer, name in schemes.items() if layer not in direct}
-        rounded = round_layers(self._skeleton, block, others, calibrate) if others else {}
-        rounded |= fp8.round_to_fp8(self._skeleton, direct, calibrate()) if direct else {}
+        rounded = round_layers(self.skeleton, block, others, calibrate) if others else {}
+        rounded |= fp8.round_to_fp8(self.skeleton, direct, calibrate()) if direct else {}
         return rounded | self._attention_scales(calibrate())
 
     def quantization_config(self) -> dict[str, object]:
         rotation = [self._rotation.quark_config()] if self._rotation else []
-        learning = [algorithms.declared_config(name) for name in self._plan.learning_algorithms]
-        return specs.quantization_config(self._plan, rotation + learning)
+        learning = [algorithms.declared_config(name) for name in self.plan.learning_algorithms]
+        return specs.quantization_config(self.plan, rotation + learning)
 
     def _unquantized(self, values: Values, layers: list[Layer], rounded: Values) -> Values:
         """The source's own bytes, except where an algorithm has moved a factor into a norm or a bias."""
         tensors = {name: value for name, value in values.items() if name not in rounded}
-        for name, value in tensors.items() if self._plan.learning_algorithms else ():
-            now = self._skeleton.value(name)
+        for name, value in tensors.items() if self.plan.learning_algorithms else ():
+            now = self.skeleton.value(name)
             if now is not None and not torch.equal(now, value.to(now)):
                 tensors[name] = now.to(value)
         experts = [layer for layer in layers if layer.part]
         if not self._rotation and not any(f"{layer.name}.weight" in rounded for layer in experts):
             for layer in experts:
                 del tensors[f"{layer.name}.weight"]
-            tensors |= read_tensors(self._plan.source, {layer.tensor for layer in experts})
+            tensors |= read_tensors(self.plan.source, {layer.tensor for layer in experts})
         return tensors
 
     def _attention_scales(self, ranges: Ranges) -> Values:
-        selection, scales = self._plan.selection, {}
+        selection, scales = self.plan.selection, {}
         cached = [layer for layer in ranges.outputs if layer in selection.kv_layers]
         for layer in cached:
             # Some attention kernels take one scale for both keys and values.
             seen = torch.cat([ranges.outputs[other] for other in cached if other.parent == layer.parent])
-            scales[f"{layer.name}.output_scale"] = attention_scale(seen, self._plan.recipe.min_kv_scale)
+            scales[f"{layer.name}.output_scale"] = attention_scale(seen, self.plan.recipe.min_kv_scale)
         for layer, seen in ranges.outputs.items():
             if layer in selection.q_layers:
                 scales[f"{layer.name}.output_scale"] = attention_scale(seen)

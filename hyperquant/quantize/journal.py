@@ -19,7 +19,7 @@ class Journal:
         self._folder, self._path = folder, folder.with_name(_STATE)
         source = plan.source
         # A digest of the weights would cost a reading of the whole model.
-        stamps = [source.path(file).stat() for file in ("config.json", *source.weight_files)]
+        stamps = [source.path(file).stat() for file in source.defining_files]
         self._key = cache.digest(
             [
                 plan.weights_key,

@@ -91,13 +91,13 @@ class Reloaded:
         layers = self._anatomy.layers_in(block)
         values = read_by_layer(self._checkpoint, self._names[block], layers)
         for layer in layers if self._declared else ():
-            self._decode(layer, values, device)
+            self.decode(layer, values, device)
         if block is None:
             self._skeleton.load_ends(values)
         else:
             self._skeleton.load_block(block, values, device)
 
-    def _decode(self, layer: Layer, values: dict[str, torch.Tensor], device: torch.device) -> None:
+    def decode(self, layer: Layer, values: dict[str, torch.Tensor], device: torch.device) -> None:
         assert self._declared is not None
         stored = {suffix: values[name] for suffix in _SUFFIXES if (name := f"{layer.name}.{suffix}") in values}
         if "weight_scale" in stored:

@@ -63,9 +63,12 @@ class Skeleton:
             raise RunError(Problem(layer.name, message, "Add it to recipe.exclude_layers."))
         return self.model.get_submodule(self._paths[f"{layer.name}.weight"].rpartition(".")[0])
 
+    def path(self, layer: Layer) -> str:
+        """Its module's name in transformers, or its own if the model has no use for it."""
+        return self._paths.get(f"{layer.name}.weight", layer.name).removesuffix(".weight")
+
     def path_in_block(self, layer: Layer) -> str:
-        path = self._paths[f"{layer.name}.weight"].removesuffix(".weight")
-        return path.removeprefix(f"{self._stack}.{layer.block}.")
+        return self.path(layer).removeprefix(f"{self._stack}.{layer.block}.")
 
     def attention_operand(self, projection: Layer) -> nn.Module:
         """The module whose output attention reads: in models such as Qwen3, a norm after the projection."""

@@ -13,6 +13,7 @@ from hyperquant.report.text import in_markdown, markdown_table
 from hyperquant.result import Result
 
 _KEPT_METADATA = re.compile(r"license.*|language|pipeline_tag|library_name|extra_gated_.*")
+_MAKERS = {"gguf": ("llama.cpp", "gguf"), "nf4": ("bitsandbytes", "bitsandbytes")}
 _MOST_METADATA = 100_000
 
 
@@ -27,14 +28,15 @@ def model_card(result: Result, recipe: Recipe, export: Path) -> str:
     ]
     links = ", ".join(f"[{in_markdown(name)}](<{name}>)" for name in terms if re.fullmatch(r"[\w. -]+", name))
     licence = f" ({in_markdown(metadata['license'])})" if "license" in metadata else ""
+    maker, tag = _MAKERS.get(recipe.format, ("AMD Quark", "quark"))
     recovery = wording.shown_recovery(result)
     recipe_text = yaml.safe_dump(_without_folders(recipe.model_dump(mode="json")), sort_keys=False, allow_unicode=True)
     fence = "`" * max(3, 1 + max(map(len, re.findall("`+", recipe_text)), default=0))
     parts = [
-        f"---\n{yaml.safe_dump(metadata | {'tags': ['quark', 'hyperquant']}, allow_unicode=True)}---",
+        f"---\n{yaml.safe_dump(metadata | {'tags': [tag, 'hyperquant']}, allow_unicode=True)}---",
         f"# {in_markdown(source)} in {in_markdown(result.scheme)}",
         in_markdown(recipe.description),
-        f"This is {credit}, quantized with AMD Quark by hyperquant. All credit for the model goes to its authors, "
+        f"This is {credit}, quantized with {maker} by hyperquant. All credit for the model goes to its authors, "
         f"and their licence{licence} applies to this copy." + (f" See {links}." if links else ""),
         f"## Results\n\n{wording.headline(result)}.",
         markdown_table(["", "source", "quantized"], wording.fidelity_rows(result)),

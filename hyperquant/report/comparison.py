@@ -10,9 +10,10 @@ from typing import Any
 from rich.console import Console
 
 from hyperquant.report.text import in_bytes, inert, markdown_table, table, without_empty_columns
+from hyperquant.report.wording import rounded, speed_up
 from hyperquant.result import Result
 
-HEADER = ["run", "status", "size", "KL", "top-1", "least recovery"]
+HEADER = ["run", "status", "size", "KL", "top-1", "least recovery", "peak tokens/s", "speed-up"]
 LEGEND = "★ No other run of this model, measured alike, is both smaller and more faithful."
 
 
@@ -38,6 +39,8 @@ class Row:
             "least_recovery_percent": least_recovery(result),
             "best": self.is_best,
             "note": self.note,
+            "peak_output_tokens_per_second": result.speed and result.speed.peak.export.output_tokens_per_second,
+            "speed_up": result.speed and result.speed.peak.speed_up,
         }
 
     def cells(self) -> list[object]:
@@ -49,6 +52,8 @@ class Row:
             "" if result.fidelity.kl is None else f"{result.fidelity.kl:.4f}",
             "" if result.fidelity.top1 is None else f"{result.fidelity.top1:.1%}",
             "" if recovery is None else f"{recovery:.2f}%",
+            rounded(result.speed.peak.export.output_tokens_per_second) if result.speed else "",
+            speed_up(result.speed.peak) if result.speed else "",
         ]
 
 

@@ -106,7 +106,8 @@ def _show_fit(out: Console, fit: Fit) -> None:
 
 
 def _layers(plan: Plan) -> Counter[tuple[str, str | None]]:
-    return Counter((as_pattern(layer.name), plan.selection.schemes.get(layer)) for layer in plan.anatomy.layers)
+    schemes = plan.gguf.types if plan.recipe.format == "gguf" else plan.selection.schemes
+    return Counter((as_pattern(x.name), schemes.get(x)) for x in dict.fromkeys([*plan.anatomy.layers, *schemes]))
 
 
 def _target(request: Request) -> str:

@@ -38,9 +38,13 @@ def show_result(out: Console, result: Result) -> None:
             out.print(inert(wording.measured_on(result)), style="dim")
         if rows := wording.shown_recovery(result):
             out.print("", table(*wording.recovery_table(rows), numeric_from=1), soft_wrap=False)
+        if result.speed:
+            out.print("", table(*wording.speed_table(result.speed), numeric_from=2), soft_wrap=False)
+            out.print(wording.speed_method(result.speed), style="dim")
         out.print(f"\nReport: {inert(result.run_folder)}/{REPORT}")
     out.print(f"Model: {inert(result.model_path)}")
-    out.print(f"Serve: {inert(result.serve_command)}")
+    if result.serve_command:
+        out.print(f"Serve: {inert(result.serve_command)}")
 
 
 def show_understood(out: Console, request: Request) -> None:

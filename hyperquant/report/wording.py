@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from hyperquant.report.text import in_bytes, without_empty_columns
-from hyperquant.result import Recovery, Result
+from hyperquant.result import Recovery, Result, Speed, SpeedPoint
 
 _RECOVERY_HEADER = ["metric", "source", "quantized", "recovery", "95% interval", "lost", "gained", "samples", "gate"]
 _VERDICTS = {"kept": "kept", "lost": "lost", "unsure": "too few samples to tell", None: ""}
@@ -63,3 +63,31 @@ def measured_on(result: Result) -> str:
     text = str(result.fidelity.text)
     name = "the source's own text" if text == "self" else Path(text).name if text.startswith("/") else text
     return f"Measured on {result.fidelity.tokens:,} tokens of {name}."
+
+
+def speed_table(speed: Speed) -> tuple[list[str], list[list[object]]]:
+    header = ["in → out, streams", "model", "req/s", "out tok/s", "all tok/s", "TTFT ms", "p99", "TPOT ms", "p99"]
+    rows: list[list[object]] = []
+    for point in speed.points:
+        load = f"{point.input_len} → {point.output_len}, {point.concurrency}"
+        for label, role, ratio in ((load, "source", ""), ("", "export", speed_up(point))):
+            got = getattr(point, role)
+            rates = (got.requests_per_second, got.output_tokens_per_second, got.total_tokens_per_second)
+            times = (got.ttft_median_ms, got.ttft_p99_ms, got.tpot_median_ms, got.tpot_p99_ms)
+            rows.append([label, role, *map(rounded, (*rates, *times)), got.failed, ratio])
+    return [*header, "failed", "speed-up"], rows
+
+
+def speed_up(point: SpeedPoint) -> str:
+    return "" if point.speed_up is None else f"{point.speed_up:.2f}x"
+
+
+def rounded(figure: float) -> str:
+    return f"{figure:,.{0 if figure >= 100 else 1 if figure >= 10 else 2}f}"
+
+
+def speed_method(speed: Speed) -> str:
+    return (
+        f"Served by {speed.engine} and loaded by {speed.generator}, on the hardware where the benchmark ran. "
+        "TTFT is the median time to the first token, and TPOT for each one after it."
+    )

@@ -1,1 +1,1 @@
-"""Engine commands."""
+"""Engine commands, servers, and the serving benchmark."""

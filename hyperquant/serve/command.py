@@ -6,7 +6,9 @@ from hyperquant.config import catalog
 from hyperquant.config.schema import Request
 
 
-def serve_command(request: Request, model: str, quantized: bool = True) -> str:
+def serve_command(request: Request, model: str, quantized: bool = True) -> str | None:
+    if not catalog.engine(request.engine).serve.command:
+        return None
     variables = [f"{name}={shlex.quote(value)}" for name, value in serve_variables(request).items()]
     return " ".join([*variables, shlex.join(serve_words(request, model, quantized))])
 

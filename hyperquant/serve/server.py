@@ -1,28 +1,29 @@
-"""Starts vLLM on loopback, waits for it, and always ends it."""
+"""Starts an engine on loopback, waits for it, and always ends it."""
 
 import os
 import re
 import shutil
-import signal
 import socket
 import subprocess
-import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import httpx
 
 from hyperquant.config import catalog
 from hyperquant.config.schema import Request
 from hyperquant.errors import Problem, RequestError, RunError, first_line
+from hyperquant.llamacpp.programs import locate
+from hyperquant.programs import cause_in, running
 from hyperquant.serve.command import serve_variables, serve_words
 
 _HOST = "127.0.0.1"
 _SECONDS_TO_START = 3600
-_SECONDS_TO_STOP = 30
+_SECONDS_TO_ANSWER = 600
 
 
 @dataclass(frozen=True)
@@ -35,9 +36,8 @@ class Server:
 def describe_server(url: str) -> Server:
     """Asks an OpenAI-compatible server what it serves."""
     base = re.sub(r"(/v1(/completions)?)?/?$", "", url, count=1) + "/v1"
-    key = os.environ.get("OPENAI_API_KEY")
     try:
-        response = httpx.get(f"{base}/models", headers={"Authorization": f"Bearer {key}"} if key else {}, timeout=30)
+        response = httpx.get(f"{base}/models", timeout=30, **_access(url))
         model = response.raise_for_status().json()["data"][0]
         return Server(base, model["id"], model.get("max_model_len"))
     except (httpx.HTTPError, httpx.InvalidURL, ValueError, LookupError, TypeError) as error:
@@ -47,39 +47,50 @@ def describe_server(url: str) -> Server:
         raise RequestError(problem) from error
 
 
-def find_vllm(request: Request) -> str:
-    if found := shutil.which(os.path.expanduser(request.engine_path or "vllm")):  # noqa: PTH111
-        return found
-    fix = "Install vLLM in an environment of its own, and name its program with engine_path=ENV/bin/vllm."
-    raise RequestError(
-        Problem("recipe.evaluation.backend", f"There is no program {request.engine_path or 'vllm'}.", fix)
-    )
+def complete(server: Server, prompt: str, tokens: int) -> str:
+    """The server's greedy continuation."""
+    body = {"model": server.model, "prompt": prompt, "max_tokens": tokens, "temperature": 0}
+    try:
+        response = httpx.post(f"{server.url}/completions", json=body, timeout=_SECONDS_TO_ANSWER, **_access(server.url))
+        return str(response.raise_for_status().json()["choices"][0]["text"])
+    except (httpx.HTTPError, ValueError, LookupError, TypeError) as error:
+        raise RunError(Problem(server.url, f"It does not answer: {first_line(error)}.", "See its log.")) from error
+
+
+def which(program: str) -> str | None:
+    return shutil.which(os.path.expanduser(program))  # noqa: PTH111
+
+
+def find_engine(request: Request) -> str:
+    engine = catalog.engine(request.engine)
+    name, is_llamacpp = engine.serve.command[0], "gguf" in engine.formats
+    usual = locate(name, request.llamacpp_dir) if is_llamacpp else which(name)
+    if found := which(request.engine_path) if request.engine_path else usual:
+        return str(found)
+    fix = "Run `hyperquant setup llamacpp`, or" if is_llamacpp else "Install it in an environment of its own, and"
+    message = f"There is no program {request.engine_path or name}."
+    raise RequestError(Problem(engine.title, message, f"{fix} name its program with engine_path=ENV/bin/{name}."))
 
 
 @contextmanager
-def serving(request: Request, model: Path, quantized: bool) -> Iterator[str]:
+def serving(request: Request, model: Path, quantized: bool, more_words: Sequence[str] = ()) -> Iterator[str]:
     """Yields the server's URL."""
     with socket.create_server((_HOST, 0)) as probe:
         port = probe.getsockname()[1]
-    request = request.model_copy(update={"engine": "vllm"})
-    serve = catalog.engine("vllm").serve
-    words = [find_vllm(request), *serve_words(request, str(model), quantized)[1:], *request.engine_args]
-    words += ["--host", _HOST, "--port", str(port)]
-    variables = serve_variables(request) | dict(os.environ) | serve.private
-    with tempfile.TemporaryFile("w+", errors="replace") as log:
-        # A session of its own lets us end its workers too.
-        process = subprocess.Popen(words, env=variables, stdout=log, stderr=log, start_new_session=True)
-        try:
-            if not _becomes_healthy(process, f"http://{_HOST}:{port}/health"):
-                log.seek(0)
-                raise RunError(
-                    Problem("vLLM", f"It did not start: {_cause(log.read())}", "Adjust it with engine_args=[…].")
-                )
-            yield f"http://{_HOST}:{port}"
-        finally:
-            _end(process)
-            log.seek(0)
-            print(log.read())
+    engine, url = catalog.engine(request.engine), f"http://{_HOST}:{port}"
+    words = [find_engine(request), *serve_words(request, str(model), quantized)[1:], *more_words, *request.engine_args]
+    words += [word.format(host=_HOST, port=port) for word in engine.serve.listen]
+    with running(words, serve_variables(request) | dict(os.environ) | engine.serve.private) as (process, printed):
+        if not _becomes_healthy(process, url + engine.serve.health):
+            fix = "Adjust it with engine_args=[…]."
+            raise RunError(Problem(engine.title, f"It did not start: {cause_in(printed())}", fix))
+        yield url
+
+
+def _access(url: str) -> dict[str, Any]:
+    """A proxy in the environment is not for our own servers."""
+    key = os.environ.get("OPENAI_API_KEY")
+    return {"headers": {"Authorization": f"Bearer {key}"} if key else {}, "trust_env": f"//{_HOST}:" not in url}
 
 
 def _becomes_healthy(process: subprocess.Popen[bytes], url: str) -> bool:
@@ -90,16 +101,3 @@ def _becomes_healthy(process: subprocess.Popen[bytes], url: str) -> bool:
                 return True
         time.sleep(0.5)
     return False
-
-
-def _cause(log: str) -> str:
-    """The first error is the engine's own; those after it only say that the engine died."""
-    match = re.search(r"\b\w*(Error|Exception|error): .*", log)
-    return (match[0] if match else next(reversed(log.splitlines()), "it printed nothing"))[:400]
-
-
-def _end(process: subprocess.Popen[bytes]) -> None:
-    for stop in (signal.SIGTERM, signal.SIGKILL):
-        with suppress(ProcessLookupError, subprocess.TimeoutExpired):
-            os.killpg(process.pid, stop)
-            process.wait(_SECONDS_TO_STOP)

@@ -26,12 +26,13 @@ from hyperquant.report.page import comparison_page
 from hyperquant.report.terminal import show_problems
 from hyperquant.result import Result
 from hyperquant.run_folder import REPORT, RunFolder, explaining_os_errors, fresh_path, read_result
+from hyperquant.serve.bench import Benchmark
 from hyperquant.sweep.cells import Cell, expand
 from hyperquant.sweep.child import Child
 from hyperquant.sweep.launch import Launcher
 
 _STATE = ".sweep"
-_EVALUATION_KEYS = ("task_dir", "engine_path", "engine_args", "trust_remote_code")
+_SERVING_KEYS = ("engine_path", "engine_args", "llamacpp_dir", "trust_remote_code")
 
 
 @dataclass
@@ -84,6 +85,8 @@ class Sweep:
                 if run.verdict.reasons or run.verdict.plan is None:
                     self._settle(run, run_job(self._may_replace_a_skip(run), Progress(self._out)))
                 else:
+                    if run.request.bench.enabled:
+                        Benchmark(run.request, run.verdict.plan.source)
                     key = _key(run.verdict.plan)
                     self._claim(run, key)
                     sharing[key].append(run)
@@ -97,6 +100,25 @@ class Sweep:
         for leader, group in zip(leaders, sharing.values(), strict=True):
             for run in (run for run in group if run.result is None):
                 self._follow(run, leader)
+        self._bench([run for group in sharing.values() for run in group if run.request.bench.enabled])
+
+    def _bench(self, runs: list[_Run]) -> None:
+        """Once every model is made, so that no timing shares the machine with a job."""
+        waiting = [run for run in runs if run.exit_code in (0, 4) and not self._is_benched(run)]
+        children = [Child(run.cell.name, ["bench", str(run.folder.path), *_bench_words(run)]) for run in waiting]
+        for run, outcome in zip(waiting, self._launcher.launch(children), strict=True):
+            assert run.result is not None
+            if outcome == 0:
+                run.result = read_result(run.folder.path)
+                write_whole(self._state / f"{run.cell.name}.bench", json.dumps(_bench_words(run)))
+            else:
+                run.result = run.result.model_copy(update={"error": "Its benchmark failed; its log has the details."})
+                run.exit_code = max(run.exit_code, 3)
+
+    def _is_benched(self, run: _Run) -> bool:
+        record = self._state / f"{run.cell.name}.bench"
+        has_figures = run.result is not None and run.result.speed is not None
+        return has_figures and record.exists() and json.loads(record.read_bytes()) == _bench_words(run)
 
     def _may_replace_a_skip(self, run: _Run) -> Request:
         """A skip is judged afresh each time, and what it left is the sweep's own."""
@@ -123,10 +145,16 @@ class Sweep:
 
     def _child(self, run: _Run) -> Child:
         if run.folder.model.exists() and (self._state / f"{run.cell.name}.json").exists():
-            words = [f"{key}={value}" for key, value in run.cell.values.items() if key in _EVALUATION_KEYS]
+            words = [f"{key}={value}" for key, value in run.cell.values.items() if key in ("task_dir", *_SERVING_KEYS)]
             return Child(run.cell.name, ["evaluate", str(run.folder.path), *words])
         return Child(
-            run.cell.name, [*run.cell.words, f"output_dir={run.folder.path}", f"overwrite={run.request.overwrite}"]
+            run.cell.name,
+            [
+                *run.cell.words,
+                f"output_dir={run.folder.path}",
+                f"overwrite={run.request.overwrite}",
+                "bench.enabled=false",
+            ],
         )
 
     def _collect(self, run: _Run, outcome: int | str) -> None:
@@ -175,6 +203,10 @@ class Sweep:
             if not has_own_record:
                 job.record()
         run.result, run.exit_code = job.result, exit_code
+
+
+def _bench_words(run: _Run) -> list[str]:
+    return [word for word in run.cell.words if word.startswith(("bench.", *_SERVING_KEYS))]
 
 
 def _key(plan: Plan) -> str:

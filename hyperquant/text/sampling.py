@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,7 +12,9 @@ from hyperquant import cache
 from hyperquant.checkpoint.facts import Checkpoint
 from hyperquant.config.catalog import read_conf
 from hyperquant.devices import Devices
+from hyperquant.llamacpp.text import served_model
 from hyperquant.loading import load_whole
+from hyperquant.plan.plan import Plan
 from hyperquant.progress import Progress
 from hyperquant.text.sources import TextSource
 from hyperquant.text.tokens import Sample, chat_tokens, opening_tokens
@@ -19,29 +22,27 @@ from hyperquant.text.tokens import Sample, chat_tokens, opening_tokens
 _BATCH = 32
 
 
-def sample_text(
-    source: TextSource,
-    checkpoint: Checkpoint,
-    tokenizer: Any,
-    devices: Devices,
-    trust: bool,
-    progress: Progress,
-) -> list[Sample]:
-    choice = source.choice
+def sample_text(source: TextSource, plan: Plan, tokenizer: Any, devices: Devices, progress: Progress) -> list[Sample]:
+    choice, checkpoint, stage = source.choice, plan.source, f"Sampling {source.purpose} text"
     randomness = random.Random(f"{source.purpose} {choice.seed}")
     openings = [_opening(number, source, tokenizer, randomness) for number in range(choice.samples)]
     seed = randomness.getrandbits(63)
 
+    def sample_with_llamacpp() -> list[Sample]:
+        started = served_model(plan.request, Path(checkpoint.name), choice.seq_len, generates=True)
+        with progress.stage(stage, len(openings)) as step, started as model:
+            return model.sample(openings, choice.seq_len, seed, step)
+
     def sample() -> list[Sample]:
         batches = [openings[start : start + _BATCH] for start in range(0, len(openings), _BATCH)]
-        with progress.stage(f"Sampling {source.purpose} text", len(batches) * (choice.seq_len - 1)) as step:
-            model = _load(checkpoint, devices, trust)
+        with progress.stage(stage, len(batches) * (choice.seq_len - 1)) as step:
+            model = _load(checkpoint, devices, plan.request.trust_remote_code)
             generator = torch.Generator().manual_seed(seed)
             choose = (_Chooser(batch, len(tokenizer), generator, step) for batch in batches)
             return [ids for chooser in choose for ids in chooser.generate(model, choice.seq_len)]
 
     key = [cache.identity(checkpoint), openings, seed, choice.seq_len, devices.name]
-    return cache.cached("text", key, sample)
+    return cache.cached("text", key, sample_with_llamacpp if checkpoint.is_gguf else sample)
 
 
 def _opening(number: int, source: TextSource, tokenizer: Any, randomness: random.Random) -> Sample:

@@ -1,0 +1,20 @@
+"""hyperquant bench RUN [KEY=VALUE…]"""
+
+from hyperquant.cli.finished_run import read_run
+from hyperquant.job import bench_again
+from hyperquant.progress import Progress
+from hyperquant.report.terminal import show_result
+from hyperquant.report.text import console
+
+
+def main(words: list[str]) -> int:
+    request, earlier = read_run(
+        words,
+        "bench",
+        "Serve a run's source and its export, and measure both.",
+        "bench.concurrency=[1,8]",
+        ("bench.", "engine", "tp", "gpu"),
+    )
+    result = bench_again(request, earlier, Progress(console(stderr=True)))
+    show_result(console(), result)
+    return 0

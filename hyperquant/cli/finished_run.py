@@ -1,0 +1,37 @@
+"""What the verbs that measure a finished run have in common."""
+
+from hyperquant.cli.arguments import parser_for
+from hyperquant.config import overrides
+from hyperquant.config.compose import request_from
+from hyperquant.config.schema import Request
+from hyperquant.errors import Problem, RequestError
+from hyperquant.locations import absolute
+from hyperquant.result import Result
+from hyperquant.run_folder import MODEL, RECIPE, read_result
+
+_FOR_ANY_VERB = (
+    "recipe.model",
+    "source_url",
+    "export_url",
+    "engine_path",
+    "engine_args",
+    "llamacpp_dir",
+    "trust_remote_code",
+)
+
+
+def read_run(words: list[str], verb: str, purpose: str, example: str, keys: tuple[str, ...]) -> tuple[Request, Result]:
+    """The run's own request with the overrides, and its result. A key that ends in a dot is a whole section."""
+    parser = parser_for(verb, purpose, with_json=False)
+    parser.add_argument("run", type=absolute, metavar="RUN", help="the run's folder")
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help=f"such as '{example}'")
+    arguments = parser.parse_args(words)
+    earlier = read_result(arguments.run)
+    if not (arguments.run / MODEL).is_dir():
+        raise RequestError(Problem(str(arguments.run), "This run has no model.", "Run its job again."))
+    allowed, given = (*keys, *_FOR_ANY_VERB), overrides.split(arguments.overrides)[0]
+    if fixed := [key for key in given if not key.startswith(allowed)]:
+        fix = f"Only these can be set: {', '.join(allowed)}."
+        raise RequestError(*(Problem(key, "It would not change a model that is made already.", fix) for key in fixed))
+    as_run = [f"recipe={arguments.run / RECIPE}", f"gpu={earlier.gpu}", f"engine={earlier.engine}", f"tp={earlier.tp}"]
+    return request_from([*as_run, *arguments.overrides, f"output_dir={arguments.run}"]), earlier

@@ -1,0 +1,1 @@
+"""llama.cpp's programs, which make and run GGUF files."""

@@ -1,0 +1,58 @@
+"""The tokenizer and the `self` text of a source that is a GGUF file, from llama-server."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import httpx
+
+from hyperquant.config.schema import Request
+from hyperquant.serve.server import serving
+
+
+class ServedModel:
+    """Has as much of a transformers tokenizer as hyperquant uses."""
+
+    def __init__(self, client: httpx.Client) -> None:
+        self._client = client
+        properties = client.get("/props").raise_for_status().json()
+        self.chat_template = properties["chat_template"]
+        self.vocab_size = client.get("/v1/models").raise_for_status().json()["data"][0]["meta"]["n_vocab"]
+        self.bos_token_id = next(iter(self.encode(properties["bos_token"], add_special_tokens=False)), None)
+        self.all_special_ids = self.encode(properties["bos_token"] + properties["eos_token"], add_special_tokens=False)
+
+    def encode(self, text: str, add_special_tokens: bool = True, max_length: int | None = None, **_: Any) -> list[int]:
+        return list(self._post("/tokenize", content=text, add_special=add_special_tokens)["tokens"][:max_length])
+
+    def decode(self, ids: list[int], skip_special_tokens: bool = False) -> str:
+        kept = [token for token in ids if not (skip_special_tokens and token in self.all_special_ids)]
+        return str(self._post("/detokenize", tokens=kept)["content"])
+
+    def apply_chat_template(self, chat: Any, **_: Any) -> str:
+        return str(self._post("/apply-template", messages=chat)["prompt"])
+
+    def sample(self, openings: list[list[int]], length: int, seed: int, step: Callable[[], None]) -> list[list[int]]:
+        unbent = {"temperature": 1, "samplers": ["temperature"], "ignore_eos": True, "cache_prompt": False}
+        samples = []
+        for number, opening in enumerate(openings):
+            wanted = {"n_predict": length - len(opening), "seed": (seed + number) % 2**31, "return_tokens": True}
+            samples.append(opening + self._post("/completion", prompt=opening, **wanted, **unbent)["tokens"])
+            step()
+        return samples
+
+    def _post(self, path: str, **body: Any) -> Any:
+        return self._client.post(path, json=body).raise_for_status().json()
+
+
+@contextmanager
+def served_model(request: Request, file: Path, context: int, generates: bool) -> Iterator[ServedModel]:
+    """As a tokenizer alone, it leaves the weights mapped and the GPU free."""
+    words = ["--ctx-size", str(context + 1), "--parallel", "1", "--no-warmup"]
+    words += [] if generates and request.recipe.device != "cpu" else ["--gpu-layers", "0"]
+    request = request.model_copy(update={"engine": "llamacpp", "context": None, "engine_args": ()})
+    with (
+        serving(request, file, False, words) as url,
+        httpx.Client(base_url=url, timeout=None, trust_env=False) as client,
+    ):
+        yield ServedModel(client)
