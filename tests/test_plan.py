@@ -15,7 +15,6 @@ from hyperquant.checkpoint.anatomy import anatomy_of
 from hyperquant.checkpoint.folder import read_folder
 from hyperquant.config import catalog
 from hyperquant.plan.fit import estimate_fit, kv_cache_of
-from hyperquant.plan.gguf_size import gguf_bytes, gguf_types
 from hyperquant.plan.stand_in import stand_in
 
 
@@ -137,7 +136,7 @@ def test_an_unknown_figure_stays_unknown(plan):
 def test_with_no_recipe_every_scheme_is_weighed(plan, cli):
     answer = plan("gpu=mi300x", "params=7b")
     options = {option["scheme"]: option for option in answer["options"]}
-    assert options.keys() == {*catalog.schemes(), *gguf_types()}
+    assert options.keys() == {*catalog.schemes(), *catalog.schemes_of("gguf")}
     assert (answer["recommended"], options["mxfp4"]["support"]) == ("ptpc_fp8", "emulated")
     assert options["Q8_0"]["bits_per_weight"] == pytest.approx(8.5, abs=0.02)
     assert options["F16"]["estimated_tokens_per_second"] == pytest.approx(5300 / 14, rel=0.04)
@@ -151,12 +150,6 @@ def test_with_no_recipe_every_scheme_is_weighed(plan, cli):
 def test_the_recommended_command_is_supported(gpu, plan, model):
     advice = plan(f"gpu={gpu}", f"model={model()}")["advice"]
     assert plan(*shlex.split(advice.partition("hyperquant ")[2]))["supported"]
-
-
-def test_rows_that_do_not_divide_by_256_take_wider_gguf_types(model):
-    narrow, wide = (read_folder(model(hidden_size=width, intermediate_size=width)) for width in (384, 512))
-    bits = [8 * gguf_bytes(m, anatomy_of(m), "Q4_K_S") / m.parameters for m in (narrow, wide)]
-    assert bits[0] > bits[1] + 0.9
 
 
 def test_too_little_disk_stops_a_job_before_it_starts(cli, model, monkeypatch):

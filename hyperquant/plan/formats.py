@@ -8,6 +8,7 @@ from hyperquant.config import catalog
 from hyperquant.config.schema import Recipe, Request
 from hyperquant.errors import Problem, RequestError
 from hyperquant.llamacpp.programs import LlamaCpp
+from hyperquant.plan.fit import kv_cache_of
 from hyperquant.plan.plan import Plan
 from hyperquant.plan.size import onnx_bytes
 from hyperquant.report.text import in_bytes
@@ -52,8 +53,10 @@ def model_mistakes(plan: Plan) -> Iterator[Problem]:
         if (in_fp32 := onnx_bytes(source, anatomy, {})) > _LARGEST_PROTOBUF:
             message = f"Quark writes an ONNX graph as one file of under 2 GiB in FP32, and this is {in_bytes(in_fp32)}."
             yield Problem(_KEY, message, "Use safetensors or gguf.")
-        if any(layer.role == "expert" for layer in anatomy.layers):
-            yield Problem(_KEY, "An ONNX graph is traced, which would fix the experts' routing.", "Use safetensors.")
+        cache = kv_cache_of(source, anatomy, 1, in_fp8=False)
+        if cache.state_bytes or any(cache.windows) or any(layer.role == "expert" for layer in anatomy.layers):
+            message = "An ONNX graph is traced, which experts, sliding windows and Mamba layers do not survive."
+            yield Problem(_KEY, message, "Use safetensors or gguf.")
 
 
 def missing_tools(request: Request, source: Checkpoint) -> list[Problem]:

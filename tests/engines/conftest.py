@@ -40,3 +40,11 @@ def vllm(vllm_process, tmp_path):
         return json.loads(answer.read_text()) if answer.exists() else {"error": log.read_text()}
 
     return run
+
+
+@pytest.fixture
+def vllm_on_a_cpu(monkeypatch):
+    """The overrides that let hyperquant start this vLLM."""
+    monkeypatch.setenv("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+    flags = "--enforce-eager,--kv-cache-memory-bytes,200000000,--gpu-memory-utilization,0.1"
+    return [f"engine_path={ROOT}/.venv-vllm/bin/vllm", f"engine_args=[{flags}]"]

@@ -5,20 +5,14 @@ from pathlib import Path
 
 import psutil
 import pytest
-from helpers import ROOT
 
 from hyperquant.config.compose import request_from
 from hyperquant.serve.server import serving
 
 pytestmark = pytest.mark.engines
-ON_A_CPU = [
-    f"engine_path={ROOT}/.venv-vllm/bin/vllm",
-    "engine_args=[--enforce-eager,--kv-cache-memory-bytes,200000000,--gpu-memory-utilization,0.1]",
-]
 
 
-def test_vllm_and_a_running_server_score_as_transformers_does(cli, model, text, task_dir, monkeypatch):
-    monkeypatch.setenv("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+def test_vllm_and_a_running_server_score_as_transformers_does(cli, model, text, task_dir, vllm_on_a_cpu):
     job = ["recipe=ptpc_fp8", "gpu=cpu", f"model={model()}", *text, "output_dir=run"]
     tasks = [f"task_dir={task_dir}", "recipe.evaluation.tasks=[pick,read,write]", "recipe.evaluation.max_gap=null"]
 
@@ -28,12 +22,12 @@ def test_vllm_and_a_running_server_score_as_transformers_does(cli, model, text, 
         return [row[side] for row in rows if row["task"] == "read" for side in ("source", "quantized")]
 
     expected = scores(cli(*job, *tasks))
-    assert scores(cli("evaluate", "run", *tasks, "recipe.evaluation.backend=vllm", *ON_A_CPU)) == pytest.approx(
+    assert scores(cli("evaluate", "run", *tasks, "recipe.evaluation.backend=vllm", *vllm_on_a_cpu)) == pytest.approx(
         expected, rel=0.01
     )
     assert not [child for child in psutil.Process().children(recursive=True) if "serve" in child.cmdline()]
 
-    with serving(request_from([*job, *ON_A_CPU]), Path("run/model").resolve(), quantized=True) as url:
+    with serving(request_from([*job, *vllm_on_a_cpu]), Path("run/model").resolve(), quantized=True) as url:
         urls = [f"source_url={url}", f"export_url={url}/v1"]
         served = scores(cli("evaluate", "run", *tasks, "recipe.evaluation.backend=server", *urls))
     assert served[1::2] == pytest.approx(expected[1::2], rel=0.01)

@@ -1,0 +1,128 @@
+"""All of `bench` that needs no engine. tests/engines/test_bench_for_real.py has the rest."""
+
+import json
+import shutil
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from hyperquant import RunError
+from hyperquant.config import catalog
+from hyperquant.config.compose import request_from
+from hyperquant.programs import cause_in, running
+from hyperquant.report.page import run_page
+from hyperquant.result import Answer, Load, Speed, SpeedPoint
+from hyperquant.serve.bench import require_sense
+from hyperquant.serve.command import serve_command
+from hyperquant.serve.load import read_figures
+
+# The keys that SGLang 1.0.1 writes, as one line of JSON. It has no count of failures.
+OF_SGLANG = {"completed": 6, "request_throughput": 2.0, "output_throughput": 64.0, "total_throughput": 192.0} | {
+    f"{statistic}_{figure}_ms": value
+    for value, (figure, statistic) in enumerate((f, s) for f in ("ttft", "tpot") for s in ("mean", "median", "p99"))
+}
+
+
+def of_sglang(requests, **changes):
+    return read_figures(catalog.read_conf("generators")["sglang"], json.dumps(OF_SGLANG | changes) + "\n", requests)
+
+
+@pytest.fixture
+def run(quantized):
+    return shutil.copytree(quantized("llama").run_folder, Path("run").resolve())
+
+
+def test_sglangs_result_is_read():
+    figures = of_sglang(8)
+    assert (figures.failed, figures.total_tokens_per_second) == (2, 192)
+    assert (figures.ttft_median_ms, figures.ttft_p99_ms, figures.tpot_median_ms, figures.tpot_p99_ms) == (1, 2, 4, 5)
+
+
+@pytest.mark.parametrize(
+    ("words", "reason"),
+    [
+        (["engine_path=./absent"], "There is no program ./absent"),
+        ([f"engine_path={sys.executable}", "bench.generator_path=./absent"], "no load generator"),
+        (["bench.input_len=500"], "the model takes fewer than 512"),
+        (["bench.concurrency=[]"], "bench.concurrency"),
+        (["bench.concurrency=[0]"], "bench.concurrency"),
+        (["bench.output_len=1"], "no time per token"),
+        (["bench.requests=2"], "below the concurrency"),
+        (["bench.concurency=2"], "Did you mean concurrency"),
+        (["engine=transformers"], "does not start transformers"),
+        (["recipe.scheme=int8"], "made already"),
+    ],
+)
+def test_a_wrong_benchmark_is_refused(words, reason, run, cli):
+    done = cli("bench", run, "bench.input_len=32", *words)
+    assert (done.code, reason in done.err) == (2, True), done.err
+
+
+def test_a_job_or_a_sweep_that_could_not_end_with_its_benchmark_does_not_start(cli, model):
+    words = ["recipe=ptpc_fp8", "gpu=mi355x", f"model={model()}", "bench.enabled=true", "bench.input_len=32"]
+    assert cli(*words, "engine_path=./absent").code == cli("-m", *words, "engine_path=./absent").code == 2
+    assert not list(Path().rglob("*.safetensors"))
+
+
+def test_a_server_that_does_not_start_gives_its_cause_and_the_run_is_kept(run, cli):
+    before = (run / "result.json").read_bytes()
+    Path("engine").write_text("#!/bin/sh\necho 'ValueError: no kernel' >&2; echo 'RuntimeError: it died'; exit 1\n")
+    Path("engine").chmod(0o755)
+    done = cli("bench", run, "bench.input_len=32", "engine_path=./engine")
+    assert (done.code, "It did not start: ValueError: no kernel" in done.err) == (3, True), done.err
+    assert (run / "result.json").read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    "line", ["error loading model: unknown architecture", "error: invalid argument: --x", "KeyError: 'router'"]
+)
+def test_the_cause_is_the_first_error_in_a_log(line):
+    assert cause_in(f"loading, with no error so far\nE main: {line}\nRuntimeError: exiting\n") == line
+
+
+def test_ctrl_c_ends_a_program_and_its_workers_even_if_they_ignore_it():
+    def interrupted():
+        with running(["sh", "-c", "(trap '' TERM; exec sleep 600) & echo $!; wait"]) as (process, printed):
+            while not printed():
+                time.sleep(0.05)
+            started.extend([psutil.Process(process.pid), psutil.Process(int(printed()))])
+            raise KeyboardInterrupt
+
+    started = []
+    with pytest.raises(KeyboardInterrupt):
+        interrupted()
+    assert all(process.status() == psutil.STATUS_ZOMBIE for process in psutil.wait_procs(started, timeout=2)[1])
+
+
+def test_an_export_that_talks_nonsense_is_caught():
+    prompts, source = list("abcd"), [" Paris, which", " six", " time there", " much"]
+    require_sense(prompts, source, [" Paris, and", " ten", " day", " good"])
+    for nonsense in (["!!!!"] * 4, [""] * 4):
+        with pytest.raises(RunError, match="4 of 4 answers"):
+            require_sense(prompts, source, nonsense)
+
+
+def test_speed_is_shown_beside_size_and_accuracy(run, cli, quantized):
+    load = Load(input_len=32, output_len=16, concurrency=2, requests=6, seed=0)
+    points = (SpeedPoint.of(load, of_sglang(6), of_sglang(n, output_throughput=rate)) for n, rate in ((6, 96), (8, 70)))
+    answers = (Answer(prompt="a", source="b", export="<script>"),)
+    speed = Speed(engine="SGLang", generator="sglang", answers=answers, points=tuple(points))
+    assert [point.speed_up for point in speed.points] == [1.5, None]
+    result = quantized("llama").model_copy(update={"speed": speed})
+    (run / "result.json").write_text(result.model_dump_json())
+    assert "| 96.0 | 1.50x |" in cli("compare", run, "--markdown").out
+    recipe = request_from(["recipe=fp8", "gpu=mi355x"]).recipe
+    for page in (run_page(result, recipe), cli("compare", run, "--format", "html").out):
+        assert ("Output tokens a second" in page, "<script>" in page) == (True, False)
+
+
+def test_the_serve_command_has_the_gpus_rocm_settings():
+    commands = [
+        serve_command(request_from(["recipe=fp8", f"gpu={g}", "engine=sglang"]), "M") for g in ("mi300x", "h100")
+    ]
+    assert commands == [
+        f"{setting}sglang serve --model-path M --kv-cache-dtype fp8_e4m3" for setting in ("SGLANG_USE_AITER=1 ", "")
+    ]
