@@ -45,7 +45,7 @@ def run_job(request: Request, progress: Progress) -> Result:
     assert verdict.plan is not None
     purposes: list[Purpose] = ["calibration", "evaluation"] if verdict.plan.needs_calibration else ["evaluation"]
     benchmark = Benchmark(verdict.plan.request, verdict.plan.source) if request.bench.enabled else None
-    job = Job(verdict.plan.request, folder, progress)
+    job = Job(verdict.plan.choices.request if verdict.plan.choices else verdict.plan.request, folder, progress)
     _run_stages(job, verdict.plan, purposes, verdict.warnings)
     return _bench(job, benchmark) if benchmark else job.result
 

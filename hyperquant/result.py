@@ -114,6 +114,33 @@ class Speed(Record):
         return max(self.points, key=lambda point: point.export.output_tokens_per_second)
 
 
+class Choice(Record):
+    """A mixture of schemes. Its KL divergence is an estimate, unless it was made and measured."""
+
+    export_bytes: int
+    kl: float
+
+
+class Sensitivity(Record):
+    """Of layers that share one scheme."""
+
+    block: int
+    layers: str
+    chosen: str | None
+    kl: dict[str, float]
+    """By scheme, an estimate of what these layers alone add."""
+
+
+class Search(Record):
+    goal: str
+    max_kl: float | None
+    max_bytes: int | None
+    tokens: int
+    frontier: tuple[Choice, ...]
+    trials: tuple[Choice, ...]
+    sensitivity: tuple[Sensitivity, ...]
+
+
 class Result(Record):
     format: Literal[1] = 1
     status: Status
@@ -135,6 +162,7 @@ class Result(Record):
     calibration: Calibrated = Calibrated()
     fidelity: Fidelity = Fidelity()
     recovery: tuple[Recovery, ...] = ()
+    search: Search | None = None
     speed: Speed | None = None
     shares_export_with: str | None = None
     layer_errors: dict[str, float] = {}

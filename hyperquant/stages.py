@@ -1,8 +1,10 @@
 """The stages of a job that read weights: calibrate and quantize, verify, publish, evaluate."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import hyperquant.quantize  # noqa: F401 (first, since it imports torch with the garbage collector paused)
+from hyperquant.config.schema import Request
 from hyperquant.devices import fast_cpu_linear
 from hyperquant.diagnosis import is_out_of_memory_in_calibration
 from hyperquant.errors import RunError
@@ -11,7 +13,7 @@ from hyperquant.evaluate.evaluator import Evaluator
 from hyperquant.formats import Format, format_for
 from hyperquant.job_state import Job
 from hyperquant.plan.plan import Plan
-from hyperquant.result import Calibrated, Size
+from hyperquant.result import Calibrated, Result, Size
 from hyperquant.run_folder import weight_bytes
 from hyperquant.text import tokens
 from hyperquant.text.sources import Corpus, Purpose
@@ -31,7 +33,7 @@ def run_stages(job: Job, plan: Plan, corpora: dict[Purpose, Corpus]) -> None:
 
 
 def _run_on(bench: Workbench, job: Job, tasks: "Tasks | None", corpora: dict[Purpose, Corpus]) -> None:
-    plan, writer = bench.plan, format_for(bench)
+    plan, writer = bench.plan, format_for(bench, bench.plan)
     evaluator = Evaluator(writer, tasks)
     calibration, held_out = bench.samples(corpora.get("calibration")), bench.samples(corpora.get("evaluation"))
     if {tuple(s[:_TOKENS_COMPARED]) for s in calibration if corpora["calibration"].documents} & {
@@ -41,11 +43,36 @@ def _run_on(bench: Workbench, job: Job, tasks: "Tasks | None", corpora: dict[Pur
     if job.result.model_path is None:
         job.note(size=Size(source_bytes=bench.plan.source.bytes_on_disk()))
         job.folder.begin_work(plan.weights_key, search_beside=plan.request.output_dir is None)
-        with fast_cpu_linear():
-            _quantize(job, writer, calibration)
-        _verify(job, writer)
+        if plan.choices:
+            writer = _search(job, bench, calibration, held_out)
+            evaluator, held_out = Evaluator(writer, tasks), []
+        else:
+            _make(job, writer, calibration, job.folder.draft)
         job.publish()
     _evaluate(job, evaluator, held_out)
+
+
+def _search(job: Job, bench: Workbench, calibration: list[tokens.Sample], held_out: list[tokens.Sample]) -> Format:
+    """Leaves the best model that it made as the draft, already measured."""
+    from hyperquant.search.search import pursue
+
+    def attempt(plan: Plan, folder: Path) -> tuple[Format, Request, Result]:
+        writer, job.request = format_for(bench, plan), plan.request
+        job.note(scheme=plan.recipe.scheme, calibration=Calibrated())
+        _make(job, writer, calibration if plan.needs_calibration else [], folder)
+        if held_out:
+            job.note(fidelity=Evaluator(writer, None).fidelity(folder, held_out))
+        return writer, job.request, job.result
+
+    (writer, job.request, job.result), search = pursue(bench, calibration, job.folder.draft, attempt)
+    job.note(search=search)
+    return writer
+
+
+def _make(job: Job, writer: Format, samples: list[tokens.Sample], folder: Path) -> None:
+    with fast_cpu_linear():
+        _quantize(job, writer, samples, folder)
+    _verify(job, writer, folder)
 
 
 def _load_tasks(job: Job) -> "Tasks | None":
@@ -57,7 +84,7 @@ def _load_tasks(job: Job) -> "Tasks | None":
         return load_tasks(job.request)
 
 
-def _quantize(job: Job, writer: Format, samples: list[tokens.Sample]) -> None:
+def _quantize(job: Job, writer: Format, samples: list[tokens.Sample], folder: Path) -> None:
     plan = writer.plan
     calibration = plan.recipe.calibration
     if plan.learning_algorithms:
@@ -69,7 +96,7 @@ def _quantize(job: Job, writer: Format, samples: list[tokens.Sample]) -> None:
     while True:
         batches = tokens.in_batches(samples, batch_size)
         try:
-            return writer.write(batches, job.folder.draft)
+            return writer.write(batches, folder)
         except (RuntimeError, MemoryError) as error:
             batch_size = max(map(len, batches), default=0) // 2
             if batch_size == 0 or not is_out_of_memory_in_calibration(error):
@@ -80,13 +107,13 @@ def _quantize(job: Job, writer: Format, samples: list[tokens.Sample]) -> None:
         job.request = job.request.model_copy(update={"recipe": plan.recipe.model_copy(update=smaller)})
 
 
-def _verify(job: Job, writer: Format) -> None:
+def _verify(job: Job, writer: Format, folder: Path) -> None:
     with job.progress.stage("Verifying"):
-        verification = writer.verify(job.folder.draft)
+        verification = writer.verify(folder)
         if verification.faults:
             raise RunError(*verification.faults)
     job.note(
-        size=Size(source_bytes=writer.plan.source.bytes_on_disk(), export_bytes=weight_bytes(job.folder.draft)),
+        size=Size(source_bytes=writer.plan.source.bytes_on_disk(), export_bytes=weight_bytes(folder)),
         layer_errors={name: round(error, 5) for name, error in verification.layer_errors.items()},
     )
 

@@ -138,7 +138,6 @@ def test_our_gptq_gives_quarks_weights(scheme):
 
     from hyperquant.config import catalog
     from hyperquant.quantize.gptq import DAMPING, apply_gptq
-    from hyperquant.quantize.moments import observe_moments
     from hyperquant.quantize.specs import layer_config
 
     def layer():
@@ -150,8 +149,7 @@ def test_our_gptq_gives_quarks_weights(scheme):
     quarks = GPTQ(theirs)
     quarks.add_batch_quantized(inputs, None, "")
     quarks.quantize(128, DAMPING, theirs.weight_quantizer.group_size, True, True, False, {})
-    ours.forward = lambda x: x
-    apply_gptq({ours: catalog.schemes()[scheme]}, observe_moments([ours], lambda: ours(inputs), True), clip=False)
+    apply_gptq({ours: catalog.schemes()[scheme]}, {ours: inputs[0].T @ inputs[0]}, clip=False)
 
     def error(solved):
         return float((inputs @ (solved.weight - original).T).norm())
@@ -187,6 +185,22 @@ def test_clip_lowers_the_error_and_leaves_weights_on_the_grid_that_is_exported(s
         layer.weight_quantizer.disable_observer()
         torch.testing.assert_close(layer.get_quant_weight(layer.weight), layer.weight)
     assert errors[True] < errors[False]
+
+
+def test_one_massive_token_does_not_drown_the_others():
+    from hyperquant.quantize.moments import observe_moments
+
+    torch.manual_seed(0)
+    layer, inputs = torch.nn.Linear(16, 4), torch.randn(2, 200, 16)
+    inputs[:, 0, 5] = 30_000
+    powers = observe_moments([layer], lambda: layer(inputs), whole=False)[layer]
+    assert 1.5 < powers[5] / powers.median() < 4
+
+
+def test_balance_leaves_a_model_of_unknown_family_with_a_warning(quantized):
+    result = quantized("olmo2", recipe="int4_gptq")
+    assert any("balance" in warning for warning in result.warnings)
+    assert result.layer_errors
 
 
 def test_layers_solved_side_by_side_get_the_weights_that_they_get_alone():

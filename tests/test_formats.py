@@ -28,7 +28,8 @@ def plan_of(source, *words):
 
 
 def format_of(result):
-    return format_for(Workbench(plan_of(result.model, f"recipe={result.run_folder}/recipe.yaml"), None))
+    plan = plan_of(result.model, f"recipe={result.run_folder}/recipe.yaml")
+    return format_for(Workbench(plan, None), plan)
 
 
 @pytest.mark.parametrize(

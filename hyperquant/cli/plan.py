@@ -21,7 +21,7 @@ def main(words: list[str]) -> int:
     arguments = parser.parse_intermixed_args(words)
     try:
         request = request_from(arguments.overrides, needs_recipe=False)
-        return (_plan if request.recipe.scheme else _options)(request, arguments.json)
+        return (_plan if request.recipe.scheme or request.recipe.goal else _options)(request, arguments.json)
     except RequestError as error:
         if arguments.json:
             print_json(refusal_as_json(list(error.problems)))

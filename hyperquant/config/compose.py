@@ -32,7 +32,7 @@ def request_from(arguments: Sequence[str], needs_recipe: bool = True) -> Request
     sentence = overrides.unquote(values.get("quantize", "")).strip()
     recipe_data, mistakes = _recipe_data(recipe_name, sentence)
     problems += mistakes
-    is_given = bool(recipe_name or sentence or "recipe.scheme" in values)
+    is_given = bool(recipe_name or sentence or any(key.startswith(("recipe.scheme", "recipe.goal")) for key in values))
     if needs_recipe and not is_given:
         problems.append(_missing("recipe", "fp8"))
     if gpu_name not in catalog.names_in("gpu"):
@@ -54,14 +54,14 @@ def request_from(arguments: Sequence[str], needs_recipe: bool = True) -> Request
 
     settings = Settings(**data)
     recipe = settings.recipe or written
-    if recipe.scheme is None and is_given:
+    if recipe.scheme is None and recipe.goal is None and is_given:
         fix = "Add `scheme: fp8` or `extends: fp8` to it." if recipe_name else "Name one, such as fp8."
         raise RequestError(Problem(recipe_name or "quantize", "It names no scheme.", fix))
     model = settings.model or recipe.model
     replaced = written.model not in (None, model)
     revision = None if replaced and "recipe.revision" not in values else recipe.revision
     recipe = recipe.model_copy(update={"model": model, "revision": revision})
-    name = absolute(recipe_name).stem if recipe_name else recipe.scheme or ""
+    name = absolute(recipe_name).stem if recipe_name else recipe.scheme or "auto" * bool(recipe.goal)
     fields: dict[str, Any] = dict(settings) | {"recipe": recipe, "recipe_name": name, "model_replaced": replaced}
     fields["engine"] = settings.engine or catalog.formats()[recipe.format].engine
     return Request.model_construct(**fields)

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from hyperquant.config import catalog
 from hyperquant.config.base import Frozen
 from hyperquant.config.catalog import Gpu
-from hyperquant.config.words import Algorithms, Fp8OrOff, Names, OffIsNull, SchemeName, mistake, one_of
+from hyperquant.config.words import Algorithms, Fp8OrOff, Listed, Names, OffIsNull, SchemeName, mistake, one_of
 
 
 def _device(value: Any) -> str:
@@ -83,11 +83,26 @@ class Export(Frozen):
     format: Annotated[str, one_of("format", lambda: ["safetensors", "gguf", "onnx"])] = "safetensors"
 
 
+class Goal(Frozen):
+    max_kl: Annotated[Amount, Field(gt=0)] | None = None
+    max_gb: Annotated[Amount, Field(gt=0, le=1e6)] | None = None
+    quality: Annotated[str, one_of("quality", lambda: catalog.read_conf("search")["qualities"])] | None = None
+    schemes: Annotated[tuple[SchemeName, ...], Listed] = ()
+
+    @property
+    def kl_limit(self) -> float | None:
+        """None if the goal is a size alone."""
+        if self.max_kl or (self.max_gb and not self.quality):
+            return self.max_kl
+        return float(catalog.read_conf("search")["qualities"][self.quality or "high"])
+
+
 class Recipe(Frozen):
     description: Annotated[str, BeforeValidator(lambda value: "" if value is None else value)] = ""
     model: Text | None = None
     revision: Text | None = None
     scheme: SchemeName | None = None
+    goal: Goal | None = Field(None, exclude_if=lambda goal: goal is None)
     kv_cache: Fp8OrOff = None
     min_kv_scale: Annotated[Amount, Field(le=100)] = 0.0
     attention: Fp8OrOff = None

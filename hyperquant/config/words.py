@@ -57,8 +57,9 @@ def _listed(value: Any) -> Any:
 
 
 OffIsNull = BeforeValidator(lambda value: None if _is_off(value) else value)
+Listed = BeforeValidator(_listed)
 SchemeName = Annotated[str, BeforeValidator(_scheme)]
 Fp8OrOff = Annotated[str | None, BeforeValidator(_fp8_or_off)]
-Names = Annotated[tuple[str, ...], BeforeValidator(_listed)]
+Names = Annotated[tuple[str, ...], Listed]
 _Algorithm = Annotated[str, BeforeValidator(lambda v: _word(v, "algorithm", ALGORITHMS, ALGORITHM_ALIASES))]
-Algorithms = Annotated[tuple[_Algorithm, ...], BeforeValidator(_listed), OffIsNull]
+Algorithms = Annotated[tuple[_Algorithm, ...], Listed, OffIsNull]

@@ -35,7 +35,7 @@ class Evaluator:
         bench = writer.bench
         self._bench, self._format, self._tasks = bench, writer, tasks
         self._source, self._progress = bench.plan.source, bench.progress
-        self._options = options = bench.plan.recipe.evaluation
+        self._options = options = writer.plan.recipe.evaluation
         if tasks and options.chat_template and not bench.tokenizer.chat_template:
             raise RequestError(Problem("recipe.evaluation.chat_template", "The model has none.", "Set it to false."))
         self._windows = (

@@ -3,13 +3,14 @@
 from importlib import import_module
 
 from hyperquant.formats.base import Format
+from hyperquant.plan.plan import Plan
 from hyperquant.workbench import Workbench
 
 __all__ = ["Format", "format_for"]
 
 
-def format_for(bench: Workbench) -> Format:
+def format_for(bench: Workbench, plan: Plan) -> Format:
     """Each is imported only when it is used, since some need an optional package."""
-    name = bench.plan.recipe.format
-    chosen: Format = getattr(import_module(f"hyperquant.formats.{name}"), name.capitalize())(bench)
+    name = plan.recipe.format
+    chosen: Format = getattr(import_module(f"hyperquant.formats.{name}"), name.capitalize())(bench, plan)
     return chosen

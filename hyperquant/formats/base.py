@@ -9,6 +9,7 @@ import torch
 
 from hyperquant.checkpoint.facts import Checkpoint
 from hyperquant.checkpoint.verify import Verification
+from hyperquant.plan.plan import Plan
 from hyperquant.quantize.reload import Reloaded
 from hyperquant.text.tokens import Sample
 from hyperquant.workbench import Workbench
@@ -20,8 +21,8 @@ Step = Callable[[], None]
 class Format(ABC):
     reloader = Reloaded
 
-    def __init__(self, bench: Workbench) -> None:
-        self.bench, self.plan = bench, bench.plan
+    def __init__(self, bench: Workbench, plan: Plan) -> None:
+        self.bench, self.plan = bench, plan
 
     @abstractmethod
     def write(self, batches: list[list[Sample]], folder: Path) -> None:

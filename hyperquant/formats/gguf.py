@@ -14,6 +14,7 @@ from hyperquant.errors import Problem, RunError
 from hyperquant.files import flush
 from hyperquant.formats.base import Format, Step
 from hyperquant.llamacpp.programs import LlamaCpp
+from hyperquant.plan.plan import Plan
 from hyperquant.quantize.journal import Journal
 from hyperquant.run_folder import servable
 from hyperquant.text.tokens import Sample, chat_tokens
@@ -24,8 +25,8 @@ _SHORTEST_CONTEXT = 8
 
 
 class Gguf(Format):
-    def __init__(self, bench: Workbench) -> None:
-        super().__init__(bench)
+    def __init__(self, bench: Workbench, plan: Plan) -> None:
+        super().__init__(bench, plan)
         self._programs = LlamaCpp(self.plan.request)
         self._texts: dict[tuple[int, ...], str] = {}
 

@@ -34,6 +34,15 @@ def check_combination(recipe: Recipe) -> Iterator[Problem]:
             )
 
 
+def without_balance_if_unknown(recipe: Recipe, source: Checkpoint) -> tuple[Recipe, list[str]]:
+    """The general recipes use it, and they are for any model."""
+    if "balance" not in recipe.algorithm or catalog.family_of(source.setting("model_type")):
+        return recipe, []
+    rest = tuple(name for name in recipe.algorithm if name != "balance")
+    warning = f"balance is left out, since it has no config for the model type {source.model_type}."
+    return recipe.model_copy(update={"algorithm": rest}), [warning]
+
+
 def check_model(recipe: Recipe, source: Checkpoint) -> Iterator[Problem]:
     family = catalog.family_of(source.setting("model_type"))
     for name in recipe.algorithm:

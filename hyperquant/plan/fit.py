@@ -10,6 +10,8 @@ from hyperquant.config.catalog import Gpu
 GIB = 2**30
 SAFETY_MARGIN = 0.08
 """The share of a GPU that is left alone."""
+USEFUL_CONTEXT = 8192
+"""What must fit when a scheme is chosen for the user, unless they name a context."""
 _RUNTIME_BYTES = GIB
 _TOKENS_IN_A_STEP = 8192
 _SEQUENCES_IN_A_STEP = 256

@@ -9,14 +9,13 @@ from hyperquant.config import catalog, recipes
 from hyperquant.config.catalog import Support
 from hyperquant.config.schema import Request
 from hyperquant.plan import matrix, rules, size
-from hyperquant.plan.fit import estimate_fit, full_context, kv_cache_of
+from hyperquant.plan.fit import USEFUL_CONTEXT, estimate_fit, full_context, kv_cache_of
 from hyperquant.plan.gguf import GgufLayout
 from hyperquant.plan.selection import Selection
 from hyperquant.plan.source import open_source, require_quantizable
 from hyperquant.plan.verdict import used_schemes
 
 _WORST_FIRST: tuple[Support, ...] = ("unsupported", "emulated", "weight-only", "native")
-_USEFUL_CONTEXT = 8192
 
 
 @dataclass(frozen=True)
@@ -71,7 +70,7 @@ def _option(request: Request, source: Checkpoint, anatomy: Anatomy, name: str) -
         layout = GgufLayout(source, anatomy, selection, name)
         engine, weights, obstacle = catalog.engine("llamacpp"), layout.bytes, next(layout.problems(), None)
     cells = [matrix.cell(engine, gpu, *used).support for used in used_schemes(selection)]
-    context = request.context or min(full_context(source), _USEFUL_CONTEXT)
+    context = request.context or min(full_context(source), USEFUL_CONTEXT)
     fit = estimate_fit(source, kv_cache_of(source, anatomy, tp, in_fp8=False), weights, gpu, tp, context)
     # llama.cpp gives each GPU whole layers, so they take turns.
     bandwidth = (gpu.bandwidth_gb_s or 0) * 1e9 * (tp if engine.serve.tensor_parallel else 1)

@@ -9,6 +9,7 @@ from hyperquant.checkpoint.facts import Checkpoint
 from hyperquant.config import catalog
 from hyperquant.config.schema import Recipe, Request
 from hyperquant.plan import size
+from hyperquant.plan.choices import Choices
 from hyperquant.plan.fit import Fit, estimate_fit, kv_cache_of
 from hyperquant.plan.gguf import GgufLayout
 from hyperquant.plan.selection import Selection
@@ -21,6 +22,8 @@ class Plan:
     source: Checkpoint
     anatomy: Anatomy
     selection: Selection
+    choices: Choices | None = None
+    """For a recipe with a goal. The rest of the plan is then that of the smallest choice."""
 
     @property
     def recipe(self) -> Recipe:
@@ -40,6 +43,8 @@ class Plan:
 
     @property
     def needs_calibration(self) -> bool:
+        if self.choices:
+            return True
         if self.recipe.format == "gguf":
             return self.gguf.needs_importance
         return self.needs_ranges or bool(self.learning_algorithms)

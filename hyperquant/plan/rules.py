@@ -40,13 +40,18 @@ def check(subject: Subject) -> Iterator[Problem]:
         yield from rule(subject)
 
 
+def fused_group(layer: Layer) -> tuple[str, str] | None:
+    """The kind and the module of the layers that engines run as one."""
+    if layer.role == "expert" and layer.expert:
+        return "a block's experts", layer.expert[0]
+    return (_FUSED[layer.leaf], layer.parent) if layer.role == "dense" and layer.leaf in _FUSED else None
+
+
 def _fused_layers(subject: Subject) -> Iterator[Problem]:
     groups = defaultdict(list)
     for layer in subject.layers if subject.engine.fuses_layers else ():
-        if layer.role == "expert" and layer.expert:
-            groups["a block's experts", layer.expert[0]].append(layer)
-        elif layer.role == "dense" and layer.leaf in _FUSED:
-            groups[_FUSED[layer.leaf], layer.parent].append(layer)
+        if group := fused_group(layer):
+            groups[group].append(layer)
     mixed = defaultdict(list)
     for (kind, _), layers in groups.items():
         example_of = {subject.schemes.get(layer, "excluded"): layer.name for layer in layers}

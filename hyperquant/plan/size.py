@@ -16,14 +16,8 @@ def export_tensors(
     replaced = {layer.tensor for layer in schemes} - {anatomy.embedding}
     tensors = {name: tensor for name, tensor in source.tensors.items() if name not in replaced}
     for layer in anatomy.layers:
-        if schemes.get(layer) == "nf4":
-            tensors |= _in_nf4(f"{layer.name}.weight", layer.rows * layer.columns)
-        elif layer in schemes:
-            scheme = catalog.schemes()[schemes[layer]]
-            stored = stored_tensors(scheme, layer.rows, layer.columns, source.dtype)
-            tensors |= {f"{layer.name}.{key}": t for key, t in stored.items() if is_written(layer, scheme, key)}
-        elif layer.tensor in replaced or (layer.role == "head" and unties_head):
-            tensors[f"{layer.name}.weight"] = Tensor(source.dtype, (layer.rows, layer.columns))
+        if layer in schemes or layer.tensor in replaced or (layer.role == "head" and unties_head):
+            tensors |= _layer_tensors(layer, schemes.get(layer), source.dtype)
     return tensors
 
 
@@ -36,6 +30,20 @@ def onnx_bytes(source: Checkpoint, anatomy: Anatomy, schemes: Mapping[Layer, str
     quantized = sum(layer.rows * layer.columns for layer in schemes)
     head = anatomy.head.rows * anatomy.head.columns if anatomy.head and anatomy.head_is_embedding else 0
     return quantized + 4 * (source.parameters + head - quantized)
+
+
+def layer_bytes(layer: Layer, scheme: str | None, dtype: str) -> int:
+    return file_bytes(_layer_tensors(layer, scheme, dtype))
+
+
+def _layer_tensors(layer: Layer, name: str | None, dtype: str) -> dict[str, Tensor]:
+    if name is None:
+        return {f"{layer.name}.weight": Tensor(dtype, (layer.rows, layer.columns))}
+    if name == "nf4":
+        return _in_nf4(f"{layer.name}.weight", layer.rows * layer.columns)
+    scheme = catalog.schemes()[name]
+    stored = stored_tensors(scheme, layer.rows, layer.columns, dtype)
+    return {f"{layer.name}.{key}": tensor for key, tensor in stored.items() if is_written(layer, scheme, key)}
 
 
 def _in_nf4(name: str, weights: int) -> dict[str, Tensor]:

@@ -12,7 +12,7 @@ from hyperquant.config.catalog import LayerKind
 from hyperquant.config.schema import Request
 from hyperquant.errors import Problem, RequestError
 from hyperquant.locations import absolute
-from hyperquant.plan import algorithms, formats, matrix, rules
+from hyperquant.plan import algorithms, formats, goal, matrix, rules
 from hyperquant.plan.plan import Plan
 from hyperquant.plan.selection import Names, Selection, select, without_idle_patterns
 from hyperquant.plan.source import needs_remote_code, open_source, require_quantizable
@@ -40,6 +40,8 @@ def judge(request: Request) -> Verdict:
     recipe, mistakes = resolve_text(request.recipe)
     request = request.model_copy(update={"recipe": recipe})
     verdict = Verdict([*mistakes, *algorithms.check_combination(recipe), *_evaluation_mistakes(request)])
+    if recipe.goal:
+        return _judge_goal(request, verdict)
     if unwritable := list(formats.recipe_mistakes(recipe)):
         return Verdict([*verdict.mistakes, *unwritable])
     refusals = refusals_for_any_model(request)
@@ -55,13 +57,21 @@ def judge(request: Request) -> Verdict:
     return verdict
 
 
+def judge_for(request: Request, source: Checkpoint) -> Verdict:
+    """For a resolved request whose model is open already."""
+    verdict = Verdict()
+    _judge_model(request, source, verdict)
+    return verdict
+
+
 def used_schemes(selection: Selection) -> set[tuple[str, LayerKind]]:
     return {(name, "experts" if layer.role == "expert" else "dense") for layer, name in selection.schemes.items()}
 
 
 def refusals_for_any_model(request: Request) -> list[Problem]:
     """Every model has dense layers, so these need no look at it."""
-    assert request.recipe.scheme is not None
+    if request.recipe.scheme is None:
+        return []
     return formats.engine_refusals(request) or matrix.judge(request, [(request.recipe.scheme, "dense")])[0]
 
 
@@ -79,6 +89,28 @@ def _evaluation_mistakes(request: Request) -> Iterator[Problem]:
         )
 
 
+def _judge_goal(request: Request, verdict: Verdict) -> Verdict:
+    """If the smallest choice passes, there is something to search among."""
+    try:
+        request = goal.prepared(request)
+        source = open_source(request)
+        require_quantizable(source, anatomy := anatomy_of(source))
+        choices, verdict.refusals = goal.choices_for(request, source, anatomy)
+        if choices is None:
+            return verdict
+        _judge_model(
+            request.model_copy(update={"recipe": choices.recipe(request.recipe, choices.smallest)}), source, verdict
+        )
+    except RequestError as error:
+        verdict.mistakes += error.problems
+        return verdict
+    assert verdict.plan is not None
+    resolved = {key: getattr(verdict.plan.recipe, key) for key in ("model", "revision", "algorithm")}
+    request = request.model_copy(update={"recipe": request.recipe.model_copy(update=resolved)})
+    verdict.plan = replace(verdict.plan, choices=replace(choices, request=request))
+    return verdict
+
+
 def _judge_model(request: Request, source: Checkpoint, verdict: Verdict) -> None:
     anatomy = anatomy_of(source)
     require_quantizable(source, anatomy)
@@ -86,7 +118,9 @@ def _judge_model(request: Request, source: Checkpoint, verdict: Verdict) -> None
         fix = "Read its .py files, then add trust_remote_code=true to the command."
         verdict.mistakes.append(Problem("model", f"{source.name} needs its own Python code to run.", fix))
     names = Names(anatomy)
-    recipe, idle = without_idle_patterns(request.recipe, names)
+    recipe, warnings = algorithms.without_balance_if_unknown(request.recipe, source)
+    verdict.warnings += warnings
+    recipe, idle = without_idle_patterns(recipe, names)
     if request.model_replaced or request.params:
         verdict.warnings += map(str, idle)
     else:

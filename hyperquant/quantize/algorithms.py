@@ -50,7 +50,7 @@ def apply_algorithms(plan: Plan, skeleton: Skeleton, index: int, stream: Stream,
     moments = once(lambda: observe_moments(linears, lambda: stream.rehearse(index), whole="gptq" in names))
     for name in names:
         if name == "balance":
-            groups = _scaling_groups(plan, layers, paths)
+            groups = scaling_groups(plan, layers, paths)
             apply_balance(skeleton.blocks[index], groups, moments(), skeleton.model.config.get_text_config())
             continue
         if name == "gptq":
@@ -58,7 +58,7 @@ def apply_algorithms(plan: Plan, skeleton: Skeleton, index: int, stream: Stream,
             continue
         view, config = _OneBlockModel(skeleton, index, stream), declared_config(name)
         if name in SMOOTHING:
-            config.scaling_layers = _scaling_groups(plan, layers, paths)
+            config.scaling_layers = scaling_groups(plan, layers, paths)
         else:
             config.inside_layer_modules = _in_running_order(paths)
         processor = _ALGORITHMS[name][1](view, config, view.inputs)
@@ -86,7 +86,9 @@ def _in_running_order(paths: Mapping[Layer, str]) -> list[str]:
     )
 
 
-def _scaling_groups(plan: Plan, layers: list[Layer], paths: Mapping[Layer, str]) -> list[dict[str, Any]]:
+def scaling_groups(
+    plan: Plan, layers: list[Layer], paths: Mapping[Layer, str], any_scheme: bool = False
+) -> list[dict[str, Any]]:
     """Each group is a module and all the layers that read its output.
 
     A group with an excluded layer is left out, so that what is excluded stays as it is. That covers the
@@ -101,7 +103,7 @@ def _scaling_groups(plan: Plan, layers: list[Layer], paths: Mapping[Layer, str])
         (family.mlp_norm, [x for x in layers if x not in mixer]),
     ):
         readers = [layer for layer in members if not layer.writes_residual]
-        alike = len({(layer.parent, plan.selection.schemes.get(layer)) for layer in readers}) == 1
+        alike = len({(layer.parent, any_scheme or plan.selection.schemes.get(layer)) for layer in readers}) == 1
         if alike and all(layer in paths for layer in readers):
             names = [paths[layer] for layer in readers]
             groups.append(

@@ -30,9 +30,8 @@ def apply_balance(
         # Several query heads read each head of values.
         heads = config.num_key_value_heads if group["prev_op"].endswith("v_proj") else 1
         copies = max(1, len(inputs) // len(feeder.weight))
-        inputs, weights = (_with_floor(power.view(heads, copies, -1).mean(1)) for power in (inputs, weights))
-        own = (inputs / weights) ** 0.25
-        own = (own / own.log().mean().exp()).to(feeder.weight.dtype)
+        own = balancing_factors(*(power.view(heads, copies, -1).mean(1) for power in (inputs, weights)))
+        own = own.to(feeder.weight.dtype)
         factors = own[:, None].expand(heads, copies, -1).flatten()
         if isinstance(feeder, nn.Linear):
             # In a fused gate and up, the last rows are the ones that multiply.
@@ -42,6 +41,11 @@ def apply_balance(
         else:
             scale_ln_fcs(feeder, readers, factors)
         moment /= torch.outer(factors.float(), factors.float()) if moment.dim() == 2 else factors.float().square()
+
+
+def balancing_factors(input_power: torch.Tensor, weight_power: torch.Tensor) -> torch.Tensor:
+    factors: torch.Tensor = (_with_floor(input_power) / _with_floor(weight_power)) ** 0.25
+    return factors / factors.log().mean().exp()
 
 
 def _with_floor(power: torch.Tensor) -> torch.Tensor:

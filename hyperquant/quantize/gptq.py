@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from hyperquant.config.catalog import Scheme
-from hyperquant.quantize.grids import Rounding, choose_grid, rounding_of
+from hyperquant.quantize.grids import Rounding, choose_grid, rounding_to
 
 DAMPING = 0.05
 _COLUMNS_AT_ONCE = 64
@@ -43,7 +43,7 @@ def _round(matrices: list[list[Any]], scheme: Scheme, hessians: Mapping[Any, tor
         spreads.append(spread)
     columns, scales, zeros = (torch.stack(part) for part in zip(*parts, strict=True))
     del parts
-    _feed_errors_forward(columns, torch.stack(spreads), scales, zeros, rounding_of(scheme))
+    _feed_errors_forward(columns, torch.stack(spreads), scales, zeros, rounding_to(scheme.weights))
     for linears, order, solved in zip(matrices, orders, columns, strict=True):
         pieces = solved[order.argsort()].T.split([linear.out_features for linear in linears])
         for linear, rows in zip(linears, pieces, strict=True):

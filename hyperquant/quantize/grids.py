@@ -17,15 +17,15 @@ _SHARES_OF_THE_RANGE = (0.97, 0.94, 0.91, 0.88, 0.84, 0.8, 0.75)
 _EXPONENT_BITS_OF_FP32 = 0x7F800000
 
 
-def rounding_of(scheme: Scheme) -> Rounding:
+def rounding_to(kind: str) -> Rounding:
     """To the format's nearest value. It may overwrite its argument."""
-    if scheme.weights in _INTEGER_RANGES:
-        low, high = _INTEGER_RANGES[scheme.weights]
+    if kind in _INTEGER_RANGES:
+        low, high = _INTEGER_RANGES[kind]
         return lambda values: values.round_().clamp_(low, high)
-    if scheme.weights == "fp8_e4m3":
+    if kind == "fp8_e4m3":
         return lambda values: values.clamp_(-448, 448).to(torch.float8_e4m3fn).float()
-    exponent_bits, mantissa_bits = EXPONENT_AND_MANTISSA_BITS[scheme.weights]
-    largest, least_normal = float(magnitudes(scheme.weights)[-1]), 2.0 ** (2 - 2 ** (exponent_bits - 1))
+    exponent_bits, mantissa_bits = EXPONENT_AND_MANTISSA_BITS[kind]
+    largest, least_normal = float(magnitudes(kind)[-1]), 2.0 ** (2 - 2 ** (exponent_bits - 1))
 
     def to_small_float(values: torch.Tensor) -> torch.Tensor:
         power = (values.clamp_(-largest, largest).view(torch.int32) & _EXPONENT_BITS_OF_FP32).view(torch.float32)
@@ -48,7 +48,7 @@ def choose_grid(linear: Any, scheme: Scheme, importance: torch.Tensor | None) ->
     if importance is not None and scheme.per != "tensor":
         groups = linear.weight.float().view(rows, scale.shape[1], -1)
         candidates = [(scale, zero), *_other_grids(scheme, groups, scale, zero)]
-        scale, zero = _best(candidates, groups, importance.view(groups.shape[1:]), rounding_of(scheme))
+        scale, zero = _best(candidates, groups, importance.view(groups.shape[1:]), rounding_to(scheme.weights))
         quantizer.scale = scale.view_as(quantizer.scale)
         if scheme.weights == "uint4":
             quantizer.zero_point = zero.view_as(quantizer.zero_point).to(quantizer.zero_point.dtype)

@@ -6,9 +6,12 @@ from typing import Any
 
 import torch
 
+_FIRST_TOKEN_WEIGHT = 4
+_LEAST_NORM = 0.25
+
 
 def observe_moments(linears: Iterable[Any], run_block: Callable[[], None], whole: bool) -> dict[Any, torch.Tensor]:
-    """XᵀX for each layer that saw a token or, unless `whole`, its diagonal."""
+    """A weighted XᵀX for each layer that saw a token or, unless `whole`, its diagonal."""
     moments: dict[Any, torch.Tensor] = {}
     last_input = last_reader = None
 
@@ -18,7 +21,7 @@ def observe_moments(linears: Iterable[Any], run_block: Callable[[], None], whole
             moments[linear] = moments[last_reader]
             return
         last_input, last_reader = args[0], linear
-        tokens = last_input.reshape(-1, linear.in_features).float()
+        tokens = _weighted(last_input)
         if linear not in moments:
             moments[linear] = tokens.new_zeros((linear.in_features,) * (1 + whole))
         if whole:
@@ -31,3 +34,16 @@ def observe_moments(linears: Iterable[Any], run_block: Callable[[], None], whole
             hooks.enter_context(linear.register_forward_pre_hook(note_input))
         run_block()
     return moments
+
+
+def _weighted(inputs: torch.Tensor) -> torch.Tensor:
+    """Tokens count alike, or one with massive activations would drown all others.
+
+    A sample's first token counts more. Every later token attends to it, and 4-bit models that get it wrong collapse.
+    """
+    norms = torch.linalg.vector_norm(inputs, dim=-1, keepdim=True, dtype=torch.float32)
+    weights = 1 / norms.clamp(min=_LEAST_NORM * norms.median() + 1e-12)
+    # An expert's tokens come without their positions.
+    if inputs.dim() == 3:
+        weights[:, 0] *= _FIRST_TOKEN_WEIGHT
+    return (inputs * weights).flatten(0, -2)

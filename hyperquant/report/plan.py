@@ -36,12 +36,14 @@ def plan_as_json(verdict: Verdict, needs: Needs | None) -> dict[str, Any]:
             "fit": asdict(plan.fit) | {"fits": plan.fit.fits},
             "this_machine": asdict(needs),
         }
+        if choices := plan.choices:
+            data["goal"] = {"max_kl": choices.kl_limit, "max_bytes": choices.most_bytes, "schemes": choices.schemes}
     return data
 
 
 def show_plan(out: Console, request: Request, verdict: Verdict, needs: Needs | None) -> None:
-    plan = verdict.plan
-    subject = f"{request.recipe.scheme} of {inert(plan.source.name)}" if plan else request.recipe.scheme
+    plan, scheme = verdict.plan, request.recipe.scheme or "a search for the best recipe"
+    subject = f"{scheme} of {inert(plan.source.name)}" if plan else scheme
     out.print(
         f"{'Not supported' if verdict.reasons else 'Supported'}: {subject} on {_target(request)}",
         style="bold red" if verdict.reasons else "bold green",
@@ -51,6 +53,8 @@ def show_plan(out: Console, request: Request, verdict: Verdict, needs: Needs | N
         out.print(f"warning {inert(warning)}", style="yellow")
     if not (plan and needs):
         return
+    if choices := plan.choices:
+        out.print(f"\nGoal: {choices.goal}, from {', '.join(choices.schemes)}. Below is the smallest choice.")
     out.print()
     rows: list[list[object]] = [[name, scheme or "excluded", count] for (name, scheme), count in _layers(plan).items()]
     out.print(table(["layers", "scheme", "count"], rows, numeric_from=2), soft_wrap=False)

@@ -211,10 +211,13 @@ def _bench_words(run: _Run) -> list[str]:
 
 def _key(plan: Plan) -> str:
     """All that the export and its measurements depend on."""
-    request, recipe = plan.request, plan.recipe
+    request = plan.choices.request if plan.choices else plan.request
+    recipe = request.recipe
     texts = (recipe.calibration.dataset, recipe.evaluation.text, recipe.evaluation.perplexity)
     files = [cache.file_digest(Path(name)) for name in texts if name and Path(name).is_absolute()]
     if request.task_dir and recipe.evaluation.tasks:
         files += cache.task_digests(absolute(request.task_dir))
     settings = [recipe.model_dump(mode="json"), request.engine, request.tp, request.engine_args]
+    # What meets a goal depends on the GPU.
+    settings += [request.gpu.model_dump(mode="json"), request.context, request.allow_emulated] * bool(recipe.goal)
     return cache.digest([settings, cache.identity(plan.source), files])

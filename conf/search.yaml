@@ -1,0 +1,12 @@
+# recipe=auto. Each quality is a limit on the KL divergence from the source, in nats a token.
+qualities: {low: 0.25, medium: 0.1, high: 0.05, maximum: 0.02}
+
+# What it chooses among, unless the goal names schemes. From each line it takes the first that suits a layer, since
+# the others have the same size and more error.
+schemes:
+  - [ptpc_fp8, ptpc_int8]
+  - [uint4_wo_32, int4_wo_32]
+  - [uint4_wo_64, int4_wo_64]
+  - [uint4_wo_128, int4_wo_128]
+  - [mxfp4_weight_only, mxfp4_fp8, mxfp4]
+gguf: [BF16, Q8_0, Q6_K, Q5_K_M, Q5_K_S, Q4_K_M, Q4_K_S, IQ4_XS, Q3_K_L, Q3_K_M, Q3_K_S, Q2_K]

@@ -1,0 +1,1 @@
+"""recipe=auto: finds the mixture of schemes that best meets a goal."""
