@@ -7,6 +7,7 @@ import subprocess
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from hyperquant.errors import Problem, RunError, first_line
 
@@ -17,7 +18,7 @@ _ERROR = re.compile(r"\b(\w*(Error|Exception)|ERROR(:[\w-]+)?|error( [\w ]+)?|fa
 
 @contextmanager
 def running(
-    words: Sequence[object], variables: Mapping[str, str] | None = None
+    words: Sequence[object], variables: Mapping[str, str] | None = None, cwd: Path | None = None
 ) -> Iterator[tuple[subprocess.Popen[bytes], Callable[[], str]]]:
     """Yields the process, and a function that gives what it has printed."""
     with tempfile.NamedTemporaryFile("ab") as log, open(log.name, errors="replace") as reader:  # noqa: PTH123
@@ -30,6 +31,7 @@ def running(
             process = subprocess.Popen(
                 list(map(str, words)),
                 env=variables,
+                cwd=cwd,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -44,8 +46,14 @@ def running(
             print(*words, f"\n{printed()}")
 
 
-def run_program(title: str, words: Sequence[object], fix: str = "", variables: Mapping[str, str] | None = None) -> str:
-    with running(words, variables) as (process, printed):
+def run_program(
+    title: str,
+    words: Sequence[object],
+    fix: str = "",
+    variables: Mapping[str, str] | None = None,
+    cwd: Path | None = None,
+) -> str:
+    with running(words, variables, cwd) as (process, printed):
         if process.wait():
             raise RunError(Problem(title, f"It ended with code {process.returncode}: {cause_in(printed())}", fix))
         return printed()

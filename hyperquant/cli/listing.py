@@ -13,7 +13,13 @@ def main(words: list[str]) -> int:
     for name, path in sorted(recipes.available().items()):
         data, problems = recipes.load(name)
         label = name if path.parent == SHIPPED_RECIPES.resolve() else f"{name} (yours)"
-        rows.append([label, data.get("scheme") or "", problems[0] if problems else data.get("description", "")])
+        rows.append(
+            [
+                label,
+                data.get("scheme") or "searched" * ("goal" in data),
+                problems[0] if problems else data.get("description", ""),
+            ]
+        )
     out = console()
     out.print(table(["recipe", "scheme", "description"], rows), soft_wrap=False)
 

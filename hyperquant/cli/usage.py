@@ -6,6 +6,8 @@ USAGE = """\
 Turn a short YAML recipe into a quantized LLM that loads in your serving engine.
 
   hyperquant recipe=NAME|PATH gpu=NAME [KEY=VALUE ...]    quantize, verify and measure
+  hyperquant recipe=auto gpu=NAME model=ID [recipe.goal.max_kl=0.05|max_gb=20|quality=high]
+                                                          find the best recipe for a goal
   hyperquant -m recipe=A,B gpu=C,D [KEY=VALUE ...]        a sweep: every combination
   hyperquant plan KEY=VALUE ... [--json]                  the verdict alone; with no recipe, every scheme
   hyperquant verify DIR [--source ID|DIR] [--json]        check any Quark checkpoint

@@ -47,7 +47,7 @@ class LlamaCpp:
             place = f"in {absolute(self._folder)}" if self._folder else "on this machine"
             fix = "Run `hyperquant setup llamacpp`, or name a built checkout of llama.cpp with llamacpp_dir=DIR."
             raise RequestError(Problem("llama.cpp", f"GGUF needs {some(missing, 6)}, not found {place}.", fix))
-        return Path(str(found[names[0]]))
+        return Path(str(found[names[0]])).absolute()
 
     def require_all(self, converts: bool) -> None:
         self.find(*PROGRAMS, *[CONVERTER] * converts)
@@ -65,17 +65,16 @@ class LlamaCpp:
         (file := target.with_suffix(".txt")).write_text(text, encoding="utf-8")
         # One sequence at a time keeps the memory low, and the text is not to be read for escapes.
         words = ["--ctx-size", context, "--batch-size", context, "--parse-special", "--no-ppl", "--no-escape"]
-        self._run("llama-imatrix", "--model", model, "--file", file, "--output", target, *words, *self._on_cpu)
+        # The export records the text's and the matrix's paths, and may be published, so both are relative.
+        words += ["--file", file.name, "--output", target, *self._on_cpu]
+        self._run("llama-imatrix", "--model", model, *words, cwd=target.parent)
 
     def quantize(self, model: Path, target: Path, kind: str, importance: Path | None, types: Mapping[str, str]) -> None:
-        words: list[object] = ["--imatrix", importance] if importance else []
+        words: list[object] = ["--imatrix", importance.name] if importance else []
         ends = {"token_embd.weight": "--token-embedding-type", "output.weight": "--output-tensor-type"}
         for name, wanted in types.items():
             words += [ends[name], wanted] if name in ends else ["--tensor-type", f"^{re.escape(name)}$={wanted}"]
-        # It would record the matrix's and the text's folders in a file that may be published.
-        hidden = [f"quantize.imatrix.{key}=str:calibration" for key in ("file", "dataset")] if importance else []
-        words += [word for entry in hidden for word in ("--override-kv", entry)]
-        self._run("llama-quantize", *words, model, target, kind)
+        self._run("llama-quantize", *words, model, target, kind, cwd=importance and importance.parent)
 
     def tokenize(self, model: Path, text: str, parse_special: bool = False) -> list[int]:
         with TemporaryDirectory() as folder:
@@ -95,5 +94,5 @@ class LlamaCpp:
             results = {tensor.name: tensor.data.copy() for tensor in open_gguf(Path(f"{file}.gguf")).tensors}
         return results["tokens"].tolist(), results["logits"].reshape(len(results["tokens"]), -1)
 
-    def _run(self, name: str, *words: object) -> str:
-        return run_program(name, [self.find(name), *words], _NEWER)
+    def _run(self, name: str, *words: object, cwd: Path | None = None) -> str:
+        return run_program(name, [self.find(name), *words], _NEWER, cwd=cwd)

@@ -133,8 +133,9 @@ class GgufLayout:
         types: dict[str | None, str] = {"head": "Q6_K"}
         for key in filter(applies.get, applies):
             types |= mix.get(key, {})
-        if has_eight_experts and not mix["base"].startswith(("IQ1", "IQ2")):
-            types |= {"k": "Q8_0", "v": "Q8_0"}
+        if has_eight_experts:
+            narrowest = mix["base"].startswith(("IQ1", "IQ2"))
+            types |= {"k": "Q4_K", "v": "Q4_K", "output": "Q5_K"} if narrowest else {"k": "Q8_0", "v": "Q8_0"}
         if layer.role == "head":
             return "Q8_0" if type_that_fits(mix["base"], layer.columns) != mix["base"] else types["head"]
         if layer.role == "expert" and "experts" in types:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from hyperquant.report.comparison import Row
-from hyperquant.result import Recovery
+from hyperquant.result import Recovery, Result, Search
 
 _LABEL_HEIGHT, _LABEL_WIDTH = 6, 38
 
@@ -46,6 +46,25 @@ class Scatter:
     x: Axis
     y: Axis
     points: list[Point]
+    curve: str = ""
+    """The points of an SVG polyline."""
+    limits: tuple[float | None, float | None] = None, None
+    """Where the goal's size and error lie."""
+
+
+@dataclass(frozen=True)
+class Cell:
+    shade: float
+    scheme: str | None
+    title: str
+
+
+@dataclass(frozen=True)
+class HeatMap:
+    scheme: str
+    columns: list[str]
+    rows: dict[int, list[Cell | None]]
+    """By block."""
 
 
 def size_against_error(rows: list[Row]) -> Scatter | None:
@@ -63,7 +82,7 @@ def size_against_error(rows: list[Row]) -> Scatter | None:
     if not marks:
         return None
     largest = max(size for size, _ in marks)
-    unit, scale = ("GB", 1e9) if largest >= 1e9 else ("MB", 1e6)
+    unit, scale = _unit_for(largest)
     x, y = Axis.over(0, largest / scale), Axis.over(0, max(kl for _, kl in marks))
     points: list[Point] = []
     for (size_bytes, kl), (label, kind) in sorted(marks.items(), key=lambda mark: mark[0][1]):
@@ -81,3 +100,39 @@ def recovery_axis(rows: list[Recovery], floor: float | None) -> Axis:
         *(value for row in rows for value in (row.recovery_percent or 0, *(row.interval_percent or ()))),
     ]
     return Axis.over(max(0, min(values) - 1), min(199, max(values)))
+
+
+def frontier(result: Result, search: Search) -> Scatter:
+    """The part of the estimated curve that lies around the chosen model."""
+    chosen = result.size.export_bytes or 0
+    near = [point for point in search.frontier if point.export_bytes <= 1.5 * chosen] or search.frontier
+    sizes = [chosen, *(point.export_bytes for point in (*near, *search.trials))]
+    estimate = min(near, key=lambda point: abs(point.export_bytes - chosen)).kl
+    kl = estimate if result.fidelity.kl is None else result.fidelity.kl
+    unit, scale = _unit_for(max(sizes))
+    x = Axis.over(min(sizes) / scale, max(sizes) / scale)
+    y = Axis.over(0, min(4 * kl, max(kl, *(point.kl for point in (*near, *search.trials)))) or 1)
+    marks = [(t.export_bytes, t.kl, "", "run") for t in search.trials if t.export_bytes != chosen]
+    marks.append((chosen, kl, "chosen" if search.trials else "chosen (estimate)", "best"))
+    points = [Point(label, kind, x.at(size / scale), y.at(at), y.at(at) + 5) for size, at, label, kind in marks]
+    curve = " ".join(f"{x.at(p.export_bytes / scale)},{100 - y.at(p.kl):.2f}" for p in near if p.kl <= y.high)
+    size_limit = search.max_bytes if search.max_bytes and search.max_bytes / scale < x.high else None
+    kl_limit = search.max_kl if search.max_kl and search.max_kl < y.high else None
+    return Scatter(unit, x, y, points, curve, (size_limit and x.at(size_limit / scale), kl_limit and y.at(kl_limit)))
+
+
+def heat_map(result: Result, search: Search) -> HeatMap:
+    """Every group as it would be in the recipe's main scheme, so that the cells can be compared."""
+    scheme = str(result.scheme)
+    columns = list(dict.fromkeys(group.layers for group in search.sensitivity))
+    most = max(group.kl.get(scheme, 0) for group in search.sensitivity) or 1
+    rows: dict[int, list[Cell | None]] = {}
+    for group in search.sensitivity:
+        title = ", ".join(f"{name}: {kl:.2g}" for name, kl in group.kl.items())
+        cell = Cell(round(math.sqrt(group.kl.get(scheme, 0) / most), 3), group.chosen, title)
+        rows.setdefault(group.block, [None] * len(columns))[columns.index(group.layers)] = cell
+    return HeatMap(scheme, columns, rows)
+
+
+def _unit_for(size: int) -> tuple[str, float]:
+    return ("GB", 1e9) if size >= 1e9 else ("MB", 1e6)

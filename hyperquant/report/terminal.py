@@ -11,7 +11,7 @@ from hyperquant.errors import Problem
 from hyperquant.report import wording
 from hyperquant.report.text import inert, table
 from hyperquant.result import Result
-from hyperquant.run_folder import REPORT
+from hyperquant.run_folder import RECIPE, REPORT
 
 _MOST_PROBLEMS = 50
 
@@ -36,6 +36,8 @@ def show_result(out: Console, result: Result) -> None:
         out.print("", table(["", "source", "quantized"], wording.fidelity_rows(result), numeric_from=1))
         if result.fidelity.text:
             out.print(inert(wording.measured_on(result)), style="dim")
+        if result.search:
+            out.print(f"The goal was {result.search.goal}. Its recipe: {inert(result.run_folder)}/{RECIPE}")
         if rows := wording.shown_recovery(result):
             out.print("", table(*wording.recovery_table(rows), numeric_from=1), soft_wrap=False)
         if result.speed:

@@ -132,6 +132,16 @@ def test_it_goes_on_from_the_converted_source(convertible, cli, text, monkeypatc
     assert (done.code, done.err.count("Going on from")) == (0, 2)
 
 
+def test_a_search_chooses_among_gguf_types(convertible, quantized):
+    source = convertible("mistral", hidden_size=256)
+    small, large = (
+        quantized(source, "engine=llamacpp", f"recipe.goal.max_kl={kl}", recipe="auto") for kl in (0.1, 0.004)
+    )
+    assert (small.status, large.status) == ("done", "done")
+    assert {small.scheme, large.scheme} <= set(catalog.schemes_of("gguf"))
+    assert small.size.export_bytes < large.size.export_bytes
+
+
 def test_smollm2_answers_from_llama_server(text):
     result = hyperquant.run(Q4, "t4", model=SMOLLM, overrides=[*text, "recipe.evaluation.text=null"])
     with serving(request_from([f"recipe={Q4}", "gpu=t4", "context=256"]), Path(result.model_path), True) as url:

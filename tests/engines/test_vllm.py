@@ -71,6 +71,16 @@ def test_smollm2_answers(recipe, vllm):
     assert "Paris" in answer.get("text", ""), answer
 
 
+def test_a_searched_mixture_answers(text, vllm):
+    # These are the schemes that this build has kernels for on any CPU.
+    goal = ["recipe.goal.max_gb=0.2", "recipe.goal.schemes=[ptpc_fp8]", "recipe.evaluation.text=null"]
+    result = hyperquant.run("auto", "cpu", model=SMOLLM, output_dir="run", overrides=[*text, *goal])
+    assert {group.chosen for group in result.search.sensitivity} == {"ptpc_fp8", None}
+    tokens = transformers.AutoTokenizer.from_pretrained(SMOLLM).encode("The capital of France is")
+    answer = vllm("predict", result.model_path, tokens=tokens)
+    assert "Paris" in answer.get("text", ""), answer
+
+
 def assert_all_is_loaded(export, answer):
     assert "error" not in answer, answer["error"][-3000:]
     sums = answer["byte_sums"]
@@ -93,6 +103,8 @@ def assert_all_is_loaded(export, answer):
         ("granitemoe", "fp8", []),
         ("llama", "fp8", ["recipe.layers={*mlp:uint4_wo_32,*0.self_attn:int4_wo_64}"]),
         ("mixtral", "fp8", ["recipe.scheme=ptpc_fp8"]),
+        ("llama", "auto", ["recipe.goal.max_gb=0.00031"]),
+        ("granitemoe", "auto", ["recipe.goal.max_gb=0.0005", "recipe.goal.schemes=[ptpc_fp8,mxfp4]"]),
         ("mistral", "fp8", ["recipe.attention=fp8", "recipe.layers={*mlp:mxfp4_fp8}"]),
     ],
 )
