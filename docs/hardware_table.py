@@ -39,7 +39,7 @@ def page():
     llamacpp = catalog.engine("llamacpp")
     parts += [
         f"## {llamacpp.title} {llamacpp.version}",
-        "It loads GGUF files only, so every Quark scheme is unsupported.",
+        "It loads GGUF files only, so every Quark scheme is unsupported. See [GGUF, NF4 and ONNX](formats.md).",
     ]
     return PAGE.read_text().partition(MARK)[0] + MARK + "".join(f"\n{part.rstrip()}\n" for part in parts)
 
