@@ -46,4 +46,4 @@ def _weighted(inputs: torch.Tensor) -> torch.Tensor:
     # An expert's tokens come without their positions.
     if inputs.dim() == 3:
         weights[:, 0] *= _FIRST_TOKEN_WEIGHT
-    return (inputs * weights).flatten(0, -2)
+    return torch.mul(inputs, weights).flatten(0, -2)

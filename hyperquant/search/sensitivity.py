@@ -56,7 +56,7 @@ def measure_costs(
         stream.advance(index)
         skeleton.drop_block(index)
         step()
-    gradients, costs = _gradients_at_the_end(stream), {}
+    gradients, costs = _gradients_at_the_end(stream), Costs()
     tokens = sum(len(sample) for batch in batches for sample in batch)
     for index in reversed(blocks):
         stream.outputs = torch.load(scratch / str(index), device, weights_only=True)
@@ -87,7 +87,8 @@ def _gradient_before(block: Any, args: tuple[Any, ...], kwargs: dict[str, Any], 
     kwargs = dict(kwargs)
     hidden = (args[0] if args else kwargs.pop("hidden_states")).detach().requires_grad_()
     with torch.enable_grad():
-        return torch.autograd.grad(_hidden(block(hidden, *args[1:], **kwargs)), hidden, after)[0]
+        before: torch.Tensor = torch.autograd.grad(_hidden(block(hidden, *args[1:], **kwargs)), hidden, after)[0]
+    return before
 
 
 def _hidden(output: Any) -> Any:
@@ -107,7 +108,7 @@ class _Tally(ExitStack):
         self._input_costs: dict[tuple[Layer, Any], Any] = defaultdict(int)
         self._last: tuple[Any, Any] = None, None
         # The layers that balance will scale, each with the power of the weights that read the same input.
-        self._weight_power = {}
+        self._weight_power: dict[Layer, torch.Tensor] = {}
         by_path = {skeleton.path_in_block(layer): layer for layer in self.layers}
         paths = {layer: path for path, layer in by_path.items()}
         for group in scaling_groups(plan, layers, paths, any_scheme=True) if "balance" in plan.recipe.algorithm else ():

@@ -18,7 +18,7 @@ def squared_weight_error(weight: torch.Tensor, name: str) -> torch.Tensor:
         return _squared_error(weight, scheme.weights, width, scheme.scale == "e8m0")
     # Nothing in Python rounds to llama.cpp's K types. Each bit quarters their error, and half a bit goes to scales.
     blocks = weight.view(-1, _GGUF_BLOCK if weight.shape[1] % _GGUF_BLOCK == 0 else weight.shape[1])
-    share = 1.5 * 4.0 ** (0.5 - bits_of(name)) * (bits_of(name) < 16)
+    share: float = 1.5 * 4.0 ** (0.5 - bits_of(name)) * (bits_of(name) < 16)
     return (share * blocks.square().mean(1, keepdim=True)).expand_as(blocks).reshape_as(weight)
 
 
