@@ -52,8 +52,10 @@ def audit(folder: Path, source: Checkpoint | None, engine: Engine, tp: int, gpu:
     contents = Contents(export, source)
     faults = (*damage, *verify(contents).faults, *_engine_faults(contents, engine, tp, gpu))
     not_checked = [f"{check} (needs --source)" for check in _NEED_A_SOURCE if source is None]
-    if source and contents.declared.rescaled:
-        not_checked.append("that weights are near the source's, since an algorithm rescaled them")
+    if source and contents.declared.rotated:
+        not_checked.append("that weights are near the source's, since an algorithm rotated them")
+    elif source and contents.declared.rescaled:
+        not_checked.append("the size of each row and column of weights, since an algorithm rescaled them")
     if unknown := [layer.name for layer in contents.quantized if layer.scheme is None]:
         not_checked.append(f"the layout and weights of {some(unknown, 1)}, whose format is not one of ours")
     if gpu is None:

@@ -139,3 +139,16 @@ def test_a_job_that_fails_verification_leaves_no_model(quantized, model, tmp_pat
         "report.html",
         "result.json",
     ]
+
+
+@pytest.mark.parametrize("algorithm", ["awq", "[balance,clip,gptq]"])
+@pytest.mark.parametrize("damage", ["another layer's", "zeros"])
+def test_wrong_weights_are_found_after_smoothing(damage, algorithm, export, model):
+    def change(tensors):
+        other = tensors[f"{LAYER.replace('1', '0')}.weight"]
+        tensors[f"{LAYER}.weight"] = other.clone() * (damage != "zeros")
+
+    folder = export("llama", "recipe.scheme=int4_wo_32", "recipe.kv_cache=null", f"recipe.algorithm={algorithm}")
+    assert faults(folder, model("llama")) == ""
+    edit_tensors(folder, change)
+    assert faults(folder, model("llama")).startswith(f"{LAYER}.weight: It is further from the source")

@@ -85,7 +85,7 @@ def _weight_faults(
     contents: Contents, layers: list[Quantized], values: Mapping[str, torch.Tensor], errors: dict[str, float]
 ) -> Iterator[Problem]:
     declared = contents.declared
-    source = None if declared.rescaled else contents.source
+    source = None if declared.rotated else contents.source
     originals = read_tensors(source, {q.source.tensor for q in layers if q.source}) if source else {}
     for layer in layers:
         if layer.scheme is None or any(layout_faults(layer)):
@@ -95,11 +95,22 @@ def _weight_faults(
         if not weights.sum().isfinite():
             yield Problem(f"{layer.name}.weight", "It holds NaN or infinite weights.", REQUANTIZE)
         elif source and layer.source:
-            error, strays = _compare(layer.scheme, weights, weight_of(layer.source, originals))
+            original = weight_of(layer.source, originals)
+            original = _rescaled_like(weights, original) if declared.rescaled else original
+            error, strays = _compare(layer.scheme, weights, original)
             errors[layer.name] = error
             if error > _MOST_ERROR_WITH_FEEDBACK if declared.algorithms else strays:
                 message = f"It is further from the source than rounding explains (relative error {error:.2f})."
                 yield Problem(f"{layer.name}.weight", message, "Check that this is its source, or quantize again.")
+
+
+def _rescaled_like(weights: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    """Smoothing gives each row and column a factor that the export does not record, so their norms are matched."""
+    scaled = source.to(torch.float32, copy=True)
+    for axis in (0, 1, 0, 1) if weights.any() else ():
+        ours, theirs = (torch.linalg.vector_norm(part, dim=axis, keepdim=True) for part in (weights, scaled))
+        scaled *= (ours / theirs).nan_to_num_(1, 1)
+    return scaled
 
 
 def _compare(scheme: Scheme, weights: torch.Tensor, source: torch.Tensor) -> tuple[float, bool]:
