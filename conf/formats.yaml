@@ -11,7 +11,7 @@ nf4:
   engine: transformers
   schemes: [nf4]
   advice: nf4 for every layer that is not excluded.
-  lacks: [algorithm]
+  lacks: [algorithm, kv_cache]
   needs: bitsandbytes
 onnx:
   title: ONNX

@@ -1,5 +1,6 @@
 """Where the work is done, which need not be where the model will be served."""
 
+import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -45,6 +46,12 @@ def choose_devices(wanted: str) -> Devices:
         return Devices(chosen)
     message = f"It asks for {wanted}, but torch {torch.__version__} sees {len(gpus)} GPUs."
     raise RequestError(Problem("recipe.device", message, "Use recipe.device=cpu, or install torch for your GPU."))
+
+
+def free_gpu_memory() -> None:
+    """torch keeps what it has once used, which an engine or one of llama.cpp's programs could then not have."""
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 @contextmanager

@@ -134,7 +134,9 @@ class Sensitivity(Record):
 class Search(Record):
     goal: str
     max_kl: float | None
+    max_gb: float | None
     max_bytes: int | None
+    """What `max_gb` and the GPUs left for the search."""
     tokens: int
     frontier: tuple[Choice, ...]
     trials: tuple[Choice, ...]

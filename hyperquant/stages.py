@@ -28,13 +28,13 @@ _TOKENS_COMPARED = 32
 def run_stages(job: Job, plan: Plan, corpora: dict[Purpose, Corpus]) -> None:
     """A job that has its model already is only evaluated."""
     tasks = _load_tasks(job)
-    with Workbench(plan, job.progress) as bench:
+    with Workbench(plan, job.progress, job.folder.work) as bench:
         _run_on(bench, job, tasks, corpora)
 
 
 def _run_on(bench: Workbench, job: Job, tasks: "Tasks | None", corpora: dict[Purpose, Corpus]) -> None:
     plan, writer = bench.plan, format_for(bench, bench.plan)
-    evaluator = Evaluator(writer, tasks)
+    evaluator = Evaluator(bench, tasks)
     calibration, held_out = bench.samples(corpora.get("calibration")), bench.samples(corpora.get("evaluation"))
     if {tuple(s[:_TOKENS_COMPARED]) for s in calibration if corpora["calibration"].documents} & {
         tuple(s[:_TOKENS_COMPARED]) for s in held_out
@@ -44,15 +44,16 @@ def _run_on(bench: Workbench, job: Job, tasks: "Tasks | None", corpora: dict[Pur
         job.note(size=Size(source_bytes=bench.plan.source.bytes_on_disk()))
         job.folder.begin_work(plan.weights_key, search_beside=plan.request.output_dir is None)
         if plan.choices:
-            writer = _search(job, bench, calibration, held_out)
-            evaluator, held_out = Evaluator(writer, tasks), []
+            writer, held_out = _search(job, bench, evaluator, calibration, held_out), []
         else:
             _make(job, writer, calibration, job.folder.draft)
         job.publish()
-    _evaluate(job, evaluator, held_out)
+    _evaluate(job, evaluator, writer, held_out)
 
 
-def _search(job: Job, bench: Workbench, calibration: list[tokens.Sample], held_out: list[tokens.Sample]) -> Format:
+def _search(
+    job: Job, bench: Workbench, evaluator: Evaluator, calibration: list[tokens.Sample], held_out: list[tokens.Sample]
+) -> Format:
     """Leaves the best model that it made as the draft, already measured."""
     from hyperquant.search.search import pursue
 
@@ -61,7 +62,7 @@ def _search(job: Job, bench: Workbench, calibration: list[tokens.Sample], held_o
         job.note(scheme=plan.recipe.scheme, calibration=Calibrated())
         _make(job, writer, calibration if plan.needs_calibration else [], folder)
         if held_out:
-            job.note(fidelity=Evaluator(writer, None).fidelity(folder, held_out))
+            job.note(fidelity=evaluator.fidelity(writer, folder, held_out))
         return writer, job.request, job.result
 
     (writer, job.request, job.result), search = pursue(bench, calibration, job.folder.draft, attempt)
@@ -118,14 +119,14 @@ def _verify(job: Job, writer: Format, folder: Path) -> None:
     )
 
 
-def _evaluate(job: Job, evaluator: Evaluator, samples: list[tokens.Sample]) -> None:
+def _evaluate(job: Job, evaluator: Evaluator, writer: Format, samples: list[tokens.Sample]) -> None:
     export, limits = job.folder.model, job.request.recipe.evaluation
     if samples:
-        job.note(fidelity=evaluator.fidelity(export, samples))
-    fresh = evaluator.recovery(export)
+        job.note(fidelity=evaluator.fidelity(writer, export, samples))
+    fresh = evaluator.recovery(writer, export)
     # An earlier evaluation's other tasks still hold.
     earlier = [row for row in job.result.recovery if row.task not in {new.task for new in fresh}]
     rows = tuple(gate.judged(row, limits.max_gap) for row in (*earlier, *fresh))
-    missed = gate.misses(rows, job.result.fidelity, limits)
+    missed = gate.misses(rows, job.result, limits)
     job.folder.add_scores(evaluator.scores)
     job.record(recovery=rows, status="gate_missed" if missed else "done", error="\n".join(missed) or None)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from hyperquant.checkpoint.locate import with_weights
-from hyperquant.devices import choose_devices, fast_cpu_linear
+from hyperquant.devices import choose_devices, fast_cpu_linear, free_gpu_memory
 from hyperquant.llamacpp.text import served_model
 from hyperquant.loading import read_tokenizer
 from hyperquant.plan.plan import Plan
@@ -18,9 +18,12 @@ from hyperquant.text.tokens import Sample, tokenize
 
 
 class Workbench(ExitStack):
-    def __init__(self, plan: Plan, progress: Progress) -> None:
+    def __init__(self, plan: Plan, progress: Progress, scratch: Path) -> None:
         super().__init__()
-        self.progress = progress
+        self.progress, self.scratch = progress, scratch
+        self.prepared: set[Path] = set()
+        """The files in `scratch` that this job has made, and that serve all of a search's trials."""
+        self.callback(free_gpu_memory)
         self.devices = choose_devices(plan.recipe.device)
         if plan.source.folder is None:
             with progress.stage("Fetching the model"):
@@ -40,7 +43,9 @@ class Workbench(ExitStack):
         source = corpus.source
         if source.name == SELF:
             with fast_cpu_linear():
-                return sample_text(source, self.plan, self.tokenizer, self.devices, self.progress)
+                samples = sample_text(source, self.plan, self.tokenizer, self.devices, self.progress)
+            free_gpu_memory()
+            return samples
         samples = tokenize(corpus, self.tokenizer)
         if len(samples) < (wanted := source.choice.samples):
             self.progress.warn(f"{source.name} gives only {len(samples)} of the {wanted} {source.purpose} samples.")

@@ -2,12 +2,16 @@
 
 import json
 import shutil
+import signal
+import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import psutil
 import pytest
+from helpers import COMMAND
 
 from hyperquant import RunError
 from hyperquant.config import catalog
@@ -52,6 +56,7 @@ def test_sglangs_result_is_read():
         (["bench.output_len=1"], "no time per token"),
         (["bench.requests=2"], "below the concurrency"),
         (["bench.concurency=2"], "Did you mean concurrency"),
+        (["engine=llamacpp"], "does not load a Quark checkpoint"),
         (["engine=transformers"], "does not start transformers"),
         (["recipe.scheme=int8"], "made already"),
     ],
@@ -95,6 +100,18 @@ def test_ctrl_c_ends_a_program_and_its_workers_even_if_they_ignore_it():
     with pytest.raises(KeyboardInterrupt):
         interrupted()
     assert all(process.status() == psutil.STATUS_ZOMBIE for process in psutil.wait_procs(started, timeout=2)[1])
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+def test_whatever_stops_the_command_ends_its_server(stop, run):
+    Path("engine").write_text("#!/bin/sh\necho $$ > new; mv new pid; exec sleep 600\n")
+    Path("engine").chmod(0o755)
+    words = [*COMMAND, "bench", run, "bench.input_len=32", "engine_path=./engine"]
+    with subprocess.Popen(words, preexec_fn=partial(signal.signal, stop, signal.SIG_DFL)) as process:
+        while process.poll() is None and not Path("pid").exists():
+            time.sleep(0.05)
+        process.send_signal(stop)
+    assert (process.returncode, psutil.pid_exists(int(Path("pid").read_text()))) == (130, False)
 
 
 def test_an_export_that_talks_nonsense_is_caught():

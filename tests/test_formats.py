@@ -29,7 +29,7 @@ def plan_of(source, *words):
 
 def format_of(result):
     plan = plan_of(result.model, f"recipe={result.run_folder}/recipe.yaml")
-    return format_for(Workbench(plan, None), plan)
+    return format_for(Workbench(plan, None, Path()), plan)
 
 
 @pytest.mark.parametrize(
@@ -85,6 +85,8 @@ def test_onnx_runtime_runs_the_graph_on_any_shape(model_type, scheme, quantized,
         ("llama", ["recipe=fp8", ONNX[0]], "no KV cache"),
         ("llama", ["recipe=fp8", "recipe.export.custom_mode=awq"], "recipe=int4_awq"),
         ("llama", ["recipe=fp8", "recipe.custom_mode=fp8"], "legacy"),
+        ("llama", ["recipe=fp8", "recipe.scheme=nf4", "allow_emulated=true"], "Set 'recipe.kv_cache=null'"),
+        ("llama", ["recipe=auto", "engine=llamacpp", "recipe.evaluation.tasks=[gsm8k]"], "does not work with GGUF"),
         ("mixtral", ["recipe=nf4"], "exclude *experts*"),
         ("llama", ["recipe=nf4", "engine=vllm"], "Use engine=transformers"),
         ("llama", ["recipe=nf4", "recipe.layers={*mlp:fp8}"], "fp8 cannot be written as bitsandbytes"),
@@ -167,3 +169,10 @@ def test_a_16_bit_gguf_file_is_a_source(cli):
     assert "only be made into another" in cli("recipe=ptpc_int8", "gpu=t4", "model=Source.GGUF").err
     assert "already quantized" in cli("recipe=gguf_q8_0", "gpu=t4", f"model={write_gguf('q.gguf', 'Q8_0')}").err
     assert "cannot be read as GGUF" in cli("recipe=gguf_q8_0", "gpu=t4", "model=absent.gguf").err
+
+
+def test_verify_says_that_a_gguf_run_is_not_for_it(cli):
+    Path("run/model").mkdir(parents=True)
+    write_gguf("run/model/m.gguf")
+    done = cli("verify", "run")
+    assert (done.code, "not a Quark checkpoint" in done.err) == (2, True)

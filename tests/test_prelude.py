@@ -39,6 +39,7 @@ def test_the_command_gets_the_export(prelude):
     [
         (["--quantize", "fp8"], {}, "HYPERLOOM_QUANTIZE_ENABLED"),
         (["--quantize-scheme", "fp8"], {"HYPERLOOM_QUANTIZE_ENABLED": "0"}, "HYPERLOOM_QUANTIZE_ENABLED"),
+        (["--quantize-scheme", "nf4"], ON, "vLLM does not load"),
         (["--quantize-scheme", "mxfp4"], ON | {"GPU_TYPE": "mi300x"}, "emulated on mi300x"),
         (["--quantize-scheme", "fp8", "--gpu-type", "mi210"], ON | {"GPU_TYPE": "mi355x"}, "unsupported on mi210"),
     ],

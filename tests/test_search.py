@@ -3,6 +3,7 @@
 import itertools
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hyperquant.config.compose import request_from
+from hyperquant.plan.needs import estimate_needs
 from hyperquant.plan.verdict import judge, judge_for
+from hyperquant.run_folder import read_result, weight_bytes
 from hyperquant.search.solver import Solver
 
 
@@ -100,6 +103,7 @@ def test_a_goal_out_of_reach_is_exit_4_with_the_best_model(searched, model):
         (["recipe.export.format=onnx"], "no search for onnx"),
         (["gpu.memory_gb=0.5"], "does not fit"),
         (["tp=3"], "tp"),
+        (["recipe.kv_cache=fp8", "recipe.attention=fp8"], "one scheme for all q projections"),
     ],
 )
 def test_a_goal_that_the_plan_can_rule_out_is_exit_2(words, reason, cli, model):
@@ -123,6 +127,35 @@ def test_the_size_that_a_refusal_names_is_accepted(cli, model):
 )
 def test_it_considers_only_what_runs_well(words, schemes, model):
     assert set(plan_of(model(), *words).choices.schemes) == schemes
+
+
+def test_an_emulated_scheme_never_displaces_a_native_one(model):
+    assert plan_of(model(), "allow_emulated=true").choices.schemes == plan_of(model()).choices.schemes
+
+
+def test_fp8_attention_is_searched_around_once_it_is_settled(model):
+    plan = plan_of(model(), "recipe.kv_cache=fp8", "recipe.attention=fp8", "recipe.layers={*self_attn: ptpc_fp8}")
+    assert all("mlp" in layer.name for decision in plan.choices.decisions for layer in decision.layers)
+
+
+@pytest.mark.parametrize(("room", "code"), [(1.2, 0), (1.01, 4)])
+def test_a_size_is_held_against_the_real_files(room, code, model, text, cli, monkeypatch):
+    budget = int(room * plan_of(model()).export_bytes)
+    monkeypatch.setattr("hyperquant.stages.weight_bytes", lambda folder: int(1.05 * weight_bytes(folder)))
+    done = cli(
+        "recipe=auto", "gpu=mi355x", f"model={model()}", *text, f"recipe.goal.max_gb={budget / 1e9}", "output_dir=run"
+    )
+    result = read_result(Path("run"))
+    assert (done.code, result.size.export_bytes > budget, "above max_gb" in done.out) == (code, bool(code), bool(code))
+    assert result.search.trials[0].export_bytes > budget
+
+
+def test_the_disk_must_hold_two_of_the_largest_trial(model):
+    plan = plan_of(model())
+    assert (
+        estimate_needs(plan).disk_bytes - estimate_needs(replace(plan, choices=None)).disk_bytes
+        > plan.source.tensor_bytes
+    )
 
 
 def test_it_must_fit():

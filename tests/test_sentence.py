@@ -95,3 +95,8 @@ def test_the_recipe_is_shown_and_run(cli, model, text):
     done = cli("quantize=fp8 global scheme, fp8 kv_cache, exclude lm_head", "gpu=mi300x", f"model={model()}", *text)
     assert done.code == 0
     assert "scheme: fp8\nkv_cache: fp8\nexclude_layers:\n- '*lm_head'" in done.out
+
+
+def test_other_formats_are_named_by_their_scheme():
+    assert understood("quantize to NF4") == {"scheme": "nf4"}
+    assert understood("gguf q4_k_m") == understood("Q4_K_M") == {"scheme": "Q4_K_M", "export": {"format": "gguf"}}

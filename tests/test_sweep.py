@@ -124,3 +124,9 @@ def test_a_mistake_stops_a_sweep_before_it_starts(word, sweep, cli):
     Path("mine.txt").touch()
     assert cli(*sweep, "recipe=fp8", "gpu=mi300x", word).code == 2
     assert [path.name for path in Path().iterdir()] == ["mine.txt"]
+
+
+def test_cells_with_one_goal_each_record_the_recipe_that_was_made(sweep, cli):
+    assert cli(*sweep, "recipe=auto", "gpu=mi355x", "recipe.goal.max_kl=0.002", "bench.seed=0,1").code == 0
+    assert all(result["search"] for result in results().values())
+    assert len({file.read_text() for file in Path("sweep").glob("*/recipe.yaml")}) == 1

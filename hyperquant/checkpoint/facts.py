@@ -32,6 +32,11 @@ def is_auxiliary(file: str) -> bool:
     return top_level and file != CONFIG and not file.startswith(".") and not _WEIGHT_FILE.search(file)
 
 
+def states_terms(file: str) -> bool:
+    """A licence, a notice, or the source's card."""
+    return bool(re.match(r"(?i)licen[sc]e|notice|readme\.source", name_in_export(file)))
+
+
 def name_in_export(file: str) -> str:
     return SOURCE_CARD if file == CARD else file
 

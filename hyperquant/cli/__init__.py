@@ -25,8 +25,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
-    # A scheduler's SIGTERM cleans up as Ctrl-C does.
+    # A scheduler's SIGTERM cleans up as Ctrl-C does. So does a closed terminal, unless under nohup.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
+        signal.signal(signal.SIGHUP, signal.default_int_handler)
     try:
         return _dispatch(words)
     except Exception as error:

@@ -79,7 +79,7 @@ def _quantize(arguments: Namespace) -> str:
 
     progress = Progress(console(stderr=True))
     gpu = (arguments.gpu_type or "").strip()
-    words = [f"quantize={text}" if text else f"recipe.scheme={scheme}", f"model={arguments.model}"]
+    words = [f"quantize={text}" if text else f"recipe.scheme={scheme}", f"model={arguments.model}", "engine=vllm"]
     words.append(f"gpu={gpu or _GPU_THAT_RUNS_THE_MOST}")
     if not gpu:
         progress.warn(f"Neither --gpu-type nor GPU_TYPE names a GPU, so the plan is for {_GPU_THAT_RUNS_THE_MOST}.")

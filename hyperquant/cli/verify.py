@@ -6,11 +6,11 @@ from hyperquant.checkpoint.facts import CONFIG
 from hyperquant.checkpoint.locate import open_model, with_weights
 from hyperquant.cli.arguments import parser_for, print_json
 from hyperquant.config import catalog
-from hyperquant.errors import RunError
+from hyperquant.errors import Problem, RequestError, RunError
 from hyperquant.locations import absolute
 from hyperquant.report.terminal import show_problems
 from hyperquant.report.text import console, inert
-from hyperquant.run_folder import MODEL
+from hyperquant.run_folder import MODEL, servable
 
 
 def main(words: list[str]) -> int:
@@ -22,6 +22,9 @@ def main(words: list[str]) -> int:
     parser.add_argument("--gpu", type=str.lower, choices=catalog.names_in("gpu"), metavar="NAME")
     parser.add_argument("--tp", default=1, type=int, choices=range(1, 1025), metavar="N")
     arguments = parser.parse_args(words)
+    if (file := servable(arguments.folder / MODEL)).is_file():
+        fix = "The job that made it has verified it. See what it is with `hyperquant inspect`."
+        raise RequestError(Problem(str(file), "It is not a Quark checkpoint.", fix))
     folder = arguments.folder / MODEL if (arguments.folder / MODEL / CONFIG).is_file() else arguments.folder
     source = with_weights(open_model(arguments.source, arguments.revision)) if arguments.source else None
     gpu = next((gpu for gpu in catalog.gpus() if gpu.name == arguments.gpu), None)

@@ -55,6 +55,7 @@ def read_sentence(text: str) -> tuple[dict[str, Any], list[Problem]]:
 def _rules() -> list[tuple[str, Callable[[re.Match[str]], Found]]]:
     table = catalog.read_conf("schemes")
     scheme = f"(?P<scheme>{'|'.join([*table['schemes'], *table['aliases']])})"
+    gguf_type = "|".join(name for name in catalog.schemes_of("gguf") if "Q" in name)
     layer = r"(?:all )?(?P<layer>[\w.*?\[\]-]+)(?: (?:layers?|modules?|projections?))?"
     to = r"(?: ?[=:] ?| (?:in |to |is |of )?)"
     cache, whole = r"(?:kv[ _-]?cache|kv)(?: scheme)?", r"(?:global(?:ly)?(?: scheme)?|scheme|model|everything)"
@@ -80,6 +81,11 @@ def _rules() -> list[tuple[str, Callable[[re.Match[str]], Found]]]:
         (
             rf"(?:{whole}{to}|to |in )?{scheme}(?: {whole})?",
             lambda m: {"scheme": table["aliases"].get(m["scheme"].lower(), m["scheme"].lower())},
+        ),
+        (r"(?:to |in )?nf4", lambda _: {"scheme": "nf4"}),
+        (
+            rf"(?:to |in )?(?:gguf )?(?P<type>{gguf_type})(?: gguf)?",
+            lambda m: {"scheme": m["type"].upper(), "export.format": "gguf"},
         ),
         (rf"fp8 (?:for )?{cache}|{cache}{to}fp8", lambda _: {"kv_cache": "fp8"}),
         (r"fp8 attention|attention scheme:? fp8", lambda _: {"attention": "fp8"}),

@@ -1,6 +1,5 @@
 """Measures an export against its source. What is learnt about the source is cached."""
 
-import gc
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache as once
@@ -8,12 +7,10 @@ from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import torch
-
 from hyperquant import cache
 from hyperquant.checkpoint.facts import Checkpoint
 from hyperquant.checkpoint.folder import read_folder
-from hyperquant.devices import fast_cpu_linear
+from hyperquant.devices import fast_cpu_linear, free_gpu_memory
 from hyperquant.errors import Problem, RequestError
 from hyperquant.evaluate import perplexity
 from hyperquant.evaluate.fidelity import measure_fidelity
@@ -22,6 +19,7 @@ from hyperquant.loading import load_whole
 from hyperquant.result import Fidelity, Recovery
 from hyperquant.serve.server import describe_server, serving
 from hyperquant.text.tokens import Sample, chat_tokens
+from hyperquant.workbench import Workbench
 
 if TYPE_CHECKING:
     from hyperquant.evaluate.tasks import Tasks
@@ -30,12 +28,11 @@ _GPU_BATCH = 16
 
 
 class Evaluator:
-    def __init__(self, writer: Format, tasks: "Tasks | None") -> None:
+    def __init__(self, bench: Workbench, tasks: "Tasks | None") -> None:
         """Reads all text now, so that a fault in it does not wait until the model is quantized."""
-        bench = writer.bench
-        self._bench, self._format, self._tasks = bench, writer, tasks
+        self._bench, self._tasks = bench, tasks
         self._source, self._progress = bench.plan.source, bench.progress
-        self._options = options = writer.plan.recipe.evaluation
+        self._options = options = bench.plan.recipe.evaluation
         if tasks and options.chat_template and not bench.tokenizer.chat_template:
             raise RequestError(Problem("recipe.evaluation.chat_template", "The model has none.", "Set it to false."))
         self._windows = (
@@ -43,51 +40,49 @@ class Evaluator:
         )
         self.scores: dict[str, Any] = {}
 
-    def fidelity(self, export: Path, samples: list[Sample]) -> Fidelity:
+    def fidelity(self, writer: Format, export: Path, samples: list[Sample]) -> Fidelity:
         stage = self._progress.stage("Measuring fidelity", 2 * len(self._bench.plan.anatomy.blocks))
         with stage as step, fast_cpu_linear():
-            samples = self._format.as_read(export, samples)
-            source = self._format.source_logits(samples, step, cache_key=self._key(samples))
-            return measure_fidelity(
-                str(self._options.text), samples, source, self._format.logits(export, samples, step)
-            )
+            samples = writer.as_read(export, samples)
+            source = writer.source_logits(samples, step, cache_key=self._key(samples))
+            return measure_fidelity(str(self._options.text), samples, source, writer.logits(export, samples, step))
 
-    def recovery(self, export: Path) -> list[Recovery]:
-        return [*self._task_recovery(export), *self._perplexity_recovery(export)]
+    def recovery(self, writer: Format, export: Path) -> list[Recovery]:
+        return [*self._task_recovery(writer, export), *self._perplexity_recovery(writer, export)]
 
-    def _perplexity_recovery(self, export: Path) -> Iterator[Recovery]:
+    def _perplexity_recovery(self, writer: Format, export: Path) -> Iterator[Recovery]:
         if not self._options.perplexity:
             return
-        windows = self._format.as_read(export, self._windows)
+        windows = writer.as_read(export, self._windows)
 
         def score(role: str) -> list[float]:
             stage = self._progress.stage(f"Measuring the {role}'s perplexity", len(self._bench.plan.anatomy.blocks))
             with stage as step, fast_cpu_linear():
                 if role == "source":
-                    return perplexity.window_scores(windows, self._format.source_logits(windows, step))
-                return perplexity.window_scores(windows, self._format.logits(export, windows, step))
+                    return perplexity.window_scores(windows, writer.source_logits(windows, step))
+                return perplexity.window_scores(windows, writer.logits(export, windows, step))
 
         source = cache.cached("perplexity", self._key(windows), lambda: score("source"))
         yield perplexity.perplexity_recovery(self._options.perplexity, source, score("export"))
 
-    def _task_recovery(self, export: Path) -> list[Recovery]:
+    def _task_recovery(self, writer: Format, export: Path) -> list[Recovery]:
         if self._tasks is None:
             return []
         from hyperquant.evaluate.harness import recoveries
 
         self.scores = {
-            role: self._task_scores(model, role)
+            role: self._task_scores(writer, model, role)
             for role, model in (("source", self._source), ("export", read_folder(export)))
         }
         return recoveries(self._tasks, self.scores["source"], self.scores["export"])
 
-    def _task_scores(self, checkpoint: Checkpoint, role: str) -> dict[str, Any]:
+    def _task_scores(self, writer: Format, checkpoint: Checkpoint, role: str) -> dict[str, Any]:
         from hyperquant.evaluate.harness import score_task
 
         tasks, options = self._tasks, self._options
         assert tasks is not None
         with ExitStack() as loaded:
-            model = once(lambda: loaded.enter_context(self._backend(checkpoint, role)))
+            model = once(lambda: loaded.enter_context(self._backend(writer, checkpoint, role)))
 
             def score(name: str) -> Any:
                 def run() -> Any:
@@ -102,12 +97,11 @@ class Evaluator:
             scores = {name: score(name) for name in tasks.tasks}
             model.cache_clear()
         # The next model needs this one's memory.
-        gc.collect()
-        torch.cuda.empty_cache()
+        free_gpu_memory()
         return scores
 
     @contextmanager
-    def _backend(self, checkpoint: Checkpoint, role: str) -> Iterator[Any]:
+    def _backend(self, writer: Format, checkpoint: Checkpoint, role: str) -> Iterator[Any]:
         from hyperquant.evaluate.backends import InProcess, Served
 
         bench, request, options = self._bench, self._bench.plan.request, self._options
@@ -115,7 +109,7 @@ class Evaluator:
             if role == "source":
                 model = load_whole(checkpoint, bench.devices, request.trust_remote_code)
             else:
-                model = self._format.reload(checkpoint).whole(bench.devices)
+                model = writer.reload(checkpoint).whole(bench.devices)
             yield InProcess(model, tokenizer=bench.tokenizer, batch_size=self._batch_size())
             return
         with ExitStack() as started:

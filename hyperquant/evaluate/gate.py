@@ -1,7 +1,7 @@
 """Holds the measurements against the recipe's limits."""
 
 from hyperquant.config.schema import Evaluation
-from hyperquant.result import Fidelity, Recovery
+from hyperquant.result import Recovery, Result
 
 _FEWEST_SAMPLES_FOR_A_BOOTSTRAP = 30
 
@@ -18,9 +18,12 @@ def judged(row: Recovery, max_gap: float | None) -> Recovery:
     return row.model_copy(update={"verdict": verdict, "missed": missed})
 
 
-def misses(rows: tuple[Recovery, ...], fidelity: Fidelity, limits: Evaluation) -> list[str]:
+def misses(rows: tuple[Recovery, ...], result: Result, limits: Evaluation) -> list[str]:
+    fidelity, size = result.fidelity, result.size.export_bytes or 0
     floor = 100 * (1 - (limits.max_gap or 0))
     found = [f"{r.label} keeps {r.recovery_percent:.2f}%; max_gap asks for {floor:g}%." for r in rows if r.missed]
     if limits.max_kl is not None and fidelity.kl is not None and fidelity.kl > limits.max_kl:
         found.append(f"The KL divergence is {fidelity.kl:.4f}, above max_kl, {limits.max_kl:g}.")
+    if result.search and result.search.max_gb and size > round(result.search.max_gb * 1e9):
+        found.append(f"The weights take {size / 1e9:.6g} GB, above max_gb, {result.search.max_gb:g}.")
     return found

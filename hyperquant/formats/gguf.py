@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from hyperquant.checkpoint.facts import states_terms
 from hyperquant.checkpoint.verify import Verification
 from hyperquant.checkpoint.verify.gguf import check_tensors
 from hyperquant.config.catalog import read_conf
@@ -16,6 +17,7 @@ from hyperquant.formats.base import Format, Step
 from hyperquant.llamacpp.programs import LlamaCpp
 from hyperquant.plan.plan import Plan
 from hyperquant.quantize.journal import Journal
+from hyperquant.quantize.writer import copy_files
 from hyperquant.run_folder import servable
 from hyperquant.text.tokens import Sample, chat_tokens
 from hyperquant.workbench import Workbench
@@ -39,14 +41,15 @@ class Gguf(Format):
         def once(stage: str, file: Path, make: Callable[[Path], object]) -> None:
             if stage in finished:
                 self.bench.progress.say(f"Going on from an earlier run, which finished: {stage}.")
-                return
-            with self.bench.progress.stage(stage):
-                make(file)
-                flush(file)
-            finished.append(stage)
-            journal.save(finished=finished)
+            elif file not in self.bench.prepared:
+                with self.bench.progress.stage(stage):
+                    make(file)
+                    flush(file)
+                finished.append(stage)
+                journal.save(finished=finished)
+            self.bench.prepared.add(file)
 
-        source, importance = self._source_file(folder), folder.with_name(_IMPORTANCE) if batches else None
+        source, importance = self._source_file, self.bench.scratch / _IMPORTANCE if batches else None
         if not plan.source.is_gguf:
             once("Converting to GGUF", source, lambda file: programs.in_16_bits(plan.source, file))
         if importance:
@@ -55,9 +58,10 @@ class Gguf(Format):
         kind, overrides = plan.gguf.file_type, plan.gguf.overrides
         export = folder / f"{name}-{kind}.gguf"
         once("Quantizing", export, lambda file: programs.quantize(source, file, kind, importance, overrides))
+        copy_files(plan.source, filter(states_terms, plan.source.auxiliary_files), folder)
 
     def verify(self, folder: Path) -> Verification:
-        found = check_tensors(servable(folder), self._source_file(folder), self.plan.gguf.overrides)
+        found = check_tensors(servable(folder), self._source_file, self.plan.gguf.overrides)
         return found if found.faults else Verification(tuple(self._tokenizer_faults(folder)), found.layer_errors)
 
     def as_read(self, folder: Path, samples: list[Sample]) -> list[Sample]:
@@ -83,8 +87,9 @@ class Gguf(Format):
             self.report_share(step, done, len(samples))
             yield torch.from_numpy(logits).to(self.bench.devices.first)
 
-    def _source_file(self, folder: Path) -> Path:
-        return Path(self.plan.source.name) if self.plan.source.is_gguf else folder.with_name(_SOURCE)
+    @property
+    def _source_file(self) -> Path:
+        return Path(self.plan.source.name) if self.plan.source.is_gguf else self.bench.scratch / _SOURCE
 
     def _measure(self, source: Path, batches: list[list[Sample]], target: Path) -> None:
         samples = [sample for batch in batches for sample in batch]

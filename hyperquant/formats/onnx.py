@@ -10,7 +10,7 @@ import onnx
 import onnxruntime
 import torch
 
-from hyperquant.checkpoint.facts import CONFIG, name_in_export
+from hyperquant.checkpoint.facts import CONFIG
 from hyperquant.checkpoint.verify import Verification
 from hyperquant.devices import choose_devices
 from hyperquant.errors import Problem, first_line
@@ -18,6 +18,7 @@ from hyperquant.files import flush
 from hyperquant.formats.base import Format, Step
 from hyperquant.loading import load_whole
 from hyperquant.quantize.onnx import INPUT, write_onnx
+from hyperquant.quantize.writer import copy_files
 from hyperquant.text.tokens import Sample
 
 _FILE = "model.onnx"
@@ -39,9 +40,7 @@ class Onnx(Format):
             model = load_whole(source, choose_devices("cpu"), trust, attn_implementation="eager")
             write_onnx(self.plan, model.float(), batches, folder / _FILE)
             flush(folder / _FILE)
-        for file in (CONFIG, *source.auxiliary_files):
-            (folder / file).parent.mkdir(exist_ok=True)
-            flush(shutil.copyfile(source.path(file), folder / name_in_export(file)))
+        copy_files(source, (CONFIG, *source.auxiliary_files), folder)
 
     def verify(self, folder: Path) -> Verification:
         return Verification(tuple(self._faults(folder)), {})

@@ -47,6 +47,11 @@ class Choices:
         return self.request.recipe.goal.kl_limit
 
     @property
+    def max_gb(self) -> float | None:
+        assert self.request.recipe.goal is not None
+        return self.request.recipe.goal.max_gb
+
+    @property
     def goal(self) -> str:
         if self.kl_limit is None:
             return f"the most faithful model of at most {in_bytes(self.most_bytes)}"

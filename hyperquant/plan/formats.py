@@ -1,7 +1,8 @@
-"""What each format of export takes, how large it comes out, and what it needs on this machine."""
+"""What each format of export takes, and what it needs on this machine."""
 
 from collections.abc import Iterator
 from importlib.util import find_spec
+from operator import attrgetter
 
 from hyperquant.checkpoint.facts import Checkpoint
 from hyperquant.config import catalog
@@ -25,17 +26,22 @@ def recipe_mistakes(recipe: Recipe) -> Iterator[Problem]:
             if key == "scheme" and name in catalog.schemes_of("gguf"):
                 fix = f"Set {_KEY}=gguf."
             yield Problem(f"recipe.{key}", f"{name} cannot be written as {kind.title}.", fix)
-    for key, given in (("algorithm", recipe.algorithm), ("evaluation.tasks", recipe.evaluation.tasks)):
-        if given and key in kind.lacks:
-            yield Problem(f"recipe.{key}", f"It does not work with {kind.title}.", f"Set 'recipe.{key}=[]'.")
+    for key in kind.lacks:
+        if given := attrgetter(key)(recipe):
+            fix = f"Set 'recipe.{key}={'[]' if isinstance(given, tuple) else 'null'}'."
+            yield Problem(f"recipe.{key}", f"It does not work with {kind.title}.", fix)
 
 
 def engine_refusals(request: Request) -> list[Problem]:
-    """Quark's schemes are left to the matrix, which says what runs instead."""
     engine, kind = catalog.engine(request.engine), catalog.formats()[request.recipe.format]
-    if request.recipe.format in (*engine.formats, "safetensors"):
+    if request.recipe.format in engine.formats:
         return []
     return [Problem("engine", f"{engine.title} does not load {kind.title}.", f"Use engine={kind.engine}.")]
+
+
+def refusals_beside_the_matrix(request: Request) -> list[Problem]:
+    """Quark's schemes are left to the matrix, which says what runs instead."""
+    return [] if request.recipe.format == "safetensors" else engine_refusals(request)
 
 
 def model_mistakes(plan: Plan) -> Iterator[Problem]:

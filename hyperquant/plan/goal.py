@@ -44,6 +44,10 @@ def choices_for(request: Request, source: Checkpoint, anatomy: Anatomy) -> tuple
     free = [layer for layer, scheme in selection.schemes.items() if not scheme]
     if mistakes or not free:
         raise RequestError(*mistakes or [Problem("recipe.layers", "It leaves the search nothing.", "Remove some.")])
+    if recipe.format != "gguf" and not set(free).isdisjoint(selection.q_layers):
+        message = "FP8 attention needs one scheme for all q projections, so a search cannot choose theirs."
+        fix = "Settle it, as with 'recipe.layers={*self_attn: ptpc_fp8}', or set recipe.attention=null."
+        raise RequestError(Problem("recipe.attention", message, fix))
     if recipe.format == "gguf":
         decisions, other_bytes = [_file_types(request, source, anatomy, selection)], 0
     else:
@@ -102,15 +106,17 @@ def _schemes(request: Request, source: Checkpoint, layers: tuple[Layer, ...]) ->
     assert request.recipe.goal is not None
     engine = catalog.engine(request.engine)
 
-    def suits(scheme: str) -> bool:
-        rule = matrix.cell(engine, request.gpu, scheme, "experts" if layers[0].role == "expert" else "dense")
+    def first_that_suits(line: list[str]) -> str | None:
+        fitting = (name for name in line if not any(rules.misfit(layer, name, request.tp) for layer in layers))
+        kind: catalog.LayerKind = "experts" if layers[0].role == "expert" else "dense"
+        cells = {name: matrix.cell(engine, request.gpu, name, kind) for name in fitting}
         # A rule with a caveat is taken only if the goal asks for its scheme.
-        runs = matrix.runs_well(rule) and bool(named or not rule.why)
-        allowed = runs or (rule.support == "emulated" and request.allow_emulated)
-        return allowed and not any(rules.misfit(layer, scheme, request.tp) for layer in layers)
+        good = [name for name, rule in cells.items() if matrix.runs_well(rule) and (named or not rule.why)]
+        emulated = [name for name, rule in cells.items() if rule.support == "emulated" and request.allow_emulated]
+        return next(iter(good + emulated), None)
 
     named = [[scheme] for scheme in dict.fromkeys(request.recipe.goal.schemes)]
-    firsts = (next(filter(suits, line), None) for line in named or catalog.read_conf("search")["schemes"])
+    firsts = map(first_that_suits, named or catalog.read_conf("search")["schemes"])
     options = [
         Option(name, sum(size.layer_bytes(x, name, source.dtype) for x in layers), dict.fromkeys(layers, name))
         for name in filter(None, firsts)

@@ -46,7 +46,7 @@ def estimate_needs(plan: Plan) -> Needs:
     )
     # GGUF and ONNX go through a copy that is not quantized.
     copies = {"gguf": 0 if source.is_gguf else 1, "onnx": 3}.get(recipe.format, 0)
-    disk = plan.export_bytes + copies * source.tensor_bytes + _OTHER_FILES_BYTES
+    disk = _export_disk_bytes(plan) + copies * source.tensor_bytes + _OTHER_FILES_BYTES
     download, hub_cache = _download(plan)
 
     problems = _disk_problems({absolute(plan.request.output_dir or "outputs"): disk, hub_cache: download})
@@ -60,6 +60,16 @@ def estimate_needs(plan: Plan) -> Needs:
             Problem("model", message, f"Name a data set: {' '.join(f'{key}=wikitext' for key in sampled)}.")
         )
     return Needs(memory, disk, download, tuple(problems))
+
+
+def _export_disk_bytes(plan: Plan) -> int:
+    """A search holds its best trial beside the next one and, before those, each block's inputs."""
+    if plan.choices is None:
+        return plan.export_bytes
+    source, calibration = plan.source, plan.recipe.calibration
+    largest = min(source.tensor_bytes, plan.choices.most_bytes or source.tensor_bytes)
+    inputs = len(plan.anatomy.blocks) * calibration.samples * calibration.seq_len * (source.setting("hidden_size") or 0)
+    return max(largest * (2 if plan.choices.kl_limit else 1), inputs)
 
 
 def _streaming_bytes(plan: Plan) -> int:
@@ -77,7 +87,7 @@ def _streaming_bytes(plan: Plan) -> int:
         hessians = Counter[tuple[int | None, str]]()
         for layer in layers:
             hessians[layer.block, layer.leaf] += 4 * layer.columns**2
-        total += 3 * max(hessians.values())
+        total += 6 * max(hessians.values())
     return total
 
 

@@ -72,7 +72,7 @@ def refusals_for_any_model(request: Request) -> list[Problem]:
     """Every model has dense layers, so these need no look at it."""
     if request.recipe.scheme is None:
         return []
-    return formats.engine_refusals(request) or matrix.judge(request, [(request.recipe.scheme, "dense")])[0]
+    return formats.refusals_beside_the_matrix(request) or matrix.judge(request, [(request.recipe.scheme, "dense")])[0]
 
 
 def _evaluation_mistakes(request: Request) -> Iterator[Problem]:
@@ -98,9 +98,9 @@ def _judge_goal(request: Request, verdict: Verdict) -> Verdict:
         choices, verdict.refusals = goal.choices_for(request, source, anatomy)
         if choices is None:
             return verdict
-        _judge_model(
-            request.model_copy(update={"recipe": choices.recipe(request.recipe, choices.smallest)}), source, verdict
-        )
+        smallest = choices.recipe(request.recipe, choices.smallest)
+        verdict.mistakes += formats.recipe_mistakes(smallest)
+        _judge_model(request.model_copy(update={"recipe": smallest}), source, verdict)
     except RequestError as error:
         verdict.mistakes += error.problems
         return verdict
@@ -131,7 +131,7 @@ def _judge_model(request: Request, source: Checkpoint, verdict: Verdict) -> None
     selection, mistakes = select(recipe, anatomy, names)
     verdict.mistakes += [*mistakes, *algorithms.check_model(recipe, source)]
     verdict.refusals, warnings = matrix.judge(request, used_schemes(selection))
-    verdict.refusals = formats.engine_refusals(request) or verdict.refusals
+    verdict.refusals = formats.refusals_beside_the_matrix(request) or verdict.refusals
     verdict.warnings += warnings
     engine = catalog.engine(request.engine)
     verdict.refusals += rules.check(rules.Subject(source, anatomy.layers, selection, engine, request.tp))

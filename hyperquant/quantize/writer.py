@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from hyperquant.checkpoint.facts import CONFIG, INDEX, name_in_export
+from hyperquant.checkpoint.facts import CONFIG, INDEX, Checkpoint, name_in_export
 from hyperquant.checkpoint.folder import read_header
 from hyperquant.files import flush, write_whole
 from hyperquant.plan.plan import Plan
@@ -47,6 +47,10 @@ class Writer:
         # A kill in the middle of a write leaves a hidden temporary file.
         for stray in self._folder.glob(".*"):
             stray.unlink()
-        for file in source.auxiliary_files:
-            (self._folder / file).parent.mkdir(exist_ok=True)
-            flush(shutil.copyfile(source.path(file), self._folder / name_in_export(file)))
+        copy_files(source, source.auxiliary_files, self._folder)
+
+
+def copy_files(source: Checkpoint, files: Iterable[str], export: Path) -> None:
+    for file in files:
+        (export / file).parent.mkdir(exist_ok=True)
+        flush(shutil.copyfile(source.path(file), export / name_in_export(file)))

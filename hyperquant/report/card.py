@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from hyperquant.checkpoint.facts import SOURCE_CARD
+from hyperquant.checkpoint.facts import CARD, SOURCE_CARD, states_terms
 from hyperquant.config.schema import Recipe
 from hyperquant.report import wording
 from hyperquant.report.text import in_markdown, markdown_table
@@ -23,9 +23,7 @@ def model_card(result: Result, recipe: Recipe, export: Path) -> str:
     if result.revision:
         metadata |= {"base_model": source, "base_model_relation": "quantized"}
     credit = f"[{in_markdown(source)}](https://huggingface.co/{source})" if result.revision else in_markdown(source)
-    terms = [
-        path.name for path in sorted(export.iterdir()) if re.match(r"(?i)licen[sc]e|notice|readme\.source", path.name)
-    ]
+    terms = [path.name for path in sorted(export.iterdir()) if path.name != CARD and states_terms(path.name)]
     links = ", ".join(f"[{in_markdown(name)}](<{name}>)" for name in terms if re.fullmatch(r"[\w. -]+", name))
     licence = f" ({in_markdown(metadata['license'])})" if "license" in metadata else ""
     maker, tag = _MAKERS.get(recipe.format, ("AMD Quark", "quark"))

@@ -76,6 +76,7 @@ def pursue(
     return best.made, Search(
         goal=choices.goal,
         max_kl=choices.kl_limit,
+        max_gb=choices.max_gb,
         max_bytes=choices.most_bytes,
         tokens=tokens,
         frontier=tuple(Choice(export_bytes=size, kl=kl) for size, kl in sorted(frontier.items())),
@@ -85,13 +86,23 @@ def pursue(
 
 
 def _next_picks(choices: Choices, solver: Solver, trials: list[_Trial[Made]]) -> Picks | None:
-    limit, most_bytes = choices.kl_limit, choices.most_bytes
+    """A predicted size can fall short, so a trial that came out too large leaves less room for the next."""
+    too_large = [trial for trial in trials if _excess(choices, trial)]
+    rooms = [choices.most_bytes, *(choices.bytes_of(trial.picks) - _excess(choices, trial) for trial in too_large)]
+    room = min((room for room in rooms if room is not None), default=None)
+    picks = _aim(choices, solver, [trial for trial in trials if not _excess(choices, trial)], room)
+    is_new = picks is not None and all(list(picks) != list(trial.picks) for trial in trials)
+    return picks if is_new and len(trials) < MOST_TRIALS else None
+
+
+def _aim(choices: Choices, solver: Solver, trials: list[_Trial[Made]], most_bytes: int | None) -> Picks | None:
+    limit = choices.kl_limit
     if limit is None:
         return None if trials else solver.most_faithful(most_bytes)
     if not trials:
         return solver.smallest(_AIM * limit, most_bytes)
     met, missed = ([trial for trial in trials if (trial.kl <= limit) == side] for side in (True, False))
-    if len(trials) == MOST_TRIALS or any(trial.kl >= _NEAR_ENOUGH * limit for trial in met):
+    if any(trial.kl >= _NEAR_ENOUGH * limit for trial in met):
         return None
     # Each miss after the first aims lower.
     aim = limit * _AIM ** max(1, len(missed) * len(missed))
@@ -101,13 +112,16 @@ def _next_picks(choices: Choices, solver: Solver, trials: list[_Trial[Made]]) ->
         low, high = max(met, key=lambda trial: trial.kl), min(missed, key=lambda trial: trial.kl)
         budget = low.estimate + (high.estimate - low.estimate) * (aim - low.kl) / (high.kl - low.kl)
     picks = solver.smallest(min([budget, *(_AIM * trial.estimate for trial in missed)]), most_bytes)
-    is_new = all(list(picks) != list(trial.picks) for trial in trials)
-    return picks if is_new and all(choices.bytes_of(picks) < _WORTH_A_TRIAL * t.bytes for t in met) else None
+    return picks if all(choices.bytes_of(picks) < _WORTH_A_TRIAL * t.bytes for t in met) else None
 
 
-def _rank(choices: Choices, trial: _Trial[Made]) -> tuple[bool, float]:
+def _excess(choices: Choices, trial: _Trial[Made]) -> int:
+    return max(0, trial.bytes - round(choices.max_gb * 1e9)) if choices.max_gb else 0
+
+
+def _rank(choices: Choices, trial: _Trial[Made]) -> tuple[int, bool, float]:
     misses = choices.kl_limit is None or trial.kl > choices.kl_limit
-    return misses, trial.kl if misses else trial.bytes
+    return _excess(choices, trial), misses, trial.kl if misses else trial.bytes
 
 
 def _plan_for(bench: Workbench, choices: Choices, picks: Picks) -> Plan:

@@ -27,7 +27,7 @@ from hyperquant.text.tokens import Sample
 
 Costs = dict[str, dict[str, float]]
 """By layer, and then by scheme."""
-# The share of the weights' error that is left after GPTQ, as measured on SmolLM2-135M.
+# Roughly the share of the weights' error that GPTQ leaves. The trials correct the estimates as a whole.
 _LEFT_BY_GPTQ = 0.5
 
 
@@ -65,7 +65,11 @@ def measure_costs(
         with tally:
             for number, (args, kwargs) in enumerate(stream.calls(index)):
                 gradients[number] = _gradient_before(skeleton.blocks[index], args, kwargs, gradients[number])
-        costs |= {x.name: {name: cost / (2 * tokens) for name, cost in tally.costs(x).items()} for x in tally.layers}
+        # The one moment in a block at which a GPU is waited for.
+        sums = iter(
+            torch.stack([cost for x in tally.layers for cost in tally.costs(x)]).tolist() if tally.layers else ()
+        )
+        costs |= {x.name: {name: next(sums) / (2 * tokens) for name in wanted[x]} for x in tally.layers}
         skeleton.drop_block(index)
         step()
     return costs
@@ -119,17 +123,17 @@ class _Tally(ExitStack):
             self.enter_context(module.register_forward_pre_hook(lambda _, args, x=layer: self._watch_input(x, args[0])))
             self.enter_context(module.register_forward_hook(lambda _, args, out, x=layer: self._watch(x, args[0], out)))
 
-    def costs(self, layer: Layer) -> dict[str, float]:
-        """An expert that saw no token costs nothing."""
+    def costs(self, layer: Layer) -> list[torch.Tensor]:
+        """For each wanted scheme. An expert that saw no token costs nothing."""
         if layer not in self._fisher:
-            return dict.fromkeys(self._wanted[layer], 0.0)
+            return [self.layers[layer].weight.new_zeros((), dtype=torch.float32)] * len(self._wanted[layer])
         factors = self._factors(layer, self._input_power[layer])
         weight, fisher = self.layers[layer].weight * factors, (self._fisher[layer] / factors.square()).flatten()
-        return {
-            name: self._left * float(fisher @ simulate.squared_weight_error(weight, name).flatten())
-            + float(self._input_costs[layer, simulate.activation_format(name)])
+        return [
+            self._left * (fisher @ simulate.squared_weight_error(weight, name).flatten())
+            + self._input_costs[layer, simulate.activation_format(name)]
             for name in self._wanted[layer]
-        }
+        ]
 
     def _factors(self, layer: Layer, input_power: torch.Tensor) -> torch.Tensor:
         if layer not in self._weight_power:

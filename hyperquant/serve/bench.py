@@ -6,7 +6,7 @@ from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from hyperquant.checkpoint.facts import Checkpoint
+from hyperquant.checkpoint.facts import CONFIG, Checkpoint
 from hyperquant.checkpoint.locate import open_model, with_weights
 from hyperquant.config import catalog
 from hyperquant.config.schema import Request
@@ -61,7 +61,7 @@ class Benchmark:
 
     def run(self, export: Path, scratch: Path, progress: Progress) -> Speed:
         named = self._request.bench.tokenizer
-        tokenizer = _tokenizer_folder(named) if named else with_weights(self._source).path(".")
+        tokenizer = absolute(named) if named and absolute(named).is_dir() else _without_weights(named, self._source)
         prompts, answers, figures = catalog.read_conf("prompts")["openings"], {}, dict[str, list[Throughput]]()
         for role in self._urls:
             with self._server(role, export, scratch, progress) as server:
@@ -136,10 +136,9 @@ def require_sense(prompts: list[str], source: list[str], export: list[str]) -> N
         raise RunError(Problem("export", message, "Check the engine's version and flags, or use more bits."))
 
 
-def _tokenizer_folder(name: str) -> Path:
-    if absolute(name).is_dir():
-        return absolute(name)
+def _without_weights(name: str | None, source: Checkpoint) -> Path:
     from huggingface_hub import snapshot_download
 
-    model = open_model(name)
-    return Path(snapshot_download(name, revision=model.revision, allow_patterns=["*.json", *model.auxiliary_files]))
+    model = open_model(name) if name else source
+    wanted = [CONFIG, *model.auxiliary_files]
+    return model.folder or Path(snapshot_download(model.name, revision=model.revision, allow_patterns=wanted))

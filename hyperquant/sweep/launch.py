@@ -46,6 +46,12 @@ class Launcher:
             if "hydra.launcher.n_jobs" not in settings:
                 self._words.append(f"hydra.launcher.n_jobs={len(self._task.gpus) or 1}")
 
+    def launch_alone(self, children: list[Child]) -> list[int | str]:
+        """For timings: on this machine they go in turn, and see every GPU. Slurm keeps its jobs apart itself."""
+        if "Slurm" in self._kind:
+            return self.launch(children)
+        return [run_child(child, [], self._task.folder) for child in children]
+
     def launch(self, children: list[Child]) -> list[int | str]:
         """Each job's exit code, or why the launcher lost it."""
         self._task.children = children

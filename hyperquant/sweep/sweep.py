@@ -33,6 +33,7 @@ from hyperquant.sweep.launch import Launcher
 
 _STATE = ".sweep"
 _SERVING_KEYS = ("engine_path", "engine_args", "llamacpp_dir", "trust_remote_code")
+_URL_KEYS = ("source_url", "export_url")
 
 
 @dataclass
@@ -78,7 +79,7 @@ class Sweep:
         return _Run(cell, request, judge(request), RunFolder(self.folder / cell.name))
 
     def _do(self, runs: list[_Run]) -> None:
-        # Cells that differ only in their GPU have the same key, and so share one export.
+        # Cells that differ only in their GPU have the same key, and so share one export. A search is its cell's own.
         sharing = defaultdict(list)
         for run in runs:
             try:
@@ -89,7 +90,7 @@ class Sweep:
                         Benchmark(run.request, run.verdict.plan.source)
                     key = _key(run.verdict.plan)
                     self._claim(run, key)
-                    sharing[key].append(run)
+                    sharing[key, run.request.recipe.goal and run.cell.name].append(run)
             except HyperquantError as error:
                 self._fail(run, error)
 
@@ -106,7 +107,7 @@ class Sweep:
         """Once every model is made, so that no timing shares the machine with a job."""
         waiting = [run for run in runs if run.exit_code in (0, 4) and not self._is_benched(run)]
         children = [Child(run.cell.name, ["bench", str(run.folder.path), *_bench_words(run)]) for run in waiting]
-        for run, outcome in zip(waiting, self._launcher.launch(children), strict=True):
+        for run, outcome in zip(waiting, self._launcher.launch_alone(children), strict=True):
             assert run.result is not None
             if outcome == 0:
                 run.result = read_result(run.folder.path)
@@ -147,15 +148,10 @@ class Sweep:
         if run.folder.model.exists() and (self._state / f"{run.cell.name}.json").exists():
             words = [f"{key}={value}" for key, value in run.cell.values.items() if key in ("task_dir", *_SERVING_KEYS)]
             return Child(run.cell.name, ["evaluate", str(run.folder.path), *words])
-        return Child(
-            run.cell.name,
-            [
-                *run.cell.words,
-                f"output_dir={run.folder.path}",
-                f"overwrite={run.request.overwrite}",
-                "bench.enabled=false",
-            ],
-        )
+        words = [*run.cell.words, f"output_dir={run.folder.path}", f"overwrite={run.request.overwrite}"]
+        if run.request.bench.enabled:
+            words += ["bench.enabled=false", *(f"{key}=null" for key in _URL_KEYS)]
+        return Child(run.cell.name, words)
 
     def _collect(self, run: _Run, outcome: int | str) -> None:
         if outcome in (0, 4):
@@ -206,7 +202,7 @@ class Sweep:
 
 
 def _bench_words(run: _Run) -> list[str]:
-    return [word for word in run.cell.words if word.startswith(("bench.", *_SERVING_KEYS))]
+    return [word for word in run.cell.words if word.startswith(("bench.", *_SERVING_KEYS, *_URL_KEYS))]
 
 
 def _key(plan: Plan) -> str:

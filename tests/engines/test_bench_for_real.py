@@ -27,13 +27,17 @@ def assert_measured(run):
         assert 0 < got.tpot_median_ms <= got.tpot_p99_ms
         assert 0 < got.ttft_median_ms <= got.ttft_p99_ms
     assert "Output tokens a second" in Path(run, "report.html").read_text()
-    assert not [child for child in psutil.Process().children(recursive=True) if "--port" in child.cmdline()]
+
+
+def servers():
+    return [child for child in psutil.Process().children(recursive=True) if "--port" in child.cmdline()]
 
 
 def test_vllm(cli, vllm_on_a_cpu):
     done = cli("recipe=ptpc_int8", *JOB, "output_dir=run", "bench.enabled=true", *LOAD, *vllm_on_a_cpu)
     assert done.code == 0, done.err
     assert_measured("run")
+    assert not servers()
 
 
 def test_llama_server_in_a_sweep_then_running_servers_then_ctrl_c(cli):
@@ -41,10 +45,14 @@ def test_llama_server_in_a_sweep_then_running_servers_then_ctrl_c(cli):
     done, run = cli(*sweep), Path("sweep/gguf_q8_0-cpu")
     assert (done.code, "speed-up" in done.out) == (0, True), done.err
     assert_measured(run)
+    assert not servers()
     assert "Starting llama.cpp" not in cli(*sweep).err
 
     request = request_from(["recipe=gguf_q8_0", "gpu=cpu", "context=512"])
     with serving(request, Path(read_result(run).model_path), True) as url:
+        beside = ["output_dir=other", "hydra/launcher=parallel", f"source_url={url}"]
+        assert cli(*sweep, *beside).code == 0
+        assert_measured("other/gguf_q8_0-cpu")
         done = cli("bench", run, f"source_url={url}", f"export_url={url}/v1", *LOAD, GUIDELLM)
     assert (done.code, read_result(run).speed.engine) == (0, "running servers"), done.err
 

@@ -30,6 +30,7 @@ def convertible(model):
     def make(model_type="llama", **changes):
         folder = model(model_type, vocab_size=len(tokenizer), bos_token_id=1, eos_token_id=2, **changes)
         tokenizer.save_pretrained(folder)
+        (folder / "LICENSE").write_text("Be kind.")
         return folder
 
     return make
@@ -88,7 +89,8 @@ def test_layers_and_exclusions_reach_the_file(model_type, convertible, quantized
     ]
     assert 0 < result.fidelity.kl < 0.05
     assert str(Path(result.run_folder)).encode() not in Path(result.model_path).read_bytes()
-    assert sorted(path.suffix for path in Path(result.model_path).parent.iterdir()) == [".gguf", ".md"]
+    beside = {path.name for path in Path(result.model_path).parent.iterdir() if path.suffix != ".gguf"}
+    assert beside - {"README.source.md"} == {"LICENSE", "README.md"}
 
 
 @pytest.mark.parametrize("kind", ["Q1_0", "TQ2_0", "IQ2_XXS", "Q2_K", "F16"])
