@@ -7,6 +7,7 @@ from plain_quark import reload_with_quark
 
 from hyperquant import RequestError
 from hyperquant.config import words as known
+from hyperquant.plan.algorithms import ERROR_FEEDBACK, SMOOTHING
 
 ALGORITHMS = ["[clip,gptq]" if name == "clip" else name for name in known.ALGORITHMS]
 FOUR_BIT = ("recipe.scheme=int4_wo_32", "recipe.kv_cache=null")
@@ -76,6 +77,15 @@ def test_algorithms_chain(quantized):
     assert config["tie_word_embeddings"] is False
     assert result.fidelity.kl < quantized("llama", *FOUR_BIT).fidelity.kl
     assert reload_with_quark(result.model_path)(torch.tensor([[0, 5, 9]])).logits.isfinite().all()
+
+
+@pytest.mark.parametrize("feedback", ERROR_FEEDBACK)
+@pytest.mark.parametrize("smoothing", SMOOTHING)
+def test_smoothing_leaves_error_feedback_its_gain(smoothing, feedback, quantized):
+    alone, chained = (
+        quantized("llama", *FOUR_BIT, f"recipe.algorithm=[{names}]") for names in (feedback, f"{smoothing},{feedback}")
+    )
+    assert chained.fidelity.kl < 1.5 * alone.fidelity.kl
 
 
 def test_rotation_of_a_width_that_has_no_hadamard_matrix(quantized, model):

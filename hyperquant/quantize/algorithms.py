@@ -11,7 +11,7 @@ from torch import nn
 
 from hyperquant.checkpoint.anatomy import Layer
 from hyperquant.config import catalog
-from hyperquant.plan.algorithms import SMOOTHING
+from hyperquant.plan.algorithms import ERROR_FEEDBACK, SMOOTHING
 from hyperquant.plan.plan import Plan
 from hyperquant.quantize import processors
 from hyperquant.quantize.balance import apply_balance
@@ -61,7 +61,8 @@ def apply_algorithms(plan: Plan, skeleton: Skeleton, index: int, stream: Stream,
             config.scaling_layers = scaling_groups(plan, layers, paths)
         else:
             config.inside_layer_modules = _in_running_order(paths)
-        processor = _ALGORITHMS[name][1](view, config, view.inputs)
+        kind = processors.AwqScalesAlone if name == "awq" and names[-1] in ERROR_FEEDBACK else _ALGORITHMS[name][1]
+        processor = kind(view, config, view.inputs)
         processor.reference_inputs = reference
         processor.apply()
         # Some processors leave the block on the CPU.

@@ -74,3 +74,13 @@ class Awq(AwqProcessor):  # type: ignore[misc]
             moved = (self.pseudo_quantize_tensor(weight.clamp(-limit, limit), linear) - weight).float()
             errors.append((torch.einsum("rgi,gij->rgj", moved, gram) * moved).sum(-1, keepdim=True))
         return limits.gather(0, torch.stack(errors).argmin(0, keepdim=True))[0]
+
+
+class AwqScalesAlone(AwqProcessor):  # type: ignore[misc]
+    """For use before error feedback, which cannot make up for what AWQ has already clipped and rounded away."""
+
+    def _search_best_clip(self, *_: Any) -> list[Any]:
+        return []
+
+    def _apply_quant(self, *_: Any) -> None:
+        pass
