@@ -1,6 +1,6 @@
 """hyperquant beside plain Quark, llm-compressor and the floor: whole processes, in turn, with cold caches.
 
-    python benchmarks/speed.py DOCUMENTS.jsonl HELD_OUT.txt [fp8] [moe] [large] [gptq] [sweep] [scaling]
+    python benchmarks/speed.py DOCUMENTS.jsonl HELD_OUT.txt [fp8] [moe] [large] [gptq] [sweep] [scaling] [search]
 
 llm-compressor needs its own venv: `make .venv-llmcompressor/installed`.
 """
@@ -28,7 +28,7 @@ class Cost:
     seconds: float
     cpu_seconds: float
     peak_gb: float
-    quantizing_seconds: float = 0
+    stages: dict[str, float] | None = None
     kl: float | None = None
 
 
@@ -50,7 +50,7 @@ def measure(label, words, held_out=None):
                 evaluate = [*HYPERQUANT, "evaluate", result.parent, f"recipe.evaluation.text={held_out}"]
                 subprocess.run(evaluate, stdout=log, stderr=log, check=True)
             figures = json.loads(result.read_text())
-            cost.quantizing_seconds, cost.kl = figures["seconds"]["Quantizing"], figures["fidelity"]["kl"]
+            cost.stages, cost.kl = figures["seconds"], figures["fidelity"]["kl"]
     print(f"  {label:34}{cost.seconds:7.1f} s{cost.cpu_seconds:7.1f} CPU s{cost.peak_gb:6.2f} GB", flush=True)
     return cost
 
@@ -136,8 +136,17 @@ def scaling():
 
     base = job(4, 4)
     for what, cost in (("blocks", job(40, 4)), ("samples", job(4, 40))):
-        time_ratio, memory_ratio = cost.quantizing_seconds / base.quantizing_seconds, cost.peak_gb / base.peak_gb
+        time_ratio, memory_ratio = cost.stages["Quantizing"] / base.stages["Quantizing"], cost.peak_gb / base.peak_gb
         yield f"ten times the {what}: {time_ratio:.1f} times the time to quantize, {memory_ratio:.2f} times the memory"
+
+
+def search():
+    """A calibration pass is the stage in which the recipe fp8 runs the same text through the model."""
+    model, texts = fetched(SMOLLM), documents(16, words_each=600)
+    one_pass = ours("fp8", model, "recipe=fp8", texts=texts).stages["Quantizing"]
+    stages = ours("auto", model, "recipe=auto", "recipe.goal.max_gb=0.124", texts=texts).stages
+    for stage in ("Measuring sensitivity", "Quantizing"):
+        yield f"{stage}: {stages[stage] / one_pass:.1f} calibration passes"
 
 
 def seeded(name, blocks, width, inner):
@@ -149,7 +158,7 @@ def seeded(name, blocks, width, inner):
     return scratch / name
 
 
-JOBS = {job.__name__: job for job in (fp8, moe, large, gptq, sweep, scaling)}
+JOBS = {job.__name__: job for job in (fp8, moe, large, gptq, sweep, scaling, search)}
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("documents", type=Path)
 parser.add_argument("held_out", type=Path, help="other text, for the KL divergence after GPTQ")
