@@ -27,7 +27,7 @@ schemes:
 
 # What `plan` recommends: the first that runs well and fits. The order is by fidelity, then by size.
 preferred:
-  [ptpc_fp8, ptpc_int8, uint4_wo_32, int4_wo_32, uint4_wo_128, int4_wo_128, nvfp4, mxfp4_weight_only, mxfp4,
+  [ptpc_fp8, ptpc_int8, uint4_wo_32, int4_wo_32, uint4_wo_128, int4_wo_128, nvfp4, mxfp4_weight_only, mxfp4, nf4,
    Q8_0, Q6_K, Q5_K_M, Q4_K_M, Q3_K_M, Q2_K]
 
 aliases:

@@ -17,8 +17,8 @@ from packaging.requirements import Requirement
 
 from hyperquant.config import catalog
 from hyperquant.diagnosis import diagnose
-from hyperquant.llamacpp.programs import locate
-from hyperquant.report.text import in_bytes
+from hyperquant.serve.server import how_to_install, usual_program
+from hyperquant.units import in_bytes
 
 _TORCH_PROBE = """
 import json, torch
@@ -63,9 +63,7 @@ def check_machine() -> Iterator[Finding]:
 
     for engine in map(catalog.engine, catalog.names_in("engines")):
         if engine.serve.listen:
-            program = engine.serve.command[0]
-            found = str(locate(program) or "") if "gguf" in engine.formats else shutil.which(program)
-            fix = f"Optional: to serve with {engine.title}, install it in an environment of its own."
+            found, fix = str(usual_program(engine) or ""), f"Optional, for serving. {how_to_install(engine)}"
             yield Finding(engine.title, "ok", found) if found else Finding(engine.title, "note", "not on PATH", fix)
 
 

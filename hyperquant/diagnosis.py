@@ -35,3 +35,8 @@ def explain(error: BaseException, stage: str, fix: str) -> Problem:
 def is_out_of_memory_in_calibration(error: BaseException) -> bool:
     found = diagnose_error(error)
     return found is not None and found.where == "calibration" and "memory" in found.message
+
+
+def is_full_disk(error: BaseException) -> bool:
+    found = diagnose_error(error)
+    return found is not None and "disk" in found.message

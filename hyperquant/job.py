@@ -1,24 +1,23 @@
 """One job, from a request to its result. Nothing heavy is imported until the request is known to be good."""
 
-import os
-import shutil
 from collections.abc import Sequence
-from contextlib import suppress
 
 from hyperquant.checkpoint.locate import is_hub_id
+from hyperquant.config import recipes
 from hyperquant.config.schema import Request
 from hyperquant.errors import Problem, RequestError, RunError
 from hyperquant.job_state import Job
 from hyperquant.locations import absolute
 from hyperquant.log import libraries_logged_to
+from hyperquant.plan.evaluation import backend_mistakes
 from hyperquant.plan.formats import engine_refusals
 from hyperquant.plan.needs import estimate_needs
 from hyperquant.plan.plan import Plan
 from hyperquant.plan.source import open_source
-from hyperquant.plan.verdict import Verdict, judge
+from hyperquant.plan.verdict import judge
 from hyperquant.progress import Progress
 from hyperquant.result import Result
-from hyperquant.run_folder import SCORES, WEIGHT_SUFFIXES, RunFolder, read_result, servable
+from hyperquant.run_folder import RECIPE, RunFolder, servable
 from hyperquant.serve.bench import Benchmark
 from hyperquant.serve.command import serve_command
 from hyperquant.serve.server import describe_server, find_engine
@@ -59,9 +58,12 @@ def evaluate_again(request: Request, earlier: Result, progress: Progress) -> Res
     if problems := [*verdict.mistakes, *_backend_problems(request, is_made=True)]:
         raise RequestError(*problems)
     assert verdict.plan is not None
-    recipe = verdict.plan.recipe.model_copy(update={"calibration": request.recipe.calibration})
+    folder = RunFolder(absolute(str(request.output_dir)))
+    # The run's recipe goes on saying how the weights were made.
+    device = recipes.load(str(folder.path / RECIPE))[0].get("device", "auto")
+    recipe = verdict.plan.recipe.model_copy(update={"calibration": request.recipe.calibration, "device": device})
     request = verdict.plan.request.model_copy(update={"recipe": recipe, "overwrite": True})
-    job = Job(request, RunFolder(absolute(str(request.output_dir))), progress)
+    job = Job(request, folder, progress)
     job.continue_from(earlier)
     return _run_stages(job, verdict.plan, ["evaluation"], [])
 
@@ -86,25 +88,6 @@ def _bench(job: Job, benchmark: Benchmark) -> Result:
         except RunError as error:
             raise RunError(*error.problems, Problem("log", f"The details are in {job.folder.log}.")) from error
         job.record_speed(speed)
-    return job.result
-
-
-def adopt(verdict: Verdict, twin: RunFolder, twins_warnings: Sequence[str], progress: Progress) -> Result:
-    """Takes the export and the measurements of a job that differs only in its GPU."""
-    assert verdict.plan is not None
-    request, earlier = verdict.plan.request, read_result(twin.path)
-    job = Job(request, RunFolder(absolute(str(request.output_dir))), progress)
-    progress.warnings = [*verdict.warnings, *(text for text in earlier.warnings if text not in twins_warnings)]
-    with job.folder.claimed(request.model_copy(update={"overwrite": True})):
-        job.folder.begin_work(None)
-        shutil.copytree(twin.model, job.folder.draft, copy_function=_link_weights)
-        if (twin.path / SCORES).exists():
-            shutil.copyfile(twin.path / SCORES, job.folder.work / SCORES)
-        job.note(
-            **{key: getattr(earlier, key) for key in ("size", "calibration", "fidelity", "recovery", "layer_errors")}
-        )
-        job.publish()
-        job.record(status=earlier.status, error=earlier.error, shares_export_with=str(twin.path))
     return job.result
 
 
@@ -135,17 +118,11 @@ def _read_corpora(plan: Plan, purposes: list[Purpose]) -> dict[Purpose, Corpus]:
 
 
 def _backend_problems(request: Request, is_made: bool) -> Sequence[Problem]:
-    options, key = request.recipe.evaluation, "recipe.evaluation.backend"
-    urls = [url for url in (request.source_url, request.export_url) if url]
-    if urls and options.backend != "server" and not request.bench.enabled:
-        return [Problem(key, "A server's URL is given, but would not be used.", f"Set {key}=server.")]
-    if not options.tasks or options.backend == "transformers":
-        return []
-    if options.backend == "server" and (len(urls) < 2 or not is_made):
-        fix = "Make the model with no tasks, serve it, then use `hyperquant evaluate RUN source_url=… export_url=…`."
-        return [Problem(key, "It needs running servers for the source and the export.", fix)]
+    options = request.recipe.evaluation
+    if (mistakes := backend_mistakes(request, is_made)) or not options.tasks or options.backend == "transformers":
+        return mistakes
     try:
-        for url in urls:
+        for url in filter(None, (request.source_url, request.export_url)):
             describe_server(url)
         if options.backend == "vllm":
             find_engine(request.model_copy(update={"engine": "vllm"}))
@@ -167,12 +144,3 @@ def _skip(job: Job, refusals: list[Problem]) -> Result:
             serve_command=serve_command(job.request, model, quantized=False),
         )
     return job.result
-
-
-def _link_weights(source: str, target: str) -> None:
-    if source.endswith(WEIGHT_SUFFIXES):
-        # Not every file system has hard links.
-        with suppress(OSError):
-            os.link(source, target)
-            return
-    shutil.copyfile(source, target)

@@ -11,7 +11,7 @@ from typing import Any
 from hyperquant.checkpoint.facts import CARD
 from hyperquant.config import recipes
 from hyperquant.config.schema import Request
-from hyperquant.diagnosis import explain
+from hyperquant.diagnosis import explain, is_full_disk
 from hyperquant.errors import HyperquantError, Problem, RequestError, RunError
 from hyperquant.files import write_whole
 from hyperquant.locations import absolute
@@ -64,9 +64,13 @@ class Job:
         self.note(speed=speed)
         self.folder.record({name: text for name, text in self._files(self.result).items() if name != RECIPE})
 
-    def _model_fields(self, made_in: Path) -> dict[str, str | None]:
+    def _model_fields(self, made_in: Path) -> dict[str, Any]:
         model = str(self.folder.model / servable(made_in).relative_to(made_in))
-        return {"model_path": model, "serve_command": serve_command(self.request, model)}
+        return {
+            "model_path": model,
+            "serve_command": serve_command(self.request, model),
+            "context": self.request.context,
+        }
 
     def _files(self, result: Result) -> dict[str, str]:
         return {
@@ -79,9 +83,7 @@ class Job:
         """Records the failure, and gives the error to raise."""
         problems = self._explain(error)
         # Finished blocks are kept for the next run, unless they are faulty or are what filled the disk.
-        if isinstance(error, Exception) and (
-            self.progress.current_stage == "Verifying" or "disk" in problems[0].message
-        ):
+        if isinstance(error, Exception) and (self.progress.current_stage == "Verifying" or is_full_disk(error)):
             self.folder.drop_work()
         with suppress(OSError):
             self.record(status="failed", error="\n".join(map(str, problems)))
@@ -117,14 +119,14 @@ def _blank_result(request: Request, folder: RunFolder) -> Result:
         gpu=request.gpu.name,
         engine=request.engine,
         tp=request.tp,
+        allow_emulated=request.allow_emulated,
         versions=versions,
     )
 
 
 def _recipe_file(request: Request) -> str:
     words = ["hyperquant", f"recipe=./{RECIPE}", f"gpu={request.gpu.name}", f"engine={request.engine}"]
-    words += [f"tp={request.tp}"] * (request.tp > 1) + [f"task_dir={absolute(request.task_dir or '')}"] * bool(
-        request.task_dir
-    )
+    words += [f"tp={request.tp}"] * (request.tp > 1) + [f"context={request.context}"] * bool(request.context)
+    words += [f"task_dir={absolute(request.task_dir)}"] if request.task_dir else []
     words += [f"{key}=true" for key in ("allow_emulated", "trust_remote_code") if getattr(request, key)]
     return recipes.dump(request.recipe, shlex.join(words))

@@ -1,8 +1,8 @@
-"""`result.json`. A key that main has written keeps its name and meaning; new keys need defaults."""
+"""`result.json`. A key keeps its name and meaning; new keys need defaults."""
 
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 Status = Literal["done", "skipped", "failed", "gate_missed"]
 
@@ -29,6 +29,8 @@ class Calibrated(Record):
 class Fidelity(Record):
     text: str | None = None
     tokens: int = 0
+    samples_digest: str | None = Field(default=None, exclude_if=lambda digest: digest is None)
+    """Tells parts of one text apart."""
     kl: float | None = None
     """The mean KL divergence of the export's next-token distribution from the source's, in nats."""
     top1: float | None = None
@@ -159,6 +161,8 @@ class Result(Record):
     gpu: str
     engine: str
     tp: int
+    context: int | None = None
+    allow_emulated: bool = False
     serve_command: str | None = None
     size: Size = Size()
     calibration: Calibrated = Calibrated()

@@ -102,6 +102,12 @@ def test_ctrl_c_ends_a_program_and_its_workers_even_if_they_ignore_it():
     assert all(process.status() == psutil.STATUS_ZOMBIE for process in psutil.wait_procs(started, timeout=2)[1])
 
 
+def test_ctrl_c_in_a_librarys_generated_code_is_exit_130_too():
+    script = "import hyperquant.cli as c; c._dispatch = lambda _: exec('raise KeyboardInterrupt'); exit(c.main())"
+    Path("interrupted.py").write_text(script)
+    assert subprocess.run([COMMAND[0], "-m", "interrupted"], check=False).returncode == 130
+
+
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_whatever_stops_the_command_ends_its_server(stop, run):
     Path("engine").write_text("#!/bin/sh\necho $$ > new; mv new pid; exec sleep 600\n")

@@ -166,6 +166,7 @@ def test_a_16_bit_gguf_file_is_a_source(cli):
     write_gguf("Source.GGUF", "BF16")
     planned = json.loads(cli("plan", "recipe=gguf_q8_0", "gpu=t4", "model=Source.GGUF", "--json").out)
     assert {"pattern": "model.layers.*.mlp.experts.*.up_proj", "scheme": "Q8_0", "count": 2} in planned["layers"]
+    assert json.loads(cli("plan", "gpu=t4", "model=Source.GGUF", "--json").out)["recommended"] == "Q8_0"
     assert "only be made into another" in cli("recipe=ptpc_int8", "gpu=t4", "model=Source.GGUF").err
     assert "already quantized" in cli("recipe=gguf_q8_0", "gpu=t4", f"model={write_gguf('q.gguf', 'Q8_0')}").err
     assert "cannot be read as GGUF" in cli("recipe=gguf_q8_0", "gpu=t4", "model=absent.gguf").err

@@ -152,6 +152,30 @@ def test_the_recommended_command_is_supported(gpu, plan, model):
     assert plan(*shlex.split(advice.partition("hyperquant ")[2]))["supported"]
 
 
+@pytest.mark.parametrize("engine", ["sglang", "llamacpp", "transformers"])
+def test_each_engine_gets_a_recommendation(engine, plan, model):
+    advice = plan("gpu=h100", f"engine={engine}", f"model={model()}")["advice"]
+    assert plan(*shlex.split(advice.partition("hyperquant ")[2]))["supported"]
+
+
+@pytest.mark.parametrize("engine", catalog.names_in("engines"))
+@pytest.mark.parametrize(
+    ("kind", "scheme"), [("safetensors", "int8"), ("onnx", "int8"), ("gguf", "Q8_0"), ("nf4", "nf4")]
+)
+def test_an_engine_is_given_only_a_format_that_it_loads(kind, scheme, engine, plan, model):
+    words = [f"recipe.scheme={scheme}", f"recipe.export.format={'safetensors' if kind == 'nf4' else kind}"]
+    verdict = plan(*words, f"engine={engine}", "gpu=cpu", "allow_emulated=true", f"model={model()}")
+    assert verdict["supported"] == (kind in catalog.engine(engine).formats and engine != "sglang")
+
+
+@pytest.mark.parametrize(
+    "words", [["recipe.evaluation.backend=server", "recipe.evaluation.tasks=[gsm8k]"], ["source_url=http://127.0.0.1"]]
+)
+def test_the_plan_refuses_the_backends_that_the_job_does(words, plan, cli, model):
+    words = ["recipe=fp8", "gpu=mi300x", f"model={model()}", *words]
+    assert plan(*words)["code"] == cli(*words).code == 2
+
+
 def test_too_little_disk_stops_a_job_before_it_starts(cli, model, monkeypatch):
     usage = shutil.disk_usage(".")
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=1000))

@@ -96,6 +96,12 @@ def test_the_best_trade_offs_are_those_that_nothing_beats(quantized, cli):
     ]
 
 
+def test_runs_on_other_samples_of_one_text_are_not_ranked(quantized, cli):
+    words = ["recipe.evaluation.text=self", "recipe.evaluation.seq_len=32"]
+    folders = [quantized("llama", *words, f"recipe.evaluation.seed={seed}").run_folder for seed in (0, 1)]
+    assert [row["best"] for row in json.loads(cli("compare", *folders, "--json").out)] == [True, True]
+
+
 @pytest.mark.parametrize(
     ("content", "reason"), [(None, "no readable"), ("{", "no readable"), ('{"format": 2}', "Upgrade")]
 )

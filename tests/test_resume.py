@@ -1,5 +1,7 @@
 """A stopped job goes on from its last finished block; jobs share their calibration."""
 
+import errno
+import os
 import shutil
 from pathlib import Path
 
@@ -56,6 +58,17 @@ def test_it_ends_with_the_same_bytes(owner, method, call, algorithm, job, cli, i
     assert RESUMED not in cli(*words, "output_dir=unbroken").err
     assert bytes_in("run/model") == bytes_in("unbroken/model")
     assert not Path("run/.unfinished").exists()
+
+
+@pytest.mark.parametrize(("code", "is_kept"), [(errno.EACCES, True), (errno.EIO, True), (errno.ENOSPC, False)])
+def test_only_a_full_disk_costs_the_finished_blocks(code, is_kept, job, cli, monkeypatch):
+    def fail(*_):
+        raise OSError(code, os.strerror(code), "/mnt/disk1/run")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Writer, "finish", fail)
+        assert cli(*job, "output_dir=run").code == 3
+    assert (RESUMED in cli(*job, "output_dir=run").err) == is_kept
 
 
 def test_with_no_output_dir_it_finds_the_stopped_run(job, cli, interrupted):

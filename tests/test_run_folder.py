@@ -127,6 +127,14 @@ def test_an_output_that_cannot_be_written(output, job, cli):
     assert "cannot be written" in done.err
 
 
+def test_evaluating_again_keeps_how_the_model_was_made_and_is_served(job, cli):
+    assert cli(*job, "recipe.scheme=mxfp4", "allow_emulated=true", "context=128", "output_dir=run").code == 0
+    recipe, serve = Path("run/recipe.yaml").read_text(), result_in("run")["serve_command"]
+    assert "context=128 allow_emulated=true" in recipe
+    assert cli("evaluate", "run", "recipe.device=cpu").code == 0
+    assert (Path("run/recipe.yaml").read_text(), result_in("run")["serve_command"]) == (recipe, serve)
+
+
 def test_a_skip_is_a_result_too(job, cli):
     skip = [*job, "recipe=mxfp4", "on_unsupported=skip"]
     cli(*skip, "output_dir=skipped")

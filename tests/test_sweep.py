@@ -130,3 +130,8 @@ def test_cells_with_one_goal_each_record_the_recipe_that_was_made(sweep, cli):
     assert cli(*sweep, "recipe=auto", "gpu=mi355x", "recipe.goal.max_kl=0.002", "bench.seed=0,1").code == 0
     assert all(result["search"] for result in results().values())
     assert len({file.read_text() for file in Path("sweep").glob("*/recipe.yaml")}) == 1
+
+
+def test_cells_that_name_other_programs_share_nothing(sweep, cli):
+    assert cli(*sweep, "recipe=ptpc_fp8", "gpu=mi355x", "llamacpp_dir=old,new").code == 0
+    assert [result["shares_export_with"] for result in results().values()] == [None, None]

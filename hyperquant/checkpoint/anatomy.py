@@ -46,6 +46,11 @@ class Layer:
         return self.name.rpartition(".")[2]
 
     @property
+    def in_mixer(self) -> bool:
+        """Whether it is in attention or a Mamba mixer, as the families that we rotate and smooth name them."""
+        return self.parent.endswith(("self_attn", "mamba"))
+
+    @property
     def writes_residual(self) -> bool:
         """Whether it is the last layer of its attention, Mamba mixer or MLP."""
         return _WRITES_RESIDUAL.fullmatch(self.leaf) is not None

@@ -30,9 +30,14 @@ def read_hub(model: str, revision: str | None) -> Checkpoint:
 
 def download(checkpoint: Checkpoint) -> Checkpoint:
     """Fetches one copy of the weights: many repositories also hold them in other formats."""
-    wanted = [CONFIG, INDEX, *checkpoint.weight_files, *checkpoint.auxiliary_files]
-    folder = hub.snapshot_download(checkpoint.name, revision=checkpoint.revision, allow_patterns=wanted)
-    return replace(read_folder(Path(folder)), name=checkpoint.name, revision=checkpoint.revision)
+    folder = fetch(checkpoint, INDEX, *checkpoint.weight_files)
+    return replace(read_folder(folder), name=checkpoint.name, revision=checkpoint.revision)
+
+
+def fetch(checkpoint: Checkpoint, *more_files: str) -> Path:
+    """The config, the tokenizer and the like."""
+    wanted = [CONFIG, *checkpoint.auxiliary_files, *more_files]
+    return Path(hub.snapshot_download(checkpoint.name, revision=checkpoint.revision, allow_patterns=wanted))
 
 
 def _read_online(model: str, revision: str | None) -> Checkpoint:

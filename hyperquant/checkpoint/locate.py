@@ -2,6 +2,7 @@
 
 import os
 import re
+from pathlib import Path
 
 from hyperquant.checkpoint.facts import Checkpoint
 from hyperquant.checkpoint.folder import read_folder
@@ -33,3 +34,11 @@ def with_weights(checkpoint: Checkpoint) -> Checkpoint:
     from hyperquant.checkpoint.hub import download
 
     return download(checkpoint)
+
+
+def folder_with_tokenizer(checkpoint: Checkpoint) -> Path:
+    if checkpoint.folder:
+        return checkpoint.folder
+    from hyperquant.checkpoint.hub import fetch
+
+    return fetch(checkpoint)

@@ -37,6 +37,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _report(error)
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
+        # If the interrupt passed through an exec(), as in a dataclass's import, Python would end itself with SIGINT
+        # in place of our code. Any later exec() makes it forget.
+        exec("")
         return _INTERRUPTED
 
 

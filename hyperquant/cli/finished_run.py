@@ -34,4 +34,5 @@ def read_run(words: list[str], verb: str, purpose: str, example: str, keys: tupl
         fix = f"Only these can be set: {', '.join(allowed)}."
         raise RequestError(*(Problem(key, "It would not change a model that is made already.", fix) for key in fixed))
     as_run = [f"recipe={arguments.run / RECIPE}", f"gpu={earlier.gpu}", f"engine={earlier.engine}", f"tp={earlier.tp}"]
+    as_run += [f"context={earlier.context or 'null'}", f"allow_emulated={earlier.allow_emulated}"]
     return request_from([*as_run, *arguments.overrides, f"output_dir={arguments.run}"]), earlier

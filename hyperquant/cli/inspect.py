@@ -8,8 +8,9 @@ from hyperquant.checkpoint.locate import open_model
 from hyperquant.checkpoint.summary import Summary, summarize, summarize_gguf
 from hyperquant.cli.arguments import parser_for, print_json
 from hyperquant.locations import absolute
-from hyperquant.report.text import console, in_bytes, inert, table
+from hyperquant.report.text import console, inert, table
 from hyperquant.run_folder import MODEL
+from hyperquant.units import in_bytes
 
 
 def main(words: list[str]) -> int:

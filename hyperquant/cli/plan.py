@@ -6,6 +6,7 @@ from hyperquant.cli.arguments import parser_for, print_json
 from hyperquant.config.compose import request_from
 from hyperquant.config.schema import Request
 from hyperquant.errors import RequestError
+from hyperquant.plan.evaluation import backend_mistakes
 from hyperquant.plan.needs import estimate_needs
 from hyperquant.plan.options import survey_options
 from hyperquant.plan.verdict import judge
@@ -30,6 +31,7 @@ def main(words: list[str]) -> int:
 
 def _plan(request: Request, as_json: bool) -> int:
     verdict = judge(request)
+    verdict.mistakes += [] if verdict.refusals else backend_mistakes(request, is_made=False)
     try:
         RunFolder.for_request(request)
     except RequestError as error:

@@ -23,7 +23,7 @@ def main(words: list[str]) -> int:
     parser.add_argument("--tp", default=1, type=int, choices=range(1, 1025), metavar="N")
     arguments = parser.parse_args(words)
     if (file := servable(arguments.folder / MODEL)).is_file():
-        fix = "The job that made it has verified it. See what it is with `hyperquant inspect`."
+        fix = "The job that made it has verified it. See that run's report.html."
         raise RequestError(Problem(str(file), "It is not a Quark checkpoint.", fix))
     folder = arguments.folder / MODEL if (arguments.folder / MODEL / CONFIG).is_file() else arguments.folder
     source = with_weights(open_model(arguments.source, arguments.revision)) if arguments.source else None

@@ -57,8 +57,8 @@ def _explain(schema: type[BaseModel], error: ErrorDetails, origin: str) -> Probl
 def _unknown_key(where: str, key: str, schema: type[BaseModel]) -> Problem:
     if key == "custom_mode":
         fix = (
-            "Remove it: vLLM and SGLang read Quark's own format now. In place of the mode fp8 use recipe=fp8, "
-            "and in place of awq, recipe=int4_awq."
+            "Remove it: vLLM and SGLang read Quark's own format. In place of the mode fp8 use recipe=fp8, "
+            "and in place of awq, recipe=int4_awq (for SGLang, with recipe.scheme=int4_wo_32)."
         )
         return Problem(where, "Quark's custom modes are legacy, and its awq mode writes corrupt keys.", fix)
     if schema is Recipe and key in Settings.model_fields:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 import torch
 
+from hyperquant.cache import digest
 from hyperquant.errors import Problem, RunError
 from hyperquant.result import Fidelity
 from hyperquant.text.tokens import Sample
@@ -29,6 +30,7 @@ def measure_fidelity(
     return Fidelity(
         text=text,
         tokens=tokens,
+        samples_digest=digest(samples),
         kl=max(kl, 0),
         top1=top1,
         source_perplexity=math.exp(min(source_loss, 700)),

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from hyperquant.checkpoint.anatomy import Layer
 from hyperquant.config.schema import Recipe, Request
 from hyperquant.plan.selection import Names
-from hyperquant.report.text import in_bytes
+from hyperquant.units import in_bytes
 
 Picks = Sequence["Option"]
 """One for each decision."""

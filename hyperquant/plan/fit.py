@@ -10,7 +10,7 @@ from hyperquant.config.catalog import Gpu
 GIB = 2**30
 SAFETY_MARGIN = 0.08
 """The share of a GPU that is left alone."""
-USEFUL_CONTEXT = 8192
+_USEFUL_CONTEXT = 8192
 """What must fit when a scheme is chosen for the user, unless they name a context."""
 _RUNTIME_BYTES = GIB
 _TOKENS_IN_A_STEP = 8192
@@ -54,6 +54,10 @@ class Fit:
 
 def full_context(model: Checkpoint) -> int:
     return int(model.setting("max_position_embeddings", "seq_length", "n_positions") or _CONTEXT_IF_UNSTATED)
+
+
+def useful_context(model: Checkpoint) -> int:
+    return min(full_context(model), _USEFUL_CONTEXT)
 
 
 def estimate_fit(model: Checkpoint, cache: KvCache, weights_bytes: int, gpu: Gpu, tp: int, context: int | None) -> Fit:

@@ -12,7 +12,7 @@ from hyperquant.llamacpp.programs import LlamaCpp
 from hyperquant.plan.fit import kv_cache_of
 from hyperquant.plan.plan import Plan
 from hyperquant.plan.size import onnx_bytes
-from hyperquant.report.text import in_bytes
+from hyperquant.units import in_bytes
 
 _KEY = "recipe.export.format"
 _LARGEST_PROTOBUF = 2**31 - 2**26
@@ -37,11 +37,6 @@ def engine_refusals(request: Request) -> list[Problem]:
     if request.recipe.format in engine.formats:
         return []
     return [Problem("engine", f"{engine.title} does not load {kind.title}.", f"Use engine={kind.engine}.")]
-
-
-def refusals_beside_the_matrix(request: Request) -> list[Problem]:
-    """Quark's schemes are left to the matrix, which says what runs instead."""
-    return [] if request.recipe.format == "safetensors" else engine_refusals(request)
 
 
 def model_mistakes(plan: Plan) -> Iterator[Problem]:

@@ -11,10 +11,10 @@ from hyperquant.config.schema import Export, Request
 from hyperquant.errors import Problem, RequestError
 from hyperquant.plan import algorithms, matrix, rules, size
 from hyperquant.plan.choices import Choices, Decision, Option
-from hyperquant.plan.fit import USEFUL_CONTEXT, estimate_fit, full_context, kv_cache_of
+from hyperquant.plan.fit import estimate_fit, kv_cache_of, useful_context
 from hyperquant.plan.gguf import GgufLayout
 from hyperquant.plan.selection import Names, Selection, select, without_idle_patterns
-from hyperquant.report.text import in_bytes
+from hyperquant.units import in_bytes
 
 _KEY = "recipe.goal"
 # How far a predicted size may be short.
@@ -53,8 +53,7 @@ def choices_for(request: Request, source: Checkpoint, anatomy: Anatomy) -> tuple
     else:
         decisions = [_schemes(request, source, group) for group in fused(free)]
         settled = {layer: scheme for layer, scheme in selection.schemes.items() if scheme}
-        unties = "rotation" in recipe.algorithm or anatomy.head in settled
-        unties = unties and (anatomy.head_is_embedding or source.is_tied)
+        unties = size.unties_head(source, anatomy, recipe.algorithm, settled)
         smallest = [min(decision.options, key=lambda option: option.bytes) for decision in decisions]
         settled |= {layer: scheme for option in smallest for layer, scheme in option.types.items()}
         everything = size.file_bytes(size.export_tensors(source, anatomy, settled, unties))
@@ -140,6 +139,6 @@ def _file_types(request: Request, source: Checkpoint, anatomy: Anatomy, selectio
 
 def _room_on_gpus(request: Request, source: Checkpoint, anatomy: Anatomy) -> int | None:
     cache = kv_cache_of(source, anatomy, request.tp, in_fp8=bool(request.recipe.kv_cache))
-    context = request.context or min(full_context(source), USEFUL_CONTEXT)
+    context = request.context or useful_context(source)
     headroom = estimate_fit(source, cache, 0, request.gpu, request.tp, context).headroom_bytes
     return None if headroom is None else headroom * request.tp

@@ -8,6 +8,7 @@ from hyperquant.config.catalog import Engine, Gpu, LayerKind, Rule
 from hyperquant.config.schema import Request
 from hyperquant.errors import Problem
 
+RUNS_WELL = ("native", "weight-only")
 _NO_RULE = Rule(support="unsupported", why="the engine has no loader for it")
 
 
@@ -27,7 +28,7 @@ def first_match(rules: Iterable[Rule], gpu: Gpu) -> Rule:
 
 
 def runs_well(rule: Rule) -> bool:
-    return rule.support in ("native", "weight-only")
+    return rule.support in RUNS_WELL
 
 
 def judge(request: Request, used: Iterable[tuple[str, LayerKind]]) -> tuple[list[Problem], list[str]]:

@@ -13,8 +13,8 @@ from hyperquant.locations import absolute
 from hyperquant.plan.algorithms import ERROR_FEEDBACK
 from hyperquant.plan.formats import missing_tools
 from hyperquant.plan.plan import Plan
-from hyperquant.report.text import in_bytes
 from hyperquant.text.sources import SELF
+from hyperquant.units import in_bytes
 
 _LIBRARIES_BYTES = 700_000_000
 _OTHER_FILES_BYTES = 50_000_000

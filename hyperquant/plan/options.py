@@ -9,7 +9,7 @@ from hyperquant.config import catalog, recipes
 from hyperquant.config.catalog import Support
 from hyperquant.config.schema import Request
 from hyperquant.plan import matrix, rules, size
-from hyperquant.plan.fit import USEFUL_CONTEXT, estimate_fit, full_context, kv_cache_of
+from hyperquant.plan.fit import estimate_fit, kv_cache_of, useful_context
 from hyperquant.plan.gguf import GgufLayout
 from hyperquant.plan.selection import Selection
 from hyperquant.plan.source import open_source, require_quantizable
@@ -45,12 +45,16 @@ def survey_options(request: Request) -> Options:
     source = open_source(request)
     anatomy = anatomy_of(source)
     require_quantizable(source, anatomy)
-    names = [*catalog.schemes()] * (not source.is_gguf) + catalog.schemes_of("gguf")
+    if source.is_gguf:
+        request, names = request.model_copy(update={"engine": "llamacpp"}), catalog.schemes_of("gguf")
+    else:
+        nf4 = ["nf4"] * ("nf4" in catalog.engine(request.engine).formats)
+        names = [*catalog.schemes(), *nf4, *catalog.schemes_of("gguf")]
     options = {name: _option(request, source, anatomy, name) for name in names}
     usable = [
         option
         for name in catalog.read_conf("schemes")["preferred"]
-        if (option := options.get(name)) and option.support in ("native", "weight-only") and not option.obstacle
+        if (option := options.get(name)) and option.support in matrix.RUNS_WELL and not option.obstacle
         if option.engine == request.engine
     ]
     best = next((option for option in usable if option.fits is not False), None)
@@ -62,7 +66,7 @@ def survey_options(request: Request) -> Options:
 def _option(request: Request, source: Checkpoint, anatomy: Anatomy, name: str) -> Option:
     gpu, tp = request.gpu, request.tp
     selection = Selection({layer: name for layer in anatomy.layers if layer.role in ("dense", "expert")}, (), ())
-    if name in catalog.schemes():
+    if name not in catalog.schemes_of("gguf"):
         engine = catalog.engine(request.engine)
         weights = size.file_bytes(size.export_tensors(source, anatomy, selection.schemes))
         obstacle = next(rules.check(rules.Subject(source, anatomy.layers, selection, engine, tp)), None)
@@ -70,7 +74,7 @@ def _option(request: Request, source: Checkpoint, anatomy: Anatomy, name: str) -
         layout = GgufLayout(source, anatomy, selection, name)
         engine, weights, obstacle = catalog.engine("llamacpp"), layout.bytes, next(layout.problems(), None)
     cells = [matrix.cell(engine, gpu, *used).support for used in used_schemes(selection)]
-    context = request.context or min(full_context(source), USEFUL_CONTEXT)
+    context = request.context or useful_context(source)
     fit = estimate_fit(source, kv_cache_of(source, anatomy, tp, in_fp8=False), weights, gpu, tp, context)
     # llama.cpp gives each GPU whole layers, so they take turns.
     bandwidth = (gpu.bandwidth_gb_s or 0) * 1e9 * (tp if engine.serve.tensor_parallel else 1)
@@ -104,7 +108,7 @@ def _advice(request: Request, source: Checkpoint, best: Option | None, usable: l
         )
     reason = f"{best.scheme} is the most faithful choice that runs well here"
     reason += "." if best.fits is None else " and fits."
-    if best.scheme not in catalog.schemes():
+    if best.scheme in catalog.schemes_of("gguf"):
         base = "gguf_q8_0" if best.scheme == "Q8_0" else "gguf_q4_k_m"
     elif "int4" in best.scheme:
         base = "int4_awq" if catalog.family_of(source.setting("model_type")) else "int4_gptq"

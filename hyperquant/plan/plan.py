@@ -55,8 +55,7 @@ class Plan:
 
     @property
     def unties_head(self) -> bool:
-        changes_head = "rotation" in self.recipe.algorithm or self.anatomy.head in self.selection.schemes
-        return changes_head and (self.anatomy.head_is_embedding or self.source.is_tied)
+        return size.unties_head(self.source, self.anatomy, self.recipe.algorithm, self.selection.schemes)
 
     @property
     def weights_key(self) -> str:

@@ -52,3 +52,10 @@ def _in_nf4(name: str, weights: int) -> dict[str, Tensor]:
     in_bytes = {"": weights // 2, ".absmax": blocks, ".nested_absmax": 4 * -(-blocks // 256), ".quant_map": 64}
     in_bytes |= {".nested_quant_map": 1024, ".quant_state.bitsandbytes__nf4": 170}
     return {name + part: Tensor("U8", (count,)) for part, count in in_bytes.items()}
+
+
+def unties_head(
+    source: Checkpoint, anatomy: Anatomy, algorithms: tuple[str, ...], schemes: Mapping[Layer, str]
+) -> bool:
+    changes_head = "rotation" in algorithms or anatomy.head in schemes
+    return changes_head and (anatomy.head_is_embedding or source.is_tied)

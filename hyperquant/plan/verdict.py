@@ -1,8 +1,6 @@
 """Judges a request: a plan, or every reason against it."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 from hyperquant.checkpoint.anatomy import anatomy_of
 from hyperquant.checkpoint.facts import Checkpoint
@@ -11,13 +9,13 @@ from hyperquant.config import catalog
 from hyperquant.config.catalog import LayerKind
 from hyperquant.config.schema import Request
 from hyperquant.errors import Problem, RequestError
-from hyperquant.locations import absolute
 from hyperquant.plan import algorithms, formats, goal, matrix, rules
+from hyperquant.plan.evaluation import evaluation_mistakes
 from hyperquant.plan.plan import Plan
 from hyperquant.plan.selection import Names, Selection, select, without_idle_patterns
 from hyperquant.plan.source import needs_remote_code, open_source, require_quantizable
-from hyperquant.report.text import in_gib
 from hyperquant.text.sources import resolve_text
+from hyperquant.units import in_gib
 
 _SHORTEST_USEFUL_CONTEXT = 1024
 
@@ -39,7 +37,7 @@ class Verdict:
 def judge(request: Request) -> Verdict:
     recipe, mistakes = resolve_text(request.recipe)
     request = request.model_copy(update={"recipe": recipe})
-    verdict = Verdict([*mistakes, *algorithms.check_combination(recipe), *_evaluation_mistakes(request)])
+    verdict = Verdict([*mistakes, *algorithms.check_combination(recipe), *evaluation_mistakes(request)])
     if recipe.goal:
         return _judge_goal(request, verdict)
     if unwritable := list(formats.recipe_mistakes(recipe)):
@@ -72,21 +70,13 @@ def refusals_for_any_model(request: Request) -> list[Problem]:
     """Every model has dense layers, so these need no look at it."""
     if request.recipe.scheme is None:
         return []
-    return formats.refusals_beside_the_matrix(request) or matrix.judge(request, [(request.recipe.scheme, "dense")])[0]
+    return _judge_support(request, {(request.recipe.scheme, "dense")})[0]
 
 
-def _evaluation_mistakes(request: Request) -> Iterator[Problem]:
-    options = request.recipe.evaluation
-    if options.max_kl is not None and options.text is None:
-        yield Problem("recipe.evaluation.max_kl", "There is no text to measure it on.", "Set recipe.evaluation.text.")
-    if request.task_dir and not absolute(request.task_dir).is_dir():
-        yield Problem(
-            "task_dir", f"There is no folder {absolute(request.task_dir)}.", "Name the folder of the task's YAML."
-        )
-    if options.perplexity not in (None, "wikitext") and not Path(options.perplexity).is_file():
-        yield Problem(
-            "recipe.evaluation.perplexity", f"There is no file {options.perplexity}.", "Use wikitext or a .txt file."
-        )
+def _judge_support(request: Request, used: set[tuple[str, LayerKind]]) -> tuple[list[Problem], list[str]]:
+    """For Quark's schemes the matrix speaks first, since it says what runs instead."""
+    (of_schemes, warnings), of_format = matrix.judge(request, used), formats.engine_refusals(request)
+    return (of_schemes or of_format) if request.recipe.format == "safetensors" else (of_format or of_schemes), warnings
 
 
 def _judge_goal(request: Request, verdict: Verdict) -> Verdict:
@@ -130,8 +120,7 @@ def _judge_model(request: Request, source: Checkpoint, verdict: Verdict) -> None
 
     selection, mistakes = select(recipe, anatomy, names)
     verdict.mistakes += [*mistakes, *algorithms.check_model(recipe, source)]
-    verdict.refusals, warnings = matrix.judge(request, used_schemes(selection))
-    verdict.refusals = formats.refusals_beside_the_matrix(request) or verdict.refusals
+    verdict.refusals, warnings = _judge_support(request, used_schemes(selection))
     verdict.warnings += warnings
     engine = catalog.engine(request.engine)
     verdict.refusals += rules.check(rules.Subject(source, anatomy.layers, selection, engine, request.tp))

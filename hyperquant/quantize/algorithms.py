@@ -97,7 +97,7 @@ def scaling_groups(
     """
     family = catalog.family_of(plan.source.setting("model_type"))
     assert family is not None
-    mixer = [layer for layer in layers if layer.parent.endswith(("self_attn", "mamba"))]
+    mixer = [layer for layer in layers if layer.in_mixer]
     groups = []
     for norm, members in (
         (family.mixer_norm, mixer),

@@ -36,8 +36,7 @@ class Rotation:
                 rotated[weight] = self._rotate(values[weight].T).T.contiguous()
                 rotated |= {bias: self._rotate(values[bias])} if bias in values else {}
             else:
-                in_mixer = layer.parent.endswith(("self_attn", "mamba"))
-                norm = _named(values, self._family.mixer_norm if in_mixer else self._family.mlp_norm)
+                norm = _named(values, self._family.mixer_norm if layer.in_mixer else self._family.mlp_norm)
                 rotated[weight] = self._rotate(values[weight], values[norm])
                 rotated[norm] = torch.ones_like(values[norm])
         return rotated

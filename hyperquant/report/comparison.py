@@ -9,9 +9,10 @@ from typing import Any
 
 from rich.console import Console
 
-from hyperquant.report.text import in_bytes, inert, markdown_table, table, without_empty_columns
+from hyperquant.report.text import inert, markdown_table, table, without_empty_columns
 from hyperquant.report.wording import rounded, speed_up
 from hyperquant.result import Result
+from hyperquant.units import in_bytes
 
 HEADER = ["run", "status", "size", "KL", "top-1", "least recovery", "peak tokens/s", "speed-up"]
 LEGEND = "★ No other run of this model, measured alike, is both smaller and more faithful."
@@ -69,7 +70,8 @@ def compare(results: dict[Path, Result]) -> list[Row]:
 
     def is_best(folder: Path) -> bool:
         kind, *mine = points[folder]
-        rivals = (theirs for other, *theirs in points.values() if other == kind and theirs != mine)
+        peers = (point for other, point in points.items() if _on_same_samples(results[folder], results[other]))
+        rivals = (theirs for other, *theirs in peers if other == kind and theirs != mine)
         return not any(size <= mine[0] and error <= mine[1] for size, error in rivals)
 
     return [
@@ -92,6 +94,11 @@ def _point(result: Result) -> tuple[Any, Any, Any] | None:
         return (result.model, fidelity.text, fidelity.tokens), result.size.export_bytes, fidelity.kl
     tasks = [(row.label, row.samples) for row in result.recovery]
     return None if recovery is None else ((result.model, tasks), result.size.export_bytes, -recovery)
+
+
+def _on_same_samples(*results: Result) -> bool:
+    """A result with no digest is judged by its text's name alone."""
+    return len({result.fidelity.samples_digest for result in results} - {None}) < 2
 
 
 def filled_columns(rows: list[Row]) -> tuple[list[str], list[list[object]]]:

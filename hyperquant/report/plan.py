@@ -11,12 +11,14 @@ from hyperquant.config import catalog
 from hyperquant.config.schema import Request
 from hyperquant.errors import Problem
 from hyperquant.plan.fit import Fit
+from hyperquant.plan.matrix import RUNS_WELL
 from hyperquant.plan.needs import Needs
 from hyperquant.plan.options import Option, Options
 from hyperquant.plan.plan import Plan
 from hyperquant.plan.verdict import Verdict
 from hyperquant.report.terminal import show_problems
-from hyperquant.report.text import in_bytes, in_gib, inert, table
+from hyperquant.report.text import inert, table
+from hyperquant.units import in_bytes, in_gib
 
 
 def refusal_as_json(reasons: list[Problem]) -> dict[str, Any]:
@@ -87,12 +89,12 @@ def _option_row(option: Option, survey: Options) -> list[object]:
     speed = option.estimated_tokens_per_second
     return [
         option.scheme + " ←" * (option.scheme == survey.recommended),
-        support if option.scheme in catalog.schemes() else "llama.cpp",
+        "llama.cpp" if option.scheme in catalog.schemes_of("gguf") else support,
         f"{option.bits_per_weight:.2f}",
         in_bytes(option.export_bytes),
         {True: "yes", False: "no", None: "unknown"}[option.fits],
         "unknown" if option.longest_context is None else f"{option.longest_context:,}",
-        "" if support not in ("native", "weight-only") else f"{speed:,.0f}" if speed else "unknown",
+        "" if support not in RUNS_WELL else f"{speed:,.0f}" if speed else "unknown",
     ]
 
 

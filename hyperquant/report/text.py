@@ -1,4 +1,4 @@
-"""Figures and users' words, as they are shown."""
+"""Tables and users' words, as they are shown."""
 
 import html
 import re
@@ -32,18 +32,6 @@ def table(header: list[str], rows: list[list[object]], numeric_from: int | None 
     for row in rows:
         made.add_row(*(Text(inert(cell)) for cell in row))
     return made
-
-
-def in_bytes(count: float | None) -> str:
-    if count is None:
-        return "unknown"
-    unit, size = next(((u, s) for u, s in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)) if abs(count) >= s), ("kB", 1e3))
-    return f"{count / size:.{2 if abs(count) < 10 * size else 1}f} {unit}"
-
-
-def in_gib(count: float | None) -> str:
-    """For a GPU's memory, whose makers mean GiB by "GB"."""
-    return "unknown" if count is None else f"{count / 2**30:.2f} GiB"
 
 
 def in_markdown(value: object) -> str:

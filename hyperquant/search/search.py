@@ -15,11 +15,11 @@ from hyperquant.plan import goal
 from hyperquant.plan.choices import Choices, Picks
 from hyperquant.plan.plan import Plan
 from hyperquant.plan.verdict import judge_for
-from hyperquant.report.text import in_bytes
 from hyperquant.result import Choice, Result, Search, Sensitivity
 from hyperquant.search.sensitivity import Costs, measure_costs
 from hyperquant.search.solver import Solver
 from hyperquant.text.tokens import Sample, in_batches
+from hyperquant.units import in_bytes
 from hyperquant.workbench import Workbench
 
 MOST_TRIALS = 4

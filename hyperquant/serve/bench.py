@@ -6,8 +6,8 @@ from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from hyperquant.checkpoint.facts import CONFIG, Checkpoint
-from hyperquant.checkpoint.locate import open_model, with_weights
+from hyperquant.checkpoint.facts import Checkpoint
+from hyperquant.checkpoint.locate import folder_with_tokenizer, open_model, with_weights
 from hyperquant.config import catalog
 from hyperquant.config.schema import Request
 from hyperquant.errors import Problem, RequestError, RunError
@@ -61,7 +61,10 @@ class Benchmark:
 
     def run(self, export: Path, scratch: Path, progress: Progress) -> Speed:
         named = self._request.bench.tokenizer
-        tokenizer = absolute(named) if named and absolute(named).is_dir() else _without_weights(named, self._source)
+        if named and absolute(named).is_dir():
+            tokenizer = absolute(named)
+        else:
+            tokenizer = folder_with_tokenizer(open_model(named) if named else self._source)
         prompts, answers, figures = catalog.read_conf("prompts")["openings"], {}, dict[str, list[Throughput]]()
         for role in self._urls:
             with self._server(role, export, scratch, progress) as server:
@@ -134,11 +137,3 @@ def require_sense(prompts: list[str], source: list[str], export: list[str]) -> N
             f"After {prompt!r} it says {ours!r}, and the source {theirs!r}."
         )
         raise RunError(Problem("export", message, "Check the engine's version and flags, or use more bits."))
-
-
-def _without_weights(name: str | None, source: Checkpoint) -> Path:
-    from huggingface_hub import snapshot_download
-
-    model = open_model(name) if name else source
-    wanted = [CONFIG, *model.auxiliary_files]
-    return model.folder or Path(snapshot_download(model.name, revision=model.revision, allow_patterns=wanted))

@@ -63,13 +63,23 @@ def which(program: str) -> str | None:
 
 def find_engine(request: Request) -> str:
     engine = catalog.engine(request.engine)
-    name, is_llamacpp = engine.serve.command[0], "gguf" in engine.formats
-    usual = locate(name, request.llamacpp_dir) if is_llamacpp else which(name)
-    if found := which(request.engine_path) if request.engine_path else usual:
+    name = engine.serve.command[0]
+    if found := which(request.engine_path) if request.engine_path else usual_program(engine, request.llamacpp_dir):
         return str(found)
-    fix = "Run `hyperquant setup llamacpp`, or" if is_llamacpp else "Install it in an environment of its own, and"
     message = f"There is no program {request.engine_path or name}."
-    raise RequestError(Problem(engine.title, message, f"{fix} name its program with engine_path=ENV/bin/{name}."))
+    fix = f"{how_to_install(engine)} Name a program that is not on PATH with engine_path=ENV/bin/{name}."
+    raise RequestError(Problem(engine.title, message, fix))
+
+
+def usual_program(engine: catalog.Engine, llamacpp_dir: str | None = None) -> Path | str | None:
+    name = engine.serve.command[0]
+    return locate(name, llamacpp_dir) if "gguf" in engine.formats else which(name)
+
+
+def how_to_install(engine: catalog.Engine) -> str:
+    return (
+        "Run `hyperquant setup llamacpp`." if "gguf" in engine.formats else "Install it in an environment of its own."
+    )
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from hyperquant.config import overrides
 from hyperquant.config.schema import Request
 from hyperquant.errors import HyperquantError, Problem, RequestError, some
 from hyperquant.files import write_whole
-from hyperquant.job import adopt, run_job
+from hyperquant.job import run_job
 from hyperquant.job_state import Job
 from hyperquant.locations import absolute
 from hyperquant.plan.plan import Plan
@@ -30,6 +30,7 @@ from hyperquant.serve.bench import Benchmark
 from hyperquant.sweep.cells import Cell, expand
 from hyperquant.sweep.child import Child
 from hyperquant.sweep.launch import Launcher
+from hyperquant.sweep.sharing import adopt
 
 _STATE = ".sweep"
 _SERVING_KEYS = ("engine_path", "engine_args", "llamacpp_dir", "trust_remote_code")
@@ -90,7 +91,8 @@ class Sweep:
                         Benchmark(run.request, run.verdict.plan.source)
                     key = _key(run.verdict.plan)
                     self._claim(run, key)
-                    sharing[key, run.request.recipe.goal and run.cell.name].append(run)
+                    programs = run.request.engine_path, run.request.llamacpp_dir
+                    sharing[key, programs, run.request.recipe.goal and run.cell.name].append(run)
             except HyperquantError as error:
                 self._fail(run, error)
 

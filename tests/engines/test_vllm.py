@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from helpers import tensors_in
+from helpers import config_of, tensors_in
 from plain_quark import export_with_quark
 
 import hyperquant
@@ -71,11 +71,17 @@ def test_smollm2_answers(recipe, vllm):
     assert "Paris" in answer.get("text", ""), answer
 
 
-def test_a_searched_mixture_answers(text, vllm):
-    # These are the schemes that this build has kernels for on any CPU.
-    goal = ["recipe.goal.max_gb=0.2", "recipe.goal.schemes=[ptpc_fp8]", "recipe.evaluation.text=null"]
-    result = hyperquant.run("auto", "cpu", model=SMOLLM, output_dir="run", overrides=[*text, *goal])
-    assert {group.chosen for group in result.search.sensitivity} == {"ptpc_fp8", None}
+@pytest.mark.parametrize(
+    ("goal", "mixed"),
+    [
+        (["recipe.goal.max_gb=0.2", "recipe.goal.schemes=[ptpc_fp8]"], {"ptpc_fp8", None}),
+        pytest.param(["recipe.goal.max_gb=0.135"], {"ptpc_fp8", "uint4_wo_32"}, marks=NEEDS_AVX512),
+    ],
+)
+def test_a_searched_mixture_answers(goal, mixed, text, vllm):
+    words = [*text, *goal, "recipe.evaluation.text=null"]
+    result = hyperquant.run("auto", "cpu", model=SMOLLM, output_dir="run", overrides=words)
+    assert {group.chosen for group in result.search.sensitivity} >= mixed
     tokens = transformers.AutoTokenizer.from_pretrained(SMOLLM).encode("The capital of France is")
     answer = vllm("predict", result.model_path, tokens=tokens)
     assert "Paris" in answer.get("text", ""), answer
@@ -86,7 +92,10 @@ def assert_all_is_loaded(export, answer):
     sums = answer["byte_sums"]
     unfilled = [name for name, total in sums.items() if total == 0]
     # Attention's own scales are optional, and the zero points of a signed format are zero.
-    assert [name for name in unfilled if not name.endswith(("q_scale", "prob_scale", "zero_point"))] == []
+    optional = ("q_scale", "prob_scale", "zero_point")
+    if not config_of(export)["quantization_config"]["kv_cache_quant_config"]:
+        optional += ("k_scale", "v_scale")
+    assert [name for name in unfilled if not name.endswith(optional)] == []
     tensors = tensors_in(export)
     packed = [tensor for name, tensor in tensors.items() if name.endswith(".weight") and f"{name}_scale" in tensors]
     loaded = [total for name, total in sums.items() if name.endswith("weight") and f"{name}_scale" in sums]

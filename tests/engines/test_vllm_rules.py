@@ -6,7 +6,7 @@ from hyperquant.config.compose import request_from
 from hyperquant.devices import choose_devices
 from hyperquant.plan.verdict import judge
 from hyperquant.progress import Progress
-from hyperquant.quantize.executor import quantize
+from hyperquant.quantize.executor import Executor, quantize
 from hyperquant.report.text import console
 
 pytestmark = pytest.mark.engines
@@ -29,7 +29,8 @@ pytestmark = pytest.mark.engines
 def test_a_rule_of_the_loader(model_type, words, ours, theirs, model, vllm, tmp_path):
     verdict = judge(request_from(["recipe=ptpc_int8", "gpu=mi300x", f"model={model(model_type)}", *words]))
     assert any(ours in refusal.message for refusal in verdict.refusals)
-    quantize(verdict.plan, [[list(range(2, 200))]], choose_devices("cpu"), tmp_path / "export", Progress(console()))
+    batches = [[list(range(2, 200))]]
+    quantize(verdict.plan, batches, choose_devices("cpu"), tmp_path / "export", Progress(console()), Executor)
     assert theirs in vllm("load", tmp_path / "export").get("error", "it loaded")
 
 
