@@ -75,7 +75,11 @@ def test_smollm2_answers(recipe, vllm):
     ("goal", "mixed"),
     [
         (["recipe.goal.max_gb=0.2", "recipe.goal.schemes=[ptpc_fp8]"], {"ptpc_fp8", None}),
-        pytest.param(["recipe.goal.max_gb=0.135"], {"ptpc_fp8", "uint4_wo_32"}, marks=NEEDS_AVX512),
+        pytest.param(
+            ["recipe.goal.max_gb=0.135", "recipe.goal.schemes=[ptpc_fp8,uint4_wo_32]"],
+            {"ptpc_fp8", "uint4_wo_32"},
+            marks=NEEDS_AVX512,
+        ),
     ],
 )
 def test_a_searched_mixture_answers(goal, mixed, text, vllm):
