@@ -8,6 +8,7 @@ llm-compressor needs its own venv: `make .venv-llmcompressor/installed`.
 import argparse
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -84,7 +85,11 @@ def documents(count, words_each=None):
 
 
 def fetched(model):
-    snapshot_download(model, allow_patterns=["*.json", "*.safetensors", "*.txt", "README.md"])
+    """Its weights are read once, or whoever runs first would pay for the disk and the others would not."""
+    folder = snapshot_download(model, allow_patterns=["*.json", "*.safetensors", "*.txt", "README.md"])
+    for path in Path(folder).glob("*.safetensors"):
+        with path.open("rb") as weights, Path(os.devnull).open("wb") as nowhere:
+            shutil.copyfileobj(weights, nowhere)
     return model
 
 
