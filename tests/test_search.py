@@ -11,6 +11,7 @@ from helpers import edit_tensors, tensors_in
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hyperquant import cache
 from hyperquant.config.compose import request_from
 from hyperquant.plan.needs import estimate_needs
 from hyperquant.plan.verdict import judge, judge_for
@@ -65,19 +66,35 @@ def test_the_layer_that_matters_most_gets_the_bits(searched, model, tmp_path):
     assert [(group.block, group.layers) for group in wider] == [(1, "self_attn o")]
 
 
+def estimate_over_measured(searched, source, scheme):
+    words = ["recipe.algorithm=null", f"recipe.goal.schemes=[{scheme}]"]
+    before = set(cache.cache_folder().glob("sensitivity/*[!k]"))
+    budget = plan_of(source, *words).export_bytes * 1.001
+    result = searched(source, *words, f"recipe.goal.max_gb={budget / 1e9}")
+    (file,) = set(cache.cache_folder().glob("sensitivity/*[!k]")) - before
+    return sum(costs[scheme] for costs in json.loads(file.read_text()).values()) / result.fidelity.kl
+
+
 @pytest.mark.parametrize(
     ("model_type", "scheme"), [("mistral", "uint4_wo_32"), ("mistral", "mxfp4"), ("qwen3", "int8")]
 )
 def test_the_estimate_is_near_the_measured_divergence(model_type, scheme, searched, model):
-    from hyperquant import cache
+    assert 0.5 < estimate_over_measured(searched, model(model_type), scheme) < 2
 
-    words = ["recipe.algorithm=null", f"recipe.goal.schemes=[{scheme}]"]
-    before = set(cache.cache_folder().glob("sensitivity/*[!k]"))
-    budget = plan_of(model(model_type), *words).export_bytes * 1.001
-    result = searched(model_type, *words, f"recipe.goal.max_gb={budget / 1e9}")
-    (file,) = set(cache.cache_folder().glob("sensitivity/*[!k]")) - before
-    estimate = sum(costs[scheme] for costs in json.loads(file.read_text()).values())
-    assert 0.5 < estimate / result.fidelity.kl < 2
+
+@pytest.mark.parametrize("scheme", ["ptpc_int8", "int8", "mxfp4"])
+def test_the_estimate_holds_where_an_outlier_rounds_the_rest_to_zero(scheme, searched, model, tmp_path):
+    def plant_outliers(tensors):
+        """The inputs of the last layer are all positive and pull one way, beside huge ones that it ignores."""
+        gate, up, down = (tensors[f"model.layers.1.mlp.{name}_proj.weight"] for name in ("gate", "up", "down"))
+        tensors["model.embed_tokens.weight"].add_(0.5)
+        gate.fill_(0.01)
+        up.fill_(0.01)[::32] = 10
+        down.copy_(down[:, 1:2].sign() / 1000)[:, ::32] = 0
+
+    source = shutil.copytree(model("mistral"), tmp_path / "source")
+    edit_tensors(source, plant_outliers)
+    assert 0.5 < estimate_over_measured(searched, source, scheme) < 2
 
 
 def test_a_goal_out_of_reach_is_exit_4_with_the_best_model(searched, model):

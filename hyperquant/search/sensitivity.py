@@ -1,8 +1,8 @@
 """Estimates what each scheme would add to the KL divergence in each layer, from one pass forward and one back.
 
 Near the source, the divergence is half the squared error weighted by the Fisher information: the squared gradient of
-the log-likelihood of tokens drawn from the model's own predictions. Rounding errors are all but independent, so the
-diagonal is enough, and one gradient serves every scheme.
+the log-likelihood of tokens drawn from the model's own predictions. One gradient serves every scheme. Weights' rounding
+errors are all but independent, so for them the diagonal is enough.
 """
 
 from collections import defaultdict
@@ -148,9 +148,11 @@ class _Tally(ExitStack):
 
         def add_costs(gradient: torch.Tensor) -> None:
             factors = self._factors(layer, _power(tokens))
-            balanced, squared = tokens / factors, (gradient.flatten(0, -2) * factors).square_().flatten()
+            balanced, slopes = tokens / factors, gradient.flatten(0, -2) * factors
             for kind in filter(None, set(map(simulate.activation_format, self._wanted[layer]))):
-                self._input_costs[layer, kind] += squared @ simulate.squared_input_error(balanced, *kind).flatten()
+                # A token's errors add up before they are squared: beside an outlier, all its values round to zero.
+                effects = torch.linalg.vecdot(slopes, simulate.input_error(balanced, *kind))
+                self._input_costs[layer, kind] += effects.square().sum()
 
         # A view of its own has these layers' gradient alone, even if the residual stream reads the tensor too.
         self._last = inputs, (view := inputs.view_as(inputs))

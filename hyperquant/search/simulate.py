@@ -15,7 +15,7 @@ def squared_weight_error(weight: torch.Tensor, name: str) -> torch.Tensor:
     """`name` is one of Quark's schemes, or a GGUF tensor type."""
     if scheme := catalog.schemes().get(name):
         width = weight.numel() if scheme.per == "tensor" else scheme.group_size or weight.shape[1]
-        return _squared_error(weight, scheme.weights, width, scheme.scale == "e8m0")
+        return _error(weight, scheme.weights, width, scheme.scale == "e8m0").square_()
     # Nothing in Python rounds to llama.cpp's K types. Each bit quarters their error, and half a bit goes to scales.
     blocks = weight.view(-1, _GGUF_BLOCK if weight.shape[1] % _GGUF_BLOCK == 0 else weight.shape[1])
     share: float = 1.5 * 4.0 ** (0.5 - bits_of(name)) * (bits_of(name) < 16)
@@ -32,12 +32,12 @@ def activation_format(name: str) -> tuple[str, int | None, bool] | None:
     return scheme.activations, scheme.group_size, scheme.scale == "e8m0"
 
 
-def squared_input_error(tokens: torch.Tensor, kind: str, width: int | None, in_powers: bool) -> torch.Tensor:
+def input_error(tokens: torch.Tensor, kind: str, width: int | None, in_powers: bool) -> torch.Tensor:
     """A width of 0 means one scale for all tokens."""
-    return _squared_error(tokens, kind, tokens.shape[1] if width is None else width or tokens.numel(), in_powers)
+    return _error(tokens, kind, tokens.shape[1] if width is None else width or tokens.numel(), in_powers)
 
 
-def _squared_error(values: torch.Tensor, kind: str, width: int, in_powers: bool) -> torch.Tensor:
+def _error(values: torch.Tensor, kind: str, width: int, in_powers: bool) -> torch.Tensor:
     groups, zero = values.reshape(-1, width), torch.zeros((), device=values.device)
     if kind == "uint4":
         low = groups.amin(1, keepdim=True).clamp(max=0)
@@ -49,4 +49,4 @@ def _squared_error(values: torch.Tensor, kind: str, width: int, in_powers: bool)
         # As OCP's rule does, this lets the largest value overshoot a little.
         scale = (scale * 6 / 7).log2().ceil().exp2() if in_powers else scale
     rounded = rounding_to(kind)(torch.addcdiv(zero, groups, scale)).sub_(zero).mul_(scale)
-    return rounded.sub_(groups).square_().view_as(values)
+    return rounded.sub_(groups).view_as(values)
