@@ -32,7 +32,8 @@ sglang:
      --max-concurrency, "{concurrency}", --seed, "{seed}", --output-file, "{result}"]
   figures: {<<: *of_vllm, total_tokens_per_second: total_throughput}
 
-# guidellm 0.8. Its time per output token includes the first one; its inter-token latency is the others' TPOT.
+# guidellm 0.8. Its time per output token includes the first one; its inter-token latency is the others' TPOT. Its
+# own rate of requests can miss those that end together at the close, so that comes from their count and `seconds`.
 guidellm:
   program: guidellm
   words:
@@ -41,10 +42,10 @@ guidellm:
      --data, "kind=synthetic_text,prompt_tokens={input_len},output_tokens={output_len}",
      --profile, "kind=concurrent,streams={concurrency}", --constraint, "kind=max_requests,count={requests}",
      --seed, "kind=static,value={seed}", --output, {kind: json, path: "{result}"}, --disable-console-interactive]
+  seconds: benchmarks.0.duration
   root: benchmarks.0.metrics
   figures:
     completed: request_totals.successful
-    requests_per_second: requests_per_second.successful.mean
     output_tokens_per_second: output_tokens_per_second.successful.mean
     total_tokens_per_second: tokens_per_second.successful.mean
     ttft_median_ms: time_to_first_token_ms.successful.median

@@ -53,8 +53,11 @@ def read_figures(facts: Mapping[str, Any], text: str, requests: int) -> Throughp
     def at(data: Any, path: str) -> Any:
         return reduce(lambda part, key: part[int(key) if key.isdecimal() else key], filter(None, path.split(".")), data)
 
-    root = at(json.loads(text), facts.get("root", ""))
+    result = json.loads(text)
+    root = at(result, facts.get("root", ""))
     figures = {name: at(root, path) for name, path in facts["figures"].items()}
+    if "seconds" in facts:
+        figures["requests_per_second"] = figures["completed"] and figures["completed"] / at(result, facts["seconds"])
     return Throughput(**figures, failed=max(0, requests - figures["completed"]))
 
 

@@ -24,6 +24,7 @@ def assert_measured(run):
     for got in (point.source, point.export):
         assert (got.completed, got.failed) == (4, 0)
         assert got.total_tokens_per_second == pytest.approx(3 * got.output_tokens_per_second, rel=0.25)
+        assert got.output_tokens_per_second == pytest.approx(8 * got.requests_per_second, rel=0.15)
         assert 0 < got.tpot_median_ms <= got.tpot_p99_ms
         assert 0 < got.ttft_median_ms <= got.ttft_p99_ms
     assert "Output tokens a second" in Path(run, "report.html").read_text()
