@@ -77,7 +77,9 @@ def fast_cpu_linear() -> Iterator[None]:
             result[:, piece] = product if bias is None else product + bias[piece]
         return result.view(*x.shape[:-1], -1)
 
-    if not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+    # oneDNN claims BF16 on any CPU with AVX-512, and emulates it on the older ones.
+    emulated = torch.cpu._is_avx512_supported() and not torch.cpu._is_avx512_bf16_supported()
+    if emulated or not torch.ops.mkldnn._is_mkldnn_bf16_supported():
         functional.linear = linear  # type: ignore[assignment]
     try:
         yield
