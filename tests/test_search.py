@@ -199,6 +199,11 @@ def test_any_choice_is_a_recipe_that_the_plan_accepts_and_reads_back(deep_plan, 
     assert verdict.plan.selection.schemes == {layer: name for option in picks for layer, name in option.types.items()}
     assert verdict.plan.export_bytes == pytest.approx(choices.bytes_of(picks), rel=0.002)
 
+    def weights_in(scheme):
+        return sum(x.rows * x.columns for x, name in verdict.plan.selection.schemes.items() if name == scheme)
+
+    assert weights_in(recipe.scheme) == max(map(weights_in, choices.schemes))
+
 
 @pytest.fixture(scope="module")
 def few_choices(model):

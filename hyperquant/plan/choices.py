@@ -70,7 +70,12 @@ class Choices:
 
     def recipe(self, base: Recipe, picks: Picks) -> Recipe:
         """It has no goal. A limit on the KL divergence lives on as the gate."""
-        main = Counter(option.scheme for option in picks if option.scheme).most_common(1)[0][0]
+        # Reports name a model by this scheme, so it is the one that holds the most weights.
+        weights = Counter[str]()
+        for decision, option in zip(self.decisions, picks, strict=True):
+            if option.scheme:
+                weights[option.scheme] += sum(layer.rows * layer.columns for layer in decision.layers)
+        main = weights.most_common(1)[0][0]
         patterns = defaultdict(list)
         for scheme in dict.fromkeys(option.scheme for option in picks if option.scheme != main):
             groups = [d.layers for d, option in zip(self.decisions, picks, strict=True) if option.scheme == scheme]
