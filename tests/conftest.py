@@ -1,3 +1,4 @@
+import gc
 import itertools
 import json
 import os
@@ -30,6 +31,13 @@ def isolated(tmp_path_factory):
     # Tiny models gain nothing from threads, and the tests run side by side.
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def short_collections():
+    """Every job collects garbage, which would otherwise walk all that torch, Quark and lm-eval have imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
