@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 import hyperquant
-from hyperquant.run_folder import read_result
+from hyperquant.core.run_files import read_result
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("text", help="text that no recipe calibrates on")

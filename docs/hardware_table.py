@@ -4,7 +4,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from hyperquant.config import catalog
-from hyperquant.plan.matrix import cell, first_match
+from hyperquant.planning.matrix import first_match, rule_for
 from hyperquant.report.text import markdown_table
 
 PAGE = Path(__file__).with_name("hardware.md")
@@ -24,7 +24,9 @@ def engine_table(engine):
     gpus = {gpu.arch: gpu for gpu in sorted(catalog.gpus(), key=lambda gpu: (gpu.arch[0], len(gpu.arch), gpu.arch))}
     schemes_by_row = defaultdict(list)
     for scheme in catalog.schemes():
-        pairs = ([cell(engine, gpu, scheme, kind).support[0] for kind in ("dense", "experts")] for gpu in gpus.values())
+        pairs = (
+            [rule_for(engine, gpu, scheme, kind).support[0] for kind in ("dense", "experts")] for gpu in gpus.values()
+        )
         schemes_by_row[tuple("/".join(dict.fromkeys(pair)).upper() for pair in pairs)].append(scheme)
     rows = [[", ".join(schemes), *row] for row, schemes in schemes_by_row.items()]
     for title, rules in (("FP8 KV cache", engine.kv_cache), ("FP8 attention", engine.attention)):

@@ -3,11 +3,11 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from hyperquant.errors import HyperquantError, Problem, RequestError, RunError
+from hyperquant.core.errors import HyperquantError, Problem, RequestError, RunError
 
 if TYPE_CHECKING:
     from hyperquant.api import run
-    from hyperquant.result import Result
+    from hyperquant.core.result import Result
 
 __all__ = ["HyperquantError", "Problem", "RequestError", "Result", "RunError", "run"]
 

@@ -4,10 +4,10 @@ import os
 from collections.abc import Sequence
 
 from hyperquant.config.compose import request_from
-from hyperquant.job import run_job
-from hyperquant.progress import Progress
-from hyperquant.report.text import console
-from hyperquant.result import Result
+from hyperquant.core.console import console
+from hyperquant.core.progress import Progress
+from hyperquant.core.result import Result
+from hyperquant.jobs.start import run_job
 
 
 def run(

@@ -3,7 +3,7 @@
 import torch
 import transformers
 
-from hyperquant.quantize import specs
+from hyperquant.quantize.quark_adapter import specs
 
 
 def export_with_quark(source, folder, scheme, samples, **options):

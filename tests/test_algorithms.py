@@ -7,7 +7,7 @@ from plain_quark import reload_with_quark
 
 from hyperquant import RequestError
 from hyperquant.config import words as known
-from hyperquant.plan.algorithms import ERROR_FEEDBACK, SMOOTHING
+from hyperquant.planning.algorithms import ERROR_FEEDBACK, SMOOTHING
 
 ALGORITHMS = ["[clip,gptq]" if name == "clip" else name for name in known.ALGORITHMS]
 FOUR_BIT = ("recipe.scheme=int4_wo_32", "recipe.kv_cache=null")
@@ -113,8 +113,8 @@ def test_the_fast_clip_search_finds_quarks_limits():
     from quark.torch.algorithm.awq.awq import AwqProcessor
     from quark.torch.quantization.nn.modules.quantize_linear import QuantLinear
 
-    from hyperquant.quantize.processors import Awq
-    from hyperquant.quantize.specs import layer_config
+    from hyperquant.quantize.quark_adapter.processors import Awq
+    from hyperquant.quantize.quark_adapter.specs import layer_config
 
     torch.manual_seed(0)
     linear = QuantLinear.from_float(torch.nn.Linear(96, 64), layer_config("uint4_wo_32")).requires_grad_(False)
@@ -147,8 +147,8 @@ def test_our_gptq_gives_quarks_weights(scheme):
     from quark.torch.quantization.nn.modules.quantize_linear import QuantLinear
 
     from hyperquant.config import catalog
-    from hyperquant.quantize.gptq import DAMPING, apply_gptq
-    from hyperquant.quantize.specs import layer_config
+    from hyperquant.quantize.algorithms.gptq import DAMPING, apply_gptq
+    from hyperquant.quantize.quark_adapter.specs import layer_config
 
     def layer():
         torch.manual_seed(0)
@@ -172,7 +172,7 @@ def test_our_gptq_gives_quarks_weights(scheme):
 def quarks_layer(scheme, seed=0):
     from quark.torch.quantization.nn.modules.quantize_linear import QuantLinear
 
-    from hyperquant.quantize.specs import layer_config
+    from hyperquant.quantize.quark_adapter.specs import layer_config
 
     torch.manual_seed(seed)
     linear = torch.nn.Linear(128, 48)
@@ -183,7 +183,7 @@ def quarks_layer(scheme, seed=0):
 @pytest.mark.parametrize("scheme", ["uint4_wo_32", "int4_wo_64", "uint4_wo_per_channel", "mxfp4", "mxfp6_e2m3"])
 def test_clip_lowers_the_error_and_leaves_weights_on_the_grid_that_is_exported(scheme):
     from hyperquant.config import catalog
-    from hyperquant.quantize.gptq import apply_gptq
+    from hyperquant.quantize.algorithms.gptq import apply_gptq
 
     original = quarks_layer(scheme).weight
     inputs = torch.randn(400, 128) * torch.rand(128) ** 3
@@ -215,7 +215,7 @@ def test_balance_leaves_a_model_of_unknown_family_with_a_warning(quantized):
 
 def test_layers_solved_side_by_side_get_the_weights_that_they_get_alone():
     from hyperquant.config import catalog
-    from hyperquant.quantize.gptq import apply_gptq
+    from hyperquant.quantize.algorithms.gptq import apply_gptq
 
     scheme = catalog.schemes()["uint4_wo_32"]
     together, alone = ([quarks_layer("uint4_wo_32", seed) for seed in range(3)] for _ in range(2))
@@ -249,7 +249,7 @@ def test_our_experts_compute_what_quarks_do(model_type, model):
     import transformers
     from quark.torch.utils.llm.module_replacement.quark_experts import QuarkExperts
 
-    from hyperquant.quantize.experts import split_fused_experts
+    from hyperquant.runtime.experts import split_fused_experts
 
     loaded = transformers.AutoModelForCausalLM.from_pretrained(model(model_type))
     split_fused_experts(loaded)

@@ -14,11 +14,11 @@ import pytest
 from helpers import COMMAND
 
 from hyperquant import RunError
-from hyperquant.config import catalog
 from hyperquant.config.compose import request_from
-from hyperquant.programs import cause_in, running
+from hyperquant.core.conf import read_conf
+from hyperquant.core.programs import cause_in, running
+from hyperquant.core.result import Answer, Load, Speed, SpeedPoint
 from hyperquant.report.page import run_page
-from hyperquant.result import Answer, Load, Speed, SpeedPoint
 from hyperquant.serve.bench import require_sense
 from hyperquant.serve.command import serve_command
 from hyperquant.serve.load import read_figures
@@ -31,7 +31,7 @@ OF_SGLANG = {"completed": 6, "request_throughput": 2.0, "output_throughput": 64.
 
 
 def of_sglang(requests, **changes):
-    return read_figures(catalog.read_conf("generators")["sglang"], json.dumps(OF_SGLANG | changes) + "\n", requests)
+    return read_figures(read_conf("generators")["sglang"], json.dumps(OF_SGLANG | changes) + "\n", requests)
 
 
 @pytest.fixture

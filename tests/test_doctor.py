@@ -8,10 +8,10 @@ import pytest
 import torch
 from helpers import bytes_in, command
 
-from hyperquant.checkup import matching_profile, torch_findings
-from hyperquant.config.catalog import read_conf
-from hyperquant.diagnosis import diagnose
-from hyperquant.quantize.stream import Stream
+from hyperquant.core.conf import read_conf
+from hyperquant.core.diagnosis import diagnose
+from hyperquant.jobs.doctor import matching_profile, torch_findings
+from hyperquant.runtime.stream import Stream
 
 LOGS = {
     "ModuleNotFoundError: No module named 'quark'": "Quark is not installed",

@@ -11,11 +11,11 @@ import torch
 import transformers
 from helpers import edit_tensors
 
-from hyperquant.checkpoint.verify.gguf import check_tensors
 from hyperquant.config.compose import request_from
 from hyperquant.formats import format_for
-from hyperquant.plan.verdict import judge
-from hyperquant.workbench import Workbench
+from hyperquant.formats.gguf.verify import check_tensors
+from hyperquant.planning.verdict import judge
+from hyperquant.runtime.source import Workbench
 
 SAMPLE = [0, *range(200, 240)]
 ONNX = ("recipe.export.format=onnx", "recipe.kv_cache=null")

@@ -10,7 +10,7 @@ import pytest
 from helpers import ROOT
 
 import hyperquant
-from hyperquant.checkpoint.locate import open_model
+from hyperquant.model.locate import open_model
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -7,8 +7,9 @@ import pytest
 
 from hyperquant.config import catalog
 from hyperquant.config.compose import request_from
-from hyperquant.plan.matrix import cell
-from hyperquant.plan.verdict import judge
+from hyperquant.core.conf import names_in
+from hyperquant.planning.matrix import rule_for
+from hyperquant.planning.verdict import judge
 
 
 @pytest.fixture
@@ -39,10 +40,12 @@ def text_of(problems):
 def test_vllms_dense_matrix(scheme, expected):
     gpus = {gpu.name: gpu for gpu in catalog.gpus()}
     names = ("mi210", "w7900", "mi300x", "r9700", "mi355x", "t4", "a100", "l40s", "h100", "b200")
-    assert "".join(cell(catalog.engine("vllm"), gpus[name], scheme).support[0] for name in names).upper() == expected
+    assert (
+        "".join(rule_for(catalog.engine("vllm"), gpus[name], scheme).support[0] for name in names).upper() == expected
+    )
 
 
-@pytest.mark.parametrize("name", catalog.names_in("engines"))
+@pytest.mark.parametrize("name", names_in("engines"))
 def test_an_engines_rules_name_real_schemes_and_gpus_and_say_why_not(name):
     from fnmatch import filter as matching
 

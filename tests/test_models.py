@@ -10,9 +10,9 @@ import transformers
 from helpers import bytes_in, config_of, edit_json, edit_tensors, tensors_in
 
 from hyperquant import RequestError
-from hyperquant.checkpoint.anatomy import anatomy_of
-from hyperquant.checkpoint.folder import read_folder
-from hyperquant.quantize.reload import Reloaded
+from hyperquant.model.anatomy import anatomy_of
+from hyperquant.model.folder import read_folder
+from hyperquant.runtime.reload import Reloaded
 
 FP8 = torch.float8_e4m3fn
 

@@ -11,11 +11,12 @@ from helpers import command
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hyperquant.checkpoint.anatomy import anatomy_of
-from hyperquant.checkpoint.folder import read_folder
 from hyperquant.config import catalog
-from hyperquant.plan.fit import estimate_fit, kv_cache_of
-from hyperquant.plan.stand_in import stand_in
+from hyperquant.core.conf import names_in
+from hyperquant.model.anatomy import anatomy_of
+from hyperquant.model.folder import read_folder
+from hyperquant.model.stand_in import stand_in
+from hyperquant.planning.fit import estimate_fit, kv_cache_of
 
 
 @pytest.fixture
@@ -146,7 +147,7 @@ def test_with_no_recipe_every_scheme_is_weighed(plan, cli):
     assert "An estimate" in cli("plan", "gpu=t4", "params=7b").out
 
 
-@pytest.mark.parametrize("gpu", catalog.names_in("gpu"))
+@pytest.mark.parametrize("gpu", names_in("gpu"))
 def test_the_recommended_command_is_supported(gpu, plan, model):
     advice = plan(f"gpu={gpu}", f"model={model()}")["advice"]
     assert plan(*shlex.split(advice.partition("hyperquant ")[2]))["supported"]
@@ -158,7 +159,7 @@ def test_each_engine_gets_a_recommendation(engine, plan, model):
     assert plan(*shlex.split(advice.partition("hyperquant ")[2]))["supported"]
 
 
-@pytest.mark.parametrize("engine", catalog.names_in("engines"))
+@pytest.mark.parametrize("engine", names_in("engines"))
 @pytest.mark.parametrize(
     ("kind", "scheme"), [("safetensors", "int8"), ("onnx", "int8"), ("gguf", "Q8_0"), ("nf4", "nf4")]
 )

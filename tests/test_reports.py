@@ -13,7 +13,7 @@ from helpers import ROOT, edit_json
 from markdown_it import MarkdownIt
 
 from hyperquant.config.compose import request_from
-from hyperquant.run_folder import read_result
+from hyperquant.core.run_files import read_result
 
 HOSTILE = "=1+1 <script>alert(1)</script> [x](javascript:y) | *a* ``` \x1b[2J"
 

@@ -9,12 +9,12 @@ import pytest
 import torch
 from helpers import bytes_in, edit_tensors
 
-from hyperquant.checkpoint.anatomy import anatomy_of
-from hyperquant.checkpoint.folder import read_folder
-from hyperquant.checkpoint.values import read_blocks
+from hyperquant.formats.shards import Writer
+from hyperquant.model.anatomy import anatomy_of
+from hyperquant.model.folder import read_folder
 from hyperquant.quantize.journal import Journal
-from hyperquant.quantize.stream import Stream
-from hyperquant.quantize.writer import Writer
+from hyperquant.runtime.reader import read_blocks
+from hyperquant.runtime.stream import Stream
 
 RESUMED = "Going on from an earlier run"
 

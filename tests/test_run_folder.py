@@ -17,7 +17,7 @@ from plain_quark import reload_with_quark
 
 import hyperquant
 from hyperquant.config.compose import request_from
-from hyperquant.run_folder import RunFolder
+from hyperquant.jobs.folder import RunFolder
 
 
 @pytest.fixture
@@ -64,7 +64,7 @@ def test_fidelity_is_what_the_two_whole_models_give(quantized, model, text):
         transformers.AutoModelForCausalLM.from_pretrained(model("mistral")),
         reload_with_quark(result.model_path),
     )
-    with hyperquant.devices.fast_cpu_linear(), torch.no_grad():
+    with hyperquant.runtime.devices.fast_cpu_linear(), torch.no_grad():
         source, export = (whole(ids, labels=ids) for whole in models)
     p, q = (torch.distributions.Categorical(logits=out.logits[0, :-1].double()) for out in (source, export))
     assert result.fidelity.kl == pytest.approx(float(torch.distributions.kl_divergence(p, q).mean()), rel=1e-3)
@@ -204,7 +204,7 @@ def test_a_stopped_run_leaves_no_model_and_can_be_run_again(stop, code, job, cli
 
 
 def test_a_lock_left_by_a_killed_import_does_not_hang_the_next(tmp_path):
-    from hyperquant.quantize.startup import _sole_builder
+    from hyperquant.quantize.quark_adapter.startup import _sole_builder
 
     (tmp_path / "kernel").mkdir()
     (tmp_path / "kernel/lock").touch()

@@ -11,15 +11,16 @@ import transformers
 from helpers import config_of, edit_tensors, tensors_in
 from plain_quark import export_with_quark, reload_with_quark
 
-from hyperquant.checkpoint.anatomy import anatomy_of
-from hyperquant.checkpoint.dequantize import dequantize
-from hyperquant.checkpoint.folder import read_folder
-from hyperquant.checkpoint.verify import Contents, verify
 from hyperquant.config import catalog
 from hyperquant.config.compose import request_from
-from hyperquant.devices import fast_cpu_linear
-from hyperquant.plan.verdict import judge
-from hyperquant.quantize.reload import Reloaded
+from hyperquant.core.conf import read_conf
+from hyperquant.formats.quark.verify import Contents, verify
+from hyperquant.model.anatomy import anatomy_of
+from hyperquant.model.folder import read_folder
+from hyperquant.planning.verdict import judge
+from hyperquant.runtime.devices import fast_cpu_linear
+from hyperquant.runtime.reload import Reloaded
+from hyperquant.schemes.dequantize import dequantize
 
 # transformers is the one engine that takes nearly every scheme.
 NO_ENGINE_LOADS = {"int4_fp8"}
@@ -105,7 +106,7 @@ def test_int4_fp8_is_made_for_experts(quantized):
 def test_we_know_every_scheme_that_quark_lists():
     from quark.torch import LLMTemplate
 
-    table = catalog.read_conf("schemes")
+    table = read_conf("schemes")
     known = {*table["schemes"], *table["aliases"], *table["unexportable"]}
     assert set(LLMTemplate.get_supported_schemes()) <= known
 
@@ -142,8 +143,8 @@ def test_layers_override_the_scheme_and_the_last_pattern_wins(quantized, model, 
 
 
 def test_a_tokens_rounding_does_not_depend_on_its_neighbours():
-    from hyperquant.quantize.reload import _rounding
-    from hyperquant.quantize.specs import layer_config
+    from hyperquant.quantize.quark_adapter.specs import layer_config
+    from hyperquant.runtime.reload import _rounding
 
     round_tokens = _rounding(layer_config("ptpc_int8").input_tensors, None, torch.device("cpu"))
     tokens = torch.randn(6, 32, generator=torch.Generator().manual_seed(0)) * torch.logspace(-2, 3, 6)[:, None]

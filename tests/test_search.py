@@ -11,12 +11,13 @@ from helpers import edit_tensors, tensors_in
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hyperquant import cache
 from hyperquant.config.compose import request_from
-from hyperquant.plan.needs import estimate_needs
-from hyperquant.plan.verdict import judge, judge_for
-from hyperquant.run_folder import read_result, weight_bytes
-from hyperquant.search.solver import Solver
+from hyperquant.core import cache
+from hyperquant.core.run_files import read_result
+from hyperquant.jobs.folder import weight_bytes
+from hyperquant.jobs.search.solver import Solver
+from hyperquant.planning.needs import estimate_needs
+from hyperquant.planning.verdict import judge, judge_for
 
 
 def plan_of(source, *words):
@@ -158,7 +159,7 @@ def test_fp8_attention_is_searched_around_once_it_is_settled(model):
 @pytest.mark.parametrize(("room", "code"), [(1.2, 0), (1.01, 4)])
 def test_a_size_is_held_against_the_real_files(room, code, model, text, cli, monkeypatch):
     budget = int(room * plan_of(model()).export_bytes)
-    monkeypatch.setattr("hyperquant.stages.weight_bytes", lambda folder: int(1.05 * weight_bytes(folder)))
+    monkeypatch.setattr("hyperquant.jobs.stages.weight_bytes", lambda folder: int(1.05 * weight_bytes(folder)))
     done = cli(
         "recipe=auto", "gpu=mi355x", f"model={model()}", *text, f"recipe.goal.max_gb={budget / 1e9}", "output_dir=run"
     )

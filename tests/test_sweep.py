@@ -11,8 +11,8 @@ import pytest
 from helpers import COMMAND, command
 
 from hyperquant import RequestError
-from hyperquant.sweep.cells import expand
-from hyperquant.sweep.child import _one_of
+from hyperquant.jobs.sweep.child import _one_of
+from hyperquant.jobs.sweep.grid import expand
 
 
 def results(folder="sweep"):

@@ -8,8 +8,8 @@ import torch
 from helpers import edit_json, edit_tensors
 
 from hyperquant import RunError
-from hyperquant.checkpoint.folder import read_folder, survey
-from hyperquant.checkpoint.verify import Contents, verify
+from hyperquant.formats.quark.verify import Contents, verify
+from hyperquant.model.folder import read_folder, survey
 
 LAYER = "model.layers.1.mlp.down_proj"
 KEYS = "model.layers.0.self_attn.k_proj"

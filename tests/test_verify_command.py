@@ -12,7 +12,7 @@ import transformers
 from helpers import edit_json, edit_tensors, tensors_in
 from plain_quark import export_with_quark
 
-from hyperquant.checkpoint.folder import read_folder
+from hyperquant.model.folder import read_folder
 
 SAMPLES = [list(range(2, 300))]
 LAYER = "model.layers.1.mlp.down_proj"

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from importlib import import_module
 from io import TextIOWrapper
 
-from hyperquant import process
-from hyperquant.errors import HyperquantError, Problem, RequestError, RunError, suggest
-from hyperquant.memory import reuse_freed_memory
+from hyperquant.core import process
+from hyperquant.core.errors import HyperquantError, Problem, RequestError, RunError, suggest
+from hyperquant.core.memory import reuse_freed_memory
 
 _VERBS = ("plan", "verify", "inspect", "evaluate", "bench", "compare", "setup", "doctor", "prelude", "list")
 _INTERRUPTED = 130
@@ -44,9 +44,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _report(error: Exception) -> int:
-    from hyperquant.diagnosis import explain
+    from hyperquant.core.console import console
+    from hyperquant.core.diagnosis import explain
     from hyperquant.report.terminal import show_problems
-    from hyperquant.report.text import console
 
     if not isinstance(error, HyperquantError):
         error = RunError(explain(error, "hyperquant", "Check the input. PYTHONDEVMODE=1 shows the traceback."))

@@ -4,7 +4,7 @@ import json
 from argparse import ArgumentParser
 from typing import Any, NoReturn
 
-from hyperquant.errors import Problem, RequestError
+from hyperquant.core.errors import Problem, RequestError
 
 
 class Parser(ArgumentParser):

@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from hyperquant.cli.arguments import parser_for, print_json
-from hyperquant.locations import absolute
+from hyperquant.core.console import console
+from hyperquant.core.locations import absolute
+from hyperquant.core.run_files import RESULT, read_result
 from hyperquant.report import comparison
 from hyperquant.report.page import comparison_page
-from hyperquant.report.text import console
-from hyperquant.run_folder import RESULT, read_result
 
 
 def main(words: list[str]) -> int:

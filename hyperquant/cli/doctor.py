@@ -5,13 +5,13 @@ from pathlib import Path
 
 from rich.text import Text
 
-from hyperquant.checkup import check_machine
 from hyperquant.cli.arguments import parser_for, print_json
-from hyperquant.diagnosis import diagnose
-from hyperquant.errors import Problem, RequestError, RunError, first_line
-from hyperquant.locations import absolute
-from hyperquant.report.text import console, inert
-from hyperquant.run_folder import LOG
+from hyperquant.core.console import console, inert
+from hyperquant.core.diagnosis import diagnose
+from hyperquant.core.errors import Problem, RequestError, RunError, first_line
+from hyperquant.core.locations import absolute
+from hyperquant.core.run_files import LOG
+from hyperquant.jobs.doctor import check_machine
 
 _COLOURS = {"ok": "green", "note": "yellow", "problem": "bold red"}
 _TAIL_BYTES = 200_000

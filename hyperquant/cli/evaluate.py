@@ -1,10 +1,10 @@
 """hyperquant evaluate RUN [KEY=VALUE…]"""
 
 from hyperquant.cli.finished_run import read_run
-from hyperquant.job import evaluate_again
-from hyperquant.progress import Progress
+from hyperquant.core.console import console
+from hyperquant.core.progress import Progress
+from hyperquant.jobs.start import evaluate_again
 from hyperquant.report.terminal import show_result
-from hyperquant.report.text import console
 
 
 def main(words: list[str]) -> int:

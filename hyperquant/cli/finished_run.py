@@ -4,10 +4,10 @@ from hyperquant.cli.arguments import parser_for
 from hyperquant.config import overrides
 from hyperquant.config.compose import request_from
 from hyperquant.config.schema import Request
-from hyperquant.errors import Problem, RequestError
-from hyperquant.locations import absolute
-from hyperquant.result import Result
-from hyperquant.run_folder import MODEL, RECIPE, read_result
+from hyperquant.core.errors import Problem, RequestError
+from hyperquant.core.locations import absolute
+from hyperquant.core.result import Result
+from hyperquant.core.run_files import MODEL, RECIPE, read_result
 
 _FOR_ANY_VERB = (
     "recipe.model",

@@ -3,14 +3,15 @@
 from dataclasses import asdict
 from textwrap import shorten
 
-from hyperquant.checkpoint.facts import CONFIG
-from hyperquant.checkpoint.locate import open_model
-from hyperquant.checkpoint.summary import Summary, summarize, summarize_gguf
 from hyperquant.cli.arguments import parser_for, print_json
-from hyperquant.locations import absolute
-from hyperquant.report.text import console, inert, table
-from hyperquant.run_folder import MODEL
-from hyperquant.units import in_bytes
+from hyperquant.core.console import console, inert
+from hyperquant.core.locations import absolute
+from hyperquant.core.run_files import MODEL
+from hyperquant.core.units import in_bytes
+from hyperquant.formats.summary import Summary, summarize, summarize_gguf
+from hyperquant.model.checkpoint import CONFIG
+from hyperquant.model.locate import open_model
+from hyperquant.report.text import table
 
 
 def main(words: list[str]) -> int:

@@ -2,9 +2,10 @@
 
 from hyperquant.cli.arguments import parser_for
 from hyperquant.config import catalog, recipes
-from hyperquant.locations import SHIPPED_RECIPES
-from hyperquant.plan.matrix import cell
-from hyperquant.report.text import console, table
+from hyperquant.core.console import console
+from hyperquant.core.locations import SHIPPED_RECIPES
+from hyperquant.planning.matrix import rule_for
+from hyperquant.report.text import table
 
 
 def main(words: list[str]) -> int:
@@ -25,7 +26,7 @@ def main(words: list[str]) -> int:
 
     vllm, rows = catalog.engine("vllm"), []
     for gpu in catalog.gpus():
-        native = [name for name in catalog.schemes() if cell(vllm, gpu, name).support == "native"]
+        native = [name for name in catalog.schemes() if rule_for(vllm, gpu, name).support == "native"]
         rows.append(
             [
                 gpu.name,

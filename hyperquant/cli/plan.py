@@ -5,15 +5,15 @@ from dataclasses import asdict
 from hyperquant.cli.arguments import parser_for, print_json
 from hyperquant.config.compose import request_from
 from hyperquant.config.schema import Request
-from hyperquant.errors import RequestError
-from hyperquant.plan.evaluation import backend_mistakes
-from hyperquant.plan.needs import estimate_needs
-from hyperquant.plan.options import survey_options
-from hyperquant.plan.verdict import judge
+from hyperquant.core.console import console
+from hyperquant.core.errors import RequestError
+from hyperquant.jobs.folder import RunFolder
+from hyperquant.planning.evaluation import backend_mistakes
+from hyperquant.planning.needs import estimate_needs
+from hyperquant.planning.options import survey_options
+from hyperquant.planning.verdict import judge
 from hyperquant.report.plan import plan_as_json, refusal_as_json, show_options, show_plan
 from hyperquant.report.terminal import show_understood
-from hyperquant.report.text import console
-from hyperquant.run_folder import RunFolder
 
 
 def main(words: list[str]) -> int:

@@ -9,13 +9,13 @@ from itertools import pairwise
 from hyperquant.cli.arguments import parser_for
 from hyperquant.config.compose import request_from
 from hyperquant.config.schema import Request
-from hyperquant.errors import HyperquantError, Problem, RunError, first_line
-from hyperquant.job import run_job
-from hyperquant.plan import matrix
-from hyperquant.plan.verdict import judge, refusals_for_any_model, used_schemes
-from hyperquant.progress import Progress
+from hyperquant.core.console import console, inert
+from hyperquant.core.errors import HyperquantError, Problem, RunError, first_line
+from hyperquant.core.progress import Progress
+from hyperquant.jobs.start import run_job
+from hyperquant.planning import matrix
+from hyperquant.planning.verdict import judge, refusals_for_any_model, used_schemes
 from hyperquant.report.terminal import show_result, show_understood
-from hyperquant.report.text import console, inert
 
 SWITCH = "HYPERLOOM_QUANTIZE_ENABLED"
 SKIPPED = "HYPERLOOM_QUANTIZATION_SKIPPED"

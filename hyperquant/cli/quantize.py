@@ -1,10 +1,10 @@
 """hyperquant recipe=… gpu=…"""
 
 from hyperquant.config.compose import request_from
-from hyperquant.job import run_job
-from hyperquant.progress import Progress
+from hyperquant.core.console import console
+from hyperquant.core.progress import Progress
+from hyperquant.jobs.start import run_job
 from hyperquant.report.terminal import show_result, show_understood
-from hyperquant.report.text import console
 
 
 def main(words: list[str]) -> int:

@@ -4,11 +4,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from hyperquant.cli.arguments import parser_for
-from hyperquant.llamacpp.programs import CONVERTER, PROGRAMS, locate
-from hyperquant.llamacpp.setup import set_up
-from hyperquant.log import libraries_logged_to
-from hyperquant.progress import Progress
-from hyperquant.report.text import console, inert
+from hyperquant.core.console import console, inert
+from hyperquant.core.log import libraries_logged_to
+from hyperquant.core.progress import Progress
+from hyperquant.formats.gguf.llamacpp import CONVERTER, PROGRAMS, locate
+from hyperquant.formats.gguf.setup import set_up
 
 
 def main(words: list[str]) -> int:

@@ -1,8 +1,8 @@
 """hyperquant -m KEY=A,B …"""
 
+from hyperquant.core.console import console, inert
+from hyperquant.jobs.sweep.sweep import Sweep
 from hyperquant.report.comparison import show_comparison
-from hyperquant.report.text import console, inert
-from hyperquant.sweep.sweep import Sweep
 
 
 def main(words: list[str]) -> int:

@@ -2,15 +2,17 @@
 
 from dataclasses import asdict
 
-from hyperquant.checkpoint.facts import CONFIG
-from hyperquant.checkpoint.locate import open_model, with_weights
 from hyperquant.cli.arguments import parser_for, print_json
 from hyperquant.config import catalog
-from hyperquant.errors import Problem, RequestError, RunError
-from hyperquant.locations import absolute
+from hyperquant.core.conf import names_in
+from hyperquant.core.console import console, inert
+from hyperquant.core.errors import Problem, RequestError, RunError
+from hyperquant.core.locations import absolute
+from hyperquant.core.run_files import MODEL
+from hyperquant.jobs.folder import servable
+from hyperquant.model.checkpoint import CONFIG
+from hyperquant.model.locate import open_model, with_weights
 from hyperquant.report.terminal import show_problems
-from hyperquant.report.text import console, inert
-from hyperquant.run_folder import MODEL, servable
 
 
 def main(words: list[str]) -> int:
@@ -18,8 +20,8 @@ def main(words: list[str]) -> int:
     parser.add_argument("folder", type=absolute, metavar="DIR", help="the checkpoint, or a run's folder")
     parser.add_argument("--source", metavar="ID|DIR", help="the model that it was made from")
     parser.add_argument("--revision", help="the source's revision on the hub")
-    parser.add_argument("--engine", default="vllm", type=str.lower, choices=catalog.names_in("engines"))
-    parser.add_argument("--gpu", type=str.lower, choices=catalog.names_in("gpu"), metavar="NAME")
+    parser.add_argument("--engine", default="vllm", type=str.lower, choices=names_in("engines"))
+    parser.add_argument("--gpu", type=str.lower, choices=names_in("gpu"), metavar="NAME")
     parser.add_argument("--tp", default=1, type=int, choices=range(1, 1025), metavar="N")
     arguments = parser.parse_args(words)
     if (file := servable(arguments.folder / MODEL)).is_file():
@@ -29,7 +31,7 @@ def main(words: list[str]) -> int:
     source = with_weights(open_model(arguments.source, arguments.revision)) if arguments.source else None
     gpu = next((gpu for gpu in catalog.gpus() if gpu.name == arguments.gpu), None)
 
-    from hyperquant.audit import audit
+    from hyperquant.formats.quark.check import audit
 
     found = audit(folder, source, catalog.engine(arguments.engine), arguments.tp, gpu)
     if arguments.json:

@@ -1,12 +1,10 @@
 """What hyperquant knows about schemes, GPUs, engines, data sets and model families, read from conf/."""
 
 from functools import cache
-from typing import Any, Literal
-
-import yaml
+from typing import Literal
 
 from hyperquant.config.base import Frozen
-from hyperquant.locations import CONF
+from hyperquant.core.conf import names_in, read_conf
 
 Support = Literal["native", "weight-only", "emulated", "unsupported"]
 LayerKind = Literal["dense", "experts"]
@@ -111,15 +109,6 @@ class Family(Frozen):
     mixer_norm: str
     mlp_norm: str
     rotates: bool
-
-
-@cache
-def read_conf(name: str) -> Any:
-    return yaml.load((CONF / f"{name}.yaml").read_bytes(), yaml.CSafeLoader)
-
-
-def names_in(group: str) -> list[str]:
-    return sorted(path.stem for path in (CONF / group).glob("*.yaml"))
 
 
 @cache

@@ -14,9 +14,10 @@ from omegaconf.errors import OmegaConfBaseException
 from hyperquant.config import catalog, overrides, recipes
 from hyperquant.config.schema import Recipe, Request, Settings
 from hyperquant.config.sentence import read_sentence
-from hyperquant.config.validation import sift
-from hyperquant.errors import Problem, RequestError, first_line, suggest
-from hyperquant.locations import CONF, absolute
+from hyperquant.config.validation import without_mistakes
+from hyperquant.core.conf import names_in
+from hyperquant.core.errors import Problem, RequestError, first_line, suggest
+from hyperquant.core.locations import CONF, absolute
 
 
 def request_from(arguments: Sequence[str], needs_recipe: bool = True) -> Request:
@@ -35,8 +36,8 @@ def request_from(arguments: Sequence[str], needs_recipe: bool = True) -> Request
     is_given = bool(recipe_name or sentence or any(key.startswith(("recipe.scheme", "recipe.goal")) for key in values))
     if needs_recipe and not is_given:
         problems.append(_missing("recipe", "fp8"))
-    if gpu_name not in catalog.names_in("gpu"):
-        unknown = Problem("gpu", f"There is no GPU '{gpu_name}'.", suggest(gpu_name, catalog.names_in("gpu")))
+    if gpu_name not in names_in("gpu"):
+        unknown = Problem("gpu", f"There is no GPU '{gpu_name}'.", suggest(gpu_name, names_in("gpu")))
         problems.append(unknown if gpu_name else _missing("gpu", "mi300x"))
         gpu_name = "cpu"
 
@@ -48,7 +49,7 @@ def request_from(arguments: Sequence[str], needs_recipe: bool = True) -> Request
     except (HydraException, OmegaConfBaseException) as error:
         problem = Problem("command line", f"{first_line(error)}.", "Give the whole list or mapping instead.")
         raise RequestError(*problems, problem) from error
-    problems += sift(Settings, data, "command line")[1]
+    problems += without_mistakes(Settings, data, "command line")[1]
     if problems:
         raise RequestError(*problems)
 
@@ -71,7 +72,7 @@ def _recipe_data(name: str, sentence: str) -> tuple[dict[str, Any], list[Problem
     """A request in words extends the named recipe, if there is one."""
     data, problems = recipes.load(name) if name else ({}, [])
     said, not_understood = read_sentence(sentence)
-    said, wrong = sift(Recipe, said, "quantize")
+    said, wrong = without_mistakes(Recipe, said, "quantize")
     if "exclude_layers" in said:
         said["exclude_layers"] = [*Recipe(**data).exclude_layers, *said["exclude_layers"]]
     return recipes.extend(data, said), problems + not_understood + wrong

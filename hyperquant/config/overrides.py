@@ -8,7 +8,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString, ValueType
 from hydra.errors import HydraException
 
-from hyperquant.errors import Problem
+from hyperquant.core.errors import Problem
 
 _TEXT_KEYS = {
     "model",

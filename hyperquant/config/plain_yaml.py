@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from hyperquant.errors import Problem, RequestError, first_line
+from hyperquant.core.errors import Problem, RequestError, first_line
 
 MAX_BYTES = 1_000_000
 MAX_DEPTH = 8

@@ -9,9 +9,9 @@ from pydantic import BaseModel
 
 from hyperquant.config.plain_yaml import read_mapping
 from hyperquant.config.schema import Recipe
-from hyperquant.config.validation import section, sift
-from hyperquant.errors import Problem, RequestError, suggest
-from hyperquant.locations import SHIPPED_RECIPES, absolute
+from hyperquant.config.validation import section, without_mistakes
+from hyperquant.core.errors import Problem, RequestError, suggest
+from hyperquant.core.locations import SHIPPED_RECIPES, absolute
 
 MAX_EXTENDS = 16
 _SUFFIXES = (".yaml", ".yml")
@@ -36,7 +36,7 @@ def load(name: str) -> tuple[dict[str, Any], list[Problem]]:
             label = str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
             own = _with_lowercase_keys(read_mapping(path, label), Recipe, label)
             wanted, where = own.pop("extends", None), f"{label}: extends"
-            own, mistakes = sift(Recipe, own, label)
+            own, mistakes = without_mistakes(Recipe, own, label)
             problems += mistakes
             data = extend(_with_paths_from(path.parent, own), data)
     except RequestError as error:

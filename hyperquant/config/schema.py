@@ -5,10 +5,10 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from hyperquant.config import catalog
 from hyperquant.config.base import Frozen
 from hyperquant.config.catalog import Gpu
 from hyperquant.config.words import Algorithms, Fp8OrOff, Listed, Names, OffIsNull, SchemeName, mistake, one_of
+from hyperquant.core.conf import names_in, read_conf
 
 
 def _device(value: Any) -> str:
@@ -86,7 +86,7 @@ class Export(Frozen):
 class Goal(Frozen):
     max_kl: Annotated[Amount, Field(gt=0)] | None = None
     max_gb: Annotated[Amount, Field(gt=0, le=1e6)] | None = None
-    quality: Annotated[str, one_of("quality", lambda: catalog.read_conf("search")["qualities"])] | None = None
+    quality: Annotated[str, one_of("quality", lambda: read_conf("search")["qualities"])] | None = None
     schemes: Annotated[tuple[SchemeName, ...], Listed] = ()
 
     @property
@@ -94,7 +94,7 @@ class Goal(Frozen):
         """None if the goal is a size alone."""
         if self.max_kl or (self.max_gb and not self.quality):
             return self.max_kl
-        return float(catalog.read_conf("search")["qualities"][self.quality or "high"])
+        return float(read_conf("search")["qualities"][self.quality or "high"])
 
 
 class Recipe(Frozen):
@@ -128,7 +128,7 @@ class Bench(Frozen):
     output_len: Annotated[Sizes, AfterValidator(_two_or_more)]
     requests: Count | None
     seed: Seed
-    generator: Annotated[str, one_of("generator", lambda: catalog.read_conf("generators"))] | None
+    generator: Annotated[str, one_of("generator", lambda: read_conf("generators"))] | None
     generator_path: Text | None
     tokenizer: Text | None
 
@@ -141,7 +141,7 @@ class Settings(Frozen):
     quantize: str | None
     model: Text | None
     params: Annotated[float, BeforeValidator(_parameter_count)] | None
-    engine: Annotated[str, one_of("engine", lambda: catalog.names_in("engines"))] | None
+    engine: Annotated[str, one_of("engine", lambda: names_in("engines"))] | None
     tp: Annotated[Count, Field(le=1024)]
     context: Annotated[int, Field(strict=True, ge=1, le=100_000_000)] | None
     output_dir: Text | None

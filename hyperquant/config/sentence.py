@@ -6,7 +6,8 @@ from typing import Any
 
 from hyperquant.config import catalog
 from hyperquant.config.words import ALGORITHM_ALIASES, ALGORITHMS
-from hyperquant.errors import Problem, nearest
+from hyperquant.core.conf import read_conf
+from hyperquant.core.errors import Problem, nearest
 
 MAX_CHARACTERS = 2000
 _BETWEEN_CLAUSES = re.compile(r"\s*(?:[;\n]|,(?!\d{3}\b)|\.(?=\s|$)|\s\+\s|\b(?:and|with|then|plus)(?=\s))\s*", re.I)
@@ -53,7 +54,7 @@ def read_sentence(text: str) -> tuple[dict[str, Any], list[Problem]]:
 
 
 def _rules() -> list[tuple[str, Callable[[re.Match[str]], Found]]]:
-    table = catalog.read_conf("schemes")
+    table = read_conf("schemes")
     scheme = f"(?P<scheme>{'|'.join([*table['schemes'], *table['aliases']])})"
     gguf_type = "|".join(name for name in catalog.schemes_of("gguf") if "Q" in name)
     layer = r"(?:all )?(?P<layer>[\w.*?\[\]-]+)(?: (?:layers?|modules?|projections?))?"

@@ -8,10 +8,12 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from hyperquant.config.schema import Recipe, Settings
-from hyperquant.errors import Problem, suggest
+from hyperquant.core.errors import Problem, suggest
 
 
-def sift(schema: type[BaseModel], data: dict[str, Any], origin: str) -> tuple[dict[str, Any], list[Problem]]:
+def without_mistakes(
+    schema: type[BaseModel], data: dict[str, Any], origin: str
+) -> tuple[dict[str, Any], list[Problem]]:
     """The data without its wrong keys, so that checking can go on, and a problem for each of them."""
     try:
         schema.model_validate(data)

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator
 from pydantic_core import PydanticCustomError
 
-from hyperquant.config import catalog
-from hyperquant.errors import suggest
+from hyperquant.core.conf import read_conf
+from hyperquant.core.errors import suggest
 
 ALGORITHMS = ("rotation", "smoothquant", "autosmoothquant", "awq", "balance", "clip", "gptq", "gptaq", "qronos")
 ALGORITHM_ALIASES = {"quarot": "rotation"}
@@ -30,10 +30,10 @@ def one_of(kind: str, known: Callable[[], Collection[str]]) -> BeforeValidator:
 
 
 def _scheme(value: Any) -> str:
-    table = catalog.read_conf("schemes")
+    table = read_conf("schemes")
     if str(value).lower() in table["unexportable"]:
         raise mistake(f"Quark cannot export and reload {value}.", "Use mxfp4, mxfp6_e2m3 or fp8.")
-    gguf = catalog.read_conf("gguf")
+    gguf = read_conf("gguf")
     spellings = {name.lower(): name for name in (*table["schemes"], "nf4", *gguf["types"])}
     aliases = table["aliases"] | {alias.lower(): name.lower() for alias, name in gguf["aliases"].items()}
     return spellings[_word(value, "scheme", spellings, aliases)]

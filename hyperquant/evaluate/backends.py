@@ -7,15 +7,15 @@ from typing import Any
 from lm_eval.models.huggingface import HFLM
 from lm_eval.models.openai_completions import LocalCompletionsAPI
 
-from hyperquant.checkpoint.facts import Checkpoint
-from hyperquant.errors import Problem, RunError
+from hyperquant.core.errors import Problem, RunError
+from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.text.tokens import opening_tokens
 
 _REQUESTS_AT_ONCE = 16
 _SECONDS_FOR_A_REQUEST = 3600
 
 
-class Witness:
+class RecordsTokens:
     tokenizer: Any
     add_bos_token: bool | None
     _seen: set[bytes]
@@ -26,7 +26,7 @@ class Witness:
     def fed_digest(self) -> str:
         return hashlib.sha256(b"".join(sorted(self._seen))).hexdigest()
 
-    def _witness(self, rows: Iterable[list[int]]) -> None:
+    def _record_tokens(self, rows: Iterable[list[int]]) -> None:
         for row in rows:
             if row[:2] == [self.tokenizer.bos_token_id] * 2:
                 fix = "Remove the BOS token from the task's text, or set recipe.evaluation.chat_template."
@@ -42,18 +42,20 @@ class Witness:
             self.add_bos_token = usual
 
 
-class InProcess(Witness, HFLM):  # type: ignore[misc]
+class InProcess(RecordsTokens, HFLM):  # type: ignore[misc]
     def _model_call(self, inps: Any, *args: Any, **kwargs: Any) -> Any:
         # A row of one token is padded with zeros, which may be the BOS token's id.
-        self._witness(_without_trailing_zeros(row) for row in inps.tolist())
+        self._record_tokens(_without_trailing_zeros(row) for row in inps.tolist())
         return super()._model_call(inps, *args, **kwargs)
 
     def _model_generate(self, context: Any, *args: Any, **kwargs: Any) -> Any:
-        self._witness(row[mask.bool()].tolist() for row, mask in zip(context, kwargs["attention_mask"], strict=True))
+        self._record_tokens(
+            row[mask.bool()].tolist() for row, mask in zip(context, kwargs["attention_mask"], strict=True)
+        )
         return super()._model_generate(context, *args, **kwargs)
 
 
-class Served(Witness, LocalCompletionsAPI):  # type: ignore[misc]
+class Served(RecordsTokens, LocalCompletionsAPI):  # type: ignore[misc]
     """Sends token ids, so that the server's own tokenizer and template play no part."""
 
     def __init__(self, url: str, name: str, context: int, source: Checkpoint, chat: bool, trust: bool) -> None:
@@ -70,7 +72,7 @@ class Served(Witness, LocalCompletionsAPI):  # type: ignore[misc]
         self.add_bos_token = bool(opening_tokens(self.tokenizer)) and not chat
 
     def _create_payload(self, messages: Any, *args: Any, **kwargs: Any) -> Any:
-        self._witness(map(list, messages))
+        self._record_tokens(map(list, messages))
         return super()._create_payload(messages, *args, **kwargs)
 
 

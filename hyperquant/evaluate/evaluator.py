@@ -7,19 +7,19 @@ from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hyperquant import cache
-from hyperquant.checkpoint.facts import Checkpoint
-from hyperquant.checkpoint.folder import read_folder
-from hyperquant.devices import fast_cpu_linear, free_gpu_memory
-from hyperquant.errors import Problem, RequestError
+from hyperquant.core import cache
+from hyperquant.core.errors import Problem, RequestError
+from hyperquant.core.result import Fidelity, Recovery
 from hyperquant.evaluate import perplexity
 from hyperquant.evaluate.fidelity import measure_fidelity
 from hyperquant.formats import Format
-from hyperquant.loading import load_whole
-from hyperquant.result import Fidelity, Recovery
+from hyperquant.model.checkpoint import Checkpoint
+from hyperquant.model.folder import read_folder
+from hyperquant.runtime.devices import fast_cpu_linear, free_gpu_memory
+from hyperquant.runtime.loading import load_whole
+from hyperquant.runtime.source import Workbench
 from hyperquant.serve.server import describe_server, serving
 from hyperquant.text.tokens import Sample, chat_tokens
-from hyperquant.workbench import Workbench
 
 if TYPE_CHECKING:
     from hyperquant.evaluate.tasks import Tasks

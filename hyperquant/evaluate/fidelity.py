@@ -5,9 +5,9 @@ from collections.abc import Iterable
 
 import torch
 
-from hyperquant.cache import digest
-from hyperquant.errors import Problem, RunError
-from hyperquant.result import Fidelity
+from hyperquant.core.cache import digest
+from hyperquant.core.errors import Problem, RunError
+from hyperquant.core.result import Fidelity
 from hyperquant.text.tokens import Sample
 
 _TOKENS_AT_ONCE = 64

@@ -1,7 +1,7 @@
 """Holds the measurements against the recipe's limits."""
 
 from hyperquant.config.schema import Evaluation
-from hyperquant.result import Recovery, Result
+from hyperquant.core.result import Recovery, Result
 
 _FEWEST_SAMPLES_FOR_A_BOOTSTRAP = 30
 

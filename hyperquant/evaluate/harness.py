@@ -10,11 +10,11 @@ import numpy
 import torch
 
 from hyperquant.config.schema import Evaluation
-from hyperquant.errors import Problem, RunError
-from hyperquant.evaluate.backends import Witness
+from hyperquant.core.errors import Problem, RunError
+from hyperquant.core.result import Recovery
+from hyperquant.evaluate.backends import RecordsTokens
 from hyperquant.evaluate.recovery import Metric, recover
 from hyperquant.evaluate.tasks import Tasks
-from hyperquant.result import Recovery
 
 _LM_EVALS_SEED = 1234
 
@@ -25,7 +25,7 @@ class Scores(TypedDict):
     """For each document and filter: `doc_id`, `filter`, `answers`, and `metrics` by name."""
 
 
-def score_task(model: Witness, name: str, task: Any, options: Evaluation) -> Scores:
+def score_task(model: RecordsTokens, name: str, task: Any, options: Evaluation) -> Scores:
     """With the seeds and settings of lm-eval's own command."""
     random.seed(0)
     numpy.random.seed(_LM_EVALS_SEED)

@@ -10,9 +10,9 @@ from torch.nn.functional import cross_entropy
 
 from hyperquant.config import catalog
 from hyperquant.config.schema import TextChoice
-from hyperquant.errors import Problem, RequestError
+from hyperquant.core.errors import Problem, RequestError
+from hyperquant.core.result import Recovery
 from hyperquant.evaluate.recovery import Metric, recover
-from hyperquant.result import Recovery
 from hyperquant.text.files import read_lines
 from hyperquant.text.sources import TextSource
 from hyperquant.text.tokens import Sample

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy
 
+from hyperquant.core.result import Recovery
 from hyperquant.evaluate import intervals
-from hyperquant.result import Recovery
 
 _DRAWS = 4000
 _DRAWS_OF_A_SLOW_METRIC = 200

@@ -8,10 +8,10 @@ from typing import Any
 
 from lm_eval.tasks import TaskManager
 
-from hyperquant import cache
 from hyperquant.config.schema import Evaluation, Request
-from hyperquant.errors import Problem, RequestError, first_line, nearest
-from hyperquant.locations import absolute
+from hyperquant.core import cache
+from hyperquant.core.errors import Problem, RequestError, first_line, nearest
+from hyperquant.core.locations import absolute
 
 _KEY = "recipe.evaluation.tasks"
 

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from hyperquant.checkpoint.facts import Checkpoint
-from hyperquant.checkpoint.verify import Verification
-from hyperquant.plan.plan import Plan
-from hyperquant.quantize.reload import Reloaded
+from hyperquant.formats.quark.verify import Verification
+from hyperquant.model.checkpoint import Checkpoint
+from hyperquant.planning.plan import Plan
+from hyperquant.runtime.reload import Reloaded
+from hyperquant.runtime.source import Workbench
 from hyperquant.text.tokens import Sample
-from hyperquant.workbench import Workbench
 
 Step = Callable[[], None]
 """To be called once for each block's share of the work."""

@@ -4,14 +4,14 @@ from typing import Any
 
 import torch
 
-from hyperquant import cache
-from hyperquant.checkpoint.anatomy import Layer
 from hyperquant.config import catalog
-from hyperquant.plan.plan import Plan
-from hyperquant.quantize import algorithms
+from hyperquant.core import cache
+from hyperquant.model.anatomy import Layer
+from hyperquant.planning.plan import Plan
+from hyperquant.quantize.algorithms import dispatch as algorithms
 from hyperquant.quantize.ranges import Ranges
-from hyperquant.quantize.skeleton import Skeleton
-from hyperquant.quantize.stream import Stream
+from hyperquant.runtime.skeleton import Skeleton
+from hyperquant.runtime.stream import Stream
 from hyperquant.text.tokens import Sample
 
 Seen = dict[str, dict[str, list[float]]]

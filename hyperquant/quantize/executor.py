@@ -5,20 +5,21 @@ from pathlib import Path
 
 import torch
 
-from hyperquant.checkpoint.anatomy import Layer
-from hyperquant.checkpoint.values import read_blocks, read_tensors
-from hyperquant.devices import Devices
-from hyperquant.errors import some
-from hyperquant.plan.plan import Plan
-from hyperquant.progress import Progress
-from hyperquant.quantize import algorithms, fp8, specs
+from hyperquant.core.errors import some
+from hyperquant.core.progress import Progress
+from hyperquant.formats.shards import Writer
+from hyperquant.model.anatomy import Layer
+from hyperquant.planning.plan import Plan
+from hyperquant.quantize.algorithms import dispatch as algorithms
+from hyperquant.quantize.algorithms.rotation import Rotation, Values
 from hyperquant.quantize.calibration import Calibration
 from hyperquant.quantize.journal import Journal
+from hyperquant.quantize.quark_adapter import fp8, specs
+from hyperquant.quantize.quark_adapter.rounding import attention_scale, round_layers
 from hyperquant.quantize.ranges import Ranges
-from hyperquant.quantize.rotation import Rotation, Values
-from hyperquant.quantize.rounding import attention_scale, round_layers
-from hyperquant.quantize.skeleton import Skeleton
-from hyperquant.quantize.writer import Writer
+from hyperquant.runtime.devices import Devices
+from hyperquant.runtime.reader import read_blocks, read_tensors
+from hyperquant.runtime.skeleton import Skeleton
 from hyperquant.text.tokens import Sample
 
 

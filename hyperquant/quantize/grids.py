@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from hyperquant.checkpoint.dequantize import EXPONENT_AND_MANTISSA_BITS, magnitudes
 from hyperquant.config.catalog import Scheme
+from hyperquant.schemes.dequantize import EXPONENT_AND_MANTISSA_BITS, magnitudes
 
 Grid = tuple[torch.Tensor, torch.Tensor]
 """The scale and the zero point of each row's groups."""

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from hyperquant import cache
-from hyperquant.files import flush
-from hyperquant.plan.plan import Plan
+from hyperquant.core import cache
+from hyperquant.core.files import flush
+from hyperquant.planning.plan import Plan
 from hyperquant.text.tokens import Sample
 
 _STATE = "state.pt"

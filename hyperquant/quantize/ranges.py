@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from hyperquant.checkpoint.anatomy import Layer
-from hyperquant.quantize.skeleton import Skeleton
+from hyperquant.model.anatomy import Layer
+from hyperquant.runtime.skeleton import Skeleton
 
 
 class Ranges:

@@ -6,11 +6,11 @@ from typing import Any
 
 import yaml
 
-from hyperquant.checkpoint.facts import CARD, SOURCE_CARD, states_terms
 from hyperquant.config.schema import Recipe
+from hyperquant.core.result import Result
+from hyperquant.model.checkpoint import CARD, SOURCE_CARD, states_terms
 from hyperquant.report import wording
 from hyperquant.report.text import in_markdown, markdown_table
-from hyperquant.result import Result
 
 _KEPT_METADATA = re.compile(r"license.*|language|pipeline_tag|library_name|extra_gated_.*")
 _MAKERS = {"gguf": ("llama.cpp", "gguf"), "nf4": ("bitsandbytes", "bitsandbytes")}

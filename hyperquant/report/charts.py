@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
+from hyperquant.core.result import Recovery, Result, Search
 from hyperquant.report.comparison import Row
-from hyperquant.result import Recovery, Result, Search
 
 _LABEL_HEIGHT, _LABEL_WIDTH = 6, 38
 

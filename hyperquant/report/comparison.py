@@ -9,10 +9,11 @@ from typing import Any
 
 from rich.console import Console
 
-from hyperquant.report.text import inert, markdown_table, table, without_empty_columns
+from hyperquant.core.console import inert
+from hyperquant.core.result import Result
+from hyperquant.core.units import in_bytes
+from hyperquant.report.text import markdown_table, table, without_empty_columns
 from hyperquant.report.wording import rounded, speed_up
-from hyperquant.result import Result
-from hyperquant.units import in_bytes
 
 HEADER = ["run", "status", "size", "KL", "top-1", "least recovery", "peak tokens/s", "speed-up"]
 LEGEND = "★ No other run of this model, measured alike, is both smaller and more faithful."

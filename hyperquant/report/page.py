@@ -8,10 +8,10 @@ import jinja2
 import yaml
 
 from hyperquant.config.schema import Recipe
+from hyperquant.core.result import Result
+from hyperquant.core.run_files import RECIPE
 from hyperquant.report import charts, comparison, wording
 from hyperquant.report.comparison import Row
-from hyperquant.result import Result
-from hyperquant.run_folder import RECIPE
 
 
 def run_page(result: Result, recipe: Recipe) -> str:

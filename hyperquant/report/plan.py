@@ -6,19 +6,20 @@ from typing import Any
 
 from rich.console import Console
 
-from hyperquant.checkpoint.anatomy import as_pattern
 from hyperquant.config import catalog
 from hyperquant.config.schema import Request
-from hyperquant.errors import Problem
-from hyperquant.plan.fit import Fit
-from hyperquant.plan.matrix import RUNS_WELL
-from hyperquant.plan.needs import Needs
-from hyperquant.plan.options import Option, Options
-from hyperquant.plan.plan import Plan
-from hyperquant.plan.verdict import Verdict
+from hyperquant.core.console import inert
+from hyperquant.core.errors import Problem
+from hyperquant.core.units import in_bytes, in_gib
+from hyperquant.model.anatomy import as_pattern
+from hyperquant.planning.fit import Fit
+from hyperquant.planning.matrix import RUNS_WELL
+from hyperquant.planning.needs import Needs
+from hyperquant.planning.options import Option, Options
+from hyperquant.planning.plan import Plan
+from hyperquant.planning.verdict import Verdict
 from hyperquant.report.terminal import show_problems
-from hyperquant.report.text import inert, table
-from hyperquant.units import in_bytes, in_gib
+from hyperquant.report.text import table
 
 
 def refusal_as_json(reasons: list[Problem]) -> dict[str, Any]:

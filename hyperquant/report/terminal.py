@@ -7,11 +7,12 @@ from rich.console import Console
 from rich.text import Text
 
 from hyperquant.config.schema import Request
-from hyperquant.errors import Problem
+from hyperquant.core.console import inert
+from hyperquant.core.errors import Problem
+from hyperquant.core.result import Result
+from hyperquant.core.run_files import RECIPE, REPORT
 from hyperquant.report import wording
-from hyperquant.report.text import inert, table
-from hyperquant.result import Result
-from hyperquant.run_folder import RECIPE, REPORT
+from hyperquant.report.text import table
 
 _MOST_PROBLEMS = 50
 

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
+from hyperquant.core.result import Recovery, Result, Speed, SpeedPoint
+from hyperquant.core.units import in_bytes
 from hyperquant.report.text import without_empty_columns
-from hyperquant.result import Recovery, Result, Speed, SpeedPoint
-from hyperquant.units import in_bytes
 
 _RECOVERY_HEADER = ["metric", "source", "quantized", "recovery", "95% interval", "lost", "gained", "samples", "gate"]
 _VERDICTS = {"kept": "kept", "lost": "lost", "unsure": "too few samples to tell", None: ""}

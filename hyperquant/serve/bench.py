@@ -6,15 +6,16 @@ from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from hyperquant.checkpoint.facts import Checkpoint
-from hyperquant.checkpoint.locate import folder_with_tokenizer, open_model, with_weights
 from hyperquant.config import catalog
 from hyperquant.config.schema import Request
-from hyperquant.errors import Problem, RequestError, RunError
-from hyperquant.llamacpp.programs import CONVERTER, LlamaCpp
-from hyperquant.locations import absolute
-from hyperquant.progress import Progress
-from hyperquant.result import Answer, Load, Speed, SpeedPoint, Throughput
+from hyperquant.core.conf import read_conf
+from hyperquant.core.errors import Problem, RequestError, RunError
+from hyperquant.core.locations import absolute
+from hyperquant.core.progress import Progress
+from hyperquant.core.result import Answer, Load, Speed, SpeedPoint, Throughput
+from hyperquant.formats.gguf.llamacpp import CONVERTER, LlamaCpp
+from hyperquant.model.checkpoint import Checkpoint
+from hyperquant.model.locate import folder_with_tokenizer, open_model, with_weights
 from hyperquant.serve.load import Generator
 from hyperquant.serve.server import Server, complete, describe_server, find_engine, serving
 
@@ -65,7 +66,7 @@ class Benchmark:
             tokenizer = absolute(named)
         else:
             tokenizer = folder_with_tokenizer(open_model(named) if named else self._source)
-        prompts, answers, figures = catalog.read_conf("prompts")["openings"], {}, dict[str, list[Throughput]]()
+        prompts, answers, figures = read_conf("prompts")["openings"], {}, dict[str, list[Throughput]]()
         for role in self._urls:
             with self._server(role, export, scratch, progress) as server:
                 # These also warm the server up.

@@ -10,9 +10,10 @@ from typing import Any
 
 from hyperquant.config import catalog
 from hyperquant.config.schema import Request
-from hyperquant.errors import Problem, RequestError, RunError, first_line
-from hyperquant.programs import cause_in, run_program
-from hyperquant.result import Load, Throughput
+from hyperquant.core.conf import read_conf
+from hyperquant.core.errors import Problem, RequestError, RunError, first_line
+from hyperquant.core.programs import cause_in, run_program
+from hyperquant.core.result import Load, Throughput
 from hyperquant.serve.server import Server, which
 
 _OFFLINE = {"HF_HUB_OFFLINE": "1"}
@@ -23,7 +24,7 @@ class Generator:
         """An engine's own generator is looked for where the engine is."""
         self._request, self._serve = request, catalog.engine(request.engine).serve
         self.name = request.bench.generator or self._serve.generator or "guidellm"
-        self._facts = facts = catalog.read_conf("generators")[self.name]
+        self._facts = facts = read_conf("generators")[self.name]
         is_the_engine = (facts["program"],) == self._serve.command[:1]
         named = request.bench.generator_path or (request.engine_path if is_the_engine else None)
         if not (found := which(named or facts["program"])):

@@ -16,9 +16,9 @@ import httpx
 
 from hyperquant.config import catalog
 from hyperquant.config.schema import Request
-from hyperquant.errors import Problem, RequestError, RunError, first_line
-from hyperquant.llamacpp.programs import locate
-from hyperquant.programs import cause_in, running
+from hyperquant.core.errors import Problem, RequestError, RunError, first_line
+from hyperquant.core.programs import cause_in, running
+from hyperquant.formats.gguf.llamacpp import locate
 from hyperquant.serve.command import serve_variables, serve_words
 
 _HOST = "127.0.0.1"

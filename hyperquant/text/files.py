@@ -7,7 +7,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, TextIO
 
-from hyperquant.errors import Problem, RequestError, first_line
+from hyperquant.core.errors import Problem, RequestError, first_line
 from hyperquant.text.rows import CHAT_COLUMNS, TEXT_COLUMNS
 
 RUNNING_TEXT = (".txt", ".md")

@@ -6,7 +6,7 @@ from typing import Any
 import datasets
 
 from hyperquant.config.catalog import NamedDataset
-from hyperquant.errors import Problem, RequestError, first_line
+from hyperquant.core.errors import Problem, RequestError, first_line
 from hyperquant.text.sources import TextSource
 
 _USUAL_SPLITS = {

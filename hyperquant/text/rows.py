@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from hyperquant.errors import Problem, RequestError, some
+from hyperquant.core.errors import Problem, RequestError, some
 
 Chat = list[dict[str, str]]
 Document = str | Chat

@@ -10,8 +10,8 @@ from typing import Literal
 
 from hyperquant.config import catalog
 from hyperquant.config.schema import Recipe, TextChoice
-from hyperquant.errors import Problem, RequestError, nearest
-from hyperquant.locations import absolute
+from hyperquant.core.errors import Problem, RequestError, nearest
+from hyperquant.core.locations import absolute
 from hyperquant.text import files, rows
 from hyperquant.text.rows import Document
 

@@ -5,7 +5,7 @@ from datetime import datetime
 from itertools import chain
 from typing import Any
 
-from hyperquant.errors import Problem, RunError
+from hyperquant.core.errors import Problem, RunError
 from hyperquant.text.rows import Chat
 from hyperquant.text.sources import Corpus
 

@@ -10,7 +10,7 @@ import pytest
 from helpers import COMMAND, ROOT
 
 from hyperquant.config.compose import request_from
-from hyperquant.run_folder import read_result
+from hyperquant.core.run_files import read_result
 from hyperquant.serve.server import serving
 
 pytestmark = pytest.mark.engines

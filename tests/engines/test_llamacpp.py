@@ -13,8 +13,9 @@ import transformers
 import hyperquant
 from hyperquant.config import catalog
 from hyperquant.config.compose import request_from
-from hyperquant.llamacpp.programs import LlamaCpp, locate
-from hyperquant.plan.verdict import judge
+from hyperquant.core.conf import read_conf
+from hyperquant.formats.gguf.llamacpp import LlamaCpp, locate
+from hyperquant.planning.verdict import judge
 from hyperquant.serve.server import complete, describe_server, serving
 
 pytestmark = pytest.mark.engines
@@ -46,7 +47,7 @@ def types_in(path):
 
 def test_we_know_every_type_that_llamacpp_lists():
     usage = subprocess.run([locate("llama-quantize"), "--help"], capture_output=True, text=True, check=False).stdout
-    table = catalog.read_conf("gguf")
+    table = read_conf("gguf")
     assert set(re.findall(r"\d+  or  (\w+)", usage)) == {*table["types"], *table["aliases"]}
 
 

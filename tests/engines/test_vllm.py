@@ -9,9 +9,9 @@ from helpers import config_of, tensors_in
 from plain_quark import export_with_quark
 
 import hyperquant
-from hyperquant.checkpoint.anatomy import anatomy_of
-from hyperquant.checkpoint.folder import read_folder
-from hyperquant.quantize.reload import Reloaded
+from hyperquant.model.anatomy import anatomy_of
+from hyperquant.model.folder import read_folder
+from hyperquant.runtime.reload import Reloaded
 
 pytestmark = pytest.mark.engines
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"

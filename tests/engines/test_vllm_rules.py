@@ -3,11 +3,11 @@
 import pytest
 
 from hyperquant.config.compose import request_from
-from hyperquant.devices import choose_devices
-from hyperquant.plan.verdict import judge
-from hyperquant.progress import Progress
+from hyperquant.core.console import console
+from hyperquant.core.progress import Progress
+from hyperquant.planning.verdict import judge
 from hyperquant.quantize.executor import Executor, quantize
-from hyperquant.report.text import console
+from hyperquant.runtime.devices import choose_devices
 
 pytestmark = pytest.mark.engines
 

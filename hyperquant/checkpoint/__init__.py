@@ -1,1 +1,0 @@
-"""Facts about a model on disk or on the hub, from its config and headers; and verification."""

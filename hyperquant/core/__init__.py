@@ -1,0 +1,1 @@
+"""What every other package needs: errors, the result, files, the cache, units, progress and logging."""

@@ -1,0 +1,77 @@
+"""Runs other programs, with their output in our log, and always ends them and their workers."""
+
+import os
+import re
+import signal
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from hyperquant.core.errors import Problem, RunError, first_line
+
+_SECONDS_TO_STOP = 30
+# Python's exceptions, argument parsers' complaints, and llama.cpp's failures.
+_ERROR = re.compile(r"\b(\w*(Error|Exception)|ERROR(:[\w-]+)?|error( [\w ]+)?|failed to quantize): ?\S.*")
+
+
+@contextmanager
+def running(
+    words: Sequence[object], variables: Mapping[str, str] | None = None, cwd: Path | None = None
+) -> Iterator[tuple[subprocess.Popen[bytes], Callable[[], str]]]:
+    """Yields the process, and a function that gives what it has printed."""
+    with tempfile.NamedTemporaryFile("ab") as log, open(log.name, errors="replace") as reader:  # noqa: PTH123
+
+        def printed() -> str:
+            reader.seek(0)
+            return reader.read()
+
+        try:
+            process = subprocess.Popen(
+                list(map(str, words)),
+                env=variables,
+                cwd=cwd,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        except OSError as error:
+            raise RunError(Problem(str(words[0]), f"It cannot be started: {first_line(error)}.")) from error
+        try:
+            yield process, printed
+        finally:
+            _end(process)
+            print(*words, f"\n{printed()}")
+
+
+def run_program(
+    title: str,
+    words: Sequence[object],
+    fix: str = "",
+    variables: Mapping[str, str] | None = None,
+    cwd: Path | None = None,
+) -> str:
+    with running(words, variables, cwd) as (process, printed):
+        if process.wait():
+            raise RunError(Problem(title, f"It ended with code {process.returncode}: {cause_in(printed())}", fix))
+        return printed()
+
+
+def cause_in(log: str) -> str:
+    """The first error is the program's own; those after it only say that something died."""
+    match = _ERROR.search(log)
+    return (match[0] if match else next(reversed(log.strip().splitlines()), "it printed nothing"))[:400]
+
+
+def _end(process: subprocess.Popen[bytes]) -> None:
+    try:
+        with suppress(ProcessLookupError, subprocess.TimeoutExpired):
+            os.killpg(process.pid, signal.SIGTERM)
+            process.wait(_SECONDS_TO_STOP)
+    finally:
+        # Also after a second Ctrl-C.
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()

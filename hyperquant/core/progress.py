@@ -1,0 +1,60 @@
+"""Tells the user what a job is doing, and keeps its warnings and timings."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich import progress
+from rich.console import Console
+from rich.text import Text
+
+from hyperquant.core.console import inert
+
+_SECONDS_BETWEEN_LINES = 30
+
+
+class Progress:
+    def __init__(self, console: Console) -> None:
+        self.console = console
+        self.warnings: list[str] = []
+        self.seconds: dict[str, float] = {}
+        self.current_stage = "Starting"
+
+    def say(self, message: str) -> None:
+        self.console.print(inert(message))
+
+    def warn(self, message: str) -> None:
+        self.warnings.append(message)
+        self.console.print(Text.assemble(("warning ", "yellow"), inert(message)))
+
+    @contextmanager
+    def stage(self, name: str, steps: int | None = None) -> Iterator[Callable[[], None]]:
+        """Yields the function to call after each step."""
+        self.current_stage = name = inert(name)
+        started = last_line = time.monotonic()
+        columns = (progress.SpinnerColumn(), "{task.description}", progress.BarColumn(), progress.TaskProgressColumn())
+        bar = progress.Progress(
+            *columns,
+            progress.TimeRemainingColumn(),
+            console=self.console,
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+            refresh_per_second=4,
+            disable=not self.console.is_terminal,
+        )
+        task = bar.add_task(name, total=steps)
+
+        def step() -> None:
+            nonlocal last_line
+            bar.advance(task)
+            # A CI log or a batch job has no bar, but should still show signs of life.
+            if bar.disable and time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
+                last_line = time.monotonic()
+                self.console.print(f"  {name}: {bar.tasks[0].completed:.0f} of {steps}")
+
+        with bar:
+            yield step
+        elapsed = time.monotonic() - started
+        self.seconds[name] = round(self.seconds.get(name, 0) + elapsed, 2)
+        self.console.print(Text.assemble(("done ", "green"), name, (f"  {elapsed:.1f} s", "dim")))

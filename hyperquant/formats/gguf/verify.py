@@ -1,0 +1,75 @@
+"""A GGUF file holds its 16-bit source's tensors and metadata, and its weights are near the source's."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy
+
+from hyperquant.core.errors import Problem, RequestError
+from hyperquant.formats.gguf.file import open_gguf
+from hyperquant.formats.quark.structure import REQUANTIZE
+from hyperquant.formats.quark.verify import Verification
+
+_WEIGHTS_AT_ONCE = 1 << 18
+_SET_BY_QUANTIZING = ("GGUF.", "general.file_type", "general.quantization_version", "quantize.", "split.")
+# Unrelated weights score 1.4.
+_MOST_ERROR = 0.95
+
+
+def check_tensors(export: Path, source: Path, wanted_types: Mapping[str, str]) -> Verification:
+    try:
+        ours, theirs = open_gguf(export), open_gguf(source)
+    except RequestError as error:
+        return Verification(error.problems, {})
+    faults = [
+        Problem(key, "This metadata differs from the source's.", REQUANTIZE)
+        for key, field in theirs.fields.items()
+        if not key.startswith(_SET_BY_QUANTIZING) and _bytes(field) != _bytes(ours.fields.get(key))
+    ]
+    tensors, errors = {tensor.name: tensor for tensor in ours.tensors}, {}
+    for original in theirs.tensors:
+        name, tensor = original.name, tensors.get(original.name)
+        if tensor is None or tensor.n_elements != original.n_elements:
+            faults.append(
+                Problem(name, "The source has this tensor, but it is missing or of another size.", REQUANTIZE)
+            )
+        elif (kind := tensor.tensor_type.name) != wanted_types.get(name, kind):
+            faults.append(Problem(name, f"It is {kind}, but the recipe asks for {wanted_types[name]}.", REQUANTIZE))
+        elif tensor.tensor_type == original.tensor_type:
+            if not numpy.array_equal(tensor.data.view(numpy.uint8), original.data.view(numpy.uint8)):
+                faults.append(Problem(name, "It is not quantized, yet it differs from the source's.", REQUANTIZE))
+        else:
+            errors[name.removesuffix(".weight")] = moved = _relative_error(tensor, original)
+            # Each bit halves the error; an importance matrix gives up some of that on purpose.
+            if not moved < min(_MOST_ERROR, 8 * 2 ** -min(8, 8 * tensor.n_bytes / tensor.n_elements)):
+                message = f"It is further from the source than rounding explains (relative error {moved:.2f})."
+                faults.append(Problem(name, message, REQUANTIZE))
+    return Verification(tuple(faults), errors)
+
+
+def _bytes(field: Any) -> bytes | None:
+    return field and b"".join(field.parts[index].tobytes() for index in field.data)
+
+
+def _relative_error(tensor: Any, original: Any) -> float:
+    rows, original_rows = (part.data.reshape(-1, part.data.shape[-1]) for part in (tensor, original))
+    step = max(1, _WEIGHTS_AT_ONCE // int(original.shape[0]))
+    squared_error = squared_source = 0.0
+    for start in range(0, len(rows), step):
+        before = gguf.dequantize(original_rows[start : start + step], original.tensor_type).ravel()
+        moved = _decoded(rows[start : start + step], tensor.tensor_type).ravel() - before
+        squared_error += float(numpy.square(moved).sum())
+        squared_source += float(numpy.square(before).sum())
+    return math.sqrt(squared_error / (squared_source or 1))
+
+
+def _decoded(rows: Any, kind: Any) -> Any:
+    if kind.name != "Q1_0":
+        return gguf.dequantize(rows, kind)
+    # The gguf package has no decoder for this: an FP16 scale, then a sign bit for each of 128 weights.
+    blocks = numpy.ascontiguousarray(rows).reshape(-1, 18)
+    signs = numpy.unpackbits(blocks[:, 2:], axis=1, bitorder="little") * numpy.float32(2) - 1
+    return signs * blocks[:, :2].copy().view(numpy.float16)

@@ -1,0 +1,97 @@
+"""The export holds the tensors that its config and its source call for. Only headers are read."""
+
+from collections.abc import Iterator
+
+from hyperquant.core.errors import Problem
+from hyperquant.formats.quark.contents import Contents, Quantized
+from hyperquant.model.anatomy import anatomy_of, common_name
+from hyperquant.model.checkpoint import FLOATS, Tensor
+from hyperquant.schemes.storage import is_optional
+
+REQUANTIZE = "Quantize the model again."
+
+
+def check_structure(contents: Contents) -> Iterator[Problem]:
+    yield from _lost_tensors(contents)
+    yield from _exclusions(contents)
+    for layer in contents.quantized:
+        yield from layout_faults(layer)
+    outside = {layer.name for layer in contents.plain if layer.role == "other"}
+    for module, tensors in contents.modules.items():
+        wants_scale = contents.declared.caches(module) or (
+            "weight_scale" in tensors and contents.declared.layer_config(module).get("output_tensors")
+        )
+        if wants_scale and module not in outside and "weight" in tensors and "output_scale" not in tensors:
+            yield Problem(f"{module}.output_scale", "This KV-cache or attention scale is missing.", REQUANTIZE)
+
+
+def layout_faults(layer: Quantized) -> Iterator[Problem]:
+    for suffix, expected in layer.expected().items():
+        found = layer.tensors.get(suffix)
+        if found is None and layer.scheme and not is_optional(layer.scheme, suffix):
+            yield Problem(f"{layer.name}.{suffix}", "This tensor is missing.", REQUANTIZE)
+        elif found and not _agree(found, expected):
+            message = f"It is {_describe(found)}, but the config declares {_describe(expected)}."
+            yield Problem(f"{layer.name}.{suffix}", message, REQUANTIZE)
+
+
+def _agree(found: Tensor, expected: Tensor) -> bool:
+    same_kind = found.dtype == expected.dtype or {found.dtype, expected.dtype} <= set(FLOATS)
+    return same_kind and [n for n in found.shape if n != 1] == [n for n in expected.shape if n != 1]
+
+
+def _describe(tensor: Tensor) -> str:
+    return f"{tensor.dtype} {list(tensor.shape)}"
+
+
+def _lost_tensors(contents: Contents) -> Iterator[Problem]:
+    source, anatomy = contents.source, contents.source_anatomy
+    if source is None or anatomy is None:
+        yield from _gaps(contents)
+        return
+    missing = {name for name in source.tensors if not contents.counterpart(name)}
+    if source.is_tied and anatomy.head and not anatomy.head_is_embedding:
+        missing.discard(anatomy.head.tensor)
+    # A tensor of all experts lives on as one tensor for each.
+    split = [layer for layer in anatomy.layers if layer.part and layer.tensor in missing]
+    missing -= {layer.tensor for layer in split}
+    missing |= {f"{layer.name}.weight" for layer in split if not contents.counterpart(f"{layer.name}.weight")}
+    for name in sorted(missing):
+        yield Problem(name, "The source has this tensor, but it is missing.", REQUANTIZE)
+
+
+def _gaps(contents: Contents) -> Iterator[Problem]:
+    """The losses that show without a source."""
+    for module, tensors in contents.modules.items():
+        if "weight_scale" in tensors and "weight" not in tensors:
+            yield Problem(f"{module}.weight", "Its scale is there, but it is missing.", REQUANTIZE)
+    anatomy = anatomy_of(contents.export)
+    if anatomy.embedding is None:
+        yield Problem("embed_tokens", "The embedding is missing.", REQUANTIZE)
+    elif (
+        anatomy.head_is_embedding
+        and contents.export.setting("tie_word_embeddings") is False
+        and "lm_head" not in contents.modules
+    ):
+        yield Problem("lm_head.weight", "The config does not tie it, but it is missing.", REQUANTIZE)
+    for block in range(contents.export.setting("num_hidden_layers") or 0):
+        if block >= len(anatomy.blocks) or not anatomy.blocks[block]:
+            yield Problem(f"layers.{block}", "The config calls for this block, but it is missing.", REQUANTIZE)
+
+
+def _exclusions(contents: Contents) -> Iterator[Problem]:
+    declared = contents.declared
+    for plain in contents.plain:
+        # A quantized head is no matrix of floats, so it looks as if the embedding stood in for it.
+        if plain.role == "head" and plain.name in {layer.name for layer in contents.quantized}:
+            continue
+        if declared.excludes(plain.name) or declared.excludes(common_name(plain.name)):
+            continue
+        config = declared.layer_config(plain.name)
+        if config.get("weight"):
+            dtype = contents.export.tensors[plain.tensor].dtype
+            message = f"It is {dtype}, but it is missing from `exclude`, so the config declares it quantized."
+            yield Problem(plain.name, message, "Add it to quantization_config.exclude, or quantize again.")
+    for layer in contents.quantized:
+        if declared.excludes(layer.name):
+            yield Problem(layer.name, "It is quantized, but listed in `exclude`.", REQUANTIZE)

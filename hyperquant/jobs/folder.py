@@ -1,0 +1,159 @@
+"""A run's folder. `model/` appears in one step, and nothing of the user's is replaced unasked."""
+
+import json
+import re
+import secrets
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from hyperquant.config.schema import Request
+from hyperquant.core.errors import Problem, RequestError, first_line, some
+from hyperquant.core.files import write_whole
+from hyperquant.core.locations import absolute
+from hyperquant.core.run_files import LOG, MODEL, RECIPE, REPORT, RESULT, SCORES, read_result
+
+_WORK, _REPLACED, _LOCK = ".unfinished", ".replaced", ".lock"
+_WHOLE_MODELS = (".gguf", ".onnx")
+WEIGHT_SUFFIXES = (".safetensors", *_WHOLE_MODELS)
+_SETTINGS = "settings"
+# result.json comes last, so that it never speaks of what is not there yet.
+_A_RUN = (MODEL, RECIPE, SCORES, REPORT, RESULT)
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.model = path / MODEL
+        self.log = path / LOG
+        self.work = path / _WORK
+        self.draft = self.work / MODEL
+        """Where the export is written and verified."""
+        self.holds_earlier_run = False
+
+    @classmethod
+    def for_request(cls, request: Request) -> "RunFolder":
+        """Checks that the folder may be used, without making it."""
+        if request.output_dir is None:
+            return cls(fresh_path(f"{request.recipe_name[:60]}-{request.gpu.name}"))
+        folder = cls(absolute(request.output_dir))
+        with explaining_os_errors(folder.path):
+            folder._require_free(request)
+        return folder
+
+    @contextmanager
+    def claimed(self, request: Request) -> Iterator[None]:
+        with explaining_os_errors(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = FileLock(self.path / _LOCK, timeout=0).acquire()
+        with lock:
+            with explaining_os_errors(self.path):
+                self._finish_or_undo_replacing()
+                # Another run may have finished here since the first look.
+                self._require_free(request)
+                self.holds_earlier_run = bool(self._worth_keeping() & set(_A_RUN))
+                self.log.touch()
+            try:
+                yield
+            finally:
+                self._finish_or_undo_replacing()
+
+    def begin_work(self, settings: str | None, search_beside: bool = False) -> None:
+        """Keeps what a stopped run with the same settings left, here or else in a folder beside this one."""
+        for folder in [self.path, *(self.path.parent.iterdir() if search_beside else ())]:
+            with suppress(OSError):
+                if (folder / _WORK / _SETTINGS).read_text() == settings:
+                    if folder != self.path:
+                        # The lock is held by a run that is still going.
+                        with FileLock(folder / _LOCK, timeout=0):
+                            (folder / _WORK).rename(self.work)
+                    return
+        self.drop_work()
+        self.work.mkdir()
+        write_whole(self.work / _SETTINGS, settings or "")
+
+    def drop_work(self) -> None:
+        shutil.rmtree(self.work, ignore_errors=True)
+
+    def publish(self, files: dict[str, str]) -> None:
+        """Replaces an earlier run with the draft and these files. All writing comes first, as the disk may fill."""
+        for name, text in files.items():
+            write_whole(self.work / name, text)
+        (self.path / _REPLACED).mkdir()
+        _move(reversed(_A_RUN), self.path, self.path / _REPLACED)
+        _move(_A_RUN, self.work, self.path)
+        self._finish_or_undo_replacing()
+        self.drop_work()
+        self.holds_earlier_run = False
+
+    def record(self, files: dict[str, str]) -> None:
+        for name, text in files.items():
+            write_whole(self.path / name, text)
+
+    def add_scores(self, scores: dict[str, Any]) -> None:
+        """Both models' scores, sample by sample, beside those of an earlier evaluation."""
+        if scores:
+            path = self.path / SCORES
+            earlier = json.loads(path.read_bytes()) if path.exists() else {}
+            write_whole(path, json.dumps({role: earlier.get(role, {}) | scores[role] for role in scores}))
+
+    def _finish_or_undo_replacing(self) -> None:
+        """If publishing stopped before the new model was in place, the earlier run comes back."""
+        replaced = self.path / _REPLACED
+        if replaced.exists():
+            _move(_A_RUN, replaced if self.draft.exists() else self.work, self.path)
+            shutil.rmtree(replaced)
+
+    def _require_free(self, request: Request) -> None:
+        source = absolute(request.recipe.model or "")
+        if request.recipe.model and (source == self.path or source.is_relative_to(self.model.resolve())):
+            raise RequestError(Problem("output_dir", f"{self.path} holds the source model.", "Choose another folder."))
+        if (found := self._worth_keeping()) and not request.overwrite:
+            fix = f"Choose another folder, or add overwrite=true to replace {', '.join(_A_RUN)} in it."
+            raise RequestError(Problem("output_dir", f"{self.path} already holds {some(sorted(found))}.", fix))
+
+    def _worth_keeping(self) -> set[str]:
+        """All but the traces of a run of ours that failed before it made a model."""
+        names = {path.name for path in self.path.iterdir()} if self.path.exists() else set()
+        if LOG in names and MODEL not in names:
+            with suppress(RequestError):
+                if RESULT not in names or read_result(self.path).status == "failed":
+                    names -= {LOG, *_A_RUN}
+        return names - {_WORK, _REPLACED, _LOCK}
+
+
+def servable(model: Path) -> Path:
+    """An export's folder, or the one file in it that an engine is given."""
+    return next((file for suffix in _WHOLE_MODELS for file in model.glob(f"*{suffix}")), model)
+
+
+def weight_bytes(model: Path) -> int:
+    return sum(file.stat().st_size for file in model.iterdir() if file.suffix in WEIGHT_SUFFIXES)
+
+
+def fresh_path(name: str) -> Path:
+    name = re.sub(r"[^\w.-]", "_", name)
+    return absolute(f"outputs/{datetime.now():%Y-%m-%d_%H-%M-%S}-{name}-{secrets.token_hex(3)}")
+
+
+@contextmanager
+def explaining_os_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except Timeout as error:
+        problem = Problem("output_dir", f"Another run is writing to {path}.", "Wait, or choose another folder.")
+        raise RequestError(problem) from error
+    except OSError as error:
+        problem = Problem("output_dir", f"{path} cannot be written: {first_line(error)}.", "Choose another folder.")
+        raise RequestError(problem) from error
+
+
+def _move(names: Iterable[str], source: Path, target: Path) -> None:
+    for name in names:
+        if (source / name).exists():
+            (source / name).replace(target / name)

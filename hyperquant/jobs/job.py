@@ -1,0 +1,133 @@
+"""The state of a run as far as it has come, and its record in the run's folder."""
+
+import platform
+import shlex
+import traceback
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from hyperquant.config import recipes
+from hyperquant.config.schema import Request
+from hyperquant.core.diagnosis import explain, is_full_disk
+from hyperquant.core.errors import HyperquantError, Problem, RequestError, RunError
+from hyperquant.core.files import write_whole
+from hyperquant.core.locations import absolute
+from hyperquant.core.progress import Progress
+from hyperquant.core.result import Result, Speed
+from hyperquant.core.run_files import RECIPE, REPORT, RESULT
+from hyperquant.jobs.folder import RunFolder, servable
+from hyperquant.model.checkpoint import CARD
+from hyperquant.report.card import model_card
+from hyperquant.report.page import run_page
+from hyperquant.serve.command import serve_command
+
+_LIBRARIES = ("hyperquant", "amd-quark", "torch", "transformers", "lm-eval", "hydra-core")
+
+
+class Job:
+    def __init__(self, request: Request, folder: RunFolder, progress: Progress) -> None:
+        self.request, self.folder, self.progress = request, folder, progress
+        self.result = _blank_result(request, folder)
+
+    def note(self, **fields: Any) -> None:
+        shown = {"warnings": tuple(self.progress.warnings), "seconds": dict(self.progress.seconds)}
+        self.result = self.result.model_copy(update=shown | fields)
+
+    def continue_from(self, earlier: Result) -> None:
+        """The run's folder may have moved since."""
+        self.progress.warnings, self.progress.seconds = list(earlier.warnings), dict(earlier.seconds)
+        self.result = earlier.model_copy(
+            update={"run_folder": str(self.folder.path), **self._model_fields(self.folder.model)}
+        )
+
+    def publish(self) -> None:
+        fields = {
+            **self._model_fields(self.folder.draft),
+            "error": "The model is verified, but its evaluation did not finish.",
+        }
+        self.note()
+        self.folder.publish(self._files(self.result.model_copy(update=fields)))
+        self.note(**fields)
+
+    def record(self, **fields: Any) -> None:
+        self.note(**fields)
+        # A failure is no reason to lose what an earlier run left here.
+        if self.result.status == "failed" and self.folder.holds_earlier_run:
+            return
+        if self.result.model_path == str(servable(self.folder.model)):
+            write_whole(self.folder.model / CARD, model_card(self.result, self.request.recipe, self.folder.model))
+        self.folder.record(self._files(self.result))
+
+    def record_speed(self, speed: Speed) -> None:
+        """The recipe stays as it is, whichever engine was measured."""
+        self.note(speed=speed)
+        self.folder.record({name: text for name, text in self._files(self.result).items() if name != RECIPE})
+
+    def _model_fields(self, made_in: Path) -> dict[str, Any]:
+        model = str(self.folder.model / servable(made_in).relative_to(made_in))
+        return {
+            "model_path": model,
+            "serve_command": serve_command(self.request, model),
+            "context": self.request.context,
+        }
+
+    def _files(self, result: Result) -> dict[str, str]:
+        return {
+            RECIPE: _recipe_file(self.request),
+            REPORT: run_page(result, self.request.recipe),
+            RESULT: result.model_dump_json(indent=2) + "\n",
+        }
+
+    def fail(self, error: BaseException) -> BaseException:
+        """Records the failure, and gives the error to raise."""
+        problems = self._explain(error)
+        # Finished blocks are kept for the next run, unless they are faulty or are what filled the disk.
+        if isinstance(error, Exception) and (self.progress.current_stage == "Verifying" or is_full_disk(error)):
+            self.folder.drop_work()
+        with suppress(OSError):
+            self.record(status="failed", error="\n".join(map(str, problems)))
+        with suppress(OSError), self.folder.log.open("a") as log:
+            traceback.print_exception(error, file=log)
+        if not isinstance(error, Exception):
+            return error
+        if isinstance(error, RequestError) and (self.folder.holds_earlier_run or not self.result.model_path):
+            return RequestError(*problems)
+        kept = f" The verified model stays in {self.result.model_path}." if self.result.model_path else ""
+        return RunError(*problems, Problem("log", f"The details are in {self.folder.log}.{kept}"))
+
+    def _explain(self, error: BaseException) -> tuple[Problem, ...]:
+        if isinstance(error, HyperquantError):
+            return error.problems
+        if isinstance(error, KeyboardInterrupt):
+            return (Problem(self.progress.current_stage, "The run was interrupted."),)
+        return (explain(error, self.progress.current_stage, "`hyperquant doctor` checks this machine."),)
+
+
+def _blank_result(request: Request, folder: RunFolder) -> Result:
+    versions = {"python": platform.python_version()}
+    for name in _LIBRARIES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    return Result(
+        status="failed",
+        run_folder=str(folder.path),
+        recipe=request.recipe_name,
+        scheme=request.recipe.scheme,
+        model=request.recipe.model,
+        revision=request.recipe.revision,
+        gpu=request.gpu.name,
+        engine=request.engine,
+        tp=request.tp,
+        allow_emulated=request.allow_emulated,
+        versions=versions,
+    )
+
+
+def _recipe_file(request: Request) -> str:
+    words = ["hyperquant", f"recipe=./{RECIPE}", f"gpu={request.gpu.name}", f"engine={request.engine}"]
+    words += [f"tp={request.tp}"] * (request.tp > 1) + [f"context={request.context}"] * bool(request.context)
+    words += [f"task_dir={absolute(request.task_dir)}"] if request.task_dir else []
+    words += [f"{key}=true" for key in ("allow_emulated", "trust_remote_code") if getattr(request, key)]
+    return recipes.dump(request.recipe, shlex.join(words))

@@ -1,0 +1,147 @@
+"""One job, from a request to its result. Nothing heavy is imported until the request is known to be good."""
+
+from collections.abc import Sequence
+
+from hyperquant.config import recipes
+from hyperquant.config.schema import Request
+from hyperquant.core.errors import Problem, RequestError, RunError
+from hyperquant.core.locations import absolute
+from hyperquant.core.log import libraries_logged_to
+from hyperquant.core.progress import Progress
+from hyperquant.core.result import Result
+from hyperquant.core.run_files import RECIPE
+from hyperquant.jobs.folder import RunFolder, servable
+from hyperquant.jobs.job import Job
+from hyperquant.model.locate import is_hub_id
+from hyperquant.planning.evaluation import backend_mistakes
+from hyperquant.planning.formats import engine_refusals
+from hyperquant.planning.needs import estimate_needs
+from hyperquant.planning.plan import Plan
+from hyperquant.planning.source import open_source
+from hyperquant.planning.verdict import judge
+from hyperquant.serve.bench import Benchmark
+from hyperquant.serve.command import serve_command
+from hyperquant.serve.server import describe_server, find_engine
+from hyperquant.text.sources import Corpus, Purpose, read_corpus, text_source
+
+
+def run_job(request: Request, progress: Progress) -> Result:
+    """Raises RequestError if nothing was run, and RunError once a failure is recorded."""
+    if request.params:
+        raise RequestError(Problem("params", "It is for `hyperquant plan`: a job needs a real model.", "Use model=."))
+    verdict = judge(request)
+    skips = bool(verdict.refusals) and request.on_unsupported == "skip"
+    problems = list(verdict.mistakes if skips else verdict.reasons)
+    if verdict.plan and not skips:
+        problems += [*estimate_needs(verdict.plan).problems, *_backend_problems(request, is_made=False)]
+    try:
+        folder = RunFolder.for_request(request)
+    except RequestError as error:
+        problems += error.problems
+    if problems:
+        raise RequestError(*problems)
+    if skips:
+        return _skip(Job(request, folder, progress), verdict.refusals)
+    assert verdict.plan is not None
+    purposes: list[Purpose] = ["calibration", "evaluation"] if verdict.plan.needs_calibration else ["evaluation"]
+    benchmark = Benchmark(verdict.plan.request, verdict.plan.source) if request.bench.enabled else None
+    job = Job(verdict.plan.choices.request if verdict.plan.choices else verdict.plan.request, folder, progress)
+    _run_stages(job, verdict.plan, purposes, verdict.warnings)
+    return _bench(job, benchmark) if benchmark else job.result
+
+
+def evaluate_again(request: Request, earlier: Result, progress: Progress) -> Result:
+    """Measures the model that is in `request.output_dir` already."""
+    assert request.output_dir is not None
+    # The calibration text is no longer needed, and may be gone.
+    unused = {"calibration": request.recipe.calibration.model_copy(update={"dataset": "self"})}
+    verdict = judge(request.model_copy(update={"recipe": request.recipe.model_copy(update=unused)}))
+    if problems := [*verdict.mistakes, *_backend_problems(request, is_made=True)]:
+        raise RequestError(*problems)
+    assert verdict.plan is not None
+    folder = RunFolder(absolute(str(request.output_dir)))
+    # The run's recipe goes on saying how the weights were made.
+    device = recipes.load(str(folder.path / RECIPE))[0].get("device", "auto")
+    recipe = verdict.plan.recipe.model_copy(update={"calibration": request.recipe.calibration, "device": device})
+    request = verdict.plan.request.model_copy(update={"recipe": recipe, "overwrite": True})
+    job = Job(request, folder, progress)
+    job.continue_from(earlier)
+    return _run_stages(job, verdict.plan, ["evaluation"], [])
+
+
+def bench_again(request: Request, earlier: Result, progress: Progress) -> Result:
+    """Serves the model that is in `request.output_dir` already."""
+    if refusals := engine_refusals(request):
+        raise RequestError(*refusals)
+    job = Job(request, RunFolder(absolute(str(request.output_dir))), progress)
+    job.continue_from(earlier)
+    if job.result.model_path == earlier.model_path:
+        job.note(serve_command=earlier.serve_command)
+    return _bench(job, Benchmark(request, open_source(request)))
+
+
+def _bench(job: Job, benchmark: Benchmark) -> Result:
+    """A failure leaves the run's result as it was, since its model is as good as before."""
+    replacing = job.request.model_copy(update={"overwrite": True})
+    with job.folder.claimed(replacing), libraries_logged_to(job.folder.log, job.progress.console):
+        try:
+            speed = benchmark.run(servable(job.folder.model), job.folder.path, job.progress)
+        except RunError as error:
+            raise RunError(*error.problems, Problem("log", f"The details are in {job.folder.log}.")) from error
+        job.record_speed(speed)
+    return job.result
+
+
+def _run_stages(job: Job, plan: Plan, purposes: list[Purpose], warnings: list[str]) -> Result:
+    corpora = _read_corpora(plan, purposes)
+    with job.folder.claimed(job.request), libraries_logged_to(job.folder.log, job.progress.console):
+        for warning in warnings:
+            job.progress.warn(warning)
+        try:
+            with job.progress.stage("Importing torch and Quark"):
+                from hyperquant.jobs.stages import run_stages
+            run_stages(job, plan, corpora)
+        except BaseException as error:
+            raise job.fail(error) from error
+        return job.result
+
+
+def _read_corpora(plan: Plan, purposes: list[Purpose]) -> dict[Purpose, Corpus]:
+    corpora, problems = {}, []
+    for source in filter(None, (text_source(plan.recipe, purpose) for purpose in purposes)):
+        try:
+            corpora[source.purpose] = read_corpus(source)
+        except RequestError as error:
+            problems += list(error.problems)
+    if problems:
+        raise RequestError(*problems)
+    return corpora
+
+
+def _backend_problems(request: Request, is_made: bool) -> Sequence[Problem]:
+    options = request.recipe.evaluation
+    if (mistakes := backend_mistakes(request, is_made)) or not options.tasks or options.backend == "transformers":
+        return mistakes
+    try:
+        for url in filter(None, (request.source_url, request.export_url)):
+            describe_server(url)
+        if options.backend == "vllm":
+            find_engine(request.model_copy(update={"engine": "vllm"}))
+    except RequestError as error:
+        return error.problems
+    return []
+
+
+def _skip(job: Job, refusals: list[Problem]) -> Result:
+    model = job.request.recipe.model
+    assert model is not None
+    model = model if is_hub_id(model) else str(absolute(model))
+    with job.folder.claimed(job.request):
+        job.record(
+            status="skipped",
+            skip_reason=" ".join(problem.message for problem in refusals),
+            model=model,
+            model_path=model,
+            serve_command=serve_command(job.request, model, quantized=False),
+        )
+    return job.result

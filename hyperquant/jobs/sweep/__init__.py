@@ -1,0 +1,1 @@
+"""Many jobs at once: their grid, their processes, and what they share."""

@@ -1,1 +1,0 @@
-"""llama.cpp's programs, which make and run GGUF files."""

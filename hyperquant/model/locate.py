@@ -1,0 +1,44 @@
+"""Tells a folder from a hub id."""
+
+import os
+import re
+from pathlib import Path
+
+from hyperquant.core.errors import Problem, RequestError
+from hyperquant.core.locations import absolute
+from hyperquant.model.checkpoint import Checkpoint
+from hyperquant.model.folder import read_folder
+
+_HUB_ID = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?", re.ASCII)
+
+
+def is_hub_id(name: str) -> bool:
+    return bool(_HUB_ID.fullmatch(name)) and not absolute(name).exists()
+
+
+def open_model(name: str, revision: str | None = None) -> Checkpoint:
+    """The facts of a model, with no weights read."""
+    if is_hub_id(name):
+        from hyperquant.model.hub import read_hub
+
+        return read_hub(name, revision)
+    if not os.path.isdir(absolute(name)):  # noqa: PTH112 (Path.is_dir raises on an overlong name)
+        fix = "Name a model's folder, or a hub id such as HuggingFaceTB/SmolLM2-135M-Instruct."
+        raise RequestError(Problem("model", f"There is no folder {absolute(name)}.", fix))
+    return read_folder(absolute(name))
+
+
+def with_weights(checkpoint: Checkpoint) -> Checkpoint:
+    if checkpoint.folder:
+        return checkpoint
+    from hyperquant.model.hub import download
+
+    return download(checkpoint)
+
+
+def folder_with_tokenizer(checkpoint: Checkpoint) -> Path:
+    if checkpoint.folder:
+        return checkpoint.folder
+    from hyperquant.model.hub import fetch
+
+    return fetch(checkpoint)

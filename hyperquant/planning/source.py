@@ -1,0 +1,51 @@
+"""Opens the model that a request names, and says whether it can be quantized at all."""
+
+from importlib.util import find_spec
+from pathlib import Path
+
+from hyperquant.config.schema import Request
+from hyperquant.core.errors import Problem, RequestError, some
+from hyperquant.core.locations import absolute
+from hyperquant.formats.gguf.file import read_gguf
+from hyperquant.model.anatomy import Anatomy
+from hyperquant.model.checkpoint import Checkpoint
+from hyperquant.model.locate import open_model
+from hyperquant.model.stand_in import stand_in
+
+
+def open_source(request: Request) -> Checkpoint:
+    if request.params and request.model:
+        raise RequestError(Problem("params", "It stands in for a model, but model= is given too.", "Keep one."))
+    if request.params:
+        return stand_in(request.params)
+    if request.recipe.model is None:
+        raise RequestError(Problem("model", "None is given.", "Add model=ID or model=FOLDER."))
+    if request.recipe.model.lower().endswith(".gguf") and not absolute(request.recipe.model).is_dir():
+        return read_gguf(absolute(request.recipe.model))
+    return open_model(request.recipe.model, request.recipe.revision)
+
+
+def needs_remote_code(source: Checkpoint) -> bool:
+    """Looks at transformers' files, since importing it takes seconds."""
+    spec = find_spec("transformers")
+    if "auto_map" not in source.config or spec is None or spec.origin is None:
+        return False
+    names = (Path(spec.origin).parent / "models" / "auto").glob("*.py")
+    return not any(f'("{source.model_type}", ' in file.read_text(encoding="utf-8") for file in names)
+
+
+def require_quantizable(source: Checkpoint, anatomy: Anatomy) -> None:
+    def refuse(message: str, fix: str) -> None:
+        raise RequestError(Problem("model", f"{source.name} {message}", fix))
+
+    if source.setting("quantization_config", "compression_config"):
+        refuse("is already quantized.", "Start from the BF16 or FP16 model that it was made from.")
+    if not anatomy.blocks or not anatomy.embedding or source.config.get("is_encoder_decoder"):
+        refuse("is not a decoder-only language model.", "Name a model such as a Llama, Qwen or Granite.")
+    if any(name.endswith("attn.c_attn.weight") for name in anatomy.blocks[0]):
+        refuse("has GPT-2's Conv1D layers, which Quark does not quantize.", "Name a model with linear layers.")
+    if anatomy.unsplittable:
+        refuse(
+            f"keeps its experts in a layout that hyperquant cannot split: {some(anatomy.unsplittable, 1)}.",
+            "Use Quark's own scripts for it.",
+        )

@@ -1,0 +1,86 @@
+"""Quark's algorithm processors, where one of their steps is unsound or too slow."""
+
+from contextlib import nullcontext
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from quark.torch.algorithm.awq.auto_smooth import AutoSmoothQuantProcessor
+from quark.torch.algorithm.awq.awq import AwqProcessor
+from quark.torch.algorithm.gptaq.gptaq import GptaqProcessor
+from quark.torch.algorithm.qronos.qronos import QronosProcessor
+from quark.torch.export.nn.modules.realquantizer import get_real_quantizer
+
+from hyperquant.quantize.quark_adapter import specs
+
+
+class _ErrorFeedback:
+    def _quantize_layer(self, algorithm: Any, layer: Any, group_size: int | None) -> None:
+        # Quark zeroes the columns for which it saw no input: all of them, in an expert that got no token.
+        if algorithm.nsamples == 0:
+            return
+        # Quark would make FP32 scales, which take twice the room, and which engines round after the fact.
+        dtype = layer.weight.dtype
+        algorithm.quantizer.observer.register_forward_pre_hook(lambda _, args: args[0].to(dtype))
+        # Where there is a GPU, Quark waits for it by the weight's device, which raises if that is the CPU.
+        with patch("torch.cuda.synchronize") if layer.weight.is_cpu else nullcontext():
+            super()._quantize_layer(algorithm, layer, group_size)  # type: ignore[misc]
+
+
+class _KeepsReference:
+    """Given one block at a time, Quark would take that block's input for the unquantized model's."""
+
+    reference_inputs: list[torch.Tensor]
+
+    def _collect_statistics(self, block: Any, layers: Any, algorithms: Any, inputs: Any, _: Any, *rest: Any) -> None:
+        super()._collect_statistics(block, layers, algorithms, inputs, self.reference_inputs, *rest)  # type: ignore[misc]
+
+
+class Gptaq(_ErrorFeedback, _KeepsReference, GptaqProcessor):  # type: ignore[misc]
+    pass
+
+
+class Qronos(_ErrorFeedback, _KeepsReference, QronosProcessor):  # type: ignore[misc]
+    pass
+
+
+class AutoSmoothQuant(AutoSmoothQuantProcessor):  # type: ignore[misc]
+    def pseudo_quantize_tensor(
+        self, values: torch.Tensor, linear: Any, get_scale_zp: bool = False, is_weight: bool = True
+    ) -> Any:
+        """Quark's shortcut for MXFP4 exists only for GPUs."""
+        quantizer = linear._weight_quantizer if is_weight else linear._input_quantizer
+        if values.is_cpu and quantizer is not None and quantizer.quant_spec.is_ocp_mxfp4():
+            rounding = get_real_quantizer(specs.layer_config("mxfp4").input_tensors, None, device=values.device)
+            return rounding(values).to(values.dtype)
+        return super().pseudo_quantize_tensor(values, linear, get_scale_zp, is_weight)
+
+
+class Awq(AwqProcessor):  # type: ignore[misc]
+    def _compute_best_clip(self, linear: Any, inputs: torch.Tensor) -> torch.Tensor:
+        """Quark's search for each group's clipping point, with the output's error as a quadratic form.
+
+        Quark multiplies every weight by 512 tokens for each candidate. The tokens' Gram matrix gives the
+        same error for the cost of one group's width, and covers all of them.
+        """
+        width = linear._weight_quantizer.group_size or linear.in_features
+        tokens = inputs.to(linear.weight.device).reshape(-1, linear.in_features // width, width).float()
+        gram = torch.einsum("tgi,tgj->gij", tokens, tokens)
+        weight = linear.weight.unflatten(1, (-1, width))
+        largest = weight.abs().amax(-1, keepdim=True)
+        limits = torch.stack([largest * (1 - step / 20) for step in range(10)])
+        errors = []
+        for limit in limits:
+            moved = (self.pseudo_quantize_tensor(weight.clamp(-limit, limit), linear) - weight).float()
+            errors.append((torch.einsum("rgi,gij->rgj", moved, gram) * moved).sum(-1, keepdim=True))
+        return limits.gather(0, torch.stack(errors).argmin(0, keepdim=True))[0]
+
+
+class AwqScalesAlone(AwqProcessor):  # type: ignore[misc]
+    """For use before error feedback, which cannot make up for what AWQ has already clipped and rounded away."""
+
+    def _search_best_clip(self, *_: Any) -> list[Any]:
+        return []
+
+    def _apply_quant(self, *_: Any) -> None:
+        pass

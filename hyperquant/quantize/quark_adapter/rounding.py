@@ -1,0 +1,112 @@
+"""Has Quark quantize the layers of one block, and collects the tensors to store."""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from quark.torch import ModelQuantizer
+from quark.torch.export.nn.modules.qparamslinear import QParamsLinear
+from quark.torch.quantization.tensor_quantize import FakeQuantizeBase
+from torch import nn
+
+from hyperquant.config import catalog
+from hyperquant.model.anatomy import Layer
+from hyperquant.quantize.quark_adapter import specs
+from hyperquant.quantize.quark_adapter.packing import quick_packing
+from hyperquant.quantize.ranges import Ranges
+from hyperquant.runtime.skeleton import Skeleton
+from hyperquant.schemes.storage import is_written
+
+_QUANTIZER_TENSOR = re.compile(r"(\w+)_quantizer\.(?:(\d)\.)?(\w+)")
+
+
+def round_layers(
+    skeleton: Skeleton, block: int | None, schemes: Mapping[Layer, str], calibrate: Callable[[], Ranges]
+) -> dict[str, torch.Tensor]:
+    """`calibrate` is called once Quark's layers are in place, to run the algorithms and observe ranges."""
+    unit = _Unit(skeleton, block, list(schemes))
+    quantizer = _Quantizer(unit.quark_config(schemes), calibrate)
+    quantizer.freeze(quantizer.quantize_model(unit, [torch.zeros(1, 1)]))
+    tensors = {}
+    for layer, path in unit.paths.items():
+        with quick_packing():
+            packed = QParamsLinear.from_module(unit.get_submodule(path), "quark", "reorder")
+        for key, value in packed.state_dict().items():
+            name = _stored_name(key)
+            if name != "bias" and is_written(layer, catalog.schemes()[schemes[layer]], name):
+                tensors[f"{layer.name}.{name}"] = avoid_default_scale(value) if "scale" in name else value
+    return tensors
+
+
+def attention_scale(seen: torch.Tensor, at_least: float = 0) -> torch.Tensor:
+    quantizer = FakeQuantizeBase.get_fake_quantize(specs.attention_spec(), seen.device)
+    quantizer.observe(seen)
+    return avoid_default_scale(quantizer.scale.clamp(min=at_least))
+
+
+def avoid_default_scale(scale: torch.Tensor) -> torch.Tensor:
+    """A scale of exactly 1.0 means "never calibrated" to whoever checks it, so a real one moves up a step."""
+    if scale.dim() > 0 or not scale.is_floating_point():
+        return scale
+    return torch.where(scale == 1, 1 + torch.finfo(scale.dtype).eps, scale)
+
+
+def _stored_name(key: str) -> str:
+    match = _QUANTIZER_TENSOR.fullmatch(key)
+    return f"{match[1]}_{match[3]}{'_2' if match[2] == '1' else ''}" if match else key
+
+
+class _Unit(nn.Module):
+    """What Quark takes for the model: one block, and a linear stand-in for the head or a router."""
+
+    def __init__(self, skeleton: Skeleton, block: int | None, layers: list[Layer]) -> None:
+        super().__init__()
+        self.block = None if block is None else skeleton.blocks[block]
+        self.stand_ins = nn.ModuleList()
+        self.ranges = Ranges({}, {})
+        self.paths: dict[Layer, str] = {}
+        for layer in layers:
+            module = skeleton.module(layer)
+            if block is not None and type(module) is nn.Linear:
+                self.paths[layer] = f"block.{skeleton.path_in_block(layer)}"
+            else:
+                self.paths[layer] = f"stand_ins.{len(self.stand_ins)}"
+                stand_in = nn.Linear(layer.columns, layer.rows, bias=False, device="meta")
+                # A parameter of its own, since Quark would otherwise round a tied embedding too.
+                stand_in.weight = nn.Parameter(module.weight.clone(), requires_grad=False)
+                self.stand_ins.append(stand_in)
+
+    def quark_config(self, schemes: Mapping[Layer, str]) -> Any:
+        main, *_ = schemes.values()
+        config = specs.scheme_config(main)
+        config.layer_quant_config = {self.paths[x]: specs.layer_config(s) for x, s in schemes.items() if s != main}
+        chosen = set(self.paths.values())
+        config.exclude = [
+            name for name, module in self.named_modules() if hasattr(module, "weight") and name not in chosen
+        ]
+        for other in map(specs.scheme_config, set(schemes.values())):
+            if other.shared_scale_groups:
+                config.shared_scale_groups = other.shared_scale_groups
+                config.sync_moe_expert_input_amax = other.sync_moe_expert_input_amax
+        return config
+
+    def forward(self, _batch: torch.Tensor) -> None:
+        """Quark's calibration pass. Its observers keep only the extremes, so they are shown only those."""
+        for layer, path in self.paths.items():
+            if (seen := self.ranges.inputs.get(layer)) is not None:
+                self.get_submodule(path).get_quant_input(seen.repeat(1, 1, 16))  # type: ignore[operator]
+
+
+class _Quantizer(ModelQuantizer):  # type: ignore[misc]
+    def __init__(self, config: Any, calibrate: Callable[[], Ranges]) -> None:
+        super().__init__(config)
+        self._calibrate = calibrate
+
+    def _apply_advanced_quant_algo(self, model: _Unit, _dataloader: Any) -> _Unit:
+        for module in model.modules():
+            if isinstance(module, FakeQuantizeBase):
+                module.disable_fake_quant()
+                module.disable_observer()
+        model.ranges = self._calibrate()
+        return model

@@ -1,0 +1,94 @@
+"""Imports Quark, around the traps of its first import."""
+
+import gc
+import os
+import sys
+import sysconfig
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+from unittest.mock import patch
+
+from filelock import FileLock
+from platformdirs import user_cache_path
+
+from hyperquant.core import process
+
+# Each imports a large library for functions that a job never calls.
+_EXTRAS = ("quark.torch.export.onnx", "quark.torch.export.gguf_export.api", "quark.torch.utils.llm.data_preparation")
+
+
+def import_quark() -> None:
+    if "quark.torch" in sys.modules:
+        return
+    with _collector_paused():
+        torch = import_module("torch")
+        root = Path(os.environ.get("TORCH_EXTENSIONS_DIR") or user_cache_path("torch_extensions"))
+        builds = root / f"hyperquant-{sys.implementation.cache_tag}-torch{torch.__version__}"
+        settings = {
+            "TORCH_EXTENSIONS_DIR": str(builds),
+            # Quark builds its kernels with ninja, which is not on PATH unless the venv is activated.
+            "PATH": os.pathsep.join([os.environ.get("PATH", ""), sysconfig.get_path("scripts")]),
+            # Compiling takes longer than the rounding that it speeds up, and gives the same bytes.
+            "QUARK_DISABLE_COMPILE": "1",
+            # The count reads every weight again, waits for the GPU, and means nothing for a calibration by extremes.
+            "QUARK_COUNT_OBSERVED_SAMPLES": "0",
+        }
+        with _sole_builder(builds), patch.dict(os.environ, settings), _without_model_survey(), _without_extras():
+            import_module("quark.torch")
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """The import makes millions of lasting objects, and Quark later collects garbage for every block."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@contextmanager
+def _sole_builder(builds: Path) -> Iterator[None]:
+    """A process killed during the import leaves torch's `lock` file, on which every later import waits for ever."""
+    builds.mkdir(parents=True, exist_ok=True)
+    with FileLock(builds / "import.flock"):
+        for stale in builds.rglob("lock"):
+            stale.unlink()
+        yield
+
+
+def _without_model_survey() -> AbstractContextManager[object]:
+    """Quark parses all of transformers' model files to find their experts, which the skeleton finds by itself."""
+    search = Path.rglob
+
+    def search_without_models(folder: Path, pattern: str, **options: Any) -> Iterator[Path]:
+        return iter(()) if pattern == "modeling_*.py" else search(folder, pattern, **options)
+
+    return patch.object(Path, "rglob", search_without_models) if process.is_ours else nullcontext()
+
+
+@contextmanager
+def _without_extras() -> Iterator[None]:
+    """transformers would also import scikit-learn, for assisted generation alone."""
+    stand_ins = {"sklearn": None} | {name: _Deferred(name) for name in _EXTRAS} if process.is_ours else {}
+    added = stand_ins.keys() - sys.modules.keys()
+    sys.modules.update({name: stand_ins[name] for name in added})  # type: ignore[misc]
+    try:
+        yield
+    finally:
+        for name in added:
+            del sys.modules[name]
+
+
+class _Deferred(ModuleType):
+    """A module of functions, which is imported when one of them is called."""
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return lambda *args, **kwargs: getattr(import_module(self.__name__), name)(*args, **kwargs)

@@ -1,0 +1,87 @@
+"""Where the work is done, which need not be where the model will be served."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+import torch
+from torch.nn import functional
+
+from hyperquant.core.errors import Problem, RequestError
+
+_FEW_ROWS = 64
+_SHARE_FOR_WEIGHTS = 0.8
+
+
+@dataclass(frozen=True)
+class Devices:
+    all: tuple[torch.device, ...]
+
+    @property
+    def first(self) -> torch.device:
+        """Work that goes a block at a time needs only this one."""
+        return self.all[0]
+
+    @property
+    def name(self) -> str:
+        """Results differ a little from one kind of device to another."""
+        return torch.cuda.get_device_name(self.first) if self.first.type == "cuda" else "cpu"
+
+    def placement(self) -> dict[str, Any]:
+        """For work that needs the whole model: spread over the GPUs, with what does not fit in main memory."""
+        if self.first.type == "cpu":
+            return {"device_map": "cpu"}
+        room = {gpu.index: int(torch.cuda.mem_get_info(gpu)[0] * _SHARE_FOR_WEIGHTS) for gpu in self.all}
+        return {"device_map": "auto", "max_memory": {**room, "cpu": psutil.virtual_memory().available}}
+
+
+def choose_devices(wanted: str) -> Devices:
+    gpus = tuple(torch.device("cuda", index) for index in range(torch.cuda.device_count()))
+    if wanted == "cpu" or (wanted == "auto" and not gpus):
+        return Devices((torch.device("cpu"),))
+    if chosen := tuple(gpu for gpu in gpus if wanted in ("auto", "all", str(gpu))):
+        return Devices(chosen)
+    message = f"It asks for {wanted}, but torch {torch.__version__} sees {len(gpus)} GPUs."
+    raise RequestError(Problem("recipe.device", message, "Use recipe.device=cpu, or install torch for your GPU."))
+
+
+def free_gpu_memory() -> None:
+    """torch keeps what it has once used, which an engine or one of llama.cpp's programs could then not have."""
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+@contextmanager
+def fast_cpu_linear() -> Iterator[None]:
+    """Multiplies 16-bit matrices in FP32 on CPUs that have no instructions for them.
+
+    torch's own fallback also sums in FP32 and rounds once at the end, but is several times slower.
+    """
+    native = functional.linear
+
+    def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+        # For a row or two, widening the weights would cost more than it saves.
+        if not x.is_cpu or x.element_size() != 2 or x.numel() <= 2 * x.shape[-1]:
+            return native(x, weight, bias)
+        rows = x.reshape(-1, x.shape[-1]).float()
+        result = x.new_empty(len(rows), len(weight))
+        few = len(rows) <= _FEW_ROWS
+        # With few rows the time goes to memory, so the weights are widened in pieces that stay in the cache.
+        step = max(1, (2**20 if few else 2**23) // x.shape[-1])
+        for start in range(0, len(weight), step):
+            piece = slice(start, start + step)
+            product = (weight[piece].float() @ rows.T).T if few else rows @ weight[piece].float().T
+            result[:, piece] = product if bias is None else product + bias[piece]
+        return result.view(*x.shape[:-1], -1)
+
+    # oneDNN claims BF16 on any CPU with AVX-512, and emulates it on the older ones.
+    emulated = torch.cpu._is_avx512_supported() and not torch.cpu._is_avx512_bf16_supported()
+    if emulated or not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        functional.linear = linear  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        functional.linear = native

@@ -1,0 +1,74 @@
+"""Runs batches through a model one block at a time, so that only that block needs its weights."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from hyperquant.runtime.skeleton import Skeleton
+from hyperquant.text.tokens import Sample
+
+Call = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class _Reached(Exception):
+    """Carries the arguments that the model gave to a block."""
+
+
+class Stream:
+    """Holds each batch's output of the last block that was run.
+
+    The model's own forward pass makes each block's masks and positions, with the blocks before it replaced
+    by that stored output. So no architecture needs code of its own here.
+    """
+
+    def __init__(self, skeleton: Skeleton, batches: list[list[Sample]]) -> None:
+        self._skeleton = skeleton
+        self._batches = [torch.tensor(batch, device=skeleton.device) for batch in batches]
+        self.outputs: list[Any] = [None] * len(batches)
+
+    def calls(self, block: int) -> Iterator[Call]:
+        for batch, output in zip(self._batches, self.outputs, strict=True):
+            yield self._call(batch, output, block)
+
+    def call_for_one_sample(self, block: int) -> Call:
+        first = tree_map_only(torch.Tensor, lambda tensor: tensor[:1], self.outputs[0])
+        return self._call(self._batches[0][:1], first, block)
+
+    def advance(self, block: int) -> None:
+        for number, (args, kwargs) in enumerate(self.calls(block)):
+            self.outputs[number] = self._skeleton.blocks[block](*args, **kwargs)
+
+    def rehearse(self, block: int) -> None:
+        """Runs the block for its hooks' sake, and stays before it."""
+        for args, kwargs in self.calls(block):
+            self._skeleton.blocks[block](*args, **kwargs)
+
+    def logits(self) -> Iterator[torch.Tensor]:
+        """Once every block has been run."""
+        for batch, output in zip(self._batches, self.outputs, strict=True):
+            yield self._replay(batch, output, until=None).logits
+
+    def _call(self, batch: torch.Tensor, output: Any, block: int) -> Call:
+        try:
+            self._replay(batch, output, until=block)
+        except _Reached as reached:
+            call: Call = reached.args[0]
+            return call
+        raise RuntimeError(f"The model's forward pass does not reach its block {block}")
+
+    def _replay(self, batch: torch.Tensor, output: Any, until: int | None) -> Any:
+        def stored_output(*_args: Any, **_kwargs: Any) -> Any:
+            return output
+
+        def stop(*args: Any, **kwargs: Any) -> None:
+            raise _Reached((args, kwargs))
+
+        for index, block in enumerate(self._skeleton.blocks):
+            vars(block)["forward"] = stop if index == until else stored_output
+        try:
+            return self._skeleton.model(batch, use_cache=False)
+        finally:
+            for block in self._skeleton.blocks:
+                del vars(block)["forward"]

@@ -1,0 +1,68 @@
+"""The tensors in which Quark stores a quantized layer."""
+
+from hyperquant.config.catalog import Scheme
+from hyperquant.model.anatomy import Layer
+from hyperquant.model.checkpoint import Tensor
+
+_SCALE_DTYPES = {"e8m0": "U8", "e5m3": "U8", "e4m3": "F8_E4M3"}
+
+
+def stored_tensors(scheme: Scheme, rows: int, columns: int, float_dtype: str) -> dict[str, Tensor]:
+    """Each tensor of a layer, apart from its bias, by the last word of its name."""
+    if scheme.two_stage or (scheme.weights, scheme.per) == ("int8", "tensor"):
+        float_dtype = "F32"
+    groups = columns // (scheme.group_size or columns)
+    scale_shape = {"tensor": (), "channel": (rows,), "group": (rows, groups)}[scheme.per]
+    scale = Tensor(_SCALE_DTYPES.get(scheme.scale, float_dtype), scale_shape)
+
+    if scheme.weights == "fp8_e4m3":
+        tensors = {"weight": Tensor("F8_E4M3", (rows, columns)), "weight_scale": scale}
+    elif scheme.weights == "int8":
+        zero_point = Tensor("I8", scale_shape)
+        tensors = {
+            "weight": Tensor("I8", (rows, columns)),
+            "weight_scale": scale,
+            "weight_zero_point": zero_point,
+        }
+    elif scheme.weights.startswith("fp"):
+        tensors = {"weight": Tensor("U8", (rows, columns * bits(scheme) // 8)), "weight_scale": scale}
+        tensors |= {"weight_scale_2": Tensor("F32", ())} if scheme.two_stage else {}
+    elif scheme.per == "group":
+        # Grouped 4-bit integers are stored transposed, eight to a word.
+        tensors = {
+            "weight": Tensor("I32", (columns, rows // 8)),
+            "weight_scale": Tensor(float_dtype, (groups, rows)),
+            "weight_zero_point": Tensor("I32", (groups, rows // 8)),
+        }
+    else:
+        stage = "_2" if scheme.two_stage else ""
+        tensors = {
+            "weight": Tensor("I32", (rows, columns // 8)),
+            "weight_scale": Tensor("F32", ()),
+            f"weight_scale{stage}": scale,
+            f"weight_zero_point{stage}": Tensor("I32", (rows // 8,)),
+        }
+
+    if scheme.static:
+        tensors["input_scale_2" if scheme.two_stage else "input_scale"] = Tensor(float_dtype, ())
+        tensors |= {"input_zero_point": Tensor("I8", ())} if scheme.activations == "int8" else {}
+    return tensors
+
+
+def is_written(layer: Layer, scheme: Scheme, suffix: str) -> bool:
+    """A signed format's zero points are all zero, and several of vLLM's loaders for experts die on them."""
+    return not (layer.role == "expert" and is_optional(scheme, suffix))
+
+
+def is_optional(scheme: Scheme, suffix: str) -> bool:
+    return "zero_point" in suffix and scheme.weights != "uint4"
+
+
+def bits(scheme: Scheme) -> int:
+    return 8 if "8" in scheme.weights else 6 if "6" in scheme.weights else 4
+
+
+def width_multiples(scheme: Scheme) -> tuple[int, int]:
+    """What a layer's rows and columns must divide by, for groups and packed words to come out whole."""
+    packed = 8 if scheme.weights.endswith("int4") else 1
+    return packed, scheme.group_size or packed

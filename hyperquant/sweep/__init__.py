@@ -1,1 +1,0 @@
-"""Many jobs at once: their cells, their processes, and what they share."""
