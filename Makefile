@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-engines
+.PHONY: demo test test-fast test-engines
 
 demo: .venv/installed
 	$(BIN)/hyperquant recipe=fp8 gpu=mi355x model=HuggingFaceTB/SmolLM2-135M-Instruct recipe.device=cpu
@@ -9,29 +9,40 @@ demo: .venv/installed
 test: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
 	$(BIN)/mypy
 	$(BIN)/pytest -n 2 --dist worksteal
+
+test-fast: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
+	$(BIN)/pytest -n 2 --dist worksteal -m "not slow and not engines"
 
 test-engines: .venv/installed .venv-vllm/installed .venv-guidellm/installed
 	$(BIN)/hyperquant setup llamacpp
 	$(BIN)/pytest -m engines tests/engines
 
 .venv/installed: pyproject.toml tested-versions.txt
+	@echo "Installing hyperquant and its dependencies into .venv. This takes a few minutes."
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint tested-versions.txt --editable ".[dev,joblib,nf4,onnx,slurm]"
 	touch $@
 
 .venv-vllm/installed: tests/engines/install_vllm.py
+	@echo "Installing vLLM into .venv-vllm. This takes a few minutes."
 	$(PYTHON) -m venv .venv-vllm
 	.venv-vllm/bin/python $<
 	touch $@
 
 .venv-guidellm/installed:
+	@echo "Installing guidellm into .venv-guidellm. This takes a few minutes."
 	$(PYTHON) -m venv .venv-guidellm
 	.venv-guidellm/bin/pip install --quiet torch==2.13.0 guidellm==0.8.1
 	touch $@
 
 .venv-llmcompressor/installed:
+	@echo "Installing llm-compressor into .venv-llmcompressor. This takes a few minutes."
 	$(PYTHON) -m venv .venv-llmcompressor
 	.venv-llmcompressor/bin/pip install --quiet torch==2.13.0 transformers==5.16.1 llmcompressor==0.15.0
 	touch $@

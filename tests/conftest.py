@@ -25,6 +25,15 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+# This must run before pytest's own hook, which applies `-m`.
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Marks as slow every test that asks for a quantized model, directly or through another fixture."""
+    for item in items:
+        if "quantized" in item.fixturenames:
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def isolated(tmp_path_factory):
     os.environ["HYPERQUANT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
