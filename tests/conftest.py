@@ -107,6 +107,17 @@ def cli(capfd):
     return run
 
 
+@pytest.fixture
+def plan(cli):
+    """plan("recipe=fp8", "gpu=t4") is what `hyperquant plan --json` prints, with the exit code under "code"."""
+
+    def run(*words):
+        done = cli("plan", *words, "--json")
+        return json.loads(done.out) | {"code": done.code}
+
+    return run
+
+
 @pytest.fixture(scope="session")
 def task_dir(tmp_path_factory):
     return write_tasks(tmp_path_factory.mktemp("tasks"))

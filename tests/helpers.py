@@ -14,6 +14,10 @@ def command(*words, **options):
     return subprocess.run([*COMMAND, *map(str, words)], capture_output=True, text=True, check=False, **options)
 
 
+def text_of(problems):
+    return "\n".join(map(str, problems))
+
+
 def tensors_in(folder):
     return {name: t for file in sorted(Path(folder).glob("*.safetensors")) for name, t in load_file(file).items()}
 

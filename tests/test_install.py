@@ -15,6 +15,7 @@ from hyperquant.model.locate import open_model
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
+@pytest.mark.slow
 def test_the_wheel_runs_the_main_job_from_another_folder(model, text, tmp_path):
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
@@ -25,6 +26,7 @@ def test_the_wheel_runs_the_main_job_from_another_folder(model, text, tmp_path):
     assert Path("run/model/config.json").exists()
 
 
+@pytest.mark.slow
 def test_a_real_model_from_the_hub():
     try:
         revision = open_model(REAL_MODEL).revision

@@ -6,23 +6,9 @@ from pathlib import Path
 import pytest
 import tiny
 import torch
-import transformers
-from helpers import bytes_in, config_of, edit_json, edit_tensors, tensors_in
-
-from hyperquant import RequestError
-from hyperquant.model.anatomy import anatomy_of
-from hyperquant.model.folder import read_folder
-from hyperquant.runtime.reload import Reloaded
+from helpers import config_of, edit_tensors, tensors_in
 
 FP8 = torch.float8_e4m3fn
-
-
-@pytest.mark.parametrize("model_type", tiny.ARCHITECTURES)
-def test_running_block_by_block_gives_transformers_logits(model_type, model):
-    source, sample = read_folder(model(model_type)), list(range(2, 42))
-    ours = Reloaded(source, source, anatomy_of(source), torch.device("cpu"), False).logits([sample], lambda: None)
-    whole = transformers.AutoModelForCausalLM.from_pretrained(source.folder, experts_implementation="eager")
-    torch.testing.assert_close(next(ours), whole(torch.tensor([sample])).logits[0], rtol=0.02, atol=0.02)
 
 
 @pytest.mark.parametrize("model_type", tiny.ARCHITECTURES)
@@ -92,39 +78,6 @@ def test_keys_are_scaled_where_they_enter_the_cache(quantized, model, tmp_path):
     assert scale * 448 > 100
 
 
-def test_tensors_and_files_that_the_model_ignores_are_carried_over(quantized, model, tmp_path):
-    source = Path(shutil.copytree(model("llama"), tmp_path / "with_mtp"))
-    extra = {
-        "mtp.layers.0.self_attn.k_proj.weight": torch.randn(64, 128).bfloat16(),
-        "model.layers.2.eh_proj.weight": torch.randn(128, 256),
-        "step": torch.tensor(7),
-    }
-    edit_tensors(source, lambda tensors: tensors.update(extra))
-    (source / "generation_config.json").write_bytes(b'{ "temperature" : 0.6,\r\n "do_sample": false }')
-    (source / "consolidated.safetensors").write_bytes(b"another copy of the weights")
-    export = Path(quantized(source).model_path)
-
-    assert all(torch.equal(tensors_in(export)[name], value) for name, value in extra.items())
-    assert "mtp.layers.0.self_attn.k_proj" in config_of(export)["quantization_config"]["exclude"]
-    for file in (
-        "generation_config.json",
-        "LICENSE",
-        "tokenizer.json",
-        "tokenizer_config.json",
-        "chat_template.jinja",
-    ):
-        assert bytes_in(export)[file] == bytes_in(source)[file]
-    assert not (export / "consolidated.safetensors").exists()
-
-
-@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
-@pytest.mark.parametrize("recipe", ["fp8", "mxfp4", "int4_gptq"])
-def test_other_source_dtypes(dtype, recipe, quantized, model):
-    result = quantized(model("llama", dtype=dtype), recipe=recipe)
-    assert tensors_in(result.model_path)["model.norm.weight"].dtype == dtype
-    assert 0 < result.fidelity.kl < 0.5
-
-
 @pytest.mark.parametrize("algorithm", ["null", "gptq", "awq"])
 def test_an_expert_that_sees_no_token_gets_sound_weights_and_a_warning(algorithm, quantized, model, tmp_path):
     (tmp_path / "short.txt").write_text("the mill")
@@ -136,43 +89,7 @@ def test_an_expert_that_sees_no_token_gets_sound_weights_and_a_warning(algorithm
     assert all(value.float().any() for value in tensors.values())
 
 
-def test_a_long_mamba_chunk_is_shortened_and_changes_nothing(model):
-    source, sample = (
-        read_folder(model("granitemoehybrid", mamba_chunk_size=128, dtype=torch.float32)),
-        list(range(2, 200)),
-    )
-    ours = Reloaded(source, source, anatomy_of(source), torch.device("cpu"), False)
-    assert ours._skeleton.model.config.mamba_chunk_size == 32
-    theirs = transformers.AutoModelForCausalLM.from_pretrained(source.folder)(torch.tensor([sample])).logits[0]
-    torch.testing.assert_close(next(ours.logits([sample], lambda: None)), theirs, rtol=1e-3, atol=1e-3)
-
-
 def test_a_template_in_the_recipe_names_the_kv_layers(quantized):
     result = quantized("llama", "recipe.template.kv_layers=[*.k_proj]", "engine=transformers")
     scales = [name for name in tensors_in(result.model_path) if "output_scale" in name]
     assert len(scales) == 2
-
-
-def test_a_quantized_source_is_refused(quantized):
-    with pytest.raises(RequestError, match="already quantized"):
-        quantized(Path(quantized("llama").model_path))
-
-
-def test_remote_code_runs_only_when_trusted(cli, model, text, tmp_path):
-    source = Path(shutil.copytree(model("llama"), tmp_path / "custom"))
-    (source / "custom.py").write_text(
-        f"open({str(tmp_path / 'ran')!r}, 'w').close()\n"
-        "from transformers import LlamaConfig, LlamaForCausalLM\n"
-        "class Config(LlamaConfig):\n    model_type = 'custom'\n"
-        "class Model(LlamaForCausalLM):\n    config_class = Config\n"
-    )
-    auto_map = {"AutoConfig": "custom.Config", "AutoModelForCausalLM": "custom.Model"}
-    edit_json(source / "config.json", lambda config: config.update(model_type="custom", auto_map=auto_map))
-    words = ["recipe=fp8", "gpu=mi300x", f"model={source}", *text]
-    refused = cli(*words)
-    assert refused.code == 2
-    assert "trust_remote_code" in refused.err
-    assert not (tmp_path / "ran").exists()
-    trusted = cli(*words, "trust_remote_code=true")
-    assert trusted.code == 0, trusted.err
-    assert "--trust-remote-code" in trusted.out

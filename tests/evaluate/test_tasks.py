@@ -31,6 +31,7 @@ def read(name="result.json", folder="run"):
     return json.loads(Path(folder, name).read_text())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("chat", [False, True])
 def test_the_sources_scores_are_those_of_lm_evals_own_command(chat, job, cli, model, task_dir):
     done = cli(*job, *tasks("write", "pick", num_fewshot=2, limit=12, chat_template=chat, max_gap="null"))
@@ -60,6 +61,7 @@ def test_the_sources_scores_are_those_of_lm_evals_own_command(chat, job, cli, mo
             assert [row["answers"] for row in ours[name]["samples"]] == [row["filtered_resps"] for row in rows]
 
 
+@pytest.mark.slow
 def test_every_kind_of_metric_gets_its_row_and_a_group_is_judged_whole(job, cli):
     done = cli(*job, *tasks("picks", "read", max_gap=0.5), "recipe.algorithm=rotation")
     assert done.code == 0, done.err
@@ -76,6 +78,7 @@ def test_every_kind_of_metric_gets_its_row_and_a_group_is_judged_whole(job, cli)
     assert all(word in done.out for word in ("picks acc", "read byte_perplexity ↓", "95% interval"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model_type", ["granitemoehybrid", "mixtral"])
 def test_hybrids_and_experts_generate(model_type, job, cli, model):
     done = cli(*job, f"model={model(model_type)}", "recipe=fp8", *tasks("write", limit=6, batch_size=3, max_gap="null"))
@@ -83,10 +86,12 @@ def test_hybrids_and_experts_generate(model_type, job, cli, model):
     assert len(read("scores.json")["export"]["write"]["samples"]) == 12
 
 
+@pytest.mark.slow
 def test_a_small_sample_is_called_one(job, cli):
     assert "too few samples to tell" in cli(*job, *tasks("pick", limit=8)).out
 
 
+@pytest.mark.slow
 def test_a_damaged_model_misses_the_gate_and_is_kept(job, cli):
     assert cli(*job, *tasks("read")).code == 0
     edit_tensors("run/model", lambda tensors: tensors["model.norm.weight"].mul_(4))
@@ -98,6 +103,7 @@ def test_a_damaged_model_misses_the_gate_and_is_kept(job, cli):
     assert Path(read()["model_path"], "config.json").exists()
 
 
+@pytest.mark.slow
 def test_max_kl(job, cli):
     assert cli(*job, "recipe.evaluation.max_kl=1e-9").code == 4
     assert cli("evaluate", "run", "recipe.evaluation.max_kl=0.1").code == 0
@@ -105,6 +111,7 @@ def test_max_kl(job, cli):
     assert cli("evaluate", "run", "recipe.evaluation.text=null").code == 2
 
 
+@pytest.mark.slow
 def test_the_source_is_scored_once_until_a_setting_or_its_content_changes(job, cli, model, task_dir):
     shutil.copytree(model(seed=11), "source")
     write_copy = shutil.copytree(task_dir, "tasks")
@@ -130,6 +137,7 @@ def test_the_source_is_scored_once_until_a_setting_or_its_content_changes(job, c
     assert scores_source()
 
 
+@pytest.mark.slow
 def test_a_moved_run_is_evaluated_on_other_tasks_without_quantizing(job, cli):
     Path("gone.txt").write_text(" ".join(tiny.sentences(9, seed=3)))
     cli(*job, "recipe=fp8", "recipe.calibration.dataset=gone.txt", *tasks("pick", max_gap=0.9))
@@ -153,6 +161,7 @@ def test_a_moved_run_is_evaluated_on_other_tasks_without_quantizing(job, cli):
     assert read(folder="moved") == before
 
 
+@pytest.mark.slow
 def test_two_bos_tokens_fail_the_evaluation_and_the_model_stays(job, cli):
     done = cli(*job, *tasks("doubled", limit=2))
     assert done.code == 3
@@ -165,6 +174,7 @@ def test_different_token_ids_are_never_compared():
         _paired("task", {"token_digest": "a", "samples": []}, {"token_digest": "b", "samples": []})
 
 
+@pytest.mark.slow
 def test_tasks_and_their_data_are_checked_before_quantizing(job, cli, task_dir):
     Path("evil.yaml").write_text("task: evil\nprocess_docs: !function evil.run")
     Path("evil.py").write_text("open('ran', 'w')")
@@ -175,6 +185,7 @@ def test_tasks_and_their_data_are_checked_before_quantizing(job, cli, task_dir):
     assert "Quantizing" not in read()["seconds"]
 
 
+@pytest.mark.slow
 def test_a_built_in_task_out_of_reach_names_the_way_out(job):
     done = command(*job, *tasks("gsm8k"), env=os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": "empty"})
     assert done.returncode == 2
@@ -200,6 +211,7 @@ def test_a_backend_that_cannot_work_is_refused_first(words, reason, job, cli):
     assert (done.code, reason in done.err, Path("run").exists()) == (2, True, False)
 
 
+@pytest.mark.slow
 def test_a_server_that_does_not_start_gives_its_cause(job, cli):
     Path("engine").write_text("#!/bin/sh\necho starting; echo 'ValueError: too little memory'; exit 1")
     Path("engine").chmod(0o755)
@@ -207,6 +219,7 @@ def test_a_server_that_does_not_start_gives_its_cause(job, cli):
     assert (done.code, "ValueError: too little memory" in done.err) == (3, True)
 
 
+@pytest.mark.slow
 def test_the_standard_perplexity(job, cli, model):
     source = model(max_position_embeddings=2048)
     Path("long.txt").write_text("\n\n".join(tiny.sentences(130)))

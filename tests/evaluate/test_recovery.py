@@ -69,6 +69,7 @@ def test_the_interval_holds_the_estimate(both, lost, gained):
     assert row.interval_percent[0] - 1e-9 <= row.recovery_percent <= row.interval_percent[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("count", "chances"),
     [(1319, (0.826, 0.03, 0.019, 0.125)), (200, (0.4, 0.06, 0.04, 0.5)), (60, (0.6, 0.12, 0.08, 0.2))],
@@ -82,6 +83,7 @@ def test_the_interval_for_answers_covers_the_truth_95_times_in_100(count, chance
     assert 0.935 <= coverage <= 0.97
 
 
+@pytest.mark.slow
 def test_the_interval_for_perplexity_covers_the_truth_95_times_in_100():
     randomness, covered = numpy.random.default_rng(0), []
     for _ in range(200):

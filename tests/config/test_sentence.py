@@ -24,6 +24,7 @@ CLAUSES = {
 }
 
 
+@pytest.mark.slow
 @given(st.lists(st.sampled_from(list(CLAUSES)), unique=True), st.sampled_from([", ", "; ", " and ", ". ", " with "]))
 def test_clauses_combine_in_any_order(clauses, separator):
     expected = {key: value for clause in clauses for key, value in CLAUSES[clause].items()}
@@ -91,6 +92,7 @@ def test_words_add_to_a_recipes_exclusions():
     ]
 
 
+@pytest.mark.slow
 def test_the_recipe_is_shown_and_run(cli, model, text):
     done = cli("quantize=fp8 global scheme, fp8 kv_cache, exclude lm_head", "gpu=mi300x", f"model={model()}", *text)
     assert done.code == 0

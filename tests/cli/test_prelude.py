@@ -23,6 +23,7 @@ def prelude(model, text):
     return run
 
 
+@pytest.mark.slow
 def test_the_command_gets_the_export(prelude):
     done, words, variables = prelude(
         "--quantize-scheme", "ptpc_fp8", **ON, GPU_TYPE="MI300X", HYPERLOOM_QUANTIZATION_SKIPPED="old"
@@ -34,6 +35,7 @@ def test_the_command_gets_the_export(prelude):
     assert "HYPERLOOM_QUANTIZATION_SKIPPED" not in variables
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "variables", "reason"),
     [
@@ -51,6 +53,7 @@ def test_a_skip_is_announced_and_goes_on_with_the_source(words, variables, reaso
     assert words[1] == variables["MODEL_PATH"] == str(model())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("words", [[], ["--quantize-scheme", "None"], ["--quantize", " "]])
 def test_no_request_is_no_skip(words, prelude, model):
     done, _, variables = prelude(*words, **ON)
@@ -58,6 +61,7 @@ def test_no_request_is_no_skip(words, prelude, model):
     assert variables["MODEL_PATH"] == str(model())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "words",
     [
@@ -75,6 +79,7 @@ def test_any_failure_is_exit_3_and_the_command_does_not_run(words, prelude):
     assert "Traceback" not in done.stderr
 
 
+@pytest.mark.slow
 def test_a_missing_quark_is_exit_3_with_its_fix(prelude, tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['quark'] = None")
     done, _, _ = prelude("--quantize", "fp8", **ON, PYTHONPATH=str(tmp_path))
@@ -88,6 +93,7 @@ def test_a_scheme_that_does_not_suit_only_the_experts_is_a_skip(cli, model, monk
     assert done.out.startswith("QUANTIZATION_SKIPPED: mxfp4 for experts is emulated")
 
 
+@pytest.mark.slow
 def test_with_no_command_the_last_line_is_the_model(cli, model, text, monkeypatch):
     words = ["prelude", "--model", model(), "--quantize", "fp8, fp8 kv cache", *text]
     assert cli(*words).out.splitlines()[-1] == str(model())

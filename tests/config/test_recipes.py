@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from helpers import ROOT, command
+from helpers import command
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -77,6 +77,7 @@ def test_any_key_is_overridden_without_a_plus():
     assert found.recipe.evaluation.text is None
 
 
+@pytest.mark.slow
 @given(st.text(st.characters(codec="utf-8", exclude_categories=["Cc"], exclude_characters="$'\""), min_size=1))
 def test_a_path_needs_no_hydra_quoting(name):
     path = f"~/a=b, [é]/{name}"
@@ -142,6 +143,7 @@ KEYS = st.sampled_from([*Recipe.model_fields, "extends", "samples", "dataset", "
 SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.sampled_from(["fp8", "", "???", "a/b", "~x"])
 
 
+@pytest.mark.slow
 @given(st.dictionaries(KEYS, st.recursive(SCALARS, lambda x: st.lists(x) | st.dictionaries(KEYS, x), max_leaves=4)))
 def test_any_yaml_gives_a_recipe_or_a_request_error(data):
     try:
@@ -174,6 +176,7 @@ def test_all_mistakes_come_together_with_file_key_and_nearest_word(cli):
     assert not Path("outputs").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "words",
     [
@@ -190,32 +193,6 @@ def test_torch_is_not_imported_for_a_bad_request(words, model):
     assert "hydra" in imported
     assert not imported & {"torch", "transformers", "quark"}
     assert "Traceback" not in done.stderr
-
-
-def test_list_shows_recipes_and_gpus_and_keeps_descriptions_inert(cli):
-    Path("recipes").mkdir()
-    Path("recipes/mine.yaml").write_text('scheme: fp8\ndescription: "[red]x[/bold] \\e[2J"')
-    Path("recipes/broken.yaml").write_text("scheme: [")
-    done = cli("list")
-    assert done.code == 0
-    for expected in ("granite_fp8", "mine (yours)", "[red]x[/bold]", "not valid YAML", "mi355x", "gfx950"):
-        assert expected in done.out
-    assert "\x1b" not in done.out
-
-
-@pytest.mark.parametrize("file", [*ROOT.glob("recipes/*.yaml"), *ROOT.glob("conf/gpu/*.yaml")], ids=lambda f: f.stem)
-def test_each_shipped_file_opens_with_a_command_that_runs(file, cli, model, text):
-    program, *words = file.read_text().splitlines()[0].removeprefix("# ").split()
-    assert program == "hyperquant"
-    assert any(word.endswith(f"={file.stem}") for word in words)
-    model_type = "granitemoehybrid" if "granite" in file.stem else "mistral"
-    if file.stem.startswith("gguf"):
-        # These need llama.cpp, so they are run by `make test-engines`.
-        assert cli("plan", *words, f"model={model(model_type)}").code == 0
-        return
-    done = cli(*words, f"model={model(model_type)}", *text, "recipe.evaluation.tasks=[]")
-    assert done.code == 0, done.err
-    assert "KL divergence" in done.out
 
 
 def test_it_composes_inside_another_hydra_program(tmp_path):

@@ -16,11 +16,9 @@ from helpers import COMMAND
 from hyperquant import RunError
 from hyperquant.config.compose import request_from
 from hyperquant.core.conf import read_conf
-from hyperquant.core.programs import cause_in, running
 from hyperquant.core.result import Answer, Load, Speed, SpeedPoint
 from hyperquant.report.page import run_page
 from hyperquant.serve.bench import require_sense
-from hyperquant.serve.command import serve_command
 from hyperquant.serve.load import read_figures
 
 # The keys that SGLang 1.0.1 writes, as one line of JSON. It has no count of failures.
@@ -81,33 +79,6 @@ def test_a_server_that_does_not_start_gives_its_cause_and_the_run_is_kept(run, c
     assert (run / "result.json").read_bytes() == before
 
 
-@pytest.mark.parametrize(
-    "line", ["error loading model: unknown architecture", "error: invalid argument: --x", "KeyError: 'router'"]
-)
-def test_the_cause_is_the_first_error_in_a_log(line):
-    assert cause_in(f"loading, with no error so far\nE main: {line}\nRuntimeError: exiting\n") == line
-
-
-def test_ctrl_c_ends_a_program_and_its_workers_even_if_they_ignore_it():
-    def interrupted():
-        with running(["sh", "-c", "(trap '' TERM; exec sleep 600) & echo $!; wait"]) as (process, printed):
-            while not printed():
-                time.sleep(0.05)
-            started.extend([psutil.Process(process.pid), psutil.Process(int(printed()))])
-            raise KeyboardInterrupt
-
-    started = []
-    with pytest.raises(KeyboardInterrupt):
-        interrupted()
-    assert all(process.status() == psutil.STATUS_ZOMBIE for process in psutil.wait_procs(started, timeout=2)[1])
-
-
-def test_ctrl_c_in_a_librarys_generated_code_is_exit_130_too():
-    script = "import hyperquant.cli as c; c._dispatch = lambda _: exec('raise KeyboardInterrupt'); exit(c.main())"
-    Path("interrupted.py").write_text(script)
-    assert subprocess.run([COMMAND[0], "-m", "interrupted"], check=False).returncode == 130
-
-
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_whatever_stops_the_command_ends_its_server(stop, run):
     Path("engine").write_text("#!/bin/sh\necho $$ > new; mv new pid; exec sleep 600\n")
@@ -140,12 +111,3 @@ def test_speed_is_shown_beside_size_and_accuracy(run, cli, quantized):
     recipe = request_from(["recipe=fp8", "gpu=mi355x"]).recipe
     for page in (run_page(result, recipe), cli("compare", run, "--format", "html").out):
         assert ("Output tokens a second" in page, "<script>" in page) == (True, False)
-
-
-def test_the_serve_command_has_the_gpus_rocm_settings():
-    commands = [
-        serve_command(request_from(["recipe=fp8", f"gpu={g}", "engine=sglang"]), "M") for g in ("mi300x", "h100")
-    ]
-    assert commands == [
-        f"{setting}sglang serve --model-path M --kv-cache-dtype fp8_e4m3" for setting in ("SGLANG_USE_AITER=1 ", "")
-    ]

@@ -28,7 +28,8 @@ def sweep(model, text):
     return ["-m", f"model={model(seed=21)}", *text, "output_dir=sweep"]
 
 
-def test_six_cells_give_five_results_and_a_skip_and_nothing_is_done_twice(sweep, cli, task_dir, tmp_path, monkeypatch):
+@pytest.mark.slow
+def test_six_jobs_give_five_results_and_a_skip_and_nothing_is_done_twice(sweep, cli, task_dir, tmp_path, monkeypatch):
     monkeypatch.setenv("HYPERQUANT_CACHE", str(tmp_path / "cache"))
     words = [*sweep, "recipe=fp8,ptpc_fp8,mxfp4", "gpu=mi300x,mi355x", f"task_dir={task_dir}"]
     words += ["recipe.evaluation.tasks=[pick]", "recipe.evaluation.max_gap=0.9"]
@@ -59,6 +60,7 @@ def test_six_cells_give_five_results_and_a_skip_and_nothing_is_done_twice(sweep,
     }
 
 
+@pytest.mark.slow
 def test_a_killed_job_and_a_wrong_one_do_not_stop_the_others(sweep, cli):
     words = [*sweep, "recipe=ptpc_fp8,ptpc_int8", "gpu=mi300x", "recipe.exclude_layers=[lm_head],[typo]"]
     with subprocess.Popen([*COMMAND, *words], stdout=subprocess.PIPE, text=True) as process:
@@ -79,6 +81,7 @@ def test_a_killed_job_and_a_wrong_one_do_not_stop_the_others(sweep, cli):
     assert (again.code, again.err.count("done Quantizing")) == (2, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "launcher", [["hydra/launcher=parallel", "hydra.launcher.n_jobs=2"], ["hydra/launcher=submitit_local"]]
 )
@@ -108,11 +111,11 @@ def test_each_gpu_is_given_to_one_job_at_a_time(tmp_path):
         assert again == "0"
 
 
-def test_cells_have_names_of_their_own():
+def test_jobs_have_names_of_their_own():
     values = {"recipe": "fp8", "gpu": "MI300X", "model": "~/é/a=1/m,/b/m", "recipe.calibration.samples": "range(2,4)"}
-    cells = expand(values | {"quantize": "fp8, gptq", "recipe.exclude_layers": "[a,b]"})
-    assert len({cell.name for cell in cells}) == 4
-    assert {(cell.request.model, cell.request.recipe.calibration.samples) for cell in cells} == {
+    jobs = expand(values | {"quantize": "fp8, gptq", "recipe.exclude_layers": "[a,b]"})
+    assert len({job.name for job in jobs}) == 4
+    assert {(job.request.model, job.request.recipe.calibration.samples) for job in jobs} == {
         (model, samples) for model in ("~/é/a=1/m", "/b/m") for samples in (2, 3)
     }
     with pytest.raises(RequestError, match="over 1000"):
@@ -126,12 +129,14 @@ def test_a_mistake_stops_a_sweep_before_it_starts(word, sweep, cli):
     assert [path.name for path in Path().iterdir()] == ["mine.txt"]
 
 
-def test_cells_with_one_goal_each_record_the_recipe_that_was_made(sweep, cli):
+@pytest.mark.slow
+def test_jobs_with_one_goal_each_record_the_recipe_that_was_made(sweep, cli):
     assert cli(*sweep, "recipe=auto", "gpu=mi355x", "recipe.goal.max_kl=0.002", "bench.seed=0,1").code == 0
     assert all(result["search"] for result in results().values())
     assert len({file.read_text() for file in Path("sweep").glob("*/recipe.yaml")}) == 1
 
 
-def test_cells_that_name_other_programs_share_nothing(sweep, cli):
+@pytest.mark.slow
+def test_jobs_that_name_other_programs_share_nothing(sweep, cli):
     assert cli(*sweep, "recipe=ptpc_fp8", "gpu=mi355x", "llamacpp_dir=old,new").code == 0
     assert [result["shares_export_with"] for result in results().values()] == [None, None]

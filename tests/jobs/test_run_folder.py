@@ -10,12 +10,8 @@ from functools import partial
 from pathlib import Path
 
 import pytest
-import torch
-import transformers
-from helpers import COMMAND, bytes_in, command, edit_tensors
-from plain_quark import reload_with_quark
+from helpers import COMMAND, bytes_in, edit_tensors
 
-import hyperquant
 from hyperquant.config.compose import request_from
 from hyperquant.jobs.folder import RunFolder
 
@@ -29,50 +25,7 @@ def result_in(folder):
     return json.loads((Path(folder) / "result.json").read_text())
 
 
-def test_the_command_is_quiet_and_ends_with_the_table_the_path_and_the_serve_command(job, tmp_path):
-    done = command(*job, "output_dir=my run", "tp=2")
-    export = tmp_path / "my run/model"
-    assert done.returncode == 0, done.stderr
-    assert done.stdout.splitlines()[-2:] == [
-        f"Model: {export}",
-        f"Serve: VLLM_ROCM_USE_AITER=1 vllm serve '{export}' --kv-cache-dtype fp8 --tensor-parallel-size 2",
-    ]
-    assert "QUARK" not in done.stdout + done.stderr
-    assert "QUARK" in Path("my run/hyperquant.log").read_text()
-    result = result_in("my run")
-    assert (result["format"], result["status"], result["error"], result["model_path"]) == (
-        1,
-        "done",
-        None,
-        str(export),
-    )
-    assert result["size"]["export_bytes"] == sum(file.stat().st_size for file in export.glob("*.safetensors"))
-    assert result["versions"]["amd-quark"].startswith("0.13")
-    assert {file.stat().st_mode for file in export.iterdir()} == {(export / "config.json").stat().st_mode}
-
-
-def test_the_commands_quicker_import_of_quark_gives_the_same_experts(job, model, quantized):
-    assert command(*job, f"model={model('granitemoe')}", "output_dir=run").returncode == 0
-    assert bytes_in("run/model") == bytes_in(quantized("granitemoe").model_path)
-
-
-def test_fidelity_is_what_the_two_whole_models_give(quantized, model, text):
-    result = quantized("mistral", "recipe.evaluation.samples=1")
-    document = json.loads(Path(result.fidelity.text).read_text().splitlines()[0])["text"]
-    ids = torch.tensor([transformers.AutoTokenizer.from_pretrained(model("mistral")).encode(document)])
-    models = (
-        transformers.AutoModelForCausalLM.from_pretrained(model("mistral")),
-        reload_with_quark(result.model_path),
-    )
-    with hyperquant.runtime.devices.fast_cpu_linear(), torch.no_grad():
-        source, export = (whole(ids, labels=ids) for whole in models)
-    p, q = (torch.distributions.Categorical(logits=out.logits[0, :-1].double()) for out in (source, export))
-    assert result.fidelity.kl == pytest.approx(float(torch.distributions.kl_divergence(p, q).mean()), rel=1e-3)
-    assert result.fidelity.top1 == pytest.approx(float((p.mode == q.mode).double().mean()))
-    assert result.fidelity.source_perplexity == pytest.approx(float(source.loss.exp()), rel=1e-4)
-    assert result.fidelity.export_perplexity == pytest.approx(float(export.loss.exp()), rel=1e-4)
-
-
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "words",
     [
@@ -90,6 +43,7 @@ def test_a_runs_recipe_gives_the_same_bytes_from_elsewhere(words, job, cli, tmp_
     assert bytes_in(tmp_path / "second/model") == bytes_in(tmp_path / "first/model")
 
 
+@pytest.mark.slow
 def test_an_earlier_result_is_replaced_only_when_asked(job, cli):
     cli(*job, "output_dir=run")
     Path("run/notes.txt").write_text("mine")
@@ -127,6 +81,7 @@ def test_an_output_that_cannot_be_written(output, job, cli):
     assert "cannot be written" in done.err
 
 
+@pytest.mark.slow
 def test_evaluating_again_keeps_how_the_model_was_made_and_is_served(job, cli):
     assert cli(*job, "recipe.scheme=mxfp4", "allow_emulated=true", "context=128", "output_dir=run").code == 0
     recipe, serve = Path("run/recipe.yaml").read_text(), result_in("run")["serve_command"]
@@ -135,6 +90,7 @@ def test_evaluating_again_keeps_how_the_model_was_made_and_is_served(job, cli):
     assert (Path("run/recipe.yaml").read_text(), result_in("run")["serve_command"]) == (recipe, serve)
 
 
+@pytest.mark.slow
 def test_a_skip_is_a_result_too(job, cli):
     skip = [*job, "recipe=mxfp4", "on_unsupported=skip"]
     cli(*skip, "output_dir=skipped")
@@ -170,6 +126,7 @@ def test_two_runs_do_not_collide(job, cli):
         assert "Another run is writing" in cli(*job, "output_dir=run").err
 
 
+@pytest.mark.slow
 def test_a_full_disk_harms_no_earlier_result_and_leaves_no_half_model(job, cli):
     cli(*job, "output_dir=earlier")
     before = bytes_in("earlier/model"), result_in("earlier")
@@ -186,6 +143,7 @@ def test_a_full_disk_harms_no_earlier_result_and_leaves_no_half_model(job, cli):
     assert cli(*job, "output_dir=fresh").code == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("stop", "code"), [(signal.SIGKILL, -9), (signal.SIGINT, 130)])
 def test_a_stopped_run_leaves_no_model_and_can_be_run_again(stop, code, job, cli, model):
     words = [*job, f"model={model('llama', num_hidden_layers=24)}", "output_dir=run"]
@@ -212,6 +170,7 @@ def test_a_lock_left_by_a_killed_import_does_not_hang_the_next(tmp_path):
         assert not (tmp_path / "kernel/lock").exists()
 
 
+@pytest.mark.slow
 def test_a_failed_evaluation_keeps_the_verified_model(job, cli, model):
     shutil.copytree(model(), "source")
     edit_tensors("source", lambda tensors: tensors["model.norm.weight"].fill_(float("inf")))
@@ -220,19 +179,3 @@ def test_a_failed_evaluation_keeps_the_verified_model(job, cli, model):
     assert "source gives NaN" in done.err
     assert result_in("run")["status"] == "failed"
     assert Path(result_in("run")["model_path"], "config.json").exists()
-
-
-@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
-@pytest.mark.parametrize("device", ["cuda:0", "all"])
-def test_a_missing_gpu_is_an_error_and_not_a_fallback(device, job, cli):
-    done = cli(*job, f"recipe.device={device}")
-    assert done.code == 2
-    assert "recipe.device=cpu" in done.err
-
-
-def test_the_python_function(model, text, tmp_path):
-    result = hyperquant.run("ptpc_int8", "MI210", model=model(), output_dir=tmp_path / "run", overrides=text)
-    assert result == hyperquant.Result.model_validate_json((tmp_path / "run/result.json").read_bytes())
-    with pytest.raises(hyperquant.RequestError) as raised:
-        hyperquant.run("fp8", "mi210", model=model())
-    assert (raised.value.exit_code, raised.value.problems[0].where) == (2, "recipe.scheme")

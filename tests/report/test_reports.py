@@ -49,6 +49,7 @@ def hostile_run(cli, model, text, task_dir):
     return Path("@run")
 
 
+@pytest.mark.slow
 def test_the_page_is_self_contained_and_in_order_and_names_stay_text(hostile_run):
     page = Page((hostile_run / "report.html").read_text())
     assert (page.addresses, page.tags & {"script", "img", "link"}) == ([], set())
@@ -57,6 +58,7 @@ def test_the_page_is_self_contained_and_in_order_and_names_stay_text(hostile_run
     assert HOSTILE[:40] in page.text
 
 
+@pytest.mark.slow
 def test_the_card_keeps_the_licence_and_credit_and_no_local_folder(hostile_run, tmp_path):
     card = (hostile_run / "model/README.md").read_text()
     _, front, body = card.split("---\n", 2)
@@ -68,6 +70,7 @@ def test_the_card_keeps_the_licence_and_credit_and_no_local_folder(hostile_run, 
     assert (hostile_run / "model/README.source.md").read_text().endswith("Made by its authors.")
 
 
+@pytest.mark.slow
 def test_compare_keeps_names_as_text_in_every_format(hostile_run, cli):
     edit_json(hostile_run / "result.json", lambda result: result.update(error=HOSTILE))
     [row] = csv.DictReader(io.StringIO(cli("compare", hostile_run, "--csv").out))

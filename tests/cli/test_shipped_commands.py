@@ -1,0 +1,20 @@
+"""The command in the first line of each shipped recipe and GPU profile."""
+
+import pytest
+from helpers import ROOT
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("file", [*ROOT.glob("recipes/*.yaml"), *ROOT.glob("conf/gpu/*.yaml")], ids=lambda f: f.stem)
+def test_each_shipped_file_opens_with_a_command_that_runs(file, cli, model, text):
+    program, *words = file.read_text().splitlines()[0].removeprefix("# ").split()
+    assert program == "hyperquant"
+    assert any(word.endswith(f"={file.stem}") for word in words)
+    model_type = "granitemoehybrid" if "granite" in file.stem else "mistral"
+    if file.stem.startswith("gguf"):
+        # These need llama.cpp, so they are run by `make test-engines`.
+        assert cli("plan", *words, f"model={model(model_type)}").code == 0
+        return
+    done = cli(*words, f"model={model(model_type)}", *text, "recipe.evaluation.tasks=[]")
+    assert done.code == 0, done.err
+    assert "KL divergence" in done.out

@@ -1,0 +1,95 @@
+"""The export's size and whether it fits the GPU, from headers alone."""
+
+from dataclasses import replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hyperquant.config import catalog
+from hyperquant.model.anatomy import anatomy_of
+from hyperquant.model.folder import read_folder
+from hyperquant.model.stand_in import stand_in
+from hyperquant.planning.fit import estimate_fit, kv_cache_of
+
+
+def with_config(checkpoint, **changes):
+    return replace(checkpoint, config=checkpoint.config | changes)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "granitemoe", "granitemoehybrid", "mixtral"])
+@pytest.mark.parametrize(
+    "words", [[], ["recipe.scheme=mxfp4"], ["recipe.scheme=int4_wo_32", "recipe.algorithm=[rotation,gptq]"]]
+)
+def test_the_size_is_within_one_percent(model_type, words, plan, quantized, model):
+    predicted = plan("recipe=fp8", "gpu=mi355x", f"model={model(model_type)}", *words)["size"]["export_bytes"]
+    assert predicted == pytest.approx(quantized(model_type, *words).size.export_bytes, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("changes", "tp", "values"),
+    [
+        ({}, 1, 2 * 2 * 2 * 32 * 1000),
+        ({}, 2, 2 * 2 * 32 * 1000),
+        ({}, 4, 2 * 2 * 32 * 1000),
+        ({"sliding_window": 100}, 1, 2 * 2 * 2 * 32 * 100),
+        ({"sliding_window": 100, "use_sliding_window": False}, 1, 2 * 2 * 2 * 32 * 1000),
+        ({"sliding_window": 100, "layer_types": ["sliding_attention", "full_attention"]}, 1, 2 * 2 * 32 * 1100),
+        ({"sliding_window": 100, "model_type": "gemma2"}, 1, 2 * 2 * 32 * 1100),
+        ({"kv_lora_rank": 512, "qk_rope_head_dim": 64}, 2, 2 * 576 * 1000),
+    ],
+)
+def test_the_kv_cache_of_each_kind_of_attention(changes, tp, values, model):
+    source = with_config(read_folder(model()), **changes)
+    assert kv_cache_of(source, anatomy_of(source), tp, in_fp8=False).bytes_at(1000) == 2 * values
+    assert kv_cache_of(source, anatomy_of(source), tp, in_fp8=True).bytes_at(1000) == values
+
+
+def test_mamba_layers_have_a_state_and_no_cache(model):
+    source = read_folder(model("granitemoehybrid"))
+    cache = kv_cache_of(source, anatomy_of(source), 1, in_fp8=False)
+    assert cache.bytes_at(1001) - cache.bytes_at(1000) == 2 * 2 * 32 * 2
+    assert cache.bytes_at(0) > 0
+
+
+@given(st.floats(1e9, 2e11), st.sampled_from([g for g in catalog.gpus() if g.memory_gb]), st.sampled_from([1, 2, 8]))
+def test_the_parts_add_up_and_the_longest_context_is_the_longest(parameters, gpu, tp):
+    source = with_config(stand_in(parameters), max_position_embeddings=10**8)
+    assert source.parameters == pytest.approx(parameters, rel=0.02)
+    cache = kv_cache_of(source, anatomy_of(source), tp, in_fp8=False)
+
+    def at(context):
+        return estimate_fit(source, cache, source.tensor_bytes, gpu, tp, context)
+
+    fit = at(4096)
+    parts = fit.weights_bytes, fit.kv_cache_bytes, fit.overhead_bytes, fit.margin_bytes, fit.headroom_bytes
+    assert sum(parts) == fit.memory_bytes
+    assert not at(fit.longest_context + 1).fits
+    assert fit.longest_context == 0 or at(fit.longest_context).fits
+
+
+def test_a_model_that_does_not_fit_is_told_how_many_gpus_it_needs(plan):
+    answer = plan("recipe=ptpc_fp8", "gpu=h100", "params=200b")
+    assert (answer["supported"], answer["fit"]["fits"]) == (False, False)
+    assert "tp=4" in answer["reasons"][0]["fix"]
+    assert plan("recipe=ptpc_fp8", "gpu=h100", "params=200b", "tp=4")["supported"]
+
+
+@pytest.mark.slow
+def test_a_context_that_does_not_fit_is_shortened_aloud_or_refused(plan, cli, model, text):
+    words = ["recipe=ptpc_int8", "gpu=t4", f"model={model(max_position_embeddings=10**8)}", *text]
+    done = cli(*words)
+    assert "tokens of context fit" in done.err
+    assert f"--max-model-len {plan(*words)['fit']['context']}" in done.out
+    assert not plan(*words, "context=100000000")["supported"]
+
+
+def test_an_unknown_figure_stays_unknown(plan):
+    assert plan("recipe=ptpc_int8", "gpu=cpu", "params=7b")["fit"]["fits"] is None
+    assert {option["estimated_tokens_per_second"] for option in plan("gpu=mi308x", "params=7b")["options"]} == {None}
+
+
+def test_what_a_published_config_leaves_out_is_filled_in(model):
+    config = {"model_type": "gemma3", "text_config": {"model_type": "gemma3_text", "hidden_size": 2560}}
+    source = replace(read_folder(model()), config=config)
+    assert (source.setting("head_dim"), source.setting("max_position_embeddings")) == (256, 131072)

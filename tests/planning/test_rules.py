@@ -1,0 +1,34 @@
+"""Exports that the engine would not load are refused before anything runs."""
+
+import pytest
+from helpers import text_of
+
+
+@pytest.mark.parametrize(
+    ("model_type", "words", "reason"),
+    [
+        ("llama", ["recipe.exclude_layers=[*k_proj]"], "fuses q, k and v"),
+        ("llama", ["recipe.layers={*1.mlp.up_proj:int8}"], "fuses gate and up"),
+        ("granitemoe", ["recipe.exclude_layers=[*experts.2*]"], "fuses a block's experts"),
+        ("llama", ["recipe.layers={lm_head:fp8}"], "cannot load a quantized head"),
+        ("granitemoe", ["recipe.layers={*router*:fp8}"], "cannot load a quantized router"),
+        (
+            "llama",
+            ["recipe.scheme=int4_wo_128", "tp=2"],
+            "64 a shard at tp=2, does not divide by 128. Use int4_wo_32",
+        ),
+        ("llama", ["tp=3"], "4 attention heads cannot be shared among 3"),
+        ("llama", ["recipe.kv_cache=null", "recipe.attention=fp8"], "needs an FP8 KV cache"),
+        ("llama", ["recipe.scheme=ptpc_int8", "gpu=t4"], "FP8 KV cache is unsupported on t4"),
+        ("phi3", [], "does not read KV-cache scales on qkv_proj"),
+        ("granitemoehybrid", ["engine=sglang"], "SGLang does not read KV-cache scales"),
+        ("mixtral", ["engine=transformers", "allow_emulated=true"], "fp8 for experts is unsupported"),
+    ],
+)
+def test_what_the_engine_would_not_load_is_refused(model_type, words, reason, verdict):
+    assert reason in text_of(verdict(*words, model_type=model_type).refusals)
+
+
+def test_a_group_must_divide_the_layer(verdict):
+    found = verdict("recipe.scheme=uint4_wo_128", intermediate_size=192)
+    assert "input width 192 does not divide by 128" in text_of(found.refusals)
