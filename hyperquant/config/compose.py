@@ -21,24 +21,25 @@ from hyperquant.core.locations import CONF, absolute
 
 
 def request_from(arguments: Sequence[str], needs_recipe: bool = True) -> Request:
-    """Raises RequestError with all mistakes in the words and in the recipe's files."""
+    """Return the request that KEY=VALUE words describe. With `needs_recipe` they must say how to quantize.
+
+    This raises one RequestError with all mistakes in the words and in the recipe's files.
+    """
     values, problems = overrides.split(arguments)
-    if several := [key for key in ("recipe", "gpu") if "," in values.get(key, "") and "." not in values[key]]:
-        raise RequestError(Problem(several[0], f"{values[several[0]]} is several values.", "For a sweep, add -m."))
-    if hydras := [key for key in values if key.startswith("hydra")]:
-        raise RequestError(Problem(hydras[0], "Hydra's own keys are for sweeps.", "Add -m, or use output_dir=."))
+    _refuse_sweep_words(values)
     recipe_name = overrides.unquote(values.pop("recipe", ""))
     gpu_name = overrides.unquote(values.pop("gpu", "")).lower()
-
     sentence = overrides.unquote(values.get("quantize", "")).strip()
+
     recipe_data, mistakes = _recipe_data(recipe_name, sentence)
     problems += mistakes
-    is_given = bool(recipe_name or sentence or any(key.startswith(("recipe.scheme", "recipe.goal")) for key in values))
-    if needs_recipe and not is_given:
+    overrides_scheme = any(key.startswith(("recipe.scheme", "recipe.goal")) for key in values)
+    has_recipe = bool(recipe_name or sentence or overrides_scheme)
+    if needs_recipe and not has_recipe:
         problems.append(_missing("recipe", "fp8"))
     if gpu_name not in names_in("gpu"):
-        unknown = Problem("gpu", f"There is no GPU '{gpu_name}'.", suggest(gpu_name, names_in("gpu")))
-        problems.append(unknown if gpu_name else _missing("gpu", "mi300x"))
+        problems.append(_wrong_gpu(gpu_name))
+        # Any profile will do for finding the other mistakes.
         gpu_name = "cpu"
 
     written = Recipe(**recipe_data)
@@ -49,33 +50,77 @@ def request_from(arguments: Sequence[str], needs_recipe: bool = True) -> Request
     except (HydraException, OmegaConfBaseException) as error:
         problem = Problem("command line", f"{first_line(error)}.", "Give the whole list or mapping instead.")
         raise RequestError(*problems, problem) from error
-    problems += without_mistakes(Settings, data, "command line")[1]
+    _, mistakes = without_mistakes(Settings, data, "command line")
+    problems += mistakes
     if problems:
         raise RequestError(*problems)
 
     settings = Settings(**data)
     recipe = settings.recipe or written
-    if recipe.scheme is None and recipe.goal is None and is_given:
-        fix = "Add `scheme: fp8` or `extends: fp8` to it." if recipe_name else "Name one, such as fp8."
-        raise RequestError(Problem(recipe_name or "quantize", "It names no scheme.", fix))
+    if has_recipe and recipe.scheme is None and recipe.goal is None:
+        raise RequestError(_no_scheme(recipe_name))
+
     model = settings.model or recipe.model
-    replaced = written.model not in (None, model)
-    revision = None if replaced and "recipe.revision" not in values else recipe.revision
-    recipe = recipe.model_copy(update={"model": model, "revision": revision})
-    name = absolute(recipe_name).stem if recipe_name else recipe.scheme or "auto" * bool(recipe.goal)
-    fields: dict[str, Any] = dict(settings) | {"recipe": recipe, "recipe_name": name, "model_replaced": replaced}
+    model_replaced = written.model is not None and written.model != model
+    revision = recipe.revision
+    if model_replaced and "recipe.revision" not in values:
+        # The recipe's revision is one of the model that was replaced.
+        revision = None
+
+    fields: dict[str, Any] = dict(settings)
+    fields["recipe"] = recipe.model_copy(update={"model": model, "revision": revision})
+    fields["recipe_name"] = _short_name(recipe_name, recipe)
+    fields["model_replaced"] = model_replaced
     fields["engine"] = settings.engine or catalog.formats()[recipe.format].engine
     return Request.model_construct(**fields)
 
 
+def _refuse_sweep_words(values: dict[str, str]) -> None:
+    for key in ("recipe", "gpu"):
+        value = values.get(key, "")
+        # With a dot, it may be a file that has a comma in its name.
+        if "," in value and "." not in value:
+            raise RequestError(Problem(key, f"{value} is several values.", "For a sweep, add -m."))
+    for key in values:
+        if key.startswith("hydra"):
+            raise RequestError(Problem(key, "Hydra's own keys are for sweeps.", "Add -m, or use output_dir=."))
+
+
 def _recipe_data(name: str, sentence: str) -> tuple[dict[str, Any], list[Problem]]:
-    """A request in words extends the named recipe, if there is one."""
-    data, problems = recipes.load(name) if name else ({}, [])
-    said, not_understood = read_sentence(sentence)
-    said, wrong = without_mistakes(Recipe, said, "quantize")
-    if "exclude_layers" in said:
-        said["exclude_layers"] = [*Recipe(**data).exclude_layers, *said["exclude_layers"]]
-    return recipes.extend(data, said), problems + not_understood + wrong
+    """Return the keys of the named recipe, if any, extended by the request in words, and the mistakes in both."""
+    from_file: dict[str, Any] = {}
+    file_mistakes: list[Problem] = []
+    if name:
+        from_file, file_mistakes = recipes.load(name)
+    from_sentence, not_understood = read_sentence(sentence)
+    from_sentence, wrong_values = without_mistakes(Recipe, from_sentence, "quantize")
+    if "exclude_layers" in from_sentence:
+        # "exclude X" adds to what the recipe excludes, where any other list would replace it.
+        already_excluded = Recipe(**from_file).exclude_layers
+        from_sentence["exclude_layers"] = [*already_excluded, *from_sentence["exclude_layers"]]
+    return recipes.extend(from_file, from_sentence), file_mistakes + not_understood + wrong_values
+
+
+def _short_name(recipe_name: str, recipe: Recipe) -> str:
+    if recipe_name:
+        return absolute(recipe_name).stem
+    if recipe.scheme:
+        return recipe.scheme
+    if recipe.goal:
+        return "auto"
+    return ""
+
+
+def _wrong_gpu(name: str) -> Problem:
+    if not name:
+        return _missing("gpu", "mi300x")
+    return Problem("gpu", f"There is no GPU '{name}'.", suggest(name, names_in("gpu")))
+
+
+def _no_scheme(recipe_name: str) -> Problem:
+    if recipe_name:
+        return Problem(recipe_name, "It names no scheme.", "Add `scheme: fp8` or `extends: fp8` to it.")
+    return Problem("quantize", "It names no scheme.", "Name one, such as fp8.")
 
 
 def _missing(key: str, example: str) -> Problem:
@@ -93,7 +138,10 @@ def _compose(recipe: Recipe, gpu_name: str, hydra_overrides: list[str]) -> dict[
 
 @contextmanager
 def our_hydra() -> Iterator[None]:
-    """The caller may be a Hydra program too, so its Hydra is set aside for the while."""
+    """Point Hydra at conf/ inside the block.
+
+    The caller may be a Hydra program too, so its Hydra is set aside for the while.
+    """
     callers_hydra = GlobalHydra.instance().hydra
     GlobalHydra.instance().clear()
     try:

@@ -30,55 +30,71 @@ _TEXT_KEYS = {
     "recipe.evaluation.text",
     "recipe.evaluation.column",
 }
-_KEY_VALUE = re.compile(r"\+{0,2}([\w.*/-]+)=(.*)", re.DOTALL)
+_KEY_VALUE = re.compile(r"\+{0,2}(?P<key>[\w.*/-]+)=(?P<value>.*)", re.DOTALL)
+_IN_QUOTES = re.compile(r"'[^']*'|\"[^\"]*\"")
 
 
 def split(arguments: Sequence[str]) -> tuple[dict[str, str], list[Problem]]:
-    """Each key's value as it was typed. The last one given wins."""
+    """Return each key's value as it was typed, and a problem for each wrong word. A key's last value wins."""
     values: dict[str, str] = {}
     problems = []
     for argument in arguments:
-        if not (match := _KEY_VALUE.fullmatch(argument)):
+        match = _KEY_VALUE.fullmatch(argument)
+        if not match:
             problems.append(Problem(argument[:80], "This is not KEY=VALUE.", "See `hyperquant --help`."))
         elif "${" in argument:
-            problems.append(Problem(match[1], "${…} is not expanded here.", "Let your shell fill it in."))
+            problems.append(Problem(match["key"], "${…} is not expanded here.", "Let your shell fill it in."))
         else:
-            values[match[1]] = match[2]
+            values[match["key"]] = match["value"]
     return values, problems
 
 
 def unquote(value: str) -> str:
-    """Text as the user means it, whether or not they put it in Hydra's quotes."""
-    return value[1:-1] if re.fullmatch(r"'[^']*'|\"[^\"]*\"", value) else value
+    """Return text as the user means it, whether or not they put it in Hydra's quotes."""
+    if _IN_QUOTES.fullmatch(value):
+        return value[1:-1]
+    return value
 
 
 def quoted(text: str) -> str:
+    """Return text in Hydra's quotes, so that Hydra reads it as one string."""
     return QuotedString(text, Quote.single).with_quotes()
 
 
 def choices(key: str, value: str, most: int) -> list[str]:
-    """The values that a sweep's word stands for, each as it would be typed alone."""
+    """Return the values that a sweep's word stands for, each as it would be typed alone.
+
+    Hydra's sweeps, such as a range, are cut off after `most` values.
+    """
+    # The commas in a sentence are its own.
     if key in ("quantize", "recipe.description") and not value.startswith(("'", '"')):
         return [value]
     try:
         parsed = OverridesParser.create().parse_override(f"key={value}")
     except HydraException:
         # Hydra's grammar has no ~, = or accents outside quotes.
-        return value.split(",") if key in {*_TEXT_KEYS, "recipe"} else [value]
+        if key in _TEXT_KEYS or key == "recipe":
+            return value.split(",")
+        return [value]
     if not parsed.is_discrete_sweep() or parsed.value_type == ValueType.GLOB_CHOICE_SWEEP:
         return [value]
     return list(islice(parsed.sweep_string_iterator(), most))
 
 
 def for_hydra(values: dict[str, str]) -> tuple[list[str], list[Problem]]:
-    """Overrides that may add a key: the schema then names all unknown keys at once, where Hydra stops at one."""
-    overrides, problems = [], []
+    """Return the values as Hydra overrides, and a problem for each that is unreadable or several values.
+
+    Each override may add its key: the schema then names all unknown keys at once, where Hydra stops at one.
+    """
+    overrides = []
+    problems = []
     parser = OverridesParser.create()
     for key, value in values.items():
         if key in _TEXT_KEYS and value != "null":
             value = quoted(unquote(value))
+        override = f"++{key}={value}"
         try:
-            is_sweep = parser.parse_override(f"++{key}={value}").is_sweep_override()
+            is_sweep = parser.parse_override(override).is_sweep_override()
         except HydraException:
             fix = "Write a list as [a,b], a mapping as {a:b}, and put other text in single quotes."
             problems.append(Problem(key, f"Hydra cannot read the value {value[:80]}.", fix))
@@ -87,5 +103,5 @@ def for_hydra(values: dict[str, str]) -> tuple[list[str], list[Problem]]:
             fix = f"For a list, write [{value[:80]}]; for a sweep, add -m."
             problems.append(Problem(key, f"{value[:80]} is several values.", fix))
         else:
-            overrides.append(f"++{key}={value}")
+            overrides.append(override)
     return overrides, problems

@@ -1,6 +1,5 @@
 """Reads a YAML file as pure data: no aliases, tags or interpolation, and of bounded size."""
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,20 +14,18 @@ _QUOTE_PATTERNS = 'A pattern that starts with * needs quotes: "*lm_head*".'
 
 
 def read_mapping(path: Path, label: str) -> dict[Any, Any]:
+    """Return the mapping in a YAML file, or raise a RequestError that calls the file `label`."""
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
         if len(content) > MAX_BYTES:
             raise RequestError(Problem(label, "It is over the limit of 1 MB.", "Shorten it with patterns."))
-        if problems := [Problem(f"{label}:{line}", *words) for line, *words in _breaches(content)]:
+        problems = _check_is_plain(content, label)
+        if problems:
             raise RequestError(*problems)
         data = yaml.load(content, yaml.CSafeLoader)
     except yaml.MarkedYAMLError as error:
-        mark = error.context_mark or error.problem_mark
-        starts_with_star = "alias" in str(error.context)
-        fix = _QUOTE_PATTERNS if starts_with_star else "Check its quotes, and indent with spaces."
-        where = f"{label}:{mark.line + 1}" if mark else label
-        raise RequestError(Problem(where, f"This is not valid YAML: {error.problem}.", fix)) from error
+        raise RequestError(_syntax_problem(error, label)) from error
     except (OSError, ValueError, yaml.YAMLError) as error:
         fix = "A recipe is a YAML file saved as UTF-8."
         raise RequestError(Problem(label, f"It cannot be read: {first_line(error)}.", fix)) from error
@@ -37,33 +34,59 @@ def read_mapping(path: Path, label: str) -> dict[Any, Any]:
     return data
 
 
-def _breaches(content: bytes) -> Iterator[tuple[int, str, str]]:
-    """Judges the parser's events, since escapes can hide anything from a search of the raw text."""
+def _syntax_problem(error: yaml.MarkedYAMLError, label: str) -> Problem:
+    where = _place(label, error.context_mark or error.problem_mark)
+    fix = "Check its quotes, and indent with spaces."
+    # YAML takes a value that starts with * for an alias.
+    if "alias" in str(error.context):
+        fix = _QUOTE_PATTERNS
+    return Problem(where, f"This is not valid YAML: {error.problem}.", fix)
+
+
+def _place(label: str, mark: Any) -> str:
+    """Return FILE:LINE for one of the parser's marks, or only the file if there is no mark."""
+    if mark is None:
+        return label
+    return f"{label}:{mark.line + 1}"
+
+
+def _check_is_plain(content: bytes, label: str) -> list[Problem]:
+    """Return a problem for each thing that a recipe may not hold.
+
+    This looks at the parser's events, since escapes can hide anything from a search of the raw text.
+    """
+    problems = []
     open_collections: list[_Collection] = []
     for count, event in enumerate(yaml.parse(content, yaml.CSafeLoader)):
-        line = event.start_mark.line + 1 if event.start_mark else 0
+        where = _place(label, event.start_mark)
         if count > MAX_VALUES:
-            yield line, f"It holds over {MAX_VALUES:,} values.", "Shorten it with patterns."
-            return
+            problems.append(Problem(where, f"It holds over {MAX_VALUES:,} values.", "Shorten it with patterns."))
+            break
         if isinstance(event, yaml.CollectionEndEvent):
             open_collections.pop()
         if not isinstance(event, yaml.NodeEvent):
             continue
         if event.anchor:
-            yield line, "A recipe may not use YAML anchors or aliases.", _QUOTE_PATTERNS
-            return
+            problems.append(Problem(where, "A recipe may not use YAML anchors or aliases.", _QUOTE_PATTERNS))
+            break
         if getattr(event, "tag", None):
-            yield line, "A recipe may not use YAML tags.", "Write the plain value."
-        text = event.value if isinstance(event, yaml.ScalarEvent) else None
+            problems.append(Problem(where, "A recipe may not use YAML tags.", "Write the plain value."))
+
+        text = None
+        if isinstance(event, yaml.ScalarEvent):
+            text = event.value
         if text and ("${" in text or "\0" in text):
-            yield line, "A recipe may not use ${…} or NUL characters.", "Write the plain value."
+            problems.append(Problem(where, "A recipe may not use ${…} or NUL characters.", "Write the plain value."))
         if open_collections and open_collections[-1].repeats_key(text):
-            yield line, f"The key {text} is given twice.", "Keep one."
+            problems.append(Problem(where, f"The key {text} is given twice.", "Keep one."))
+
         if isinstance(event, yaml.CollectionStartEvent):
-            open_collections.append(_Collection(isinstance(event, yaml.MappingStartEvent)))
+            open_collections.append(_Collection(is_mapping=isinstance(event, yaml.MappingStartEvent)))
             if len(open_collections) > MAX_DEPTH:
-                yield line, f"It is nested more than {MAX_DEPTH} deep.", "No recipe needs more than 3."
-                return
+                fix = "No recipe needs more than 3."
+                problems.append(Problem(where, f"It is nested more than {MAX_DEPTH} deep.", fix))
+                break
+    return problems
 
 
 class _Collection:
@@ -75,8 +98,11 @@ class _Collection:
         self._keys: set[str] = set()
 
     def repeats_key(self, child: str | None) -> bool:
+        """Take the next child, which is None unless it is a scalar, and return whether it is a key seen before."""
         self._children += 1
-        if not self._is_mapping or self._children % 2 == 0 or child is None:
+        # A mapping's children are a key, a value, a key, and so on.
+        is_key = self._is_mapping and self._children % 2 == 1
+        if not is_key or child is None:
             return False
         repeated = child in self._keys
         self._keys.add(child)

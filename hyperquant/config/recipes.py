@@ -15,95 +15,140 @@ from hyperquant.core.locations import SHIPPED_RECIPES, absolute
 
 MAX_EXTENDS = 16
 _SUFFIXES = (".yaml", ".yml")
+# The keys that may name a file, each with its section.
+_FILE_KEYS = (("calibration", "dataset"), ("evaluation", "text"), ("evaluation", "perplexity"))
 
 
 def available() -> dict[str, Path]:
-    """Every recipe that has a name. The user's ./recipes wins over a shipped recipe."""
+    """Return the file of every recipe that has a name. The user's ./recipes wins over a shipped recipe."""
     return _recipes_in(SHIPPED_RECIPES) | _recipes_in(Path("recipes"))
 
 
 def load(name: str) -> tuple[dict[str, Any], list[Problem]]:
-    """The sound keys of a recipe, with `extends` worked in, and the mistakes in its files."""
-    files: list[Path] = []
+    """Return the valid keys of the recipe with this name or path, `extends` worked in, and its files' mistakes."""
+    chain: list[Path] = []
     data: dict[str, Any] = {}
     problems: list[Problem] = []
     wanted: object = name
     where = "recipe"
     try:
         while wanted is not None:
-            path = _find(str(wanted), where, files)
-            files.append(path)
-            label = str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+            path = _find(str(wanted), where, chain)
+            chain.append(path)
+            label = _label(path)
             own = _with_lowercase_keys(read_mapping(path, label), Recipe, label)
-            wanted, where = own.pop("extends", None), f"{label}: extends"
+            wanted = own.pop("extends", None)
+            where = f"{label}: extends"
             own, mistakes = without_mistakes(Recipe, own, label)
             problems += mistakes
-            data = extend(_with_paths_from(path.parent, own), data)
+            data = extend(base=_with_paths_from(path.parent, own), child=data)
     except RequestError as error:
         problems += error.problems
     return data, problems
 
 
-def dump(recipe: Recipe, command: str) -> str:
-    """A self-contained recipe file, opened by the command that runs it."""
-    body = yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
-    return f"# {' '.join(command.splitlines())}\n{body}"
-
-
-def _recipes_in(folder: Path) -> dict[str, Path]:
-    files = (path for path in sorted(folder.glob("*")) if path.suffix.lower() in _SUFFIXES and path.is_file())
-    return {path.stem.lower(): path.resolve() for path in files}
-
-
-def _find(name: str, where: str, children: list[Path]) -> Path:
-    """The file meant by `name`, as seen from the last of the recipes that extend it."""
-    folder = children[-1].parent if children else Path.cwd()
-    if len(children) >= MAX_EXTENDS:
-        raise RequestError(Problem(where, f"The chain is over {MAX_EXTENDS} recipes long.", "Merge some."))
-    if os.sep in name or name.lower().endswith(_SUFFIXES):
-        candidates = [absolute(name, folder)]
-        if not os.path.isfile(candidates[0]):  # noqa: PTH113 (Path.is_file raises on an overlong name)
-            fix = "Check the path, or see the named recipes with `hyperquant list`."
-            raise RequestError(Problem(where, f"There is no file {candidates[0]}.", fix))
-    else:
-        folders = [*([folder] if children else []), Path("recipes"), SHIPPED_RECIPES]
-        candidates = [found for place in folders if (found := _recipes_in(place).get(name.lower()))]
-        if not candidates:
-            raise RequestError(Problem(where, f"There is no recipe '{name[:80]}'.", suggest(name, available())))
-    # Passing over the children lets the user's own fp8.yaml extend the shipped fp8.
-    if fresh := [path for path in candidates if path not in children]:
-        return fresh[0]
-    raise RequestError(Problem(where, f"'{name}' extends itself, in a circle.", "Remove one `extends`."))
-
-
-def _with_lowercase_keys(data: dict[Any, Any], schema: type[BaseModel], label: str) -> dict[str, Any]:
-    result: dict[str, Any] = {}
-    for typed, value in data.items():
-        key = str(typed).lower()
-        if key in result:
-            raise RequestError(Problem(label, f"The key {key} is given twice.", "Keep one."))
-        inner = section(schema, key)
-        if inner and value is None:
-            continue  # A section whose lines are all commented out.
-        result[key] = _with_lowercase_keys(value, inner, label) if inner and isinstance(value, dict) else value
-    return result
-
-
-def _with_paths_from(folder: Path, data: dict[str, Any]) -> dict[str, Any]:
-    """A recipe travels with its text files, so a path that exists beside it means that file."""
-    for part, key in (("calibration", "dataset"), ("evaluation", "text"), ("evaluation", "perplexity")):
-        name = data.get(part, {}).get(key)
-        if isinstance(name, str) and os.path.isfile(absolute(name, folder)):  # noqa: PTH113
-            data[part][key] = str(absolute(name, folder))
-    return data
-
-
 def extend(base: dict[str, Any], child: dict[str, Any]) -> dict[str, Any]:
+    """Return the keys of `base` with those of `child` laid over them; mappings merge, and other values replace.
+
+    If the child names a model, the base loses its revision, which is one of its own model.
+    """
     if "model" in child:
         base.pop("revision", None)
     # The child's keys come last, since the last pattern in `layers` wins.
     merged = {key: value for key, value in base.items() if key not in child}
     for key, value in child.items():
-        both_are_mappings = isinstance(value, dict) and isinstance(base.get(key), dict)
-        merged[key] = extend(base[key], value) if both_are_mappings else value
+        if isinstance(value, dict) and isinstance(base.get(key), dict):
+            merged[key] = extend(base[key], value)
+        else:
+            merged[key] = value
     return merged
+
+
+def dump(recipe: Recipe, command: str) -> str:
+    """Return the text of a self-contained recipe file, which opens with the `command` that runs it."""
+    one_line = " ".join(command.splitlines())
+    body = yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+    return f"# {one_line}\n{body}"
+
+
+def _recipes_in(folder: Path) -> dict[str, Path]:
+    found = {}
+    for path in sorted(folder.glob("*")):
+        if path.suffix.lower() in _SUFFIXES and path.is_file():
+            found[path.stem.lower()] = path.resolve()
+    return found
+
+
+def _label(path: Path) -> str:
+    """Return what messages call a recipe's file."""
+    if path.is_relative_to(Path.cwd()):
+        return str(path.relative_to(Path.cwd()))
+    return str(path)
+
+
+def _find(name: str, where: str, children: list[Path]) -> Path:
+    """Return the file meant by `name`, as seen from the last of the recipes that extend it."""
+    if len(children) >= MAX_EXTENDS:
+        raise RequestError(Problem(where, f"The chain is over {MAX_EXTENDS} recipes long.", "Merge some."))
+    childs_folder = None
+    if children:
+        childs_folder = children[-1].parent
+
+    if os.sep in name or name.lower().endswith(_SUFFIXES):
+        candidates = [_file_at(absolute(name, childs_folder), where)]
+    else:
+        candidates = _files_named(name, childs_folder, where)
+    # Passing over the children lets the user's own fp8.yaml extend the shipped fp8.
+    for path in candidates:
+        if path not in children:
+            return path
+    raise RequestError(Problem(where, f"'{name}' extends itself, in a circle.", "Remove one `extends`."))
+
+
+def _file_at(path: Path, where: str) -> Path:
+    if not os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on an overlong name)
+        fix = "Check the path, or see the named recipes with `hyperquant list`."
+        raise RequestError(Problem(where, f"There is no file {path}.", fix))
+    return path
+
+
+def _files_named(name: str, childs_folder: Path | None, where: str) -> list[Path]:
+    """Return the recipes of this name, the nearest first."""
+    folders = [Path("recipes"), SHIPPED_RECIPES]
+    if childs_folder:
+        folders.insert(0, childs_folder)
+    files = []
+    for folder in folders:
+        path = _recipes_in(folder).get(name.lower())
+        if path:
+            files.append(path)
+    if not files:
+        raise RequestError(Problem(where, f"There is no recipe '{name[:80]}'.", suggest(name, available())))
+    return files
+
+
+def _with_lowercase_keys(data: dict[Any, Any], schema: type[BaseModel], label: str) -> dict[str, Any]:
+    result: dict[str, Any] = {}
+    for typed_key, value in data.items():
+        key = str(typed_key).lower()
+        if key in result:
+            raise RequestError(Problem(label, f"The key {key} is given twice.", "Keep one."))
+        inner_schema = section(schema, key)
+        if inner_schema and value is None:
+            continue  # A section whose lines are all commented out.
+        if inner_schema and isinstance(value, dict):
+            value = _with_lowercase_keys(value, inner_schema, label)
+        result[key] = value
+    return result
+
+
+def _with_paths_from(folder: Path, data: dict[str, Any]) -> dict[str, Any]:
+    """A recipe travels with its text files, so a path that exists beside it means that file."""
+    for section_name, key in _FILE_KEYS:
+        name = data.get(section_name, {}).get(key)
+        if not isinstance(name, str):
+            continue
+        path = absolute(name, folder)
+        if os.path.isfile(path):  # noqa: PTH113
+            data[section_name][key] = str(path)
+    return data

@@ -14,23 +14,32 @@ from hyperquant.core.errors import Problem, suggest
 def without_mistakes(
     schema: type[BaseModel], data: dict[str, Any], origin: str
 ) -> tuple[dict[str, Any], list[Problem]]:
-    """The data without its wrong keys, so that checking can go on, and a problem for each of them."""
+    """Return the data without the keys that `schema` refuses, and a problem for each of them.
+
+    Checking can then go on with the rest. `origin` says in the problems where the data came from.
+    """
     try:
         schema.model_validate(data)
     except ValidationError as invalid:
-        errors = invalid.errors()
-        sound = deepcopy(data)
-        for error in errors:
-            _remove(sound, error["loc"])
-        return sound, [_explain(schema, error, origin) for error in errors]
+        valid = deepcopy(data)
+        problems = []
+        for error in invalid.errors():
+            _remove(valid, error["loc"])
+            problems.append(_explain(schema, error, origin))
+        return valid, problems
     return data, []
 
 
 def section(schema: type[BaseModel], key: object) -> type[BaseModel] | None:
-    """The schema of the mapping under `key`, if it has one."""
-    annotation = getattr(schema.model_fields.get(str(key)), "annotation", None)
-    kinds = (annotation, *get_args(annotation))
-    return next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, BaseModel)), None)
+    """Return the schema of the mapping under `key`, or None if that key holds no such mapping."""
+    field = schema.model_fields.get(str(key))
+    if field is None:
+        return None
+    # The annotation is the schema itself, or a union that has it, as in `Goal | None`.
+    for kind in (field.annotation, *get_args(field.annotation)):
+        if isinstance(kind, type) and issubclass(kind, BaseModel):
+            return kind
+    return None
 
 
 def _remove(data: dict[Any, Any], path: Sequence[int | str]) -> None:
@@ -42,17 +51,20 @@ def _remove(data: dict[Any, Any], path: Sequence[int | str]) -> None:
 
 
 def _explain(schema: type[BaseModel], error: ErrorDetails, origin: str) -> Problem:
-    where = f"{origin}: {'.'.join(map(str, error['loc']))[:120]}"
+    dotted_key = ".".join(str(part) for part in error["loc"])
+    where = f"{origin}: {dotted_key[:120]}"
     if error["type"] == "mistake":
         return Problem(where, error["ctx"]["message"], error["ctx"]["fix"])
     if error["type"] == "extra_forbidden":
         for key in error["loc"][:-1]:
             schema = section(schema, key) or schema
         return _unknown_key(where, str(error["loc"][-1]), schema)
-    expected = {
-        "model_type": "It should hold keys and values",
-        "tuple_type": "It should be a list",
-    }.get(error["type"], error["msg"].replace("Input", "It"))
+    if error["type"] == "model_type":
+        expected = "It should hold keys and values"
+    elif error["type"] == "tuple_type":
+        expected = "It should be a list"
+    else:
+        expected = error["msg"].replace("Input", "It")
     return Problem(where, f"{expected}, but is {repr(error['input'])[:80]}.")
 
 
@@ -69,5 +81,7 @@ def _unknown_key(where: str, key: str, schema: type[BaseModel]) -> Problem:
         return Problem(where, "This key belongs to the recipe.", f"Did you mean recipe.{key}?")
     if schema is Recipe and key == "extends":
         return Problem(where, "Only a recipe's file can extend another.", "Name that recipe with recipe=.")
-    known = [*schema.model_fields, *(["extends"] if schema is Recipe else [])]
+    known = list(schema.model_fields)
+    if schema is Recipe:
+        known.append("extends")
     return Problem(where, "Unknown key.", suggest(key, known))

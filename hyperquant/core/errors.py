@@ -27,7 +27,7 @@ class HyperquantError(Exception):
         self.problems = problems
 
     def __str__(self) -> str:
-        return "\n".join(map(str, self.problems))
+        return "\n".join(str(problem) for problem in self.problems)
 
 
 class RequestError(HyperquantError):
@@ -43,24 +43,31 @@ class RunError(HyperquantError):
 
 
 def nearest(word: str, choices: Iterable[str], count: int = 1, cutoff: float = 0.5) -> list[str]:
+    """Return up to `count` choices that are spelled like `word`, the closest first."""
     return difflib.get_close_matches(word[:200].lower(), sorted(choices), count, cutoff)
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """Name the nearest valid word, or all of them when none is near."""
+    """Return a sentence that names the choice nearest to `word`, or all choices when none is near."""
     choices = list(choices)
-    if close := nearest(word, choices):
+    close = nearest(word, choices)
+    if close:
         return f"Did you mean {close[0]}?"
     return f"Choose from {', '.join(choices)}."
 
 
 def some(names: Iterable[str], shown: int = 3) -> str:
-    """The first few names, and how many more there are."""
+    """Return the first `shown` names as one phrase, which also says how many more there are."""
     names = list(names)
-    rest = f" and {len(names) - shown} more" if len(names) > shown else ""
-    return ", ".join(names[:shown]) + rest
+    listed = ", ".join(names[:shown])
+    if len(names) > shown:
+        return f"{listed} and {len(names) - shown} more"
+    return listed
 
 
 def first_line(error: BaseException) -> str:
+    """Return the start of an error's message, to quote in a sentence, or its type if it has no message."""
     lines = str(error).strip().splitlines()
-    return lines[0][:300].rstrip(".") if lines else type(error).__name__
+    if not lines:
+        return type(error).__name__
+    return lines[0][:300].rstrip(".")

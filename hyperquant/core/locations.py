@@ -14,10 +14,13 @@ SHIPPED_RECIPES = _DATA / "recipes"
 
 
 def cache_folder() -> Path:
+    """Return the folder that HYPERQUANT_CACHE names, or else ours in the user's cache."""
     return Path(os.environ.get("HYPERQUANT_CACHE") or user_cache_path("hyperquant"))
 
 
 def absolute(path: str | Path, base: Path | None = None) -> Path:
-    """A path as the user typed it, with `~` and `..` worked out."""
+    """Return a path that the user typed, with `~` and `..` worked out, from `base` or the working folder."""
     # Unlike Path.expanduser, this leaves a name such as "~draft" alone instead of raising.
-    return ((base or Path.cwd()) / os.path.expanduser(path)).resolve()  # noqa: PTH111
+    expanded = os.path.expanduser(path)  # noqa: PTH111
+    start = base or Path.cwd()
+    return (start / expanded).resolve()

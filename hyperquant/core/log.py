@@ -8,17 +8,21 @@ from pathlib import Path
 
 from rich.console import Console
 
+_STDOUT = 1
+_STDERR = 2
+
 
 @contextmanager
 def libraries_logged_to(path: Path, console: Console) -> Iterator[None]:
-    """Only `console` still reaches the terminal.
+    """Append stdout and stderr to the file at `path`, so that only `console` still reaches the terminal.
 
     This works on file descriptors, because Quark's loggers, tqdm and the C++ compiler each hold their own.
     """
     _flush()
-    saved = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
-    with path.open("ab") as log, os.fdopen(os.dup(2), "w", errors="replace") as terminal:
+    saved = {_STDOUT: os.dup(_STDOUT), _STDERR: os.dup(_STDERR)}
+    with path.open("ab") as log, os.fdopen(os.dup(_STDERR), "w", errors="replace") as terminal:
         if sys.stderr is sys.__stderr__:
+            # Assigning the size fixes it, while rich can still measure the terminal.
             console.size = console.size
             console.file = terminal
         try:

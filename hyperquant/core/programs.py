@@ -12,6 +12,7 @@ from pathlib import Path
 from hyperquant.core.errors import Problem, RunError, first_line
 
 _SECONDS_TO_STOP = 30
+_LONGEST_CAUSE = 400
 # Python's exceptions, argument parsers' complaints, and llama.cpp's failures.
 _ERROR = re.compile(r"\b(\w*(Error|Exception)|ERROR(:[\w-]+)?|error( [\w ]+)?|failed to quantize): ?\S.*")
 
@@ -20,7 +21,10 @@ _ERROR = re.compile(r"\b(\w*(Error|Exception)|ERROR(:[\w-]+)?|error( [\w ]+)?|fa
 def running(
     words: Sequence[object], variables: Mapping[str, str] | None = None, cwd: Path | None = None
 ) -> Iterator[tuple[subprocess.Popen[bytes], Callable[[], str]]]:
-    """Yields the process, and a function that gives what it has printed."""
+    """Start the command `words`, and yield its process and a function that returns what it has printed.
+
+    `variables` is its whole environment. On leaving, the process and its workers are ended, and its output is logged.
+    """
     with tempfile.NamedTemporaryFile("ab") as log, open(log.name, errors="replace") as reader:  # noqa: PTH123
 
         def printed() -> str:
@@ -29,7 +33,7 @@ def running(
 
         try:
             process = subprocess.Popen(
-                list(map(str, words)),
+                [str(word) for word in words],
                 env=variables,
                 cwd=cwd,
                 stdin=subprocess.DEVNULL,
@@ -53,16 +57,29 @@ def run_program(
     variables: Mapping[str, str] | None = None,
     cwd: Path | None = None,
 ) -> str:
+    """Run the command `words` to its end, and return what it printed.
+
+    If it fails, this raises a RunError that calls the program `title` and advises `fix`.
+    """
     with running(words, variables, cwd) as (process, printed):
-        if process.wait():
-            raise RunError(Problem(title, f"It ended with code {process.returncode}: {cause_in(printed())}", fix))
+        exit_code = process.wait()
+        if exit_code != 0:
+            raise RunError(Problem(title, f"It ended with code {exit_code}: {cause_in(printed())}", fix))
         return printed()
 
 
 def cause_in(log: str) -> str:
-    """The first error is the program's own; those after it only say that something died."""
-    match = _ERROR.search(log)
-    return (match[0] if match else next(reversed(log.strip().splitlines()), "it printed nothing"))[:400]
+    """Return the first error in a program's output, or else its last line.
+
+    The first error is the program's own; those after it only say that something died.
+    """
+    first_error = _ERROR.search(log)
+    if first_error:
+        return first_error[0][:_LONGEST_CAUSE]
+    lines = log.strip().splitlines()
+    if lines:
+        return lines[-1][:_LONGEST_CAUSE]
+    return "it printed nothing"
 
 
 def _end(process: subprocess.Popen[bytes]) -> None:

@@ -14,6 +14,8 @@ _SECONDS_BETWEEN_LINES = 30
 
 
 class Progress:
+    """Prints a job's messages on a console, and keeps its warnings and the seconds that each stage took."""
+
     def __init__(self, console: Console) -> None:
         self.console = console
         self.warnings: list[str] = []
@@ -21,28 +23,22 @@ class Progress:
         self.current_stage = "Starting"
 
     def say(self, message: str) -> None:
+        """Print a message."""
         self.console.print(inert(message))
 
     def warn(self, message: str) -> None:
+        """Print a warning, and keep it for the result."""
         self.warnings.append(message)
         self.console.print(Text.assemble(("warning ", "yellow"), inert(message)))
 
     @contextmanager
     def stage(self, name: str, steps: int | None = None) -> Iterator[Callable[[], None]]:
-        """Yields the function to call after each step."""
-        self.current_stage = name = inert(name)
-        started = last_line = time.monotonic()
-        columns = (progress.SpinnerColumn(), "{task.description}", progress.BarColumn(), progress.TaskProgressColumn())
-        bar = progress.Progress(
-            *columns,
-            progress.TimeRemainingColumn(),
-            console=self.console,
-            transient=True,
-            redirect_stdout=False,
-            redirect_stderr=False,
-            refresh_per_second=4,
-            disable=not self.console.is_terminal,
-        )
+        """Show and time the stage `name`, and yield the function to call after each of its `steps`."""
+        name = inert(name)
+        self.current_stage = name
+        started = time.monotonic()
+        last_line = started
+        bar = self._new_bar()
         task = bar.add_task(name, total=steps)
 
         def step() -> None:
@@ -58,3 +54,18 @@ class Progress:
         elapsed = time.monotonic() - started
         self.seconds[name] = round(self.seconds.get(name, 0) + elapsed, 2)
         self.console.print(Text.assemble(("done ", "green"), name, (f"  {elapsed:.1f} s", "dim")))
+
+    def _new_bar(self) -> progress.Progress:
+        return progress.Progress(
+            progress.SpinnerColumn(),
+            "{task.description}",
+            progress.BarColumn(),
+            progress.TaskProgressColumn(),
+            progress.TimeRemainingColumn(),
+            console=self.console,
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+            refresh_per_second=4,
+            disable=not self.console.is_terminal,
+        )

@@ -8,18 +8,20 @@ Status = Literal["done", "skipped", "failed", "gate_missed"]
 
 
 class Record(BaseModel):
+    """The base of each part of a result. It keeps unknown keys, which a newer version may have written."""
+
     model_config = ConfigDict(frozen=True, extra="allow", defer_build=True)
 
 
 class Size(Record):
-    """Of the weight files."""
+    """The size of the weight files, before and after quantization."""
 
     source_bytes: int | None = None
     export_bytes: int | None = None
 
 
 class Calibrated(Record):
-    """What was really fed to the model."""
+    """The calibration text that was really fed to the model."""
 
     dataset: str | None = None
     samples: int = 0
@@ -27,6 +29,8 @@ class Calibrated(Record):
 
 
 class Fidelity(Record):
+    """How closely the export's predictions follow the source's on the evaluation text."""
+
     text: str | None = None
     tokens: int = 0
     samples_digest: str | None = Field(default=None, exclude_if=lambda digest: digest is None)
@@ -40,6 +44,8 @@ class Fidelity(Record):
 
 
 class Recovery(Record):
+    """One metric of one lm-eval task, for the source and for the export."""
+
     task: str
     metric: str
     filter: str
@@ -60,10 +66,15 @@ class Recovery(Record):
 
     @property
     def label(self) -> str:
-        return f"{self.task} {self.metric}" + f" ({self.filter})" * (self.filter != "none")
+        """Return the task and the metric as reports name them, with the filter if there is one."""
+        if self.filter == "none":
+            return f"{self.task} {self.metric}"
+        return f"{self.task} {self.metric} ({self.filter})"
 
 
 class Load(Record):
+    """The requests that a benchmark sends to a server."""
+
     input_len: int
     output_len: int
     concurrency: int
@@ -72,7 +83,10 @@ class Load(Record):
 
 
 class Throughput(Record):
-    """TTFT is the time to the first token, and TPOT the time for each one after it."""
+    """How fast one server answered a load.
+
+    TTFT is the time to the first token, and TPOT the time for each one after it.
+    """
 
     completed: int
     failed: int
@@ -86,6 +100,8 @@ class Throughput(Record):
 
 
 class SpeedPoint(Load):
+    """The throughput of the source and of the export under one load."""
+
     source: Throughput
     export: Throughput
     speed_up: float | None
@@ -93,18 +109,25 @@ class SpeedPoint(Load):
 
     @classmethod
     def of(cls, load: Load, source: Throughput, export: Throughput) -> "SpeedPoint":
-        is_fair = source.output_tokens_per_second and not (source.failed or export.failed)
-        speed_up = export.output_tokens_per_second / source.output_tokens_per_second if is_fair else None
+        """Return the point for two measurements under `load`, with their speed-up worked out."""
+        speed_up = None
+        has_failures = source.failed or export.failed
+        if source.output_tokens_per_second and not has_failures:
+            speed_up = export.output_tokens_per_second / source.output_tokens_per_second
         return cls(**load.model_dump(), source=source, export=export, speed_up=speed_up)
 
 
 class Answer(Record):
+    """What the source and the export replied to one prompt."""
+
     prompt: str
     source: str
     export: str
 
 
 class Speed(Record):
+    """A serving benchmark of the source and the export."""
+
     engine: str
     generator: str
     answers: tuple[Answer, ...]
@@ -112,7 +135,7 @@ class Speed(Record):
 
     @property
     def peak(self) -> SpeedPoint:
-        """The load under which the export is fastest."""
+        """Return the point at which the export is fastest."""
         return max(self.points, key=lambda point: point.export.output_tokens_per_second)
 
 
@@ -124,7 +147,7 @@ class Choice(Record):
 
 
 class Sensitivity(Record):
-    """Of layers that share one scheme."""
+    """What quantization costs in a group of layers that share one scheme."""
 
     block: int
     layers: str
@@ -134,6 +157,8 @@ class Sensitivity(Record):
 
 
 class Search(Record):
+    """What the search for a goal tried and found."""
+
     goal: str
     max_kl: float | None
     max_gb: float | None
@@ -146,6 +171,8 @@ class Search(Record):
 
 
 class Result(Record):
+    """All that a run reports, as it is stored in `result.json`."""
+
     format: Literal[1] = 1
     status: Status
     model_path: str | None = None
@@ -177,4 +204,5 @@ class Result(Record):
 
     @property
     def exit_code(self) -> int:
+        """Return the command's exit code for this status."""
         return {"done": 0, "skipped": 0, "failed": 3, "gate_missed": 4}[self.status]

@@ -17,15 +17,17 @@ LOG = "hyperquant.log"
 
 
 def read_result(folder: Path) -> Result:
+    """Return the result stored in a run's folder, or raise RequestError if it has none that can be read."""
+    path = folder / RESULT
+    fix = "Name a run's folder."
     try:
-        return Result.model_validate(json.loads((folder / RESULT).read_bytes()))
+        return Result.model_validate(json.loads(path.read_bytes()))
     except ValidationError as error:
-        key = ".".join(map(str, error.errors()[0]["loc"]))
-        fix = "Upgrade hyperquant." if key == "format" else "Name a run's folder."
-        raise RequestError(
-            Problem(str(folder / RESULT), f"It is not a result that this version reads ({key}).", fix)
-        ) from error
+        key = ".".join(str(part) for part in error.errors()[0]["loc"])
+        if key == "format":
+            fix = "Upgrade hyperquant."
+        message = f"It is not a result that this version reads ({key})."
+        raise RequestError(Problem(str(path), message, fix)) from error
     except (OSError, ValueError) as error:
-        raise RequestError(
-            Problem(str(folder), f"It has no readable {RESULT}: {first_line(error)}.", "Name a run's folder.")
-        ) from error
+        message = f"It has no readable {RESULT}: {first_line(error)}."
+        raise RequestError(Problem(str(folder), message, fix)) from error

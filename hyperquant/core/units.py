@@ -2,12 +2,24 @@
 
 
 def in_bytes(count: float | None) -> str:
+    """Return a number of bytes in a decimal unit, such as "1.25 GB", or "unknown" for None."""
     if count is None:
         return "unknown"
-    unit, size = next(((u, s) for u, s in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)) if abs(count) >= s), ("kB", 1e3))
-    return f"{count / size:.{2 if abs(count) < 10 * size else 1}f} {unit}"
+    unit, unit_bytes = _largest_unit(abs(count))
+    if abs(count) < 10 * unit_bytes:
+        return f"{count / unit_bytes:.2f} {unit}"
+    return f"{count / unit_bytes:.1f} {unit}"
 
 
 def in_gib(count: float | None) -> str:
-    """For a GPU's memory, whose makers mean GiB by "GB"."""
-    return "unknown" if count is None else f"{count / 2**30:.2f} GiB"
+    """Return a number of bytes in GiB, which is what a GPU's makers mean by "GB", or "unknown" for None."""
+    if count is None:
+        return "unknown"
+    return f"{count / 2**30:.2f} GiB"
+
+
+def _largest_unit(count: float) -> tuple[str, float]:
+    for unit, unit_bytes in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)):
+        if count >= unit_bytes:
+            return unit, unit_bytes
+    return "kB", 1e3

@@ -13,6 +13,7 @@ _COPY_AGAIN = "Download or copy the model again."
 
 
 def read_folder(folder: Path) -> Checkpoint:
+    """Return the facts of the checkpoint in `folder`, or raise RequestError if it is damaged."""
     checkpoint, damage = survey(folder)
     if damage:
         raise RequestError(*damage)
@@ -20,43 +21,49 @@ def read_folder(folder: Path) -> Checkpoint:
 
 
 def survey(folder: Path) -> tuple[Checkpoint, list[Problem]]:
-    """All that can be read, and a problem for each weight file that is missing or damaged."""
+    """Return all that can be read from `folder`, and a problem for each missing or damaged shard or tensor."""
     if not (folder / CONFIG).is_file():
         fix = "Name the folder that holds config.json and the .safetensors files."
         raise RequestError(Problem(str(folder), "It has no config.json.", fix))
-    found = [*folder.glob("*"), *folder.glob("*/*")]
-    files = tuple(sorted(path.relative_to(folder).as_posix() for path in found if path.is_file()))
-    listed = read_json(folder / INDEX).get("weight_map") if INDEX in files else {}
-    if not isinstance(listed, dict) or not all(isinstance(file, str) for file in listed.values()):
-        raise RequestError(Problem(str(folder / INDEX), "It has no weight_map of names to files.", _COPY_AGAIN))
+    files = _list_files(folder)
+    weight_map = {}
+    if INDEX in files:
+        weight_map = _read_weight_map(folder / INDEX)
+    shards = sorted(set(weight_map.values()))
+    if not shards:
+        shards = [SINGLE_FILE]
 
     tensors: dict[str, Tensor] = {}
     damage = []
-    for file in sorted(set(listed.values())) or [SINGLE_FILE]:
-        if file not in files:
-            shard_is_missing = Problem(file, "The index lists this shard, but it is missing.", _COPY_AGAIN)
-            damage.append(shard_is_missing if listed else no_weights(str(folder)))
+    for shard in shards:
+        if shard not in files:
+            if weight_map:
+                damage.append(Problem(shard, "The index lists this shard, but it is missing.", _COPY_AGAIN))
+            else:
+                damage.append(no_weights(str(folder)))
             continue
         try:
-            header = read_header(folder, file)
+            header = read_header(folder, shard)
         except (SafetensorError, OSError) as error:
-            damage.append(Problem(file, f"It is truncated or damaged ({first_line(error)}).", _COPY_AGAIN))
+            damage.append(Problem(shard, f"It is truncated or damaged ({first_line(error)}).", _COPY_AGAIN))
             continue
-        tensors |= header
-        damage += [
-            Problem(name, f"The index lists this tensor, but it is missing from {file}.", _COPY_AGAIN)
-            for name, home in listed.items()
-            if home == file and name not in header
-        ]
-    return Checkpoint(str(folder), read_json(folder / CONFIG), tensors, files, folder=folder), damage
+        tensors.update(header)
+        for name, listed_shard in weight_map.items():
+            if listed_shard == shard and name not in header:
+                message = f"The index lists this tensor, but it is missing from {shard}."
+                damage.append(Problem(name, message, _COPY_AGAIN))
+    config = read_json(folder / CONFIG)
+    return Checkpoint(str(folder), config, tensors, files, folder=folder), damage
 
 
 def no_weights(model: str) -> Problem:
+    """Return the problem to report for a model that has no safetensors files."""
     fix = "If its weights are in another format, load it with transformers and call save_pretrained."
     return Problem(model, f"It has neither {SINGLE_FILE} nor {INDEX}.", fix)
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Return the object in one of a model's JSON files, or raise RequestError if it holds none."""
     try:
         data = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
@@ -67,6 +74,27 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_header(folder: Path, file: str) -> dict[str, Tensor]:
+    """Return the dtype and shape of each tensor in a safetensors file, by name and in stored order."""
+    tensors = {}
     with safe_open(folder / file, framework="numpy") as opened:
-        slices = {name: opened.get_slice(name) for name in opened.offset_keys()}
-        return {name: Tensor(s.get_dtype(), tuple(s.get_shape()), file) for name, s in slices.items()}
+        for name in opened.offset_keys():
+            stored = opened.get_slice(name)
+            tensors[name] = Tensor(stored.get_dtype(), tuple(stored.get_shape()), file)
+    return tensors
+
+
+def _list_files(folder: Path) -> tuple[str, ...]:
+    """Return the relative paths of the files in `folder` and one level below it."""
+    files = []
+    for path in [*folder.glob("*"), *folder.glob("*/*")]:
+        if path.is_file():
+            files.append(path.relative_to(folder).as_posix())
+    return tuple(sorted(files))
+
+
+def _read_weight_map(index: Path) -> dict[str, str]:
+    """Return the shard of each tensor, as the index lists them."""
+    weight_map = read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict) or not all(isinstance(shard, str) for shard in weight_map.values()):
+        raise RequestError(Problem(str(index), "It has no weight_map of names to files.", _COPY_AGAIN))
+    return weight_map

@@ -15,6 +15,7 @@ _TIMEOUT_SECONDS = 20
 
 
 def read_hub(model: str, revision: str | None) -> Checkpoint:
+    """Return the facts of the hub model `model` at `revision`, from the cache if the hub is out of reach."""
     try:
         return _read_online(model, revision)
     except (errors.OfflineModeIsEnabled, httpx.TransportError) as error:
@@ -29,13 +30,16 @@ def read_hub(model: str, revision: str | None) -> Checkpoint:
 
 
 def download(checkpoint: Checkpoint) -> Checkpoint:
-    """Fetches one copy of the weights: many repositories also hold them in other formats."""
+    """Download a hub checkpoint's weights, and return the checkpoint with its local folder.
+
+    Only the safetensors files are fetched: many repositories also hold the weights in other formats.
+    """
     folder = fetch(checkpoint, INDEX, *checkpoint.weight_files)
     return replace(read_folder(folder), name=checkpoint.name, revision=checkpoint.revision)
 
 
 def fetch(checkpoint: Checkpoint, *more_files: str) -> Path:
-    """The config, the tokenizer and the like."""
+    """Download a hub checkpoint's config, tokenizer and the like, and `more_files`; return their folder."""
     wanted = [CONFIG, *checkpoint.auxiliary_files, *more_files]
     return Path(hub.snapshot_download(checkpoint.name, revision=checkpoint.revision, allow_patterns=wanted))
 
@@ -48,11 +52,11 @@ def _read_online(model: str, revision: str | None) -> Checkpoint:
     if CONFIG not in files:
         raise RequestError(Problem(model, "It has no config.json.", "Name a model in transformers' format."))
     config = read_json(Path(hub.hf_hub_download(model, CONFIG, revision=info.sha)))
-    tensors = {
-        name: Tensor(tensor.dtype, tuple(tensor.shape), file)
-        for file, header in hub.get_safetensors_metadata(model, revision=info.sha).files_metadata.items()
-        for name, tensor in header.tensors.items()
-    }
+    metadata = hub.get_safetensors_metadata(model, revision=info.sha)
+    tensors = {}
+    for file, header in metadata.files_metadata.items():
+        for name, tensor in header.tensors.items():
+            tensors[name] = Tensor(tensor.dtype, tuple(tensor.shape), file)
     return Checkpoint(model, config, tensors, files, info.sha)
 
 

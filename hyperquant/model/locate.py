@@ -13,11 +13,12 @@ _HUB_ID = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?", re.ASCII)
 
 
 def is_hub_id(name: str) -> bool:
+    """Return whether `name` has the form of a hub id and is not also a path on this machine."""
     return bool(_HUB_ID.fullmatch(name)) and not absolute(name).exists()
 
 
 def open_model(name: str, revision: str | None = None) -> Checkpoint:
-    """The facts of a model, with no weights read."""
+    """Return the facts of the model in the folder or hub repository `name`, with no weights read."""
     if is_hub_id(name):
         from hyperquant.model.hub import read_hub
 
@@ -29,6 +30,7 @@ def open_model(name: str, revision: str | None = None) -> Checkpoint:
 
 
 def with_weights(checkpoint: Checkpoint) -> Checkpoint:
+    """Return the checkpoint with its weights on this machine, downloading them if need be."""
     if checkpoint.folder:
         return checkpoint
     from hyperquant.model.hub import download
@@ -37,6 +39,7 @@ def with_weights(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def folder_with_tokenizer(checkpoint: Checkpoint) -> Path:
+    """Return a local folder that holds the checkpoint's tokenizer. No weights are downloaded."""
     if checkpoint.folder:
         return checkpoint.folder
     from hyperquant.model.hub import fetch

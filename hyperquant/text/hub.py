@@ -10,21 +10,33 @@ from hyperquant.core.errors import Problem, RequestError, first_line
 from hyperquant.text.sources import TextSource
 
 _USUAL_SPLITS = {
-    "calibration": ("train", "validation", "test"),
-    "evaluation": ("test", "validation", "train"),
+    "calibration": ["train", "validation", "test"],
+    "evaluation": ["test", "validation", "train"],
 }
 
 
 def stream_rows(source: TextSource, named: NamedDataset | None) -> Iterator[Any]:
-    path = named.path if named else source.name
-    subset = source.choice.subset or (named.subset if named else None)
-    split = source.choice.split or (named.splits[source.purpose] if named else None)
+    """Yield the rows of a hub data set, or raise RequestError if it cannot be read.
+
+    `named` is its entry in conf/datasets.yaml, if it has one. The recipe's subset and split win over that entry's.
+    """
+    path = source.name
+    subset = source.choice.subset or None
+    split = source.choice.split
+    if named:
+        path = named.path
+        subset = subset or named.subset
+        split = split or named.splits[source.purpose]
+    candidates = _USUAL_SPLITS[source.purpose]
+    if split:
+        candidates = [split]
+
     try:
         splits = datasets.load_dataset(path, subset, streaming=True)
-        chosen = next((name for name in ([split] if split else _USUAL_SPLITS[source.purpose]) if name in splits), None)
-        if chosen:
-            yield from splits[chosen]
-            return
+        for candidate in candidates:
+            if candidate in splits:
+                yield from splits[candidate]
+                return
     except Exception as error:  # The library has no common base for its network and format errors.
         fix = f"Use a local file ({source.key}=my.jsonl), or text from the model itself ({source.key}=self)."
         message = f"The data set {path} cannot be reached or read: {first_line(error)}."
