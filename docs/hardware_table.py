@@ -11,39 +11,84 @@ PAGE = Path(__file__).with_name("hardware.md")
 MARK = "<!-- The rest of this page is written by hardware_table.py. -->\n"
 
 
-def gpu_table():
-    def figure(gpu, key):
-        value = getattr(gpu, key)
-        return "unknown" if value is None else f"{value:g}" + " †" * (key in gpu.unconfirmed)
+def figure(gpu, key):
+    """Returns one of a GPU's figures as text, with a dagger if it is unconfirmed."""
+    value = getattr(gpu, key)
+    if value is None:
+        return "unknown"
+    if key in gpu.unconfirmed:
+        return f"{value:g} †"
+    return f"{value:g}"
 
-    rows = [[g.name, g.title, g.arch, figure(g, "memory_gb"), figure(g, "bandwidth_gb_s")] for g in catalog.gpus()]
+
+def gpu_table():
+    """Returns a Markdown table of every GPU."""
+    rows = []
+    for gpu in catalog.gpus():
+        rows.append([gpu.name, gpu.title, gpu.arch, figure(gpu, "memory_gb"), figure(gpu, "bandwidth_gb_s")])
     return markdown_table(["gpu", "Name", "Architecture", "Memory (GB)", "Bandwidth (GB/s)"], rows)
 
 
+def architecture_order(gpu):
+    """Returns a sort key that groups GPUs by maker and puts shorter architecture numbers first."""
+    return gpu.arch[0], len(gpu.arch), gpu.arch
+
+
+def letter(rule):
+    """Returns the initial of a rule's level of support, such as N for native."""
+    return rule.support[0].upper()
+
+
+def support_cell(engine, gpu, scheme):
+    """Returns one letter, or two where dense layers and experts differ."""
+    dense = letter(rule_for(engine, gpu, scheme, "dense"))
+    experts = letter(rule_for(engine, gpu, scheme, "experts"))
+    if dense == experts:
+        return dense
+    return f"{dense}/{experts}"
+
+
 def engine_table(engine):
-    gpus = {gpu.arch: gpu for gpu in sorted(catalog.gpus(), key=lambda gpu: (gpu.arch[0], len(gpu.arch), gpu.arch))}
-    schemes_by_row = defaultdict(list)
+    """Returns a Markdown table of the engine's support for each scheme on each architecture."""
+    gpu_by_architecture = {}
+    for gpu in sorted(catalog.gpus(), key=architecture_order):
+        gpu_by_architecture[gpu.arch] = gpu
+    gpus = list(gpu_by_architecture.values())
+
+    # Schemes with the same support everywhere share a row.
+    schemes_by_cells = defaultdict(list)
     for scheme in catalog.schemes():
-        pairs = (
-            [rule_for(engine, gpu, scheme, kind).support[0] for kind in ("dense", "experts")] for gpu in gpus.values()
-        )
-        schemes_by_row[tuple("/".join(dict.fromkeys(pair)).upper() for pair in pairs)].append(scheme)
-    rows = [[", ".join(schemes), *row] for row, schemes in schemes_by_row.items()]
+        cells = tuple(support_cell(engine, gpu, scheme) for gpu in gpus)
+        schemes_by_cells[cells].append(scheme)
+    rows = []
+    for cells, schemes in schemes_by_cells.items():
+        rows.append([", ".join(schemes), *cells])
+
     for title, rules in (("FP8 KV cache", engine.kv_cache), ("FP8 attention", engine.attention)):
-        rows.append([title, *(first_match(rules, gpu).support[0].upper() for gpu in gpus.values())])
-    return markdown_table(["Scheme", *gpus], rows)
+        row = [title]
+        for gpu in gpus:
+            row.append(letter(first_match(rules, gpu)))
+        rows.append(row)
+    return markdown_table(["Scheme", *gpu_by_architecture], rows)
 
 
 def page():
+    """Returns the whole of hardware.md: its introduction as it stands, and fresh tables."""
     parts = ["## GPUs", gpu_table(), "† Second-hand: not confirmed on a page of the maker's."]
-    for engine in map(catalog.engine, ("vllm", "sglang", "transformers")):
+    for name in ("vllm", "sglang", "transformers"):
+        engine = catalog.engine(name)
         parts += [f"## {engine.title} {engine.version}", engine_table(engine)]
     llamacpp = catalog.engine("llamacpp")
     parts += [
         f"## {llamacpp.title} {llamacpp.version}",
         "It loads GGUF files only, so every Quark scheme is unsupported. See [GGUF, NF4 and ONNX](formats.md).",
     ]
-    return PAGE.read_text().partition(MARK)[0] + MARK + "".join(f"\n{part.rstrip()}\n" for part in parts)
+
+    introduction = PAGE.read_text().partition(MARK)[0]
+    text = introduction + MARK
+    for part in parts:
+        text += f"\n{part.rstrip()}\n"
+    return text
 
 
 if __name__ == "__main__":

@@ -16,21 +16,19 @@ _INTERRUPTED = 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if argv is None else argv)
+    """Runs the command line `argv`, by default this process's own, and returns the exit code."""
     process.is_ours = argv is None
-    if process.is_ours:
+    if argv is None:
+        argv = sys.argv[1:]
         # A quick command spends its time on imports, which make many objects and little garbage.
         gc.set_threshold(50_000)
         reuse_freed_memory()
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
-    # A scheduler's SIGTERM cleans up as Ctrl-C does. So does a closed terminal, unless under nohup.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
-        signal.signal(signal.SIGHUP, signal.default_int_handler)
+    _treat_signals_as_ctrl_c()
     try:
-        return _dispatch(words)
+        return _dispatch(list(argv))
     except Exception as error:
         if sys.flags.dev_mode:
             raise
@@ -41,6 +39,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         # in place of our code. Any later exec() makes it forget.
         exec("")
         return _INTERRUPTED
+
+
+def _treat_signals_as_ctrl_c() -> None:
+    """A scheduler's SIGTERM cleans up as Ctrl-C does. So does a closed terminal, unless under nohup."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
+        signal.signal(signal.SIGHUP, signal.default_int_handler)
 
 
 def _report(error: Exception) -> int:
@@ -55,13 +60,17 @@ def _report(error: Exception) -> int:
 
 
 def _dispatch(words: list[str]) -> int:
+    """Imports only the module that the words ask for, so that a quick verb starts quickly, and runs it."""
     first = words[0] if words else "help"
-    if first in _VERBS:
-        # A module named `list` would hide the built-in here.
-        module, words = {"list": "listing"}.get(first, first), words[1:]
-    elif first in ("help", "--version") or {"-h", "--help"} & set(words):
+    if first == "list":
+        module = "listing"  # A module named `list` would hide the built-in here.
+        words = words[1:]
+    elif first in _VERBS:
+        module = first
+        words = words[1:]
+    elif first in ("help", "--version") or "-h" in words or "--help" in words:
         module = "usage"
-    elif {"-m", "--multirun"} & set(words):
+    elif "-m" in words or "--multirun" in words:
         module = "sweep"
     elif first.isalpha():
         raise RequestError(Problem(first, "There is no such command.", suggest(first, [*_VERBS, "help"])))

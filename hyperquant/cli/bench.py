@@ -8,12 +8,13 @@ from hyperquant.report.terminal import show_result
 
 
 def main(words: list[str]) -> int:
+    """Benchmarks the finished run that `words` name, prints its result, and returns the exit code."""
     request, earlier = read_run(
         words,
-        "bench",
-        "Serve a run's source and its export, and measure both.",
-        "bench.concurrency=[1,8]",
-        ("bench.", "engine", "tp", "gpu"),
+        verb="bench",
+        purpose="Serve a run's source and its export, and measure both.",
+        example="bench.concurrency=[1,8]",
+        keys=("bench.", "engine", "tp", "gpu"),
     )
     result = bench_again(request, earlier, Progress(console(stderr=True)))
     show_result(console(), result)

@@ -11,6 +11,7 @@ from hyperquant.report.page import comparison_page
 
 
 def main(words: list[str]) -> int:
+    """Prints the runs that `words` name side by side, and returns the exit code."""
     parser = parser_for("compare", "Set runs side by side, with the best trade-offs marked.", with_json=False)
     parser.add_argument("runs", nargs="+", type=absolute, metavar="RUN", help="a run's folder, or a sweep's")
     parser.add_argument(
@@ -19,20 +20,33 @@ def main(words: list[str]) -> int:
     for name in ("csv", "json", "markdown"):
         parser.add_argument(f"--{name}", dest="format", action="store_const", const=name, help=f"--format {name}")
     arguments = parser.parse_intermixed_args(words)
-    folders = dict.fromkeys(folder for path in arguments.runs for folder in _runs_in(path))
-    rows = comparison.compare({folder: read_result(folder) for folder in folders})
+
+    results = {}
+    for path in arguments.runs:
+        for folder in _runs_in(path):
+            results[folder] = read_result(folder)
+    rows = comparison.compare(results)
+
     if arguments.format == "table":
         comparison.show_comparison(console(), rows)
     elif arguments.format == "json":
         print_json([row.figures() for row in rows])
+    elif arguments.format == "csv":
+        print(comparison.as_csv(rows), end="")
+    elif arguments.format == "markdown":
+        print(comparison.as_markdown(rows), end="")
     else:
-        writers = {"csv": comparison.as_csv, "markdown": comparison.as_markdown, "html": comparison_page}
-        print(writers[arguments.format](rows), end="")
+        print(comparison_page(rows), end="")
     return 0
 
 
 def _runs_in(path: Path) -> list[Path]:
+    """Returns the run folders that `path` stands for. It may be a result file, a run or a sweep."""
     if path.name == RESULT:
         return [path.parent]
-    inside = sorted(file.parent for file in path.glob(f"*/{RESULT}"))
-    return [path] if (path / RESULT).exists() or not inside else inside
+    if (path / RESULT).exists():
+        return [path]
+    sweep_runs = sorted(file.parent for file in path.glob(f"*/{RESULT}"))
+    if sweep_runs:
+        return sweep_runs
+    return [path]  # Reading it gives the error.

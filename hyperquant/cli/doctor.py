@@ -18,27 +18,56 @@ _TAIL_BYTES = 200_000
 
 
 def main(words: list[str]) -> int:
+    """Checks this machine, or explains the log that `words` name, and returns the exit code."""
     parser = parser_for(
         "doctor", "Check this machine, or explain a saved error. Exits with 3 if it finds a problem here."
     )
     parser.add_argument("log", nargs="?", type=absolute, metavar="LOG", help="a log, or a run's folder")
     arguments = parser.parse_args(words)
-    if arguments.log:
-        return _explain(arguments.log / LOG if arguments.log.is_dir() else arguments.log, arguments.json)
+    if not arguments.log:
+        return _check_this_machine(arguments.json)
+    log = arguments.log
+    if log.is_dir():
+        log = log / LOG
+    _explain(log, arguments.json)
+    return 0
+
+
+def _check_this_machine(as_json: bool) -> int:
     findings = []
+    exit_code = 0
+    # Some checks are slow, so each finding is printed as it comes.
     for finding in check_machine():
-        findings.append(finding)
-        if not arguments.json:
+        findings.append(asdict(finding))
+        if finding.status == "problem":
+            exit_code = RunError.exit_code
+        if not as_json:
             status = (f"{finding.status:8}", _COLOURS[finding.status])
-            console().print(Text.assemble(status, (f"{finding.subject:14}", "bold"), inert(finding.detail)))
+            subject = (f"{finding.subject:14}", "bold")
+            console().print(Text.assemble(status, subject, inert(finding.detail)))
             if finding.fix:
                 console().print(f"{'':22}{finding.fix}", style="cyan")
-    if arguments.json:
-        print_json([asdict(finding) for finding in findings])
-    return RunError.exit_code if any(finding.status == "problem" for finding in findings) else 0
+    if as_json:
+        print_json(findings)
+    return exit_code
 
 
-def _explain(log: Path, as_json: bool) -> int:
+def _explain(log: Path, as_json: bool) -> None:
+    text = _read_tail(log)
+    known = diagnose(text)
+    if known and as_json:
+        print_json({"stage": known.where, "cause": known.message, "fix": known.fix})
+    elif known:
+        console().print(f"Stage: {known.where}\nCause: {known.message}\nFix:   {known.fix}")
+    elif as_json:
+        print_json(None)
+    else:
+        lines = text.strip().splitlines()
+        last_line = lines[-1] if lines else ""
+        console().print(f"No known error is in this log. It ends with: {inert(last_line[:300])}")
+
+
+def _read_tail(log: Path) -> str:
     try:
         with log.open("rb") as file:
             if file.seekable():
@@ -48,12 +77,4 @@ def _explain(log: Path, as_json: bool) -> int:
         raise RequestError(Problem(str(log), f"It cannot be read: {first_line(error)}.", "Check the path.")) from error
     if "\0" in text[:10]:
         raise RequestError(Problem(str(log), "It is not UTF-8 text.", "Save it as UTF-8."))
-    known = diagnose(text)
-    if as_json:
-        print_json(known and {"stage": known.where, "cause": known.message, "fix": known.fix})
-    elif known:
-        console().print(f"Stage: {known.where}\nCause: {known.message}\nFix:   {known.fix}")
-    else:
-        last_line = next(reversed(text.strip().splitlines()), "")
-        console().print(f"No known error is in this log. It ends with: {inert(last_line[:300])}")
-    return 0
+    return text

@@ -8,12 +8,13 @@ from hyperquant.report.terminal import show_result
 
 
 def main(words: list[str]) -> int:
+    """Evaluates the finished run that `words` name, prints its result, and returns the exit code."""
     request, earlier = read_run(
         words,
-        "evaluate",
-        "Measure a run's model again, without quantizing it again.",
-        "recipe.evaluation.tasks=[gsm8k]",
-        ("recipe.evaluation.", "recipe.device", "task_dir"),
+        verb="evaluate",
+        purpose="Measure a run's model again, without quantizing it again.",
+        example="recipe.evaluation.tasks=[gsm8k]",
+        keys=("recipe.evaluation.", "recipe.device", "task_dir"),
     )
     result = evaluate_again(request, earlier, Progress(console(stderr=True)))
     show_result(console(), result)

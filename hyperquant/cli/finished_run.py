@@ -21,7 +21,11 @@ _FOR_ANY_VERB = (
 
 
 def read_run(words: list[str], verb: str, purpose: str, example: str, keys: tuple[str, ...]) -> tuple[Request, Result]:
-    """The run's own request with the overrides, and its result. A key that ends in a dot is a whole section."""
+    """Parses `RUN [KEY=VALUE…]`, and returns the run's own request with those overrides, and its result.
+
+    `purpose` and `example` go into the verb's help. `keys` are those that the verb lets the user set; one that ends
+    in a dot is a whole section.
+    """
     parser = parser_for(verb, purpose, with_json=False)
     parser.add_argument("run", type=absolute, metavar="RUN", help="the run's folder")
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help=f"such as '{example}'")
@@ -29,10 +33,26 @@ def read_run(words: list[str], verb: str, purpose: str, example: str, keys: tupl
     earlier = read_result(arguments.run)
     if not (arguments.run / MODEL).is_dir():
         raise RequestError(Problem(str(arguments.run), "This run has no model.", "Run its job again."))
-    allowed, given = (*keys, *_FOR_ANY_VERB), overrides.split(arguments.overrides)[0]
-    if fixed := [key for key in given if not key.startswith(allowed)]:
-        fix = f"Only these can be set: {', '.join(allowed)}."
-        raise RequestError(*(Problem(key, "It would not change a model that is made already.", fix) for key in fixed))
-    as_run = [f"recipe={arguments.run / RECIPE}", f"gpu={earlier.gpu}", f"engine={earlier.engine}", f"tp={earlier.tp}"]
-    as_run += [f"context={earlier.context or 'null'}", f"allow_emulated={earlier.allow_emulated}"]
-    return request_from([*as_run, *arguments.overrides, f"output_dir={arguments.run}"]), earlier
+    _require_allowed(arguments.overrides, (*keys, *_FOR_ANY_VERB))
+
+    as_it_was_run = [
+        f"recipe={arguments.run / RECIPE}",
+        f"gpu={earlier.gpu}",
+        f"engine={earlier.engine}",
+        f"tp={earlier.tp}",
+        f"context={earlier.context or 'null'}",
+        f"allow_emulated={earlier.allow_emulated}",
+    ]
+    request = request_from([*as_it_was_run, *arguments.overrides, f"output_dir={arguments.run}"])
+    return request, earlier
+
+
+def _require_allowed(words: list[str], allowed: tuple[str, ...]) -> None:
+    given, _ = overrides.split(words)
+    fix = f"Only these can be set: {', '.join(allowed)}."
+    problems = []
+    for key in given:
+        if not key.startswith(allowed):
+            problems.append(Problem(key, "It would not change a model that is made already.", fix))
+    if problems:
+        raise RequestError(*problems)

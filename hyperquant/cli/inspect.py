@@ -15,16 +15,11 @@ from hyperquant.report.text import table
 
 
 def main(words: list[str]) -> int:
+    """Describes the model that `words` name, and returns the exit code."""
     parser = parser_for("inspect", "Describe a model from its headers, with no weights read.")
     parser.add_argument("model", metavar="ID|DIR|FILE.gguf")
     arguments = parser.parse_args(words)
-    path = absolute(arguments.model)
-    path = next((path / MODEL).glob("*.gguf"), path)
-    if path.suffix.lower() == ".gguf" and not path.is_dir():
-        summary = summarize_gguf(path)
-    else:
-        folder = path.parent if path.suffix == ".safetensors" and path.is_file() else path / MODEL
-        summary = summarize(open_model(str(folder) if (folder / CONFIG).is_file() else arguments.model))
+    summary = _summary_of(arguments.model)
     if arguments.json:
         print_json(asdict(summary))
     else:
@@ -32,7 +27,40 @@ def main(words: list[str]) -> int:
     return 0
 
 
+def _summary_of(name: str) -> Summary:
+    """`name` may be a hub id, a checkpoint, one of its weight files, a GGUF file, or a run's folder."""
+    path = absolute(name)
+    gguf_files = list((path / MODEL).glob("*.gguf"))
+    if gguf_files:
+        path = gguf_files[0]
+    if path.suffix.lower() == ".gguf" and not path.is_dir():
+        return summarize_gguf(path)
+
+    folder = path / MODEL
+    if path.suffix == ".safetensors" and path.is_file():
+        folder = path.parent
+    if (folder / CONFIG).is_file():
+        return summarize(open_model(str(folder)))
+    return summarize(open_model(name))
+
+
 def _show(summary: Summary) -> None:
+    out = console()
+    out.print(f"{inert(summary.name)} ({summary.format})\n", style="bold")
+    out.print(table(["", ""], _fact_rows(summary)), "", soft_wrap=False)
+
+    tensors: list[list[object]] = []
+    for group in summary.tensors:
+        tensors.append([group.pattern, group.dtype, list(group.shape), group.count, in_bytes(group.bytes)])
+    out.print(table(["tensors", "dtype", "shape", "count", "size"], tensors, numeric_from=3), "", soft_wrap=False)
+
+    metadata: list[list[object]] = []
+    for key, value in summary.metadata.items():
+        metadata.append([key, shorten(str(value), 90, placeholder=" …")])
+    out.print(table(["metadata", ""], metadata), "", soft_wrap=False)
+
+
+def _fact_rows(summary: Summary) -> list[list[object]]:
     facts = {
         "architecture": summary.architecture,
         "parameters": summary.parameters,
@@ -44,16 +72,12 @@ def _show(summary: Summary) -> None:
         "bits a weight": summary.bits_per_weight,
         "size": in_bytes(summary.size_bytes),
     }
-    out = console()
-    out.print(f"{inert(summary.name)} ({summary.format})\n", style="bold")
-    shown = {key: f"{v:,}" if isinstance(v, int) else "unknown" if v is None else v for key, v in facts.items()}
-    metadata = {key: shorten(str(value), 90, placeholder=" …") for key, value in summary.metadata.items()}
-    tensors: list[list[object]] = [
-        [t.pattern, t.dtype, list(t.shape), t.count, in_bytes(t.bytes)] for t in summary.tensors
-    ]
-    for part in (
-        table(["", ""], [[*item] for item in shown.items()]),
-        table(["tensors", "dtype", "shape", "count", "size"], tensors, numeric_from=3),
-        table(["metadata", ""], [[*item] for item in metadata.items()]),
-    ):
-        out.print(part, "", soft_wrap=False)
+    rows: list[list[object]] = []
+    for name, value in facts.items():
+        if value is None:
+            rows.append([name, "unknown"])
+        elif isinstance(value, int):
+            rows.append([name, f"{value:,}"])
+        else:
+            rows.append([name, value])
+    return rows

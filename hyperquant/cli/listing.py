@@ -9,33 +9,42 @@ from hyperquant.report.text import table
 
 
 def main(words: list[str]) -> int:
+    """Prints the recipes and the GPUs, and returns the exit code."""
     parser_for("list", "Show the recipes and the GPUs.", with_json=False).parse_args(words)
+    out = console()
+    out.print(table(["recipe", "scheme", "description"], _recipe_rows()), soft_wrap=False)
+    out.print()
+    out.print(table(["gpu", "", "arch", "memory", "native in vLLM"], _gpu_rows()), soft_wrap=False)
+    return 0
+
+
+def _recipe_rows() -> list[list[object]]:
     rows: list[list[object]] = []
     for name, path in sorted(recipes.available().items()):
         data, problems = recipes.load(name)
-        label = name if path.parent == SHIPPED_RECIPES.resolve() else f"{name} (yours)"
-        rows.append(
-            [
-                label,
-                data.get("scheme") or "searched" * ("goal" in data),
-                problems[0] if problems else data.get("description", ""),
-            ]
-        )
-    out = console()
-    out.print(table(["recipe", "scheme", "description"], rows), soft_wrap=False)
+        label = name
+        if path.parent != SHIPPED_RECIPES.resolve():
+            label += " (yours)"
+        scheme = data.get("scheme") or ""
+        if not scheme and "goal" in data:
+            scheme = "searched"
+        description = data.get("description", "")
+        if problems:
+            description = problems[0]
+        rows.append([label, scheme, description])
+    return rows
 
-    vllm, rows = catalog.engine("vllm"), []
+
+def _gpu_rows() -> list[list[object]]:
+    vllm = catalog.engine("vllm")
+    rows: list[list[object]] = []
     for gpu in catalog.gpus():
-        native = [name for name in catalog.schemes() if rule_for(vllm, gpu, name).support == "native"]
-        rows.append(
-            [
-                gpu.name,
-                gpu.title,
-                gpu.arch,
-                f"{gpu.memory_gb:g} GB" if gpu.memory_gb else "",
-                ", ".join(native),
-            ]
-        )
-    out.print()
-    out.print(table(["gpu", "", "arch", "memory", "native in vLLM"], rows), soft_wrap=False)
-    return 0
+        memory = ""
+        if gpu.memory_gb:
+            memory = f"{gpu.memory_gb:g} GB"
+        native = []
+        for scheme in catalog.schemes():
+            if rule_for(vllm, gpu, scheme).support == "native":
+                native.append(scheme)
+        rows.append([gpu.name, gpu.title, gpu.arch, memory, ", ".join(native)])
+    return rows

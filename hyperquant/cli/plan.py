@@ -17,12 +17,15 @@ from hyperquant.report.terminal import show_understood
 
 
 def main(words: list[str]) -> int:
+    """Prints the plan for the overrides in `words`, or every scheme if they name no recipe. Returns the exit code."""
     parser = parser_for("plan", "The verdict of a job, without doing it. With no recipe, a table of every scheme.")
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="as for the job; params=7b replaces model=")
     arguments = parser.parse_intermixed_args(words)
     try:
         request = request_from(arguments.overrides, needs_recipe=False)
-        return (_plan if request.recipe.scheme or request.recipe.goal else _options)(request, arguments.json)
+        if request.recipe.scheme or request.recipe.goal:
+            return _plan(request, arguments.json)
+        return _options(request, arguments.json)
     except RequestError as error:
         if arguments.json:
             print_json(refusal_as_json(list(error.problems)))
@@ -31,7 +34,8 @@ def main(words: list[str]) -> int:
 
 def _plan(request: Request, as_json: bool) -> int:
     verdict = judge(request)
-    verdict.mistakes += [] if verdict.refusals else backend_mistakes(request, is_made=False)
+    if not verdict.refusals:
+        verdict.mistakes += backend_mistakes(request, is_made=False)
     try:
         RunFolder.for_request(request)
     except RequestError as error:
@@ -42,20 +46,29 @@ def _plan(request: Request, as_json: bool) -> int:
     else:
         show_understood(console(), request)
         show_plan(console(), request, verdict, needs)
-    stops_job = verdict.mistakes if request.on_unsupported == "skip" else verdict.reasons
-    return RequestError.exit_code if stops_job else 0
+
+    # A job that skips what is unsupported is stopped only by mistakes.
+    stops_job = verdict.reasons
+    if request.on_unsupported == "skip":
+        stops_job = verdict.mistakes
+    if stops_job:
+        return RequestError.exit_code
+    return 0
 
 
 def _options(request: Request, as_json: bool) -> int:
     survey = survey_options(request)
-    if as_json:
-        chosen = next((option for option in survey.options if option.scheme == survey.recommended), None)
-        verdict = {
-            "supported": chosen is not None,
-            "reasons": [],
-            "size": {"export_bytes": chosen and chosen.export_bytes},
-        }
-        print_json(verdict | asdict(survey))
-    else:
+    if not as_json:
         show_options(console(), request, survey)
+        return 0
+
+    # The JSON starts with the same keys as a plan's, and they describe the recommended scheme.
+    supported = False
+    export_bytes = None
+    for option in survey.options:
+        if option.scheme == survey.recommended:
+            supported = True
+            export_bytes = option.export_bytes
+            break
+    print_json({"supported": supported, "reasons": [], "size": {"export_bytes": export_bytes}, **asdict(survey)})
     return 0

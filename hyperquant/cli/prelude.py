@@ -27,15 +27,18 @@ class _Skip(Exception):
 
 
 def main(words: list[str]) -> int:
-    own, command = (words[: words.index("--")], words[words.index("--") + 1 :]) if "--" in words else (words, [])
-    environment = {name: value for name, value in os.environ.items() if name != SKIPPED}
+    """Quantizes as the words before `--` ask, then becomes the command after it. With no command, it returns 0."""
+    own_words, command = _split_off_command(words)
+    environment = dict(os.environ)
+    environment.pop(SKIPPED, None)
     try:
-        arguments = _parse(own)
+        arguments = _parse(own_words)
         if command and not shutil.which(command[0]):
             raise RunError(Problem(command[0], "There is no such program.", "Check the command after `--`."))
         model = _quantize(arguments)
     except _Skip as skip:
-        model, environment[SKIPPED] = arguments.model, str(skip)
+        model = arguments.model
+        environment[SKIPPED] = str(skip)
         print(f"QUANTIZATION_SKIPPED: {inert(skip)}")
     except HyperquantError as error:
         # To a pipeline, every failure is the same: the command must not run on the wrong model.
@@ -52,10 +55,23 @@ def main(words: list[str]) -> int:
 
 
 def with_model(command: list[str], model: str) -> list[str]:
+    """Returns the command with `model` as the value of each of its --model flags."""
     rewritten = command[:1]
     for before, word in pairwise(command):
-        rewritten.append(model if before == "--model" else f"--model={model}" if word.startswith("--model=") else word)
+        if before == "--model":
+            rewritten.append(model)
+        elif word.startswith("--model="):
+            rewritten.append(f"--model={model}")
+        else:
+            rewritten.append(word)
     return rewritten
+
+
+def _split_off_command(words: list[str]) -> tuple[list[str], list[str]]:
+    if "--" not in words:
+        return words, []
+    separator = words.index("--")
+    return words[:separator], words[separator + 1 :]
 
 
 def _parse(words: list[str]) -> Namespace:
@@ -69,28 +85,20 @@ def _parse(words: list[str]) -> Namespace:
 
 
 def _quantize(arguments: Namespace) -> str:
-    """The model to go on with."""
-    text, scheme = ((value or "").strip() for value in (arguments.quantize, arguments.quantize_scheme))
-    text, scheme = ("" if value.lower() == "none" else value for value in (text, scheme))
-    if not (text or scheme):
+    """Returns the model to go on with: the export, or the source if nothing was asked for."""
+    text = _flag_value(arguments.quantize)
+    scheme = _flag_value(arguments.quantize_scheme)
+    if not text and not scheme:
         return str(arguments.model)
     if os.environ.get(SWITCH, "").strip().lower() not in ("1", "true", "yes", "on"):
         raise _Skip(f"{SWITCH} is not set to 1, true, yes or on.")
 
     progress = Progress(console(stderr=True))
-    gpu = (arguments.gpu_type or "").strip()
-    words = [f"quantize={text}" if text else f"recipe.scheme={scheme}", f"model={arguments.model}", "engine=vllm"]
-    words.append(f"gpu={gpu or _GPU_THAT_RUNS_THE_MOST}")
-    if not gpu:
-        progress.warn(f"Neither --gpu-type nor GPU_TYPE names a GPU, so the plan is for {_GPU_THAT_RUNS_THE_MOST}.")
-    if text and scheme:
-        progress.warn("--quantize wins, so --quantize-scheme is not used.")
-    if not any(word.startswith("tp=") for word in arguments.overrides):
-        # The command chooses how many GPUs serve the model, so its fit cannot be judged here.
-        words.append("gpu.memory_gb=null")
-    request = request_from([*words, *arguments.overrides], needs_recipe=False)
-    if not text and (refusals := _unsuited(request)):
-        raise _Skip(" ".join(problem.message for problem in refusals))
+    request = _request(arguments, text, scheme, progress)
+    if not text:
+        refusals = _scheme_refusals(request)
+        if refusals:
+            raise _Skip(" ".join(problem.message for problem in refusals))
 
     show_understood(progress.console, request)
     result = run_job(request, progress)
@@ -103,9 +111,41 @@ def _quantize(arguments: Namespace) -> str:
     return result.model_path
 
 
-def _unsuited(request: Request) -> list[Problem]:
-    """Why the scheme does not suit the GPU, in dense layers or in this model's experts."""
-    if refusals := refusals_for_any_model(request):
+def _flag_value(value: str | None) -> str:
+    """A flag that is missing, blank or "none" asks for nothing, and gives an empty string."""
+    stripped = (value or "").strip()
+    if stripped.lower() == "none":
+        return ""
+    return stripped
+
+
+def _request(arguments: Namespace, text: str, scheme: str, progress: Progress) -> Request:
+    """Turns the pipeline's flags into the main job's request."""
+    gpu = (arguments.gpu_type or "").strip()
+    if not gpu:
+        gpu = _GPU_THAT_RUNS_THE_MOST
+        progress.warn(f"Neither --gpu-type nor GPU_TYPE names a GPU, so the plan is for {gpu}.")
+    if text and scheme:
+        progress.warn("--quantize wins, so --quantize-scheme is not used.")
+
+    words = []
+    if text:
+        words.append(f"quantize={text}")
+    else:
+        words.append(f"recipe.scheme={scheme}")
+    words += [f"model={arguments.model}", "engine=vllm", f"gpu={gpu}"]
+    if not any(word.startswith("tp=") for word in arguments.overrides):
+        # The command chooses how many GPUs serve the model, so its fit cannot be judged here.
+        words.append("gpu.memory_gb=null")
+    return request_from([*words, *arguments.overrides], needs_recipe=False)
+
+
+def _scheme_refusals(request: Request) -> list[Problem]:
+    """Returns why the scheme does not suit the GPU, in dense layers or in this model's experts."""
+    refusals = refusals_for_any_model(request)
+    if refusals:
         return refusals
     plan = judge(request).plan
-    return matrix.judge(request, used_schemes(plan.selection))[0] if plan else []
+    if not plan:
+        return []
+    return matrix.judge(request, used_schemes(plan.selection))[0]

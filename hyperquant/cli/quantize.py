@@ -8,6 +8,7 @@ from hyperquant.report.terminal import show_result, show_understood
 
 
 def main(words: list[str]) -> int:
+    """Runs the job that the overrides in `words` describe, prints its result, and returns the exit code."""
     request = request_from(words)
     show_understood(console(), request)
     result = run_job(request, Progress(console(stderr=True)))

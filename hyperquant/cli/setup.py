@@ -12,6 +12,7 @@ from hyperquant.formats.gguf.setup import set_up
 
 
 def main(words: list[str]) -> int:
+    """Fetches llama.cpp, prints where its programs are, and returns the exit code."""
     parser = parser_for("setup", "Fetch the programs that GGUF needs, unless they are there.", with_json=False)
     parser.add_argument("what", choices=["llamacpp"], type=str.lower)
     parser.parse_args(words)

@@ -6,7 +6,9 @@ from hyperquant.report.comparison import show_comparison
 
 
 def main(words: list[str]) -> int:
-    sweep = Sweep([word for word in words if word not in ("-m", "--multirun")], console(stderr=True))
+    """Runs every combination of the overrides in `words`, prints the comparison, and returns the exit code."""
+    overrides = [word for word in words if word not in ("-m", "--multirun")]
+    sweep = Sweep(overrides, console(stderr=True))
     rows, exit_code = sweep.run()
     show_comparison(console(), rows)
     console().print(f"\nReport: {inert(sweep.report)}")

@@ -45,5 +45,9 @@ Try: hyperquant recipe=fp8 gpu=mi355x model=HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def main(words: list[str]) -> int:
-    print(f"hyperquant {metadata.version('hyperquant')}" if words == ["--version"] else USAGE)
+    """Prints the version if `words` ask for it alone, or else the usage, and returns the exit code."""
+    if words == ["--version"]:
+        print(f"hyperquant {metadata.version('hyperquant')}")
+    else:
+        print(USAGE)
     return 0

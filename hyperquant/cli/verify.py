@@ -1,6 +1,7 @@
 """hyperquant verify DIR [--source ID|DIR] [--json]"""
 
 from dataclasses import asdict
+from pathlib import Path
 
 from hyperquant.cli.arguments import parser_for, print_json
 from hyperquant.config import catalog
@@ -16,6 +17,7 @@ from hyperquant.report.terminal import show_problems
 
 
 def main(words: list[str]) -> int:
+    """Verifies the checkpoint that `words` name, prints its faults, and returns the exit code."""
     parser = parser_for("verify", "Check a Quark checkpoint, whoever made it. Exits with 3 if it has faults.")
     parser.add_argument("folder", type=absolute, metavar="DIR", help="the checkpoint, or a run's folder")
     parser.add_argument("--source", metavar="ID|DIR", help="the model that it was made from")
@@ -24,12 +26,16 @@ def main(words: list[str]) -> int:
     parser.add_argument("--gpu", type=str.lower, choices=names_in("gpu"), metavar="NAME")
     parser.add_argument("--tp", default=1, type=int, choices=range(1, 1025), metavar="N")
     arguments = parser.parse_args(words)
-    if (file := servable(arguments.folder / MODEL)).is_file():
-        fix = "The job that made it has verified it. See that run's report.html."
-        raise RequestError(Problem(str(file), "It is not a Quark checkpoint.", fix))
-    folder = arguments.folder / MODEL if (arguments.folder / MODEL / CONFIG).is_file() else arguments.folder
-    source = with_weights(open_model(arguments.source, arguments.revision)) if arguments.source else None
-    gpu = next((gpu for gpu in catalog.gpus() if gpu.name == arguments.gpu), None)
+
+    folder = _checkpoint_folder(arguments.folder)
+    source = None
+    if arguments.source:
+        source = with_weights(open_model(arguments.source, arguments.revision))
+    gpu = None
+    for profile in catalog.gpus():
+        if profile.name == arguments.gpu:
+            gpu = profile
+            break
 
     from hyperquant.formats.quark.check import audit
 
@@ -39,10 +45,29 @@ def main(words: list[str]) -> int:
     else:
         out = console()
         show_problems(out, found.faults, most=None)
-        verdict = "no faults" if found.ok else f"{len(found.faults)} fault{'s' * (len(found.faults) > 1)}"
-        out.print(
-            f"{inert(folder)}: {verdict} in {found.quantized_layers} quantized layers and the rest.", style="bold"
-        )
+        faults = _fault_count(len(found.faults))
+        out.print(f"{inert(folder)}: {faults} in {found.quantized_layers} quantized layers and the rest.", style="bold")
         for check in found.not_checked:
             out.print(f"Not checked: {inert(check)}.", style="yellow")
-    return 0 if found.ok else RunError.exit_code
+    if found.ok:
+        return 0
+    return RunError.exit_code
+
+
+def _checkpoint_folder(folder: Path) -> Path:
+    """Returns the export inside a run's folder, and any other folder as it is."""
+    export = servable(folder / MODEL)
+    if export.is_file():
+        fix = "The job that made it has verified it. See that run's report.html."
+        raise RequestError(Problem(str(export), "It is not a Quark checkpoint.", fix))
+    if (folder / MODEL / CONFIG).is_file():
+        return folder / MODEL
+    return folder
+
+
+def _fault_count(count: int) -> str:
+    if count == 0:
+        return "no faults"
+    if count == 1:
+        return "1 fault"
+    return f"{count} faults"

@@ -16,14 +16,18 @@ _SECONDS_FOR_A_REQUEST = 3600
 
 
 class RecordsTokens:
+    """A mixin for lm-eval's models that records each prompt, to show that two models were fed the same."""
+
     tokenizer: Any
     add_bos_token: bool | None
     _seen: set[bytes]
 
     def start_task(self) -> None:
+        """Forgets the prompts of the task before."""
         self._seen = set()
 
     def fed_digest(self) -> str:
+        """Returns a digest of this task's prompts, whatever their order was."""
         return hashlib.sha256(b"".join(sorted(self._seen))).hexdigest()
 
     def _record_tokens(self, rows: Iterable[list[int]]) -> None:
@@ -34,8 +38,9 @@ class RecordsTokens:
             self._seen.add(hashlib.sha256(str(row).encode()).digest())
 
     def loglikelihood_rolling(self, *args: Any, **kwargs: Any) -> Any:
-        """lm-eval puts a BOS before the text here, on top of the tokenizer's own."""
-        usual, self.add_bos_token = self.add_bos_token, False
+        """Scores whole texts as lm-eval does, without the tokenizer's BOS token, since lm-eval adds one here."""
+        usual = self.add_bos_token
+        self.add_bos_token = False
         try:
             return super().loglikelihood_rolling(*args, **kwargs)  # type: ignore[misc]
         finally:
@@ -43,20 +48,23 @@ class RecordsTokens:
 
 
 class InProcess(RecordsTokens, HFLM):  # type: ignore[misc]
+    """A transformers model that runs in this process."""
+
     def _model_call(self, inps: Any, *args: Any, **kwargs: Any) -> Any:
         # A row of one token is padded with zeros, which may be the BOS token's id.
         self._record_tokens(_without_trailing_zeros(row) for row in inps.tolist())
         return super()._model_call(inps, *args, **kwargs)
 
     def _model_generate(self, context: Any, *args: Any, **kwargs: Any) -> Any:
-        self._record_tokens(
-            row[mask.bool()].tolist() for row, mask in zip(context, kwargs["attention_mask"], strict=True)
-        )
+        unpadded = []
+        for row, mask in zip(context, kwargs["attention_mask"], strict=True):
+            unpadded.append(row[mask.bool()].tolist())
+        self._record_tokens(unpadded)
         return super()._model_generate(context, *args, **kwargs)
 
 
 class Served(RecordsTokens, LocalCompletionsAPI):  # type: ignore[misc]
-    """Sends token ids, so that the server's own tokenizer and template play no part."""
+    """A model behind a server. It is sent token ids, so the server's own tokenizer and template play no part."""
 
     def __init__(self, url: str, name: str, context: int, source: Checkpoint, chat: bool, trust: bool) -> None:
         super().__init__(
@@ -72,7 +80,7 @@ class Served(RecordsTokens, LocalCompletionsAPI):  # type: ignore[misc]
         self.add_bos_token = bool(opening_tokens(self.tokenizer)) and not chat
 
     def _create_payload(self, messages: Any, *args: Any, **kwargs: Any) -> Any:
-        self._record_tokens(map(list, messages))
+        self._record_tokens(list(row) for row in messages)
         return super()._create_payload(messages, *args, **kwargs)
 
 

@@ -11,41 +11,54 @@ from hyperquant.core.result import Fidelity
 from hyperquant.text.tokens import Sample
 
 _TOKENS_AT_ONCE = 64
+_MAX_LOSS = 700  # The exponential of much more overflows a float.
 
 
 def measure_fidelity(
     text: str, samples: list[Sample], source: Iterable[torch.Tensor], export: Iterable[torch.Tensor]
 ) -> Fidelity:
+    """Returns the KL divergence, the top-1 agreement and both perplexities, over all tokens of the samples.
+
+    `source` and `export` yield each sample's logits, and `text` names where the samples came from. Raises RunError
+    if either model's logits are not finite.
+    """
     totals = torch.zeros(4, dtype=torch.float64)
     for sample, source_logits, export_logits in zip(samples, source, export, strict=True):
-        following = torch.tensor(sample[1:], device=source_logits.device)
-        pieces = (part.split(_TOKENS_AT_ONCE) for part in (source_logits[:-1], export_logits[:-1], following))
-        for piece in zip(*pieces, strict=True):
-            totals += _sums(*piece).cpu()
+        # The logits at each position predict the next token, so the last position has no target.
+        targets = torch.tensor(sample[1:], device=source_logits.device)
+        source_chunks = source_logits[:-1].split(_TOKENS_AT_ONCE)
+        export_chunks = export_logits[:-1].split(_TOKENS_AT_ONCE)
+        target_chunks = targets.split(_TOKENS_AT_ONCE)
+        for source_chunk, export_chunk, target_chunk in zip(source_chunks, export_chunks, target_chunks, strict=True):
+            totals += _sums(source_chunk, export_chunk, target_chunk).cpu()
+
     tokens = sum(len(sample) - 1 for sample in samples)
     kl, top1, source_loss, export_loss = (totals / tokens).tolist()
-    if not all(map(math.isfinite, (kl, source_loss, export_loss))):
-        which = "export" if math.isfinite(source_loss) else "source"
-        raise RunError(Problem("fidelity", f"The {which} gives NaN or infinite logits.", "Do not serve this model."))
+    if not math.isfinite(source_loss):
+        raise _not_finite("source")
+    if not math.isfinite(export_loss) or not math.isfinite(kl):
+        raise _not_finite("export")
     return Fidelity(
         text=text,
         tokens=tokens,
         samples_digest=digest(samples),
         kl=max(kl, 0),
         top1=top1,
-        source_perplexity=math.exp(min(source_loss, 700)),
-        export_perplexity=math.exp(min(export_loss, 700)),
+        source_perplexity=math.exp(min(source_loss, _MAX_LOSS)),
+        export_perplexity=math.exp(min(export_loss, _MAX_LOSS)),
     )
 
 
-def _sums(source_logits: torch.Tensor, export_logits: torch.Tensor, following: torch.Tensor) -> torch.Tensor:
+def _sums(source_logits: torch.Tensor, export_logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
     # In BF16 these sums are about 1% off, which is as large as the effect being measured.
-    source, export = source_logits.float().log_softmax(-1), export_logits.float().log_softmax(-1)
-    return torch.stack(
-        [
-            (source.exp() * (source - export)).sum(),
-            (source.argmax(-1) == export.argmax(-1)).sum(),
-            -source.gather(1, following[:, None]).sum(),
-            -export.gather(1, following[:, None]).sum(),
-        ]
-    )
+    source = source_logits.float().log_softmax(-1)
+    export = export_logits.float().log_softmax(-1)
+    kl = (source.exp() * (source - export)).sum()
+    agreements = (source.argmax(-1) == export.argmax(-1)).sum()
+    source_loss = -source.gather(1, targets[:, None]).sum()
+    export_loss = -export.gather(1, targets[:, None]).sum()
+    return torch.stack([kl, agreements, source_loss, export_loss])
+
+
+def _not_finite(role: str) -> RunError:
+    return RunError(Problem("fidelity", f"The {role} gives NaN or infinite logits.", "Do not serve this model."))

@@ -12,30 +12,54 @@ Interval = tuple[float, float]
 
 
 def ratio_of_shares(both: int, only_top: int, only_bottom: int) -> Interval:
-    """For right-or-wrong answers: Bonett and Price's interval (2006), built from two Wilson intervals.
+    """Returns the interval for right-or-wrong answers: Bonett and Price's (2006), built from two Wilson intervals.
 
+    The arguments count the samples that both models get right, only the numerator's, and only the denominator's.
     Unlike a bootstrap, it does not shrink to a point when a small sample happens to have no flips.
     """
-    total, top, bottom = both + only_top + only_bottom, both + only_top, both + only_bottom
-    spread = math.sqrt((only_top + only_bottom + 2) / ((top + 1) * (bottom + 1)))
-    z = _Z * spread / sum(math.sqrt((1 - (count + 1) / (total + 2)) / (count + 1)) for count in (top, bottom))
+    total = both + only_top + only_bottom
+    top = both + only_top
+    bottom = both + only_bottom
+    # The two shares are correlated, so each one's interval is narrowed to match the ratio's standard error.
+    ratio_error = math.sqrt((only_top + only_bottom + 2) / ((top + 1) * (bottom + 1)))
+    z_score = _Z * ratio_error / (_log_share_error(top, total) + _log_share_error(bottom, total))
 
-    def wilson(count: int) -> Interval:
-        half = z * math.sqrt(z * z + 4 * count * (1 - count / total))
-        return 2 * count + z * z - half, 2 * count + z * z + half
-
-    (top_low, top_high), (bottom_low, bottom_high) = wilson(top), wilson(bottom)
+    top_low, top_high = _wilson(top, total, z_score)
+    bottom_low, bottom_high = _wilson(bottom, total, z_score)
     return max(0, top_low / bottom_high), top_high / bottom_low
 
 
+def _log_share_error(count: int, total: int) -> float:
+    """Returns the standard error of the logarithm of a share."""
+    return math.sqrt((1 - (count + 1) / (total + 2)) / (count + 1))
+
+
+def _wilson(count: int, total: int, z_score: float) -> Interval:
+    """Returns Wilson's interval without its denominator, which cancels in the ratio."""
+    centre = 2 * count + z_score * z_score
+    half_width = z_score * math.sqrt(z_score * z_score + 4 * count * (1 - count / total))
+    return centre - half_width, centre + half_width
+
+
 def bootstrap(ratio_of: Callable[[NDArray[numpy.intp]], float | None], count: int, draws: int) -> Interval | None:
-    """For any other metric: `ratio_of` gives the ratio on the samples with these indices."""
+    """Returns the interval for any other metric, from `draws` resamplings of `count` samples, or None if unbounded.
+
+    `ratio_of` gives the ratio on the samples with these indices, or None where it is undefined.
+    """
     if count < 2:
         return None
     randomness = numpy.random.default_rng(0)
-    ratios = [ratio_of(randomness.integers(count, size=count)) for _ in range(draws)]
+    ratios = []
+    for _ in range(draws):
+        ratio = ratio_of(randomness.integers(count, size=count))
+        if ratio is None:
+            ratio = math.inf
+        ratios.append(ratio)
+
     # Plain percentiles are too narrow for a small sample, as z is where t is called for.
-    tail = float(special.ndtr(special.stdtrit(count - 1, 0.025) * math.sqrt(count / (count - 1))))
-    values = [math.inf if ratio is None else ratio for ratio in ratios]
-    low, high = numpy.quantile(values, [tail, 1 - tail], method="nearest")
-    return (float(low), float(high)) if math.isfinite(high) else None
+    t_score = special.stdtrit(count - 1, 0.025)
+    tail = float(special.ndtr(t_score * math.sqrt(count / (count - 1))))
+    low, high = numpy.quantile(ratios, [tail, 1 - tail], method="nearest")
+    if not math.isfinite(high):
+        return None
+    return float(low), float(high)

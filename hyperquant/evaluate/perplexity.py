@@ -19,44 +19,55 @@ from hyperquant.text.tokens import Sample
 
 WINDOW = 2048
 _KEY = "recipe.evaluation.perplexity"
+_TOKENS_AT_ONCE = 128
 
 
 def read_windows(name: str, tokenizer: Any, limit: int | None) -> list[Sample]:
-    if name == "wikitext":
-        from hyperquant.text.hub import stream_rows
-
-        try:
-            rows = list(stream_rows(TextSource("evaluation", name, TextChoice()), catalog.datasets()[name]))
-        except RequestError as error:
-            raise RequestError(Problem(_KEY, error.problems[0].message, "Name a local .txt file, or null.")) from error
-        text = "\n\n".join(row["text"] for row in rows)
-    else:
-        text = "".join(read_lines(Path(name)))
-    ids = tokenizer.encode(text, verbose=False)
-    windows = [ids[start : start + WINDOW] for start in range(0, len(ids) - WINDOW + 1, WINDOW)]
-    if not windows:
-        raise RequestError(
-            Problem(_KEY, f"{name} has {len(ids):,} tokens, fewer than one window.", "Use a longer text.")
-        )
+    """Returns the first `limit` whole windows of token ids, from "wikitext" or from the text file `name`."""
+    ids = tokenizer.encode(_read_text(name), verbose=False)
+    if len(ids) < WINDOW:
+        message = f"{name} has {len(ids):,} tokens, fewer than one window."
+        raise RequestError(Problem(_KEY, message, "Use a longer text."))
+    windows = []
+    for start in range(0, len(ids) - WINDOW + 1, WINDOW):
+        windows.append(ids[start : start + WINDOW])
     return windows[:limit]
 
 
+def _read_text(name: str) -> str:
+    if name != "wikitext":
+        return "".join(read_lines(Path(name)))
+
+    from hyperquant.text.hub import stream_rows
+
+    try:
+        rows = list(stream_rows(TextSource("evaluation", name, TextChoice()), catalog.datasets()[name]))
+    except RequestError as error:
+        raise RequestError(Problem(_KEY, error.problems[0].message, "Name a local .txt file, or null.")) from error
+    return "\n\n".join(row["text"] for row in rows)
+
+
 def window_scores(windows: list[Sample], logits: Iterable[torch.Tensor]) -> list[float]:
-    """Each window's mean log-likelihood."""
+    """Takes a model's logits for each window, and returns each window's mean log-likelihood."""
     scores = []
-    for window, predicted in zip(windows, logits, strict=True):
-        pieces = zip(
-            predicted[:-1].split(128), torch.tensor(window[1:], device=predicted.device).split(128), strict=True
-        )
-        loss = sum(float(cross_entropy(piece.float(), following, reduction="sum")) for piece, following in pieces)
-        scores.append(-loss / (len(window) - 1))
+    for window, window_logits in zip(windows, logits, strict=True):
+        targets = torch.tensor(window[1:], device=window_logits.device)
+        logit_chunks = window_logits[:-1].split(_TOKENS_AT_ONCE)
+        target_chunks = targets.split(_TOKENS_AT_ONCE)
+        losses = []
+        for logit_chunk, target_chunk in zip(logit_chunks, target_chunks, strict=True):
+            losses.append(float(cross_entropy(logit_chunk.float(), target_chunk, reduction="sum")))
+        scores.append(-sum(losses) / len(targets))
     return scores
 
 
 def perplexity_recovery(name: str, source: list[float], export: list[float]) -> Recovery:
+    """Takes both models' window scores on the text `name`, and returns a recovery that the gate does not judge."""
+
+    # `recover` knows lm-eval's aggregations by their names, and this is one of them.
     def perplexity(scores: list[float]) -> float:
         return math.exp(-sum(scores) / len(scores))
 
     task = "wikitext-2" if name == "wikitext" else Path(name).name
-    row = recover(Metric(task, f"perplexity@{WINDOW}", "none", perplexity, higher_is_better=False), source, export)
-    return row.model_copy(update={"gated": False})
+    metric = Metric(task, f"perplexity@{WINDOW}", "none", perplexity, higher_is_better=False)
+    return recover(metric, source, export).model_copy(update={"gated": False})

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import numpy
@@ -13,78 +14,140 @@ from hyperquant.evaluate import intervals
 _DRAWS = 4000
 _DRAWS_OF_A_SLOW_METRIC = 200
 # lm-eval's aggregations that are a function of one sum over another, by name. Those resample quickly.
-_OF_A_RATIO: dict[str, Callable[[float], float]] = {
-    "mean": float,
-    "agg_inst_level_acc": float,
-    "perplexity": lambda ratio: math.exp(min(-ratio, 700)),
-    "weighted_perplexity": lambda ratio: math.exp(min(-ratio, 700)),
-    "bits_per_byte": lambda ratio: -ratio / math.log(2),
-}
+_RATIOS_OF_SUMS = ("mean", "agg_inst_level_acc", "perplexity", "weighted_perplexity", "bits_per_byte")
+_MAX_LOSS = 700  # The exponential of much more overflows a float.
 
 
 @dataclass(frozen=True)
 class Metric:
+    """One of a task's metrics. `aggregate` turns the scores of many samples into one figure."""
+
     task: str
     name: str
     filter: str
     aggregate: Callable[[list[Any]], float]
     higher_is_better: bool
 
+    @property
+    def aggregation(self) -> str:
+        """The name by which lm-eval knows `aggregate`."""
+        return self.aggregate.__name__
+
+
+@dataclass(frozen=True)
+class _Flips:
+    """Of right-or-wrong answers: how many the export made worse, how many better, and how many score in both."""
+
+    lost: int
+    gained: int
+    both: int
+
 
 def recover(metric: Metric, source: Sequence[Any], export: Sequence[Any]) -> Recovery:
-    """`source` and `export` hold the same samples' scores, in the same order."""
-    source_score, export_score = _scorer(metric, source), _scorer(metric, export)
+    """Returns how much of the metric the export keeps, with a 95% interval.
+
+    `source` and `export` hold the same samples' scores, in the same order.
+    """
+    source_score = _scorer(metric, source)
+    export_score = _scorer(metric, export)
 
     def ratio(indices: Any) -> float | None:
-        top, bottom = export_score(indices), source_score(indices)
-        top, bottom = (top, bottom) if metric.higher_is_better else (bottom, top)
-        return top / bottom if bottom > 0 else None
+        top = export_score(indices)
+        bottom = source_score(indices)
+        if not metric.higher_is_better:
+            top, bottom = bottom, top
+        if bottom > 0:
+            return top / bottom
+        return None
 
-    everything = numpy.arange(len(source))
-    kind = metric.aggregate.__name__
+    all_samples = numpy.arange(len(source))
     # A share of a score that can be negative, such as a difference of two BLEUs, means nothing.
-    is_signed = kind == "mean" and min(*source, *export) < 0
-    recovery = None if is_signed else ratio(everything)
-    lost, gained, both = _flips(metric, source, export)
-    interval = None
-    if recovery is not None and kind == "mean" and both is not None:
-        assert lost is not None
-        assert gained is not None
-        interval = intervals.ratio_of_shares(both, gained, lost)
-    elif recovery is not None:
-        interval = intervals.bootstrap(ratio, len(source), _DRAWS if kind in _OF_A_RATIO else _DRAWS_OF_A_SLOW_METRIC)
+    is_signed = metric.aggregation == "mean" and min(*source, *export) < 0
+    recovery = None if is_signed else ratio(all_samples)
+    flips = _flips(metric, source, export)
+
+    recovery_percent = None
+    interval_percent = None
+    if recovery is not None:
+        recovery_percent = 100 * recovery
+        interval = _interval(metric, flips, ratio, len(source))
+        if interval:
+            low, high = interval
+            interval_percent = (100 * low, 100 * high)
+
     return Recovery(
         task=metric.task,
         metric=metric.name,
         filter=metric.filter,
         higher_is_better=metric.higher_is_better,
         samples=len(source),
-        source=source_score(everything),
-        quantized=export_score(everything),
-        recovery_percent=None if recovery is None else 100 * recovery,
-        interval_percent=interval and (100 * interval[0], 100 * interval[1]),
-        lost=lost,
-        gained=gained,
+        source=source_score(all_samples),
+        quantized=export_score(all_samples),
+        recovery_percent=recovery_percent,
+        interval_percent=interval_percent,
+        lost=flips.lost if flips else None,
+        gained=flips.gained if flips else None,
     )
 
 
+def _interval(
+    metric: Metric, flips: _Flips | None, ratio: Callable[[Any], float | None], samples: int
+) -> intervals.Interval | None:
+    if flips and metric.aggregation == "mean":
+        return intervals.ratio_of_shares(flips.both, flips.gained, flips.lost)
+    if metric.aggregation in _RATIOS_OF_SUMS:
+        return intervals.bootstrap(ratio, samples, _DRAWS)
+    return intervals.bootstrap(ratio, samples, _DRAWS_OF_A_SLOW_METRIC)
+
+
 def _scorer(metric: Metric, scores: Sequence[Any]) -> Callable[[Any], float]:
-    kind = metric.aggregate.__name__
-    if kind not in _OF_A_RATIO:
-        return lambda indices: float(metric.aggregate([scores[index] for index in indices]))
-    if kind == "agg_inst_level_acc":
-        scores = [(sum(answers), len(answers)) for answers in scores]
-    tops, bottoms = numpy.array([s if isinstance(s, list | tuple) else (s, 1) for s in scores], dtype=float).T
-    return lambda indices: _OF_A_RATIO[kind](tops[indices].sum() / bottoms[indices].sum())
+    """Returns a function that gives the metric over the samples with the given indices."""
+
+    def aggregated(indices: Any) -> float:
+        return float(metric.aggregate([scores[index] for index in indices]))
+
+    if metric.aggregation not in _RATIOS_OF_SUMS:
+        return aggregated
+
+    fractions: list[Sequence[float]] = []
+    for score in scores:
+        if metric.aggregation == "agg_inst_level_acc":
+            fractions.append((sum(score), len(score)))  # A sample has several answers.
+        elif isinstance(score, list | tuple):
+            fractions.append(score)  # It comes with its weight, such as its number of words.
+        else:
+            fractions.append((score, 1))
+    tops, bottoms = numpy.array(fractions, dtype=float).T
+
+    def from_sums(indices: Any) -> float:
+        mean = float(tops[indices].sum() / bottoms[indices].sum())
+        if metric.aggregation in ("perplexity", "weighted_perplexity"):
+            return math.exp(min(-mean, _MAX_LOSS))
+        if metric.aggregation == "bits_per_byte":
+            return -mean / math.log(2)
+        return mean
+
+    return from_sums
 
 
-def _flips(metric: Metric, source: Sequence[Any], export: Sequence[Any]) -> tuple[int | None, int | None, int | None]:
-    """For right-or-wrong answers: how many turned wrong, how many turned right, and how many score in both."""
-    kind = metric.aggregate.__name__
-    if kind == "agg_inst_level_acc":
-        source, export = ([answer for answers in scores for answer in answers] for scores in (source, export))
-    elif kind != "mean" or not {*source, *export} <= {0, 1}:
-        return None, None, None
-    pairs = list(zip(map(bool, source), map(bool, export), strict=True))
-    down, up = pairs.count((True, False)), pairs.count((False, True))
-    return (*((down, up) if metric.higher_is_better else (up, down)), pairs.count((True, True)))
+def _flips(metric: Metric, source: Sequence[Any], export: Sequence[Any]) -> _Flips | None:
+    """Counts the answers that changed, or returns None if the scores are not right-or-wrong answers."""
+    if metric.aggregation == "agg_inst_level_acc":
+        source = list(chain.from_iterable(source))
+        export = list(chain.from_iterable(export))
+    elif metric.aggregation != "mean" or not {*source, *export} <= {0, 1}:
+        return None
+
+    only_source = 0
+    only_export = 0
+    both = 0
+    for source_score, export_score in zip(source, export, strict=True):
+        if source_score and export_score:
+            both += 1
+        elif source_score:
+            only_source += 1
+        elif export_score:
+            only_export += 1
+    if metric.higher_is_better:
+        return _Flips(lost=only_source, gained=only_export, both=both)
+    return _Flips(lost=only_export, gained=only_source, both=both)

@@ -18,6 +18,8 @@ _KEY = "recipe.evaluation.tasks"
 
 @dataclass(frozen=True)
 class Tasks:
+    """The lm-eval tasks of one evaluation, by name, with their data loaded."""
+
     tasks: dict[str, Any]
     pools: dict[str, list[str]]
     """The groups, such as mmlu, whose score is the mean over all of their tasks' samples."""
@@ -25,26 +27,37 @@ class Tasks:
     """A digest of the user's task folder."""
 
     def key(self, name: str, options: Evaluation) -> str:
-        """All about a task that affects its scores."""
+        """Returns a digest of all about the task `name` that affects its scores, for the cache."""
         task = self.tasks[name]
-        shots = task.fewshot_docs() if task.config.num_fewshot else None
-        config = {key: value for key, value in task.dump_config().items() if key != "fewshot_config"}
-        shown = {
-            key: value for key, value in vars(task.config.fewshot_config or Tasks).items() if isinstance(value, str)
-        }
-        parts = [config, shown, list(islice(task.eval_docs, options.limit)), list(shots or ()), self.code]
-        return cache.digest(
-            json.dumps(parts, default=lambda value: getattr(value, "__qualname__", type(value).__name__))
-        )
+        shots = None
+        if task.config.num_fewshot:
+            shots = task.fewshot_docs()
+        config = dict(task.dump_config())
+        config.pop("fewshot_config", None)
+        fewshot_texts = {}
+        if task.config.fewshot_config:
+            for key, value in vars(task.config.fewshot_config).items():
+                if isinstance(value, str):
+                    fewshot_texts[key] = value
+        documents = list(islice(task.eval_docs, options.limit))
+        parts = [config, fewshot_texts, documents, list(shots or ()), self.code]
+        return cache.digest(json.dumps(parts, default=_stable_name))
+
+
+def _stable_name(value: Any) -> Any:
+    """Names a function or an object without its address, which differs from run to run."""
+    return getattr(value, "__qualname__", type(value).__name__)
 
 
 def load_tasks(request: Request) -> Tasks:
+    """Returns the tasks that the request's recipe names, with their data. Raises RequestError for any it cannot use."""
     options = request.recipe.evaluation
-    folder = absolute(request.task_dir) if request.task_dir else None
+    folder = None
+    if request.task_dir:
+        folder = absolute(request.task_dir)
     manager = _manager(options.tasks, folder)
     # Only names are passed on: lm-eval would also take a path to a YAML file, which can run code.
-    if unknown := [name for name in options.tasks if name not in manager.all_tasks]:
-        raise RequestError(*(_unknown(name, manager.all_tasks) for name in unknown))
+    _require_known(options.tasks, manager.all_tasks)
 
     tasks: dict[str, Any] = {}
     groups: dict[str, Any] = {}
@@ -66,28 +79,43 @@ def load_tasks(request: Request) -> Tasks:
             task.set_config("num_fewshot", options.num_fewshot or 0)
     if problems:
         raise RequestError(*problems)
-    return Tasks(tasks, _pools(groups), cache.digest(cache.task_digests(folder) if folder else []))
+    file_digests = cache.task_digests(folder) if folder else []
+    return Tasks(tasks, _pools(groups), cache.digest(file_digests))
 
 
 def _manager(names: tuple[str, ...], folder: Path | None) -> Any:
     """Indexing lm-eval's own tasks takes ten seconds, so it is left out when the user's folder is enough."""
-    if folder:
-        own = TaskManager(include_path=str(folder), include_defaults=False)
-        if set(names) <= set(own.all_subtasks):
-            return own
-    return TaskManager(include_path=folder and str(folder))
+    if not folder:
+        return TaskManager(include_path=None)
+    own = TaskManager(include_path=str(folder), include_defaults=False)
+    if set(names) <= set(own.all_subtasks):
+        return own
+    return TaskManager(include_path=str(folder))
 
 
-def _unknown(name: str, known: list[str]) -> Problem:
-    hint = "".join(f"Did you mean {close}? " for close in nearest(name, known, cutoff=0.7))
-    return Problem(_KEY, f"There is no task '{name}'.", f"{hint}For a task of your own, add task_dir=FOLDER.")
+def _require_known(names: tuple[str, ...], known: list[str]) -> None:
+    problems = []
+    for name in names:
+        if name in known:
+            continue
+        fix = "For a task of your own, add task_dir=FOLDER."
+        similar = nearest(name, known, cutoff=0.7)
+        if similar:
+            fix = f"Did you mean {similar[0]}? {fix}"
+        problems.append(Problem(_KEY, f"There is no task '{name}'.", fix))
+    if problems:
+        raise RequestError(*problems)
 
 
 def _pools(groups: dict[str, Any]) -> dict[str, list[str]]:
-    members = {
-        name: [task.task_name for task in group.get_all_tasks()]
-        for name, group in groups.items()
-        if group.has_aggregation and all(entry.weight_by_size for entry in group.aggregate_metric_list)
-    }
-    inner = {child.name for name in members for child in groups[name].get_all_groups()}
-    return {name: tasks for name, tasks in members.items() if name not in inner}
+    """Returns the tasks of each outermost group whose score is the mean over all of its samples."""
+    pools = {}
+    subgroups = set()
+    for name, group in groups.items():
+        if group.has_aggregation and all(metric.weight_by_size for metric in group.aggregate_metric_list):
+            pools[name] = [task.task_name for task in group.get_all_tasks()]
+            for subgroup in group.get_all_groups():
+                subgroups.add(subgroup.name)
+    for name in subgroups:
+        pools.pop(name, None)
+    return pools

@@ -13,49 +13,101 @@ from hyperquant.report import wording
 from hyperquant.report.text import in_markdown, markdown_table
 
 _KEPT_METADATA = re.compile(r"license.*|language|pipeline_tag|library_name|extra_gated_.*")
+_SAFE_IN_A_LINK = re.compile(r"[\w. -]+")
 _MAKERS = {"gguf": ("llama.cpp", "gguf"), "nf4": ("bitsandbytes", "bitsandbytes")}
-_MOST_METADATA = 100_000
+_MAX_METADATA_CHARACTERS = 100_000
 
 
 def model_card(result: Result, recipe: Recipe, export: Path) -> str:
+    """Returns the text of the model card for the export in the folder `export`, in Markdown."""
     source = str(_without_folders(result.model))
-    metadata = _source_metadata(export / SOURCE_CARD)
-    if result.revision:
-        metadata |= {"base_model": source, "base_model_relation": "quantized"}
-    credit = f"[{in_markdown(source)}](https://huggingface.co/{source})" if result.revision else in_markdown(source)
-    terms = [path.name for path in sorted(export.iterdir()) if path.name != CARD and states_terms(path.name)]
-    links = ", ".join(f"[{in_markdown(name)}](<{name}>)" for name in terms if re.fullmatch(r"[\w. -]+", name))
-    licence = f" ({in_markdown(metadata['license'])})" if "license" in metadata else ""
     maker, tag = _MAKERS.get(recipe.format, ("AMD Quark", "quark"))
-    recovery = wording.shown_recovery(result)
-    recipe_text = yaml.safe_dump(_without_folders(recipe.model_dump(mode="json")), sort_keys=False, allow_unicode=True)
-    fence = "`" * max(3, 1 + max(map(len, re.findall("`+", recipe_text)), default=0))
+    metadata = _source_metadata(export / SOURCE_CARD)
+    source_link = in_markdown(source)
+    if result.revision:  # Only a model from the hub has one.
+        metadata["base_model"] = source
+        metadata["base_model_relation"] = "quantized"
+        source_link = f"[{in_markdown(source)}](https://huggingface.co/{source})"
+    metadata["tags"] = [tag, "hyperquant"]
+
     parts = [
-        f"---\n{yaml.safe_dump(metadata | {'tags': [tag, 'hyperquant']}, allow_unicode=True)}---",
+        f"---\n{yaml.safe_dump(metadata, allow_unicode=True)}---",
         f"# {in_markdown(source)} in {in_markdown(result.scheme)}",
         in_markdown(recipe.description),
-        f"This is {credit}, quantized with {maker} by hyperquant. All credit for the model goes to its authors, "
-        f"and their licence{licence} applies to this copy." + (f" See {links}." if links else ""),
-        f"## Results\n\n{wording.headline(result)}.",
-        markdown_table(["", "source", "quantized"], wording.fidelity_rows(result)),
-        in_markdown(wording.measured_on(result)) if result.fidelity.text else "",
-        markdown_table(*wording.recovery_table(recovery)) if recovery else "",
-        f"## Recipe\n\n{fence}yaml\n{recipe_text}{fence}",
+        f"This is {source_link}, quantized with {maker} by hyperquant. {_credit(metadata, export)}",
+        *_results_section(result),
+        _recipe_section(recipe),
     ]
     return "\n\n".join(part.rstrip("\n") for part in parts if part) + "\n"
 
 
+def _credit(metadata: dict[str, Any], export: Path) -> str:
+    """Credits the authors, and links to the files that state their terms."""
+    licence = "licence"
+    if "license" in metadata:
+        licence += f" ({in_markdown(metadata['license'])})"
+    credit = f"All credit for the model goes to its authors, and their {licence} applies to this copy."
+
+    links = []
+    for path in sorted(export.iterdir()):
+        if path.name != CARD and states_terms(path.name) and _SAFE_IN_A_LINK.fullmatch(path.name):
+            links.append(f"[{in_markdown(path.name)}](<{path.name}>)")
+    if links:
+        credit += f" See {', '.join(links)}."
+    return credit
+
+
+def _results_section(result: Result) -> list[str]:
+    parts = [
+        f"## Results\n\n{wording.headline(result)}.",
+        markdown_table(["", "source", "quantized"], wording.fidelity_rows(result)),
+    ]
+    if result.fidelity.text:
+        parts.append(in_markdown(wording.measured_on(result)))
+    recovery = wording.shown_recovery(result)
+    if recovery:
+        header, rows = wording.recovery_table(recovery)
+        parts.append(markdown_table(header, rows))
+    return parts
+
+
+def _recipe_section(recipe: Recipe) -> str:
+    settings = _without_folders(recipe.model_dump(mode="json"))
+    text = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
+    # Backticks in the recipe's own text must not close the code block.
+    fence = "```"
+    for backticks in re.findall("`+", text):
+        if len(backticks) >= len(fence):
+            fence = backticks + "`"
+    return f"## Recipe\n\n{fence}yaml\n{text}{fence}"
+
+
 def _source_metadata(card: Path) -> dict[str, Any]:
-    text = card.read_text(encoding="utf-8-sig", errors="replace") if card.exists() else ""
-    front = re.match(r"\s*---\n(.*?)\n---", text[:_MOST_METADATA], re.DOTALL)
+    """Returns the keys in the front matter of the source's card that hold for the export too."""
+    if not card.exists():
+        return {}
+    text = card.read_text(encoding="utf-8-sig", errors="replace")
+    front_matter = re.match(r"\s*---\n(.*?)\n---", text[:_MAX_METADATA_CHARACTERS], re.DOTALL)
+    if not front_matter:
+        return {}
     try:
-        metadata = yaml.safe_load(front[1]) if front else None
+        metadata = yaml.safe_load(front_matter[1])
     except (yaml.YAMLError, ValueError, RecursionError):
         return {}  # The card itself is kept and linked, licence and all.
-    return {k: v for k, v in metadata.items() if _KEPT_METADATA.fullmatch(str(k))} if isinstance(metadata, dict) else {}
+    if not isinstance(metadata, dict):
+        return {}
+
+    kept = {}
+    for key, value in metadata.items():
+        if _KEPT_METADATA.fullmatch(str(key)):
+            kept[key] = value
+    return kept
 
 
 def _without_folders(value: Any) -> Any:
+    """Cuts each absolute path down to its last part."""
     if isinstance(value, dict):
         return {key: _without_folders(item) for key, item in value.items()}
-    return Path(value).name if isinstance(value, str) and value.startswith("/") else value
+    if isinstance(value, str) and value.startswith("/"):
+        return Path(value).name
+    return value

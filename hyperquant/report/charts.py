@@ -1,38 +1,54 @@
 """Where things go in the pages' charts, in percent of the plot, so that text keeps its size at any width."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass
 
 from hyperquant.core.result import Recovery, Result, Search
 from hyperquant.report.comparison import Row
 
-_LABEL_HEIGHT, _LABEL_WIDTH = 6, 38
+_LABEL_HEIGHT = 6
+_LABEL_WIDTH = 38
+_LOWEST_LABEL = 3
+_LABEL_ABOVE_POINT = 5
 
 
 @dataclass(frozen=True)
 class Axis:
+    """A linear axis from `low` to `high`, with a tick at every `step`."""
+
     low: float
     high: float
     step: float
 
     @classmethod
     def over(cls, low: float, high: float) -> "Axis":
-        """With about four round steps."""
-        rough = (high - low or 1) / 4
-        power = 10 ** math.floor(math.log10(rough))
-        step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
+        """Returns an axis that covers `low` to `high` in about four round steps."""
+        span = (high - low) or 1
+        rough_step = span / 4
+        power_of_ten = 10 ** math.floor(math.log10(rough_step))
+        for factor in (1, 2, 5, 10):
+            step = power_of_ten * factor
+            if step >= rough_step:
+                break
         return cls(math.floor(low / step) * step, (math.floor(high / step) + 1) * step, step)
 
     def at(self, value: float) -> float:
-        return round(min(100, max(0, 100 * (value - self.low) / (self.high - self.low))), 2)
+        """Returns where `value` lies, in percent of the axis. A value beyond an end lies at that end."""
+        percent = 100 * (value - self.low) / (self.high - self.low)
+        return round(min(100, max(0, percent)), 2)
 
     @property
     def ticks(self) -> list[float]:
-        return [round(self.low + n * self.step, 10) for n in range(round((self.high - self.low) / self.step) + 1)]
+        """The values that get a label, both ends included."""
+        steps = round((self.high - self.low) / self.step)
+        return [round(self.low + index * self.step, 10) for index in range(steps + 1)]
 
 
 @dataclass(frozen=True)
 class Point:
+    """A labelled point of a scatter plot. Its `kind` is "source", "run" or "best"."""
+
     label: str
     kind: str
     x: float
@@ -42,6 +58,8 @@ class Point:
 
 @dataclass(frozen=True)
 class Scatter:
+    """A plot of KL divergence (y) against size (x, in `unit`)."""
+
     unit: str
     x: Axis
     y: Axis
@@ -54,6 +72,8 @@ class Scatter:
 
 @dataclass(frozen=True)
 class Cell:
+    """A cell of the heat map: its shade from 0 to 1, the scheme that its layers got, and its tooltip."""
+
     shade: float
     scheme: str | None
     title: str
@@ -61,78 +81,143 @@ class Cell:
 
 @dataclass(frozen=True)
 class HeatMap:
+    """A table of how much each group of layers suffers in `scheme`."""
+
     scheme: str
     columns: list[str]
     rows: dict[int, list[Cell | None]]
     """By block."""
 
 
+@dataclass(frozen=True)
+class _Model:
+    """A model to plot, before its place is known."""
+
+    size_bytes: int
+    kl: float
+    label: str
+    kind: str
+
+
 def size_against_error(rows: list[Row]) -> Scatter | None:
-    """Runs that share an export are one point."""
-    marks: dict[tuple[int, float], tuple[str, str]] = {}
-    for row in rows:
-        size, kl = row.result.size, row.result.fidelity.kl
-        if kl is not None and size.export_bytes and size.source_bytes:
-            alike = sum((r.result.recipe, r.result.gpu) == (row.result.recipe, row.result.gpu) for r in rows)
-            marks.setdefault(
-                (size.export_bytes, kl),
-                (row.result.recipe if alike == 1 else row.name, "best" if row.is_best else "run"),
-            )
-            marks.setdefault((size.source_bytes, 0), ("source", "source"))
-    if not marks:
+    """Returns a plot of the runs and their sources, or None if no run has both a size and a KL divergence."""
+    models = _models_to_plot(rows)
+    if not models:
         return None
-    largest = max(size for size, _ in marks)
-    unit, scale = _unit_for(largest)
-    x, y = Axis.over(0, largest / scale), Axis.over(0, max(kl for _, kl in marks))
+    largest = max(model.size_bytes for model in models)
+    unit, bytes_per_unit = _unit_for(largest)
+    size_axis = Axis.over(0, largest / bytes_per_unit)
+    kl_axis = Axis.over(0, max(model.kl for model in models))
+
     points: list[Point] = []
-    for (size_bytes, kl), (label, kind) in sorted(marks.items(), key=lambda mark: mark[0][1]):
-        left, bottom = x.at(size_bytes / scale), y.at(kl)
+    for model in sorted(models, key=lambda model: model.kl):
+        left = size_axis.at(model.size_bytes / bytes_per_unit)
+        bottom = kl_axis.at(model.kl)
         # Labels that would overlap are stacked upwards.
-        taken = [point.label_y + _LABEL_HEIGHT for point in points if abs(point.x - left) < _LABEL_WIDTH]
-        points.append(Point(label, kind, left, bottom, max([bottom, 3, *taken])))
-    return Scatter(unit, x, y, points)
+        label_y = max(bottom, _LOWEST_LABEL)
+        for lower in points:
+            if abs(lower.x - left) < _LABEL_WIDTH:
+                label_y = max(label_y, lower.label_y + _LABEL_HEIGHT)
+        points.append(Point(model.label, model.kind, left, bottom, label_y))
+    return Scatter(unit, size_axis, kl_axis, points)
+
+
+def _models_to_plot(rows: list[Row]) -> list[_Model]:
+    """Runs that share an export are one point, and so are their sources."""
+    runs_of_recipe = Counter((row.result.recipe, row.result.gpu) for row in rows)
+    models: dict[tuple[int, float], _Model] = {}
+    for row in rows:
+        size = row.result.size
+        kl = row.result.fidelity.kl
+        if kl is None or not size.export_bytes or not size.source_bytes:
+            continue
+        label = row.result.recipe
+        if runs_of_recipe[row.result.recipe, row.result.gpu] > 1:
+            label = row.name
+        kind = "best" if row.is_best else "run"
+        models.setdefault((size.export_bytes, kl), _Model(size.export_bytes, kl, label, kind))
+        models.setdefault((size.source_bytes, 0), _Model(size.source_bytes, 0, "source", "source"))
+    return list(models.values())
 
 
 def recovery_axis(rows: list[Recovery], floor: float | None) -> Axis:
-    values = [
-        100,
-        floor or 100,
-        *(value for row in rows for value in (row.recovery_percent or 0, *(row.interval_percent or ()))),
-    ]
+    """Returns an axis, in percent, that covers 100, the gate's floor, and each recovery with its interval."""
+    values = [100, floor or 100]
+    for row in rows:
+        values.append(row.recovery_percent or 0)
+        if row.interval_percent:
+            values.extend(row.interval_percent)
     return Axis.over(max(0, min(values) - 1), min(199, max(values)))
 
 
 def frontier(result: Result, search: Search) -> Scatter:
-    """The part of the estimated curve that lies around the chosen model."""
-    chosen = result.size.export_bytes or 0
-    near = [point for point in search.frontier if point.export_bytes <= 1.5 * chosen] or search.frontier
-    sizes = [chosen, *(point.export_bytes for point in (*near, *search.trials))]
-    estimate = min(near, key=lambda point: abs(point.export_bytes - chosen)).kl
-    kl = estimate if result.fidelity.kl is None else result.fidelity.kl
-    unit, scale = _unit_for(max(sizes))
-    x = Axis.over(min(sizes) / scale, max(sizes) / scale)
-    y = Axis.over(0, min(4 * kl, max(kl, *(point.kl for point in (*near, *search.trials)))) or 1)
-    marks = [(t.export_bytes, t.kl, "", "run") for t in search.trials if t.export_bytes != chosen]
-    marks.append((chosen, kl, "chosen" if search.trials else "chosen (estimate)", "best"))
-    points = [Point(label, kind, x.at(size / scale), y.at(at), y.at(at) + 5) for size, at, label, kind in marks]
-    curve = " ".join(f"{x.at(p.export_bytes / scale)},{100 - y.at(p.kl):.2f}" for p in near if p.kl <= y.high)
-    size_limit = search.max_bytes if search.max_bytes and search.max_bytes / scale < x.high else None
-    kl_limit = search.max_kl if search.max_kl and search.max_kl < y.high else None
-    return Scatter(unit, x, y, points, curve, (size_limit and x.at(size_limit / scale), kl_limit and y.at(kl_limit)))
+    """Returns a plot of a search: the chosen model, the other trials, and the estimated curve around them."""
+    chosen_bytes = result.size.export_bytes or 0
+    nearby = [choice for choice in search.frontier if choice.export_bytes <= 1.5 * chosen_bytes]
+    if not nearby:
+        nearby = list(search.frontier)
+    chosen_kl = result.fidelity.kl
+    if chosen_kl is None:
+        closest = min(nearby, key=lambda choice: abs(choice.export_bytes - chosen_bytes))
+        chosen_kl = closest.kl
+
+    sizes = [chosen_bytes]
+    kls = [chosen_kl]
+    for choice in (*nearby, *search.trials):
+        sizes.append(choice.export_bytes)
+        kls.append(choice.kl)
+    unit, bytes_per_unit = _unit_for(max(sizes))
+    size_axis = Axis.over(min(sizes) / bytes_per_unit, max(sizes) / bytes_per_unit)
+    # The smallest choices are far worse than the rest, and would flatten the plot.
+    highest_kl = min(4 * chosen_kl, max(kls))
+    kl_axis = Axis.over(0, highest_kl or 1)
+
+    def point(label: str, kind: str, size_bytes: int, kl: float) -> Point:
+        bottom = kl_axis.at(kl)
+        return Point(label, kind, size_axis.at(size_bytes / bytes_per_unit), bottom, bottom + _LABEL_ABOVE_POINT)
+
+    points = []
+    for trial in search.trials:
+        if trial.export_bytes != chosen_bytes:
+            points.append(point("", "run", trial.export_bytes, trial.kl))
+    label = "chosen" if search.trials else "chosen (estimate)"
+    points.append(point(label, "best", chosen_bytes, chosen_kl))
+
+    curve = []
+    for choice in nearby:
+        if choice.kl <= kl_axis.high:
+            left = size_axis.at(choice.export_bytes / bytes_per_unit)
+            top = 100 - kl_axis.at(choice.kl)  # SVG counts from the top.
+            curve.append(f"{left},{top:.2f}")
+
+    size_limit = None
+    if search.max_bytes and search.max_bytes / bytes_per_unit < size_axis.high:
+        size_limit = size_axis.at(search.max_bytes / bytes_per_unit)
+    kl_limit = None
+    if search.max_kl and search.max_kl < kl_axis.high:
+        kl_limit = kl_axis.at(search.max_kl)
+    return Scatter(unit, size_axis, kl_axis, points, " ".join(curve), (size_limit, kl_limit))
 
 
 def heat_map(result: Result, search: Search) -> HeatMap:
-    """Every group as it would be in the recipe's main scheme, so that the cells can be compared."""
+    """Returns the sensitivity of each group of layers, all in the recipe's main scheme so that they compare."""
     scheme = str(result.scheme)
-    columns = list(dict.fromkeys(group.layers for group in search.sensitivity))
-    most = max(group.kl.get(scheme, 0) for group in search.sensitivity) or 1
+    columns = []
+    for group in search.sensitivity:
+        if group.layers not in columns:
+            columns.append(group.layers)
+    highest_kl = max(group.kl.get(scheme, 0) for group in search.sensitivity) or 1
+
     rows: dict[int, list[Cell | None]] = {}
     for group in search.sensitivity:
+        shade = math.sqrt(group.kl.get(scheme, 0) / highest_kl)
         title = ", ".join(f"{name}: {kl:.2g}" for name, kl in group.kl.items())
-        cell = Cell(round(math.sqrt(group.kl.get(scheme, 0) / most), 3), group.chosen, title)
-        rows.setdefault(group.block, [None] * len(columns))[columns.index(group.layers)] = cell
+        row = rows.setdefault(group.block, [None] * len(columns))
+        row[columns.index(group.layers)] = Cell(round(shade, 3), group.chosen, title)
     return HeatMap(scheme, columns, rows)
 
 
-def _unit_for(size: int) -> tuple[str, float]:
-    return ("GB", 1e9) if size >= 1e9 else ("MB", 1e6)
+def _unit_for(size_bytes: int) -> tuple[str, float]:
+    if size_bytes >= 1e9:
+        return "GB", 1e9
+    return "MB", 1e6

@@ -15,22 +15,31 @@ from hyperquant.report.comparison import Row
 
 
 def run_page(result: Result, recipe: Recipe) -> str:
-    max_gap = recipe.evaluation.max_gap
+    """Returns the HTML page of one run."""
+    floor = None
+    if recipe.evaluation.max_gap is not None:
+        floor = 100 * (1 - recipe.evaluation.max_gap)
+    settings = recipe.model_dump(mode="json", exclude_defaults=True)
+    only_row = Row(result.recipe, Path(), result, is_best=True)
     return _render(
         "run.html",
         result=result,
         description=recipe.description,
-        recipe=yaml.safe_dump(
-            recipe.model_dump(mode="json", exclude_defaults=True), sort_keys=False, allow_unicode=True
-        ),
-        scatter=charts.size_against_error([Row(result.recipe, Path(), result, True)]),
-        floor=None if max_gap is None else 100 * (1 - max_gap),
+        recipe=yaml.safe_dump(settings, sort_keys=False, allow_unicode=True),
+        scatter=charts.size_against_error([only_row]),
+        floor=floor,
     )
 
 
 def comparison_page(rows: list[Row]) -> str:
+    """Returns the HTML page that sets runs side by side, for a sweep and for `compare`."""
     header, cells = comparison.filled_columns(rows)
-    files = {row.name: row.folder / RECIPE for row in rows}
+    recipes = {}
+    for row in rows:
+        file = row.folder / RECIPE
+        recipes[row.name] = ""
+        if file.is_file():
+            recipes[row.name] = file.read_text(encoding="utf-8", errors="replace")
     return _render(
         "sweep.html",
         rows=rows,
@@ -38,7 +47,7 @@ def comparison_page(rows: list[Row]) -> str:
         cells=cells,
         scatter=charts.size_against_error(rows),
         legend=comparison.LEGEND,
-        recipes={name: file.read_text("utf-8", "replace") if file.is_file() else "" for name, file in files.items()},
+        recipes=recipes,
     )
 
 

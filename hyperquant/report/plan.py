@@ -23,60 +23,62 @@ from hyperquant.report.text import table
 
 
 def refusal_as_json(reasons: list[Problem]) -> dict[str, Any]:
-    size = {"source_bytes": None, "export_bytes": None}
-    return {"supported": not reasons, "reasons": [asdict(r) for r in reasons], "warnings": [], "size": size}
+    """Returns the keys that `plan --json` always prints, for a request that these reasons stop."""
+    return {
+        "supported": not reasons,
+        "reasons": [asdict(reason) for reason in reasons],
+        "warnings": [],
+        "size": {"source_bytes": None, "export_bytes": None},
+    }
 
 
 def plan_as_json(verdict: Verdict, needs: Needs | None) -> dict[str, Any]:
-    data = refusal_as_json(verdict.reasons) | {"warnings": verdict.warnings}
-    if (plan := verdict.plan) and needs:
-        engine = catalog.engine(plan.request.engine)
-        data |= {
-            "engine": {"name": engine.name, "version": engine.version},
-            "recipe": plan.recipe.model_dump(mode="json"),
-            "layers": [{"pattern": name, "scheme": scheme, "count": n} for (name, scheme), n in _layers(plan).items()],
-            "size": {"source_bytes": plan.source.tensor_bytes, "export_bytes": plan.export_bytes},
-            "fit": asdict(plan.fit) | {"fits": plan.fit.fits},
-            "this_machine": asdict(needs),
-        }
-        if choices := plan.choices:
-            data["goal"] = {"max_kl": choices.kl_limit, "max_bytes": choices.most_bytes, "schemes": choices.schemes}
+    """Returns what `plan --json` prints: the verdict and, where there is a plan, its layers, size and fit."""
+    data = refusal_as_json(verdict.reasons)
+    data["warnings"] = verdict.warnings
+    plan = verdict.plan
+    if not plan or not needs:
+        return data
+
+    engine = catalog.engine(plan.request.engine)
+    data["engine"] = {"name": engine.name, "version": engine.version}
+    data["recipe"] = plan.recipe.model_dump(mode="json")
+    data["layers"] = []
+    for (pattern, scheme), count in _layer_counts(plan).items():
+        data["layers"].append({"pattern": pattern, "scheme": scheme, "count": count})
+    data["size"] = {"source_bytes": plan.source.tensor_bytes, "export_bytes": plan.export_bytes}
+    data["fit"] = asdict(plan.fit) | {"fits": plan.fit.fits}
+    data["this_machine"] = asdict(needs)
+    choices = plan.choices
+    if choices:
+        data["goal"] = {"max_kl": choices.kl_limit, "max_bytes": choices.most_bytes, "schemes": choices.schemes}
     return data
 
 
 def show_plan(out: Console, request: Request, verdict: Verdict, needs: Needs | None) -> None:
-    plan, scheme = verdict.plan, request.recipe.scheme or "a search for the best recipe"
-    subject = f"{scheme} of {inert(plan.source.name)}" if plan else scheme
-    out.print(
-        f"{'Not supported' if verdict.reasons else 'Supported'}: {subject} on {_target(request)}",
-        style="bold red" if verdict.reasons else "bold green",
-    )
-    show_problems(out, verdict.reasons)
-    for warning in verdict.warnings:
-        out.print(f"warning {inert(warning)}", style="yellow")
-    if not (plan and needs):
+    """Prints the verdict to `out` and, where there is a plan, its layers, size, fit and needs."""
+    _show_verdict(out, request, verdict)
+    plan = verdict.plan
+    if not plan or not needs:
         return
-    if choices := plan.choices:
+    choices = plan.choices
+    if choices:
         out.print(f"\nGoal: {choices.goal}, from {', '.join(choices.schemes)}. Below is the smallest choice.")
     out.print()
-    rows: list[list[object]] = [[name, scheme or "excluded", count] for (name, scheme), count in _layers(plan).items()]
-    out.print(table(["layers", "scheme", "count"], rows, numeric_from=2), soft_wrap=False)
-    source, export = plan.source.tensor_bytes, plan.export_bytes
-    out.print(f"\nSize: {in_bytes(source)} → {in_bytes(export)} ({export / source:.0%})\n")
+    _show_layers(out, plan)
+    source_bytes = plan.source.tensor_bytes
+    export_bytes = plan.export_bytes
+    out.print(f"\nSize: {in_bytes(source_bytes)} → {in_bytes(export_bytes)} ({export_bytes / source_bytes:.0%})\n")
     _show_fit(out, plan.fit)
-    download = f", and a download of {in_bytes(needs.download_bytes)}" if needs.download_bytes else ""
-    memory, disk = in_bytes(needs.memory_bytes), in_bytes(needs.disk_bytes)
-    out.print(f"\nMaking it needs about {memory} of memory and {disk} of disk{download}.")
-    for problem in needs.problems:
-        out.print(f"This machine cannot make it. {inert(problem.message)} {problem.fix}", style="yellow")
+    _show_needs(out, needs)
 
 
 def show_options(out: Console, request: Request, survey: Options) -> None:
+    """Prints a table of every scheme for the request's model and GPU to `out`, with a recommendation."""
     out.print(f"{inert(survey.model)} on {_target(request)}\n", style="bold")
     header = ["scheme", "support", "bits/weight", "size", "fits", "longest context", "tokens/s*"]
-    out.print(
-        table(header, [_option_row(option, survey) for option in survey.options], numeric_from=2), soft_wrap=False
-    )
+    rows = [_option_row(option, survey) for option in survey.options]
+    out.print(table(header, rows, numeric_from=2), soft_wrap=False)
     out.print("\n* An estimate: the bound that memory bandwidth puts on decoding one sequence.", style="dim")
     out.print(
         "Contexts assume a 16-bit KV cache. `plan` with a recipe gives every reason and the full fit.", style="dim"
@@ -85,38 +87,103 @@ def show_options(out: Console, request: Request, survey: Options) -> None:
 
 
 def _option_row(option: Option, survey: Options) -> list[object]:
-    blocked = option.obstacle and option.support != "unsupported"
-    support = "not for this model" if blocked else option.support
-    speed = option.estimated_tokens_per_second
+    name = option.scheme
+    if option.scheme == survey.recommended:
+        name += " ←"
+
+    support: str = option.support
+    if option.obstacle and option.support != "unsupported":
+        support = "not for this model"
+
+    if support not in RUNS_WELL:
+        speed = ""
+    elif option.estimated_tokens_per_second:
+        speed = f"{option.estimated_tokens_per_second:,.0f}"
+    else:
+        speed = "unknown"
+
+    if option.scheme in catalog.schemes_of("gguf"):
+        support = "llama.cpp"
     return [
-        option.scheme + " ←" * (option.scheme == survey.recommended),
-        "llama.cpp" if option.scheme in catalog.schemes_of("gguf") else support,
+        name,
+        support,
         f"{option.bits_per_weight:.2f}",
         in_bytes(option.export_bytes),
-        {True: "yes", False: "no", None: "unknown"}[option.fits],
-        "unknown" if option.longest_context is None else f"{option.longest_context:,}",
-        "" if support not in RUNS_WELL else f"{speed:,.0f}" if speed else "unknown",
+        _yes_or_no(option.fits),
+        _token_count(option.longest_context),
+        speed,
     ]
 
 
+def _show_verdict(out: Console, request: Request, verdict: Verdict) -> None:
+    subject = request.recipe.scheme or "a search for the best recipe"
+    if verdict.plan:
+        subject += f" of {inert(verdict.plan.source.name)}"
+    if verdict.reasons:
+        out.print(f"Not supported: {subject} on {_target(request)}", style="bold red")
+    else:
+        out.print(f"Supported: {subject} on {_target(request)}", style="bold green")
+    show_problems(out, verdict.reasons)
+    for warning in verdict.warnings:
+        out.print(f"warning {inert(warning)}", style="yellow")
+
+
+def _show_layers(out: Console, plan: Plan) -> None:
+    rows: list[list[object]] = []
+    for (pattern, scheme), count in _layer_counts(plan).items():
+        rows.append([pattern, scheme or "excluded", count])
+    out.print(table(["layers", "scheme", "count"], rows, numeric_from=2), soft_wrap=False)
+
+
 def _show_fit(out: Console, fit: Fit) -> None:
+    margin_bytes = fit.margin_bytes if fit.memory_bytes else None
     rows: list[list[object]] = [
         ["memory", in_gib(fit.memory_bytes)],
         ["weights", in_gib(fit.weights_bytes)],
         [f"KV cache for {fit.context:,} tokens", in_gib(fit.kv_cache_bytes)],
         ["runtime overhead", in_gib(fit.overhead_bytes)],
-        ["safety margin", in_gib(fit.margin_bytes if fit.memory_bytes else None)],
+        ["safety margin", in_gib(margin_bytes)],
         ["headroom", in_gib(fit.headroom_bytes)],
-        ["longest context", "unknown" if fit.longest_context is None else f"{fit.longest_context:,}"],
+        ["longest context", _token_count(fit.longest_context)],
     ]
     out.print(table(["on each GPU", "estimate"], rows, numeric_from=1))
 
 
-def _layers(plan: Plan) -> Counter[tuple[str, str | None]]:
+def _show_needs(out: Console, needs: Needs) -> None:
+    amounts = f"{in_bytes(needs.memory_bytes)} of memory and {in_bytes(needs.disk_bytes)} of disk"
+    if needs.download_bytes:
+        amounts += f", and a download of {in_bytes(needs.download_bytes)}"
+    out.print(f"\nMaking it needs about {amounts}.")
+    for problem in needs.problems:
+        out.print(f"This machine cannot make it. {inert(problem.message)} {problem.fix}", style="yellow")
+
+
+def _layer_counts(plan: Plan) -> Counter[tuple[str, str | None]]:
+    """Counts the layers by name pattern and scheme. An excluded layer's scheme is None."""
     schemes = plan.gguf.types if plan.recipe.format == "gguf" else plan.selection.schemes
-    return Counter((as_pattern(x.name), schemes.get(x)) for x in dict.fromkeys([*plan.anatomy.layers, *schemes]))
+    counts: Counter[tuple[str, str | None]] = Counter()
+    for layer in dict.fromkeys([*plan.anatomy.layers, *schemes]):
+        counts[as_pattern(layer.name), schemes.get(layer)] += 1
+    return counts
 
 
 def _target(request: Request) -> str:
     engine = catalog.engine(request.engine)
-    return f"{f'{request.tp} x ' * (request.tp > 1)}{request.gpu.title}, with {engine.title} {engine.version}"
+    gpus = request.gpu.title
+    if request.tp > 1:
+        gpus = f"{request.tp} x {gpus}"
+    return f"{gpus}, with {engine.title} {engine.version}"
+
+
+def _yes_or_no(answer: bool | None) -> str:
+    if answer is None:
+        return "unknown"
+    if answer:
+        return "yes"
+    return "no"
+
+
+def _token_count(tokens: int | None) -> str:
+    if tokens is None:
+        return "unknown"
+    return f"{tokens:,}"

@@ -18,6 +18,7 @@ _MOST_PROBLEMS = 50
 
 
 def show_problems(out: Console, problems: Sequence[Problem], most: int | None = _MOST_PROBLEMS) -> None:
+    """Prints the first `most` problems to `out`, each with its fix. With None, it prints them all."""
     for problem in problems[:most]:
         out.print(Text.assemble(("error ", "bold red"), (inert(problem.where), "bold"), f": {inert(problem.message)}"))
         if problem.fix:
@@ -27,23 +28,12 @@ def show_problems(out: Console, problems: Sequence[Problem], most: int | None = 
 
 
 def show_result(out: Console, result: Result) -> None:
+    """Prints to `out` how a run ended, what it measured, and how to serve its model."""
     if result.status == "skipped":
         out.print(f"QUANTIZATION_SKIPPED: {inert(result.skip_reason)}")
     else:
-        out.print(f"\n{inert(result.model)} in {result.scheme}, for {result.gpu}", style="bold")
-        out.print(f"{wording.headline(result)}.", style="red" if result.exit_code else "green")
-        if result.error:
-            out.print(inert(result.error), style="red")
-        out.print("", table(["", "source", "quantized"], wording.fidelity_rows(result), numeric_from=1))
-        if result.fidelity.text:
-            out.print(inert(wording.measured_on(result)), style="dim")
-        if result.search:
-            out.print(f"The goal was {result.search.goal}. Its recipe: {inert(result.run_folder)}/{RECIPE}")
-        if rows := wording.shown_recovery(result):
-            out.print("", table(*wording.recovery_table(rows), numeric_from=1), soft_wrap=False)
-        if result.speed:
-            out.print("", table(*wording.speed_table(result.speed), numeric_from=2), soft_wrap=False)
-            out.print(wording.speed_method(result.speed), style="dim")
+        _show_headline(out, result)
+        _show_measurements(out, result)
         out.print(f"\nReport: {inert(result.run_folder)}/{REPORT}")
     out.print(f"Model: {inert(result.model_path)}")
     if result.serve_command:
@@ -51,7 +41,32 @@ def show_result(out: Console, result: Result) -> None:
 
 
 def show_understood(out: Console, request: Request) -> None:
+    """Prints to `out` the recipe that a request in words was read as. Any other request prints nothing."""
     if request.quantize:
-        keys = request.recipe.model_dump(mode="json", exclude_defaults=True)
+        settings = request.recipe.model_dump(mode="json", exclude_defaults=True)
         out.print("# The request, as a recipe", style="dim")
-        out.print(inert(yaml.safe_dump(keys, sort_keys=False, allow_unicode=True)))
+        out.print(inert(yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)))
+
+
+def _show_headline(out: Console, result: Result) -> None:
+    out.print(f"\n{inert(result.model)} in {result.scheme}, for {result.gpu}", style="bold")
+    colour = "red" if result.exit_code else "green"
+    out.print(f"{wording.headline(result)}.", style=colour)
+    if result.error:
+        out.print(inert(result.error), style="red")
+
+
+def _show_measurements(out: Console, result: Result) -> None:
+    out.print("", table(["", "source", "quantized"], wording.fidelity_rows(result), numeric_from=1))
+    if result.fidelity.text:
+        out.print(inert(wording.measured_on(result)), style="dim")
+    if result.search:
+        out.print(f"The goal was {result.search.goal}. Its recipe: {inert(result.run_folder)}/{RECIPE}")
+    recovery = wording.shown_recovery(result)
+    if recovery:
+        header, rows = wording.recovery_table(recovery)
+        out.print("", table(header, rows, numeric_from=1), soft_wrap=False)
+    if result.speed:
+        header, rows = wording.speed_table(result.speed)
+        out.print("", table(header, rows, numeric_from=2), soft_wrap=False)
+        out.print(wording.speed_method(result.speed), style="dim")

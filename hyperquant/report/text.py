@@ -2,6 +2,7 @@
 
 import html
 import re
+from collections.abc import Sequence
 
 from rich import box
 from rich.table import Table
@@ -9,28 +10,52 @@ from rich.text import Text
 
 from hyperquant.core.console import inert
 
+_MARKDOWN_SYNTAX = re.compile(
+    r"^[#+=-]"  # Starts a heading or a list.
+    r"|[\\`*\[\]|~$]"  # Has a meaning anywhere in a line.
+    r"|(?<![^\W_])_|_(?![^\W_])"  # An underscore is emphasis, unless it is inside a word.
+)
+
 
 def table(header: list[str], rows: list[list[object]], numeric_from: int | None = None) -> Table:
-    made = Table(box=box.SIMPLE_HEAD, show_header=any(header), pad_edge=False, show_edge=False)
-    for number, title in enumerate(header):
-        is_numeric = numeric_from is not None and number >= numeric_from
-        made.add_column(Text(inert(title)), justify="right" if is_numeric else "left", overflow="fold", no_wrap=False)
+    """Returns a table for the terminal. Columns from the index `numeric_from` on are aligned right."""
+    grid = Table(box=box.SIMPLE_HEAD, show_header=any(header), pad_edge=False, show_edge=False)
+    for index, title in enumerate(header):
+        is_numeric = numeric_from is not None and index >= numeric_from
+        grid.add_column(Text(inert(title)), justify="right" if is_numeric else "left", overflow="fold", no_wrap=False)
     for row in rows:
-        made.add_row(*(Text(inert(cell)) for cell in row))
-    return made
+        cells = [Text(inert(cell)) for cell in row]
+        grid.add_row(*cells)
+    return grid
 
 
 def in_markdown(value: object) -> str:
-    """One line that Markdown shows as it is: no HTML, links, emphasis or table borders."""
-    text = " ".join(inert(value).split())
-    return re.sub(r"^[#+=-]|[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", html.escape(text, quote=False))
+    """Returns `value` as one line that Markdown shows as it is: no HTML, links, emphasis or table borders."""
+    line = " ".join(inert(value).split())
+    return _MARKDOWN_SYNTAX.sub(r"\\\g<0>", html.escape(line, quote=False))
 
 
 def markdown_table(header: list[str], rows: list[list[object]]) -> str:
-    lines = [list(map(in_markdown, header)), ["---"] * len(header), *(list(map(in_markdown, row)) for row in rows)]
-    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+    """Returns a Markdown table in which every cell is escaped."""
+    lines = [_markdown_row(header), "|" + " --- |" * len(header)]
+    for row in rows:
+        lines.append(_markdown_row(row))
+    return "\n".join(lines) + "\n"
+
+
+def _markdown_row(cells: Sequence[object]) -> str:
+    escaped = [in_markdown(cell) for cell in cells]
+    return f"| {' | '.join(escaped)} |"
 
 
 def without_empty_columns(header: list[str], rows: list[list[object]]) -> tuple[list[str], list[list[object]]]:
-    kept = [index for index in range(len(header)) if any(row[index] != "" for row in rows)]
-    return [header[index] for index in kept], [[row[index] for index in kept] for row in rows]
+    """Returns a copy of the header and rows without the columns whose cells are all empty strings."""
+    kept_header = []
+    kept_rows: list[list[object]] = [[] for _ in rows]
+    for index, title in enumerate(header):
+        if all(row[index] == "" for row in rows):
+            continue
+        kept_header.append(title)
+        for kept_row, row in zip(kept_rows, rows, strict=True):
+            kept_row.append(row[index])
+    return kept_header, kept_rows

@@ -2,92 +2,161 @@
 
 from pathlib import Path
 
-from hyperquant.core.result import Recovery, Result, Speed, SpeedPoint
+from hyperquant.core.result import Recovery, Result, Speed, SpeedPoint, Throughput
 from hyperquant.core.units import in_bytes
 from hyperquant.report.text import without_empty_columns
 
 _RECOVERY_HEADER = ["metric", "source", "quantized", "recovery", "95% interval", "lost", "gained", "samples", "gate"]
-_VERDICTS = {"kept": "kept", "lost": "lost", "unsure": "too few samples to tell", None: ""}
+_SPEED_HEADER = [
+    "in → out, streams",
+    "model",
+    "req/s",
+    "out tok/s",
+    "all tok/s",
+    "TTFT ms",
+    "p99",
+    "TPOT ms",
+    "p99",
+    "failed",
+    "speed-up",
+]
 
 
 def headline(result: Result) -> str:
+    """Returns how the run ended, in one line with no full stop."""
     if result.status == "skipped":
         return "Skipped: serve the source"
     if result.status == "failed":
-        return "Verified, but its evaluation failed" if result.model_path else "Failed: there is no model"
+        if result.model_path:
+            return "Verified, but its evaluation failed"
+        return "Failed: there is no model"
     if result.status == "gate_missed":
-        doubtful = {row.verdict for row in result.recovery if row.missed} == {"unsure"}
-        return "Verified, but it missed its accuracy gate" + ", on a sample too small to be sure" * doubtful
-    verdicts = {row.verdict for row in result.recovery} - {None}
+        verdicts_of_misses = {row.verdict for row in result.recovery if row.missed}
+        if verdicts_of_misses == {"unsure"}:
+            return "Verified, but it missed its accuracy gate, on a sample too small to be sure"
+        return "Verified, but it missed its accuracy gate"
+    verdicts = {row.verdict for row in result.recovery if row.verdict}
     if "unsure" in verdicts:
         return "Verified; within its gate as measured, but the sample is too small to be sure"
-    return "Verified, and within its accuracy gate" if verdicts else "Verified"
+    if verdicts:
+        return "Verified, and within its accuracy gate"
+    return "Verified"
 
 
 def fidelity_rows(result: Result) -> list[list[object]]:
-    size, fidelity = result.size, result.fidelity
-    share = f" ({size.export_bytes / size.source_bytes:.0%})" if size.export_bytes and size.source_bytes else ""
-    rows: list[list[object]] = [["size", in_bytes(size.source_bytes), in_bytes(size.export_bytes) + share]]
+    """Returns a row for the size and for each measure of fidelity: its name, the source's, and the export's."""
+    size = result.size
+    export_size = in_bytes(size.export_bytes)
+    if size.export_bytes and size.source_bytes:
+        export_size += f" ({size.export_bytes / size.source_bytes:.0%})"
+    rows: list[list[object]] = [["size", in_bytes(size.source_bytes), export_size]]
+
+    fidelity = result.fidelity
     if fidelity.kl is not None:
-        rows += [
-            ["perplexity", f"{fidelity.source_perplexity:.3f}", f"{fidelity.export_perplexity:.3f}"],
-            ["KL divergence", "", f"{fidelity.kl:.4f}"],
-            ["top-1 agreement", "", f"{fidelity.top1:.1%}"],
-        ]
+        rows.append(["perplexity", f"{fidelity.source_perplexity:.3f}", f"{fidelity.export_perplexity:.3f}"])
+        rows.append(["KL divergence", "", f"{fidelity.kl:.4f}"])
+        rows.append(["top-1 agreement", "", f"{fidelity.top1:.1%}"])
     return rows
 
 
-def shown_recovery(result: Result) -> list[Recovery]:
-    """A group's tasks are only in result.json."""
-    return [row for row in result.recovery if row.group is None]
-
-
-def _recovery_cells(row: Recovery) -> list[object]:
-    is_share = row.lost is not None
-    verdict = _VERDICTS[row.verdict]
-    return [
-        row.label + " ↓" * (not row.higher_is_better),
-        *(f"{100 * score:.2f}" if is_share else f"{score:.4g}" for score in (row.source, row.quantized)),
-        "undefined" if row.recovery_percent is None else f"{row.recovery_percent:.2f}%",
-        "{:.1f} to {:.1f}%".format(*row.interval_percent) if row.interval_percent else "",
-        *("" if count is None else count for count in (row.lost, row.gained)),
-        row.samples,
-        f"missed; {verdict}" if row.missed and row.verdict == "unsure" else verdict,
-    ]
-
-
-def recovery_table(rows: list[Recovery]) -> tuple[list[str], list[list[object]]]:
-    return without_empty_columns(_RECOVERY_HEADER, [_recovery_cells(row) for row in rows])
-
-
 def measured_on(result: Result) -> str:
-    text = str(result.fidelity.text)
-    name = "the source's own text" if text == "self" else Path(text).name if text.startswith("/") else text
+    """Returns a sentence that names the text on which fidelity was measured, without its folder."""
+    name = str(result.fidelity.text)
+    if name == "self":
+        name = "the source's own text"
+    elif name.startswith("/"):
+        name = Path(name).name
     return f"Measured on {result.fidelity.tokens:,} tokens of {name}."
 
 
+def shown_recovery(result: Result) -> list[Recovery]:
+    """Returns the recoveries that reports show. A group's tasks are only in result.json."""
+    return [row for row in result.recovery if row.group is None]
+
+
+def recovery_table(rows: list[Recovery]) -> tuple[list[str], list[list[object]]]:
+    """Returns the header and cells of a table of these recoveries, without its empty columns."""
+    return without_empty_columns(_RECOVERY_HEADER, [_recovery_cells(row) for row in rows])
+
+
+def _recovery_cells(row: Recovery) -> list[object]:
+    label = row.label
+    if not row.higher_is_better:
+        label += " ↓"
+
+    # Only right-or-wrong answers can be lost, and their score is a share.
+    if row.lost is not None:
+        scores = [f"{100 * row.source:.2f}", f"{100 * row.quantized:.2f}"]
+    else:
+        scores = [f"{row.source:.4g}", f"{row.quantized:.4g}"]
+
+    recovery = "undefined"
+    if row.recovery_percent is not None:
+        recovery = f"{row.recovery_percent:.2f}%"
+
+    interval = ""
+    if row.interval_percent:
+        low, high = row.interval_percent
+        interval = f"{low:.1f} to {high:.1f}%"
+
+    return [label, *scores, recovery, interval, _or_empty(row.lost), _or_empty(row.gained), row.samples, _gate(row)]
+
+
+def _or_empty(count: int | None) -> int | str:
+    if count is None:
+        return ""
+    return count
+
+
+def _gate(row: Recovery) -> str:
+    if row.verdict != "unsure":
+        return row.verdict or ""
+    if row.missed:
+        return "missed; too few samples to tell"
+    return "too few samples to tell"
+
+
 def speed_table(speed: Speed) -> tuple[list[str], list[list[object]]]:
-    header = ["in → out, streams", "model", "req/s", "out tok/s", "all tok/s", "TTFT ms", "p99", "TPOT ms", "p99"]
+    """Returns the header and cells of the benchmark's table: for each load, the source's row and the export's."""
     rows: list[list[object]] = []
     for point in speed.points:
         load = f"{point.input_len} → {point.output_len}, {point.concurrency}"
-        for label, role, ratio in ((load, "source", ""), ("", "export", speed_up(point))):
-            got = getattr(point, role)
-            rates = (got.requests_per_second, got.output_tokens_per_second, got.total_tokens_per_second)
-            times = (got.ttft_median_ms, got.ttft_p99_ms, got.tpot_median_ms, got.tpot_p99_ms)
-            rows.append([label, role, *map(rounded, (*rates, *times)), got.failed, ratio])
-    return [*header, "failed", "speed-up"], rows
+        rows.append([load, "source", *_throughput_cells(point.source), ""])
+        rows.append(["", "export", *_throughput_cells(point.export), speed_up(point)])
+    return list(_SPEED_HEADER), rows
+
+
+def _throughput_cells(throughput: Throughput) -> list[object]:
+    return [
+        rounded(throughput.requests_per_second),
+        rounded(throughput.output_tokens_per_second),
+        rounded(throughput.total_tokens_per_second),
+        rounded(throughput.ttft_median_ms),
+        rounded(throughput.ttft_p99_ms),
+        rounded(throughput.tpot_median_ms),
+        rounded(throughput.tpot_p99_ms),
+        throughput.failed,
+    ]
 
 
 def speed_up(point: SpeedPoint) -> str:
-    return "" if point.speed_up is None else f"{point.speed_up:.2f}x"
+    """Returns the speed-up under one load, such as "1.50x", or an empty string where it is unknown."""
+    if point.speed_up is None:
+        return ""
+    return f"{point.speed_up:.2f}x"
 
 
 def rounded(figure: float) -> str:
-    return f"{figure:,.{0 if figure >= 100 else 1 if figure >= 10 else 2}f}"
+    """Returns the figure with fewer decimals the larger it is: 1.23, 12.3, 123, 1,234."""
+    if figure >= 100:
+        return f"{figure:,.0f}"
+    if figure >= 10:
+        return f"{figure:,.1f}"
+    return f"{figure:,.2f}"
 
 
 def speed_method(speed: Speed) -> str:
+    """Returns the note that says how the speed was measured."""
     return (
         f"Served by {speed.engine} and loaded by {speed.generator}, on the hardware where the benchmark ran. "
         "TTFT is the median time to the first token, and TPOT for each one after it."

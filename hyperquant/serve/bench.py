@@ -28,28 +28,18 @@ _SPARE_CONTEXT = 1.25
 
 
 class Benchmark:
+    """Measures the speed of a source and its export, under the loads that a request's `bench` section asks for."""
+
     def __init__(self, request: Request, source: Checkpoint) -> None:
         """Raises RequestError for all that it lacks, and starts nothing."""
-        self._request, self._source, options = request, source, request.bench
+        self._request = request
+        self._source = source
         self._engine = catalog.engine(request.engine)
         self._urls = {"source": request.source_url, "export": request.export_url}
-        grid = (dict.fromkeys(sizes) for sizes in (options.input_len, options.output_len, options.concurrency))
-        self._loads = [
-            Load(
-                input_len=input_len,
-                output_len=output_len,
-                concurrency=streams,
-                requests=options.requests or max(_FEWEST_REQUESTS, 4 * streams),
-                seed=options.seed + number,
-            )
-            for number, (input_len, output_len, streams) in enumerate(product(*grid))
-        ]
-        longest = max(options.input_len) + max(options.output_len)
-        trained = source.setting("max_position_embeddings") or 2 * longest
-        self._context = min(trained, int(_SPARE_CONTEXT * longest) + 64)
-        if longest >= trained:
-            message = f"A request has {longest:,} tokens, but the model takes fewer than {trained:,}."
-            raise RequestError(Problem("bench", message, "Lower bench.input_len or bench.output_len."))
+        self._loads = _loads_of(request)
+        self._context = _server_context(request, source)
+
+        options = request.bench
         if len(self._loads) > MAX_LOADS:
             raise RequestError(Problem("bench", f"The grid has over {MAX_LOADS} loads.", "Split it."))
         if options.requests and options.requests < max(options.concurrency):
@@ -61,37 +51,50 @@ class Benchmark:
         self._generator = Generator(request)
 
     def run(self, export: Path, scratch: Path, progress: Progress) -> Speed:
-        named = self._request.bench.tokenizer
-        if named and absolute(named).is_dir():
-            tokenizer = absolute(named)
-        else:
-            tokenizer = folder_with_tokenizer(open_model(named) if named else self._source)
-        prompts, answers, figures = read_conf("prompts")["openings"], {}, dict[str, list[Throughput]]()
-        for role in self._urls:
-            with self._server(role, export, scratch, progress) as server:
-                # These also warm the server up.
-                answers[role] = [complete(server, prompt, _ANSWER_TOKENS) for prompt in prompts]
-                if role == "export":
-                    require_sense(prompts, answers["source"], answers["export"])
-                with progress.stage(f"Loading the {role}'s server", len(self._loads)) as step:
-                    figures[role] = []
-                    for load in self._loads:
-                        figures[role].append(self._generator.send(server, tokenizer, load))
-                        step()
-        points = zip(self._loads, figures["source"], figures["export"], strict=True)
-        return Speed(
-            engine="running servers" if all(self._urls.values()) else self._engine.title,
-            generator=self._generator.name,
-            answers=tuple(
-                Answer(prompt=prompt, source=theirs, export=ours)
-                for prompt, theirs, ours in zip(prompts, answers["source"], answers["export"], strict=True)
-            ),
-            points=tuple(SpeedPoint.of(*point) for point in points),
-        )
+        """Serves the source and then `export`, and returns their speeds. Temporary files go under `scratch`."""
+        tokenizer = self._tokenizer_folder()
+        prompts = read_conf("prompts")["openings"]
+
+        with self._server("source", export, scratch, progress) as server:
+            source_answers = _answers_of(server, prompts)
+            source_figures = self._send_loads("source", server, tokenizer, progress)
+        with self._server("export", export, scratch, progress) as server:
+            export_answers = _answers_of(server, prompts)
+            require_sense(prompts, source_answers, export_answers)
+            export_figures = self._send_loads("export", server, tokenizer, progress)
+
+        answers = []
+        for prompt, source_answer, export_answer in zip(prompts, source_answers, export_answers, strict=True):
+            answers.append(Answer(prompt=prompt, source=source_answer, export=export_answer))
+        points = []
+        for load, of_source, of_export in zip(self._loads, source_figures, export_figures, strict=True):
+            points.append(SpeedPoint.of(load, of_source, of_export))
+        engine = self._engine.title
+        if all(self._urls.values()):
+            engine = "running servers"
+        return Speed(engine=engine, generator=self._generator.name, answers=tuple(answers), points=tuple(points))
+
+    def _tokenizer_folder(self) -> Path:
+        name = self._request.bench.tokenizer
+        if not name:
+            return folder_with_tokenizer(self._source)
+        if absolute(name).is_dir():
+            return absolute(name)
+        return folder_with_tokenizer(open_model(name))
+
+    def _send_loads(self, role: str, server: Server, tokenizer: Path, progress: Progress) -> list[Throughput]:
+        figures = []
+        with progress.stage(f"Loading the {role}'s server", len(self._loads)) as step:
+            for load in self._loads:
+                figures.append(self._generator.send(server, tokenizer, load))
+                step()
+        return figures
 
     def _require_servers(self) -> None:
-        for url in filter(None, self._urls.values()):
-            describe_server(url)
+        """Checks that each server that the user named answers, and that the others can be started."""
+        for url in self._urls.values():
+            if url:
+                describe_server(url)
         if all(self._urls.values()):
             return
         if not self._engine.serve.listen:
@@ -107,34 +110,86 @@ class Benchmark:
 
     @contextmanager
     def _server(self, role: str, export: Path, scratch: Path, progress: Progress) -> Iterator[Server]:
-        request, streams = self._request, max(self._request.bench.concurrency)
-        with ExitStack() as started:
-            if not (url := self._urls[role]):
-                model = export if role == "export" else self._servable_source(started, scratch, progress)
-                sizes = {"streams": streams, "context": self._context, "total_context": streams * self._context}
-                words = [word.format(**sizes) for word in self._engine.serve.bench]
-                with progress.stage(f"Starting {self._engine.title} on the {role}"):
-                    unsized = request.model_copy(update={"context": None})
-                    url = started.enter_context(serving(unsized, model, role == "export", words))
+        """Yields the server for "source" or "export": the user's own, or one that is started and ended here."""
+        url = self._urls[role]
+        if url:
             yield describe_server(url)
+            return
+        with ExitStack() as cleanup:
+            model = export
+            if role == "source":
+                model = self._servable_source(cleanup, scratch, progress)
+            flags = self._size_flags()
+            with progress.stage(f"Starting {self._engine.title} on the {role}"):
+                # The flags set the context that the loads need, in place of the request's.
+                request = self._request.model_copy(update={"context": None})
+                url = cleanup.enter_context(serving(request, model, quantized=role == "export", more_words=flags))
+            yield describe_server(url)
+
+    def _size_flags(self) -> list[str]:
+        """Returns the engine's flags that make room for the largest load."""
+        streams = max(self._request.bench.concurrency)
+        sizes = {"streams": streams, "context": self._context, "total_context": streams * self._context}
+        return [word.format(**sizes) for word in self._engine.serve.bench]
 
     def _servable_source(self, cleanup: ExitStack, scratch: Path, progress: Progress) -> Path:
         source = with_weights(self._source)
+        if source.is_gguf:
+            return Path(source.name)
         if not self._converts_source:
-            return Path(source.name) if source.is_gguf else source.path(".")
+            return source.path(".")
         folder = cleanup.enter_context(TemporaryDirectory(prefix=".source-", dir=scratch))
         with progress.stage("Converting the source to GGUF"):
             return LlamaCpp(self._request).in_16_bits(source, Path(folder, "source.gguf"))
 
 
+def _loads_of(request: Request) -> list[Load]:
+    """Returns a load for each combination of the sizes. A size that is given twice counts once."""
+    options = request.bench
+    input_lens = dict.fromkeys(options.input_len)
+    output_lens = dict.fromkeys(options.output_len)
+    concurrencies = dict.fromkeys(options.concurrency)
+    loads = []
+    for index, (input_len, output_len, concurrency) in enumerate(product(input_lens, output_lens, concurrencies)):
+        load = Load(
+            input_len=input_len,
+            output_len=output_len,
+            concurrency=concurrency,
+            requests=options.requests or max(_FEWEST_REQUESTS, 4 * concurrency),
+            seed=options.seed + index,
+        )
+        loads.append(load)
+    return loads
+
+
+def _server_context(request: Request, source: Checkpoint) -> int:
+    """Returns the context that the longest request needs, or raises RequestError if the model's is too short."""
+    longest = max(request.bench.input_len) + max(request.bench.output_len)
+    model_context: int = source.setting("max_position_embeddings") or 2 * longest
+    if longest >= model_context:
+        message = f"A request has {longest:,} tokens, but the model takes fewer than {model_context:,}."
+        raise RequestError(Problem("bench", message, "Lower bench.input_len or bench.output_len."))
+    return min(model_context, int(_SPARE_CONTEXT * longest) + 64)
+
+
+def _answers_of(server: Server, prompts: list[str]) -> list[str]:
+    """Asking also warms the server up."""
+    return [complete(server, prompt, _ANSWER_TOKENS) for prompt in prompts]
+
+
 def require_sense(prompts: list[str], source: list[str], export: list[str]) -> None:
-    """Greedy answers soon part ways, so only their first words are compared."""
-    pairs = zip(prompts, source, export, strict=True)
-    unlike = [(p, theirs, ours) for p, theirs, ours in pairs if not ours or ours.split()[:1] != theirs.split()[:1]]
+    """Takes both models' answers to the prompts, and raises RunError if too few of them start alike.
+
+    Greedy answers soon part ways, so only their first words are compared.
+    """
+    unlike = []
+    for prompt, source_answer, export_answer in zip(prompts, source, export, strict=True):
+        if not export_answer or export_answer.split()[:1] != source_answer.split()[:1]:
+            unlike.append((prompt, source_answer, export_answer))
     if len(unlike) > (1 - _LEAST_AGREEMENT) * len(prompts):
-        prompt, theirs, ours = unlike[0]
+        prompt, source_answer, export_answer = unlike[0]
         message = (
             f"It does not answer sensibly: {len(unlike)} of {len(prompts)} answers start unlike the source's. "
-            f"After {prompt!r} it says {ours!r}, and the source {theirs!r}."
+            f"After {prompt!r} it says {export_answer!r}, and the source {source_answer!r}."
         )
         raise RunError(Problem("export", message, "Check the engine's version and flags, or use more bits."))

@@ -7,24 +7,35 @@ from hyperquant.config.schema import Request
 
 
 def serve_command(request: Request, model: str, quantized: bool = True) -> str | None:
+    """Returns the shell command that serves `model` as the request asks, or None if the engine has no server."""
     if not catalog.engine(request.engine).serve.command:
         return None
-    variables = [f"{name}={shlex.quote(value)}" for name, value in serve_variables(request).items()]
-    return " ".join([*variables, shlex.join(serve_words(request, model, quantized))])
+    parts = []
+    for name, value in serve_variables(request).items():
+        parts.append(f"{name}={shlex.quote(value)}")
+    parts.append(shlex.join(serve_words(request, model, quantized)))
+    return " ".join(parts)
 
 
 def serve_words(request: Request, model: str, quantized: bool) -> list[str]:
+    """Returns the program and arguments that serve `model`. Only a quantized model gets the recipe's KV cache."""
     serve = catalog.engine(request.engine).serve
-    words = [
-        *serve.command,
-        *(serve.kv_cache if quantized and request.recipe.kv_cache else ()),
-        *(serve.tensor_parallel if request.tp > 1 else ()),
-        *(serve.context if request.context else ()),
-        *(serve.trust_remote_code if request.trust_remote_code else ()),
-    ]
+    words = list(serve.command)
+    if quantized and request.recipe.kv_cache:
+        words += serve.kv_cache
+    if request.tp > 1:
+        words += serve.tensor_parallel
+    if request.context:
+        words += serve.context
+    if request.trust_remote_code:
+        words += serve.trust_remote_code
     return [word.format(model=model, tp=request.tp, context=request.context) for word in words]
 
 
 def serve_variables(request: Request) -> dict[str, str]:
-    by_tag = catalog.engine(request.engine).serve.environment
-    return {name: value for tag in by_tag if request.gpu.has_any((tag,)) for name, value in by_tag[tag].items()}
+    """Returns the environment variables that the request's engine needs on its GPU."""
+    variables: dict[str, str] = {}
+    for gpu_tag, values in catalog.engine(request.engine).serve.environment.items():
+        if request.gpu.has_any((gpu_tag,)):
+            variables.update(values)
+    return variables

@@ -3,7 +3,6 @@
 import json
 import os
 from collections.abc import Mapping
-from functools import reduce
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -20,28 +19,24 @@ _OFFLINE = {"HF_HUB_OFFLINE": "1"}
 
 
 class Generator:
+    """A load generator: an outside program that sends requests to a server and times the answers."""
+
     def __init__(self, request: Request) -> None:
-        """An engine's own generator is looked for where the engine is."""
-        self._request, self._serve = request, catalog.engine(request.engine).serve
+        """Finds the generator that the request names, or else its engine's. Raises RequestError if it is missing."""
+        self._request = request
+        self._serve = catalog.engine(request.engine).serve
         self.name = request.bench.generator or self._serve.generator or "guidellm"
-        self._facts = facts = read_conf("generators")[self.name]
-        is_the_engine = (facts["program"],) == self._serve.command[:1]
-        named = request.bench.generator_path or (request.engine_path if is_the_engine else None)
-        if not (found := which(named or facts["program"])):
-            fix = f"Install {self.name} in an environment of its own, and add bench.generator_path=ENV/bin/{self.name}."
-            raise RequestError(Problem("bench", f"There is no load generator {named or facts['program']}.", fix))
-        self._program = Path(found).resolve().with_name(facts["beside"]) if "beside" in facts else Path(found)
+        self._facts = read_conf("generators")[self.name]
+        self._program = self._find_program()
 
     def send(self, server: Server, tokenizer: Path, load: Load) -> Throughput:
+        """Sends one load to the server and returns its throughput. Raises RunError if no request succeeds."""
         with TemporaryDirectory() as folder:
-            result = Path(folder, "result.json")
-            values = {"url": server.url.removesuffix("/v1"), "model": server.model, "tokenizer": tokenizer}
-            values |= load.model_dump() | {"result": result}
-            words = [self._program, *(_filled(word, values) for word in self._facts["words"])]
-            words += self._facts.get("trust_remote_code", []) * self._request.trust_remote_code
+            result_file = Path(folder, "result.json")
+            words = self._command(server, tokenizer, load, result_file)
             printed = run_program(self.name, words, variables=os.environ | self._serve.private | _OFFLINE)
             try:
-                figures = read_figures(self._facts, result.read_text(encoding="utf-8"), load.requests)
+                figures = read_figures(self._facts, result_file.read_text(encoding="utf-8"), load.requests)
             except (OSError, ValueError, LookupError, TypeError) as error:
                 message = f"Its result cannot be read ({first_line(error)}): {cause_in(printed)}"
                 raise RunError(Problem(self.name, message, "Use the version that docs/serving.md names.")) from error
@@ -49,20 +44,69 @@ class Generator:
             raise RunError(Problem(server.url, f"Every request failed: {cause_in(printed)}"))
         return figures
 
+    def _find_program(self) -> Path:
+        program = self._facts["program"]
+        is_the_engine = self._serve.command[:1] == (program,)
+        if self._request.bench.generator_path:
+            program = self._request.bench.generator_path
+        elif is_the_engine and self._request.engine_path:
+            program = self._request.engine_path
+
+        found = which(program)
+        if not found:
+            fix = f"Install {self.name} in an environment of its own, and add bench.generator_path=ENV/bin/{self.name}."
+            raise RequestError(Problem("bench", f"There is no load generator {program}.", fix))
+        if "beside" in self._facts:
+            return Path(found).resolve().with_name(self._facts["beside"])
+        return Path(found)
+
+    def _command(self, server: Server, tokenizer: Path, load: Load, result_file: Path) -> list[object]:
+        values = {
+            "url": server.url.removesuffix("/v1"),
+            "model": server.model,
+            "tokenizer": tokenizer,
+            **load.model_dump(),
+            "result": result_file,
+        }
+        words: list[object] = [self._program]
+        for word in self._facts["words"]:
+            words.append(_filled(word, values))
+        if self._request.trust_remote_code:
+            words += self._facts.get("trust_remote_code", [])
+        return words
+
 
 def read_figures(facts: Mapping[str, Any], text: str, requests: int) -> Throughput:
-    def at(data: Any, path: str) -> Any:
-        return reduce(lambda part, key: part[int(key) if key.isdecimal() else key], filter(None, path.split(".")), data)
+    """Returns the throughput in `text`, the JSON that a generator wrote after sending `requests` requests.
 
+    `facts` is the generator's entry in conf/generators.yaml, which says where each figure lies.
+    """
     result = json.loads(text)
-    root = at(result, facts.get("root", ""))
-    figures = {name: at(root, path) for name, path in facts["figures"].items()}
+    root = _value_at(result, facts.get("root", ""))
+    figures = {}
+    for name, path in facts["figures"].items():
+        figures[name] = _value_at(root, path)
+
+    completed = figures["completed"]
     if "seconds" in facts:
-        figures["requests_per_second"] = figures["completed"] and figures["completed"] / at(result, facts["seconds"])
-    return Throughput(**figures, failed=max(0, requests - figures["completed"]))
+        figures["requests_per_second"] = 0
+        if completed:
+            figures["requests_per_second"] = completed / _value_at(result, facts["seconds"])
+    return Throughput(**figures, failed=max(0, requests - completed))
+
+
+def _value_at(data: Any, path: str) -> Any:
+    """Follows a dotted path, such as "benchmarks.0.metrics", in which a number is an index into a list."""
+    for key in path.split("."):
+        if key.isdecimal():
+            data = data[int(key)]
+        elif key:
+            data = data[key]
+    return data
 
 
 def _filled(word: Any, values: Mapping[str, Any]) -> str:
+    """Fills in a word's placeholders. A mapping becomes one word of JSON."""
     if isinstance(word, dict):
         return json.dumps({key: _filled(value, values) for key, value in word.items()})
     return str(word).format(**values)

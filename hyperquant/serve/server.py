@@ -28,13 +28,15 @@ _SECONDS_TO_ANSWER = 600
 
 @dataclass(frozen=True)
 class Server:
+    """A running server: its URL up to /v1, its model's name, and its longest context if it gives one."""
+
     url: str
     model: str
     context: int | None
 
 
 def describe_server(url: str) -> Server:
-    """Asks an OpenAI-compatible server what it serves."""
+    """Asks the OpenAI-compatible server at `url` what it serves. Raises RequestError if none answers."""
     base = re.sub(r"(/v1(/completions)?)?/?$", "", url, count=1) + "/v1"
     try:
         response = httpx.get(f"{base}/models", timeout=30, **_access(url))
@@ -48,7 +50,7 @@ def describe_server(url: str) -> Server:
 
 
 def complete(server: Server, prompt: str, tokens: int) -> str:
-    """The server's greedy continuation."""
+    """Returns the server's greedy continuation of `prompt`, at most `tokens` tokens long."""
     body = {"model": server.model, "prompt": prompt, "max_tokens": tokens, "temperature": 0}
     try:
         response = httpx.post(f"{server.url}/completions", json=body, timeout=_SECONDS_TO_ANSWER, **_access(server.url))
@@ -58,13 +60,16 @@ def complete(server: Server, prompt: str, tokens: int) -> str:
 
 
 def which(program: str) -> str | None:
+    """Returns where a program is, given its name or its path, or None if there is no such program."""
     return shutil.which(os.path.expanduser(program))  # noqa: PTH111
 
 
 def find_engine(request: Request) -> str:
+    """Returns the path of the program that starts the request's engine. Raises RequestError if it is missing."""
     engine = catalog.engine(request.engine)
     name = engine.serve.command[0]
-    if found := which(request.engine_path) if request.engine_path else usual_program(engine, request.llamacpp_dir):
+    found = which(request.engine_path) if request.engine_path else usual_program(engine, request.llamacpp_dir)
+    if found:
         return str(found)
     message = f"There is no program {request.engine_path or name}."
     fix = f"{how_to_install(engine)} Name a program that is not on PATH with engine_path=ENV/bin/{name}."
@@ -72,35 +77,58 @@ def find_engine(request: Request) -> str:
 
 
 def usual_program(engine: catalog.Engine, llamacpp_dir: str | None = None) -> Path | str | None:
+    """Returns where the engine's program is when no path is given for it, or None if it is not installed."""
     name = engine.serve.command[0]
-    return locate(name, llamacpp_dir) if "gguf" in engine.formats else which(name)
+    if "gguf" in engine.formats:
+        return locate(name, llamacpp_dir)
+    return which(name)
 
 
 def how_to_install(engine: catalog.Engine) -> str:
-    return (
-        "Run `hyperquant setup llamacpp`." if "gguf" in engine.formats else "Install it in an environment of its own."
-    )
+    """Returns a sentence that says how to get the engine."""
+    if "gguf" in engine.formats:
+        return "Run `hyperquant setup llamacpp`."
+    return "Install it in an environment of its own."
 
 
 @contextmanager
 def serving(request: Request, model: Path, quantized: bool, more_words: Sequence[str] = ()) -> Iterator[str]:
-    """Yields the server's URL."""
-    with socket.create_server((_HOST, 0)) as probe:
-        port = probe.getsockname()[1]
-    engine, url = catalog.engine(request.engine), f"http://{_HOST}:{port}"
-    words = [find_engine(request), *serve_words(request, str(model), quantized)[1:], *more_words, *request.engine_args]
-    words += [word.format(host=_HOST, port=port) for word in engine.serve.listen]
-    with running(words, serve_variables(request) | dict(os.environ) | engine.serve.private) as (process, printed):
+    """Starts the request's engine on `model`, yields its URL once it is healthy, and ends it afterwards.
+
+    `more_words` are added to the engine's command. Raises RunError if the server does not start.
+    """
+    engine = catalog.engine(request.engine)
+    port = _free_port()
+    url = f"http://{_HOST}:{port}"
+
+    program = find_engine(request)
+    arguments = serve_words(request, str(model), quantized)[1:]
+    words = [program, *arguments, *more_words, *request.engine_args]
+    for word in engine.serve.listen:
+        words.append(word.format(host=_HOST, port=port))
+    # The user's variables win over those for the GPU, but not over those that keep the server private.
+    variables = serve_variables(request) | dict(os.environ) | engine.serve.private
+
+    with running(words, variables) as (process, printed):
         if not _becomes_healthy(process, url + engine.serve.health):
             fix = "Adjust it with engine_args=[…]."
             raise RunError(Problem(engine.title, f"It did not start: {cause_in(printed())}", fix))
         yield url
 
 
+def _free_port() -> int:
+    with socket.create_server((_HOST, 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
 def _access(url: str) -> dict[str, Any]:
-    """A proxy in the environment is not for our own servers."""
+    """Returns httpx's options for reaching `url`. A proxy in the environment is not for our own servers."""
+    headers = {}
     key = os.environ.get("OPENAI_API_KEY")
-    return {"headers": {"Authorization": f"Bearer {key}"} if key else {}, "trust_env": f"//{_HOST}:" not in url}
+    if key:
+        headers["Authorization"] = f"Bearer {key}"
+    is_loopback = f"//{_HOST}:" in url
+    return {"headers": headers, "trust_env": not is_loopback}
 
 
 def _becomes_healthy(process: subprocess.Popen[bytes], url: str) -> bool:
