@@ -18,58 +18,81 @@ _BOOKKEEPING = {"transformers_version", "_name_or_path", "_from_model_config", "
 
 
 def check_files(contents: Contents) -> Iterator[Problem]:
-    source, export = contents.source, contents.export
+    """Yields a fault for each file beside the source's weights that the export lacks or has changed.
+
+    Without a source, it checks only that the export has a tokenizer.
+    """
+    source = contents.source
+    export = contents.export
     if source is None:
         if not any(file in _TOKENIZER_FILES or file.endswith(".tiktoken") for file in export.files):
             yield Problem("tokenizer.json", "The checkpoint has no tokenizer.", _COPY)
         return
-    wanted = [file for file in source.auxiliary_files if contents.is_ours or not _is_for_people(file)]
-    wrong = [
-        file
-        for file in wanted
-        if (copy := name_in_export(file)) not in export.files
-        or not filecmp.cmp(source.path(file), export.path(copy), shallow=False)
-    ]
+
+    wrong = []
+    for file in source.auxiliary_files:
+        if _is_for_people(file) and not contents.is_ours:
+            continue
+        copy = name_in_export(file)
+        if copy not in export.files or not filecmp.cmp(source.path(file), export.path(copy), shallow=False):
+            wrong.append(file)
     if wrong and not contents.is_ours:
         wrong = _unexplained_by_saving(wrong, source, export)
+
     for file in wrong:
-        what = (
-            "It differs from the source's." if file in export.files else "The source has this file, but it is missing."
-        )
-        yield Problem(file, what, _COPY)
+        if file in export.files:
+            yield Problem(file, "It differs from the source's.", _COPY)
+        else:
+            yield Problem(file, "The source has this file, but it is missing.", _COPY)
 
 
 def check_config(contents: Contents) -> Iterator[Problem]:
+    """Yields a fault for each setting in the export's config, outside its quantization, that is not the source's."""
     if contents.source is None:
         return
-    source, export, kind = contents.source.config, contents.export.config, contents.source.model_type
-    # A rotated or quantized head no longer equals the embedding.
-    own_head = contents.declared.rotated or any(q.source and q.source.role == "head" for q in contents.quantized)
+    source = contents.source.config
+    export = contents.export.config
+    model_type = contents.source.model_type
+    own_head = _has_own_head(contents)
     changes = _changes(source, export, own_head)
     if changes and not contents.is_ours:
-        changes = _changes(_with_defaults(source, kind), _with_defaults(export, kind), own_head)
+        changes = _changes(_with_defaults(source, model_type), _with_defaults(export, model_type), own_head)
     for key, (before, after) in changes.items():
-        yield Problem(
-            f"{CONFIG}: {key}", f"It is {after!r}, but the source has {before!r}.", "Restore the source's value."
-        )
+        message = f"It is {after!r}, but the source has {before!r}."
+        yield Problem(f"{CONFIG}: {key}", message, "Restore the source's value.")
+
+
+def _has_own_head(contents: Contents) -> bool:
+    """A rotated or quantized head no longer equals the embedding."""
+    if contents.declared.rotated:
+        return True
+    return any(layer.source and layer.source.role == "head" for layer in contents.quantized)
 
 
 def _changes(source: dict[str, Any], export: dict[str, Any], own_head: bool) -> dict[str, tuple[Any, Any]]:
-    before, after = _flat(source), _flat(export)
-    return {
-        key: (before.get(key), after.get(key))
-        for key in sorted(before.keys() | after.keys())
-        if before.get(key) != after.get(key)
-        and not key.startswith("quantization_config")
-        and not (own_head and key.endswith("tie_word_embeddings"))
-    }
+    before = _flat(source)
+    after = _flat(export)
+    changes = {}
+    for key in sorted(before.keys() | after.keys()):
+        if key.startswith("quantization_config"):
+            continue
+        if own_head and key.endswith("tie_word_embeddings"):
+            continue
+        if before.get(key) != after.get(key):
+            changes[key] = (before.get(key), after.get(key))
+    return changes
 
 
 def _flat(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Returns the nested settings under dotted keys, without transformers' bookkeeping."""
     flat: dict[str, Any] = {}
     for key, value in config.items():
-        if key not in _BOOKKEEPING:
-            flat |= _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+        if key in _BOOKKEEPING:
+            continue
+        if isinstance(value, dict):
+            flat.update(_flat(value, f"{prefix}{key}."))
+        else:
+            flat[f"{prefix}{key}"] = value
     return flat
 
 
@@ -82,9 +105,9 @@ def _with_defaults(config: dict[str, Any], model_type: str) -> dict[str, Any]:
     from transformers import CONFIG_MAPPING
 
     try:
-        return dict(
-            json.loads(CONFIG_MAPPING[model_type].from_dict(json.loads(json.dumps(config))).to_json_string(False))
-        )
+        copy = json.loads(json.dumps(config))
+        loaded = CONFIG_MAPPING[model_type].from_dict(copy)
+        return dict(json.loads(loaded.to_json_string(False)))
     except Exception:  # A type or a value that transformers does not take is compared as it is written.
         return config
 
@@ -93,25 +116,29 @@ def _unexplained_by_saving(files: list[str], source: Checkpoint, export: Checkpo
     """Leaves out the files that are as transformers itself would save the source's."""
     from transformers import AutoTokenizer, GenerationConfig
 
-    def same(file: str) -> bool:
-        saved = folder / file
-        if not saved.exists() or file not in export.files:
-            return False
-        if not file.endswith(".json"):
-            return filecmp.cmp(saved, export.path(file), shallow=False)
-        try:
-            return _flat(json.loads(saved.read_bytes())) == _flat(json.loads(export.path(file).read_bytes()))
-        except (ValueError, AttributeError):
-            return False
-
-    with TemporaryDirectory() as name:
-        folder, explained = Path(name), set()
+    explained = set()
+    with TemporaryDirectory() as temporary:
+        folder = Path(temporary)
         if "generation_config.json" in files:
             GenerationConfig.from_pretrained(source.path(".")).to_json_file(folder / "generation_config.json")
-            explained |= {"generation_config.json"} if same("generation_config.json") else set()
+            if _is_as_saved("generation_config.json", folder, export):
+                explained.add("generation_config.json")
         if "tokenizer_config.json" in files and "auto_map" not in source.config:
-            saved = [
-                Path(path).name for path in AutoTokenizer.from_pretrained(source.path(".")).save_pretrained(folder)
-            ]
-            explained |= {*saved, *_SAVED_BY_TOKENIZER} if all(map(same, saved)) else set()
+            paths = AutoTokenizer.from_pretrained(source.path(".")).save_pretrained(folder)
+            saved = [Path(path).name for path in paths]
+            if all(_is_as_saved(file, folder, export) for file in saved):
+                explained.update(saved, _SAVED_BY_TOKENIZER)
     return [file for file in files if file not in explained]
+
+
+def _is_as_saved(file: str, folder: Path, export: Checkpoint) -> bool:
+    """Whether the export's file says the same as the one that transformers saved in `folder`."""
+    saved = folder / file
+    if not saved.exists() or file not in export.files:
+        return False
+    if not file.endswith(".json"):
+        return filecmp.cmp(saved, export.path(file), shallow=False)
+    try:
+        return _flat(json.loads(saved.read_bytes())) == _flat(json.loads(export.path(file).read_bytes()))
+    except (ValueError, AttributeError):
+        return False

@@ -1,6 +1,7 @@
 """Looks up how well an engine runs a scheme on a GPU."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from hyperquant.config import catalog
@@ -12,70 +13,97 @@ RUNS_WELL = ("native", "weight-only")
 _NO_RULE = Rule(support="unsupported", why="the engine has no loader for it")
 
 
+@dataclass(frozen=True)
+class _Feature:
+    """Something that a recipe asks of the engine, with the rule that says how well it runs."""
+
+    key: str
+    """The setting that asks for it."""
+    scheme: str | None
+    subject: str
+    rule: Rule
+    fix: str
+
+
 def rule_for(engine: Engine, gpu: Gpu, scheme: str, layers: LayerKind = "dense") -> Rule:
-    return first_match(
-        (
-            rule
-            for rule in engine.rules
-            if rule.layers in (None, layers) and any(fnmatchcase(scheme, pattern) for pattern in rule.schemes)
-        ),
-        gpu,
-    )
+    """Returns the rule that says how well the engine runs the named scheme on this GPU, in this kind of layer."""
+    candidates = []
+    for rule in engine.rules:
+        if rule.layers in (None, layers) and any(fnmatchcase(scheme, pattern) for pattern in rule.schemes):
+            candidates.append(rule)
+    return first_match(candidates, gpu)
 
 
 def first_match(rules: Iterable[Rule], gpu: Gpu) -> Rule:
-    return next((rule for rule in rules if gpu.has_any(rule.gpus)), _NO_RULE)
+    """Returns the first of the rules that covers the GPU, or one that says "unsupported" if none does."""
+    for rule in rules:
+        if gpu.has_any(rule.gpus):
+            return rule
+    return _NO_RULE
 
 
 def runs_well(rule: Rule) -> bool:
+    """Returns whether the rule's support is real, that is, neither emulated nor missing."""
     return rule.support in RUNS_WELL
 
 
 def judge(request: Request, used: Iterable[tuple[str, LayerKind]]) -> tuple[list[Problem], list[str]]:
-    """Refusals and warnings for these schemes, and for the recipe's KV cache and attention."""
-    refusals: dict[tuple[str, str], Problem] = {}
+    """Returns the refusals and warnings for the `used` schemes, and for the recipe's KV cache and attention."""
+    refusals: dict[tuple[str, str | None], Problem] = {}
     warnings = []
     engine = catalog.engine(request.engine)
-    for key, subject, rule, fix in _cells(request, engine, sorted(used)):
-        why = f": {rule.why}" if rule.why else ""
-        message = f"{subject} is {rule.support} on {request.gpu.name} with {engine.title}{why}."
+    for feature in _features(request, engine, sorted(used)):
+        rule = feature.rule
+        message = f"{feature.subject} is {rule.support} on {request.gpu.name} with {engine.title}"
+        if rule.why:
+            message += f": {rule.why}"
+        message += "."
+
+        # A scheme is refused once, even if it fails in dense layers and in experts.
+        refused = (feature.key, feature.scheme)
         if rule.support == "emulated" and not request.allow_emulated:
-            refusals.setdefault(key, Problem(key[0], message, f"{fix} allow_emulated=true makes it anyway."))
+            fix = f"{feature.fix} allow_emulated=true makes it anyway."
+            refusals.setdefault(refused, Problem(feature.key, message, fix))
         elif rule.support == "unsupported":
-            refusals.setdefault(key, Problem(key[0], message, fix))
+            refusals.setdefault(refused, Problem(feature.key, message, feature.fix))
         elif rule.why:
             warnings.append(message)
     return list(refusals.values()), warnings
 
 
-def _cells(
-    request: Request, engine: Engine, used: list[tuple[str, LayerKind]]
-) -> Iterator[tuple[tuple[str, str], str, Rule, str]]:
+def _features(request: Request, engine: Engine, used: list[tuple[str, LayerKind]]) -> Iterator[_Feature]:
     kinds = {kind for _, kind in used}
     for scheme, kind in used:
         key = "recipe.scheme" if scheme == request.recipe.scheme else "recipe.layers"
-        subject = scheme if kind == "dense" else f"{scheme} for experts"
+        subject = scheme
+        if kind != "dense":
+            subject += " for experts"
         rule = rule_for(engine, request.gpu, scheme, kind)
-        yield (
-            (key, scheme),
-            subject,
-            rule,
-            "" if runs_well(rule) else _what_works(engine, request.gpu, scheme, kinds),
-        )
-    for part, subject in (("kv_cache", "An FP8 KV cache"), ("attention", "FP8 attention")):
-        if getattr(request.recipe, part):
-            rule = first_match(getattr(engine, part), request.gpu)
-            yield (f"recipe.{part}", ""), subject, rule, f"Set recipe.{part}=null."
+        fix = ""
+        if not runs_well(rule):
+            fix = _what_works(engine, request.gpu, scheme, kinds)
+        yield _Feature(key, scheme, subject, rule, fix)
+
+    if request.recipe.kv_cache:
+        rule = first_match(engine.kv_cache, request.gpu)
+        yield _Feature("recipe.kv_cache", None, "An FP8 KV cache", rule, "Set recipe.kv_cache=null.")
+    if request.recipe.attention:
+        rule = first_match(engine.attention, request.gpu)
+        yield _Feature("recipe.attention", None, "FP8 attention", rule, "Set recipe.attention=null.")
 
 
 def _what_works(engine: Engine, gpu: Gpu, scheme: str, kinds: set[LayerKind]) -> str:
-    def works(on: Gpu, name: str) -> bool:
-        return all(runs_well(rule_for(engine, on, name, kind)) for kind in kinds)
+    schemes = [name for name in catalog.schemes() if _works(engine, gpu, name, kinds)]
+    if schemes:
+        advice = f"On {gpu.name}, use {', '.join(schemes)}."
+    else:
+        advice = "Choose another engine, such as vllm."
 
-    schemes = [name for name in catalog.schemes() if works(gpu, name)]
-    gpus = [other.name for other in catalog.gpus() if works(other, scheme)]
-    advice = [
-        f"On {gpu.name}, use {', '.join(schemes)}." if schemes else "Choose another engine, such as vllm.",
-        f"{scheme} runs on {', '.join(gpus)}." if gpus else "",
-    ]
-    return " ".join(filter(None, advice))
+    gpus = [other.name for other in catalog.gpus() if _works(engine, other, scheme, kinds)]
+    if gpus:
+        advice += f" {scheme} runs on {', '.join(gpus)}."
+    return advice
+
+
+def _works(engine: Engine, gpu: Gpu, scheme: str, kinds: set[LayerKind]) -> bool:
+    return all(runs_well(rule_for(engine, gpu, scheme, kind)) for kind in kinds)

@@ -12,27 +12,33 @@ NIBBLE_OF_POSITION = {"reorder": (0, 4, 1, 5, 2, 6, 3, 7), "order": tuple(range(
 
 
 def dequantize(scheme: Scheme, stored: Mapping[str, torch.Tensor], packing: str = "reorder") -> torch.Tensor:
-    """A layer's weights in FP32, from its tensors as `storage.stored_tensors` names them."""
-    weight, scale = stored["weight"], decode_scale(stored["weight_scale"], scheme.scale)
+    """Returns a layer's weights in FP32, from its tensors as `storage.stored_tensors` names them.
+
+    `packing` is the order of 4-bit integers within a word, which the checkpoint's config declares.
+    """
+    weight = stored["weight"]
+    scale = decode_scale(stored["weight_scale"], scheme.scale)
     zero_point = stored.get("weight_zero_point")
     if scheme.two_stage:
         scale = scale * stored["weight_scale_2"].float()
 
     if scheme.weights.endswith("int4"):
         values = _nibbles(weight, scheme.weights, packing)
-        zero_point = None if zero_point is None else _nibbles(zero_point, scheme.weights, packing)
+        if zero_point is not None:
+            zero_point = _nibbles(zero_point, scheme.weights, packing)
         if scheme.per == "group":
-            values, scale = values.T.contiguous(), scale.T
-            zero_point = None if zero_point is None else zero_point.T
+            # Grouped 4-bit integers are stored transposed.
+            values = values.T.contiguous()
+            scale = scale.T
+            if zero_point is not None:
+                zero_point = zero_point.T
     elif scheme.weights == "fp4":
         values = _look_up(_fp4_pairs(), weight).flatten(1)
     elif scheme.weights.startswith("fp6"):
-        triples = weight.int().unflatten(1, (-1, 3))
-        words = triples[..., 0] | triples[..., 1] << 8 | triples[..., 2] << 16
-        codes = torch.stack([words >> shift & 63 for shift in (0, 6, 12, 18)], dim=-1)
-        values = _look_up(_signed(scheme.weights), codes).flatten(1)
+        values = _look_up(_signed(scheme.weights), _fp6_codes(weight)).flatten(1)
     elif scheme.weights == "fp8_e4m3":
-        values, scale = _fp8_over_256(weight), scale * 256
+        values = _fp8_over_256(weight)
+        scale = scale * 256
     else:
         values = weight.float()
 
@@ -44,6 +50,7 @@ def dequantize(scheme: Scheme, stored: Mapping[str, torch.Tensor], packing: str 
 
 
 def decode_scale(scale: torch.Tensor, encoding: str) -> torch.Tensor:
+    """Returns stored scales in FP32. Those stored as bytes are E5M3 if `encoding` says "e5m3", and else E8M0."""
     if scale.dtype != torch.uint8:
         return scale.float()
     if encoding == "e5m3":
@@ -53,8 +60,18 @@ def decode_scale(scale: torch.Tensor, encoding: str) -> torch.Tensor:
 
 def _nibbles(words: torch.Tensor, kind: str, packing: str) -> torch.Tensor:
     shifts = 4 * torch.tensor(NIBBLE_OF_POSITION[packing], dtype=torch.int32)
-    codes = (words.unsqueeze(-1) >> shifts & 15).flatten(-2)
-    return (codes if kind == "uint4" else (codes ^ 8) - 8).float()
+    codes = ((words.unsqueeze(-1) >> shifts) & 15).flatten(-2)
+    if kind != "uint4":
+        # Extend the sign from the fourth bit.
+        codes = (codes ^ 8) - 8
+    return codes.float()
+
+
+def _fp6_codes(weight: torch.Tensor) -> torch.Tensor:
+    """Each three bytes hold four codes of six bits, the lowest first."""
+    triples = weight.int().unflatten(1, (-1, 3))
+    words = triples[..., 0] | (triples[..., 1] << 8) | (triples[..., 2] << 16)
+    return torch.stack([(words >> shift) & 63 for shift in (0, 6, 12, 18)], dim=-1)
 
 
 def _look_up(table: torch.Tensor, codes: torch.Tensor) -> torch.Tensor:
@@ -63,10 +80,11 @@ def _look_up(table: torch.Tensor, codes: torch.Tensor) -> torch.Tensor:
 
 @cache
 def magnitudes(kind: str) -> torch.Tensor:
-    """The value of each code of a small unsigned float."""
+    """Returns the value of each code, without its sign bit, of a small float such as "fp4"."""
     exponent_bits, mantissa_bits = EXPONENT_AND_MANTISSA_BITS[kind]
     codes = torch.arange(2 ** (exponent_bits + mantissa_bits))
-    exponent, fraction = codes >> mantissa_bits, codes % 2**mantissa_bits / 2**mantissa_bits
+    exponent = codes >> mantissa_bits
+    fraction = (codes % 2**mantissa_bits) / 2**mantissa_bits
     bias = 2 ** (exponent_bits - 1) - 1
     values: torch.Tensor = (fraction + (exponent > 0)) * 2.0 ** (exponent.clamp(min=1) - bias)
     return values
@@ -86,5 +104,6 @@ def _fp8_over_256(weight: torch.Tensor) -> torch.Tensor:
 
 @cache
 def _fp4_pairs() -> torch.Tensor:
+    """The two values that each byte stands for, the low nibble first."""
     byte = torch.arange(256)
     return _signed("fp4")[torch.stack([byte & 15, byte >> 4], dim=1)]

@@ -8,7 +8,10 @@ _SCALE_DTYPES = {"e8m0": "U8", "e5m3": "U8", "e4m3": "F8_E4M3"}
 
 
 def stored_tensors(scheme: Scheme, rows: int, columns: int, float_dtype: str) -> dict[str, Tensor]:
-    """Each tensor of a layer, apart from its bias, by the last word of its name."""
+    """Returns each tensor of a layer of this shape, apart from its bias, by the last word of its name.
+
+    `float_dtype` is the type of the scales, wherever the scheme leaves that open.
+    """
     if scheme.two_stage or (scheme.weights, scheme.per) == ("int8", "tensor"):
         float_dtype = "F32"
     groups = columns // (scheme.group_size or columns)
@@ -26,7 +29,8 @@ def stored_tensors(scheme: Scheme, rows: int, columns: int, float_dtype: str) ->
         }
     elif scheme.weights.startswith("fp"):
         tensors = {"weight": Tensor("U8", (rows, columns * bits(scheme) // 8)), "weight_scale": scale}
-        tensors |= {"weight_scale_2": Tensor("F32", ())} if scheme.two_stage else {}
+        if scheme.two_stage:
+            tensors["weight_scale_2"] = Tensor("F32", ())
     elif scheme.per == "group":
         # Grouped 4-bit integers are stored transposed, eight to a word.
         tensors = {
@@ -34,35 +38,51 @@ def stored_tensors(scheme: Scheme, rows: int, columns: int, float_dtype: str) ->
             "weight_scale": Tensor(float_dtype, (groups, rows)),
             "weight_zero_point": Tensor("I32", (groups, rows // 8)),
         }
-    else:
-        stage = "_2" if scheme.two_stage else ""
+    elif scheme.two_stage:
         tensors = {
             "weight": Tensor("I32", (rows, columns // 8)),
             "weight_scale": Tensor("F32", ()),
-            f"weight_scale{stage}": scale,
-            f"weight_zero_point{stage}": Tensor("I32", (rows // 8,)),
+            "weight_scale_2": scale,
+            "weight_zero_point_2": Tensor("I32", (rows // 8,)),
+        }
+    else:
+        tensors = {
+            "weight": Tensor("I32", (rows, columns // 8)),
+            "weight_scale": scale,
+            "weight_zero_point": Tensor("I32", (rows // 8,)),
         }
 
     if scheme.static:
-        tensors["input_scale_2" if scheme.two_stage else "input_scale"] = Tensor(float_dtype, ())
-        tensors |= {"input_zero_point": Tensor("I8", ())} if scheme.activations == "int8" else {}
+        input_scale = "input_scale_2" if scheme.two_stage else "input_scale"
+        tensors[input_scale] = Tensor(float_dtype, ())
+        if scheme.activations == "int8":
+            tensors["input_zero_point"] = Tensor("I8", ())
     return tensors
 
 
 def is_written(layer: Layer, scheme: Scheme, suffix: str) -> bool:
-    """A signed format's zero points are all zero, and several of vLLM's loaders for experts die on them."""
+    """Returns whether our exports hold the layer's tensor whose name ends in `suffix`.
+
+    A signed format's zero points are all zero, and several of vLLM's loaders for experts die on them.
+    """
     return not (layer.role == "expert" and is_optional(scheme, suffix))
 
 
 def is_optional(scheme: Scheme, suffix: str) -> bool:
+    """Returns whether a layer in this scheme can be decoded without the tensor whose name ends in `suffix`."""
     return "zero_point" in suffix and scheme.weights != "uint4"
 
 
 def bits(scheme: Scheme) -> int:
-    return 8 if "8" in scheme.weights else 6 if "6" in scheme.weights else 4
+    """Returns the bits that one weight takes in this scheme, without its share of the scales."""
+    if scheme.weights in ("fp8_e4m3", "int8"):
+        return 8
+    if scheme.weights.startswith("fp6"):
+        return 6
+    return 4
 
 
 def width_multiples(scheme: Scheme) -> tuple[int, int]:
-    """What a layer's rows and columns must divide by, for groups and packed words to come out whole."""
+    """Returns what a layer's rows and columns must divide by, for groups and packed words to come out whole."""
     packed = 8 if scheme.weights.endswith("int4") else 1
     return packed, scheme.group_size or packed

@@ -21,39 +21,65 @@ from hyperquant.model.checkpoint import Checkpoint
 CONVERTER = "convert_hf_to_gguf.py"
 PROGRAMS = ("llama-quantize", "llama-imatrix", "llama-tokenize", "llama-results", "llama-server")
 _NEWER = "If the model or the type is new, name a newer llama.cpp with llamacpp_dir=."
+_TYPE_OPTIONS = {"token_embd.weight": "--token-embedding-type", "output.weight": "--output-tensor-type"}
 
 
 def setup_folder() -> Path:
+    """Returns the folder in which `hyperquant setup llamacpp` installs."""
     return user_data_path("hyperquant") / "llama.cpp"
 
 
 def locate(name: str, named_folder: str | None = None) -> Path | None:
-    """Only in the folder that the user names; or else in the one that `setup` makes, and then on PATH."""
+    """Returns the path of one of llama.cpp's programs, or None if it is not found.
+
+    With `named_folder`, it looks only there. Otherwise it looks in the folder that `setup` makes, and then on PATH.
+    """
     root = absolute(named_folder) if named_folder else setup_folder()
     folders = [root, root / "bin", root / "build/bin", root / "converter"]
-    folders += [] if named_folder else list(map(Path, os.get_exec_path()))
-    return next((folder / name for folder in folders if os.path.isfile(folder / name)), None)  # noqa: PTH113
+    if not named_folder:
+        for entry in os.get_exec_path():
+            folders.append(Path(entry))
+    for folder in folders:
+        # Path.is_file would raise for a folder on PATH that we may not read.
+        if os.path.isfile(folder / name):  # noqa: PTH113
+            return folder / name
+    return None
 
 
 class LlamaCpp:
+    """Runs llama.cpp's programs, from the folder and on the device that a request names."""
+
     def __init__(self, request: Request) -> None:
         self._folder = request.llamacpp_dir
-        self._on_cpu = ["--gpu-layers", 0] if request.recipe.device == "cpu" else []
+        self._device_options: list[object] = []
+        if request.recipe.device == "cpu":
+            self._device_options = ["--gpu-layers", 0]
 
     def find(self, *names: str) -> Path:
-        """The first of them, if all are there."""
-        found = {name: locate(name, self._folder) for name in names}
-        if missing := [name for name, path in found.items() if path is None]:
+        """Returns the path of the first of the named programs. Raises RequestError if any of them is missing."""
+        found = []
+        missing = []
+        for name in names:
+            path = locate(name, self._folder)
+            if path is None:
+                missing.append(name)
+            else:
+                found.append(path)
+        if missing:
             place = f"in {absolute(self._folder)}" if self._folder else "on this machine"
             fix = "Run `hyperquant setup llamacpp`, or name a built checkout of llama.cpp with llamacpp_dir=DIR."
             raise RequestError(Problem("llama.cpp", f"GGUF needs {some(missing, 6)}, not found {place}.", fix))
-        return Path(str(found[names[0]])).absolute()
+        return found[0].absolute()
 
     def require_all(self, converts: bool) -> None:
-        self.find(*PROGRAMS, *[CONVERTER] * converts)
+        """Raises RequestError unless all the programs are there, and the converter too if the job `converts`."""
+        if converts:
+            self.find(*PROGRAMS, CONVERTER)
+        else:
+            self.find(*PROGRAMS)
 
     def in_16_bits(self, source: Checkpoint, target: Path) -> Path:
-        """The source as GGUF, with its weights as they are."""
+        """Returns the source as a GGUF file with its weights as they are. Unless it is one, it is made at `target`."""
         if source.is_gguf:
             return Path(source.name)
         words = [sys.executable, self.find(CONVERTER), source.folder, "--outtype", source.dtype.lower()]
@@ -62,36 +88,55 @@ class LlamaCpp:
         return target
 
     def measure_importance(self, model: Path, text: str, context: int, target: Path) -> None:
-        (file := target.with_suffix(".txt")).write_text(text, encoding="utf-8")
+        """Runs `model` over `text`, `context` tokens at a time, and writes its importance matrix to `target`."""
+        file = target.with_suffix(".txt")
+        file.write_text(text, encoding="utf-8")
         # One sequence at a time keeps the memory low, and the text is not to be read for escapes.
         words = ["--ctx-size", context, "--batch-size", context, "--parse-special", "--no-ppl", "--no-escape"]
         # The export records the text's and the matrix's paths, and may be published, so both are relative.
-        words += ["--file", file.name, "--output", target, *self._on_cpu]
+        words += ["--file", file.name, "--output", target, *self._device_options]
         self._run("llama-imatrix", "--model", model, *words, cwd=target.parent)
 
     def quantize(self, model: Path, target: Path, kind: str, importance: Path | None, types: Mapping[str, str]) -> None:
-        words: list[object] = ["--imatrix", importance.name] if importance else []
-        ends = {"token_embd.weight": "--token-embedding-type", "output.weight": "--output-tensor-type"}
+        """Writes the GGUF file `model` to `target` in the mixture `kind`, such as Q4_K_M.
+
+        `importance` is an importance matrix's file, if any. `types` gives single tensors, by name, another type.
+        """
+        words: list[object] = []
+        folder = None
+        if importance:
+            words += ["--imatrix", importance.name]
+            folder = importance.parent
         for name, wanted in types.items():
-            words += [ends[name], wanted] if name in ends else ["--tensor-type", f"^{re.escape(name)}$={wanted}"]
-        self._run("llama-quantize", *words, model, target, kind, cwd=importance and importance.parent)
+            if name in _TYPE_OPTIONS:
+                words += [_TYPE_OPTIONS[name], wanted]
+            else:
+                words += ["--tensor-type", f"^{re.escape(name)}$={wanted}"]
+        self._run("llama-quantize", *words, model, target, kind, cwd=folder)
 
     def tokenize(self, model: Path, text: str, parse_special: bool = False) -> list[int]:
+        """Returns the token ids of `text` in `model`. Special tokens in it stay plain text unless `parse_special`."""
+        words = ["--ids", "--no-escape", "--log-disable"]
+        if not parse_special:
+            words.append("--no-parse-special")
         with TemporaryDirectory() as folder:
-            (file := Path(folder, "text")).write_bytes(text.encode())
-            words = ["--ids", "--no-escape", "--log-disable", *["--no-parse-special"] * (not parse_special)]
+            file = Path(folder, "text")
+            file.write_bytes(text.encode())
             printed = self._run("llama-tokenize", "--model", model, "--file", file, *words)
-        if not (ids := re.search(r"^\[[\d, ]*\]$", printed, re.MULTILINE)):
+        ids = re.search(r"^\[[\d, ]*\]$", printed, re.MULTILINE)
+        if ids is None:
             raise RunError(Problem("llama-tokenize", "It printed no token ids.", _NEWER))
         return list(json.loads(ids[0]))
 
     def predict(self, model: Path, text: str, tokens: int) -> tuple[list[int], Any]:
-        """The text's tokens, and an array of the logits after each of them."""
+        """Runs `model` on a text of `tokens` tokens. Returns their ids, and an array of the logits after each."""
         with TemporaryDirectory() as folder:
-            (file := Path(folder, "text")).write_bytes(text.encode())
-            words = ["--ctx-size", tokens + 1, "--batch-size", tokens + 1, "--no-escape", *self._on_cpu]
-            self._run("llama-results", "--model", model, "--binary-file", file, "--output", f"{file}.gguf", *words)
-            results = {tensor.name: tensor.data.copy() for tensor in open_gguf(Path(f"{file}.gguf")).tensors}
+            file = Path(folder, "text")
+            file.write_bytes(text.encode())
+            output = Path(folder, "text.gguf")
+            words = ["--ctx-size", tokens + 1, "--batch-size", tokens + 1, "--no-escape", *self._device_options]
+            self._run("llama-results", "--model", model, "--binary-file", file, "--output", output, *words)
+            results = {tensor.name: tensor.data.copy() for tensor in open_gguf(output).tensors}
         return results["tokens"].tolist(), results["logits"].reshape(len(results["tokens"]), -1)
 
     def _run(self, name: str, *words: object, cwd: Path | None = None) -> str:

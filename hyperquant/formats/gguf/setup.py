@@ -18,11 +18,12 @@ _NETWORK = "Check the network, and run it again."
 
 
 def set_up(progress: Progress) -> None:
-    """What is there already, on PATH too, is kept."""
-    if not all(map(locate, PROGRAMS)):
-        if not (installer := next(filter(None, map(shutil.which, _INSTALLERS)), None)):
-            fix = "Install one of them, or build llama.cpp yourself and put its programs on PATH."
-            raise RequestError(Problem("setup", f"conda-forge is reached with {', '.join(_INSTALLERS)}.", fix))
+    """Installs llama.cpp's programs and its converter in the setup folder, and shows each stage on `progress`.
+
+    What is there already, on PATH too, is kept.
+    """
+    if not all(locate(program) for program in PROGRAMS):
+        installer = _find_installer()
         with progress.stage("Installing llama.cpp from conda-forge"):
             words = ["create", "--yes", "--prefix", setup_folder(), "--override-channels", "--channel", "conda-forge"]
             run_program(Path(installer).name, [installer, *words, read_conf("gguf")["setup"]["conda"]], _NETWORK)
@@ -31,13 +32,30 @@ def set_up(progress: Progress) -> None:
             _fetch_converter(**read_conf("gguf")["setup"]["sdist"])
 
 
+def _find_installer() -> str:
+    for name in _INSTALLERS:
+        path = shutil.which(name)
+        if path:
+            return path
+    fix = "Install one of them, or build llama.cpp yourself and put its programs on PATH."
+    raise RequestError(Problem("setup", f"conda-forge is reached with {', '.join(_INSTALLERS)}.", fix))
+
+
 def _fetch_converter(name: str, version: str, sha256: str) -> None:
     setup_folder().mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(dir=setup_folder()) as folder:
-        (pin := Path(folder, "pin.txt")).write_text(f"{name}=={version} --hash=sha256:{sha256}")
+        pin = Path(folder, "pin.txt")
+        pin.write_text(f"{name}=={version} --hash=sha256:{sha256}")
         words = ["download", "--no-deps", "--no-binary", name, "--dest", folder, "--requirement", pin]
         run_program("pip", [sys.executable, "-m", "pip", *words], _NETWORK)
-        with tarfile.open(next(Path(folder).glob("*.tar.gz"))) as archive:
-            wanted = [file for file in archive if file.name.partition("/vendor/llama.cpp/")[2].startswith(_PARTS)]
+
+        download = next(Path(folder).glob("*.tar.gz"))
+        with tarfile.open(download) as archive:
+            wanted = []
+            for member in archive:
+                path_in_llamacpp = member.name.partition("/vendor/llama.cpp/")[2]
+                if path_in_llamacpp.startswith(_PARTS):
+                    wanted.append(member)
             archive.extractall(folder, wanted, filter="data")
-        next(Path(folder).glob("*/vendor/llama.cpp")).rename(setup_folder() / "converter")
+        extracted = next(Path(folder).glob("*/vendor/llama.cpp"))
+        extracted.rename(setup_folder() / "converter")

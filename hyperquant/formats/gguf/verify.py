@@ -20,44 +20,63 @@ _MOST_ERROR = 0.95
 
 
 def check_tensors(export: Path, source: Path, wanted_types: Mapping[str, str]) -> Verification:
+    """Compares the GGUF file `export` with its 16-bit GGUF `source`, and returns the faults and each layer's error.
+
+    `wanted_types` gives the type that the recipe asks for, by the tensor's name. Other tensors may have any type.
+    """
     try:
-        ours, theirs = open_gguf(export), open_gguf(source)
+        export_file = open_gguf(export)
+        source_file = open_gguf(source)
     except RequestError as error:
         return Verification(error.problems, {})
-    faults = [
-        Problem(key, "This metadata differs from the source's.", REQUANTIZE)
-        for key, field in theirs.fields.items()
-        if not key.startswith(_SET_BY_QUANTIZING) and _bytes(field) != _bytes(ours.fields.get(key))
-    ]
-    tensors, errors = {tensor.name: tensor for tensor in ours.tensors}, {}
-    for original in theirs.tensors:
-        name, tensor = original.name, tensors.get(original.name)
+
+    faults = []
+    for key, field in source_file.fields.items():
+        if not key.startswith(_SET_BY_QUANTIZING) and _bytes(field) != _bytes(export_file.fields.get(key)):
+            faults.append(Problem(key, "This metadata differs from the source's.", REQUANTIZE))
+
+    tensors = {tensor.name: tensor for tensor in export_file.tensors}
+    errors = {}
+    for original in source_file.tensors:
+        name = original.name
+        tensor = tensors.get(name)
         if tensor is None or tensor.n_elements != original.n_elements:
-            faults.append(
-                Problem(name, "The source has this tensor, but it is missing or of another size.", REQUANTIZE)
-            )
-        elif (kind := tensor.tensor_type.name) != wanted_types.get(name, kind):
-            faults.append(Problem(name, f"It is {kind}, but the recipe asks for {wanted_types[name]}.", REQUANTIZE))
+            message = "The source has this tensor, but it is missing or of another size."
+            faults.append(Problem(name, message, REQUANTIZE))
+        elif name in wanted_types and tensor.tensor_type.name != wanted_types[name]:
+            message = f"It is {tensor.tensor_type.name}, but the recipe asks for {wanted_types[name]}."
+            faults.append(Problem(name, message, REQUANTIZE))
         elif tensor.tensor_type == original.tensor_type:
             if not numpy.array_equal(tensor.data.view(numpy.uint8), original.data.view(numpy.uint8)):
                 faults.append(Problem(name, "It is not quantized, yet it differs from the source's.", REQUANTIZE))
         else:
-            errors[name.removesuffix(".weight")] = moved = _relative_error(tensor, original)
-            # Each bit halves the error; an importance matrix gives up some of that on purpose.
-            if not moved < min(_MOST_ERROR, 8 * 2 ** -min(8, 8 * tensor.n_bytes / tensor.n_elements)):
+            moved = _relative_error(tensor, original)
+            errors[name.removesuffix(".weight")] = moved
+            if math.isnan(moved) or moved >= _error_limit(tensor):
                 message = f"It is further from the source than rounding explains (relative error {moved:.2f})."
                 faults.append(Problem(name, message, REQUANTIZE))
     return Verification(tuple(faults), errors)
 
 
 def _bytes(field: Any) -> bytes | None:
-    return field and b"".join(field.parts[index].tobytes() for index in field.data)
+    if field is None:
+        return None
+    return b"".join(field.parts[index].tobytes() for index in field.data)
+
+
+def _error_limit(tensor: Any) -> float:
+    """Each bit halves the error; an importance matrix gives up some of that on purpose."""
+    bits_per_weight = min(8, 8 * tensor.n_bytes / tensor.n_elements)
+    limit: float = 8 * 2**-bits_per_weight
+    return min(_MOST_ERROR, limit)
 
 
 def _relative_error(tensor: Any, original: Any) -> float:
-    rows, original_rows = (part.data.reshape(-1, part.data.shape[-1]) for part in (tensor, original))
+    rows = tensor.data.reshape(-1, tensor.data.shape[-1])
+    original_rows = original.data.reshape(-1, original.data.shape[-1])
     step = max(1, _WEIGHTS_AT_ONCE // int(original.shape[0]))
-    squared_error = squared_source = 0.0
+    squared_error = 0.0
+    squared_source = 0.0
     for start in range(0, len(rows), step):
         before = gguf.dequantize(original_rows[start : start + step], original.tensor_type).ravel()
         moved = _decoded(rows[start : start + step], tensor.tensor_type).ravel() - before

@@ -10,7 +10,7 @@ from hyperquant.core.errors import Problem, RequestError, some
 from hyperquant.formats.quark.declaration import name_of
 from hyperquant.formats.quark.unpacked import unpacked
 from hyperquant.formats.quark.verify import Contents, verify
-from hyperquant.model.anatomy import anatomy_of
+from hyperquant.model.anatomy import Layer, anatomy_of
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.folder import survey
 from hyperquant.planning import matrix, rules
@@ -27,6 +27,8 @@ _NEED_A_SOURCE = (
 
 @dataclass(frozen=True)
 class Audit:
+    """The faults found in a checkpoint, and the checks that could not be made."""
+
     ok: bool
     faults: tuple[Problem, ...]
     not_checked: tuple[str, ...]
@@ -34,15 +36,21 @@ class Audit:
 
 
 def audit(folder: Path, source: Checkpoint | None, engine: Engine, tp: int, gpu: Gpu | None) -> Audit:
+    """Checks the Quark checkpoint in `folder` against its config and the rules of `engine` on `tp` GPUs.
+
+    The checks that need a `source` or a `gpu` are listed as not checked when it is None. Raises RequestError if the
+    folder holds no Quark checkpoint.
+    """
     export, damage = survey(folder)
     config = export.config.get("quantization_config") or {}
     if config.get("quant_method") != "quark":
         raise RequestError(
             Problem(str(folder), "It is not a Quark checkpoint.", "See what it is with `hyperquant inspect`.")
         )
-    if missing := [key for key in ("export", "global_quant_config") if not isinstance(config.get(key), dict)]:
-        fault = Problem(f"config.json: quantization_config.{missing[0]}", "It is missing.", "Quantize the model again.")
-        return Audit(False, (fault,), ("anything else, since the config is incomplete",), 0)
+    for key in ("export", "global_quant_config"):
+        if not isinstance(config.get(key), dict):
+            fault = Problem(f"config.json: quantization_config.{key}", "It is missing.", "Quantize the model again.")
+            return Audit(False, (fault,), ("anything else, since the config is incomplete",), 0)
     if config["export"].get("weight_format") == "fake_quantized":
         fault = Problem(
             "config.json", "Its weights are fake-quantized floats.", "Export with weight_format=real_quantized."
@@ -51,39 +59,68 @@ def audit(folder: Path, source: Checkpoint | None, engine: Engine, tp: int, gpu:
 
     contents = Contents(export, source)
     faults = (*damage, *verify(contents).faults, *_engine_faults(contents, engine, tp, gpu))
-    not_checked = [f"{check} (needs --source)" for check in _NEED_A_SOURCE if source is None]
-    if source and contents.declared.rotated:
-        not_checked.append("that weights are near the source's, since an algorithm rotated them")
-    elif source and contents.declared.rescaled:
-        not_checked.append("the size of each row and column of weights, since an algorithm rescaled them")
-    if unknown := [layer.name for layer in contents.quantized if layer.scheme is None]:
-        not_checked.append(f"the layout and weights of {some(unknown, 1)}, whose format is not one of ours")
-    if gpu is None:
-        not_checked.append(f"that {engine.title} runs these schemes on your GPU (needs --gpu)")
+    not_checked = _skipped_checks(contents, engine, gpu)
     return Audit(not faults, faults, tuple(not_checked), len(contents.quantized))
 
 
+def _skipped_checks(contents: Contents, engine: Engine, gpu: Gpu | None) -> list[str]:
+    skipped = []
+    if contents.source is None:
+        for check in _NEED_A_SOURCE:
+            skipped.append(f"{check} (needs --source)")
+    elif contents.declared.rotated:
+        skipped.append("that weights are near the source's, since an algorithm rotated them")
+    elif contents.declared.rescaled:
+        skipped.append("the size of each row and column of weights, since an algorithm rescaled them")
+
+    unknown = [layer.name for layer in contents.quantized if layer.scheme is None]
+    if unknown:
+        skipped.append(f"the layout and weights of {some(unknown, 1)}, whose format is not one of ours")
+    if gpu is None:
+        skipped.append(f"that {engine.title} runs these schemes on your GPU (needs --gpu)")
+    return skipped
+
+
 def _engine_faults(contents: Contents, engine: Engine, tp: int, gpu: Gpu | None) -> Iterator[Problem]:
-    export, declared = contents.export, contents.declared
-    layers = anatomy_of(unpacked(export)).layers
-    named = {layer.name: name_of(layer.scheme) for layer in contents.quantized}
-    # A layer in a format of unknown name cannot be judged, and must not pass for an excluded one.
-    layers = tuple(layer for layer in layers if named.get(layer.name, "excluded"))
-    selection = Selection(
-        schemes={layer: scheme for layer in layers if (scheme := named.get(layer.name))},
-        kv_layers=tuple(layer for layer in layers if layer.role == "dense" and declared.caches(layer.name)),
-        q_layers=tuple(layer for layer in layers if declared.quantizes_attention and layer.leaf == "q_proj"),
-    )
+    export = contents.export
+    layers, selection = _declared_selection(contents)
     for problem in rules.check(rules.Subject(export, layers, selection, engine, tp)):
         yield Problem(engine.title, problem.message, f"Quantize it again: {problem.fix}")
+
     for pattern in engine.rejected_tensors.get(export.model_type, ()):
-        if names := matching(export.tensors, pattern):
+        rejected = matching(export.tensors, pattern)
+        if rejected:
             message = f"{engine.title}'s loader for {export.model_type} does not know this name."
-            yield Problem(
-                some(names, 2), message, "Quantize it again with hyperquant, which writes the loader's names."
-            )
-    for scheme, kind in sorted(used_schemes(selection)) if gpu else ():
-        assert gpu is not None
-        if (rule := matrix.rule_for(engine, gpu, scheme, kind)).support == "unsupported":
+            fix = "Quantize it again with hyperquant, which writes the loader's names."
+            yield Problem(some(rejected, 2), message, fix)
+
+    if gpu is None:
+        return
+    for scheme, kind in sorted(used_schemes(selection)):
+        rule = matrix.rule_for(engine, gpu, scheme, kind)
+        if rule.support == "unsupported":
             message = f"{scheme} in {kind} layers is unsupported on {gpu.name}: {rule.why}."
             yield Problem(engine.title, message, f"See what runs there with `hyperquant plan gpu={gpu.name} model=…`.")
+
+
+def _declared_selection(contents: Contents) -> tuple[tuple[Layer, ...], Selection]:
+    """Returns the layers that an engine's rules can judge, and how the checkpoint quantizes them."""
+    declared = contents.declared
+    scheme_names = {layer.name: name_of(layer.scheme) for layer in contents.quantized}
+    layers = []
+    schemes = {}
+    kv_layers = []
+    q_layers = []
+    for layer in anatomy_of(unpacked(contents.export)).layers:
+        if layer.name in scheme_names:
+            scheme = scheme_names[layer.name]
+            if scheme is None:
+                # A layer in a format of unknown name cannot be judged, and must not pass for an excluded one.
+                continue
+            schemes[layer] = scheme
+        layers.append(layer)
+        if layer.role == "dense" and declared.caches(layer.name):
+            kv_layers.append(layer)
+        if declared.quantizes_attention and layer.leaf == "q_proj":
+            q_layers.append(layer)
+    return tuple(layers), Selection(schemes=schemes, kv_layers=tuple(kv_layers), q_layers=tuple(q_layers))

@@ -25,11 +25,16 @@ class Quantized:
     """The matrix's, as the source has it or else as the packed weight implies."""
 
     def expected(self) -> dict[str, Tensor]:
-        return stored_tensors(self.scheme, self.shape[0], self.shape[1], "F32") if self.scheme else {}
+        """Returns the tensors that the layer's scheme calls for, or none if the scheme is unknown."""
+        if self.scheme is None:
+            return {}
+        return stored_tensors(self.scheme, self.shape[0], self.shape[1], "F32")
 
 
 @dataclass(frozen=True)
 class Contents:
+    """An export and, if it is known, its source. Only their configs and tensor headers are read."""
+
     export: Checkpoint
     source: Checkpoint | None
     is_ours: bool = False
@@ -37,14 +42,19 @@ class Contents:
 
     @cached_property
     def declared(self) -> Declaration:
+        """What the export's `quantization_config` declares."""
         return Declaration(self.export.config["quantization_config"])
 
     @cached_property
     def source_anatomy(self) -> Anatomy | None:
-        return anatomy_of(self.source) if self.source else None
+        """The source's layers and blocks, or None without a source."""
+        if self.source is None:
+            return None
+        return anatomy_of(self.source)
 
     @cached_property
     def modules(self) -> dict[str, dict[str, Tensor]]:
+        """The export's tensors, by module and then by the last word of the name."""
         modules: dict[str, dict[str, Tensor]] = defaultdict(dict)
         for name, tensor in self.export.tensors.items():
             module, _, suffix = name.rpartition(".")
@@ -60,25 +70,39 @@ class Contents:
     @cached_property
     def quantized(self) -> list[Quantized]:
         """The layers that hold anything but a plain matrix."""
-        layers = self.source_anatomy.layers if self.source_anatomy else ()
-        in_source = {common_name(layer.name): layer for layer in layers}
-        implied = unpacked(self.export).tensors
+        source_layers = {}
+        if self.source_anatomy:
+            for layer in self.source_anatomy.layers:
+                source_layers[common_name(layer.name)] = layer
+        unpacked_tensors = unpacked(self.export).tensors
+
         found = []
         for name, tensors in self.modules.items():
-            weight, source = tensors.get("weight"), in_source.get(common_name(name))
-            if (
-                weight
-                and len(weight.shape) == 2
-                and ("weight_scale" in tensors or bits_of(weight.dtype) == 8 or weight.dtype == "I32")
-            ):
-                shape = (source.rows, source.columns) if source else implied[f"{name}.weight"].shape
-                found.append(Quantized(name, scheme_of(self.declared.layer_config(name)), tensors, source, shape))
+            if not _holds_quantized_matrix(tensors):
+                continue
+            source = source_layers.get(common_name(name))
+            shape: tuple[int, ...]
+            if source:
+                shape = (source.rows, source.columns)
+            else:
+                shape = unpacked_tensors[f"{name}.weight"].shape
+            scheme = scheme_of(self.declared.layer_config(name))
+            found.append(Quantized(name, scheme, tensors, source, shape))
         return found
 
     def counterpart(self, source_name: str) -> str | None:
-        """The export's tensor for one of the source's, even if Quark gave it transformers' name."""
-        return source_name if source_name in self.export.tensors else self._renamed.get(common_name(source_name))
+        """Returns the export's name for a source tensor (Quark may give it transformers'), or None if it is lost."""
+        if source_name in self.export.tensors:
+            return source_name
+        return self._renamed.get(common_name(source_name))
 
     @cached_property
     def _renamed(self) -> dict[str, str]:
         return {common_name(name): name for name in self.export.tensors}
+
+
+def _holds_quantized_matrix(tensors: dict[str, Tensor]) -> bool:
+    weight = tensors.get("weight")
+    if weight is None or len(weight.shape) != 2:
+        return False
+    return "weight_scale" in tensors or bits_of(weight.dtype) == 8 or weight.dtype == "I32"

@@ -17,40 +17,58 @@ _ROTATING = {"rotation", "quarot"}
 
 @dataclass(frozen=True)
 class Declaration:
+    """Answers questions about `config`, the `quantization_config` of a Quark checkpoint."""
+
     config: dict[str, Any]
 
     @cached_property
     def algorithms(self) -> set[str]:
+        """The names of the algorithms that were applied."""
         listed = self.config.get("algo_config") or []
-        return {entry["name"] for entry in (listed if isinstance(listed, list) else [listed])}
+        if not isinstance(listed, list):
+            listed = [listed]
+        return {entry["name"] for entry in listed}
 
     @property
     def rotated(self) -> bool:
+        """Whether an algorithm rotated the weights, so that they no longer resemble the source's."""
         return bool(self.algorithms & _ROTATING)
 
     @property
     def rescaled(self) -> bool:
+        """Whether an algorithm changed the size of the weights' rows and columns."""
         return self.rotated or bool(self.algorithms & _RESCALING)
 
     @property
     def packing(self) -> str:
+        """The order of 4-bit integers within a word: "order" or "reorder"."""
         return str(self.config["export"]["pack_method"])
 
     @property
     def quantizes_attention(self) -> bool:
+        """Whether attention itself runs in a quantized type."""
         return self.config.get("softmax_quant_spec") is not None
 
     def caches(self, layer: str) -> bool:
-        """Whether the layer's output goes into a quantized KV cache."""
-        return any(fnmatchcase(layer, pattern) for pattern in self.config["export"].get("kv_cache_group") or ())
+        """Returns whether the named layer's output goes into a quantized KV cache."""
+        patterns = self.config["export"].get("kv_cache_group") or ()
+        return any(fnmatchcase(layer, pattern) for pattern in patterns)
 
     def excludes(self, layer: str) -> bool:
-        return layer in self._excluded_names or any(re.match(p, layer) for p in self._excluded_patterns)
+        """Returns whether `exclude` lists the layer, by its name or by a regular expression."""
+        if layer in self._excluded_names:
+            return True
+        return any(re.match(pattern, layer) for pattern in self._excluded_patterns)
 
     def layer_config(self, layer: str) -> dict[str, Any]:
-        special = self.config.get("layer_quant_config") or {}
-        patterns = (layer,) if layer in special else (p for p in self._layer_patterns if fnmatchcase(layer, p))
-        return dict(next((special[pattern] for pattern in patterns), self.config.get("global_quant_config") or {}))
+        """Returns the named layer's own Quark config, or else the first matching pattern's, or else the global one."""
+        overrides = self.config.get("layer_quant_config") or {}
+        if layer in overrides:
+            return dict(overrides[layer])
+        for pattern in self._layer_patterns:
+            if fnmatchcase(layer, pattern):
+                return dict(overrides[pattern])
+        return dict(self.config.get("global_quant_config") or {})
 
     @cached_property
     def _layer_patterns(self) -> list[str]:
@@ -62,33 +80,61 @@ class Declaration:
 
     @cached_property
     def _excluded_patterns(self) -> list[str]:
-        return [entry[3:] for entry in self._excluded_names if entry.startswith("re:")]
+        patterns = []
+        for entry in self._excluded_names:
+            if entry.startswith("re:"):
+                patterns.append(entry.removeprefix("re:"))
+        return patterns
 
 
 def scheme_of(layer_config: dict[str, Any]) -> Scheme | None:
-    """How a layer with this Quark config is stored, or None for a format that we do not know."""
-    weight, activation = (_stages(layer_config.get(key)) for key in ("weight", "input_tensors"))
-    if not weight:
+    """Returns how a layer with this Quark config is stored, or None for a format that we do not know."""
+    weight_stages = _stages(layer_config.get("weight"))
+    activation_stages = _stages(layer_config.get("input_tensors"))
+    if not weight_stages:
         return None
-    main = next(stage for stage in reversed(weight) if not stage.get("is_scale_quant"))
-    scale = weight[-1]["dtype"].removeprefix("fp8_") if weight[-1] is not main else main.get("scale_format")
+
+    # The last stage may quantize the scales of the stage before it, instead of the weights.
+    main = next(stage for stage in reversed(weight_stages) if not stage.get("is_scale_quant"))
+    if main is weight_stages[-1]:
+        scale = main.get("scale_format")
+    else:
+        scale = weight_stages[-1]["dtype"].removeprefix("fp8_")
+    if scale not in ("e8m0", "e5m3", "e4m3"):
+        scale = "float"
+
+    group_size = None
+    if main["qscheme"] == "per_group":
+        group_size = main["group_size"]
+    activations = None
+    if activation_stages:
+        activations = activation_stages[0]["dtype"]
     try:
         return Scheme(
             weights=main["dtype"],
             per=main["qscheme"].removeprefix("per_"),
-            group_size=main["group_size"] if main["qscheme"] == "per_group" else None,
-            scale=scale if scale in ("e8m0", "e5m3", "e4m3") else "float",
-            two_stage=len(weight) > 1,
-            activations=activation[0]["dtype"] if activation else None,
-            static=any(not stage["is_dynamic"] for stage in activation),
+            group_size=group_size,
+            scale=scale,
+            two_stage=len(weight_stages) > 1,
+            activations=activations,
+            static=any(not stage["is_dynamic"] for stage in activation_stages),
         )
     except ValidationError:
         return None
 
 
 def name_of(scheme: Scheme | None) -> str | None:
-    return next((name for name, known in catalog.schemes().items() if known == scheme), None)
+    """Returns the scheme's name in the catalog, or None if it is not there."""
+    for name, known in catalog.schemes().items():
+        if known == scheme:
+            return name
+    return None
 
 
 def _stages(spec: Any) -> list[dict[str, Any]]:
-    return spec if isinstance(spec, list) else [spec] if spec else []
+    """Quark writes a list for several stages of quantization, a mapping for one, and null for none."""
+    if isinstance(spec, list):
+        return spec
+    if spec:
+        return [spec]
+    return []

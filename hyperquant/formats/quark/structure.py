@@ -12,20 +12,16 @@ REQUANTIZE = "Quantize the model again."
 
 
 def check_structure(contents: Contents) -> Iterator[Problem]:
+    """Yields a fault for each tensor of the export that is missing, or is not stored as the config declares."""
     yield from _lost_tensors(contents)
     yield from _exclusions(contents)
     for layer in contents.quantized:
         yield from layout_faults(layer)
-    outside = {layer.name for layer in contents.plain if layer.role == "other"}
-    for module, tensors in contents.modules.items():
-        wants_scale = contents.declared.caches(module) or (
-            "weight_scale" in tensors and contents.declared.layer_config(module).get("output_tensors")
-        )
-        if wants_scale and module not in outside and "weight" in tensors and "output_scale" not in tensors:
-            yield Problem(f"{module}.output_scale", "This KV-cache or attention scale is missing.", REQUANTIZE)
+    yield from _missing_output_scales(contents)
 
 
 def layout_faults(layer: Quantized) -> Iterator[Problem]:
+    """Yields a fault for each of the layer's tensors that is missing, or has the wrong type or shape."""
     for suffix, expected in layer.expected().items():
         found = layer.tensors.get(suffix)
         if found is None and layer.scheme and not is_optional(layer.scheme, suffix):
@@ -37,15 +33,31 @@ def layout_faults(layer: Quantized) -> Iterator[Problem]:
 
 def _agree(found: Tensor, expected: Tensor) -> bool:
     same_kind = found.dtype == expected.dtype or {found.dtype, expected.dtype} <= set(FLOATS)
-    return same_kind and [n for n in found.shape if n != 1] == [n for n in expected.shape if n != 1]
+    return same_kind and _squeezed_shape(found) == _squeezed_shape(expected)
+
+
+def _squeezed_shape(tensor: Tensor) -> list[int]:
+    return [size for size in tensor.shape if size != 1]
 
 
 def _describe(tensor: Tensor) -> str:
     return f"{tensor.dtype} {list(tensor.shape)}"
 
 
+def _missing_output_scales(contents: Contents) -> Iterator[Problem]:
+    declared = contents.declared
+    outside_language_model = {layer.name for layer in contents.plain if layer.role == "other"}
+    for module, tensors in contents.modules.items():
+        if module in outside_language_model or "weight" not in tensors or "output_scale" in tensors:
+            continue
+        quantizes_output = "weight_scale" in tensors and declared.layer_config(module).get("output_tensors")
+        if declared.caches(module) or quantizes_output:
+            yield Problem(f"{module}.output_scale", "This KV-cache or attention scale is missing.", REQUANTIZE)
+
+
 def _lost_tensors(contents: Contents) -> Iterator[Problem]:
-    source, anatomy = contents.source, contents.source_anatomy
+    source = contents.source
+    anatomy = contents.source_anatomy
     if source is None or anatomy is None:
         yield from _gaps(contents)
         return
@@ -53,9 +65,12 @@ def _lost_tensors(contents: Contents) -> Iterator[Problem]:
     if source.is_tied and anatomy.head and not anatomy.head_is_embedding:
         missing.discard(anatomy.head.tensor)
     # A tensor of all experts lives on as one tensor for each.
-    split = [layer for layer in anatomy.layers if layer.part and layer.tensor in missing]
-    missing -= {layer.tensor for layer in split}
-    missing |= {f"{layer.name}.weight" for layer in split if not contents.counterpart(f"{layer.name}.weight")}
+    experts = [layer for layer in anatomy.layers if layer.part and layer.tensor in missing]
+    for expert in experts:
+        missing.discard(expert.tensor)
+    for expert in experts:
+        if not contents.counterpart(f"{expert.name}.weight"):
+            missing.add(f"{expert.name}.weight")
     for name in sorted(missing):
         yield Problem(name, "The source has this tensor, but it is missing.", REQUANTIZE)
 
@@ -81,9 +96,10 @@ def _gaps(contents: Contents) -> Iterator[Problem]:
 
 def _exclusions(contents: Contents) -> Iterator[Problem]:
     declared = contents.declared
+    quantized_names = {layer.name for layer in contents.quantized}
     for plain in contents.plain:
         # A quantized head is no matrix of floats, so it looks as if the embedding stood in for it.
-        if plain.role == "head" and plain.name in {layer.name for layer in contents.quantized}:
+        if plain.role == "head" and plain.name in quantized_names:
             continue
         if declared.excludes(plain.name) or declared.excludes(common_name(plain.name)):
             continue

@@ -3,6 +3,7 @@
 import re
 from dataclasses import replace
 
+from hyperquant.config.catalog import Scheme
 from hyperquant.formats.quark.declaration import Declaration, scheme_of
 from hyperquant.model.checkpoint import Checkpoint, Tensor
 from hyperquant.schemes.storage import bits
@@ -13,30 +14,49 @@ _PARAMETERS_OF_QUANTIZATION = re.compile(
 
 
 def unpacked(checkpoint: Checkpoint) -> Checkpoint:
+    """Returns the checkpoint's headers as if it were not quantized: no scales, and each matrix at its full shape."""
     config = checkpoint.config.get("quantization_config")
     if not config:
         return checkpoint
-    declared = Declaration(config) if config.get("quant_method") == "quark" else None
+    declared = None
+    if config.get("quant_method") == "quark":
+        declared = Declaration(config)
+
     tensors = {}
     for name, tensor in checkpoint.tensors.items():
-        module, _, suffix = name.rpartition(".")
         if _PARAMETERS_OF_QUANTIZATION.search(name):
             continue
+        module, _, suffix = name.rpartition(".")
         if len(tensor.shape) == 2 and suffix in ("weight", "qweight", "weight_packed"):
-            rows, columns = tensor.shape
-            scheme = scheme_of(declared.layer_config(module)) if declared else None
-            if tensor.dtype == "I32":
-                columns *= 32 // (bits(scheme) if scheme else _bits_in_other_formats(config))
-                rows, columns = (columns, rows) if scheme and scheme.per == "group" else (rows, columns)
-            elif tensor.dtype == "U8":
-                columns = columns * 8 // (bits(scheme) if scheme else 4)
-            tensors[f"{module}.weight"] = Tensor("BF16", (rows, columns), tensor.file)
+            scheme = None
+            if declared:
+                scheme = scheme_of(declared.layer_config(module))
+            tensors[f"{module}.weight"] = Tensor("BF16", _unpacked_shape(tensor, scheme, config), tensor.file)
         else:
             tensors[name] = tensor
     return replace(checkpoint, tensors=tensors)
 
 
+def _unpacked_shape(weight: Tensor, scheme: Scheme | None, config: dict[str, object]) -> tuple[int, int]:
+    rows, columns = weight.shape
+    if weight.dtype == "I32":
+        if scheme is None:
+            return rows, columns * (32 // _bits_in_other_formats(config))
+        columns *= 32 // bits(scheme)
+        if scheme.per == "group":
+            # Quark stores grouped integers transposed.
+            return columns, rows
+    elif weight.dtype == "U8":
+        if scheme is None:
+            # Other formats put two 4-bit values in a byte.
+            return rows, columns * 2
+        columns = columns * 8 // bits(scheme)
+    return rows, columns
+
+
 def _bits_in_other_formats(config: dict[str, object]) -> int:
     """GPTQ and AWQ say `bits`, and compressed-tensors `num_bits`."""
     match = re.search(r"'(?:num_)?bits': (\d+)", str({**config, "input_activations": None}))
-    return int(match[1]) if match else 4
+    if match is None:
+        return 4
+    return int(match[1])

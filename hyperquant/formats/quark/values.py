@@ -33,20 +33,35 @@ _CHUNK = 1 << 18
 
 
 def check_values(contents: Contents) -> tuple[list[Problem], dict[str, float]]:
+    """Reads all of the export's tensors and returns the faults in their values.
+
+    Also returns the relative error of each layer whose weights can be compared with the source's.
+    """
     faults: list[Problem] = []
     errors: dict[str, float] = {}
     quantized = {layer.name: layer for layer in contents.quantized}
     for modules in _by_block(contents.modules):
-        names = [f"{module}.{suffix}".lstrip(".") for module in modules for suffix in contents.modules[module]]
-        values = read_tensors(contents.export, names)
-        unsound = list(_scale_faults(contents, quantized, values))
-        faults += unsound
-        suspects = {fault.where.rpartition(".")[0] for fault in unsound}
-        layers = [quantized[m] for m in modules if m in quantized and m not in suspects]
+        values = read_tensors(contents.export, _tensor_names(contents, modules))
+        with_bad_scales = set()
+        for fault in _scale_faults(contents, quantized, values):
+            faults.append(fault)
+            with_bad_scales.add(fault.where.rpartition(".")[0])
+        layers = []
+        for module in modules:
+            if module in quantized and module not in with_bad_scales:
+                layers.append(quantized[module])
         faults += _weight_faults(contents, layers, values, errors)
         return_freed_memory()
     faults += _changed_tensors(contents)
     return faults, errors
+
+
+def _tensor_names(contents: Contents, modules: list[str]) -> list[str]:
+    names = []
+    for module in modules:
+        for suffix in contents.modules[module]:
+            names.append(f"{module}.{suffix}".lstrip("."))
+    return names
 
 
 def _by_block(names: Iterable[str]) -> list[list[str]]:
@@ -64,10 +79,14 @@ def _scale_faults(
         if not _SCALE.search(name) or (contents.source and name in contents.source.tensors):
             continue
         layer = quantized.get(name.rpartition(".")[0])
-        scheme = layer.scheme if layer else None
-        low, high = (float(end) for end in decode_scale(stored, scheme.scale if scheme else "e8m0").aminmax())
-        # On gfx942 the engines double FP8 scales, in the type that they are stored in.
-        limit = torch.finfo(stored.dtype).max / 2 if stored.element_size() > 1 else math.inf
+        encoding = "e8m0"
+        if layer and layer.scheme:
+            encoding = layer.scheme.scale
+        low, high = _extremes(decode_scale(stored, encoding))
+        limit = math.inf
+        if stored.element_size() > 1:
+            # On gfx942 the engines double FP8 scales, in the type that they are stored in.
+            limit = torch.finfo(stored.dtype).max / 2
         # A small float's scale rounds to zero over a group of weights that are all but zero.
         zero_is_rounding = stored.element_size() == 1 and low == 0 < high
         if math.isnan(low):
@@ -84,9 +103,15 @@ def _scale_faults(
 def _weight_faults(
     contents: Contents, layers: list[Quantized], values: Mapping[str, torch.Tensor], errors: dict[str, float]
 ) -> Iterator[Problem]:
+    """Also records each layer's relative error in `errors`."""
     declared = contents.declared
-    source = None if declared.rotated else contents.source
-    originals = read_tensors(source, {q.source.tensor for q in layers if q.source}) if source else {}
+    source = contents.source
+    if declared.rotated:
+        source = None
+    originals = {}
+    if source:
+        originals = read_tensors(source, {layer.source.tensor for layer in layers if layer.source})
+
     for layer in layers:
         if layer.scheme is None or any(layout_faults(layer)):
             continue
@@ -96,10 +121,15 @@ def _weight_faults(
             yield Problem(f"{layer.name}.weight", "It holds NaN or infinite weights.", REQUANTIZE)
         elif source and layer.source:
             original = weight_of(layer.source, originals)
-            original = _rescaled_like(weights, original) if declared.rescaled else original
-            error, strays = _compare(layer.scheme, weights, original)
+            if declared.rescaled:
+                original = _rescaled_like(weights, original)
+            error, beyond_rounding = _compare(layer.scheme, weights, original)
             errors[layer.name] = error
-            if error > _MOST_ERROR_WITH_FEEDBACK if declared.algorithms else strays:
+            if declared.algorithms:
+                is_too_far = error > _MOST_ERROR_WITH_FEEDBACK
+            else:
+                is_too_far = beyond_rounding
+            if is_too_far:
                 message = f"It is further from the source than rounding explains (relative error {error:.2f})."
                 yield Problem(f"{layer.name}.weight", message, "Check that this is its source, or quantize again.")
 
@@ -107,52 +137,76 @@ def _weight_faults(
 def _rescaled_like(weights: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
     """Smoothing gives each row and column a factor that the export does not record, so their norms are matched."""
     scaled = source.to(torch.float32, copy=True)
-    for axis in (0, 1, 0, 1) if weights.any() else ():
-        ours, theirs = (torch.linalg.vector_norm(part, dim=axis, keepdim=True) for part in (weights, scaled))
-        scaled *= (ours / theirs).nan_to_num_(1, 1)
+    if not weights.any():
+        return scaled
+    for axis in (0, 1, 0, 1):
+        export_norms = torch.linalg.vector_norm(weights, dim=axis, keepdim=True)
+        source_norms = torch.linalg.vector_norm(scaled, dim=axis, keepdim=True)
+        scaled *= (export_norms / source_norms).nan_to_num_(1, 1)
     return scaled
 
 
 def _compare(scheme: Scheme, weights: torch.Tensor, source: torch.Tensor) -> tuple[float, bool]:
     """The relative error, and whether any weight moved further than rounding can move it."""
     of_itself, of_largest = _ROUNDING[scheme.weights]
-    largest = max(abs(float(end)) for end in source.aminmax())
+    low, high = _extremes(source)
+    largest = max(abs(low), abs(high))
     # Scales have a limited range too, which costs the smallest groups their precision.
-    underflow = max(largest * 2e-5, 2**-16 if scheme.scale == "e5m3" else 2**-23)
+    least_underflow = 2**-16 if scheme.scale == "e5m3" else 2**-23
+    underflow = max(largest * 2e-5, least_underflow)
+
     width = scheme.group_size or source.shape[1]
-    step = max(1, _CHUNK // width)
-    squared_error = squared_source = 0.0
-    strays = False
-    for ours, theirs in zip(weights.view(-1, width).split(step), source.reshape(-1, width).split(step), strict=True):
-        size = theirs.to(torch.float32, copy=True)
-        error = (ours - size).abs_()
-        size.abs_()
+    groups_in_a_chunk = max(1, _CHUNK // width)
+    export_chunks = weights.view(-1, width).split(groups_in_a_chunk)
+    source_chunks = source.reshape(-1, width).split(groups_in_a_chunk)
+    squared_error = 0.0
+    squared_source = 0.0
+    beyond_rounding = False
+    for export_chunk, source_chunk in zip(export_chunks, source_chunks, strict=True):
+        original = source_chunk.to(torch.float32, copy=True)
+        error = (export_chunk - original).abs_()
+        size = original.abs_()
         squared_error += float(error.flatten() @ error.flatten())
         squared_source += float(size.flatten() @ size.flatten())
-        allowed = of_largest * (largest if scheme.per == "tensor" else size.amax(1)) + underflow
-        strays |= bool((error.sub_(size, alpha=of_itself).amax(1) > allowed).any())
-    return math.sqrt(squared_error / (squared_source or 1)), strays
+        largest_under_scale = largest if scheme.per == "tensor" else size.amax(1)
+        allowed = of_largest * largest_under_scale + underflow
+        worst = error.sub_(size, alpha=of_itself).amax(1)
+        if (worst > allowed).any():
+            beyond_rounding = True
+    return math.sqrt(squared_error / (squared_source or 1)), beyond_rounding
 
 
 def _changed_tensors(contents: Contents) -> Iterator[Problem]:
-    source, declared = contents.source, contents.declared
+    source = contents.source
+    declared = contents.declared
     if source is None:
         return
     quantized = {f"{layer.name}.weight" for layer in contents.quantized}
-    kept = {name: twin for name in source.tensors if (twin := contents.counterpart(name)) and twin not in quantized}
-    for names in _by_block(kept):
-        before, after = (
-            read_tensors(source, names),
-            read_tensors(contents.export, map(kept.__getitem__, names)),
-        )
+    export_names = {}
+    for name in source.tensors:
+        export_name = contents.counterpart(name)
+        if export_name and export_name not in quantized:
+            export_names[name] = export_name
+
+    for names in _by_block(export_names):
+        source_values = read_tensors(source, names)
+        export_values = read_tensors(contents.export, [export_names[name] for name in names])
         for name in names:
-            old, new = before[name], after[kept[name]]
+            export_name = export_names[name]
+            old = source_values[name]
+            new = export_values[export_name]
             # Smoothing moves factors into norms and biases; a rotation reaches every matrix too.
-            if old.shape == new.shape and (declared.rotated or (declared.rescaled and old.dim() == 1)):
+            may_differ = declared.rotated or (declared.rescaled and old.dim() == 1)
+            if may_differ and old.shape == new.shape:
                 if not new.isfinite().all():
-                    yield Problem(kept[name], "It holds NaN or infinite values.", REQUANTIZE)
+                    yield Problem(export_name, "It holds NaN or infinite values.", REQUANTIZE)
             elif (old.dtype, old.shape) != (new.dtype, new.shape) or not torch.equal(_bytes(old), _bytes(new)):
-                yield Problem(kept[name], "It is not quantized, yet it differs from the source's.", REQUANTIZE)
+                yield Problem(export_name, "It is not quantized, yet it differs from the source's.", REQUANTIZE)
+
+
+def _extremes(tensor: torch.Tensor) -> tuple[float, float]:
+    low, high = tensor.aminmax()
+    return float(low), float(high)
 
 
 def _bytes(tensor: torch.Tensor) -> torch.Tensor:

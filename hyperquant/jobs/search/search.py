@@ -4,6 +4,7 @@ import shutil
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Generic, TypeVar
 
@@ -23,8 +24,11 @@ from hyperquant.runtime.source import Workbench
 from hyperquant.text.tokens import Sample, in_batches
 
 MOST_TRIALS = 4
+# A search aims at this share of the limit on the KL divergence, to leave room for the estimate's error.
 _AIM = 0.95
+# A trial that meets the limit and uses this share of it ends the search.
 _NEAR_ENOUGH = 0.85
+# Once the goal is met, another trial must promise to be below this share of the size.
 _WORTH_A_TRIAL = 0.99
 _TOKENS_IN_A_BATCH = 1024
 _MOST_TOKENS = 32768
@@ -34,15 +38,23 @@ Made = TypeVar("Made", bound=tuple[object, object, Result])
 
 @dataclass(frozen=True)
 class _Trial(Generic[Made]):
+    """One mixture that was made, with the KL divergence that the solver estimated for it."""
+
     picks: Picks
     estimate: float
     folder: Path
     made: Made
 
     @property
+    def is_measured(self) -> bool:
+        return self.made[-1].fidelity.kl is not None
+
+    @property
     def kl(self) -> float:
         measured = self.made[-1].fidelity.kl
-        return self.estimate if measured is None else measured
+        if measured is None:
+            return self.estimate
+        return measured
 
     @property
     def bytes(self) -> int:
@@ -52,76 +64,141 @@ class _Trial(Generic[Made]):
 def run_search(
     bench: Workbench, samples: list[Sample], draft: Path, attempt: Callable[[Plan, Path], Made]
 ) -> tuple[Made, Search]:
-    """`attempt` makes, verifies and measures a plan's model in a folder. The best one ends up in `draft`."""
+    """Searches for the mixture that best meets the plan's goal, and leaves that model in `draft`.
+
+    The layers' sensitivity is measured on `samples`. `attempt` makes, verifies and measures a plan's model in a
+    folder. Returns what `attempt` returned for the best model, and the record of the search.
+    """
     choices = bench.plan.choices
     assert choices is not None
     shutil.rmtree(draft, ignore_errors=True)
     costs, tokens = _costs(bench, choices, samples, draft.with_name("inputs"))
-    solver, trials = Solver(choices, costs), list[_Trial[Made]]()
-    while picks := _next_picks(choices, solver, trials):
+    solver = Solver(choices, costs)
+
+    trials: list[_Trial[Made]] = []
+    picks = _next_picks(choices, solver, trials)
+    while picks:
+        number = len(trials) + 1
         plan = _plan_for(bench, choices, picks)
-        bench.progress.say(f"Trial {len(trials) + 1}: {in_bytes(plan.export_bytes)}, mostly in {plan.recipe.scheme}.")
+        bench.progress.say(f"Trial {number}: {in_bytes(plan.export_bytes)}, mostly in {plan.recipe.scheme}.")
         # A stopped search finds each trial's finished blocks here again.
-        (place := draft.with_name(f"trial-{len(trials)}")).mkdir(exist_ok=True)
-        trials.append(_Trial(picks, solver.kl_of(picks), place / draft.name, attempt(plan, place / draft.name)))
-        if trials[-1].made[-1].fidelity.kl is not None:
-            bench.progress.say(f"Trial {len(trials)} has a KL divergence of {trials[-1].kl:.4f}.")
-        best = min(trials, key=lambda trial: _rank(choices, trial))
-        for loser in (trial for trial in trials if trial is not best):
-            shutil.rmtree(loser.folder.parent, ignore_errors=True)
+        folder = draft.with_name(f"trial-{len(trials)}") / draft.name
+        folder.parent.mkdir(exist_ok=True)
+        latest = _Trial(picks, solver.kl_of(picks), folder, attempt(plan, folder))
+        trials.append(latest)
+        if latest.is_measured:
+            bench.progress.say(f"Trial {number} has a KL divergence of {latest.kl:.4f}.")
+
+        best = min(trials, key=partial(_rank, choices))
+        for trial in trials:
+            if trial is not best:
+                shutil.rmtree(trial.folder.parent, ignore_errors=True)
+        picks = _next_picks(choices, solver, trials)
     best.folder.rename(draft)
 
     correction = best.kl / best.estimate if best.estimate else 1
-    frontier = {choices.bytes_of(picks): correction * solver.kl_of(picks) for picks in solver.frontier()}
+    measured = [Choice(export_bytes=trial.bytes, kl=trial.kl) for trial in trials if trial.is_measured]
     return best.made, Search(
         goal=choices.goal,
         max_kl=choices.kl_limit,
         max_gb=choices.max_gb,
         max_bytes=choices.most_bytes,
         tokens=tokens,
-        frontier=tuple(Choice(export_bytes=size, kl=kl) for size, kl in sorted(frontier.items())),
-        trials=tuple(Choice(export_bytes=t.bytes, kl=t.kl) for t in trials if t.made[-1].fidelity.kl is not None),
+        frontier=tuple(_frontier(choices, solver, correction)),
+        trials=tuple(measured),
         sensitivity=tuple(_sensitivities(choices, best.picks, costs, correction)),
     )
 
 
 def _next_picks(choices: Choices, solver: Solver, trials: list[_Trial[Made]]) -> Picks | None:
-    """A predicted size can fall short, so a trial that came out too large leaves less room for the next."""
-    too_large = [trial for trial in trials if _excess(choices, trial)]
-    rooms = [choices.most_bytes, *(choices.bytes_of(trial.picks) - _excess(choices, trial) for trial in too_large)]
-    room = min((room for room in rooms if room is not None), default=None)
-    picks = _aim(choices, solver, [trial for trial in trials if not _excess(choices, trial)], room)
-    is_new = picks is not None and all(list(picks) != list(trial.picks) for trial in trials)
-    return picks if is_new and len(trials) < MOST_TRIALS else None
+    """Returns the mixture to try next, or None when the search is over."""
+    if len(trials) >= MOST_TRIALS:
+        return None
+    size_limits = []
+    if choices.most_bytes is not None:
+        size_limits.append(choices.most_bytes)
+    small_enough = []
+    for trial in trials:
+        excess = _excess_bytes(choices, trial)
+        if excess:
+            # A predicted size can fall short, so a trial that came out too large leaves less room for the next.
+            size_limits.append(choices.bytes_of(trial.picks) - excess)
+        else:
+            small_enough.append(trial)
+
+    picks = _aim(choices, solver, small_enough, min(size_limits, default=None))
+    if picks is None:
+        return None
+    for trial in trials:
+        if list(picks) == list(trial.picks):
+            return None
+    return picks
 
 
 def _aim(choices: Choices, solver: Solver, trials: list[_Trial[Made]], most_bytes: int | None) -> Picks | None:
+    """Returns the mixture that should meet the goal, or None if it would not improve on these trials."""
     limit = choices.kl_limit
     if limit is None:
-        return None if trials else solver.most_faithful(most_bytes)
+        if trials:
+            return None
+        return solver.most_faithful(most_bytes)
     if not trials:
         return solver.smallest(_AIM * limit, most_bytes)
-    met, missed = ([trial for trial in trials if (trial.kl <= limit) == side] for side in (True, False))
-    if any(trial.kl >= _NEAR_ENOUGH * limit for trial in met):
-        return None
+
+    met = []
+    missed = []
+    for trial in trials:
+        if trial.kl <= limit:
+            met.append(trial)
+        else:
+            missed.append(trial)
+    for trial in met:
+        if trial.kl >= _NEAR_ENOUGH * limit:
+            return None
+
     # Each miss after the first aims lower.
-    aim = limit * _AIM ** max(1, len(missed) * len(missed))
-    nearest = min(trials, key=lambda trial: abs(trial.kl - aim))
-    budget = nearest.estimate * aim / nearest.kl if nearest.kl else float("inf")
+    aim = limit * _AIM ** max(1, len(missed) ** 2)
     if met and missed:
-        low, high = max(met, key=lambda trial: trial.kl), min(missed, key=lambda trial: trial.kl)
-        budget = low.estimate + (high.estimate - low.estimate) * (aim - low.kl) / (high.kl - low.kl)
-    picks = solver.smallest(min([budget, *(_AIM * trial.estimate for trial in missed)]), most_bytes)
-    return picks if all(choices.bytes_of(picks) < _WORTH_A_TRIAL * t.bytes for t in met) else None
+        budget = _estimate_between(met, missed, aim)
+    else:
+        budget = _estimate_from_nearest(trials, aim)
+    for trial in missed:
+        budget = min(budget, _AIM * trial.estimate)
+
+    picks = solver.smallest(budget, most_bytes)
+    for trial in met:
+        if choices.bytes_of(picks) >= _WORTH_A_TRIAL * trial.bytes:
+            return None
+    return picks
 
 
-def _excess(choices: Choices, trial: _Trial[Made]) -> int:
-    return max(0, trial.bytes - round(choices.max_gb * 1e9)) if choices.max_gb else 0
+def _estimate_between(met: list[_Trial[Made]], missed: list[_Trial[Made]], aim: float) -> float:
+    """The estimate that should measure as `aim`, on the line through the trials on either side of the limit."""
+    low = max(met, key=lambda trial: trial.kl)
+    high = min(missed, key=lambda trial: trial.kl)
+    return low.estimate + (high.estimate - low.estimate) * (aim - low.kl) / (high.kl - low.kl)
+
+
+def _estimate_from_nearest(trials: list[_Trial[Made]], aim: float) -> float:
+    """The estimate that should measure as `aim`, if estimates are off by the same factor as the nearest trial's."""
+    nearest = min(trials, key=lambda trial: abs(trial.kl - aim))
+    if nearest.kl == 0:
+        return float("inf")
+    return nearest.estimate * aim / nearest.kl
+
+
+def _excess_bytes(choices: Choices, trial: _Trial[Made]) -> int:
+    if not choices.max_gb:
+        return 0
+    return max(0, trial.bytes - round(choices.max_gb * 1e9))
 
 
 def _rank(choices: Choices, trial: _Trial[Made]) -> tuple[int, bool, float]:
-    misses = choices.kl_limit is None or trial.kl > choices.kl_limit
-    return _excess(choices, trial), misses, trial.kl if misses else trial.bytes
+    """Lowest is best: the size limit comes first, then the smallest within the KL limit, then the most faithful."""
+    excess = _excess_bytes(choices, trial)
+    if choices.kl_limit is None or trial.kl > choices.kl_limit:
+        return excess, True, trial.kl
+    return excess, False, trial.bytes
 
 
 def _plan_for(bench: Workbench, choices: Choices, picks: Picks) -> Plan:
@@ -129,19 +206,24 @@ def _plan_for(bench: Workbench, choices: Choices, picks: Picks) -> Plan:
     verdict = judge_for(request, bench.plan.source)
     if verdict.reasons or verdict.plan is None:
         raise RunError(*verdict.reasons)
-    for warning in (warning for warning in verdict.warnings if warning not in bench.progress.warnings):
-        bench.progress.warn(warning)
+    for warning in verdict.warnings:
+        if warning not in bench.progress.warnings:
+            bench.progress.warn(warning)
     return verdict.plan
 
 
 def _costs(bench: Workbench, choices: Choices, samples: list[Sample], scratch: Path) -> tuple[Costs, int]:
-    """Half of the samples are enough to rank layers, and keep the cost within that of a few calibration passes."""
-    plan, length = bench.plan, max(map(len, samples))
+    """Returns each layer's cost in each scheme, measured or from the cache, and the number of tokens behind it."""
+    plan = bench.plan
+    length = max(len(sample) for sample in samples)
+    # Half of the samples are enough to rank layers, and keep the cost within that of a few calibration passes.
     samples = samples[: max(1, min(len(samples) // 2, _MOST_TOKENS // length))]
     batches = in_batches(samples, max(1, _TOKENS_IN_A_BATCH // length))
     wanted = defaultdict(set)
-    for layer, kind in (item for d in choices.decisions for option in d.options for item in option.types.items()):
-        wanted[layer].add(kind)
+    for decision in choices.decisions:
+        for option in decision.options:
+            for layer, kind in option.types.items():
+                wanted[layer].add(kind)
 
     def measure() -> Costs:
         scratch.mkdir(exist_ok=True)
@@ -152,21 +234,34 @@ def _costs(bench: Workbench, choices: Choices, samples: list[Sample], scratch: P
 
     asked = {layer.name: sorted(kinds) for layer, kinds in wanted.items()}
     key = [cache.identity(plan.source), batches, asked, plan.recipe.algorithm, bench.devices.name, cache.versions()]
-    return cache.cached("sensitivity", key, measure), sum(map(len, samples))
+    tokens = sum(len(sample) for sample in samples)
+    return cache.cached("sensitivity", key, measure), tokens
+
+
+def _frontier(choices: Choices, solver: Solver, correction: float) -> Iterator[Choice]:
+    """The least KL divergence to expect at each size, from the smallest size up."""
+    kl_by_size = {}
+    for picks in solver.frontier():
+        kl_by_size[choices.bytes_of(picks)] = correction * solver.kl_of(picks)
+    for size in sorted(kl_by_size):
+        yield Choice(export_bytes=size, kl=kl_by_size[size])
 
 
 def _sensitivities(choices: Choices, picks: Picks, costs: Costs, correction: float) -> Iterator[Sensitivity]:
     for decision, pick in zip(choices.decisions, picks, strict=True):
         for group in goal.fused(list(decision.layers)):
-            kl = {
-                option.scheme: correction * sum(costs[layer.name][option.types[layer]] for layer in group)
-                for option in decision.options
-                if option.scheme
-            }
+            kl = {}
+            for option in decision.options:
+                if option.scheme:
+                    kl[option.scheme] = correction * sum(costs[layer.name][option.types[layer]] for layer in group)
             yield Sensitivity(block=group[0].block or 0, layers=_label(group), chosen=pick.types.get(group[0]), kl=kl)
 
 
 def _label(layers: tuple[Layer, ...]) -> str:
+    """A short name for fused layers, such as "self_attn q/k/v"."""
     first = layers[0]
+    if first.expert:
+        return "experts"
+    module = first.parent.rpartition(".")[2]
     leaves = "/".join(layer.leaf.removesuffix("_proj") for layer in layers)
-    return "experts" if first.expert else f"{first.parent.rpartition('.')[2]} {leaves}"
+    return f"{module} {leaves}"

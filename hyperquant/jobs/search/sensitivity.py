@@ -8,6 +8,7 @@ errors are all but independent, so for them the diagonal is enough.
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -40,135 +41,204 @@ def measure_costs(
     scratch: Path,
     step: Callable[[], None],
 ) -> Costs:
-    """It holds one block at a time, and each block's inputs wait in `scratch`. `step` is called twice for each."""
+    """Returns the KL divergence that each of the `wanted` schemes would add in each layer, for a token of `batches`.
+
+    It holds one block at a time on `device`, and each block's inputs wait in `scratch`. `step` is called twice for
+    each block.
+    """
     skeleton = Skeleton(plan.source, plan.anatomy, device, plan.request.trust_remote_code)
     skeleton.load_ends(read_tensors(plan.source, plan.anatomy.outside))
-    stream, blocks = Stream(skeleton, batches), range(len(plan.anatomy.blocks))
-
-    def load(index: int) -> None:
-        skeleton.load_block(
-            index, read_by_layer(plan.source, plan.anatomy.blocks[index], plan.anatomy.layers_in(index))
-        )
+    stream = Stream(skeleton, batches)
+    blocks = range(len(plan.anatomy.blocks))
+    tokens = 0
+    for batch in batches:
+        for sample in batch:
+            tokens += len(sample)
 
     for index in blocks:
         torch.save(stream.outputs, scratch / str(index))
-        load(index)
+        _load_block(plan, skeleton, index)
         stream.advance(index)
         skeleton.drop_block(index)
         step()
-    gradients, costs = _gradients_at_the_end(stream), Costs()
-    tokens = sum(len(sample) for batch in batches for sample in batch)
+
+    gradients = _gradients_at_the_end(stream)
+    costs: Costs = {}
     for index in reversed(blocks):
         stream.outputs = torch.load(scratch / str(index), device, weights_only=True)
-        load(index)
-        tally = _Tally(plan, skeleton, index, wanted)
-        with tally:
+        _load_block(plan, skeleton, index)
+        statistics = _BlockStatistics(plan, skeleton, index, wanted)
+        with statistics:
             for number, (args, kwargs) in enumerate(stream.calls(index)):
                 gradients[number] = _gradient_before(skeleton.blocks[index], args, kwargs, gradients[number])
-        # The one moment in a block at which a GPU is waited for.
-        sums = iter(
-            torch.stack([cost for x in tally.layers for cost in tally.costs(x)]).tolist() if tally.layers else ()
-        )
-        costs |= {x.name: {name: next(sums) / (2 * tokens) for name in wanted[x]} for x in tally.layers}
+        costs.update(statistics.costs(tokens))
         skeleton.drop_block(index)
         step()
     return costs
 
 
+def _load_block(plan: Plan, skeleton: Skeleton, index: int) -> None:
+    tensors = read_by_layer(plan.source, plan.anatomy.blocks[index], plan.anatomy.layers_in(index))
+    skeleton.load_block(index, tensors)
+
+
 def _gradients_at_the_end(stream: Stream) -> list[torch.Tensor]:
-    randomness, gradients = torch.Generator().manual_seed(0), []
-    stream.outputs = tree_map_only(torch.Tensor, lambda output: output.detach().requires_grad_(), stream.outputs)
+    """For each batch, the gradient at the last block's output, for tokens drawn from the model's own predictions."""
+    randomness = torch.Generator().manual_seed(0)
+    gradients: list[torch.Tensor] = []
+    stream.outputs = tree_map_only(torch.Tensor, _as_leaf, stream.outputs)
     with torch.enable_grad():
         for output, logits in zip(stream.outputs, stream.logits(), strict=True):
             rows = logits.flatten(0, 1).float()
-            draws = torch.rand(len(rows), 1, generator=randomness).to(rows.device)
-            drawn = torch.searchsorted(rows.detach().softmax(-1).cumsum_(-1), draws)[:, 0].clamp(max=rows.shape[1] - 1)
+            drawn = _draw_tokens(rows, randomness)
             gradients += torch.autograd.grad(cross_entropy(rows, drawn, reduction="sum"), _hidden(output))
     return gradients
 
 
+def _draw_tokens(logits: torch.Tensor, randomness: torch.Generator) -> torch.Tensor:
+    """One token for each row of logits."""
+    draws = torch.rand(len(logits), 1, generator=randomness).to(logits.device)
+    cumulative = logits.detach().softmax(-1).cumsum_(-1)
+    return torch.searchsorted(cumulative, draws)[:, 0].clamp(max=logits.shape[1] - 1)
+
+
 def _gradient_before(block: Any, args: tuple[Any, ...], kwargs: dict[str, Any], after: torch.Tensor) -> torch.Tensor:
+    """Runs the block again, and carries the gradient `after` it back to its input."""
     kwargs = dict(kwargs)
-    hidden = (args[0] if args else kwargs.pop("hidden_states")).detach().requires_grad_()
+    hidden = _as_leaf(args[0] if args else kwargs.pop("hidden_states"))
     with torch.enable_grad():
-        before: torch.Tensor = torch.autograd.grad(_hidden(block(hidden, *args[1:], **kwargs)), hidden, after)[0]
+        output = _hidden(block(hidden, *args[1:], **kwargs))
+        before: torch.Tensor = torch.autograd.grad(output, hidden, after)[0]
     return before
 
 
+def _as_leaf(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().requires_grad_()
+
+
 def _hidden(output: Any) -> Any:
-    return output[0] if isinstance(output, tuple) else output
+    if isinstance(output, tuple):
+        return output[0]
+    return output
 
 
-class _Tally(ExitStack):
-    """Gathers one block's sums while gradients pass through it."""
+class _BlockStatistics(ExitStack):
+    """Gathers one block's sums while gradients pass through it. Leaving the context removes its hooks."""
 
     def __init__(self, plan: Plan, skeleton: Skeleton, index: int, wanted: Mapping[Layer, Collection[str]]) -> None:
         super().__init__()
-        self._wanted, self._left = wanted, _LEFT_BY_GPTQ if "gptq" in plan.recipe.algorithm else 1
-        layers = plan.anatomy.layers_in(index)
-        self.layers = {layer: skeleton.module(layer) for layer in layers if layer in wanted}
+        self._wanted = wanted
+        self._share_of_weight_error = _LEFT_BY_GPTQ if "gptq" in plan.recipe.algorithm else 1
+        self._modules = {}
+        for layer in plan.anatomy.layers_in(index):
+            if layer in wanted:
+                self._modules[layer] = skeleton.module(layer)
+
         self._fisher: dict[Layer, torch.Tensor] = {}
         self._input_power: dict[Layer, Any] = defaultdict(int)
         self._input_costs: dict[tuple[Layer, Any], Any] = defaultdict(int)
-        self._last: tuple[Any, Any] = None, None
-        # The layers that balance will scale, each with the power of the weights that read the same input.
+        self._last_input: Any = None
+        self._last_view: Any = None
         self._weight_power: dict[Layer, torch.Tensor] = {}
-        by_path = {skeleton.path_in_block(layer): layer for layer in self.layers}
-        paths = {layer: path for path, layer in by_path.items()}
-        for group in scaling_groups(plan, layers, paths, any_scheme=True) if "balance" in plan.recipe.algorithm else ():
-            readers = [by_path[path] for path in group["layers"]]
-            power = torch.stack([self.layers[x].weight.float().square().sum(0) for x in readers]).sum(0)
-            self._weight_power |= dict.fromkeys(readers, power)
-        for layer, module in self.layers.items():
-            self.enter_context(module.register_forward_pre_hook(lambda _, args, x=layer: self._watch_input(x, args[0])))
-            self.enter_context(module.register_forward_hook(lambda _, args, out, x=layer: self._watch(x, args[0], out)))
+        if "balance" in plan.recipe.algorithm:
+            self._weight_power = self._power_of_balanced_weights(plan, skeleton, index)
 
-    def costs(self, layer: Layer) -> list[torch.Tensor]:
-        """For each wanted scheme. An expert that saw no token costs nothing."""
+        for layer, module in self._modules.items():
+            self.enter_context(module.register_forward_pre_hook(partial(self._watch_input, layer)))
+            self.enter_context(module.register_forward_hook(partial(self._watch_output, layer)))
+
+    def costs(self, tokens: int) -> Costs:
+        """Returns the block's costs for one token, given how many `tokens` passed through it."""
+        costs: Costs = {}
+        keys = []
+        sums = []
+        for layer in self._modules:
+            costs[layer.name] = {}
+            for scheme, total in self._summed_costs(layer).items():
+                keys.append((layer.name, scheme))
+                sums.append(total)
+        if sums:
+            # The one moment in a block at which a GPU is waited for.
+            totals = torch.stack(sums).tolist()
+            for (name, scheme), value in zip(keys, totals, strict=True):
+                costs[name][scheme] = value / (2 * tokens)
+        return costs
+
+    def _summed_costs(self, layer: Layer) -> dict[str, torch.Tensor]:
+        """The layer's weighted squared error over all tokens, by scheme."""
+        module = self._modules[layer]
         if layer not in self._fisher:
-            return [self.layers[layer].weight.new_zeros((), dtype=torch.float32)] * len(self._wanted[layer])
+            # An expert that saw no token costs nothing.
+            return dict.fromkeys(self._wanted[layer], module.weight.new_zeros((), dtype=torch.float32))
         factors = self._factors(layer, self._input_power[layer])
-        weight, fisher = self.layers[layer].weight * factors, (self._fisher[layer] / factors.square()).flatten()
-        return [
-            self._left * (fisher @ simulate.squared_weight_error(weight, name).flatten())
-            + self._input_costs[layer, simulate.activation_format(name)]
-            for name in self._wanted[layer]
-        ]
+        weight = module.weight * factors
+        fisher = (self._fisher[layer] / factors.square()).flatten()
+        sums = {}
+        for scheme in self._wanted[layer]:
+            weight_cost = fisher @ simulate.squared_weight_error(weight, scheme).flatten()
+            input_cost = self._input_costs[layer, simulate.activation_format(scheme)]
+            sums[scheme] = self._share_of_weight_error * weight_cost + input_cost
+        return sums
+
+    def _power_of_balanced_weights(self, plan: Plan, skeleton: Skeleton, index: int) -> dict[Layer, torch.Tensor]:
+        """The layers that balance will scale, each with the power of all the weights that read the same input."""
+        by_path = {skeleton.path_in_block(layer): layer for layer in self._modules}
+        paths = {layer: path for path, layer in by_path.items()}
+        powers = {}
+        for group in scaling_groups(plan, plan.anatomy.layers_in(index), paths, any_scheme=True):
+            readers = []
+            column_powers = []
+            for path in group["layers"]:
+                reader = by_path[path]
+                readers.append(reader)
+                column_powers.append(self._modules[reader].weight.float().square().sum(0))
+            power = torch.stack(column_powers).sum(0)
+            for reader in readers:
+                powers[reader] = power
+        return powers
 
     def _factors(self, layer: Layer, input_power: torch.Tensor) -> torch.Tensor:
+        """What balance would multiply the layer's columns by."""
         if layer not in self._weight_power:
             return torch.ones_like(input_power)
         return balancing_factors(input_power, self._weight_power[layer])
 
-    def _watch_input(self, layer: Layer, inputs: torch.Tensor) -> torch.Tensor:
+    def _watch_input(self, layer: Layer, _module: Any, args: tuple[torch.Tensor, ...]) -> Any:
         """Layers that read one tensor round it alike, so its cost is counted once, with their gradients summed."""
-        if inputs is self._last[0]:
-            return self._last[1]  # type: ignore[no-any-return]
-        tokens = inputs.detach().flatten(0, -2)
+        inputs = args[0]
+        if inputs is not self._last_input:
+            tokens = inputs.detach().flatten(0, -2)
+            self._last_input = inputs
+            # A view of its own has these layers' gradient alone, even if the residual stream reads the tensor too.
+            self._last_view = inputs.view_as(inputs)
+            self._last_view.register_hook(partial(self._add_input_costs, layer, tokens))
+        return self._last_view
 
-        def add_costs(gradient: torch.Tensor) -> None:
-            factors = self._factors(layer, _power(tokens))
-            balanced, slopes = tokens / factors, gradient.flatten(0, -2) * factors
-            for kind in filter(None, set(map(simulate.activation_format, self._wanted[layer]))):
-                # A token's errors add up before they are squared: beside an outlier, all its values round to zero.
-                effects = torch.linalg.vecdot(slopes, simulate.input_error(balanced, *kind))
-                self._input_costs[layer, kind] += effects.square().sum()
+    def _add_input_costs(self, layer: Layer, tokens: torch.Tensor, gradient: torch.Tensor) -> None:
+        factors = self._factors(layer, _power(tokens))
+        balanced = tokens / factors
+        slopes = gradient.flatten(0, -2) * factors
+        formats = {simulate.activation_format(scheme) for scheme in self._wanted[layer]}
+        for activation_format in formats:
+            if activation_format is None:
+                continue
+            # A token's errors add up before they are squared: beside an outlier, all its values round to zero.
+            effects = torch.linalg.vecdot(slopes, simulate.input_error(balanced, *activation_format))
+            self._input_costs[layer, activation_format] += effects.square().sum()
 
-        # A view of its own has these layers' gradient alone, even if the residual stream reads the tensor too.
-        self._last = inputs, (view := inputs.view_as(inputs))
-        view.register_hook(add_costs)
-        return view
+    def _watch_output(self, layer: Layer, _module: Any, args: tuple[torch.Tensor, ...], output: torch.Tensor) -> None:
+        tokens = args[0].detach().flatten(0, -2)
+        output.register_hook(partial(self._add_fisher, layer, tokens))
 
-    def _watch(self, layer: Layer, inputs: torch.Tensor, output: torch.Tensor) -> None:
-        tokens = inputs.detach().flatten(0, -2)
-
-        def add_fisher(gradient: torch.Tensor) -> None:
-            squares = gradient.flatten(0, -2).float().square().T @ tokens.float().square()
-            self._fisher[layer] = self._fisher[layer].add_(squares) if layer in self._fisher else squares
-            self._input_power[layer] += _power(tokens)
-
-        output.register_hook(add_fisher)
+    def _add_fisher(self, layer: Layer, tokens: torch.Tensor, gradient: torch.Tensor) -> None:
+        squares = gradient.flatten(0, -2).float().square().T @ tokens.float().square()
+        if layer in self._fisher:
+            self._fisher[layer].add_(squares)
+        else:
+            self._fisher[layer] = squares
+        self._input_power[layer] += _power(tokens)
 
 
 def _power(tokens: torch.Tensor) -> torch.Tensor:
+    """Each channel's sum of squares, with every token scaled to length 1."""
     return torch.nn.functional.normalize(tokens.float()).square_().sum(0)

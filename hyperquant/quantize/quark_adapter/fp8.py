@@ -21,36 +21,63 @@ _WEIGHTS_IN_A_CPUS_CACHE = 1 << 19
 
 
 def can_round(skeleton: Skeleton, layer: Layer, scheme: str) -> bool:
+    """Returns whether `round_to_fp8` can do this layer: the scheme's weights are FP8, and the layer's are BF16."""
     return catalog.schemes()[scheme].weights == "fp8_e4m3" and skeleton.module(layer).weight.dtype == torch.bfloat16
 
 
 def round_to_fp8(skeleton: Skeleton, schemes: Mapping[Layer, str], ranges: Ranges) -> dict[str, torch.Tensor]:
-    """Nothing here waits for a GPU."""
-    weights, largest = {}, {}
-    for layer, name in schemes.items():
-        scheme = catalog.schemes()[name]
-        weights[layer.name] = weight = skeleton.module(layer).weight
-        in_rows = torch.cat([piece.abs().amax(1) for piece in _pieces(weight, weight)])
-        largest[f"{layer.name}.weight_scale"] = in_rows if scheme.per == "channel" else in_rows.amax()
+    """Returns the export's FP8 weights and scales, by name, for the loaded layers in `schemes`.
+
+    `ranges` holds the calibrated inputs, which static schemes need. Nothing here waits for a GPU.
+    """
+    weights = {}
+    largest = {}
+    for layer, scheme_name in schemes.items():
+        scheme = catalog.schemes()[scheme_name]
+        weight = skeleton.module(layer).weight
+        weights[layer.name] = weight
+        largest_in_rows = torch.cat([piece.abs().amax(1) for piece in _pieces(weight, weight)])
+        if scheme.per == "channel":
+            largest[f"{layer.name}.weight_scale"] = largest_in_rows
+        else:
+            largest[f"{layer.name}.weight_scale"] = largest_in_rows.amax()
         if scheme.static:
             largest[f"{layer.name}.input_scale"] = ranges.inputs[layer].abs().amax()
+
     tensors = _scales(largest)
     for name, weight in weights.items():
-        scale = tensors[f"{name}.weight_scale"].expand(len(weight))[:, None]
-        tensors[f"{name}.weight"] = codes = torch.empty_like(weight, dtype=torch.float8_e4m3fn)
-        for into, piece, step in zip(*(_pieces(part, weight) for part in (codes, weight, scale)), strict=True):
-            into.copy_((piece / step).clamp_(-_LARGEST, _LARGEST))
+        tensors[f"{name}.weight"] = _rounded(weight, tensors[f"{name}.weight_scale"])
     return {name: avoid_default_scale(value) for name, value in tensors.items()}
 
 
 def _scales(largest: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """One call to Quark for a whole block, in which each extreme poses as a channel."""
-    channels = torch.cat([extreme.reshape(-1, 1) for extreme in largest.values()])
+    columns = []
+    lengths = []
+    for extreme in largest.values():
+        columns.append(extreme.reshape(-1, 1))
+        lengths.append(extreme.numel())
+    channels = torch.cat(columns)
     quantizer = FakeQuantizeBase.get_fake_quantize(specs.layer_config("ptpc_fp8").weight, channels.device)
     quantizer.observe(channels)
-    scales = quantizer.scale.split([extreme.numel() for extreme in largest.values()])
-    return {name: scale.reshape(largest[name].shape).clone() for name, scale in zip(largest, scales, strict=True)}
+
+    scales = {}
+    for name, scale in zip(largest, quantizer.scale.split(lengths), strict=True):
+        scales[name] = scale.reshape(largest[name].shape).clone()
+    return scales
+
+
+def _rounded(weight: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+    row_scales = scale.expand(len(weight))[:, None]
+    codes = torch.empty_like(weight, dtype=torch.float8_e4m3fn)
+    pieces = zip(_pieces(codes, weight), _pieces(weight, weight), _pieces(row_scales, weight), strict=True)
+    for code_rows, weight_rows, scale_rows in pieces:
+        code_rows.copy_((weight_rows / scale_rows).clamp_(-_LARGEST, _LARGEST))
+    return codes
 
 
 def _pieces(rows: torch.Tensor, weight: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    return tuple(rows.split(max(1, _WEIGHTS_IN_A_CPUS_CACHE // weight.shape[1]))) if rows.is_cpu else (rows,)
+    """On a CPU, splits `rows` into runs of as many rows as fit its cache, at the width of `weight`."""
+    if not rows.is_cpu:
+        return (rows,)
+    return tuple(rows.split(max(1, _WEIGHTS_IN_A_CPUS_CACHE // weight.shape[1])))

@@ -14,7 +14,8 @@ from hyperquant.planning.plan import Plan
 from hyperquant.quantize.quark_adapter import specs
 from hyperquant.text.tokens import Sample
 
-INPUT, OUTPUT = "input_ids", "logits"
+INPUT = "input_ids"
+OUTPUT = "logits"
 
 
 class _Graph(nn.Module):
@@ -27,20 +28,15 @@ class _Graph(nn.Module):
     def forward(self, input_ids: torch.Tensor) -> Any:
         positions = torch.arange(input_ids.shape[1])
         mask = torch.where(positions[None] <= positions[:, None], 0.0, torch.finfo(torch.float32).min)
-        return self.model(
-            input_ids, attention_mask=mask[None, None], position_ids=positions[None], use_cache=False
-        ).logits
+        output = self.model(input_ids, attention_mask=mask[None, None], position_ids=positions[None], use_cache=False)
+        return output.logits
 
 
 @torch.no_grad()
 def write_onnx(plan: Plan, model: Any, batches: list[list[Sample]], target: Path) -> None:
+    """Quantizes the loaded `model` in place as the plan says, calibrated on `batches`, and saves it to `target`."""
     graph = _Graph(model)
-    schemes = {f"model.{layer.name}": scheme for layer, scheme in plan.selection.schemes.items()}
-    config = specs.scheme_config(str(plan.recipe.scheme))
-    config.layer_quant_config = {name: specs.layer_config(s) for name, s in schemes.items() if s != plan.recipe.scheme}
-    config.exclude = [
-        name for name, part in graph.named_modules() if isinstance(part, nn.Linear) and name not in schemes
-    ]
+    config = _quark_config(plan, graph)
     # Freezing would leave the weights in the graph as rounded FP32.
     ModelQuantizer(config).quantize_model(graph, [torch.tensor(batch) for batch in batches])
     # Quark has no way to pass these on, and the graph would take only its example's shape.
@@ -53,12 +49,33 @@ def write_onnx(plan: Plan, model: Any, batches: list[list[Sample]], target: Path
     traced.unlink()
 
 
+def _quark_config(plan: Plan, graph: _Graph) -> Any:
+    config = specs.scheme_config(str(plan.recipe.scheme))
+    quantized = set()
+    config.layer_quant_config = {}
+    for layer, scheme in plan.selection.schemes.items():
+        name = f"model.{layer.name}"
+        quantized.add(name)
+        if scheme != plan.recipe.scheme:
+            config.layer_quant_config[name] = specs.layer_config(scheme)
+
+    config.exclude = []
+    for name, module in graph.named_modules():
+        if isinstance(module, nn.Linear) and name not in quantized:
+            config.exclude.append(name)
+    return config
+
+
 def _with_fp8_weights(model: Any) -> Any:
     """Quark stores only integer weights in their own type. FP8 ones would stay FP32, and be rounded at each load."""
     graph = model.graph
     constants = {tensor.name: tensor for tensor in graph.initializer}
-    for node in [node for node in graph.node if node.op_type == "QuantizeLinear" and node.input[0] in constants]:
-        weight, scale = (torch.tensor(onnx.numpy_helper.to_array(constants[name])) for name in node.input[:2])
+    # The loop removes nodes, so it goes over a copy of the list.
+    for node in list(graph.node):
+        if node.op_type != "QuantizeLinear" or node.input[0] not in constants:
+            continue
+        weight = torch.tensor(onnx.numpy_helper.to_array(constants[node.input[0]]))
+        scale = torch.tensor(onnx.numpy_helper.to_array(constants[node.input[1]]))
         codes = (weight / scale).clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8).numpy().tobytes()
         stored = onnx.helper.make_tensor(node.output[0], onnx.TensorProto.FLOAT8E4M3FN, weight.shape, codes, raw=True)
         constants[node.input[0]].CopyFrom(stored)

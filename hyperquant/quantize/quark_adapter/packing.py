@@ -15,6 +15,7 @@ _quarks_pack = Pack_4_bits.pack
 
 @contextmanager
 def quick_packing() -> Iterator[None]:
+    """Makes Quark pack 4-bit matrices with our function, to the same bytes, while the context lasts."""
     with patch.object(Pack_4_bits, "pack", _pack):
         yield
 
@@ -24,7 +25,6 @@ def _pack(packer: Any, values: torch.Tensor, reorder: bool = True) -> Any:
         return _quarks_pack(packer, values, reorder)
     # The plan has made sure that the width divides by eight.
     codes = packer.transpose(values).int().unflatten(1, (-1, 8)) & 15
-    nibbles = torch.tensor(
-        NIBBLE_OF_POSITION["reorder" if reorder else "order"], dtype=torch.int32, device=values.device
-    )
-    return (codes << 4 * nibbles).sum(-1, dtype=torch.int32)
+    packing = "reorder" if reorder else "order"
+    nibbles = torch.tensor(NIBBLE_OF_POSITION[packing], dtype=torch.int32, device=values.device)
+    return (codes << (4 * nibbles)).sum(-1, dtype=torch.int32)

@@ -22,6 +22,7 @@ _EXTRAS = ("quark.torch.export.onnx", "quark.torch.export.gguf_export.api", "qua
 
 
 def import_quark() -> None:
+    """Imports `quark.torch` unless it is imported already. Call it before any other import from Quark."""
     if "quark.torch" in sys.modules:
         return
     with _collector_paused():
@@ -64,20 +65,30 @@ def _sole_builder(builds: Path) -> Iterator[None]:
 
 def _without_model_survey() -> AbstractContextManager[object]:
     """Quark parses all of transformers' model files to find their experts, which the skeleton finds by itself."""
+    if not process.is_ours:
+        return nullcontext()
     search = Path.rglob
 
     def search_without_models(folder: Path, pattern: str, **options: Any) -> Iterator[Path]:
-        return iter(()) if pattern == "modeling_*.py" else search(folder, pattern, **options)
+        if pattern == "modeling_*.py":
+            return iter(())
+        return search(folder, pattern, **options)
 
-    return patch.object(Path, "rglob", search_without_models) if process.is_ours else nullcontext()
+    return patch.object(Path, "rglob", search_without_models)
 
 
 @contextmanager
 def _without_extras() -> Iterator[None]:
-    """transformers would also import scikit-learn, for assisted generation alone."""
-    stand_ins = {"sklearn": None} | {name: _Deferred(name) for name in _EXTRAS} if process.is_ours else {}
+    """Keeps the libraries that a job never uses from being imported along with Quark."""
+    stand_ins: dict[str, Any] = {}
+    if process.is_ours:
+        # transformers would import scikit-learn, for assisted generation alone. None makes it look absent.
+        stand_ins["sklearn"] = None
+        for name in _EXTRAS:
+            stand_ins[name] = _Deferred(name)
     added = stand_ins.keys() - sys.modules.keys()
-    sys.modules.update({name: stand_ins[name] for name in added})  # type: ignore[misc]
+    for name in added:
+        sys.modules[name] = stand_ins[name]
     try:
         yield
     finally:
@@ -91,4 +102,9 @@ class _Deferred(ModuleType):
     def __getattr__(self, name: str) -> Callable[..., Any]:
         if name.startswith("__"):
             raise AttributeError(name)
-        return lambda *args, **kwargs: getattr(import_module(self.__name__), name)(*args, **kwargs)
+
+        def import_and_call(*args: Any, **kwargs: Any) -> Any:
+            function = getattr(import_module(self.__name__), name)
+            return function(*args, **kwargs)
+
+        return import_and_call
