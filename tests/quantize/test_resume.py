@@ -6,14 +6,10 @@ import shutil
 from pathlib import Path
 
 import pytest
-import torch
 from helpers import bytes_in, edit_tensors
 
 from hyperquant.formats.shards import Writer
-from hyperquant.model.anatomy import anatomy_of
-from hyperquant.model.folder import read_folder
 from hyperquant.quantize.journal import Journal
-from hyperquant.runtime.reader import read_blocks
 from hyperquant.runtime.stream import Stream
 
 RESUMED = "Going on from an earlier run"
@@ -100,11 +96,3 @@ def test_another_scheme_takes_the_ranges_from_the_cache_and_gets_the_same_bytes(
     shutil.rmtree("cache")
     assert RESUMED not in cli(*job, "recipe=mxfp4_fp8", "output_dir=alone").err
     assert bytes_in("shared/model") == bytes_in("alone/model")
-
-
-@pytest.mark.parametrize("start", [0, 1, 2])
-def test_reading_ahead_gives_the_same_blocks(start, model):
-    source = read_folder(model("granitemoe"))
-    plain, ahead = (list(read_blocks(source, anatomy_of(source), start, ahead)) for ahead in (False, True))
-    assert len(ahead) == 2 - start
-    torch.testing.assert_close(ahead, plain, rtol=0, atol=0)

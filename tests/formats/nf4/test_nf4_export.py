@@ -1,0 +1,42 @@
+"""NF4 exports, loaded by transformers."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from helpers import edit_tensors
+from plans import format_of
+
+SAMPLE = [0, *range(200, 240)]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "excluded"), [("llama", "[]"), ("qwen2", "[*1.mlp]"), ("granitemoe", "[*experts*]")]
+)
+def test_transformers_loads_nf4_and_predicts_what_we_measured(model_type, excluded, quantized):
+    result = quantized(model_type, f"recipe.exclude_layers={excluded}", recipe="nf4")
+    loaded, report = transformers.AutoModelForCausalLM.from_pretrained(result.model_path, output_loading_info=True)
+    assert not any(report.values())
+    writer = format_of(result)
+    assert sum(type(part).__name__ == "Linear4bit" for part in loaded.modules()) == len(writer.plan.selection.schemes)
+    ours = next(writer.logits(Path(result.model_path), [SAMPLE], lambda: None)).float()
+    effect = (ours - next(writer.source_logits([SAMPLE], lambda: None))).norm()
+    assert (ours - loaded(torch.tensor([SAMPLE])).logits[0]).norm() < 0.3 * effect
+    assert (result.engine, 0 < result.fidelity.kl < 0.1) == ("transformers", True)
+    assert writer.plan.export_bytes == pytest.approx(result.size.export_bytes, rel=0.03)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda tensors: tensors.pop("model.layers.0.mlp.up_proj.weight.absmax"),
+        lambda tensors: tensors["model.layers.1.mlp.up_proj.weight"].add_(0x33),
+        lambda tensors: tensors["model.norm.weight"].add_(1),
+    ],
+)
+def test_a_damaged_nf4_export_is_caught(damage, quantized, tmp_path):
+    result = quantized("llama", "recipe.exclude_layers=[]", recipe="nf4")
+    edit_tensors(shutil.copytree(result.model_path, tmp_path / "copy"), damage)
+    assert len(format_of(result).verify(tmp_path / "copy").faults) == 1

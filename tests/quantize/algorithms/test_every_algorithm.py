@@ -1,0 +1,70 @@
+"""What holds for every algorithm."""
+
+import pytest
+import torch
+from helpers import bytes_in, config_of, tensors_in
+from plain_quark import reload_with_quark
+from plans import EIGHT_BIT, FOUR_BIT
+
+from hyperquant.config import words as known
+
+ALGORITHMS = ["[clip,gptq]" if name == "clip" else name for name in known.ALGORITHMS]
+
+
+@pytest.mark.parametrize("model_type", ["qwen2", "qwen3", "mixtral", "granitemoehybrid"])
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_an_algorithm_changes_the_weights_but_not_what_the_model_computes(algorithm, model_type, quantized, model):
+    before = bytes_in(model(model_type))
+    plain, result = (
+        quantized(model_type, *EIGHT_BIT),
+        quantized(model_type, *EIGHT_BIT, f"recipe.algorithm={algorithm}"),
+    )
+    assert bytes_in(result.model_path) != bytes_in(plain.model_path)
+    assert tensors_in(result.model_path).keys() >= tensors_in(plain.model_path).keys()
+    assert result.fidelity.kl < (0.02 if algorithm == "qronos" else 0.005)
+    assert bytes_in(model(model_type)) == before
+
+
+@pytest.mark.parametrize("algorithm", ["gptq", "gptaq", "qronos", "awq"])
+def test_an_algorithm_lowers_the_error_on_the_text_it_saw(algorithm, quantized, text):
+    seen = "recipe.evaluation.text=" + text[0].partition("=")[2]
+    plain = quantized("llama", *FOUR_BIT, seen)
+    result = quantized("llama", *FOUR_BIT, seen, f"recipe.algorithm={algorithm}")
+    assert result.fidelity.kl < 0.9 * plain.fidelity.kl
+    assert result.size == plain.size
+    assert any("also calibrated on" in warning for warning in result.warnings)
+    assert reload_with_quark(result.model_path)(torch.tensor([[0, 5, 9]])).logits.isfinite().all()
+
+
+@pytest.mark.parametrize("scheme", ["fp8", "int8", "mxfp4", "mxfp4_fp8", "uint4_wo_64"])
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_algorithms_work_with_each_kind_of_scheme(algorithm, scheme, quantized):
+    plain = quantized("llama", f"recipe.scheme={scheme}")
+    result = quantized("llama", f"recipe.scheme={scheme}", f"recipe.algorithm={algorithm}")
+    assert result.fidelity.kl < 2 * plain.fidelity.kl
+
+
+@pytest.mark.parametrize("scheme", ["amdfp4", "mxfp6_e3m2", "int4_wa_64", "uint4_wo_per_channel"])
+@pytest.mark.parametrize("algorithm", ["gptq", "awq", "autosmoothquant"])
+def test_algorithms_work_with_the_rarer_schemes(algorithm, scheme, quantized):
+    words = [f"recipe.scheme={scheme}", "engine=transformers"]
+    result = quantized("llama", *words, f"recipe.algorithm={algorithm}")
+    assert result.fidelity.kl < 2 * quantized("llama", *words).fidelity.kl
+
+
+@pytest.mark.parametrize("algorithm", ["rotation", "smoothquant", "balance"])
+def test_two_stage_schemes_take_the_algorithms_that_do_not_round(algorithm, quantized):
+    assert quantized("llama", "recipe.scheme=nvfp4", f"recipe.algorithm={algorithm}").fidelity.kl < 0.2
+
+
+def test_algorithms_chain(quantized):
+    result = quantized("llama", *FOUR_BIT, "recipe.algorithm=[QuaRot,awq,gptq]")
+    config = config_of(result.model_path)
+    assert [entry["name"] for entry in config["quantization_config"]["algo_config"]] == [
+        "rotation",
+        "awq",
+        "gptq",
+    ]
+    assert config["tie_word_embeddings"] is False
+    assert result.fidelity.kl < quantized("llama", *FOUR_BIT).fidelity.kl
+    assert reload_with_quark(result.model_path)(torch.tensor([[0, 5, 9]])).logits.isfinite().all()

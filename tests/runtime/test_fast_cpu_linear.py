@@ -1,0 +1,30 @@
+"""The FP32 product that stands in for BF16 on CPUs without it."""
+
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from hyperquant.runtime.devices import fast_cpu_linear
+
+
+@pytest.mark.parametrize("rows", [1, 5, 200])
+def test_the_fast_cpu_product_is_the_rounded_exact_one(rows):
+    torch.manual_seed(rows)
+    x, weight, bias = (torch.randn(*shape).bfloat16() for shape in ((1, rows, 512), (3000, 512), (3000,)))
+    with fast_cpu_linear():
+        product = torch.nn.functional.linear(x, weight, bias)
+    exact = torch.nn.functional.linear(x.double(), weight.double(), bias.double())
+    torch.testing.assert_close(product.double(), exact, rtol=2**-7, atol=0.07)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the kernel's list of CPU features")
+def test_the_fast_cpu_product_is_taken_where_the_cpu_has_no_bf16():
+    features = set(Path("/proc/cpuinfo").read_text().split())
+    if features & {"avx512_bf16", "avx_ne_convert", "bf16"}:
+        pytest.skip("this CPU has BF16 instructions")
+    native = torch.nn.functional.linear
+    with fast_cpu_linear():
+        assert torch.nn.functional.linear is not native
+    assert torch.nn.functional.linear is native
