@@ -71,6 +71,7 @@
 - pattern: out of memory|OutOfMemory|can't allocate memory|Cannot allocate memory|\bMemoryError
   stage: calibration
   cause: The activations do not fit in memory.
+  needs_smaller_batch: true
   fix: Lower recipe.calibration.batch_size, recipe.calibration.seq_len or recipe.calibration.samples.
 - pattern: >-
     have the same dtype|expected scalar type \w+ but found|Input type \(\S+\) and (weight|bias) type|not implemented

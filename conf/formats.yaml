@@ -1,22 +1,62 @@
-# What an export can be: its usual engine, its schemes, the recipe keys that it lacks, and a package that it needs.
-# nf4 is chosen by its scheme, and the others by export.format. The schemes of the first two are in their own files.
-safetensors: {title: a Quark checkpoint, engine: vllm, advice: one of the schemes that `hyperquant list` shows.}
-gguf:
-  title: GGUF
-  engine: llamacpp
-  advice: one of llama.cpp's types, such as Q4_K_M or Q8_0.
-  lacks: [algorithm, evaluation.tasks]
+# What an export can be. Each name is a folder in hyperquant/formats/, and the first format is the default.
+#
+#   export         The value of recipe.export.format that asks for it. If two share one, the scheme tells them apart.
+#   engines        The engines that load it. The first is the default.
+#   schemes        Its schemes: a list, or the name of a file in conf/ with the keys `schemes` and `aliases`.
+#   in_words       Patterns of the schemes whose name alone asks for this format in quantize="…".
+#   advice         What follows "Use" when a recipe names another scheme.
+#   lacks          The recipe keys that do not work with it.
+#   needs          A Python package that it needs. The extra of the format's own name installs it.
+#   suffix         If an engine is given one file and not a folder, how that file's name ends.
+#   reads_files    Whether such a file can be the source too.
+#   source_copies  The disk that its work files take, in copies of the source.
+#   whole_model    Whether writing it holds the whole model in memory.
+#   size_margin    How far a predicted size may be short. Without it, recipe=auto cannot search in this format.
+#   maker, tag     The library that the model card credits, and its tag on the hub.
+quark:
+  title: a Quark checkpoint
+  export: safetensors
+  engines: [vllm, sglang, transformers]
+  schemes: schemes
+  advice: one of the schemes that `hyperquant list` shows.
+  size_margin: 1.0002
+  maker: AMD Quark
+  tag: quark
 nf4:
   title: bitsandbytes' NF4
-  engine: transformers
+  export: safetensors
+  engines: [transformers]
   schemes: [nf4]
+  in_words: [nf4]
   advice: nf4 for every layer that is not excluded.
   lacks: [algorithm, kv_cache]
   needs: bitsandbytes
+  maker: bitsandbytes
+  tag: bitsandbytes
+gguf:
+  title: GGUF
+  export: gguf
+  engines: [llamacpp]
+  schemes: gguf
+  in_words: ["*Q*"]
+  advice: one of llama.cpp's types, such as Q4_K_M or Q8_0.
+  lacks: [algorithm, evaluation.tasks]
+  suffix: .gguf
+  reads_files: true
+  source_copies: 1
+  size_margin: 1.005
+  maker: llama.cpp
+  tag: gguf
 onnx:
   title: ONNX
-  engine: onnxruntime
+  export: onnx
+  engines: [onnxruntime]
   schemes: [int8, fp8]
   advice: int8 or fp8.
   lacks: [algorithm, evaluation.tasks]
   needs: onnxruntime
+  suffix: .onnx
+  source_copies: 3
+  whole_model: true
+  maker: AMD Quark
+  tag: quark

@@ -38,7 +38,7 @@ tensor_types:
 # tensor, each overruling those before it: in `every` block; in the `first` eighth of the blocks; in the first and
 # last eighth (`edges`); in those and every third block between (`outer`); where four or more query heads share their
 # keys (`grouped`); and in a model of `eight_experts`. `plain` types take no importance matrix.
-types:
+schemes:
   F32: {base: F32, plain: true}
   F16: {base: F16, plain: true}
   BF16: {base: BF16, plain: true}
@@ -80,26 +80,37 @@ types:
 
 aliases: {Q3_K: Q3_K_M, Q4_K: Q4_K_M, Q5_K: Q5_K_M}
 
-# A block's modules in transformers: their tensors in GGUF, and their kind. Experts' tensors end in _exps.
-modules:
-  self_attn.q_proj: {tensors: [attn_q], kind: q}
-  self_attn.k_proj: {tensors: [attn_k], kind: k}
-  self_attn.v_proj: {tensors: [attn_v], kind: v}
-  self_attn.qkv_proj: {tensors: [attn_qkv], kind: qkv}
-  self_attn.o_proj: {tensors: [attn_output], kind: output}
-  mlp.gate_proj: {tensors: [ffn_gate], kind: gate}
-  mlp.up_proj: {tensors: [ffn_up], kind: up}
-  mlp.gate_up_proj: {tensors: [ffn_up], kind: up}
-  mlp.down_proj: {tensors: [ffn_down], kind: down}
-  mlp.router: {tensors: [ffn_gate_inp]}
-  mlp.shared_expert.gate_proj: {tensors: [ffn_gate_shexp], kind: gate}
-  mlp.shared_expert.up_proj: {tensors: [ffn_up_shexp], kind: up}
-  mlp.shared_expert.down_proj: {tensors: [ffn_down_shexp], kind: down}
-  mlp.shared_expert_gate: {tensors: [ffn_gate_inp_shexp]}
-  shared_mlp.input_linear: {tensors: [ffn_gate_shexp, ffn_up_shexp, ffn_gate, ffn_up], kind: up}
-  shared_mlp.output_linear: {tensors: [ffn_down_shexp, ffn_down], kind: down}
-  mamba.in_proj: {tensors: [ssm_in]}
-  mamba.out_proj: {tensors: [ssm_out]}
+# By a layer's role and projection: its tensors in GGUF, and their kind in the mixtures above.
+layers:
+  attention:
+    q: {tensors: [attn_q], kind: q}
+    k: {tensors: [attn_k], kind: k}
+    v: {tensors: [attn_v], kind: v}
+    qkv: {tensors: [attn_qkv], kind: qkv}
+    output: {tensors: [attn_output], kind: output}
+  mixer:
+    input: {tensors: [ssm_in]}
+    output: {tensors: [ssm_out]}
+  mlp:
+    gate: {tensors: [ffn_gate], kind: gate}
+    up: {tensors: [ffn_up], kind: up}
+    gate_up: {tensors: [ffn_up], kind: up}
+    down: {tensors: [ffn_down], kind: down}
+  experts:
+    gate: {tensors: [ffn_gate_exps], kind: gate}
+    up: {tensors: [ffn_up_exps], kind: up}
+    down: {tensors: [ffn_down_exps], kind: down}
+  shared_experts:  # In a model with no routed experts, the converter stores them as a plain MLP.
+    gate: {tensors: [ffn_gate_shexp], kind: gate}
+    up: {tensors: [ffn_up_shexp], kind: up}
+    gate_up: {tensors: [ffn_gate_shexp, ffn_up_shexp, ffn_gate, ffn_up], kind: up}
+    down: {tensors: [ffn_down_shexp, ffn_down], kind: down}
+  router:
+    router: {tensors: [ffn_gate_inp]}
+    shared_router: {tensors: [ffn_gate_inp_shexp]}
+
+# What recipe=auto chooses among, unless the goal names types.
+searched: [BF16, Q8_0, Q6_K, Q5_K_M, Q5_K_S, Q4_K_M, Q4_K_S, IQ4_XS, Q3_K_L, Q3_K_M, Q3_K_S, Q2_K]
 
 # A GGUF source's keys, after its architecture's name, as config.json has them.
 settings:

@@ -9,4 +9,3 @@ schemes:
   - [uint4_wo_64, int4_wo_64]
   - [uint4_wo_128, int4_wo_128]
   - [mxfp4_weight_only, mxfp4_fp8, mxfp4]
-gguf: [BF16, Q8_0, Q6_K, Q5_K_M, Q5_K_S, Q4_K_M, Q4_K_S, IQ4_XS, Q3_K_L, Q3_K_M, Q3_K_S, Q2_K]

@@ -3,7 +3,6 @@
 name: llamacpp
 title: llama.cpp
 version: f5e6915c2
-formats: [gguf]
 
 serve:
   command: [llama-server, --model, "{model}"]
@@ -12,8 +11,9 @@ serve:
   # Its context is the sum over all slots.
   bench: [--parallel, "{streams}", --ctx-size, "{total_context}", --no-cache-prompt, --cache-ram, "0"]
   generator: guidellm
+  install: Run `hyperquant setup llamacpp`.
 
-quantized_head: ["*"]
+quantized_head: true
 
 rules:  # The first rule that matches decides; no match means unsupported.
   - {schemes: [F32, F16, BF16], support: native}

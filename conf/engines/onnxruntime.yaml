@@ -2,7 +2,6 @@
 name: onnxruntime
 title: ONNX Runtime
 version: "1.32.0"
-formats: [onnx]
 
 serve:
   command: []

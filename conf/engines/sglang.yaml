@@ -22,11 +22,7 @@ serve:
     gfx950: {SGLANG_USE_AITER: "1"}
 
 fuses_layers: true
-kv_layers: [k_proj, v_proj]
-# The Qwen classes drop the scales in silence, and the others fail on them.
-no_kv_scales: [qwen2, qwen3, mixtral, granitemoe, granitemoehybrid]
-rejected_tensors:
-  granitemoehybrid: ["*.router.weight"]
+kv_projections: [k, v]
 
 rules:  # The first rule that matches decides; no match means unsupported.
   - schemes: ["*"]

@@ -3,14 +3,13 @@
 name: transformers
 title: transformers
 version: "5.16.1"
-formats: [safetensors, nf4]
 
 serve:
   command: [transformers, serve, "{model}"]
   trust_remote_code: [--trust-remote-code]
 
-quantized_head: ["*"]
-quantized_routers: ["*"]
+quantized_head: true
+quantized_routers: true
 
 rules:  # The first rule that matches decides; no match means unsupported.
   - {schemes: [nf4], layers: dense, support: weight-only}

@@ -22,10 +22,7 @@ serve:
     gfx950: {VLLM_ROCM_USE_AITER: "1"}
 
 fuses_layers: true
-kv_layers: [k_proj, v_proj]
-quantized_routers: [qwen3_moe]
-rejected_tensors:
-  granitemoehybrid: ["*.router.weight", "*.experts.*input_zero_point"]
+kv_projections: [k, v]
 
 rules:  # The first rule that matches decides; no match means unsupported.
   # FP8

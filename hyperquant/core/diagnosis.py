@@ -10,33 +10,39 @@ _MOST_CHARACTERS = 200_000
 
 
 def diagnose(text: str) -> Problem | None:
-    """The stage, cause and fix of the error that a traceback or a log ends with."""
-    text = text[-_MOST_CHARACTERS:]
-    # A log may hold earlier errors that the run got past, so the last traceback is tried first.
-    for part in (text.rpartition("Traceback (most recent call last)")[2], text):
-        for entry in read_conf("errors"):
-            if all(re.search(entry.get(key, ""), part, re.IGNORECASE) for key in ("pattern", "during")):
-                return Problem(entry["stage"], entry["cause"], entry["fix"])
-    return None
-
-
-def diagnose_error(error: BaseException) -> Problem | None:
-    return diagnose("".join(traceback.format_exception(error)))
+    """The stage, cause and fix of the error that a traceback or a log ends with, or None if it is not in the table."""
+    entry = _entry_for(text)
+    if entry is None:
+        return None
+    return Problem(entry["stage"], entry["cause"], entry["fix"])
 
 
 def explain(error: BaseException, stage: str, fix: str) -> Problem:
-    """With this stage and fix, if the table does not know the error."""
+    """The error as a problem for the user. It gets this stage and fix if the table does not know it."""
     raw = f"{first_line(error)} ({type(error).__name__})."
-    if known := diagnose_error(error):
+    known = diagnose(_traceback_of(error))
+    if known:
         return Problem(known.where, f"{known.message} The error was: {raw}", known.fix)
     return Problem(stage, raw, fix)
 
 
-def is_out_of_memory_in_calibration(error: BaseException) -> bool:
-    found = diagnose_error(error)
-    return found is not None and found.where == "calibration" and "memory" in found.message
+def needs_smaller_batch(error: BaseException) -> bool:
+    """Whether activations ran out of memory. On a CPU torch has no type for that error, so the table must tell."""
+    entry = _entry_for(_traceback_of(error))
+    return entry is not None and bool(entry.get("needs_smaller_batch"))
 
 
-def is_full_disk(error: BaseException) -> bool:
-    found = diagnose_error(error)
-    return found is not None and "disk" in found.message
+def _entry_for(text: str) -> dict[str, str] | None:
+    text = text[-_MOST_CHARACTERS:]
+    # A log may hold earlier errors that the run got past, so the last traceback is tried first.
+    last_traceback = text.rpartition("Traceback (most recent call last)")[2]
+    for part in (last_traceback, text):
+        for entry in read_conf("errors"):
+            is_this_error = re.search(entry["pattern"], part, re.IGNORECASE)
+            if is_this_error and re.search(entry.get("during", ""), part, re.IGNORECASE):
+                return dict(entry)
+    return None
+
+
+def _traceback_of(error: BaseException) -> str:
+    return "".join(traceback.format_exception(error))

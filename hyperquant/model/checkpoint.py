@@ -2,12 +2,13 @@
 
 import math
 import re
+from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from hyperquant.core.conf import read_conf
+from hyperquant.model.family import Family, family_of
 
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
@@ -23,26 +24,33 @@ _WEIGHT_FILE = re.compile(r"\.(safetensors|bin|pt|pth|ckpt|h5|msgpack|gguf|onnx|
 def bits_of(dtype: str) -> int:
     """Bits in one element of a safetensors dtype such as BF16 or F8_E4M3."""
     match = re.search(r"\d+", dtype)
-    return int(match[0]) if match else 8
+    if match is None:
+        return 8  # BOOL takes a byte.
+    return int(match[0])
 
 
 def is_auxiliary(file: str) -> bool:
-    """Tokenizer, templates, generation config, licence, code: all that an export keeps as it is."""
+    """Whether an export keeps this file as it is: the tokenizer, templates, generation config, licence and code."""
     top_level = "/" not in file or file.startswith("additional_chat_templates/")
     return top_level and file != CONFIG and not file.startswith(".") and not _WEIGHT_FILE.search(file)
 
 
 def states_terms(file: str) -> bool:
-    """A licence, a notice, or the source's card."""
+    """Whether this file is a licence, a notice, or the source's card."""
     return bool(re.match(r"(?i)licen[sc]e|notice|readme\.source", name_in_export(file)))
 
 
 def name_in_export(file: str) -> str:
-    return SOURCE_CARD if file == CARD else file
+    """The name under which an export keeps this file of the source."""
+    if file == CARD:
+        return SOURCE_CARD
+    return file
 
 
 @dataclass(frozen=True)
 class Tensor:
+    """A tensor's header: its type, its shape and the file that holds it."""
+
     dtype: str
     shape: tuple[int, ...]
     file: str = ""
@@ -58,44 +66,68 @@ class Tensor:
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A model's config, files and tensor headers. Making one reads no weights."""
+
     name: str
-    """A hub id, or the absolute path of a folder."""
+    """A hub id, or an absolute path."""
     config: dict[str, Any]
     tensors: dict[str, Tensor]
     files: tuple[str, ...]
     revision: str | None = None
     folder: Path | None = None
     """Where the files are; None for a hub model that has not been downloaded."""
+    file_format: str | None = None
+    """For a model that is one file and not transformers' folder, the name of the format that reads it."""
 
     def path(self, file: str) -> Path:
+        """Where one of its files lies on this machine."""
         assert self.folder is not None, "the checkpoint has not been downloaded"
         return self.folder / file
 
     def setting(self, *keys: str) -> Any:
-        """The first of these config keys that is set, for the language model if there are several parts."""
-        text = self.config.get("text_config") or {}
-        places = (text, self.config, read_conf("model_defaults").get((text or self.config).get("model_type"), {}))
-        return next((place[key] for place in places for key in keys if place.get(key) is not None), None)
+        """The value of the first of these config keys that is set, or None. The language model's own come first."""
+        places = [self._text_config, self.config]
+        if self.family:
+            places.append(self.family.defaults)
+        for place in places:
+            for key in keys:
+                if place.get(key) is not None:
+                    return place[key]
+        return None
+
+    @cached_property
+    def family(self) -> Family | None:
+        """The family of its language model, if one has a file."""
+        return family_of(self._text_config.get("model_type") or self.config.get("model_type"))
 
     @property
     def model_type(self) -> str:
         return str(self.config.get("model_type"))
 
     @property
-    def is_gguf(self) -> bool:
-        return CONFIG not in self.files and self.name.lower().endswith(".gguf")
+    def block_count(self) -> int | None:
+        """How many blocks the config calls for."""
+        count: int | None = self.setting("num_hidden_layers", "n_layer", "num_layers")
+        return count
 
     @property
     def is_tied(self) -> bool:
+        """Whether the config says that the head and the embedding are one matrix."""
         return self.setting("tie_word_embeddings") is True
 
     @property
     def auxiliary_files(self) -> list[str]:
-        return [file for file in self.files if is_auxiliary(file) and not self.is_gguf]
+        """The files beside the weights that an export keeps."""
+        if self.file_format:
+            return []
+        return [file for file in self.files if is_auxiliary(file)]
 
     @property
     def defining_files(self) -> list[str]:
-        return self.weight_files if self.is_gguf else [CONFIG, *self.weight_files]
+        """The files that decide what the model computes."""
+        if self.file_format:
+            return self.weight_files
+        return [CONFIG, *self.weight_files]
 
     @cached_property
     def weight_files(self) -> list[str]:
@@ -112,7 +144,15 @@ class Checkpoint:
     @cached_property
     def dtype(self) -> str:
         """The floating-point type that holds most of the weights."""
-        return max(FLOATS, key=lambda dtype: sum(t.bytes for t in self.tensors.values() if t.dtype == dtype))
+        bytes_by_type: Counter[str] = Counter()
+        for tensor in self.tensors.values():
+            bytes_by_type[tensor.dtype] += tensor.bytes
+        return max(FLOATS, key=lambda dtype: bytes_by_type[dtype])
 
     def bytes_on_disk(self) -> int:
+        """The size of its weight files, headers included."""
         return sum(self.path(file).stat().st_size for file in self.weight_files)
+
+    @property
+    def _text_config(self) -> dict[str, Any]:
+        return self.config.get("text_config") or {}

@@ -1,6 +1,8 @@
 """`params=7b`: a Llama-shaped model of that size, for planning before a model is chosen."""
 
 from hyperquant.model.checkpoint import Checkpoint, Tensor
+from hyperquant.model.layer import Projection, Role
+from hyperquant.model.names import usual_end, usual_name
 
 _HEAD_WIDTH = 128
 _KV_HEADS = 8
@@ -9,23 +11,32 @@ _CONTEXT = 32768
 
 
 def stand_in(parameters: float) -> Checkpoint:
+    """The config and tensor headers of a Llama with about this many parameters. It has no files."""
     # Published models are about 128 times as wide as they are deep, with 12 width² weights to a block.
     width = max(1, round((parameters * 128 / 12) ** (1 / 3) / 1024)) * 1024
-    ends = 2 * _VOCABULARY * width
-    attention = 2 * width * (width + _KV_HEADS * _HEAD_WIDTH)
-    blocks = max(1, round((parameters - ends) / (12 * width**2)))
-    inner = max(1, round(((parameters - ends) / blocks - attention) / (3 * width) / 256)) * 256
-    in_block = {
-        "self_attn.q_proj": (width, width),
-        "self_attn.k_proj": (_KV_HEADS * _HEAD_WIDTH, width),
-        "self_attn.v_proj": (_KV_HEADS * _HEAD_WIDTH, width),
-        "self_attn.o_proj": (width, width),
-        "mlp.gate_proj": (inner, width),
-        "mlp.up_proj": (inner, width),
-        "mlp.down_proj": (width, inner),
+    kv_width = _KV_HEADS * _HEAD_WIDTH
+    in_ends = 2 * _VOCABULARY * width
+    in_attention = 2 * width * (width + kv_width)
+    blocks = max(1, round((parameters - in_ends) / (12 * width**2)))
+    in_mlp = (parameters - in_ends) / blocks - in_attention
+    inner = max(1, round(in_mlp / (3 * width) / 256)) * 256
+
+    shapes: dict[tuple[Role, Projection], tuple[int, int]] = {
+        ("attention", "q"): (width, width),
+        ("attention", "k"): (kv_width, width),
+        ("attention", "v"): (kv_width, width),
+        ("attention", "output"): (width, width),
+        ("mlp", "gate"): (inner, width),
+        ("mlp", "up"): (inner, width),
+        ("mlp", "down"): (width, inner),
     }
-    shapes = dict.fromkeys(("model.embed_tokens", "lm_head"), (_VOCABULARY, width))
-    shapes |= {f"model.layers.{block}.{name}": shape for block in range(blocks) for name, shape in in_block.items()}
+    tensors = {}
+    for end in ("embedding", "head"):
+        tensors[f"{usual_end(end)}.weight"] = Tensor("BF16", (_VOCABULARY, width))
+    for block in range(blocks):
+        for (role, projection), shape in shapes.items():
+            tensors[f"{usual_name(block, role, projection)}.weight"] = Tensor("BF16", shape)
+
     config = {
         "model_type": "llama",
         "hidden_size": width,
@@ -35,5 +46,4 @@ def stand_in(parameters: float) -> Checkpoint:
         "vocab_size": _VOCABULARY,
         "max_position_embeddings": _CONTEXT,
     }
-    tensors = {f"{name}.weight": Tensor("BF16", shape) for name, shape in shapes.items()}
     return Checkpoint(f"a Llama-shaped model of {parameters / 1e9:g}B parameters", config, tensors, ())

@@ -1,0 +1,9 @@
+# The algorithms, by stage. Each name is a file in hyperquant/quantize/algorithms/, which declares what it needs.
+# A recipe lists at most one from each stage, in this order, since a later stage builds on the earlier ones.
+stages:
+  rotation: [rotation]
+  smoothing: [smoothquant, autosmoothquant, awq, balance]
+  scale_search: [clip]
+  error_feedback: [gptq, gptaq, qronos]
+
+aliases: {quarot: rotation}

@@ -1,0 +1,78 @@
+# What holds for the names of any model, and the guesses for a layer that no family's file lists.
+# Each other file here whose name does not start with _ is one family. llama.yaml explains the keys.
+
+# Regular expressions, searched for in a tensor's or a module's name.
+patterns:
+  block: '^((?:.*?\.)?(?:layers|h|blocks))\.(\d+)\.'
+  other_stack: 'vis(ion|ual)|audio|mtp'  # Blocks that are not the language model's.
+  embedding: '(^|\.)(\w*embed(?!_out)\w*|wte|wpe)\.weight$'
+  head: '^(?!.*mtp)(.*\.)?(lm_head|embed_out|output_layer)$'
+  expert: '^(.*\.experts)\.(\d+)\.(\w+)$'
+  state: '\.A_log$'  # A block with this tensor keeps a state of fixed size, and no KV cache.
+  conv1d: 'attn\.c_attn\.weight$'  # GPT-2 stores its matrices transposed.
+
+# Checkpoints, transformers and Quark spell some names differently. Families' files use the spelling on the right.
+spellings:
+  '\.block_sparse_moe\.': .mlp.
+  '\.router\.layer': .router
+  '(?<=\d\.)w1\b': gate_proj
+  '(?<=\d\.)w2\b': down_proj
+  '(?<=\d\.)w3\b': up_proj
+
+# Tensors that hold one matrix for every expert, by the end of their name, with the layers in each matrix's rows.
+stacked_experts:
+  experts.gate_up_proj: [gate_proj, up_proj]
+  experts.down_proj: [down_proj]
+  input_linear.weight: [gate_proj, up_proj]
+  output_linear.weight: [down_proj]
+
+# Where one of these modules lies beside a projection, attention reads its output and not the projection's.
+norms_after:
+  q: [q_norm, q_layernorm]
+  k: [k_norm, k_layernorm]
+  v: [v_norm, v_layernorm]
+
+# The names that most of transformers' models use. They also name the layers of a source that has none of its own.
+usual_ends: {embedding: model.embed_tokens, head: lm_head, blocks: model.layers}
+usual_parts:
+  attention:
+    module: self_attn
+    layers: {q_proj: q, k_proj: k, v_proj: v, qkv_proj: qkv, o_proj: output}
+    fused: [[q, k, v]]
+  mixer:
+    module: mamba
+    layers: {in_proj: input, out_proj: output}
+  mlp: &mlp
+    module: mlp
+    layers: {gate_proj: gate, up_proj: up, gate_up_proj: gate_up, down_proj: down}
+    fused: [[gate, up]]
+  experts: {<<: *mlp, module: mlp.experts.*}
+  shared_experts: {<<: *mlp, module: mlp.shared_expert}
+  router:
+    module: mlp
+    layers: {router: router, shared_expert_gate: shared_router}
+
+guesses:
+  # The first of these regular expressions that is found in a layer's name gives its role. With none, it is the MLP's.
+  roles:
+    experts: '\.experts\.\*\.\w+$'
+    router: '\.(router(\.proj)?|gate|shared_expert_gate)$'
+    shared_experts: 'shared_(expert|mlp).*\.'
+    attention: '(attn|attention).*\.'
+    mixer: '(mamba|mixer).*\.'
+  # The last word of its name gives its projection.
+  projections:
+    q: [q_proj]
+    k: [k_proj]
+    v: [v_proj]
+    qkv: [qkv_proj, query_key_value, Wqkv, wqkv, W_pack]
+    q_a: [q_a_proj]
+    q_b: [q_b_proj]
+    kv_a: [kv_a_proj_with_mqa]
+    kv_b: [kv_b_proj]
+    output: [o_proj, out_proj, dense, c_proj]
+    gate: [gate_proj]
+    up: [up_proj]
+    gate_up: [gate_up_proj]
+    down: [down_proj, output_linear, w2, fc2, dense_4h_to_h]
+  fused: [[q, k, v], [gate, up], [q_a, kv_a]]

@@ -1,0 +1,8 @@
+title: Granite MoE with a shared expert
+model_types: [granitemoeshared]
+extends: granitemoe
+parts:
+  shared_experts:
+    module: shared_mlp
+    norm: post_attention_layernorm
+    layers: {input_linear: gate_up, output_linear: down}

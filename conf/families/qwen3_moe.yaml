@@ -1,0 +1,5 @@
+title: Qwen3 MoE
+model_types: [qwen3_moe]
+extends: mixtral
+engines:
+  vllm: {quantized_routers: true}

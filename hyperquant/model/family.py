@@ -1,0 +1,106 @@
+"""A model family: what its file in conf/families/ says about its blocks and about the engines that serve it."""
+
+from functools import cache
+from typing import Any
+
+from hyperquant.config.base import Frozen
+from hyperquant.core.conf import names_in, read_conf
+from hyperquant.model.layer import MIXER_ROLES, Function, Projection, Role
+
+_NOT_INHERITED = ("title", "model_types", "engines")
+
+
+class Part(Frozen):
+    """One part of a block, such as its attention. conf/families/llama.yaml explains each key."""
+
+    module: str
+    norm: str | None = None
+    layers: dict[str, Projection]
+    fed_by: dict[Projection, Projection] = {}
+    fused: tuple[tuple[Projection, ...], ...] = ()
+
+
+class InEngine(Frozen):
+    """How one engine's code for a family differs from its code for others."""
+
+    reads_kv_scales: bool = True
+    quantized_routers: bool = False
+    rejected_tensors: tuple[str, ...] = ()
+    """Patterns of names that other tools write and that the loader dies on."""
+
+
+class Family(Frozen):
+    """Models whose blocks are built alike."""
+
+    title: str
+    model_types: tuple[str, ...]
+    final_norm: str
+    parts: dict[Role, Part]
+    no_rotation: str | None = None
+    """Why the residual stream cannot be rotated, if it cannot."""
+    defaults: dict[str, Any] = {}
+    """What published configs leave to transformers' code, which the plan cannot import."""
+    engines: dict[str, InEngine] = {}
+
+    def norm_before(self, role: Role) -> str | None:
+        """The norm that opens the half of a block in which a layer of this role lies."""
+        for other_role, part in self.parts.items():
+            if (other_role in MIXER_ROLES) == (role in MIXER_ROLES):
+                return part.norm
+        return None
+
+
+def function_in(parts: dict[Role, Part], path: str) -> Function | None:
+    """What the layer at this path inside a block does, or None if no part lists it."""
+    module, _, leaf = path.rpartition(".")
+    for role, part in parts.items():
+        if part.module == module and leaf in part.layers:
+            projection = part.layers[leaf]
+            return Function(role, projection, part.norm, part.fed_by.get(projection), fused_with(projection, part.fused))
+    return None
+
+
+def fused_with(projection: Projection, groups: tuple[tuple[Projection, ...], ...]) -> tuple[Projection, ...]:
+    """The group that holds this projection, or an empty one."""
+    for group in groups:
+        if projection in group:
+            return tuple(group)
+    return ()
+
+
+@cache
+def families() -> dict[str, Family]:
+    """Every family, by the name of its file."""
+    found = {}
+    for name in names_in("families"):
+        if not name.startswith("_"):
+            found[name] = Family(**_with_inherited_keys(name))
+    return found
+
+
+def family_of(model_type: object) -> Family | None:
+    """The family that lists this `model_type` of config.json, or None if no file does."""
+    for family in families().values():
+        if model_type in family.model_types:
+            return family
+    return None
+
+
+def in_engine(model_type: str, engine: str) -> InEngine:
+    """What is known of this engine's code for this model type."""
+    family = family_of(model_type)
+    if family and engine in family.engines:
+        return family.engines[engine]
+    return InEngine()
+
+
+def _with_inherited_keys(name: str) -> dict[str, Any]:
+    """A part replaces the part of the same role. An engine has other code for each family, so its facts stay behind."""
+    own = dict(read_conf(f"families/{name}"))
+    if "extends" not in own:
+        return own
+    inherited = _with_inherited_keys(own.pop("extends"))
+    for key in _NOT_INHERITED:
+        inherited.pop(key, None)
+    own["parts"] = inherited["parts"] | own.get("parts", {})
+    return inherited | own

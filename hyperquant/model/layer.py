@@ -1,0 +1,135 @@
+"""A linear layer and what it does. Code outside this package asks a layer for these facts, and never reads its name."""
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+Role = Literal["attention", "mixer", "mlp", "experts", "shared_experts", "router", "head", "other"]
+"""The part of the model that a layer is in. A mixer is Mamba or linear attention; "other" is, say, a vision tower."""
+
+Projection = Literal[
+    "q", "k", "v", "qkv", "q_a", "q_b", "kv_a", "kv_b", "input", "output",
+    "gate", "up", "gate_up", "down", "router", "shared_router", "other",
+]  # fmt: skip
+"""What a layer computes within its part. The four with _a and _b are those of latent attention."""
+
+MIXER_ROLES = ("attention", "mixer")
+
+
+@dataclass(frozen=True)
+class Function:
+    """What a layer does in its block. It is the same in every block and every expert."""
+
+    role: Role
+    projection: Projection = "other"
+    norm: str | None = None
+    """The name, inside the block, of the norm before the layer's part. It is known only from a family's file."""
+    fed_by: Projection | None = None
+    """The layer beside this one whose rows can take a factor from this one's columns."""
+    fused: tuple[Projection, ...] = ()
+    """The projections, this one among them, that engines run as one layer."""
+    known_from: Literal["family", "usual name", "guess"] = "family"
+
+
+class Expert(NamedTuple):
+    """Where a layer lies among a block's experts."""
+
+    module: str
+    """The module that holds all of the block's experts."""
+    number: int
+    leaf: str
+    """The last word of the layer's name, as transformers spells it."""
+
+
+class FusedGroup(NamedTuple):
+    """Layers with the same group are one layer in an engine."""
+
+    title: str
+    module: str
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One matrix that can be quantized. Two layers of a model are the same if their names are."""
+
+    name: str
+    """The module's name in an export."""
+    tensor: str = field(compare=False)
+    """The tensor that holds its weights in the source."""
+    rows: int = field(compare=False)
+    columns: int = field(compare=False)
+    function: Function = field(compare=False)
+    block: int | None = field(default=None, compare=False)
+    expert: Expert | None = field(default=None, compare=False)
+    first_row: int | None = field(default=None, compare=False)
+    """If the source stacks all experts in one tensor, where this layer starts in its expert's matrix."""
+
+    @property
+    def role(self) -> Role:
+        return self.function.role
+
+    @property
+    def projection(self) -> Projection:
+        return self.function.projection
+
+    @property
+    def elements(self) -> int:
+        return self.rows * self.columns
+
+    @property
+    def weight_name(self) -> str:
+        """The name of its weights in an export."""
+        return f"{self.name}.weight"
+
+    @property
+    def parent(self) -> str:
+        return self.name.rpartition(".")[0]
+
+    @property
+    def leaf(self) -> str:
+        return self.name.rpartition(".")[2]
+
+    @property
+    def short_name(self) -> str:
+        """The last word of its name, shortened for a chart."""
+        return self.leaf.removesuffix("_proj")
+
+    @property
+    def is_stacked(self) -> bool:
+        """Whether the source keeps it in a tensor of all experts."""
+        return self.first_row is not None
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether it is in a block, and is neither a routed expert's nor a router."""
+        return self.role in ("attention", "mixer", "mlp", "shared_experts")
+
+    @property
+    def is_quantized_by_default(self) -> bool:
+        return self.is_dense or self.role == "experts"
+
+    @property
+    def kind(self) -> Literal["dense", "experts"]:
+        """The column of an engine's support matrix that applies to it."""
+        if self.role == "experts":
+            return "experts"
+        return "dense"
+
+    @property
+    def in_mixer(self) -> bool:
+        """Whether it is in the half of a block that mixes tokens: attention or Mamba."""
+        return self.role in MIXER_ROLES
+
+    @property
+    def writes_residual(self) -> bool:
+        """Whether it is the last layer of its attention, mixer or MLP."""
+        return self.projection in ("output", "down")
+
+    @property
+    def fused_group(self) -> FusedGroup | None:
+        """The group that engines run as one layer with this one, if there is any."""
+        if self.role == "experts" and self.expert:
+            return FusedGroup("a block's experts", self.expert.module)
+        if not self.is_dense or not self.function.fused:
+            return None
+        *others, last = self.function.fused
+        return FusedGroup(f"{', '.join(others)} and {last}", self.parent)

@@ -1,0 +1,47 @@
+"""The places in a block where a factor for each channel can move from one module into the layers that read it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from hyperquant.model.layer import Layer
+
+
+@dataclass(frozen=True)
+class ScalingGroup:
+    """A module, and all the layers that read its output. Dividing the one and multiplying the others changes nothing."""
+
+    feeder: Layer | str
+    """A linear layer, or the name of a norm inside the block."""
+    readers: tuple[Layer, ...]
+
+
+def scaling_groups(layers: list[Layer], schemes: Mapping[Layer, str]) -> list[ScalingGroup]:
+    """The groups among one block's `layers` that smoothing may change: first the norms', then those inside a part.
+
+    `schemes` holds the layers that may change. A group with any other layer is left out, so that what is excluded
+    stays as it is.
+    """
+    groups = []
+    for in_mixer in (True, False):
+        readers = [layer for layer in layers if layer.in_mixer == in_mixer and not layer.writes_residual]
+        if _can_share_factors(readers, schemes):
+            norm = readers[0].function.norm
+            assert norm is not None, "only a model with a family is smoothed"
+            groups.append(ScalingGroup(norm, tuple(readers)))
+
+    changing = [layer for layer in layers if layer in schemes]
+    by_place = {(layer.parent, layer.projection): layer for layer in changing}
+    for layer in changing:
+        if layer.function.fed_by and (layer.parent, layer.function.fed_by) in by_place:
+            groups.append(ScalingGroup(by_place[layer.parent, layer.function.fed_by], (layer,)))
+    return groups
+
+
+def _can_share_factors(readers: list[Layer], schemes: Mapping[Layer, str]) -> bool:
+    """They must lie in one module and have one scheme, which rules out the norm before a router and its experts."""
+    kinds = set()
+    for layer in readers:
+        if layer not in schemes:
+            return False
+        kinds.add((layer.parent, schemes[layer]))
+    return len(kinds) == 1
