@@ -32,13 +32,20 @@ for index in range(torch.cuda.device_count()):
     gpus.append({"name": found.name, "arch": arch, "free": free, "total": total})
 print(json.dumps({"version": torch.__version__, "rocm": torch.version.hip, "cuda": torch.version.cuda, "gpus": gpus}))
 """
-_QUARK_PROBE = "import hyperquant.core.process as p; p.is_ours = True; import hyperquant.quantize; print('{}')"
+_QUARK_PROBE = """
+import hyperquant.core.process
+hyperquant.core.process.is_ours = True
+import hyperquant.quantize.quark_adapter
+print("{}")
+"""
 _PROBE_SECONDS = 900
 _DRIVERS = {"rocm": ("ROCm", Path("/dev/kfd")), "cuda": ("CUDA", Path("/dev/nvidiactl"))}
 
 
 @dataclass(frozen=True)
 class Finding:
+    """One line of the doctor's report: what was checked, how it stands, and the way out."""
+
     subject: str
     status: Literal["ok", "note", "problem"]
     detail: str
@@ -46,69 +53,128 @@ class Finding:
 
 
 def check_machine() -> Iterator[Finding]:
+    """Yields a finding on Python, the libraries, the compiler, each GPU and each engine, as soon as it is known."""
     supported = (3, 11) <= sys.version_info[:2] <= (3, 13)
-    yield _judged("Python", supported, platform.python_version(), "Quark needs Python 3.11 to 3.13.")
-    yield _version("transformers")
-    compiler = shutil.which(os.environ.get("CXX", "c++"))
-    fix = "Quark builds kernels when first imported. Install one (`apt install g++`), or name it in CXX."
-    yield _judged("C++ compiler", compiler is not None, compiler or "not found", fix)
+    yield _ok_or_problem("Python", supported, platform.python_version(), "Quark needs Python 3.11 to 3.13.")
+    yield _check_version("transformers")
+    yield _check_compiler()
 
     torch = _probe("torch", _TORCH_PROBE)
-    yield from [torch] if isinstance(torch, Finding) else torch_findings(torch)
-    quark = _version("amd-quark")
-    if isinstance(torch, Finding) and quark.status == "ok":
-        quark = Finding("amd-quark", "note", f"{quark.detail}, not tried because torch fails")
-    elif quark.status == "ok" and isinstance(failure := _probe("amd-quark", _QUARK_PROBE), Finding):
-        quark = failure
-    yield quark
+    if isinstance(torch, Finding):
+        yield torch
+        yield _check_quark(torch_works=False)
+    else:
+        yield from torch_findings(torch)
+        yield _check_quark(torch_works=True)
 
-    for engine in map(catalog.engine, names_in("engines")):
-        if engine.serve.listen:
-            found, fix = str(usual_program(engine) or ""), f"Optional, for serving. {how_to_install(engine)}"
-            yield Finding(engine.title, "ok", found) if found else Finding(engine.title, "note", "not on PATH", fix)
+    yield from _check_engines()
 
 
 def torch_findings(torch: dict[str, Any]) -> Iterator[Finding]:
-    build = next((f"{title} {torch[key]}" for key, (title, _) in _DRIVERS.items() if torch[key]), "CPU")
-    wanted = [title for key, (title, driver) in _DRIVERS.items() if driver.exists() and not torch[key]]
-    fix = f"This machine has a {' and a '.join(wanted)} driver: install that build of torch, from pytorch.org."
-    yield _judged("torch", bool(torch["gpus"]) or not wanted, f"{torch['version']}, {build} build", fix)
+    """Takes what the torch probe printed, and yields a finding on torch's build and one on each GPU."""
+    yield _check_torch_build(torch)
     if not torch["gpus"]:
         yield Finding("GPU", "note", "torch sees none, so jobs run on the CPU; any gpu= can still be the target")
     for index, gpu in enumerate(torch["gpus"]):
-        profile = matching_profile(gpu["name"], gpu["arch"], gpu["total"])
-        detail = f"{gpu['name']} ({gpu['arch']}), {in_bytes(gpu['free'])} of {in_bytes(gpu['total'])} free"
-        detail += f"; gpu={profile}" if profile else "; no profile has its architecture"
-        fix = "Most of it is in use: stop what holds it, or choose another with recipe.device=cuda:N."
-        yield _judged(f"GPU {index}", gpu["free"] > gpu["total"] / 10, detail, fix)
+        yield _check_gpu(index, gpu)
 
 
 def matching_profile(name: str, arch: str, memory_bytes: int) -> str | None:
-    """The profile that the GPU is named for, or else the one of its architecture nearest in memory."""
-    squeezed = re.sub(r"\W", "", name.lower())
-    best = min(
-        (gpu for gpu in catalog.gpus() if gpu.arch == arch),
-        key=lambda gpu: (gpu.name not in squeezed, abs((gpu.memory_gb or 0) - memory_bytes / 2**30)),
-        default=None,
-    )
-    return best.name if best else None
+    """Returns the profile that the GPU is named for, or else the one of its architecture nearest in memory."""
+    plain_name = re.sub(r"\W", "", name.lower())
+    same_arch = []
+    same_name = []
+    for profile in catalog.gpus():
+        if profile.arch == arch:
+            same_arch.append(profile)
+            if profile.name in plain_name:
+                same_name.append(profile)
+    candidates = same_name or same_arch
+    if not candidates:
+        return None
+    memory_gib = memory_bytes / 2**30
+    nearest = min(candidates, key=lambda profile: abs((profile.memory_gb or 0) - memory_gib))
+    return nearest.name
 
 
-def _judged(subject: str, good: bool, detail: str, fix: str) -> Finding:
-    return Finding(subject, "ok", detail) if good else Finding(subject, "problem", detail, fix)
+def _check_compiler() -> Finding:
+    compiler = shutil.which(os.environ.get("CXX", "c++"))
+    fix = "Quark builds kernels when first imported. Install one (`apt install g++`), or name it in CXX."
+    return _ok_or_problem("C++ compiler", compiler is not None, compiler or "not found", fix)
 
 
-def _version(package: str) -> Finding:
-    needed = next(need for need in map(Requirement, metadata.requires("hyperquant") or ()) if need.name == package)
+def _check_torch_build(torch: dict[str, Any]) -> Finding:
+    """It is a problem if torch sees no GPU while the machine has a driver that this build cannot use."""
+    build = "CPU"
+    for key, (title, _) in _DRIVERS.items():
+        if torch[key]:
+            build = f"{title} {torch[key]}"
+            break
+    unused_drivers = []
+    for key, (title, device_file) in _DRIVERS.items():
+        if device_file.exists() and not torch[key]:
+            unused_drivers.append(title)
+
+    detail = f"{torch['version']}, {build} build"
+    if torch["gpus"] or not unused_drivers:
+        return Finding("torch", "ok", detail)
+    fix = f"This machine has a {' and a '.join(unused_drivers)} driver: install that build of torch, from pytorch.org."
+    return Finding("torch", "problem", detail, fix)
+
+
+def _check_gpu(index: int, gpu: dict[str, Any]) -> Finding:
+    detail = f"{gpu['name']} ({gpu['arch']}), {in_bytes(gpu['free'])} of {in_bytes(gpu['total'])} free"
+    profile = matching_profile(gpu["name"], gpu["arch"], gpu["total"])
+    if profile:
+        detail += f"; gpu={profile}"
+    else:
+        detail += "; no profile has its architecture"
+    fix = "Most of it is in use: stop what holds it, or choose another with recipe.device=cuda:N."
+    return _ok_or_problem(f"GPU {index}", gpu["free"] > gpu["total"] / 10, detail, fix)
+
+
+def _check_quark(torch_works: bool) -> Finding:
+    version = _check_version("amd-quark")
+    if version.status != "ok":
+        return version
+    if not torch_works:
+        return Finding("amd-quark", "note", f"{version.detail}, not tried because torch fails")
+    outcome = _probe("amd-quark", _QUARK_PROBE)
+    if isinstance(outcome, Finding):
+        return outcome
+    return version
+
+
+def _check_engines() -> Iterator[Finding]:
+    for name in names_in("engines"):
+        engine = catalog.engine(name)
+        if not engine.serve.listen:
+            continue
+        program = usual_program(engine)
+        if program:
+            yield Finding(engine.title, "ok", str(program))
+        else:
+            yield Finding(engine.title, "note", "not on PATH", f"Optional, for serving. {how_to_install(engine)}")
+
+
+def _check_version(package: str) -> Finding:
+    """Compares the installed version of a package with what hyperquant requires."""
+    requirements: dict[str, Requirement] = {}
+    for line in metadata.requires("hyperquant") or ():
+        requirement = Requirement(line)
+        requirements.setdefault(requirement.name, requirement)
+    needed = requirements[package]
+
     fix = f'Run `pip install "{needed}"`.'
     try:
         version = metadata.version(package)
     except metadata.PackageNotFoundError:
         return Finding(package, "problem", "not installed", fix)
-    return _judged(package, needed.specifier.contains(version, prereleases=True), version, fix)
+    return _ok_or_problem(package, needed.specifier.contains(version, prereleases=True), version, fix)
 
 
 def _probe(subject: str, script: str) -> dict[str, Any] | Finding:
+    """Runs the script in a new Python. Returns the JSON that it printed last, or a finding on why it failed."""
     fix = f"Install {subject} again."
     try:
         done = subprocess.run(
@@ -118,6 +184,18 @@ def _probe(subject: str, script: str) -> dict[str, Any] | Finding:
         return Finding(subject, "problem", f"its import hung for {_PROBE_SECONDS} s", fix)
     if done.returncode == 0:
         return dict(json.loads(done.stdout.splitlines()[-1]))
-    last_line = next(reversed(done.stderr.strip().splitlines()), f"it crashed with code {done.returncode}")
-    known = diagnose(done.stderr)
-    return Finding(subject, "problem", last_line[:200], f"{known.message} {known.fix}" if known else fix)
+
+    detail = f"it crashed with code {done.returncode}"
+    error_lines = done.stderr.strip().splitlines()
+    if error_lines:
+        detail = error_lines[-1][:200]
+    known_fault = diagnose(done.stderr)
+    if known_fault:
+        fix = f"{known_fault.message} {known_fault.fix}"
+    return Finding(subject, "problem", detail, fix)
+
+
+def _ok_or_problem(subject: str, is_ok: bool, detail: str, fix: str) -> Finding:
+    if is_ok:
+        return Finding(subject, "ok", detail)
+    return Finding(subject, "problem", detail, fix)

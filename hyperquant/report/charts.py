@@ -42,7 +42,10 @@ class Axis:
     def ticks(self) -> list[float]:
         """The values that get a label, both ends included."""
         steps = round((self.high - self.low) / self.step)
-        return [round(self.low + index * self.step, 10) for index in range(steps + 1)]
+        ticks = []
+        for index in range(steps + 1):
+            ticks.append(round(self.low + index * self.step, 10))
+        return ticks
 
 
 @dataclass(frozen=True)
@@ -104,13 +107,15 @@ def size_against_error(rows: list[Row]) -> Scatter | None:
     models = _models_to_plot(rows)
     if not models:
         return None
+    models.sort(key=lambda model: model.kl)
+    highest_kl = models[-1].kl
     largest = max(model.size_bytes for model in models)
     unit, bytes_per_unit = _unit_for(largest)
     size_axis = Axis.over(0, largest / bytes_per_unit)
-    kl_axis = Axis.over(0, max(model.kl for model in models))
+    kl_axis = Axis.over(0, highest_kl)
 
     points: list[Point] = []
-    for model in sorted(models, key=lambda model: model.kl):
+    for model in models:
         left = size_axis.at(model.size_bytes / bytes_per_unit)
         bottom = kl_axis.at(model.kl)
         # Labels that would overlap are stacked upwards.
@@ -124,7 +129,10 @@ def size_against_error(rows: list[Row]) -> Scatter | None:
 
 def _models_to_plot(rows: list[Row]) -> list[_Model]:
     """Runs that share an export are one point, and so are their sources."""
-    runs_of_recipe = Counter((row.result.recipe, row.result.gpu) for row in rows)
+    runs_of_recipe: Counter[tuple[str, str]] = Counter()
+    for row in rows:
+        runs_of_recipe[row.result.recipe, row.result.gpu] += 1
+
     models: dict[tuple[int, float], _Model] = {}
     for row in rows:
         size = row.result.size
@@ -134,7 +142,9 @@ def _models_to_plot(rows: list[Row]) -> list[_Model]:
         label = row.result.recipe
         if runs_of_recipe[row.result.recipe, row.result.gpu] > 1:
             label = row.name
-        kind = "best" if row.is_best else "run"
+        kind = "run"
+        if row.is_best:
+            kind = "best"
         models.setdefault((size.export_bytes, kl), _Model(size.export_bytes, kl, label, kind))
         models.setdefault((size.source_bytes, 0), _Model(size.source_bytes, 0, "source", "source"))
     return list(models.values())
@@ -153,7 +163,10 @@ def recovery_axis(rows: list[Recovery], floor: float | None) -> Axis:
 def frontier(result: Result, search: Search) -> Scatter:
     """Returns a plot of a search: the chosen model, the other trials, and the estimated curve around them."""
     chosen_bytes = result.size.export_bytes or 0
-    nearby = [choice for choice in search.frontier if choice.export_bytes <= 1.5 * chosen_bytes]
+    nearby = []
+    for estimate in search.frontier:
+        if estimate.export_bytes <= 1.5 * chosen_bytes:
+            nearby.append(estimate)
     if not nearby:
         nearby = list(search.frontier)
     chosen_kl = result.fidelity.kl
@@ -180,7 +193,9 @@ def frontier(result: Result, search: Search) -> Scatter:
     for trial in search.trials:
         if trial.export_bytes != chosen_bytes:
             points.append(point("", "run", trial.export_bytes, trial.kl))
-    label = "chosen" if search.trials else "chosen (estimate)"
+    label = "chosen"
+    if not search.trials:
+        label = "chosen (estimate)"
     points.append(point(label, "best", chosen_bytes, chosen_kl))
 
     curve = []
@@ -203,10 +218,12 @@ def heat_map(result: Result, search: Search) -> HeatMap:
     """Returns the sensitivity of each group of layers, all in the recipe's main scheme so that they compare."""
     scheme = str(result.scheme)
     columns = []
+    kls = []
     for group in search.sensitivity:
         if group.layers not in columns:
             columns.append(group.layers)
-    highest_kl = max(group.kl.get(scheme, 0) for group in search.sensitivity) or 1
+        kls.append(group.kl.get(scheme, 0))
+    highest_kl = max(kls) or 1
 
     rows: dict[int, list[Cell | None]] = {}
     for group in search.sensitivity:

@@ -3,6 +3,7 @@
 import csv
 import io
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -102,6 +103,9 @@ class _TradeOff:
             return False
         return bool(self.export_bytes <= other.export_bytes and self.error <= other.error)
 
+    def is_unbeaten_by(self, others: Iterable["_TradeOff"]) -> bool:
+        return not any(other.beats(self) for other in others)
+
 
 def least_recovery(result: Result) -> float | None:
     """Returns the lowest recovery, in percent, among the metrics that the gate judges, or None if there is none."""
@@ -126,9 +130,7 @@ def compare(results: dict[Path, Result]) -> list[Row]:
         name = folder.name
         if name_counts[name] > 1:
             name = str(folder)
-        is_best = False
-        if folder in trade_offs:
-            is_best = not any(other.beats(trade_offs[folder]) for other in trade_offs.values())
+        is_best = folder in trade_offs and trade_offs[folder].is_unbeaten_by(trade_offs.values())
         rows.append(Row(name, folder, result, is_best))
     return rows
 
@@ -145,13 +147,18 @@ def _trade_off(result: Result) -> _TradeOff | None:
     recovery = least_recovery(result)
     if recovery is None:
         return None
-    tasks = [(row.label, row.samples) for row in result.recovery]
+    tasks = []
+    for row in result.recovery:
+        tasks.append((row.label, row.samples))
     return _TradeOff((result.model, tasks), fidelity.samples_digest, export_bytes, -recovery)
 
 
 def filled_columns(rows: list[Row]) -> tuple[list[str], list[list[object]]]:
     """Returns the table's header and cells, without the columns that no run fills."""
-    return without_empty_columns(HEADER, [row.cells() for row in rows])
+    cells = []
+    for row in rows:
+        cells.append(row.cells())
+    return without_empty_columns(HEADER, cells)
 
 
 def show_comparison(out: Console, rows: list[Row]) -> None:
@@ -180,7 +187,10 @@ def as_csv(rows: list[Row]) -> str:
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(rows[0].figures().keys())
     for row in rows:
-        writer.writerow([_not_a_formula(value) for value in row.figures().values()])
+        line = []
+        for value in row.figures().values():
+            line.append(_not_a_formula(value))
+        writer.writerow(line)
     return text.getvalue()
 
 

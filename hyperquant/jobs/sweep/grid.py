@@ -1,4 +1,4 @@
-"""Expands a sweep's words into one request for each combination."""
+"""Expands a sweep's overrides into one job for each combination."""
 
 import math
 import re
@@ -11,11 +11,14 @@ from hyperquant.config.schema import Request
 from hyperquant.core.cache import digest
 from hyperquant.core.errors import Problem, RequestError
 
-MAX_CELLS = 1000
+MAX_JOBS = 1000
+_ALWAYS_IN_NAME = ("recipe", "gpu")
 
 
 @dataclass(frozen=True)
-class Cell:
+class SweepJob:
+    """One combination of a sweep's values, and the request that it makes."""
+
     name: str
     """Its folder's name, which is the same whenever the sweep is run."""
     values: dict[str, str]
@@ -23,37 +26,64 @@ class Cell:
 
     @property
     def words(self) -> list[str]:
-        return [f"{key}={value}" for key, value in self.values.items()]
+        """Its overrides, as they are typed on the command line."""
+        return as_words(self.values)
 
 
-def expand(values: dict[str, str]) -> list[Cell]:
-    """Raises RequestError, before anything is run, with the mistakes in all cells."""
-    choices = {key: overrides.choices(key, value, MAX_CELLS + 1) for key, value in values.items()}
-    named: list[str] = [key for key in ("recipe", "gpu") if key in choices]
-    named += sorted(key for key, options in choices.items() if len(options) > 1 and key not in named)
-    if math.prod(map(len, choices.values())) > MAX_CELLS:
-        raise RequestError(Problem("sweep", f"It has over {MAX_CELLS} jobs.", "Split it."))
+def as_words(values: dict[str, str]) -> list[str]:
+    """Returns a `key=value` word for each of the overrides."""
+    return [f"{key}={value}" for key, value in values.items()]
 
-    cells, problems = {}, []
+
+def expand(values: dict[str, str]) -> list[SweepJob]:
+    """Takes overrides whose values may list several choices, and returns a job for each combination.
+
+    Raises RequestError, before anything is run, with the mistakes of all jobs.
+    """
+    choices = {}
+    for key, value in values.items():
+        choices[key] = overrides.choices(key, value, MAX_JOBS + 1)
+    if math.prod(map(len, choices.values())) > MAX_JOBS:
+        raise RequestError(Problem("sweep", f"It has over {MAX_JOBS} jobs.", "Split it."))
+
+    keys_in_name = _keys_in_name(choices)
+    jobs = {}
+    problems: list[Problem] = []
     for combination in product(*choices.values()):
         chosen = dict(zip(choices, combination, strict=True))
         try:
-            request = request_from([f"{key}={value}" for key, value in chosen.items()])
+            request = request_from(as_words(chosen))
         except RequestError as error:
-            problems += list(error.problems)
+            problems += error.problems
             continue
-        name = "-".join(_name_part(key, chosen[key]) for key in named)
-        cells[name] = Cell(name, chosen, request)
+        name = "-".join(_name_part(key, chosen[key]) for key in keys_in_name)
+        jobs[name] = SweepJob(name, chosen, request)
     if problems:
+        # Many jobs may have the same mistake.
         raise RequestError(*dict.fromkeys(problems))
-    return list(cells.values())
+    return list(jobs.values())
+
+
+def _keys_in_name(choices: dict[str, list[str]]) -> list[str]:
+    """A job is named for its recipe, its GPU, and then whatever else varies."""
+    keys: list[str] = []
+    for key in _ALWAYS_IN_NAME:
+        if key in choices:
+            keys.append(key)
+    for key in sorted(choices):
+        if len(choices[key]) > 1 and key not in keys:
+            keys.append(key)
+    return keys
 
 
 def _name_part(key: str, value: str) -> str:
-    if key in ("recipe", "gpu") and re.fullmatch(r"\w+", value):
+    """Returns the part of a folder's name that stands for one override."""
+    if key in _ALWAYS_IN_NAME and re.fullmatch(r"\w+", value):
         return value.lower()
     if re.fullmatch(r"\w[\w.]{0,30}", value):
-        return f"{key.rpartition('.')[2]}_{value}"
+        short_key = key.rpartition(".")[2]
+        return f"{short_key}_{value}"
+    file_name = value.rstrip("/").rpartition("/")[2]
+    readable = re.sub(r"[^\w.]+", "_", file_name).strip("._")[:40]
     # Two paths may end alike.
-    tail = re.sub(r"[^\w.]+", "_", value.rstrip("/").rpartition("/")[2]).strip("._")[:40]
-    return f"{tail}_{digest(value)[:6]}"
+    return f"{readable}_{digest(value)[:6]}"

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from hyperquant.config import overrides
 from hyperquant.config.compose import our_hydra
 from hyperquant.core.errors import Problem, RequestError, first_line
 from hyperquant.jobs.sweep.child import Child, run_child, visible_gpus
+from hyperquant.jobs.sweep.grid import as_words
 
 
 @dataclass
@@ -34,9 +36,11 @@ class _Task:
 
 
 class Launcher:
+    """Runs commands in turn, in parallel or on Slurm, as the `hydra…` overrides say."""
+
     def __init__(self, settings: dict[str, str], folder: Path) -> None:
-        """Checks the `hydra…` settings, and starts nothing."""
-        self._words = [f"{key}={value}" for key, value in settings.items()]
+        """Checks the `hydra…` settings, and starts nothing. Locks and the launcher's own files go in `folder`."""
+        self._words = as_words(settings)
         self._words.append(f"hydra.sweep.dir={overrides.quoted(str(folder))}")
         self._task = _Task(folder)
         with self._composed() as config:
@@ -47,37 +51,37 @@ class Launcher:
                 self._words.append(f"hydra.launcher.n_jobs={len(self._task.gpus) or 1}")
 
     def launch_alone(self, children: list[Child]) -> list[int | str]:
-        """For timings: on this machine they go in turn, and see every GPU. Slurm keeps its jobs apart itself."""
+        """Like `launch`, for timings: on this machine the commands go in turn, and each sees every GPU."""
+        # Slurm keeps its jobs apart itself.
         if "Slurm" in self._kind:
             return self.launch(children)
-        return [run_child(child, [], self._task.folder) for child in children]
+        outcomes: list[int | str] = []
+        for child in children:
+            outcomes.append(run_child(child, [], self._task.folder))
+        return outcomes
 
     def launch(self, children: list[Child]) -> list[int | str]:
-        """Each job's exit code, or why the launcher lost it."""
+        """Runs the commands, and returns for each its exit code, or why the launcher lost it."""
         self._task.children = children
         if not children:
             return []
         with self._composed() as config:
             context = HydraContext(config_loader=GlobalHydra.instance().config_loader(), callbacks=Callbacks(config))
             launcher = Plugins.instance().instantiate_launcher(context, self._task, config)
-
-            def launch(numbers: list[int]) -> list[int | str]:
-                try:
-                    done = launcher.launch([[f"job={number}"] for number in numbers], numbers[0])
-                    return [job.return_value for job in done]
-                except Exception as error:  # Each launcher has errors of its own.
-                    return [first_line(error)] * len(numbers)
-
+            numbers = list(range(len(children)))
             if "submitit" not in self._kind:
-                return launch(list(range(len(children))))
+                return _launch_together(launcher, numbers)
             # Given all jobs at once, this launcher stops waiting for the rest as soon as Slurm kills one.
-            with ThreadPoolExecutor(config.hydra.launcher.get("array_parallelism", len(children))) as pool:
-                return [codes[0] for codes in pool.map(launch, ([number] for number in range(len(children))))]
+            at_a_time = config.hydra.launcher.get("array_parallelism", len(children))
+            with ThreadPoolExecutor(at_a_time) as pool:
+                return list(pool.map(partial(_launch_one, launcher), numbers))
 
     @contextmanager
     def _composed(self) -> Iterator[Any]:
+        """Gives Hydra's config for the sweep. Launchers set up logging of their own, which is undone afterwards."""
         root = logging.getLogger()
-        handlers, level = list(root.handlers), root.level
+        handlers = list(root.handlers)
+        level = root.level
         try:
             with our_hydra():
                 try:
@@ -87,4 +91,21 @@ class Launcher:
                     raise RequestError(Problem("hydra", f"{first_line(error)}.", fix)) from error
                 yield config
         finally:
-            root.handlers, root.level = handlers, level
+            root.handlers = handlers
+            root.level = level
+
+
+def _launch_together(launcher: Any, numbers: list[int]) -> list[int | str]:
+    """Hands the jobs with these numbers to Hydra's launcher in one call, and returns the outcome of each."""
+    job_overrides = [[f"job={number}"] for number in numbers]
+    outcomes: list[int | str] = []
+    try:
+        for job in launcher.launch(job_overrides, numbers[0]):
+            outcomes.append(job.return_value)
+    except Exception as error:  # Each launcher has errors of its own.
+        return [first_line(error)] * len(numbers)
+    return outcomes
+
+
+def _launch_one(launcher: Any, number: int) -> int | str:
+    return _launch_together(launcher, [number])[0]

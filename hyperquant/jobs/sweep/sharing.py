@@ -1,4 +1,4 @@
-"""Gives a cell the export of another, so that it is made once."""
+"""Gives a sweep job the export of another, so that it is made once."""
 
 import os
 import shutil
@@ -9,32 +9,48 @@ from hyperquant.core.locations import absolute
 from hyperquant.core.progress import Progress
 from hyperquant.core.result import Result
 from hyperquant.core.run_files import SCORES, read_result
-from hyperquant.jobs.folder import WEIGHT_SUFFIXES, RunFolder
+from hyperquant.jobs.folder import RunFolder, is_weight_file
 from hyperquant.jobs.job import Job
 from hyperquant.planning.verdict import Verdict
 
 
-def adopt(verdict: Verdict, twin: RunFolder, twins_warnings: Sequence[str], progress: Progress) -> Result:
-    """Takes the export and the measurements of a job that differs only in its GPU."""
+def reuse_export(
+    verdict: Verdict, original: RunFolder, original_plan_warnings: Sequence[str], progress: Progress
+) -> Result:
+    """Finishes the job in `verdict` with the export and measurements of `original`, and returns its result.
+
+    The two jobs differ only in their GPU, so the warnings from the original's plan give way to this job's own.
+    """
     assert verdict.plan is not None
-    request, earlier = verdict.plan.request, read_result(twin.path)
+    request = verdict.plan.request
+    earlier = read_result(original.path)
     job = Job(request, RunFolder(absolute(str(request.output_dir))), progress)
-    progress.warnings = [*verdict.warnings, *(text for text in earlier.warnings if text not in twins_warnings)]
+
+    progress.warnings = list(verdict.warnings)
+    for warning in earlier.warnings:
+        if warning not in original_plan_warnings:
+            progress.warnings.append(warning)
+
     with job.folder.claimed(request.model_copy(update={"overwrite": True})):
         job.folder.begin_work(None)
-        shutil.copytree(twin.model, job.folder.draft, copy_function=_link_weights)
-        if (twin.path / SCORES).exists():
-            shutil.copyfile(twin.path / SCORES, job.folder.work / SCORES)
+        shutil.copytree(original.model, job.folder.draft, copy_function=_link_or_copy)
+        if (original.path / SCORES).exists():
+            shutil.copyfile(original.path / SCORES, job.folder.work / SCORES)
         job.note(
-            **{key: getattr(earlier, key) for key in ("size", "calibration", "fidelity", "recovery", "layer_errors")}
+            size=earlier.size,
+            calibration=earlier.calibration,
+            fidelity=earlier.fidelity,
+            recovery=earlier.recovery,
+            layer_errors=earlier.layer_errors,
         )
         job.publish()
-        job.record(status=earlier.status, error=earlier.error, shares_export_with=str(twin.path))
+        job.record(status=earlier.status, error=earlier.error, shares_export_with=str(original.path))
     return job.result
 
 
-def _link_weights(source: str, target: str) -> None:
-    if source.endswith(WEIGHT_SUFFIXES):
+def _link_or_copy(source: str, target: str) -> None:
+    """Weights are hard-linked, to take no more disk. Other files are copied."""
+    if is_weight_file(source):
         # Not every file system has hard links.
         with suppress(OSError):
             os.link(source, target)
