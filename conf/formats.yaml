@@ -5,6 +5,8 @@
 #   schemes        Its schemes: a list, or the name of a file in conf/ with the keys `schemes` and `aliases`.
 #   in_words       Patterns of the schemes whose name alone asks for this format in quantize="…".
 #   advice         What follows "Use" when a recipe names another scheme.
+#   recipes        The shipped recipe that `plan` advises for a scheme: that of the first pattern that matches.
+#   always_listed  Whether `plan` lists its schemes, with its own engine, whichever engine is asked for.
 #   lacks          The recipe keys that do not work with it.
 #   needs          A Python package that it needs. The extra of the format's own name installs it.
 #   suffix         If an engine is given one file and not a folder, how that file's name ends.
@@ -19,6 +21,7 @@ quark:
   engines: [vllm, sglang, transformers]
   schemes: schemes
   advice: one of the schemes that `hyperquant list` shows.
+  recipes: {"*int4*": int4_gptq, ptpc_int8: ptpc_int8, mxfp4: mxfp4, "*": ptpc_fp8}
   size_margin: 1.0002
   maker: AMD Quark
   tag: quark
@@ -29,6 +32,7 @@ nf4:
   schemes: [nf4]
   in_words: [nf4]
   advice: nf4 for every layer that is not excluded.
+  recipes: {nf4: nf4}
   lacks: [algorithm, kv_cache]
   needs: bitsandbytes
   maker: bitsandbytes
@@ -40,6 +44,8 @@ gguf:
   schemes: gguf
   in_words: ["*Q*"]
   advice: one of llama.cpp's types, such as Q4_K_M or Q8_0.
+  recipes: {Q8_0: gguf_q8_0, "*": gguf_q4_k_m}
+  always_listed: true
   lacks: [algorithm, evaluation.tasks]
   suffix: .gguf
   reads_files: true

@@ -11,8 +11,8 @@ serve:
   # Its context is the sum over all slots.
   bench: [--parallel, "{streams}", --ctx-size, "{total_context}", --no-cache-prompt, --cache-ram, "0"]
   generator: guidellm
-  install: Run `hyperquant setup llamacpp`.
 
+has_setup: true
 quantized_head: true
 
 rules:  # The first rule that matches decides; no match means unsupported.

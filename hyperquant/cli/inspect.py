@@ -8,9 +8,10 @@ from hyperquant.core.console import console, inert
 from hyperquant.core.locations import absolute
 from hyperquant.core.run_files import MODEL
 from hyperquant.core.units import in_bytes
-from hyperquant.formats.summary import Summary, summarize, summarize_gguf
+from hyperquant.formats import all_formats
+from hyperquant.formats.summary import Summary
+from hyperquant.jobs.folder import servable
 from hyperquant.model.checkpoint import CONFIG
-from hyperquant.model.locate import open_model
 from hyperquant.report.text import table
 
 
@@ -28,20 +29,26 @@ def main(words: list[str]) -> int:
 
 
 def _summary_of(name: str) -> Summary:
-    """`name` may be a hub id, a checkpoint, one of its weight files, a GGUF file, or a run's folder."""
-    path = absolute(name)
-    gguf_files = list((path / MODEL).glob("*.gguf"))
-    if gguf_files:
-        path = gguf_files[0]
-    if path.suffix.lower() == ".gguf" and not path.is_dir():
-        return summarize_gguf(path)
+    model = _model_meant(name)
+    # The default format comes last, since it describes any model in safetensors.
+    for export_format in reversed(all_formats().values()):
+        summary = export_format.describe(model)
+        if summary:
+            return summary
+    raise AssertionError(f"No format describes {model}")
 
-    folder = path / MODEL
-    if path.suffix == ".safetensors" and path.is_file():
-        folder = path.parent
-    if (folder / CONFIG).is_file():
-        return summarize(open_model(str(folder)))
-    return summarize(open_model(name))
+
+def _model_meant(name: str) -> str:
+    """`name` may be a hub id, a model's folder or file, one of its shards, or a run's folder."""
+    path = absolute(name)
+    export = servable(path / MODEL)
+    if (path / MODEL / CONFIG).is_file():
+        return str(path / MODEL)
+    if export.is_file():
+        return str(export)
+    if path.suffix == ".safetensors" and path.with_name(CONFIG).is_file():
+        return str(path.parent)
+    return name
 
 
 def _show(summary: Summary) -> None:

@@ -8,10 +8,10 @@ from hyperquant.config.schema import Request
 from hyperquant.core.console import console
 from hyperquant.core.errors import RequestError
 from hyperquant.jobs.folder import RunFolder
+from hyperquant.jobs.planner import capabilities, judge
 from hyperquant.planning.evaluation import backend_mistakes
 from hyperquant.planning.needs import estimate_needs
 from hyperquant.planning.options import survey_options
-from hyperquant.planning.verdict import judge
 from hyperquant.report.plan import plan_as_json, refusal_as_json, show_options, show_plan
 from hyperquant.report.terminal import show_understood
 
@@ -57,7 +57,7 @@ def _plan(request: Request, as_json: bool) -> int:
 
 
 def _options(request: Request, as_json: bool) -> int:
-    survey = survey_options(request)
+    survey = survey_options(request, capabilities())
     if not as_json:
         show_options(console(), request, survey)
         return 0

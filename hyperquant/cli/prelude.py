@@ -12,9 +12,10 @@ from hyperquant.config.schema import Request
 from hyperquant.core.console import console, inert
 from hyperquant.core.errors import HyperquantError, Problem, RunError, first_line
 from hyperquant.core.progress import Progress
+from hyperquant.jobs.planner import judge
 from hyperquant.jobs.start import run_job
 from hyperquant.planning import matrix
-from hyperquant.planning.verdict import judge, refusals_for_any_model, used_schemes
+from hyperquant.planning.verdict import refusals_for_any_model
 from hyperquant.report.terminal import show_result, show_understood
 
 SWITCH = "HYPERLOOM_QUANTIZE_ENABLED"
@@ -148,4 +149,4 @@ def _scheme_refusals(request: Request) -> list[Problem]:
     plan = judge(request).plan
     if not plan:
         return []
-    return matrix.judge(request, used_schemes(plan.selection))[0]
+    return matrix.judge(request, plan.selection.used_schemes)[0]

@@ -10,8 +10,10 @@ from hyperquant.core.console import console, inert
 from hyperquant.core.errors import Problem, RequestError, RunError
 from hyperquant.core.locations import absolute
 from hyperquant.core.run_files import MODEL
+from hyperquant.formats import all_formats
+from hyperquant.formats.findings import CheckReport
 from hyperquant.jobs.folder import servable
-from hyperquant.model.checkpoint import CONFIG
+from hyperquant.model.checkpoint import CONFIG, Checkpoint
 from hyperquant.model.locate import open_model, with_weights
 from hyperquant.report.terminal import show_problems
 
@@ -37,9 +39,7 @@ def main(words: list[str]) -> int:
             gpu = profile
             break
 
-    from hyperquant.formats.quark.check import audit
-
-    found = audit(folder, source, catalog.engine(arguments.engine), arguments.tp, gpu)
+    found = _check(folder, source, catalog.engine(arguments.engine), arguments.tp, gpu)
     if arguments.json:
         print_json(asdict(found))
     else:
@@ -52,6 +52,18 @@ def main(words: list[str]) -> int:
     if found.ok:
         return 0
     return RunError.exit_code
+
+
+def _check(
+    folder: Path, source: Checkpoint | None, engine: catalog.Engine, tp: int, gpu: catalog.Gpu | None
+) -> CheckReport:
+    for export_format in all_formats().values():
+        report = export_format.check(folder, source, engine, tp, gpu)
+        if report:
+            return report
+    raise RequestError(
+        Problem(str(folder), "It is not a Quark checkpoint.", "See what it is with `hyperquant inspect`.")
+    )
 
 
 def _checkpoint_folder(folder: Path) -> Path:

@@ -1,4 +1,4 @@
-"""What hyperquant knows about schemes, GPUs, engines, data sets and model families, read from conf/."""
+"""What hyperquant knows about schemes, GPUs, engines, formats, algorithms and data sets, read from conf/."""
 
 from functools import cache
 from typing import Literal
@@ -11,6 +11,8 @@ LayerKind = Literal["dense", "experts"]
 
 
 class Scheme(Frozen):
+    """How a layer is stored, and how its inputs are rounded. conf/schemes.yaml names each one."""
+
     weights: Literal["fp8_e4m3", "int8", "int4", "uint4", "fp4", "fp6_e2m3", "fp6_e3m2"]
     per: Literal["tensor", "channel", "group"]
     group_size: int | None = None
@@ -21,6 +23,8 @@ class Scheme(Frozen):
 
 
 class Gpu(Frozen):
+    """A file in conf/gpu/: the hardware on which a model will be served."""
+
     name: str
     title: str
     platform: Literal["rocm", "cuda", "cpu"]
@@ -34,6 +38,7 @@ class Gpu(Frozen):
     unconfirmed: tuple[str, ...] = ()
 
     def has_any(self, tags: tuple[str, ...] | None) -> bool:
+        """Whether one of the tags is its platform, its architecture or a feature. None stands for every GPU."""
         return tags is None or not {self.platform, self.arch, *self.features}.isdisjoint(tags)
 
 
@@ -68,35 +73,51 @@ class Serve(Frozen):
 
 
 class Engine(Frozen):
+    """A file in conf/engines/. What holds for one family alone is in that family's file."""
+
     name: str
     title: str
     version: str
-    formats: tuple[str, ...] = ("safetensors",)
     serve: Serve
+    has_setup: bool = False
+    """Whether `hyperquant setup` installs it."""
     rules: tuple[Rule, ...]
     kv_cache: tuple[Rule, ...] = ()
     attention: tuple[Rule, ...] = ()
     fuses_layers: bool = False
-    kv_layers: tuple[str, ...] = ()
+    kv_projections: tuple[str, ...] = ()
     """The only projections whose KV-cache scales it reads; none means any."""
-    # The model types for which each of these holds; "*" means all.
-    quantized_head: tuple[str, ...] = ()
-    quantized_routers: tuple[str, ...] = ()
-    no_kv_scales: tuple[str, ...] = ()
-    rejected_tensors: dict[str, tuple[str, ...]] = {}
-    """By model type, patterns of names that other tools write and the loader dies on."""
+    quantized_head: bool = False
+    quantized_routers: bool = False
 
 
-class Format(Frozen):
+class FormatEntry(Frozen):
+    """A format's entry in conf/formats.yaml, which explains each key."""
+
+    name: str
     title: str
-    engine: str
+    export: str
+    engines: tuple[str, ...]
+    schemes: tuple[str, ...]
+    aliases: dict[str, str] = {}
+    in_words: tuple[str, ...] = ()
     advice: str
-    schemes: tuple[str, ...] = ()
+    recipes: dict[str, str] = {}
+    always_listed: bool = False
     lacks: tuple[str, ...] = ()
     needs: str | None = None
+    suffix: str | None = None
+    reads_files: bool = False
+    source_copies: int = 0
+    whole_model: bool = False
+    size_margin: float | None = None
+    maker: str
+    tag: str
 
 
 class NamedDataset(Frozen):
+    """A data set on the hub that has a short name in conf/datasets.yaml."""
+
     path: str
     subset: str | None = None
     column: str
@@ -104,40 +125,85 @@ class NamedDataset(Frozen):
     splits: dict[str, str]
 
 
-class Family(Frozen):
-    model_types: tuple[str, ...]
-    mixer_norm: str
-    mlp_norm: str
-    rotates: bool
-
-
 @cache
 def schemes() -> dict[str, Scheme]:
+    """The schemes that the executor rounds to, by name."""
     return {name: Scheme(**fields) for name, fields in read_conf("schemes")["schemes"].items()}
 
 
 @cache
-def formats() -> dict[str, Format]:
-    return {name: Format(**fields) for name, fields in read_conf("formats").items()}
+def formats() -> dict[str, FormatEntry]:
+    """Every format of export, by name. The first is the default."""
+    entries = {}
+    for name, written in read_conf("formats").items():
+        fields = dict(written)
+        if isinstance(fields["schemes"], str):
+            table = read_conf(fields["schemes"])
+            fields["schemes"] = list(table["schemes"])
+            fields["aliases"] = table["aliases"]
+        entries[name] = FormatEntry(name=name, **fields)
+    return entries
 
 
-def schemes_of(format_name: str) -> list[str]:
-    tables = {"safetensors": schemes(), "gguf": read_conf("gguf")["types"]}
-    return list(tables.get(format_name) or formats()[format_name].schemes)
+def default_format() -> FormatEntry:
+    """The format of a recipe that asks for none."""
+    return next(iter(formats().values()))
+
+
+def format_for(export: str, scheme: str | None) -> FormatEntry:
+    """The format that a recipe's `export.format` asks for. Where two share that word, the scheme tells them apart."""
+    candidates = [entry for entry in formats().values() if entry.export == export]
+    for entry in candidates:
+        if scheme in entry.schemes:
+            return entry
+    return candidates[0]
+
+
+def format_of_scheme(scheme: str) -> FormatEntry:
+    """The first format that has this scheme."""
+    for entry in formats().values():
+        if scheme in entry.schemes:
+            return entry
+    raise KeyError(scheme)
+
+
+def format_of_engine(engine_name: str) -> FormatEntry:
+    """The first format that this engine loads."""
+    for entry in formats().values():
+        if engine_name in entry.engines:
+            return entry
+    raise KeyError(engine_name)
+
+
+def algorithm_stages() -> dict[str, list[str]]:
+    """The algorithms' names by stage, in the order in which they run."""
+    return dict(read_conf("algorithms")["stages"])
+
+
+def algorithms() -> list[str]:
+    """The algorithms' names, in the order in which they run."""
+    names = []
+    for stage in algorithm_stages().values():
+        names += stage
+    return names
+
+
+def algorithm_aliases() -> dict[str, str]:
+    """Other names for algorithms, each with the name that it stands for."""
+    return dict(read_conf("algorithms")["aliases"])
 
 
 def gpus() -> list[Gpu]:
+    """Every GPU profile."""
     return [Gpu(**read_conf(f"gpu/{name}")) for name in names_in("gpu")]
 
 
 @cache
 def engine(name: str) -> Engine:
+    """The engine whose file has this name."""
     return Engine(**read_conf(f"engines/{name}"))
 
 
 def datasets() -> dict[str, NamedDataset]:
+    """The hub's data sets that have a short name."""
     return {name: NamedDataset(**fields) for name, fields in read_conf("datasets").items()}
-
-
-def family_of(model_type: str) -> Family | None:
-    return next((Family(**f) for f in read_conf("families") if model_type in f["model_types"]), None)

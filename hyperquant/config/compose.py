@@ -11,7 +11,7 @@ from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from hyperquant.config import catalog, overrides, recipes
+from hyperquant.config import overrides, recipes
 from hyperquant.config.schema import Recipe, Request, Settings
 from hyperquant.config.sentence import read_sentence
 from hyperquant.config.validation import without_mistakes
@@ -71,7 +71,7 @@ def request_from(arguments: Sequence[str], needs_recipe: bool = True) -> Request
     fields["recipe"] = recipe.model_copy(update={"model": model, "revision": revision})
     fields["recipe_name"] = _short_name(recipe_name, recipe)
     fields["model_replaced"] = model_replaced
-    fields["engine"] = settings.engine or catalog.formats()[recipe.format].engine
+    fields["engine"] = settings.engine or recipe.format.engines[0]
     return Request.model_construct(**fields)
 
 

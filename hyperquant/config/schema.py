@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
+from hyperquant.config import catalog
 from hyperquant.config.base import Frozen
 from hyperquant.config.catalog import Gpu
 from hyperquant.config.words import Algorithms, Fp8OrOff, Listed, Names, OffIsNull, SchemeName, mistake, one_of
@@ -13,7 +14,10 @@ from hyperquant.core.conf import names_in, read_conf
 
 def _device(value: Any) -> str:
     name = str(value).lower()
-    name = {"cuda": "cuda:0", "gpu": "cuda:0"}.get(name, f"cuda:{name}" if name.isdecimal() else name)
+    if name in ("cuda", "gpu"):
+        name = "cuda:0"
+    elif name.isdecimal():
+        name = f"cuda:{name}"
     if not re.fullmatch(r"auto|cpu|all|cuda:\d{1,2}", name):
         raise mistake(f"'{str(value)[:80]}' is not a device.", "Use auto, cpu, cuda:N (on ROCm too) or all.")
     return name
@@ -21,7 +25,9 @@ def _device(value: Any) -> str:
 
 def _parameter_count(value: Any) -> float:
     match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([mbt])", str(value).lower())
-    count = float(match[1]) * {"m": 1e6, "b": 1e9, "t": 1e12}[match[2]] if match else 0
+    count = 0.0
+    if match:
+        count = float(match[1]) * {"m": 1e6, "b": 1e9, "t": 1e12}[match[2]]
     if not 1e8 <= count <= 1e13:
         raise mistake(f"'{str(value)[:80]}' is not a size from 100m to 10t.", "Write it as in params=7b.")
     return count
@@ -33,10 +39,24 @@ def _two_or_more(lengths: tuple[int, ...]) -> tuple[int, ...]:
     return lengths
 
 
+def _in_a_list(value: Any) -> Any:
+    if isinstance(value, int):
+        return [value]
+    return value
+
+
+def _empty_if_null(value: Any) -> Any:
+    if value is None:
+        return ""
+    return value
+
+
+def _export_words() -> list[str]:
+    return list(dict.fromkeys(entry.export for entry in catalog.formats().values()))
+
+
 Count = Annotated[int, Field(strict=True, ge=1, le=1_000_000)]
-Sizes = Annotated[
-    tuple[Count, ...], Field(min_length=1, max_length=50), BeforeValidator(lambda v: [v] if isinstance(v, int) else v)
-]
+Sizes = Annotated[tuple[Count, ...], Field(min_length=1, max_length=50), BeforeValidator(_in_a_list)]
 Length = Annotated[int, Field(strict=True, ge=2, le=1_000_000)]
 Seed = Annotated[int, Field(strict=True, ge=0, lt=2**32)]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
@@ -55,18 +75,22 @@ class TextChoice(Frozen):
 
 
 class Calibration(TextChoice):
+    """The text that scales and algorithms learn from."""
+
     dataset: Text = "self"
     batch_size: Count = 16
 
 
 class Evaluation(TextChoice):
+    """How the export is measured against its source, and the gates that it must pass."""
+
     text: Annotated[Text | None, OffIsNull] = "self"
     tasks: Names = ()
     limit: Count | None = None
     num_fewshot: Annotated[int, Field(strict=True, ge=0, le=1000)] | None = None
     chat_template: bool = False
     batch_size: Count | None = None
-    backend: Annotated[str, one_of("backend", lambda: ["transformers", "vllm", "server"])] = "transformers"
+    backend: Annotated[str, one_of("backend", ["transformers", "vllm", "server"])] = "transformers"
     perplexity: Annotated[Text | None, OffIsNull] = None
     max_gap: Annotated[Amount, Field(le=1)] | None = 0.03
     max_kl: Amount | None = None
@@ -80,13 +104,17 @@ class Template(Frozen):
 
 
 class Export(Frozen):
-    format: Annotated[str, one_of("format", lambda: ["safetensors", "gguf", "onnx"])] = "safetensors"
+    """The kind of files to write."""
+
+    format: Annotated[str, one_of("format", _export_words())] = catalog.default_format().export
 
 
 class Goal(Frozen):
+    """What a search aims for, in place of a scheme."""
+
     max_kl: Annotated[Amount, Field(gt=0)] | None = None
     max_gb: Annotated[Amount, Field(gt=0, le=1e6)] | None = None
-    quality: Annotated[str, one_of("quality", lambda: read_conf("search")["qualities"])] | None = None
+    quality: Annotated[str, one_of("quality", read_conf("search")["qualities"])] | None = None
     schemes: Annotated[tuple[SchemeName, ...], Listed] = ()
 
     @property
@@ -98,11 +126,13 @@ class Goal(Frozen):
 
 
 class Recipe(Frozen):
-    description: Annotated[str, BeforeValidator(lambda value: "" if value is None else value)] = ""
+    """All that a recipe's file may say. docs/recipes.md explains each key."""
+
+    description: Annotated[str, BeforeValidator(_empty_if_null)] = ""
     model: Text | None = None
     revision: Text | None = None
     scheme: SchemeName | None = None
-    goal: Goal | None = Field(None, exclude_if=lambda goal: goal is None)
+    goal: Goal | None = Field(default=None, exclude_if=lambda goal: goal is None)
     kv_cache: Fp8OrOff = None
     min_kv_scale: Annotated[Amount, Field(le=100)] = 0.0
     attention: Fp8OrOff = None
@@ -116,19 +146,21 @@ class Recipe(Frozen):
     evaluation: Evaluation = Evaluation()
 
     @property
-    def format(self) -> str:
-        """NF4 is safetensors too, but not as Quark writes them."""
-        return "nf4" if (self.scheme, self.export.format) == ("nf4", "safetensors") else self.export.format
+    def format(self) -> catalog.FormatEntry:
+        """The format in which the export is written."""
+        return catalog.format_for(self.export.format, self.scheme)
 
 
 class Bench(Frozen):
+    """The loads of a serving benchmark."""
+
     enabled: bool
     concurrency: Sizes
     input_len: Sizes
     output_len: Annotated[Sizes, AfterValidator(_two_or_more)]
     requests: Count | None
     seed: Seed
-    generator: Annotated[str, one_of("generator", lambda: read_conf("generators"))] | None
+    generator: Annotated[str, one_of("generator", read_conf("generators"))] | None
     generator_path: Text | None
     tokenizer: Text | None
 
@@ -141,12 +173,12 @@ class Settings(Frozen):
     quantize: str | None
     model: Text | None
     params: Annotated[float, BeforeValidator(_parameter_count)] | None
-    engine: Annotated[str, one_of("engine", lambda: names_in("engines"))] | None
+    engine: Annotated[str, one_of("engine", names_in("engines"))] | None
     tp: Annotated[Count, Field(le=1024)]
     context: Annotated[int, Field(strict=True, ge=1, le=100_000_000)] | None
     output_dir: Text | None
     overwrite: bool
-    on_unsupported: Annotated[str, one_of("choice", lambda: ["fail", "skip"])]
+    on_unsupported: Annotated[str, one_of("choice", ["fail", "skip"])]
     allow_emulated: bool
     trust_remote_code: bool
     task_dir: Text | None

@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Callable
+from fnmatch import fnmatchcase
+from functools import partial
 from typing import Any
 
 from hyperquant.config import catalog
-from hyperquant.config.words import ALGORITHM_ALIASES, ALGORITHMS
 from hyperquant.core.conf import read_conf
 from hyperquant.core.errors import Problem, nearest
 
@@ -85,7 +86,7 @@ def _rules() -> list[Rule]:
     """Return every rule. The first that matches a clause wins."""
     table = read_conf("schemes")
     scheme = _one_of("scheme", [*table["schemes"], *table["aliases"]])
-    algorithm = _one_of("algorithm", [*ALGORITHMS, *ALGORITHM_ALIASES])
+    algorithm = _one_of("algorithm", [*catalog.algorithms(), *catalog.algorithm_aliases()])
     named_dataset = _one_of("source", ["self", *catalog.datasets()])
     samples = f"(?P<samples>{_COUNT})"
     counted_samples = rf"(?:calibrated? (?:on )?)?{samples} (?:calibration )?samples"
@@ -114,16 +115,25 @@ def _rules() -> list[Rule]:
 
 
 def _format_rules() -> list[Rule]:
-    """Return the rules for the schemes that belong to one export format: nf4, and GGUF's types."""
-    gguf_type = _one_of("type", [name for name in catalog.schemes_of("gguf") if "Q" in name])
+    """Return a rule for each format that the name of a scheme can ask for, as Q4_K_M asks for GGUF."""
+    rules: list[Rule] = []
+    for entry in catalog.formats().values():
+        names = []
+        for name in entry.schemes:
+            if any(fnmatchcase(name, pattern) for pattern in entry.in_words):
+                names.append(name)
+        if names:
+            pattern = rf"(?:to |in )?(?:{entry.export} )?{_one_of('scheme', names)}(?: {entry.export})?"
+            rules.append((pattern, partial(_read_format_scheme, entry)))
+    return rules
 
-    def read_gguf_type(match: re.Match[str]) -> Found:
-        return {"scheme": match["type"].upper(), "export.format": "gguf"}
 
-    return [
-        (r"(?:to |in )?nf4", lambda _: {"scheme": "nf4"}),
-        (rf"(?:to |in )?(?:gguf )?{gguf_type}(?: gguf)?", read_gguf_type),
-    ]
+def _read_format_scheme(entry: catalog.FormatEntry, match: re.Match[str]) -> Found:
+    spellings = {name.lower(): name for name in entry.schemes}
+    found = {"scheme": spellings[match["scheme"].lower()]}
+    if entry.export != catalog.default_format().export:
+        found["export.format"] = entry.export
+    return found
 
 
 def _one_of(group: str, words: list[str]) -> str:
@@ -191,7 +201,7 @@ def _layer_pattern(word: str) -> str:
 
 
 def _place_in_order(algorithm: str) -> int:
-    return ALGORITHMS.index(ALGORITHM_ALIASES.get(algorithm, algorithm))
+    return catalog.algorithms().index(catalog.algorithm_aliases().get(algorithm, algorithm))
 
 
 def _put(recipe: dict[str, Any], dotted_key: str, value: Any) -> bool:
@@ -217,7 +227,7 @@ def _set_once(mapping: dict[str, Any], key: str, value: Any) -> bool:
 
 
 def _hint(words: str) -> str:
-    known = [*catalog.schemes(), *ALGORITHMS, "exclude", "kv_cache", "calibrate", "samples"]
+    known = [*catalog.schemes(), *catalog.algorithms(), "exclude", "kv_cache", "calibrate", "samples"]
     for word in words.split():
         if word.lower() in known:
             continue

@@ -1,18 +1,23 @@
-"""The formats of an export. Each writes one, verifies it, and runs it; no stage knows them apart."""
+"""The formats of an export, a folder each. Outside its folder, nothing asks which format it is dealing with."""
 
+from functools import cache
 from importlib import import_module
 
+from hyperquant.config import catalog
 from hyperquant.formats.base import Format
-from hyperquant.planning.plan import Plan
-from hyperquant.runtime.source import Workbench
-
-__all__ = ["Format", "format_for"]
 
 
-def format_for(bench: Workbench, plan: Plan) -> Format:
-    """Each is imported only when it is used, since some need an optional package."""
-    name = plan.recipe.format
-    chosen: Format = getattr(
-        import_module(f"hyperquant.formats.{name.replace('safetensors', 'quark')}.exporter"), name.capitalize()
-    )(bench, plan)
-    return chosen
+@cache
+def all_formats() -> dict[str, Format]:
+    """The FORMAT of each folder that conf/formats.yaml lists, by its name. None of them imports torch."""
+    return {name: import_module(f"{__name__}.{name}").FORMAT for name in catalog.formats()}
+
+
+def format_named(name: str) -> Format:
+    """The format with this name in conf/formats.yaml."""
+    return all_formats()[name]
+
+
+def format_loaded_by(engine: str) -> Format:
+    """The first format that this engine loads."""
+    return format_named(catalog.format_of_engine(engine).name)

@@ -1,53 +1,60 @@
-"""What a stage may ask of a format."""
+"""What may be asked of a format. Only `export_bytes` and `exporter` have no default."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+import shutil
+from abc import abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
-
-from hyperquant.formats.quark.verify import Verification
+from hyperquant.config.catalog import Engine, Gpu
+from hyperquant.config.schema import Request
+from hyperquant.core.progress import Progress
+from hyperquant.formats.findings import CheckReport
+from hyperquant.formats.summary import Summary
 from hyperquant.model.checkpoint import Checkpoint
-from hyperquant.planning.plan import Plan
-from hyperquant.runtime.reload import Reloaded
-from hyperquant.runtime.source import Workbench
-from hyperquant.text.tokens import Sample
+from hyperquant.planning.plan import FormatRules, Plan
 
-Step = Callable[[], None]
-"""To be called once for each block's share of the work."""
+if TYPE_CHECKING:
+    from hyperquant.formats.exporter import Exporter
+    from hyperquant.runtime.context import JobContext
 
 
-class Format(ABC):
-    reloader = Reloaded
-
-    def __init__(self, bench: Workbench, plan: Plan) -> None:
-        self.bench, self.plan = bench, plan
+class Format(FormatRules):
+    """A format's rules for the plan, and its part in each command. Whatever needs torch is imported when called."""
 
     @abstractmethod
-    def write(self, batches: list[list[Sample]], folder: Path) -> None:
-        """Work that is not part of the export may be kept beside `folder`."""
+    def exporter(self, context: "JobContext", plan: Plan) -> "Exporter":
+        """What writes, verifies and runs this plan's export."""
 
-    @abstractmethod
-    def verify(self, folder: Path) -> Verification: ...
+    def describe(self, model: str) -> Summary | None:
+        """For `hyperquant inspect`: the summary of this path or hub id, or None if it is not in this format."""
+        return None
 
-    @abstractmethod
-    def logits(self, folder: Path, samples: list[Sample], step: Step) -> Iterator[torch.Tensor]:
-        """Each sample's, from the export as it is on disk."""
+    def check(
+        self, folder: Path, source: Checkpoint | None, engine: Engine, tp: int, gpu: Gpu | None
+    ) -> CheckReport | None:
+        """For `hyperquant verify`: the faults of a checkpoint made by anyone, or None if it is not in this format."""
+        return None
 
-    def source_logits(self, samples: list[Sample], step: Step, cache_key: Any = None) -> Iterator[torch.Tensor]:
-        return self.reload(self.plan.source).logits(samples, step, cache_key)
+    def set_up(self, progress: Progress) -> list[Path]:
+        """For an engine that `has_setup`: installs its programs, and returns where they are."""
+        raise NotImplementedError
 
-    def as_read(self, folder: Path, samples: list[Sample]) -> list[Sample]:
-        """The samples in the tokens that the export can be fed."""
-        return samples
+    def find_program(self, name: str, llamacpp_dir: str | None) -> Path | None:
+        """Where the program of one of its engines is, or None if it is not installed."""
+        found = shutil.which(name)
+        if found is None:
+            return None
+        return Path(found)
 
-    def reload(self, model: Checkpoint) -> Reloaded:
-        plan = self.plan
-        return self.reloader(model, plan.source, plan.anatomy, self.bench.devices.first, plan.request.trust_remote_code)
+    def source_converter(self, request: Request) -> Callable[[Checkpoint, Path], Path] | None:
+        """If its engines cannot serve safetensors: a function that writes a source into a folder, and returns the file.
 
-    def report_share(self, step: Step, done: int, total: int) -> None:
-        """For work that goes sample by sample, and has finished one more."""
-        blocks = len(self.plan.anatomy.blocks)
-        for _ in range(blocks * done // total - blocks * (done - 1) // total):
-            step()
+        Raises RequestError if the converter is not installed.
+        """
+        return None
+
+    def run_source(self, plan: Plan, context: int, generates: bool) -> AbstractContextManager[Any]:
+        """For a format that `reads_files`: starts the plan's source, as RunSource in runtime/sampling.py describes."""
+        raise NotImplementedError

@@ -1,14 +1,15 @@
-"""The config and the files beside the weights are the source's."""
+"""The config and the files beside the weights are the source's: copying them, and checking that."""
 
 import filecmp
 import json
-from collections.abc import Iterator
+import shutil
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from hyperquant.core.errors import Problem
-from hyperquant.formats.quark.contents import Contents
+from hyperquant.core.files import writing
 from hyperquant.model.checkpoint import CONFIG, Checkpoint, name_in_export
 
 _COPY = "Copy it from the source."
@@ -17,13 +18,20 @@ _SAVED_BY_TOKENIZER = {*_TOKENIZER_FILES, "merges.txt", "special_tokens_map.json
 _BOOKKEEPING = {"transformers_version", "_name_or_path", "_from_model_config", "is_local", "local_files_only"}
 
 
-def check_files(contents: Contents) -> Iterator[Problem]:
+def copy_files(source: Checkpoint, files: Iterable[str], export: Path) -> None:
+    """Copies these files of the source into the folder `export`."""
+    for file in files:
+        (export / file).parent.mkdir(exist_ok=True)
+        with writing(export / name_in_export(file)) as partial:
+            shutil.copyfile(source.path(file), partial)
+
+
+def check_files(export: Checkpoint, source: Checkpoint | None, is_ours: bool) -> Iterator[Problem]:
     """Yields a fault for each file beside the source's weights that the export lacks or has changed.
 
-    Without a source, it checks only that the export has a tokenizer.
+    Without a source, it checks only that the export has a tokenizer. An export that `is_ours` keeps every file byte
+    for byte, while other tools save some through transformers.
     """
-    source = contents.source
-    export = contents.export
     if source is None:
         if not any(file in _TOKENIZER_FILES or file.endswith(".tiktoken") for file in export.files):
             yield Problem("tokenizer.json", "The checkpoint has no tokenizer.", _COPY)
@@ -31,12 +39,12 @@ def check_files(contents: Contents) -> Iterator[Problem]:
 
     wrong = []
     for file in source.auxiliary_files:
-        if _is_for_people(file) and not contents.is_ours:
+        if _is_for_people(file) and not is_ours:
             continue
         copy = name_in_export(file)
         if copy not in export.files or not filecmp.cmp(source.path(file), export.path(copy), shallow=False):
             wrong.append(file)
-    if wrong and not contents.is_ours:
+    if wrong and not is_ours:
         wrong = _unexplained_by_saving(wrong, source, export)
 
     for file in wrong:
@@ -46,27 +54,20 @@ def check_files(contents: Contents) -> Iterator[Problem]:
             yield Problem(file, "The source has this file, but it is missing.", _COPY)
 
 
-def check_config(contents: Contents) -> Iterator[Problem]:
-    """Yields a fault for each setting in the export's config, outside its quantization, that is not the source's."""
-    if contents.source is None:
-        return
-    source = contents.source.config
-    export = contents.export.config
-    model_type = contents.source.model_type
-    own_head = _has_own_head(contents)
-    changes = _changes(source, export, own_head)
-    if changes and not contents.is_ours:
-        changes = _changes(_with_defaults(source, model_type), _with_defaults(export, model_type), own_head)
+def check_config(export: Checkpoint, source: Checkpoint, is_ours: bool, own_head: bool) -> Iterator[Problem]:
+    """Yields a fault for each setting in the export's config, outside its quantization, that is not the source's.
+
+    An export with its `own_head` no longer ties it to the embedding.
+    """
+    changes = _changes(source.config, export.config, own_head)
+    if changes and not is_ours:
+        model_type = source.model_type
+        changes = _changes(
+            _with_defaults(source.config, model_type), _with_defaults(export.config, model_type), own_head
+        )
     for key, (before, after) in changes.items():
         message = f"It is {after!r}, but the source has {before!r}."
         yield Problem(f"{CONFIG}: {key}", message, "Restore the source's value.")
-
-
-def _has_own_head(contents: Contents) -> bool:
-    """A rotated or quantized head no longer equals the embedding."""
-    if contents.declared.rotated:
-        return True
-    return any(layer.source and layer.source.role == "head" for layer in contents.quantized)
 
 
 def _changes(source: dict[str, Any], export: dict[str, Any], own_head: bool) -> dict[str, tuple[Any, Any]]:

@@ -1,56 +1,104 @@
-"""Writes an export: a shard for each block, the index, the config, and the source's other files."""
+"""What formats have in common that are a folder of safetensors shards, one for each block, as transformers reads."""
 
 import json
-import shutil
-from collections.abc import Iterable, Mapping
+from abc import abstractmethod
+from collections.abc import Iterator
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
+from safetensors import SafetensorError
+from safetensors.torch import save, save_file
 
-from hyperquant.core.files import flush, write_whole
-from hyperquant.model.checkpoint import CONFIG, INDEX, Checkpoint, name_in_export
-from hyperquant.model.folder import read_header
-from hyperquant.planning.plan import Plan
+from hyperquant.core.files import remove_partial_files, write_whole, writing
+from hyperquant.formats.exporter import Exporter, Step
+from hyperquant.formats.kept_files import copy_files
+from hyperquant.model.checkpoint import CONFIG, INDEX, Checkpoint
+from hyperquant.model.folder import read_folder, read_header
+from hyperquant.quantize.executor import Executor, RoundWeights
+from hyperquant.runtime.reader import Values
+from hyperquant.runtime.reload import Decoder, Reloaded
+from hyperquant.text.tokens import Sample
 
 
-class Writer:
-    def __init__(self, plan: Plan, folder: Path) -> None:
-        self._plan, self._folder = plan, folder
-        count = len(plan.anatomy.blocks) + 1
-        self._shards = [f"model-{number:05}-of-{count:05}.safetensors" for number in range(1, count + 1)]
-        folder.mkdir(exist_ok=True)
+class ShardExporter(Exporter):
+    """Writes what the executor yields. A subclass says how that is declared in config.json, decoded and verified."""
 
-    def write_shard(self, index: int, tensors: Mapping[str, torch.Tensor]) -> None:
-        path = self._folder / self._shards[index]
-        save_file({name: value.cpu().contiguous() for name, value in tensors.items()}, path, {"format": "pt"})
-        # safetensors makes files that only their owner can read, and the server is often another user.
-        path.chmod(self._folder.stat().st_mode & 0o666)
-        flush(path)
+    round_weights: RoundWeights | None = None
+    """Set this for schemes that Quark lacks."""
 
-    def finish(self, quantization_config: dict[str, Any]) -> None:
-        source = self._plan.source
-        config = deepcopy(source.config) | {"quantization_config": quantization_config}
-        if self._plan.unties_head:
+    @abstractmethod
+    def quantization_config(self, executor: Executor) -> dict[str, Any]:
+        """What goes under that key in config.json."""
+
+    @abstractmethod
+    def decoder(self, export: Checkpoint) -> Decoder:
+        """What turns this export's tensors back into weights."""
+
+    def write(self, batches: list[list[Sample]], folder: Path) -> None:
+        progress = self.context.progress
+        blocks = len(self.plan.anatomy.blocks)
+        shards = [f"model-{number:05}-of-{blocks + 1:05}.safetensors" for number in range(1, blocks + 2)]
+        with progress.stage("Quantizing", len(shards)) as step:
+            executor = Executor(self.plan, batches, self.context.devices, folder, self.round_weights)
+            if executor.first_block:
+                progress.say(f"Going on from an earlier run, which finished {executor.first_block} of {blocks} blocks.")
+            for _ in range(executor.first_block):
+                step()
+            folder.mkdir(exist_ok=True)
+            for block in executor.blocks():
+                _write_shard(folder / shards[block.number], block.tensors())
+                del block  # The next one needs its memory.
+                step()
+            self._write_config(folder, self.quantization_config(executor))
+            _write_index(folder, shards)
+            copy_files(self.plan.source, self.plan.source.auxiliary_files, folder)
+            remove_partial_files(folder)
+        executor.report(progress)
+
+    def logits(self, folder: Path, samples: list[Sample], step: Step) -> Iterator[torch.Tensor]:
+        return self._reload(folder).logits(samples, step)
+
+    def whole_model(self, folder: Path) -> Any:
+        return self._reload(folder).whole(self.context.devices)
+
+    def _reload(self, folder: Path) -> Reloaded:
+        export = read_folder(folder)
+        return Reloaded(export, self.decoder(export), self.plan, self.context.devices.first)
+
+    def _write_config(self, folder: Path, quantization_config: dict[str, Any]) -> None:
+        config = deepcopy(self.plan.source.config)
+        config["quantization_config"] = quantization_config
+        if self.plan.unties_head:
             for part in (config, config.get("text_config", {})):
                 part["tie_word_embeddings"] = False
-        # Some of the shards may be an earlier process's work.
-        tensors = {name: tensor for shard in self._shards for name, tensor in read_header(self._folder, shard).items()}
-        index = {
-            "metadata": {"total_size": sum(tensor.bytes for tensor in tensors.values())},
-            "weight_map": {name: tensors[name].file for name in sorted(tensors)},
-        }
-        for name, content in ((CONFIG, config), (INDEX, index)):
-            write_whole(self._folder / name, json.dumps(content, indent=2) + "\n")
-        # A kill in the middle of a write leaves a hidden temporary file.
-        for stray in self._folder.glob(".*"):
-            stray.unlink()
-        copy_files(source, source.auxiliary_files, self._folder)
+        _write_json(folder / CONFIG, config)
 
 
-def copy_files(source: Checkpoint, files: Iterable[str], export: Path) -> None:
-    for file in files:
-        (export / file).parent.mkdir(exist_ok=True)
-        flush(shutil.copyfile(source.path(file), export / name_in_export(file)))
+def _write_shard(path: Path, values: Values) -> None:
+    tensors = {name: value.cpu().contiguous() for name, value in values.items()}
+    with writing(path) as partial:
+        try:
+            save_file(tensors, partial, {"format": "pt"})
+        except SafetensorError:
+            # That error has no number by which to tell a full disk, and Python's own has.
+            partial.write_bytes(save(tensors, {"format": "pt"}))
+        # safetensors makes files that only their owner can read, and the server is often another user.
+        partial.chmod(path.parent.stat().st_mode & 0o666)
+
+
+def _write_index(folder: Path, shards: list[str]) -> None:
+    # Some of the shards may be an earlier process's work.
+    tensors = {}
+    for shard in shards:
+        tensors.update(read_header(folder, shard))
+    index = {
+        "metadata": {"total_size": sum(tensor.bytes for tensor in tensors.values())},
+        "weight_map": {name: tensors[name].file for name in sorted(tensors)},
+    }
+    _write_json(folder / INDEX, index)
+
+
+def _write_json(path: Path, content: dict[str, Any]) -> None:
+    write_whole(path, json.dumps(content, indent=2) + "\n")

@@ -12,21 +12,24 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from hyperquant.config import catalog
 from hyperquant.config.schema import Request
 from hyperquant.core.errors import Problem, RequestError, first_line, some
 from hyperquant.core.files import write_whole
 from hyperquant.core.locations import absolute
 from hyperquant.core.run_files import LOG, MODEL, RECIPE, REPORT, RESULT, SCORES, read_result
 
-_WORK, _REPLACED, _LOCK = ".unfinished", ".replaced", ".lock"
-_WHOLE_MODELS = (".gguf", ".onnx")
-WEIGHT_SUFFIXES = (".safetensors", *_WHOLE_MODELS)
+_WORK = ".unfinished"
+_REPLACED = ".replaced"
+_LOCK = ".lock"
 _SETTINGS = "settings"
 # result.json comes last, so that it never speaks of what is not there yet.
 _A_RUN = (MODEL, RECIPE, SCORES, REPORT, RESULT)
 
 
 class RunFolder:
+    """The paths in a run's folder, and the steps by which they change."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.model = path / MODEL
@@ -48,6 +51,7 @@ class RunFolder:
 
     @contextmanager
     def claimed(self, request: Request) -> Iterator[None]:
+        """Makes the folder and keeps other runs out of it. Raises RequestError if it may not be used."""
         with explaining_os_errors(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
             lock = FileLock(self.path / _LOCK, timeout=0).acquire()
@@ -65,7 +69,10 @@ class RunFolder:
 
     def begin_work(self, settings: str | None, search_beside: bool = False) -> None:
         """Keeps what a stopped run with the same settings left, here or else in a folder beside this one."""
-        for folder in [self.path, *(self.path.parent.iterdir() if search_beside else ())]:
+        folders = [self.path]
+        if search_beside:
+            folders += self.path.parent.iterdir()
+        for folder in folders:
             with suppress(OSError):
                 if (folder / _WORK / _SETTINGS).read_text() == settings:
                     if folder != self.path:
@@ -78,6 +85,7 @@ class RunFolder:
         write_whole(self.work / _SETTINGS, settings or "")
 
     def drop_work(self) -> None:
+        """Deletes the unfinished work."""
         shutil.rmtree(self.work, ignore_errors=True)
 
     def publish(self, files: dict[str, str]) -> None:
@@ -92,34 +100,47 @@ class RunFolder:
         self.holds_earlier_run = False
 
     def record(self, files: dict[str, str]) -> None:
+        """Writes these files, each given as its name and its text."""
         for name, text in files.items():
             write_whole(self.path / name, text)
 
     def add_scores(self, scores: dict[str, Any]) -> None:
         """Both models' scores, sample by sample, beside those of an earlier evaluation."""
-        if scores:
-            path = self.path / SCORES
-            earlier = json.loads(path.read_bytes()) if path.exists() else {}
-            write_whole(path, json.dumps({role: earlier.get(role, {}) | scores[role] for role in scores}))
+        if not scores:
+            return
+        path = self.path / SCORES
+        stored = {}
+        if path.exists():
+            stored = json.loads(path.read_bytes())
+        for role, by_task in scores.items():
+            stored.setdefault(role, {}).update(by_task)
+        write_whole(path, json.dumps(stored))
 
     def _finish_or_undo_replacing(self) -> None:
         """If publishing stopped before the new model was in place, the earlier run comes back."""
         replaced = self.path / _REPLACED
-        if replaced.exists():
-            _move(_A_RUN, replaced if self.draft.exists() else self.work, self.path)
-            shutil.rmtree(replaced)
+        if not replaced.exists():
+            return
+        if self.draft.exists():
+            _move(_A_RUN, replaced, self.path)
+        else:
+            _move(_A_RUN, self.work, self.path)
+        shutil.rmtree(replaced)
 
     def _require_free(self, request: Request) -> None:
         source = absolute(request.recipe.model or "")
         if request.recipe.model and (source == self.path or source.is_relative_to(self.model.resolve())):
             raise RequestError(Problem("output_dir", f"{self.path} holds the source model.", "Choose another folder."))
-        if (found := self._worth_keeping()) and not request.overwrite:
+        found = self._worth_keeping()
+        if found and not request.overwrite:
             fix = f"Choose another folder, or add overwrite=true to replace {', '.join(_A_RUN)} in it."
             raise RequestError(Problem("output_dir", f"{self.path} already holds {some(sorted(found))}.", fix))
 
     def _worth_keeping(self) -> set[str]:
         """All but the traces of a run of ours that failed before it made a model."""
-        names = {path.name for path in self.path.iterdir()} if self.path.exists() else set()
+        if not self.path.exists():
+            return set()
+        names = {path.name for path in self.path.iterdir()}
         if LOG in names and MODEL not in names:
             with suppress(RequestError):
                 if RESULT not in names or read_result(self.path).status == "failed":
@@ -129,20 +150,33 @@ class RunFolder:
 
 def servable(model: Path) -> Path:
     """An export's folder, or the one file in it that an engine is given."""
-    return next((file for suffix in _WHOLE_MODELS for file in model.glob(f"*{suffix}")), model)
+    for entry in catalog.formats().values():
+        if entry.suffix:
+            for file in model.glob(f"*{entry.suffix}"):
+                return file
+    return model
+
+
+def is_weight_file(file: str | Path) -> bool:
+    """Whether this file of an export holds weights."""
+    suffix = Path(file).suffix
+    return suffix == ".safetensors" or any(suffix == entry.suffix for entry in catalog.formats().values())
 
 
 def weight_bytes(model: Path) -> int:
-    return sum(file.stat().st_size for file in model.iterdir() if file.suffix in WEIGHT_SUFFIXES)
+    """The size of the weight files in an export's folder."""
+    return sum(file.stat().st_size for file in model.iterdir() if is_weight_file(file))
 
 
 def fresh_path(name: str) -> Path:
+    """A path under ./outputs that no other run has, with the date and this name in it."""
     name = re.sub(r"[^\w.-]", "_", name)
     return absolute(f"outputs/{datetime.now():%Y-%m-%d_%H-%M-%S}-{name}-{secrets.token_hex(3)}")
 
 
 @contextmanager
 def explaining_os_errors(path: Path) -> Iterator[None]:
+    """Turns a lock that is taken, or a failure to write under `path`, into a RequestError."""
     try:
         yield
     except Timeout as error:

@@ -10,9 +10,9 @@ from typing import Any
 
 from hyperquant.config import recipes
 from hyperquant.config.schema import Request
-from hyperquant.core.diagnosis import explain, is_full_disk
+from hyperquant.core.diagnosis import explain
 from hyperquant.core.errors import HyperquantError, Problem, RequestError, RunError
-from hyperquant.core.files import write_whole
+from hyperquant.core.files import is_disk_full, write_whole
 from hyperquant.core.locations import absolute
 from hyperquant.core.progress import Progress
 from hyperquant.core.result import Result, Speed
@@ -26,23 +26,33 @@ from hyperquant.serve.command import serve_command
 _LIBRARIES = ("hyperquant", "amd-quark", "torch", "transformers", "lm-eval", "hydra-core")
 
 
+class FaultyExport(RunError):
+    """Verification found faults in what was written."""
+
+
 class Job:
+    """One run: its request, its folder, and its result so far."""
+
     def __init__(self, request: Request, folder: RunFolder, progress: Progress) -> None:
-        self.request, self.folder, self.progress = request, folder, progress
+        self.request = request
+        self.folder = folder
+        self.progress = progress
         self.result = _blank_result(request, folder)
 
     def note(self, **fields: Any) -> None:
+        """Sets these fields of the result, without writing it."""
         shown = {"warnings": tuple(self.progress.warnings), "seconds": dict(self.progress.seconds)}
         self.result = self.result.model_copy(update=shown | fields)
 
     def continue_from(self, earlier: Result) -> None:
-        """The run's folder may have moved since."""
+        """Takes up the result that the folder holds already. The folder may have moved since."""
         self.progress.warnings, self.progress.seconds = list(earlier.warnings), dict(earlier.seconds)
         self.result = earlier.model_copy(
             update={"run_folder": str(self.folder.path), **self._model_fields(self.folder.model)}
         )
 
     def publish(self) -> None:
+        """Makes the verified draft the run's model."""
         fields = {
             **self._model_fields(self.folder.draft),
             "error": "The model is verified, but its evaluation did not finish.",
@@ -52,6 +62,7 @@ class Job:
         self.note(**fields)
 
     def record(self, **fields: Any) -> None:
+        """Sets these fields, and writes the result, the report and the model card."""
         self.note(**fields)
         # A failure is no reason to lose what an earlier run left here.
         if self.result.status == "failed" and self.folder.holds_earlier_run:
@@ -84,7 +95,7 @@ class Job:
         """Records the failure, and gives the error to raise."""
         problems = self._explain(error)
         # Finished blocks are kept for the next run, unless they are faulty or are what filled the disk.
-        if isinstance(error, Exception) and (self.progress.current_stage == "Verifying" or is_full_disk(error)):
+        if isinstance(error, FaultyExport) or is_disk_full(error, self.folder.path):
             self.folder.drop_work()
         with suppress(OSError):
             self.record(status="failed", error="\n".join(map(str, problems)))
@@ -94,8 +105,10 @@ class Job:
             return error
         if isinstance(error, RequestError) and (self.folder.holds_earlier_run or not self.result.model_path):
             return RequestError(*problems)
-        kept = f" The verified model stays in {self.result.model_path}." if self.result.model_path else ""
-        return RunError(*problems, Problem("log", f"The details are in {self.folder.log}.{kept}"))
+        details = f"The details are in {self.folder.log}."
+        if self.result.model_path:
+            details += f" The verified model stays in {self.result.model_path}."
+        return RunError(*problems, Problem("log", details))
 
     def _explain(self, error: BaseException) -> tuple[Problem, ...]:
         if isinstance(error, HyperquantError):
@@ -127,7 +140,14 @@ def _blank_result(request: Request, folder: RunFolder) -> Result:
 
 def _recipe_file(request: Request) -> str:
     words = ["hyperquant", f"recipe=./{RECIPE}", f"gpu={request.gpu.name}", f"engine={request.engine}"]
-    words += [f"tp={request.tp}"] * (request.tp > 1) + [f"context={request.context}"] * bool(request.context)
-    words += [f"task_dir={absolute(request.task_dir)}"] if request.task_dir else []
-    words += [f"{key}=true" for key in ("allow_emulated", "trust_remote_code") if getattr(request, key)]
+    if request.tp > 1:
+        words.append(f"tp={request.tp}")
+    if request.context:
+        words.append(f"context={request.context}")
+    if request.task_dir:
+        words.append(f"task_dir={absolute(request.task_dir)}")
+    if request.allow_emulated:
+        words.append("allow_emulated=true")
+    if request.trust_remote_code:
+        words.append("trust_remote_code=true")
     return recipes.dump(request.recipe, shlex.join(words))

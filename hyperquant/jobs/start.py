@@ -12,13 +12,13 @@ from hyperquant.core.result import Result
 from hyperquant.core.run_files import RECIPE
 from hyperquant.jobs.folder import RunFolder, servable
 from hyperquant.jobs.job import Job
+from hyperquant.jobs.planner import capabilities, judge
 from hyperquant.model.locate import is_hub_id
 from hyperquant.planning.evaluation import backend_mistakes
 from hyperquant.planning.formats import engine_refusals
 from hyperquant.planning.needs import estimate_needs
 from hyperquant.planning.plan import Plan
 from hyperquant.planning.source import open_source
-from hyperquant.planning.verdict import judge
 from hyperquant.serve.bench import Benchmark
 from hyperquant.serve.command import serve_command
 from hyperquant.serve.server import describe_server, find_engine
@@ -26,12 +26,14 @@ from hyperquant.text.sources import Corpus, Purpose, read_corpus, text_source
 
 
 def run_job(request: Request, progress: Progress) -> Result:
-    """Raises RequestError if nothing was run, and RunError once a failure is recorded."""
+    """Does the job and returns its result. Raises RequestError if nothing was run, and RunError if the run failed."""
     if request.params:
         raise RequestError(Problem("params", "It is for `hyperquant plan`: a job needs a real model.", "Use model=."))
     verdict = judge(request)
     skips = bool(verdict.refusals) and request.on_unsupported == "skip"
-    problems = list(verdict.mistakes if skips else verdict.reasons)
+    problems = list(verdict.mistakes)
+    if not skips:
+        problems += verdict.refusals
     if verdict.plan and not skips:
         problems += [*estimate_needs(verdict.plan).problems, *_backend_problems(request, is_made=False)]
     try:
@@ -42,12 +44,20 @@ def run_job(request: Request, progress: Progress) -> Result:
         raise RequestError(*problems)
     if skips:
         return _skip(Job(request, folder, progress), verdict.refusals)
-    assert verdict.plan is not None
-    purposes: list[Purpose] = ["calibration", "evaluation"] if verdict.plan.needs_calibration else ["evaluation"]
-    benchmark = Benchmark(verdict.plan.request, verdict.plan.source) if request.bench.enabled else None
-    job = Job(verdict.plan.choices.request if verdict.plan.choices else verdict.plan.request, folder, progress)
-    _run_stages(job, verdict.plan, purposes, verdict.warnings)
-    return _bench(job, benchmark) if benchmark else job.result
+
+    plan = verdict.plan
+    assert plan is not None
+    benchmark = None
+    if request.bench.enabled:
+        benchmark = Benchmark(plan.request, plan.source)
+    job = Job(plan.request_as_given, folder, progress)
+    purposes: list[Purpose] = ["evaluation"]
+    if plan.needs_calibration:
+        purposes = ["calibration", "evaluation"]
+    _run_stages(job, plan, purposes, verdict.warnings)
+    if benchmark:
+        _bench(job, benchmark)
+    return job.result
 
 
 def evaluate_again(request: Request, earlier: Result, progress: Progress) -> Result:
@@ -56,7 +66,8 @@ def evaluate_again(request: Request, earlier: Result, progress: Progress) -> Res
     # The calibration text is no longer needed, and may be gone.
     unused = {"calibration": request.recipe.calibration.model_copy(update={"dataset": "self"})}
     verdict = judge(request.model_copy(update={"recipe": request.recipe.model_copy(update=unused)}))
-    if problems := [*verdict.mistakes, *_backend_problems(request, is_made=True)]:
+    problems = [*verdict.mistakes, *_backend_problems(request, is_made=True)]
+    if problems:
         raise RequestError(*problems)
     assert verdict.plan is not None
     folder = RunFolder(absolute(str(request.output_dir)))
@@ -71,13 +82,14 @@ def evaluate_again(request: Request, earlier: Result, progress: Progress) -> Res
 
 def bench_again(request: Request, earlier: Result, progress: Progress) -> Result:
     """Serves the model that is in `request.output_dir` already."""
-    if refusals := engine_refusals(request):
+    refusals = engine_refusals(request)
+    if refusals:
         raise RequestError(*refusals)
     job = Job(request, RunFolder(absolute(str(request.output_dir))), progress)
     job.continue_from(earlier)
     if job.result.model_path == earlier.model_path:
         job.note(serve_command=earlier.serve_command)
-    return _bench(job, Benchmark(request, open_source(request)))
+    return _bench(job, Benchmark(request, open_source(request, capabilities())))
 
 
 def _bench(job: Job, benchmark: Benchmark) -> Result:
@@ -107,8 +119,12 @@ def _run_stages(job: Job, plan: Plan, purposes: list[Purpose], warnings: list[st
 
 
 def _read_corpora(plan: Plan, purposes: list[Purpose]) -> dict[Purpose, Corpus]:
-    corpora, problems = {}, []
-    for source in filter(None, (text_source(plan.recipe, purpose) for purpose in purposes)):
+    corpora = {}
+    problems = []
+    for purpose in purposes:
+        source = text_source(plan.recipe, purpose)
+        if source is None:
+            continue
         try:
             corpora[source.purpose] = read_corpus(source)
         except RequestError as error:
@@ -120,7 +136,8 @@ def _read_corpora(plan: Plan, purposes: list[Purpose]) -> dict[Purpose, Corpus]:
 
 def _backend_problems(request: Request, is_made: bool) -> Sequence[Problem]:
     options = request.recipe.evaluation
-    if (mistakes := backend_mistakes(request, is_made)) or not options.tasks or options.backend == "transformers":
+    mistakes = backend_mistakes(request, is_made)
+    if mistakes or not options.tasks or options.backend == "transformers":
         return mistakes
     try:
         for url in filter(None, (request.source_url, request.export_url)):
@@ -135,7 +152,8 @@ def _backend_problems(request: Request, is_made: bool) -> Sequence[Problem]:
 def _skip(job: Job, refusals: list[Problem]) -> Result:
     model = job.request.recipe.model
     assert model is not None
-    model = model if is_hub_id(model) else str(absolute(model))
+    if not is_hub_id(model):
+        model = str(absolute(model))
     with job.folder.claimed(job.request):
         job.record(
             status="skipped",

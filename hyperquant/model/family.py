@@ -56,7 +56,9 @@ def function_in(parts: dict[Role, Part], path: str) -> Function | None:
     for role, part in parts.items():
         if part.module == module and leaf in part.layers:
             projection = part.layers[leaf]
-            return Function(role, projection, part.norm, part.fed_by.get(projection), fused_with(projection, part.fused))
+            return Function(
+                role, projection, part.norm, part.fed_by.get(projection), fused_with(projection, part.fused)
+            )
     return None
 
 

@@ -8,7 +8,7 @@ from hyperquant.model.layer import Layer
 
 @dataclass(frozen=True)
 class ScalingGroup:
-    """A module, and all the layers that read its output. Dividing the one and multiplying the others changes nothing."""
+    """A module, and all the layers that read its output. A factor can move from the one to the others."""
 
     feeder: Layer | str
     """A linear layer, or the name of a norm inside the block."""

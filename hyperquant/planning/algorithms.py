@@ -1,51 +1,120 @@
 """Which algorithms can run on a model, with which schemes, and in which order."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 
 from hyperquant.config import catalog
+from hyperquant.config.catalog import Scheme
 from hyperquant.config.schema import Recipe
-from hyperquant.core.errors import Problem, some
+from hyperquant.core.errors import Problem
 from hyperquant.model.checkpoint import Checkpoint
 
-SMOOTHING = ("smoothquant", "autosmoothquant", "awq", "balance")
-ERROR_FEEDBACK = ("gptq", "gptaq", "qronos")
-_STAGES = (("rotation",), SMOOTHING, ("clip",), ERROR_FEEDBACK)
 _KEY = "recipe.algorithm"
 
 
-def check_combination(recipe: Recipe) -> Iterator[Problem]:
-    stages = [next(n for n, stage in enumerate(_STAGES) if name in stage) for name in recipe.algorithm]
-    if stages != sorted(set(stages)):
-        fix = f"List at most one of each, in this order: {'; '.join(map(', '.join, _STAGES))}."
-        yield Problem(_KEY, f"In [{', '.join(recipe.algorithm)}], one algorithm would undo another.", fix)
-    if "clip" in recipe.algorithm and "gptq" not in recipe.algorithm:
-        yield Problem(_KEY, "clip chooses the scales that gptq rounds to.", "Write [clip, gptq].")
-    for name in {recipe.scheme, *recipe.layers.values()}:
-        if (
-            name in catalog.schemes()
-            and catalog.schemes()[name].two_stage
-            and set(recipe.algorithm) - {"rotation", "smoothquant", "balance"}
-        ):
-            message = f"Quark cannot search or correct {name}, which has two stages of scales."
-            yield Problem(_KEY, message, "Use rotation, smoothquant or balance, or another scheme.")
-        elif name and name.startswith("mxfp6") and set(recipe.algorithm) & {"gptaq", "qronos"}:
-            yield Problem(
-                _KEY, f"Quark's error feedback cannot round to {name}.", "Use gptq or awq, or another scheme."
-            )
+@dataclass(frozen=True)
+class Declaration:
+    """What an algorithm needs, and which schemes it suits. Each algorithm's file has one, named DECLARATION."""
+
+    paper: str
+    needs_text: bool = False
+    """Whether it learns from the calibration text."""
+    needs_hessians: bool = False
+    """Whether it holds a square matrix for each layer's input."""
+    needs_source_activations: bool = False
+    """Whether it also sees what the unquantized model would feed each block."""
+    needs_family: bool = False
+    """Whether it moves factors between layers, for which a file in conf/families/ must say how they connect."""
+    is_optional: bool = False
+    """Whether a model with no family goes on without it, with a warning, instead of being refused."""
+    needs_algorithm: str | None = None
+    """A later algorithm that it only prepares for."""
+    rotates: bool = False
+    """Whether it rotates the residual stream, and so changes the embedding and the head too."""
+    suits_two_stages: bool = False
+    """Whether it suits schemes whose scales have scales of their own, such as nvfp4."""
+    unsuited_weights: tuple[str, ...] = ()
+    """The types of weights that it cannot round to."""
+
+    def why_unsuited(self, scheme: Scheme) -> str | None:
+        """What the scheme has that this algorithm cannot work with, or None if it suits it."""
+        if scheme.two_stage and not self.suits_two_stages:
+            return "two stages of scales"
+        if scheme.weights in self.unsuited_weights:
+            return f"{scheme.weights} weights"
+        return None
 
 
-def without_balance_if_unknown(recipe: Recipe, source: Checkpoint) -> tuple[Recipe, list[str]]:
-    """The general recipes use it, and they are for any model."""
-    if "balance" not in recipe.algorithm or catalog.family_of(source.setting("model_type")):
-        return recipe, []
-    rest = tuple(name for name in recipe.algorithm if name != "balance")
-    warning = f"balance is left out, since it has no config for the model type {source.model_type}."
-    return recipe.model_copy(update={"algorithm": rest}), [warning]
+Declarations = Mapping[str, Declaration]
+"""By the algorithm's name."""
 
 
-def check_model(recipe: Recipe, source: Checkpoint) -> Iterator[Problem]:
-    family = catalog.family_of(source.setting("model_type"))
+def check_combination(recipe: Recipe, declarations: Declarations) -> Iterator[Problem]:
+    """Yields what is wrong with the recipe's algorithms, among themselves and with its schemes."""
+    yield from _order_problems(recipe.algorithm)
     for name in recipe.algorithm:
-        if name in ("rotation", *SMOOTHING) and not (family and (family.rotates or name != "rotation")):
-            message = f"{name} has no config for the model type {source.model_type}."
-            yield Problem(_KEY, message, f"Use {some(ERROR_FEEDBACK)}, which need none.")
+        needed = declarations[name].needs_algorithm
+        if needed and needed not in recipe.algorithm:
+            yield Problem(_KEY, f"{name} only prepares for {needed}.", f"Write [{name}, {needed}].")
+    for scheme in dict.fromkeys([recipe.scheme, *recipe.layers.values()]):
+        if scheme in catalog.schemes():
+            yield from _scheme_problems(recipe.algorithm, str(scheme), declarations)
+
+
+def without_optional(recipe: Recipe, source: Checkpoint, declarations: Declarations) -> tuple[Recipe, list[str]]:
+    """The recipe without the optional algorithms that cannot run on this model, and a warning for each."""
+    kept = []
+    warnings = []
+    for name in recipe.algorithm:
+        if declarations[name].is_optional and _obstacle(declarations[name], source):
+            warnings.append(f"{name} is left out, since it has no config for the model type {source.model_type}.")
+        else:
+            kept.append(name)
+    return recipe.model_copy(update={"algorithm": tuple(kept)}), warnings
+
+
+def check_model(recipe: Recipe, source: Checkpoint, declarations: Declarations) -> Iterator[Problem]:
+    """Yields a problem for each of the recipe's algorithms that cannot run on this model."""
+    for_any_model = []
+    for name, declaration in declarations.items():
+        if not declaration.needs_family and not declaration.needs_algorithm:
+            for_any_model.append(name)
+    for name in recipe.algorithm:
+        obstacle = _obstacle(declarations[name], source)
+        if obstacle:
+            message = f"{name} has no config for the model type {source.model_type}: {obstacle}."
+            yield Problem(_KEY, message, f"Use {', '.join(for_any_model)}, which need none.")
+
+
+def _obstacle(declaration: Declaration, source: Checkpoint) -> str | None:
+    if not declaration.needs_family:
+        return None
+    if source.family is None:
+        return "no file in conf/families/ says how its layers connect"
+    if declaration.rotates:
+        return source.family.no_rotation
+    return None
+
+
+def _order_problems(names: tuple[str, ...]) -> Iterator[Problem]:
+    stages = list(catalog.algorithm_stages().values())
+    positions = []
+    for name in names:
+        for position, stage in enumerate(stages):
+            if name in stage:
+                positions.append(position)
+    if positions != sorted(set(positions)):
+        order = "; ".join(", ".join(stage) for stage in stages)
+        message = f"In [{', '.join(names)}], one algorithm would undo another."
+        yield Problem(_KEY, message, f"List at most one of each, in this order: {order}.")
+
+
+def _scheme_problems(names: tuple[str, ...], scheme_name: str, declarations: Declarations) -> Iterator[Problem]:
+    scheme = catalog.schemes()[scheme_name]
+    for name in names:
+        reason = declarations[name].why_unsuited(scheme)
+        if reason:
+            suited = [other for other in declarations if not declarations[other].why_unsuited(scheme)]
+            message = f"{name} cannot round to {scheme_name}, which has {reason}."
+            yield Problem(_KEY, message, f"Use {', '.join(suited)}, or another scheme.")
+            return

@@ -1,44 +1,60 @@
 """What a search may choose, and the ordinary recipe that a choice is."""
 
+import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from operator import attrgetter
 
 from hyperquant.config.schema import Recipe, Request
 from hyperquant.core.units import in_bytes
-from hyperquant.model.anatomy import Layer
+from hyperquant.model.layer import FusedGroup, Layer
 from hyperquant.planning.selection import Names
 
-Picks = Sequence["Option"]
-"""One for each decision."""
+_BLOCK_NUMBER = re.compile(r"(?<=\.)(\d+)(?=\.)")
 
 
 @dataclass(frozen=True)
 class Option:
+    """One way to store the layers of a decision, and the bytes that they then take."""
+
     scheme: str | None
     """None leaves the layers as they are."""
     bytes: int
     types: Mapping[Layer, str]
-    """How each layer is stored. Only in a GGUF mixture does that differ from the scheme."""
+    """How each layer is stored. That differs from the scheme only where the scheme is itself a mixture."""
+
+
+Picks = Sequence[Option]
+"""One for each decision."""
 
 
 @dataclass(frozen=True)
 class Decision:
-    """Layers that move together: those that an engine fuses or, in GGUF, all."""
+    """Layers that get one scheme together, such as those that an engine fuses."""
 
     layers: tuple[Layer, ...]
     options: tuple[Option, ...]
 
+    @property
+    def smallest(self) -> Option:
+        return min(self.options, key=attrgetter("bytes"))
+
 
 @dataclass(frozen=True)
 class Choices:
+    """The decisions that a search makes, and the limits that it must keep."""
+
     request: Request
     """With the goal."""
     names: Names
     decisions: tuple[Decision, ...]
     other_bytes: int
-    most_bytes: int | None
+    """The size of all that no decision changes."""
+    bits: Mapping[str, float] = field(default_factory=dict)
+    """The bits a weight of each type that is not in conf/schemes.yaml, from which its error is estimated."""
+    most_bytes: int | None = None
     """What the goal and the GPU allow."""
 
     @property
@@ -53,58 +69,104 @@ class Choices:
 
     @property
     def goal(self) -> str:
+        """The goal in words."""
         if self.kl_limit is None:
             return f"the most faithful model of at most {in_bytes(self.most_bytes)}"
         return f"the smallest model with a KL divergence of at most {self.kl_limit:g}"
 
     @property
     def schemes(self) -> list[str]:
-        return list(dict.fromkeys(o.scheme for decision in self.decisions for o in decision.options if o.scheme))
+        """Every scheme that some decision may take."""
+        schemes = []
+        for decision in self.decisions:
+            for option in decision.options:
+                if option.scheme and option.scheme not in schemes:
+                    schemes.append(option.scheme)
+        return schemes
 
     @property
     def smallest(self) -> Picks:
-        return [min(decision.options, key=lambda option: option.bytes) for decision in self.decisions]
+        return [decision.smallest for decision in self.decisions]
 
     def bytes_of(self, picks: Picks) -> int:
+        """The predicted size of the export with these picks."""
         return self.other_bytes + sum(option.bytes for option in picks)
 
     def recipe(self, base: Recipe, picks: Picks) -> Recipe:
-        """It has no goal. A limit on the KL divergence lives on as the gate."""
-        # Reports name a model by this scheme, so it is the one that holds the most weights.
+        """`base` with these picks in place of its goal. A limit on the KL divergence lives on as the gate."""
+        groups_by_scheme = defaultdict(list)
         weights = Counter[str]()
         for decision, option in zip(self.decisions, picks, strict=True):
+            groups_by_scheme[option.scheme].append(decision.layers)
             if option.scheme:
-                weights[option.scheme] += sum(layer.rows * layer.columns for layer in decision.layers)
+                weights[option.scheme] += sum(layer.elements for layer in decision.layers)
+        # Reports name a model by this scheme, so it is the one that holds the most weights.
         main = weights.most_common(1)[0][0]
-        patterns = defaultdict(list)
-        for scheme in dict.fromkeys(option.scheme for option in picks if option.scheme != main):
-            groups = [d.layers for d, option in zip(self.decisions, picks, strict=True) if option.scheme == scheme]
-            patterns[scheme] = list(self._patterns(groups))
-        excluded = (*base.exclude_layers, *patterns.pop(None, ()))
-        layers = {pattern: scheme for scheme in patterns for pattern in patterns[scheme]} | base.layers
+
+        excluded = list(base.exclude_layers)
+        layers = {}
+        for scheme, groups in groups_by_scheme.items():
+            if scheme is None:
+                excluded += self._patterns(groups)
+            elif scheme != main:
+                layers.update(dict.fromkeys(self._patterns(groups), scheme))
+
         limits = [limit for limit in (self.kl_limit, base.evaluation.max_kl) if limit is not None]
-        evaluation = base.evaluation.model_copy(update={"max_kl": min(limits, default=None)})
-        settled = {"goal": None, "scheme": main, "layers": layers, "exclude_layers": excluded, "evaluation": evaluation}
-        return base.model_copy(update=settled | {"description": f"Found by a search for {self.goal}"})
+        settled = {
+            "description": f"Found by a search for {self.goal}",
+            "goal": None,
+            "scheme": main,
+            "layers": layers | base.layers,
+            "exclude_layers": tuple(excluded),
+            "evaluation": base.evaluation.model_copy(update={"max_kl": min(limits, default=None)}),
+        }
+        return base.model_copy(update=settled)
 
     def _patterns(self, groups: list[tuple[Layer, ...]]) -> Iterator[str]:
-        """Blocks that differ only in their last digit share a pattern."""
+        """Few patterns that mean these layers and no others."""
+        meant: set[Layer] = set()
         blocks: dict[tuple[str, str], list[int]] = defaultdict(list)
         for layers in groups:
+            meant.update(layers)
             for name in self._short_names(layers):
-                stack, block, path = re.split(r"(?<=\.)(\d+)(?=\.)", name, maxsplit=1)
+                stack, block, path = _BLOCK_NUMBER.split(name, maxsplit=1)
                 blocks[stack, path].append(int(block))
-        meant = {layer for layers in groups for layer in layers}
         for (stack, path), numbers in blocks.items():
-            if (self.names.find(f"{stack}*{path}") or set()) <= meant:
-                yield f"{stack}*{path}"
-                continue
-            for tens in sorted({number // 10 for number in numbers}):
-                digits = "".join(str(number % 10) for number in numbers if number // 10 == tens)
-                yield f"{stack}{tens or ''}{f'[{digits}]' if len(digits) > 1 else digits}{path}"
+            in_every_block = f"{stack}*{path}"
+            if self.names.find_all([in_every_block]) <= meant:
+                yield in_every_block
+            else:
+                for pattern in _number_patterns(numbers):
+                    yield f"{stack}{pattern}{path}"
 
     def _short_names(self, layers: tuple[Layer, ...]) -> list[str]:
+        """One pattern for a group of fused layers, if there is one that means no others; or else their names."""
         first = layers[0]
-        initials = "".join(sorted({layer.leaf[0] for layer in layers}))
-        short = first.expert[0] if first.expert else f"{first.parent}.[{initials}]*_proj"
-        return [short] if len(layers) > 1 and self.names.find(short) == set(layers) else [x.name for x in layers]
+        if first.expert:
+            short = first.expert.module
+        else:
+            initials = "".join(sorted({layer.leaf[0] for layer in layers}))
+            ending = os.path.commonprefix([layer.leaf[::-1] for layer in layers])[::-1]  # noqa: RUF071 (no paths)
+            short = f"{first.parent}.[{initials}]*{ending}"
+        if len(layers) > 1 and self.names.find(short) == set(layers):
+            return [short]
+        return [layer.name for layer in layers]
+
+
+def in_fused_groups(layers: Iterable[Layer]) -> list[tuple[Layer, ...]]:
+    """The layers, with those that engines run as one together, and each other one by itself."""
+    groups: dict[FusedGroup | Layer, list[Layer]] = defaultdict(list)
+    for layer in layers:
+        groups[layer.fused_group or layer].append(layer)
+    return [tuple(group) for group in groups.values()]
+
+
+def _number_patterns(numbers: list[int]) -> Iterator[str]:
+    """Numbers that differ only in their last digit share a pattern: 3, 12 and 15 give "3" and "1[25]"."""
+    digits_by_tens: dict[int, str] = defaultdict(str)
+    for number in numbers:
+        digits_by_tens[number // 10] += str(number % 10)
+    for tens, digits in sorted(digits_by_tens.items()):
+        if len(digits) > 1:
+            digits = f"[{digits}]"
+        yield f"{tens or ''}{digits}"

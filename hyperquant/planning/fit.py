@@ -11,12 +11,10 @@ GIB = 2**30
 SAFETY_MARGIN = 0.08
 """The share of a GPU that is left alone."""
 _USEFUL_CONTEXT = 8192
-"""What must fit when a scheme is chosen for the user, unless they name a context."""
 _RUNTIME_BYTES = GIB
 _TOKENS_IN_A_STEP = 8192
 _SEQUENCES_IN_A_STEP = 256
 _CONTEXT_IF_UNSTATED = 4096
-_ATTENTION_LAYERS = ("k_proj", "qkv_proj", "query_key_value", "Wqkv", "kv_a_proj_with_mqa", "W_pack", "wqkv")
 
 
 @dataclass(frozen=True)
@@ -49,18 +47,23 @@ class Fit:
 
     @property
     def fits(self) -> bool | None:
-        return None if self.headroom_bytes is None else self.headroom_bytes >= 0
+        if self.headroom_bytes is None:
+            return None
+        return self.headroom_bytes >= 0
 
 
 def full_context(model: Checkpoint) -> int:
+    """The most tokens that the model takes."""
     return int(model.setting("max_position_embeddings", "seq_length", "n_positions") or _CONTEXT_IF_UNSTATED)
 
 
 def useful_context(model: Checkpoint) -> int:
+    """The context that must fit when a scheme is chosen for the user."""
     return min(full_context(model), _USEFUL_CONTEXT)
 
 
 def estimate_fit(model: Checkpoint, cache: KvCache, weights_bytes: int, gpu: Gpu, tp: int, context: int | None) -> Fit:
+    """Shares out each GPU's memory, for one sequence of `context` tokens or else of the model's full length."""
     context = context or full_context(model)
     weights = weights_bytes // tp
     # The runtime itself, a step's activations (about 16 hidden states a token), and its FP32 logits.
@@ -77,30 +80,45 @@ def estimate_fit(model: Checkpoint, cache: KvCache, weights_bytes: int, gpu: Gpu
 
 
 def kv_cache_of(model: Checkpoint, anatomy: Anatomy, tp: int, in_fp8: bool) -> KvCache:
-    attending = sorted({x.block for x in anatomy.layers if x.leaf in _ATTENTION_LAYERS and x.block is not None})
-    mamba_layers = sum(any(name.endswith(".A_log") for name in block) for block in anatomy.blocks)
+    """What one sequence keeps on each of `tp` GPUs."""
+    attending = set()
+    for layer in anatomy.layers:
+        if layer.block is not None and layer.projection in ("k", "qkv", "kv_a"):
+            attending.add(layer.block)
+    windows = tuple(_window(model, block) for block in sorted(attending))
+    bytes_per_value = 1 if in_fp8 else 2
+    state_bytes = anatomy.blocks_with_state * _mamba_state_bytes(model) // tp
+    return KvCache(_values_per_token(model, tp) * bytes_per_value, windows, state_bytes)
+
+
+def _values_per_token(model: Checkpoint, tp: int) -> int:
+    rank = model.setting("kv_lora_rank")
+    if rank:
+        # Latent attention caches one compressed vector, which every GPU holds in full.
+        return int(rank + (model.setting("qk_rope_head_dim") or 0))
     heads = model.setting("num_attention_heads") or 1
-    if rank := model.setting("kv_lora_rank"):
-        # MLA caches one compressed vector, which every GPU holds in full.
-        values = rank + (model.setting("qk_rope_head_dim") or 0)
-    else:
-        kv_heads = 1 if model.setting("multi_query") else model.setting("num_key_value_heads") or heads
-        values = (
-            2 * max(1, kv_heads // tp) * (model.setting("head_dim") or (model.setting("hidden_size") or 0) // heads)
-        )
-    windows = tuple(_window(model, block) for block in attending)
-    return KvCache(values * (1 if in_fp8 else 2), windows, mamba_layers * _mamba_state_bytes(model) // tp)
+    kv_heads = model.setting("num_key_value_heads") or heads
+    if model.setting("multi_query"):
+        kv_heads = 1
+    head_width = model.setting("head_dim") or (model.setting("hidden_size") or 0) // heads
+    return int(2 * max(1, kv_heads // tp) * head_width)
 
 
 def _window(model: Checkpoint, block: int) -> int | None:
-    window: int | None = model.setting("sliding_window", "attention_chunk_size")
-    if kinds := model.setting("layer_types"):
-        return window if kinds[block] in ("sliding_attention", "chunked_attention") else None
-    if model.setting("use_sliding_window") is False or block < (model.setting("max_window_layers") or 0):
+    if _sees_everything(model, block):
         return None
-    # Older configs leave it to the model's code that every n-th layer sees everything.
-    period = model.setting("sliding_window_pattern") or {"gemma2": 2, "gemma3": 6}.get(model.model_type[:6])
-    return None if period and (block + 1) % period == 0 else window
+    window: int | None = model.setting("sliding_window", "attention_chunk_size")
+    return window
+
+
+def _sees_everything(model: Checkpoint, block: int) -> bool:
+    kinds = model.setting("layer_types")
+    if kinds:
+        return kinds[block] not in ("sliding_attention", "chunked_attention")
+    if model.setting("use_sliding_window") is False or block < (model.setting("max_window_layers") or 0):
+        return True
+    period = model.setting("sliding_window_pattern")
+    return bool(period and (block + 1) % period == 0)
 
 
 def _mamba_state_bytes(model: Checkpoint) -> int:

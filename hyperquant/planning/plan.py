@@ -1,27 +1,80 @@
-"""All that the executor needs to know, decided before any weight is read."""
+"""All that the executor needs to know, decided before any weight is read; and what a plan asks of a format."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 from hyperquant.config import catalog
 from hyperquant.config.schema import Recipe, Request
 from hyperquant.core.cache import digest
-from hyperquant.formats.gguf.layout import GgufLayout
+from hyperquant.core.errors import Problem
 from hyperquant.model.anatomy import Anatomy
 from hyperquant.model.checkpoint import Checkpoint
-from hyperquant.planning import size
+from hyperquant.model.layer import Layer
+from hyperquant.planning.algorithms import Declaration, Declarations
 from hyperquant.planning.choices import Choices
 from hyperquant.planning.fit import Fit, estimate_fit, kv_cache_of
-from hyperquant.planning.selection import Selection
+from hyperquant.planning.selection import Names, Selection
+
+
+class FormatRules(ABC):
+    """What a format can say without reading a weight. Its other methods are in formats/base.py."""
+
+    @abstractmethod
+    def export_bytes(self, plan: "Plan") -> int:
+        """Predicts the size of the export's weight files."""
+
+    def stored_schemes(self, plan: "Plan") -> Mapping[Layer, str]:
+        """How each quantized layer will be stored."""
+        return plan.selection.schemes
+
+    def needs_calibration(self, plan: "Plan") -> bool:
+        """Whether writing the export takes calibration text."""
+        return plan.needs_ranges or plan.learns_from_text
+
+    def problems(self, plan: "Plan") -> Iterator[Problem]:
+        """Yields each reason why this model cannot be written as planned."""
+        if any(layer.role in ("head", "router") for layer in plan.selection.schemes):
+            message = "In this format the head and the routers stay as they are."
+            yield Problem("recipe.layers", message, "Leave them out.")
+
+    def warnings(self, plan: "Plan") -> Iterator[str]:
+        """Yields each way in which the export will differ from what the recipe asks."""
+        yield from ()
+
+    def missing_tools(self, plan: "Plan") -> list[Problem]:
+        """The programs that the format needs and this machine lacks."""
+        return []
+
+    def choices(self, plan: "Plan", names: Names) -> Choices:
+        """For a format with a `size_margin`: what a search may choose for the layers whose scheme is UNDECIDED."""
+        raise NotImplementedError
+
+    def read_source(self, path: Path) -> Checkpoint:
+        """For a format that `reads_files`: the facts of a source that is one of its files."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    """The formats and algorithms that exist. They lie in higher layers, so they are handed to the plan."""
+
+    formats: Mapping[str, FormatRules]
+    algorithms: Declarations
 
 
 @dataclass(frozen=True)
 class Plan:
+    """A request, with the facts of its model and the scheme of each layer."""
+
     request: Request
     """With its recipe resolved: the model's full name and revision, and only patterns that match."""
     source: Checkpoint
     anatomy: Anatomy
     selection: Selection
+    capabilities: Capabilities
     choices: Choices | None = None
     """For a recipe with a goal. The rest of the plan is then that of the smallest choice."""
 
@@ -30,32 +83,51 @@ class Plan:
         return self.request.recipe
 
     @property
+    def request_as_given(self) -> Request:
+        """The resolved request, with its goal if it has one."""
+        if self.choices:
+            return self.choices.request
+        return self.request
+
+    @property
+    def format_rules(self) -> FormatRules:
+        return self.capabilities.formats[self.recipe.format.name]
+
+    @property
+    def algorithms(self) -> list[Declaration]:
+        """What each of the recipe's algorithms declares."""
+        return [self.capabilities.algorithms[name] for name in self.recipe.algorithm]
+
+    @property
     def needs_ranges(self) -> bool:
         """Whether any scale in the export comes from observed activations."""
-        used = set(self.selection.schemes.values())
-        static = any(scheme.static for name, scheme in catalog.schemes().items() if name in used)
-        return static or bool(self.selection.kv_layers or self.selection.q_layers)
+        for name in set(self.selection.schemes.values()):
+            if name in catalog.schemes() and catalog.schemes()[name].static:
+                return True
+        return bool(self.selection.kv_layers or self.selection.q_layers)
 
     @property
-    def learning_algorithms(self) -> tuple[str, ...]:
-        """Those that see the calibration text. clip is a step of gptq."""
-        return tuple(name for name in self.recipe.algorithm if name not in ("rotation", "clip"))
+    def learns_from_text(self) -> bool:
+        """Whether an algorithm sees the calibration text."""
+        return any(algorithm.needs_text for algorithm in self.algorithms)
 
     @property
-    def needs_calibration(self) -> bool:
-        if self.choices:
-            return True
-        if self.recipe.format == "gguf":
-            return self.gguf.needs_importance
-        return self.needs_ranges or bool(self.learning_algorithms)
+    def needs_hessians(self) -> bool:
+        return any(algorithm.needs_hessians for algorithm in self.algorithms)
+
+    @property
+    def rotates(self) -> bool:
+        return any(algorithm.rotates for algorithm in self.algorithms)
 
     @cached_property
-    def gguf(self) -> GgufLayout:
-        return GgufLayout(self.source, self.anatomy, self.selection, str(self.recipe.scheme))
+    def needs_calibration(self) -> bool:
+        return self.choices is not None or self.format_rules.needs_calibration(self)
 
     @property
     def unties_head(self) -> bool:
-        return size.unties_head(self.source, self.anatomy, self.recipe.algorithm, self.selection.schemes)
+        """Whether the export needs a head of its own, where the source has one matrix for head and embedding."""
+        changes_head = self.rotates or self.anatomy.head in self.selection.schemes
+        return changes_head and (self.anatomy.head_is_embedding or self.source.is_tied)
 
     @property
     def weights_key(self) -> str:
@@ -63,6 +135,7 @@ class Plan:
         return digest(self.recipe.model_dump_json(exclude={"description", "evaluation"}))
 
     def fit_on(self, tp: int) -> Fit:
+        """Estimates how the export would fit this many of the request's GPUs."""
         cache = kv_cache_of(self.source, self.anatomy, tp, in_fp8=bool(self.recipe.kv_cache))
         return estimate_fit(self.source, cache, self.export_bytes, self.request.gpu, tp, self.request.context)
 
@@ -72,9 +145,4 @@ class Plan:
 
     @cached_property
     def export_bytes(self) -> int:
-        if self.recipe.format == "gguf":
-            return self.gguf.bytes
-        if self.recipe.format == "onnx":
-            return size.onnx_bytes(self.source, self.anatomy, self.selection.schemes)
-        tensors = size.export_tensors(self.source, self.anatomy, self.selection.schemes, self.unties_head)
-        return size.file_bytes(tensors)
+        return self.format_rules.export_bytes(self)

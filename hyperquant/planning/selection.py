@@ -6,24 +6,37 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase, translate
 
+from hyperquant.config.catalog import LayerKind
 from hyperquant.config.schema import Recipe
 from hyperquant.core.errors import Problem, nearest
-from hyperquant.model.anatomy import Anatomy, Layer, as_pattern, common_name
+from hyperquant.model.anatomy import Anatomy
+from hyperquant.model.layer import Layer, Projection
+from hyperquant.model.names import as_pattern, common_name
 
-# Tried in turn; the first that the model has is taken.
-_KV_LAYERS = (("*k_proj", "*v_proj"), ("*qkv_proj",), ("*query_key_value",), ("*Wqkv",), ("*kv_b_proj",))
-_Q_LAYERS = (("*q_proj",), ("*q_b_proj",))
+UNDECIDED = ""
+"""The scheme of a layer for which a search has yet to choose."""
+
+# The projections whose outputs attention reads. They are tried in turn, and the first that the model has are taken.
+_KV_PROJECTIONS: tuple[tuple[Projection, ...], ...] = (("k", "v"), ("qkv",), ("kv_b",))
+_Q_PROJECTIONS: tuple[tuple[Projection, ...], ...] = (("q",), ("q_b",))
 
 
 @dataclass(frozen=True)
 class Selection:
+    """The layers that a recipe quantizes, and those whose outputs get a scale for attention."""
+
     schemes: dict[Layer, str]
     """The layers to quantize, in the order of their blocks."""
-    kv_layers: tuple[Layer, ...]
-    q_layers: tuple[Layer, ...]
+    kv_layers: tuple[Layer, ...] = ()
+    q_layers: tuple[Layer, ...] = ()
     excluded: frozenset[Layer] = frozenset()
     keeps_embedding: bool = False
-    """These two say what the recipe names outright, since GGUF would quantize the head and the embedding too."""
+    """These two say what the recipe names outright, for a format that would quantize the head and the embedding."""
+
+    @property
+    def used_schemes(self) -> set[tuple[str, LayerKind]]:
+        """Each scheme, with each kind of layer that has it."""
+        return {(scheme, layer.kind) for layer, scheme in self.schemes.items()}
 
 
 class Names:
@@ -31,14 +44,16 @@ class Names:
 
     def __init__(self, anatomy: Anatomy) -> None:
         self._layers: dict[str, list[Layer]] = defaultdict(list)
-        for tensor in (*anatomy.outside, *(name for block in anatomy.blocks for name in block)):
-            for name in _with_parents(tensor):
-                self._layers.setdefault(name, [])
+        for tensors in (anatomy.outside, *anatomy.blocks):
+            for tensor in tensors:
+                for name in _with_parents(tensor):
+                    self._layers.setdefault(name, [])
         for layer in anatomy.layers:
-            own = f"{layer.name}.weight"
             # A tied head has no tensor of its own: a pattern for the embedding does not mean the head.
-            spellings = {own, common_name(own), layer.tensor if layer.part else own}
-            for name in {parent for spelling in spellings for parent in _with_parents(spelling)}:
+            names = {*_with_parents(layer.weight_name), *_with_parents(common_name(layer.weight_name))}
+            if layer.is_stacked:
+                names.update(_with_parents(layer.tensor))
+            for name in names:
                 self._layers[name].append(layer)
 
     def find(self, pattern: str) -> set[Layer] | None:
@@ -46,60 +61,131 @@ class Names:
         if pattern in self._layers:
             return set(self._layers[pattern])
         matched = list(filter(re.compile(translate(pattern)).match, self._layers))
-        return {layer for name in matched for layer in self._layers[name]} if matched else None
+        if not matched:
+            return None
+        layers = set()
+        for name in matched:
+            layers.update(self._layers[name])
+        return layers
+
+    def find_all(self, patterns: Iterable[str]) -> set[Layer]:
+        """The layers that any of the patterns means."""
+        layers: set[Layer] = set()
+        for pattern in patterns:
+            layers.update(self.find(pattern) or ())
+        return layers
 
     def hint(self, pattern: str) -> str:
-        shapes = {as_pattern(name) for name, layers in self._layers.items() if layers}
-        modules = sorted(name for name in shapes if not name.endswith((".weight", "*")))
+        """A sentence that names the layers whose names are nearest to a pattern that matches none."""
         word = pattern.strip("*.")
-        by_tail = {".".join(name.split(".")[-word.count(".") - 1 :]).lower(): name for name in modules}
+        shapes = {as_pattern(name) for name, layers in self._layers.items() if layers}
+        by_tail = {}
+        for name in sorted(shapes):
+            if not name.endswith((".weight", "*")):
+                tail = name.split(".")[-word.count(".") - 1 :]
+                by_tail[".".join(tail).lower()] = name
         close = [by_tail[tail] for tail in nearest(word, by_tail, count=3, cutoff=0)]
         return f"The nearest layers are {', '.join(close)}."
 
 
 def without_idle_patterns(recipe: Recipe, names: Names) -> tuple[Recipe, list[Problem]]:
     """The recipe without the patterns that match nothing in this model, and a problem for each of them."""
-    excluded = [pattern for pattern in recipe.exclude_layers if names.find(pattern) is not None]
-    layers = {pattern: scheme for pattern, scheme in recipe.layers.items() if names.find(pattern)}
-    idle = [("exclude_layers", pattern) for pattern in recipe.exclude_layers if pattern not in excluded]
-    idle += [("layers", pattern) for pattern in recipe.layers if pattern not in layers]
-    problems = [Problem(f"recipe.{key}", f"'{p}' matches no layer of the model.", names.hint(p)) for key, p in idle]
+    problems = []
+
+    def report(key: str, pattern: str) -> None:
+        problems.append(Problem(key, f"'{pattern}' matches no layer of the model.", names.hint(pattern)))
+
+    excluded = []
+    for pattern in recipe.exclude_layers:
+        if names.find(pattern) is None:
+            report("recipe.exclude_layers", pattern)
+        else:
+            excluded.append(pattern)
+    layers = {}
+    for pattern, scheme in recipe.layers.items():
+        if names.find(pattern):
+            layers[pattern] = scheme
+        else:
+            report("recipe.layers", pattern)
     return recipe.model_copy(update={"exclude_layers": tuple(excluded), "layers": layers}), problems
 
 
 def select(recipe: Recipe, anatomy: Anatomy, names: Names) -> tuple[Selection, list[Problem]]:
+    """Applies the recipe's scheme, overrides and exclusions to a model. Also returns the mistakes in them."""
+    excluded = names.find_all(recipe.exclude_layers)
+    schemes, problems = _schemes(recipe, anatomy, names, excluded)
+
+    kv_layers: tuple[Layer, ...] = ()
+    if recipe.kv_cache:
+        kv_layers = _attention_operands(anatomy, names, recipe.template.kv_layers, _KV_PROJECTIONS)
+        if not kv_layers:
+            problems.append(_no_projections("kv_cache", "kv_layers"))
+    q_layers: tuple[Layer, ...] = ()
+    if recipe.attention:
+        q_layers = _attention_operands(anatomy, names, recipe.template.q_layers, _Q_PROJECTIONS)
+        if not q_layers:
+            problems.append(_no_projections("attention", "q_layers"))
+
+    keeps_embedding = _matches_any(str(anatomy.embedding), recipe.exclude_layers)
+    return Selection(schemes, kv_layers, q_layers, frozenset(excluded), keeps_embedding), problems
+
+
+def with_one_scheme(anatomy: Anatomy, scheme: str) -> Selection:
+    """The selection of a recipe that says nothing but its scheme."""
+    return Selection({layer: scheme for layer in anatomy.layers if layer.is_quantized_by_default})
+
+
+def _schemes(
+    recipe: Recipe, anatomy: Anatomy, names: Names, excluded: set[Layer]
+) -> tuple[dict[Layer, str], list[Problem]]:
     assert recipe.scheme is not None
-    chosen = {layer: recipe.scheme for layer in anatomy.layers if layer.role in ("dense", "expert")}
-    excluded = _matching(recipe.exclude_layers, names)
+    chosen = with_one_scheme(anatomy, recipe.scheme).schemes
     problems = []
     for pattern, scheme in recipe.layers.items():
-        meant = {layer for layer in names.find(pattern) or () if layer.role != "other"}
-        ordinary = {layer for layer in meant if layer.role in ("dense", "expert")}
+        meant = {layer for layer in names.find_all([pattern]) if layer.role != "other"}
+        ordinary = {layer for layer in meant if layer.is_quantized_by_default}
         # A pattern asks for the head or the routers outright only if it means nothing else.
         layers = (ordinary or meant) - excluded
-        chosen |= dict.fromkeys(layers, scheme)
+        chosen.update(dict.fromkeys(layers, scheme))
         if not layers:
             message = f"All that '{pattern}' matches is excluded, or lies outside the language model."
             problems.append(Problem("recipe.layers", message, "Remove it, or narrow exclude_layers."))
-    schemes = {layer: chosen[layer] for layer in anatomy.layers if layer in chosen and layer not in excluded}
-    if not schemes:
+
+    in_order = {}
+    for layer in anatomy.layers:
+        if layer in chosen and layer not in excluded:
+            in_order[layer] = chosen[layer]
+    if not in_order:
         problems.append(Problem("recipe.exclude_layers", "Nothing is left to quantize.", "Exclude fewer layers."))
-
-    attention: dict[str, tuple[Layer, ...]] = {}
-    for key, part, usual in (("kv_layers", "kv_cache", _KV_LAYERS), ("q_layers", "attention", _Q_LAYERS)):
-        given = getattr(recipe.template, key)
-        found = next(filter(None, (_matching(patterns, names) for patterns in ([given] if given else usual))), set())
-        attention[key] = tuple(x for x in anatomy.layers if getattr(recipe, part) and x in found and x.role == "dense")
-        if getattr(recipe, part) and not attention[key]:
-            fix = f"Name them in recipe.template.{key}, or set recipe.{part}=null."
-            problems.append(Problem(f"recipe.{part}", "No attention projections were found in the model.", fix))
-    tables = _with_parents(str(anatomy.embedding))
-    kept = any(fnmatchcase(name, pattern) for pattern in recipe.exclude_layers for name in tables)
-    return Selection(schemes, attention["kv_layers"], attention["q_layers"], frozenset(excluded), kept), problems
+    return in_order, problems
 
 
-def _matching(patterns: Iterable[str], names: Names) -> set[Layer]:
-    return {layer for pattern in patterns for layer in names.find(pattern) or ()}
+def _attention_operands(
+    anatomy: Anatomy, names: Names, patterns: tuple[str, ...], usual: tuple[tuple[Projection, ...], ...]
+) -> tuple[Layer, ...]:
+    """The layers that the recipe's template names or, if it names none, those with the usual projections."""
+    dense = [layer for layer in anatomy.layers if layer.is_dense]
+    if patterns:
+        named = names.find_all(patterns)
+        return tuple(layer for layer in dense if layer in named)
+    for projections in usual:
+        found = tuple(layer for layer in dense if layer.projection in projections)
+        if found:
+            return found
+    return ()
+
+
+def _no_projections(key: str, template_key: str) -> Problem:
+    fix = f"Name them in recipe.template.{template_key}, or set recipe.{key}=null."
+    return Problem(f"recipe.{key}", "No attention projections were found in the model.", fix)
+
+
+def _matches_any(tensor: str, patterns: Iterable[str]) -> bool:
+    for pattern in patterns:
+        for name in _with_parents(tensor):
+            if fnmatchcase(name, pattern):
+                return True
+    return False
 
 
 def _with_parents(name: str) -> list[str]:

@@ -3,30 +3,36 @@
 from importlib.util import find_spec
 from pathlib import Path
 
+from hyperquant.config import catalog
 from hyperquant.config.schema import Request
 from hyperquant.core.errors import Problem, RequestError, some
 from hyperquant.core.locations import absolute
-from hyperquant.formats.gguf.file import read_gguf
 from hyperquant.model.anatomy import Anatomy
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.locate import open_model
 from hyperquant.model.stand_in import stand_in
+from hyperquant.planning.plan import Capabilities
+
+TRUST_THE_CODE = "Read its .py files, then add trust_remote_code=true to the command."
 
 
-def open_source(request: Request) -> Checkpoint:
+def open_source(request: Request, capabilities: Capabilities) -> Checkpoint:
+    """The facts of the request's model: a folder, a hub id, a format's single file, or a size."""
     if request.params and request.model:
         raise RequestError(Problem("params", "It stands in for a model, but model= is given too.", "Keep one."))
     if request.params:
         return stand_in(request.params)
-    if request.recipe.model is None:
+    name = request.recipe.model
+    if name is None:
         raise RequestError(Problem("model", "None is given.", "Add model=ID or model=FOLDER."))
-    if request.recipe.model.lower().endswith(".gguf") and not absolute(request.recipe.model).is_dir():
-        return read_gguf(absolute(request.recipe.model))
-    return open_model(request.recipe.model, request.recipe.revision)
+    for entry in catalog.formats().values():
+        if entry.reads_files and name.lower().endswith(str(entry.suffix)) and not absolute(name).is_dir():
+            return capabilities.formats[entry.name].read_source(absolute(name))
+    return open_model(name, request.recipe.revision)
 
 
 def needs_remote_code(source: Checkpoint) -> bool:
-    """Looks at transformers' files, since importing it takes seconds."""
+    """Whether transformers has no code of its own for it. Its files are searched, since its import takes seconds."""
     spec = find_spec("transformers")
     if "auto_map" not in source.config or spec is None or spec.origin is None:
         return False
@@ -35,6 +41,8 @@ def needs_remote_code(source: Checkpoint) -> bool:
 
 
 def require_quantizable(source: Checkpoint, anatomy: Anatomy) -> None:
+    """Raises RequestError for a model that no recipe could quantize."""
+
     def refuse(message: str, fix: str) -> None:
         raise RequestError(Problem("model", f"{source.name} {message}", fix))
 
@@ -42,7 +50,7 @@ def require_quantizable(source: Checkpoint, anatomy: Anatomy) -> None:
         refuse("is already quantized.", "Start from the BF16 or FP16 model that it was made from.")
     if not anatomy.blocks or not anatomy.embedding or source.config.get("is_encoder_decoder"):
         refuse("is not a decoder-only language model.", "Name a model such as a Llama, Qwen or Granite.")
-    if any(name.endswith("attn.c_attn.weight") for name in anatomy.blocks[0]):
+    if anatomy.has_conv1d:
         refuse("has GPT-2's Conv1D layers, which Quark does not quantize.", "Name a model with linear layers.")
     if anatomy.unsplittable:
         refuse(

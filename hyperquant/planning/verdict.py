@@ -5,16 +5,17 @@ from dataclasses import dataclass, field, replace
 from hyperquant.config import catalog
 from hyperquant.config.catalog import LayerKind
 from hyperquant.config.schema import Request
-from hyperquant.core.errors import Problem, RequestError
+from hyperquant.core.errors import Problem, RequestError, some
 from hyperquant.core.units import in_gib
-from hyperquant.model.anatomy import anatomy_of
+from hyperquant.model.anatomy import Anatomy, anatomy_of
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.locate import is_hub_id
+from hyperquant.model.names import as_pattern
 from hyperquant.planning import algorithms, formats, goal, matrix, rules
 from hyperquant.planning.evaluation import evaluation_mistakes
-from hyperquant.planning.plan import Plan
-from hyperquant.planning.selection import Names, Selection, select, without_idle_patterns
-from hyperquant.planning.source import needs_remote_code, open_source, require_quantizable
+from hyperquant.planning.plan import Capabilities, Plan
+from hyperquant.planning.selection import Names, select, without_idle_patterns
+from hyperquant.planning.source import TRUST_THE_CODE, needs_remote_code, open_source, require_quantizable
 from hyperquant.text.sources import resolve_text
 
 _SHORTEST_USEFUL_CONTEXT = 1024
@@ -22,6 +23,8 @@ _SHORTEST_USEFUL_CONTEXT = 1024
 
 @dataclass
 class Verdict:
+    """What planning found. There may be a plan even where there are reasons against it."""
+
     mistakes: list[Problem] = field(default_factory=list)
     """What is wrong with the request, wherever it is to be served."""
     refusals: list[Problem] = field(default_factory=list)
@@ -34,83 +37,90 @@ class Verdict:
         return self.mistakes + self.refusals
 
 
-def judge(request: Request) -> Verdict:
+def judge(request: Request, capabilities: Capabilities) -> Verdict:
+    """Opens the request's model, with no weights read, and gathers all that speaks against the job."""
     recipe, mistakes = resolve_text(request.recipe)
     request = request.model_copy(update={"recipe": recipe})
-    verdict = Verdict([*mistakes, *algorithms.check_combination(recipe), *evaluation_mistakes(request)])
+    verdict = Verdict(list(mistakes))
+    verdict.mistakes += algorithms.check_combination(recipe, capabilities.algorithms)
+    verdict.mistakes += evaluation_mistakes(request)
     if recipe.goal:
-        return _judge_goal(request, verdict)
-    if unwritable := list(formats.recipe_mistakes(recipe)):
-        return Verdict([*verdict.mistakes, *unwritable])
-    refusals = refusals_for_any_model(request)
+        try:
+            _judge_goal(request, capabilities, verdict)
+        except RequestError as error:
+            verdict.mistakes += error.problems
+        return verdict
+
+    unwritable = list(formats.recipe_mistakes(recipe))
+    if unwritable:
+        verdict.mistakes += unwritable
+        return verdict
+    verdict.refusals = refusals_for_any_model(request)
+    # A skip that no model could change needs no word from the hub.
+    if verdict.refusals and request.on_unsupported == "skip" and is_hub_id(recipe.model or ""):
+        return verdict
     try:
-        # A skip that no model could change needs no word from the hub.
-        if refusals and request.on_unsupported == "skip" and is_hub_id(recipe.model or ""):
-            verdict.refusals = refusals
-        else:
-            _judge_model(request, open_source(request), verdict)
+        _judge_model(request, open_source(request, capabilities), capabilities, verdict)
     except RequestError as error:
         verdict.mistakes += error.problems
-        verdict.refusals = refusals
     return verdict
 
 
-def judge_for(request: Request, source: Checkpoint) -> Verdict:
-    """For a resolved request whose model is open already."""
+def judge_variant(request: Request, plan: Plan) -> Verdict:
+    """Judges another resolved request for the model that `plan` has open."""
     verdict = Verdict()
-    _judge_model(request, source, verdict)
+    _judge_model(request, plan.source, plan.capabilities, verdict)
     return verdict
-
-
-def used_schemes(selection: Selection) -> set[tuple[str, LayerKind]]:
-    return {(name, "experts" if layer.role == "expert" else "dense") for layer, name in selection.schemes.items()}
 
 
 def refusals_for_any_model(request: Request) -> list[Problem]:
-    """Every model has dense layers, so these need no look at it."""
+    """Why the request's scheme would not run in dense layers, which every model has."""
     if request.recipe.scheme is None:
         return []
     return _judge_support(request, {(request.recipe.scheme, "dense")})[0]
 
 
 def _judge_support(request: Request, used: set[tuple[str, LayerKind]]) -> tuple[list[Problem], list[str]]:
-    """For Quark's schemes the matrix speaks first, since it says what runs instead."""
-    (of_schemes, warnings), of_format = matrix.judge(request, used), formats.engine_refusals(request)
-    return (of_schemes or of_format) if request.recipe.format == "safetensors" else (of_format or of_schemes), warnings
+    of_schemes, warnings = matrix.judge(request, used)
+    of_format = formats.engine_refusals(request)
+    # Where the recipe has not asked for a format, the matrix speaks first, since it says what runs instead.
+    if request.recipe.format == catalog.default_format():
+        return of_schemes or of_format, warnings
+    return of_format or of_schemes, warnings
 
 
-def _judge_goal(request: Request, verdict: Verdict) -> Verdict:
+def _judge_goal(request: Request, capabilities: Capabilities, verdict: Verdict) -> None:
     """If the smallest choice passes, there is something to search among."""
-    try:
-        request = goal.prepared(request)
-        source = open_source(request)
-        require_quantizable(source, anatomy := anatomy_of(source))
-        choices, verdict.refusals = goal.choices_for(request, source, anatomy)
-        if choices is None:
-            return verdict
-        smallest = choices.recipe(request.recipe, choices.smallest)
-        verdict.mistakes += formats.recipe_mistakes(smallest)
-        _judge_model(request.model_copy(update={"recipe": smallest}), source, verdict)
-    except RequestError as error:
-        verdict.mistakes += error.problems
-        return verdict
+    request = goal.prepared(request, capabilities)
+    source = open_source(request, capabilities)
+    anatomy = anatomy_of(source)
+    require_quantizable(source, anatomy)
+    choices, verdict.refusals = goal.choices_for(request, source, anatomy, capabilities)
+    if choices is None:
+        return
+    smallest = choices.recipe(request.recipe, choices.smallest)
+    verdict.mistakes += formats.recipe_mistakes(smallest)
+    _judge_model(request.model_copy(update={"recipe": smallest}), source, capabilities, verdict)
+
     assert verdict.plan is not None
-    resolved = {key: getattr(verdict.plan.recipe, key) for key in ("model", "revision", "algorithm")}
+    planned = verdict.plan.recipe
+    resolved = {"model": planned.model, "revision": planned.revision, "algorithm": planned.algorithm}
     request = request.model_copy(update={"recipe": request.recipe.model_copy(update=resolved)})
     verdict.plan = replace(verdict.plan, choices=replace(choices, request=request))
-    return verdict
 
 
-def _judge_model(request: Request, source: Checkpoint, verdict: Verdict) -> None:
+def _judge_model(request: Request, source: Checkpoint, capabilities: Capabilities, verdict: Verdict) -> None:
     anatomy = anatomy_of(source)
     require_quantizable(source, anatomy)
     if needs_remote_code(source) and not request.trust_remote_code:
-        fix = "Read its .py files, then add trust_remote_code=true to the command."
-        verdict.mistakes.append(Problem("model", f"{source.name} needs its own Python code to run.", fix))
+        verdict.mistakes.append(Problem("model", f"{source.name} needs its own Python code to run.", TRUST_THE_CODE))
+    verdict.warnings += _guess_warnings(source, anatomy)
+
     names = Names(anatomy)
-    recipe, warnings = algorithms.without_balance_if_unknown(request.recipe, source)
+    recipe, warnings = algorithms.without_optional(request.recipe, source, capabilities.algorithms)
     verdict.warnings += warnings
     recipe, idle = without_idle_patterns(recipe, names)
+    # A recipe that was written for another model may well name layers that this one lacks.
     if request.model_replaced or request.params:
         verdict.warnings += map(str, idle)
     else:
@@ -119,38 +129,68 @@ def _judge_model(request: Request, source: Checkpoint, verdict: Verdict) -> None
     request = request.model_copy(update={"recipe": recipe})
 
     selection, mistakes = select(recipe, anatomy, names)
-    verdict.mistakes += [*mistakes, *algorithms.check_model(recipe, source)]
-    verdict.refusals, warnings = _judge_support(request, used_schemes(selection))
+    verdict.mistakes += mistakes
+    verdict.mistakes += algorithms.check_model(recipe, source, capabilities.algorithms)
+    verdict.refusals, warnings = _judge_support(request, selection.used_schemes)
     verdict.warnings += warnings
     engine = catalog.engine(request.engine)
     verdict.refusals += rules.check(rules.Subject(source, anatomy.layers, selection, engine, request.tp))
-    verdict.plan = _judge_fit(Plan(request, source, anatomy, selection), verdict)
-    verdict.mistakes += formats.model_mistakes(verdict.plan)
-    verdict.warnings += verdict.plan.gguf.warnings() if recipe.format == "gguf" else ()
+
+    plan = _judge_fit(Plan(request, source, anatomy, selection, capabilities), verdict)
+    verdict.mistakes += formats.model_mistakes(plan)
+    verdict.warnings += plan.format_rules.warnings(plan)
+    verdict.plan = plan
+
+
+def _guess_warnings(source: Checkpoint, anatomy: Anatomy) -> list[str]:
+    # A format that reads a file names its layers itself.
+    if source.file_format or not anatomy.guessed_layers:
+        return []
+    if anatomy.family is None:
+        unknown = f"hyperquant has no family file for the model type {source.model_type}"
+    else:
+        patterns = dict.fromkeys(as_pattern(layer.name) for layer in anatomy.guessed_layers)
+        unknown = f"The family file of {anatomy.family.title} does not list {some(patterns)}"
+    return [f"{unknown}, so the layers' roles are guessed from their names. `hyperquant plan` lists what is quantized."]
 
 
 def _judge_fit(plan: Plan, verdict: Verdict) -> Plan:
     """Gives the plan, with a shorter context if the model's own does not fit and the user named none."""
-    request, fit = plan.request, plan.fit
-    if request.context and request.context > (
-        trained := plan.source.setting("max_position_embeddings") or request.context
-    ):
+    request = plan.request
+    trained = plan.source.setting("max_position_embeddings")
+    if request.context and trained and request.context > trained:
         verdict.mistakes.append(Problem("context", f"The model takes {trained:,} tokens at most.", "Lower it."))
+    fit = plan.fit
     if fit.fits is not False:
         return plan
+
     assert fit.longest_context is not None
     where = f"{request.tp} x {request.gpu.name}"
     usable = fit.longest_context // _SHORTEST_USEFUL_CONTEXT * _SHORTEST_USEFUL_CONTEXT
     if usable and not request.context:
         verdict.warnings.append(f"On {where}, about {usable:,} of the model's {fit.context:,} tokens of context fit.")
         return replace(plan, request=request.model_copy(update={"context": usable}))
-    needed = request.context or _SHORTEST_USEFUL_CONTEXT
-    larger = (tp for tp in (2, 4, 8, 16) if tp > request.tp and not rules.head_misfit(plan.source, tp))
-    enough = next((tp for tp in larger if (plan.fit_on(tp).longest_context or 0) >= needed), None)
-    ways = [f"tp={enough}"] * bool(enough) + [f"context={usable}"] * bool(usable) + ["a scheme with fewer bits"]
+
+    fixes = []
+    enough = _enough_gpus(plan)
+    if enough:
+        fixes.append(f"tp={enough}")
+    if usable:
+        fixes.append(f"context={usable}")
+    fixes.append("a scheme with fewer bits")
     message = (
         f"It does not fit {where}: each has {in_gib(fit.memory_bytes)}, and {in_gib(fit.weights_bytes)} of "
         f"weights leave room for {fit.longest_context:,} tokens of context."
     )
-    verdict.refusals.append(Problem("tp", message, f"Use {', or '.join(ways)}."))
+    verdict.refusals.append(Problem("tp", message, f"Use {', or '.join(fixes)}."))
     return plan
+
+
+def _enough_gpus(plan: Plan) -> int | None:
+    """The smallest larger tp at which the model fits."""
+    needed = plan.request.context or _SHORTEST_USEFUL_CONTEXT
+    for tp in (2, 4, 8, 16):
+        can_share = tp > plan.request.tp and not rules.head_misfit(plan.source, tp)
+        if can_share and (plan.fit_on(tp).longest_context or 0) >= needed:
+            return tp
+    return None

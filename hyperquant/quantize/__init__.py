@@ -1,5 +1,1 @@
-"""The single executor: a Plan into an export, and an export back into a model. Only this package imports Quark."""
-
-from hyperquant.quantize.quark_adapter.startup import import_quark
-
-import_quark()
+"""The single executor, which turns a Plan into quantized layers; its algorithms; and the adapter to Quark."""

@@ -1,4 +1,4 @@
-"""Carries the calibration text through the blocks, and gives each block's activation ranges."""
+"""Carries the calibration text through the blocks, runs the algorithms on each, and gives its activation ranges."""
 
 from typing import Any
 
@@ -6,9 +6,10 @@ import torch
 
 from hyperquant.config import catalog
 from hyperquant.core import cache
-from hyperquant.model.anatomy import Layer
+from hyperquant.model.identity import identity
+from hyperquant.model.layer import Layer
 from hyperquant.planning.plan import Plan
-from hyperquant.quantize.algorithms import dispatch as algorithms
+from hyperquant.quantize.algorithms.base import Algorithm, Block
 from hyperquant.quantize.ranges import Ranges
 from hyperquant.runtime.skeleton import Skeleton
 from hyperquant.runtime.stream import Stream
@@ -21,77 +22,118 @@ Seen = dict[str, dict[str, list[float]]]
 class Calibration:
     """Ranges do not depend on the scheme, so a job with no algorithm takes them from an earlier one if it can."""
 
-    def __init__(self, plan: Plan, skeleton: Skeleton, batches: list[list[Sample]], device_name: str) -> None:
-        self._plan, self._skeleton = plan, skeleton
+    def __init__(
+        self, plan: Plan, skeleton: Skeleton, algorithms: list[Algorithm], batches: list[list[Sample]], device_name: str
+    ) -> None:
+        self._plan = plan
+        self._skeleton = skeleton
+        self._algorithms = algorithms
         self._attention = plan.selection.kv_layers + plan.selection.q_layers
-        self._key = None
-        if batches and not plan.learning_algorithms and plan.anatomy.head not in plan.selection.schemes:
-            self._key = [cache.identity(plan.source), batches, plan.recipe.algorithm, device_name, cache.versions()]
-        known = cache.recall("ranges", self._key) if self._key else None
-        self.is_cached = known is not None and all(layer.name in known["outputs"] for layer in self._attention)
-        self._seen: Seen = known if known and self.is_cached else {"inputs": {}, "outputs": {}}
-        self._stream = Stream(skeleton, [] if self.is_cached else batches)
-        needs_reference = set(plan.recipe.algorithm) & set(algorithms.NEED_REFERENCE)
-        self._reference = Stream(skeleton, batches if needs_reference else [])
-        self._reference_inputs: list[torch.Tensor] = []
         self._idle_experts: list[str] = []
+
+        self._key = None
+        if batches and not plan.learns_from_text and plan.anatomy.head not in plan.selection.schemes:
+            self._key = [identity(plan.source), batches, plan.recipe.algorithm, device_name, cache.versions()]
+        cached = self._cached_ranges()
+        self._is_cached = cached is not None
+        self._seen: Seen = cached or {"inputs": {}, "outputs": {}}
+
+        self._stream = Stream(skeleton, [] if self._is_cached else batches)
+        needs_source = any(algorithm.needs_source_activations for algorithm in plan.algorithms)
+        self._source_stream = Stream(skeleton, batches if needs_source else [])
+        self._source_inputs: list[torch.Tensor] = []
 
     @property
     def idle_experts(self) -> list[str]:
+        """The experts that no token has reached."""
         return list(dict.fromkeys(self._idle_experts))
 
     def state(self) -> dict[str, Any]:
-        outputs = [self._stream.outputs, self._reference.outputs]
-        return {"outputs": outputs, "seen": self._seen, "idle_experts": self._idle_experts}
+        """All that `restore` needs to go on with the next block."""
+        return {
+            "outputs": [self._stream.outputs, self._source_stream.outputs],
+            "seen": self._seen,
+            "idle_experts": self._idle_experts,
+            "from_cache": self._is_cached,
+        }
 
-    def restore(self, state: dict[str, Any]) -> None:
+    def restore(self, state: dict[str, Any]) -> bool:
+        """Takes up a stopped job's state, and returns whether that was possible."""
+        # Work that took its ranges from the cache has no activations to go on from, should the cache be gone.
+        if state["from_cache"] and not self._is_cached:
+            return False
         self._idle_experts = state["idle_experts"]
-        if not self.is_cached:
-            self._stream.outputs, self._reference.outputs = state["outputs"]
+        if not self._is_cached:
+            self._stream.outputs, self._source_stream.outputs = state["outputs"]
             self._seen = state["seen"]
+        return True
 
-    def run_reference(self, block: int) -> None:
-        """While the block is still as the source has it."""
-        self._reference_inputs = algorithms.hidden_states(self._reference, block)
-        self._reference.advance(block)
+    def run_unquantized(self, block: int) -> None:
+        """Runs the block while it is still as the source has it, for the algorithms that compare with that."""
+        self._source_inputs = self._source_stream.hidden_states(block)
+        self._source_stream.advance(block)
 
     def run(self, block: int | None, schemes: dict[Layer, str]) -> Ranges:
-        """Runs the algorithms on a block, then the text through it. None stands for the head."""
-        plan, skeleton = self._plan, self._skeleton
-        if block is not None and schemes and plan.learning_algorithms:
-            algorithms.apply_algorithms(plan, skeleton, block, self._stream, self._reference_inputs)
+        """Runs the algorithms on a block, then the text through it, and returns its ranges. None is the head."""
+        if block is not None and schemes and self._plan.learns_from_text:
+            loaded = Block(self._plan, self._skeleton, block, self._stream, self._source_inputs)
+            for algorithm in self._algorithms:
+                algorithm.apply(loaded)
         attention = [layer for layer in self._attention if layer.block == block]
         if self._stream.outputs:
             self._observe(block, attention)
 
-        learners = [x for x, name in schemes.items() if plan.learning_algorithms or catalog.schemes()[name].static]
-        ranges = Ranges(self._tensors("inputs", learners), self._tensors("outputs", attention))
-        self._idle_experts += [layer.parent for layer in ranges.lend_to_idle_experts(learners)]
+        calibrated = []
+        for layer, scheme in schemes.items():
+            if self._plan.learns_from_text or catalog.schemes()[scheme].static:
+                calibrated.append(layer)
+        ranges = Ranges(self._as_tensors("inputs", calibrated), self._as_tensors("outputs", attention))
+        for layer in ranges.lend_to_idle_experts(calibrated):
+            self._idle_experts.append(layer.parent)
         return ranges
 
-    def share(self) -> None:
-        if self._key and not self.is_cached:
+    def store_ranges(self) -> None:
+        """Keeps the whole model's ranges for later jobs."""
+        if self._key and not self._is_cached:
             cache.store("ranges", self._key, self._seen)
 
+    def _cached_ranges(self) -> Seen | None:
+        if self._key is None:
+            return None
+        seen: Seen | None = cache.recall("ranges", self._key)
+        if seen and all(layer.name in seen["outputs"] for layer in self._attention):
+            return seen
+        return None
+
     def _observe(self, block: int | None, attention: list[Layer]) -> None:
-        layers = self._plan.anatomy.layers_in(block)
-        present = [x for x in layers if x.role != "other" and self._skeleton.value(f"{x.name}.weight") is not None]
+        layers = []
+        for layer in self._plan.anatomy.layers_in(block):
+            if layer.role != "other" and self._skeleton.value(layer.weight_name) is not None:
+                layers.append(layer)
         ranges = Ranges({}, {})
-        with ranges.observing(self._skeleton, present, attention):
+        with ranges.observing(self._skeleton, layers, attention):
             if block is None:
                 for _ in self._stream.logits():
                     pass
             else:
                 self._stream.advance(block)
-        for side, seen in (("inputs", ranges.inputs), ("outputs", ranges.outputs)):
-            # The one moment in a block at which a GPU is waited for.
-            values = torch.stack(list(seen.values())).tolist() if seen else []
-            self._seen[side] |= {layer.name: ends for layer, ends in zip(seen, values, strict=True)}
+        self._note("inputs", ranges.inputs)
+        self._note("outputs", ranges.outputs)
 
-    def _tensors(self, side: str, layers: list[Layer]) -> dict[Layer, torch.Tensor]:
-        seen, skeleton = self._seen[side], self._skeleton
-        return {
-            x: torch.tensor(seen[x.name], dtype=skeleton.dtype, device=skeleton.device)
-            for x in layers
-            if x.name in seen
-        }
+    def _note(self, side: str, ranges: dict[Layer, torch.Tensor]) -> None:
+        if not ranges:
+            return
+        # The one moment in a block at which a GPU is waited for.
+        extremes = torch.stack(list(ranges.values())).tolist()
+        for layer, least_and_greatest in zip(ranges, extremes, strict=True):
+            self._seen[side][layer.name] = least_and_greatest
+
+    def _as_tensors(self, side: str, layers: list[Layer]) -> dict[Layer, torch.Tensor]:
+        seen = self._seen[side]
+        tensors = {}
+        for layer in layers:
+            if layer.name in seen:
+                tensors[layer] = torch.tensor(
+                    seen[layer.name], dtype=self._skeleton.dtype, device=self._skeleton.device
+                )
+        return tensors

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from hyperquant.core import cache
-from hyperquant.core.files import flush
+from hyperquant.core.files import writing
 from hyperquant.planning.plan import Plan
 from hyperquant.text.tokens import Sample
 
@@ -15,20 +15,17 @@ _STATE = "state.pt"
 
 
 class Journal:
+    """The state of the work in `folder`, kept beside it. It holds only for this plan, text and device."""
+
     def __init__(self, plan: Plan, batches: list[list[Sample]], device_name: str, folder: Path) -> None:
-        self._folder, self._path = folder, folder.with_name(_STATE)
-        source = plan.source
+        self._folder = folder
+        self._path = folder.with_name(_STATE)
         # A digest of the weights would cost a reading of the whole model.
-        stamps = [source.path(file).stat() for file in source.defining_files]
-        self._key = cache.digest(
-            [
-                plan.weights_key,
-                [(stamp.st_size, stamp.st_mtime_ns, stamp.st_ctime_ns) for stamp in stamps],
-                batches,
-                device_name,
-                cache.versions(),
-            ]
-        )
+        stamps = []
+        for file in plan.source.defining_files:
+            status = plan.source.path(file).stat()
+            stamps.append((status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+        self._key = cache.digest([plan.weights_key, stamps, batches, device_name, cache.versions()])
 
     def recall(self, device: torch.device) -> dict[str, Any] | None:
         """The state that was last saved with these very settings. Work made with others is deleted."""
@@ -41,8 +38,7 @@ class Journal:
         return None
 
     def save(self, **state: Any) -> None:
-        partial = self._path.with_suffix(".partial")
-        with partial.open("wb") as file:
+        """Replaces the state, in one step."""
+        # Given a path, torch would report a full disk without its error number.
+        with writing(self._path) as partial, partial.open("wb") as file:
             torch.save({"key": self._key, **state}, file)
-        flush(partial)
-        partial.replace(self._path)

@@ -22,11 +22,13 @@ def observe_moments(linears: Iterable[Any], run_block: Callable[[], None], whole
             return
         last_input, last_reader = args[0], linear
         tokens = _weighted(last_input)
-        if linear not in moments:
-            moments[linear] = tokens.new_zeros((linear.in_features,) * (1 + whole))
         if whole:
+            if linear not in moments:
+                moments[linear] = tokens.new_zeros(linear.in_features, linear.in_features)
             moments[linear].addmm_(tokens.T, tokens)
         else:
+            if linear not in moments:
+                moments[linear] = tokens.new_zeros(linear.in_features)
             moments[linear] += tokens.square().sum(0)
 
     with ExitStack() as hooks:

@@ -14,27 +14,25 @@ from hyperquant.report.text import in_markdown, markdown_table
 
 _KEPT_METADATA = re.compile(r"license.*|language|pipeline_tag|library_name|extra_gated_.*")
 _SAFE_IN_A_LINK = re.compile(r"[\w. -]+")
-_MAKERS = {"gguf": ("llama.cpp", "gguf"), "nf4": ("bitsandbytes", "bitsandbytes")}
 _MAX_METADATA_CHARACTERS = 100_000
 
 
 def model_card(result: Result, recipe: Recipe, export: Path) -> str:
     """Returns the text of the model card for the export in the folder `export`, in Markdown."""
     source = str(_without_folders(result.model))
-    maker, tag = _MAKERS.get(recipe.format, ("AMD Quark", "quark"))
     metadata = _source_metadata(export / SOURCE_CARD)
     source_link = in_markdown(source)
     if result.revision:  # Only a model from the hub has one.
         metadata["base_model"] = source
         metadata["base_model_relation"] = "quantized"
         source_link = f"[{in_markdown(source)}](https://huggingface.co/{source})"
-    metadata["tags"] = [tag, "hyperquant"]
+    metadata["tags"] = [recipe.format.tag, "hyperquant"]
 
     parts = [
         f"---\n{yaml.safe_dump(metadata, allow_unicode=True)}---",
         f"# {in_markdown(source)} in {in_markdown(result.scheme)}",
         in_markdown(recipe.description),
-        f"This is {source_link}, quantized with {maker} by hyperquant. {_credit(metadata, export)}",
+        f"This is {source_link}, quantized with {recipe.format.maker} by hyperquant. {_credit(metadata, export)}",
         *_results_section(result),
         _recipe_section(recipe),
     ]

@@ -11,7 +11,7 @@ from hyperquant.config.schema import Request
 from hyperquant.core.console import inert
 from hyperquant.core.errors import Problem
 from hyperquant.core.units import in_bytes, in_gib
-from hyperquant.model.anatomy import as_pattern
+from hyperquant.model.names import as_pattern
 from hyperquant.planning.fit import Fit
 from hyperquant.planning.matrix import RUNS_WELL
 from hyperquant.planning.needs import Needs
@@ -102,8 +102,8 @@ def _option_row(option: Option, survey: Options) -> list[object]:
     else:
         speed = "unknown"
 
-    if option.scheme in catalog.schemes_of("gguf"):
-        support = "llama.cpp"
+    if catalog.format_of_scheme(option.scheme).always_listed:
+        support = catalog.engine(option.engine).title
     return [
         name,
         support,
@@ -160,7 +160,7 @@ def _show_needs(out: Console, needs: Needs) -> None:
 
 def _layer_counts(plan: Plan) -> Counter[tuple[str, str | None]]:
     """Counts the layers by name pattern and scheme. An excluded layer's scheme is None."""
-    schemes = plan.gguf.types if plan.recipe.format == "gguf" else plan.selection.schemes
+    schemes = plan.format_rules.stored_schemes(plan)
     counts: Counter[tuple[str, str | None]] = Counter()
     for layer in dict.fromkeys([*plan.anatomy.layers, *schemes]):
         counts[as_pattern(layer.name), schemes.get(layer)] += 1

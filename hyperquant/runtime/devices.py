@@ -18,6 +18,8 @@ _SHARE_FOR_WEIGHTS = 0.8
 
 @dataclass(frozen=True)
 class Devices:
+    """The CPU, or one or more GPUs."""
+
     all: tuple[torch.device, ...]
 
     @property
@@ -28,7 +30,9 @@ class Devices:
     @property
     def name(self) -> str:
         """Results differ a little from one kind of device to another."""
-        return torch.cuda.get_device_name(self.first) if self.first.type == "cuda" else "cpu"
+        if self.first.type == "cpu":
+            return "cpu"
+        return torch.cuda.get_device_name(self.first)
 
     def placement(self) -> dict[str, Any]:
         """For work that needs the whole model: spread over the GPUs, with what does not fit in main memory."""
@@ -39,11 +43,15 @@ class Devices:
 
 
 def choose_devices(wanted: str) -> Devices:
+    """The devices that a value of recipe.device means. Raises RequestError if torch does not see them."""
     gpus = tuple(torch.device("cuda", index) for index in range(torch.cuda.device_count()))
     if wanted == "cpu" or (wanted == "auto" and not gpus):
         return Devices((torch.device("cpu"),))
-    if chosen := tuple(gpu for gpu in gpus if wanted in ("auto", "all", str(gpu))):
-        return Devices(chosen)
+    for gpu in gpus:
+        if wanted == str(gpu):
+            return Devices((gpu,))
+    if gpus and wanted in ("auto", "all"):
+        return Devices(gpus)
     message = f"It asks for {wanted}, but torch {torch.__version__} sees {len(gpus)} GPUs."
     raise RequestError(Problem("recipe.device", message, "Use recipe.device=cpu, or install torch for your GPU."))
 
@@ -70,11 +78,17 @@ def fast_cpu_linear() -> Iterator[None]:
         result = x.new_empty(len(rows), len(weight))
         few = len(rows) <= _FEW_ROWS
         # With few rows the time goes to memory, so the weights are widened in pieces that stay in the cache.
-        step = max(1, (2**20 if few else 2**23) // x.shape[-1])
+        weights_at_once = 2**20 if few else 2**23
+        step = max(1, weights_at_once // x.shape[-1])
         for start in range(0, len(weight), step):
             piece = slice(start, start + step)
-            product = (weight[piece].float() @ rows.T).T if few else rows @ weight[piece].float().T
-            result[:, piece] = product if bias is None else product + bias[piece]
+            if few:
+                product = (weight[piece].float() @ rows.T).T
+            else:
+                product = rows @ weight[piece].float().T
+            if bias is not None:
+                product += bias[piece]
+            result[:, piece] = product
         return result.view(*x.shape[:-1], -1)
 
     # oneDNN claims BF16 on any CPU with AVX-512, and emulates it on the older ones.

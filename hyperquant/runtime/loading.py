@@ -4,15 +4,17 @@ from importlib.util import find_spec
 from typing import Any
 
 import transformers
+from accelerate import init_empty_weights
 
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.runtime.devices import Devices
-from hyperquant.runtime.reader import TORCH_DTYPES
+from hyperquant.runtime.reader import TORCH_DTYPES, read_tensors
 
 _MAMBA_CHUNK = 32
 
 
 def read_config(checkpoint: Checkpoint, trust: bool) -> Any:
+    """transformers' config of the checkpoint."""
     config = transformers.AutoConfig.from_pretrained(checkpoint.path("."), trust_remote_code=trust)
     # Without Mamba's own kernels, the scan's memory grows with the square of its chunk: 4 GB for each
     # 256 tokens in Granite 4.0 H Small. The chunk's size does not change what is computed.
@@ -22,21 +24,35 @@ def read_config(checkpoint: Checkpoint, trust: bool) -> Any:
 
 
 def read_tokenizer(checkpoint: Checkpoint, trust: bool) -> Any:
+    """The checkpoint's tokenizer."""
     # Where mistral_common is installed, transformers would prefer it, and lose the chat template.
-    options = {"mistral_format": False} if {"tekken.json", "tokenizer.json"} <= set(checkpoint.files) else {}
+    options = {}
+    if "tekken.json" in checkpoint.files and "tokenizer.json" in checkpoint.files:
+        options["mistral_format"] = False
     return transformers.AutoTokenizer.from_pretrained(checkpoint.path("."), trust_remote_code=trust, **options)
 
 
-def load_whole(checkpoint: Checkpoint, devices: Devices, trust: bool, **options: Any) -> Any:
-    config = read_config(checkpoint, trust)
-    return model_class(config).from_pretrained(
-        checkpoint.folder,
-        config=config,
-        dtype=TORCH_DTYPES[checkpoint.dtype],
-        trust_remote_code=trust,
+def load_whole(source: Checkpoint, devices: Devices, trust: bool, **options: Any) -> Any:
+    """transformers' own model of an unquantized checkpoint, spread over the devices. It gets `options` too."""
+    config = read_config(source, trust)
+    with init_empty_weights():
+        architecture = type(model_class(config).from_config(config, trust_remote_code=trust))
+    model = architecture.from_pretrained(
+        None,
+        config=read_config(source, trust),
+        state_dict=read_tensors(source, source.tensors),
+        dtype=TORCH_DTYPES[source.dtype],
         **devices.placement(),
         **options,
     )
+    use_generation_config(model, source)
+    return model
+
+
+def use_generation_config(model: Any, checkpoint: Checkpoint) -> None:
+    """Gives the model the checkpoint's settings for generating text, if it has any."""
+    if "generation_config.json" in checkpoint.files:
+        model.generation_config = transformers.GenerationConfig.from_pretrained(checkpoint.path("."))
 
 
 def model_class(config: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Reads tensor values from a checkpoint."""
+"""The one reader of a checkpoint's tensor values."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -7,53 +7,67 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from safetensors import safe_open
 
-from hyperquant.model.anatomy import Anatomy, Layer
+from hyperquant.model.anatomy import Anatomy
 from hyperquant.model.checkpoint import Checkpoint
+from hyperquant.model.layer import Layer
 
 TORCH_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 
+Values = dict[str, torch.Tensor]
+"""Tensors, by name."""
 
-def read_tensors(checkpoint: Checkpoint, names: Iterable[str]) -> dict[str, torch.Tensor]:
+
+def read_tensors(checkpoint: Checkpoint, names: Iterable[str]) -> Values:
     """Views on the mapped files. Their memory is given back once all from one call are dropped."""
     by_file = defaultdict(list)
     for name in names:
         by_file[checkpoint.tensors[name].file].append(name)
-    values: dict[str, torch.Tensor] = {}
-    for file, in_file in by_file.items():
+    values = {}
+    for file, names_in_file in by_file.items():
         with safe_open(checkpoint.path(file), framework="pt") as opened:
-            values |= {name: opened.get_tensor(name) for name in in_file}
+            for name in names_in_file:
+                values[name] = opened.get_tensor(name)
     return values
 
 
 def weight_of(layer: Layer, tensors: Mapping[str, torch.Tensor]) -> torch.Tensor:
-    if layer.part is None:
-        return tensors[layer.tensor]
-    expert, first_row = layer.part
-    return tensors[layer.tensor][expert, first_row : first_row + layer.rows]
+    """The layer's matrix, which may be part of a tensor of all experts."""
+    tensor = tensors[layer.tensor]
+    if layer.expert is None or layer.first_row is None:
+        return tensor
+    return tensor[layer.expert.number, layer.first_row : layer.first_row + layer.rows]
 
 
-def read_by_layer(checkpoint: Checkpoint, names: Iterable[str], layers: Iterable[Layer]) -> dict[str, torch.Tensor]:
+def read_by_layer(checkpoint: Checkpoint, names: Iterable[str], layers: Iterable[Layer]) -> Values:
     """Like read_tensors, but a tensor of all experts is given as one weight for each of its layers."""
-    values = read_tensors(checkpoint, names)
-    parts = [layer for layer in layers if layer.part and layer.tensor in values]
-    fused = {layer.tensor for layer in parts}
-    whole = {name: value for name, value in values.items() if name not in fused}
-    return whole | {f"{layer.name}.weight": weight_of(layer, values) for layer in parts}
+    stored = read_tensors(checkpoint, names)
+    values = dict(stored)
+    for layer in layers:
+        if layer.is_stacked and layer.tensor in stored:
+            values.pop(layer.tensor, None)
+            values[layer.weight_name] = weight_of(layer, stored)
+    return values
 
 
-def read_blocks(checkpoint: Checkpoint, anatomy: Anatomy, start: int, ahead: bool) -> Iterator[dict[str, torch.Tensor]]:
-    """With `ahead`, the next block comes off the disk while the caller works on this one."""
+def read_block(source: Checkpoint, anatomy: Anatomy, index: int) -> Values:
+    """One block of the source, with one weight for each layer."""
+    return read_by_layer(source, anatomy.blocks[index], anatomy.layers_in(index))
 
-    def read(index: int) -> dict[str, torch.Tensor]:
-        values = read_by_layer(checkpoint, anatomy.blocks[index], anatomy.layers_in(index))
-        return {name: value.clone() for name, value in values.items()} if ahead else values
 
+def read_blocks(source: Checkpoint, anatomy: Anatomy, start: int, ahead: bool) -> Iterator[Values]:
+    """Yields each block from `start` on. With `ahead`, the next comes off the disk while the caller works."""
     indices = range(start, len(anatomy.blocks))
-    if not ahead:
-        yield from map(read, indices)
-        return
-    with ThreadPoolExecutor(1) as reader:
-        waiting = [reader.submit(read, index) for index in indices[:1]]
+    if not ahead or not indices:
         for index in indices:
-            waiting += [reader.submit(read, index + 1)] if index + 1 in indices else []
+            yield read_block(source, anatomy, index)
+        return
+
+    def read_into_memory(index: int) -> Values:
+        return {name: view.clone() for name, view in read_block(source, anatomy, index).items()}
+
+    with ThreadPoolExecutor(1) as reader:
+        waiting = [reader.submit(read_into_memory, start)]
+        for index in indices:
+            if index + 1 in indices:
+                waiting.append(reader.submit(read_into_memory, index + 1))
             yield waiting.pop(0).result()

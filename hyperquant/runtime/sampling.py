@@ -2,7 +2,9 @@
 
 import random
 from collections.abc import Callable
-from pathlib import Path
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,8 +13,8 @@ import transformers
 from hyperquant.core import cache
 from hyperquant.core.conf import read_conf
 from hyperquant.core.progress import Progress
-from hyperquant.formats.gguf.source import served_model
 from hyperquant.model.checkpoint import Checkpoint
+from hyperquant.model.identity import identity
 from hyperquant.planning.plan import Plan
 from hyperquant.runtime.devices import Devices
 from hyperquant.runtime.loading import load_whole
@@ -21,28 +23,50 @@ from hyperquant.text.tokens import Sample, chat_tokens, opening_tokens
 
 _BATCH = 32
 
+RunSource = Callable[[Plan, int, bool], AbstractContextManager[Any]]
+"""Starts a source that is one file, given the plan, a context length, and whether it is to generate text.
 
-def sample_text(source: TextSource, plan: Plan, tokenizer: Any, devices: Devices, progress: Progress) -> list[Sample]:
-    choice, checkpoint, stage = source.choice, plan.source, f"Sampling {source.purpose} text"
-    randomness = random.Random(f"{source.purpose} {choice.seed}")
-    openings = [_opening(number, source, tokenizer, randomness) for number in range(choice.samples)]
-    seed = randomness.getrandbits(63)
+What it yields is the model's tokenizer, and also has a method `sample(openings, length, seed, step)`.
+"""
 
-    def sample_with_llamacpp() -> list[Sample]:
-        started = served_model(plan.request, Path(checkpoint.name), choice.seq_len, generates=True)
-        with progress.stage(stage, len(openings)) as step, started as model:
-            return model.sample(openings, choice.seq_len, seed, step)
 
-    def sample() -> list[Sample]:
-        batches = [openings[start : start + _BATCH] for start in range(0, len(openings), _BATCH)]
-        with progress.stage(stage, len(batches) * (choice.seq_len - 1)) as step:
-            model = _load(checkpoint, devices, plan.request.trust_remote_code)
+@dataclass(frozen=True)
+class TextSampler:
+    """Has the plan's source write text. The samples are cached."""
+
+    plan: Plan
+    tokenizer: Any
+    devices: Devices
+    progress: Progress
+    run_source: RunSource
+
+    def sample(self, source: TextSource) -> list[Sample]:
+        """As many samples, of such a length, as the text source asks for."""
+        choice = source.choice
+        randomness = random.Random(f"{source.purpose} {choice.seed}")
+        openings = [_opening(number, source, self.tokenizer, randomness) for number in range(choice.samples)]
+        seed = randomness.getrandbits(63)
+        generate = self._with_transformers
+        if self.plan.source.file_format:
+            generate = self._with_its_own_program
+        key = [identity(self.plan.source), openings, seed, choice.seq_len, self.devices.name]
+        stage = f"Sampling {source.purpose} text"
+        return cache.cached("text", key, partial(generate, stage, openings, choice.seq_len, seed))
+
+    def _with_transformers(self, stage: str, openings: list[Sample], length: int, seed: int) -> list[Sample]:
+        starts = range(0, len(openings), _BATCH)
+        samples = []
+        with self.progress.stage(stage, len(starts) * (length - 1)) as step:
+            model = _load(self.plan.source, self.devices, self.plan.request.trust_remote_code)
             generator = torch.Generator().manual_seed(seed)
-            choose = (_Chooser(batch, len(tokenizer), generator, step) for batch in batches)
-            return [ids for chooser in choose for ids in chooser.generate(model, choice.seq_len)]
+            for start in starts:
+                chooser = _Chooser(openings[start : start + _BATCH], len(self.tokenizer), generator, step)
+                samples += chooser.generate(model, length)
+        return samples
 
-    key = [cache.identity(checkpoint), openings, seed, choice.seq_len, devices.name]
-    return cache.cached("text", key, sample_with_llamacpp if checkpoint.is_gguf else sample)
+    def _with_its_own_program(self, stage: str, openings: list[Sample], length: int, seed: int) -> list[Sample]:
+        with self.progress.stage(stage, len(openings)) as step, self.run_source(self.plan, length, True) as model:
+            return list(model.sample(openings, length, seed, step))
 
 
 def _opening(number: int, source: TextSource, tokenizer: Any, randomness: random.Random) -> Sample:
@@ -61,7 +85,9 @@ def _opening(number: int, source: TextSource, tokenizer: Any, randomness: random
 
 def _load(checkpoint: Checkpoint, devices: Devices, trust: bool) -> Any:
     # On a CPU, only the eager experts go through the fast matrix product.
-    options = {"experts_implementation": "eager"} if devices.first.type == "cpu" else {}
+    options = {}
+    if devices.first.type == "cpu":
+        options["experts_implementation"] = "eager"
     model = load_whole(checkpoint, devices, trust, **options)
     # The model's own settings would stop at its end token, or bend the distribution.
     model.generation_config = transformers.GenerationConfig()
@@ -74,7 +100,10 @@ class _Chooser(transformers.LogitsProcessor):
     def __init__(
         self, openings: list[Sample], vocabulary: int, generator: torch.Generator, step: Callable[[], None]
     ) -> None:
-        self._openings, self._vocabulary, self._generator, self._step = openings, vocabulary, generator, step
+        self._openings = openings
+        self._vocabulary = vocabulary
+        self._generator = generator
+        self._step = step
 
     def generate(self, model: Any, length: int) -> list[Sample]:
         first = torch.tensor([opening[:1] for opening in self._openings], device=model.device)

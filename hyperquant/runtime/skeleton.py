@@ -12,70 +12,62 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 
 from hyperquant.core.errors import Problem, RunError, some
 from hyperquant.core.memory import return_freed_memory
-from hyperquant.model.anatomy import Anatomy, Layer
+from hyperquant.model.anatomy import Anatomy
 from hyperquant.model.checkpoint import Checkpoint
-from hyperquant.runtime.experts import split_fused_experts
+from hyperquant.model.layer import Layer
+from hyperquant.model.names import norms_after
+from hyperquant.planning.plan import Plan
+from hyperquant.runtime.experts import split_stacked_experts
 from hyperquant.runtime.loading import model_class, read_config
 from hyperquant.runtime.reader import TORCH_DTYPES
 
 
 class Skeleton:
-    """Tensors are named as an export names them: as the source does, but with one weight for each expert."""
+    """The model of a plan's source. Tensors go by the source's names, but with one weight for each expert."""
 
-    def __init__(
-        self,
-        source: Checkpoint,
-        anatomy: Anatomy,
-        device: torch.device,
-        trust: bool,
-        attention: str | None = None,
-    ) -> None:
+    def __init__(self, plan: Plan, device: torch.device, attention: str | None = None) -> None:
+        trust = plan.request.trust_remote_code
         self.device = device
-        self.dtype = TORCH_DTYPES[source.dtype]
-        config = read_config(source, trust)
+        self.dtype = TORCH_DTYPES[plan.source.dtype]
+        config = read_config(plan.source, trust)
         with init_empty_weights():
             self.model: Any = model_class(config).from_config(
                 config, dtype=self.dtype, trust_remote_code=trust, attn_implementation=attention
             )
+        # transformers knows where a tensor goes only while the experts are as it built them.
+        targets = _targets(self.model, plan.source)
+        split_stacked_experts(self.model)
         self.model.eval().requires_grad_(False)
-        targets = _targets(self.model, source)
-        split_fused_experts(self.model)
-        known = self.model.state_dict()
-        for layer in anatomy.layers:
-            if (expert := layer.expert) and targets[layer.tensor] not in known:
-                experts = targets[layer.tensor].rpartition(".")[0]
-                targets[f"{layer.name}.weight"] = f"{experts}.{expert[1]}.{expert[2]}.weight"
-        if anatomy.head:
-            head = self.model.get_output_embeddings()
-            path = next(name for name, module in self.model.named_modules() if module is head)
-            targets[f"{anatomy.head.name}.weight"] = f"{path}.weight"
-        self._paths = {name: target for name, target in targets.items() if target in known}
+        self._paths = _paths(self.model, targets, plan.anatomy)
+        """For each tensor that the model has a use for, its name in transformers."""
 
-        inside = next((self._paths[name] for name in anatomy.blocks[0] if name in self._paths), "")
-        self._stack = inside.partition(".0.")[0]
+        self._stack = self._find_stack(plan.anatomy)
         self.blocks: list[nn.Module] = list(self.model.get_submodule(self._stack))
         for name, buffer in self.model.named_buffers():
             self._assign(name, buffer.to(device))
 
     def module(self, layer: Layer) -> Any:
-        if f"{layer.name}.weight" not in self._paths:
+        """The layer's module. Raises RunError if the model has no use for the layer."""
+        if layer.weight_name not in self._paths:
             message = f"{type(self.model).__name__} has no such layer."
             raise RunError(Problem(layer.name, message, "Add it to recipe.exclude_layers."))
-        return self.model.get_submodule(self._paths[f"{layer.name}.weight"].rpartition(".")[0])
+        return self.model.get_submodule(self.path(layer))
 
     def path(self, layer: Layer) -> str:
         """Its module's name in transformers, or its own if the model has no use for it."""
-        return self._paths.get(f"{layer.name}.weight", layer.name).removesuffix(".weight")
+        return self._paths.get(layer.weight_name, layer.name).removesuffix(".weight")
 
     def path_in_block(self, layer: Layer) -> str:
+        """Its module's name inside its block."""
         return self.path(layer).removeprefix(f"{self._stack}.{layer.block}.")
 
-    def attention_operand(self, projection: Layer) -> nn.Module:
+    def attention_operand(self, projection: Layer) -> Any:
         """The module whose output attention reads: in models such as Qwen3, a norm after the projection."""
-        parent = self.model.get_submodule(self._paths[f"{projection.name}.weight"].rsplit(".", 2)[0])
-        norms = (getattr(parent, projection.leaf.replace("proj", word), None) for word in ("norm", "layernorm"))
-        found: nn.Module = next((norm for norm in norms if norm is not None), self.module(projection))
-        return found
+        attention = self.model.get_submodule(self.path(projection).rpartition(".")[0])
+        for name in norms_after(projection):
+            if getattr(attention, name, None) is not None:
+                return getattr(attention, name)
+        return self.module(projection)
 
     def value(self, name: str) -> torch.Tensor | None:
         """A tensor as the model holds it now, or None if the model has no use for it."""
@@ -86,30 +78,43 @@ class Skeleton:
         return value
 
     def load_block(self, index: int, values: Mapping[str, torch.Tensor], device: torch.device | None = None) -> None:
+        """Gives a block its weights, on `device` or else on the skeleton's own."""
         self._load(values, device or self.device)
-        _require_loaded(
-            [name for name, p in self.blocks[index].named_parameters(f"{self._stack}.{index}") if p.is_meta]
-        )
+        _require_loaded(_unloaded(self.blocks[index], f"{self._stack}.{index}"))
 
     def load_ends(self, values: Mapping[str, torch.Tensor]) -> None:
-        """All that lies outside the blocks: embedding, final norm and head."""
+        """Loads all that lies outside the blocks: embedding, final norm and head."""
         self._load(values, self.device)
         head = self.model.get_output_embeddings()
         if head.weight.is_meta:
             head.weight = self.model.get_input_embeddings().weight
-        parameters = self.model.named_parameters()
-        _require_loaded([name for name, p in parameters if p.is_meta and not name.startswith(f"{self._stack}.")])
+        _require_loaded([name for name in _unloaded(self.model, "") if not name.startswith(f"{self._stack}.")])
 
     def drop_block(self, index: int) -> None:
+        """Frees a block's weights."""
         self.blocks[index].to("meta")
         return_freed_memory()
 
+    def _find_stack(self, anatomy: Anatomy) -> str:
+        """The name of the model's list of blocks."""
+        for name in anatomy.blocks[0]:
+            if name in self._paths:
+                return self._paths[name].partition(".0.")[0]
+        return ""
+
     def _load(self, values: Mapping[str, torch.Tensor], device: torch.device) -> None:
-        in_fp32 = self.model._keep_in_fp32_modules_strict or ()
         for name, value in values.items():
-            if path := self._paths.get(name):
-                dtype = torch.float32 if any(re.search(pattern, path) for pattern in in_fp32) else self.dtype
-                self._assign(path, value.to(device, dtype if value.is_floating_point() else None))
+            path = self._paths.get(name)
+            if path:
+                self._assign(path, value.to(device, self._dtype_for(path, value)))
+
+    def _dtype_for(self, path: str, value: torch.Tensor) -> torch.dtype:
+        if not value.is_floating_point():
+            return value.dtype
+        for pattern in self.model._keep_in_fp32_modules_strict or ():
+            if re.search(pattern, path):
+                return torch.float32
+        return self.dtype
 
     def _assign(self, path: str, value: torch.Tensor) -> None:
         parent, _, attribute = path.rpartition(".")
@@ -118,23 +123,44 @@ class Skeleton:
         if old.shape != value.shape:
             message = f"It has the shape {list(value.shape)}, but config.json calls for {list(old.shape)}."
             raise RunError(Problem(path, message, "Check that the config belongs to these weights."))
-        setattr(
-            module,
-            attribute,
-            nn.Parameter(value, requires_grad=False) if isinstance(old, nn.Parameter) else value,
-        )
+        if isinstance(old, nn.Parameter):
+            value = nn.Parameter(value, requires_grad=False)
+        setattr(module, attribute, value)
 
 
 def _targets(model: Any, source: Checkpoint) -> dict[str, str]:
     """The parameter that transformers loads each of the source's tensors into."""
-    mapping = get_model_conversion_mapping(model)
-    renamings = [entry for entry in mapping if isinstance(entry, WeightRenaming)]
-    converters = [entry for entry in mapping if isinstance(entry, WeightConverter)]
+    renamings = []
+    converters = []
+    for entry in get_model_conversion_mapping(model):
+        if isinstance(entry, WeightRenaming):
+            renamings.append(entry)
+        elif isinstance(entry, WeightConverter):
+            converters.append(entry)
     known = model.state_dict()
-    return {
-        name: rename_source_key(name, renamings, converters, model.base_model_prefix, known)[0]
-        for name in source.tensors
-    }
+    targets = {}
+    for name in source.tensors:
+        targets[name], _ = rename_source_key(name, renamings, converters, model.base_model_prefix, known)
+    return targets
+
+
+def _paths(model: Any, targets: dict[str, str], anatomy: Anatomy) -> dict[str, str]:
+    """Adds each expert's own weights and the head to `targets`, and leaves out what the model lacks."""
+    known = model.state_dict()
+    paths = dict(targets)
+    for layer in anatomy.layers:
+        if layer.expert and targets[layer.tensor] not in known:
+            experts = targets[layer.tensor].rpartition(".")[0]
+            paths[layer.weight_name] = f"{experts}.{layer.expert.number}.{layer.expert.leaf}.weight"
+    head = model.get_output_embeddings()
+    for name, module in model.named_modules():
+        if anatomy.head and module is head:
+            paths[anatomy.head.weight_name] = f"{name}.weight"
+    return {name: path for name, path in paths.items() if path in known}
+
+
+def _unloaded(module: nn.Module, prefix: str) -> list[str]:
+    return [name for name, parameter in module.named_parameters(prefix) if parameter.is_meta]
 
 
 def _require_loaded(missing: list[str]) -> None:

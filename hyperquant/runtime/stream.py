@@ -29,24 +29,31 @@ class Stream:
         self.outputs: list[Any] = [None] * len(batches)
 
     def calls(self, block: int) -> Iterator[Call]:
+        """Yields the arguments that the model gives to this block, for each batch."""
         for batch, output in zip(self._batches, self.outputs, strict=True):
             yield self._call(batch, output, block)
 
+    def hidden_states(self, block: int) -> list[torch.Tensor]:
+        """This block's input, for each batch."""
+        return [args[0] if args else kwargs["hidden_states"] for args, kwargs in self.calls(block)]
+
     def call_for_one_sample(self, block: int) -> Call:
+        """The block's arguments for the first sample alone."""
         first = tree_map_only(torch.Tensor, lambda tensor: tensor[:1], self.outputs[0])
         return self._call(self._batches[0][:1], first, block)
 
     def advance(self, block: int) -> None:
+        """Runs the block, which must be loaded, and keeps its outputs."""
         for number, (args, kwargs) in enumerate(self.calls(block)):
             self.outputs[number] = self._skeleton.blocks[block](*args, **kwargs)
 
-    def rehearse(self, block: int) -> None:
+    def run_hooks(self, block: int) -> None:
         """Runs the block for its hooks' sake, and stays before it."""
         for args, kwargs in self.calls(block):
             self._skeleton.blocks[block](*args, **kwargs)
 
     def logits(self) -> Iterator[torch.Tensor]:
-        """Once every block has been run."""
+        """Yields each batch's logits, once every block has been run."""
         for batch, output in zip(self._batches, self.outputs, strict=True):
             yield self._replay(batch, output, until=None).logits
 

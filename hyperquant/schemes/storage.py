@@ -1,8 +1,8 @@
 """The tensors in which Quark stores a quantized layer."""
 
 from hyperquant.config.catalog import Scheme
-from hyperquant.model.anatomy import Layer
 from hyperquant.model.checkpoint import Tensor
+from hyperquant.model.layer import Layer
 
 _SCALE_DTYPES = {"e8m0": "U8", "e5m3": "U8", "e4m3": "F8_E4M3"}
 
@@ -65,7 +65,7 @@ def is_written(layer: Layer, scheme: Scheme, suffix: str) -> bool:
 
     A signed format's zero points are all zero, and several of vLLM's loaders for experts die on them.
     """
-    return not (layer.role == "expert" and is_optional(scheme, suffix))
+    return not (layer.role == "experts" and is_optional(scheme, suffix))
 
 
 def is_optional(scheme: Scheme, suffix: str) -> bool:

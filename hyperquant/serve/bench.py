@@ -1,6 +1,6 @@
 """Serves a run's source and then its export, and sends both the same loads."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import product
 from pathlib import Path
@@ -13,7 +13,7 @@ from hyperquant.core.errors import Problem, RequestError, RunError
 from hyperquant.core.locations import absolute
 from hyperquant.core.progress import Progress
 from hyperquant.core.result import Answer, Load, Speed, SpeedPoint, Throughput
-from hyperquant.formats.gguf.llamacpp import CONVERTER, LlamaCpp
+from hyperquant.formats import format_loaded_by
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.locate import folder_with_tokenizer, open_model, with_weights
 from hyperquant.serve.load import Generator
@@ -44,9 +44,11 @@ class Benchmark:
             raise RequestError(Problem("bench", f"The grid has over {MAX_LOADS} loads.", "Split it."))
         if options.requests and options.requests < max(options.concurrency):
             raise RequestError(Problem("bench.requests", "It is below the concurrency.", "Raise it, or leave it out."))
-        if source.is_gguf and not options.tokenizer:
+        if source.file_format and not options.tokenizer:
+            title = catalog.formats()[source.file_format].title
             fix = "Name the model that it was converted from, with bench.tokenizer=ID or DIR."
-            raise RequestError(Problem("bench", "The load generator cannot read a GGUF file's tokenizer.", fix))
+            raise RequestError(Problem("bench", f"The load generator cannot read a {title} file's tokenizer.", fix))
+        self._convert_source: Callable[[Checkpoint, Path], Path] | None = None
         self._require_servers()
         self._generator = Generator(request)
 
@@ -101,12 +103,8 @@ class Benchmark:
             fix = "Start servers yourself, and add source_url=… export_url=…."
             raise RequestError(Problem("engine", f"hyperquant does not start {self._engine.title}.", fix))
         find_engine(self._request)
-        if self._converts_source:
-            LlamaCpp(self._request).find(CONVERTER)
-
-    @property
-    def _converts_source(self) -> bool:
-        return "gguf" in self._engine.formats and not (self._source.is_gguf or self._urls["source"])
+        if not self._source.file_format and not self._urls["source"]:
+            self._convert_source = format_loaded_by(self._engine.name).source_converter(self._request)
 
     @contextmanager
     def _server(self, role: str, export: Path, scratch: Path, progress: Progress) -> Iterator[Server]:
@@ -134,13 +132,13 @@ class Benchmark:
 
     def _servable_source(self, cleanup: ExitStack, scratch: Path, progress: Progress) -> Path:
         source = with_weights(self._source)
-        if source.is_gguf:
+        if source.file_format:
             return Path(source.name)
-        if not self._converts_source:
+        if self._convert_source is None:
             return source.path(".")
         folder = cleanup.enter_context(TemporaryDirectory(prefix=".source-", dir=scratch))
-        with progress.stage("Converting the source to GGUF"):
-            return LlamaCpp(self._request).in_16_bits(source, Path(folder, "source.gguf"))
+        with progress.stage(f"Converting the source to {catalog.format_of_engine(self._engine.name).title}"):
+            return self._convert_source(source, Path(folder))
 
 
 def _loads_of(request: Request) -> list[Load]:

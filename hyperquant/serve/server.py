@@ -1,13 +1,10 @@
-"""Starts an engine on loopback, waits for it, and always ends it."""
+"""Finds and starts an engine, and talks to its server."""
 
 import os
 import re
 import shutil
-import socket
-import subprocess
-import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,12 +14,10 @@ import httpx
 from hyperquant.config import catalog
 from hyperquant.config.schema import Request
 from hyperquant.core.errors import Problem, RequestError, RunError, first_line
-from hyperquant.core.programs import cause_in, running
-from hyperquant.formats.gguf.llamacpp import locate
+from hyperquant.core.loopback import HOST, on_loopback
+from hyperquant.formats import format_loaded_by
 from hyperquant.serve.command import serve_variables, serve_words
 
-_HOST = "127.0.0.1"
-_SECONDS_TO_START = 3600
 _SECONDS_TO_ANSWER = 600
 
 
@@ -76,18 +71,15 @@ def find_engine(request: Request) -> str:
     raise RequestError(Problem(engine.title, message, fix))
 
 
-def usual_program(engine: catalog.Engine, llamacpp_dir: str | None = None) -> Path | str | None:
+def usual_program(engine: catalog.Engine, llamacpp_dir: str | None = None) -> Path | None:
     """Returns where the engine's program is when no path is given for it, or None if it is not installed."""
-    name = engine.serve.command[0]
-    if "gguf" in engine.formats:
-        return locate(name, llamacpp_dir)
-    return which(name)
+    return format_loaded_by(engine.name).find_program(engine.serve.command[0], llamacpp_dir)
 
 
 def how_to_install(engine: catalog.Engine) -> str:
     """Returns a sentence that says how to get the engine."""
-    if "gguf" in engine.formats:
-        return "Run `hyperquant setup llamacpp`."
+    if engine.has_setup:
+        return f"Run `hyperquant setup {engine.name}`."
     return "Install it in an environment of its own."
 
 
@@ -98,27 +90,12 @@ def serving(request: Request, model: Path, quantized: bool, more_words: Sequence
     `more_words` are added to the engine's command. Raises RunError if the server does not start.
     """
     engine = catalog.engine(request.engine)
-    port = _free_port()
-    url = f"http://{_HOST}:{port}"
-
-    program = find_engine(request)
     arguments = serve_words(request, str(model), quantized)[1:]
-    words = [program, *arguments, *more_words, *request.engine_args]
-    for word in engine.serve.listen:
-        words.append(word.format(host=_HOST, port=port))
+    words = [find_engine(request), *arguments, *more_words, *request.engine_args]
     # The user's variables win over those for the GPU, but not over those that keep the server private.
     variables = serve_variables(request) | dict(os.environ) | engine.serve.private
-
-    with running(words, variables) as (process, printed):
-        if not _becomes_healthy(process, url + engine.serve.health):
-            fix = "Adjust it with engine_args=[…]."
-            raise RunError(Problem(engine.title, f"It did not start: {cause_in(printed())}", fix))
+    with on_loopback(engine.title, words, engine.serve.listen, engine.serve.health, variables) as url:
         yield url
-
-
-def _free_port() -> int:
-    with socket.create_server((_HOST, 0)) as probe:
-        return int(probe.getsockname()[1])
 
 
 def _access(url: str) -> dict[str, Any]:
@@ -127,15 +104,5 @@ def _access(url: str) -> dict[str, Any]:
     key = os.environ.get("OPENAI_API_KEY")
     if key:
         headers["Authorization"] = f"Bearer {key}"
-    is_loopback = f"//{_HOST}:" in url
+    is_loopback = f"//{HOST}:" in url
     return {"headers": headers, "trust_env": not is_loopback}
-
-
-def _becomes_healthy(process: subprocess.Popen[bytes], url: str) -> bool:
-    deadline = time.monotonic() + _SECONDS_TO_START
-    while process.poll() is None and time.monotonic() < deadline:
-        with suppress(httpx.HTTPError):
-            if httpx.get(url, trust_env=False).is_success:
-                return True
-        time.sleep(0.5)
-    return False

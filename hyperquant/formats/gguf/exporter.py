@@ -1,7 +1,8 @@
-"""GGUF, made and run by llama.cpp's own programs."""
+"""Has llama.cpp's programs write a GGUF file and run it."""
 
 import re
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,73 +10,77 @@ import torch
 
 from hyperquant.core.conf import read_conf
 from hyperquant.core.errors import Problem, RunError
-from hyperquant.core.files import flush
-from hyperquant.formats.base import Format, Step
+from hyperquant.core.files import remove_partial_files, writing
+from hyperquant.formats.exporter import Exporter, Step
+from hyperquant.formats.findings import Verification
+from hyperquant.formats.gguf.layout import layout_of
 from hyperquant.formats.gguf.llamacpp import LlamaCpp
 from hyperquant.formats.gguf.verify import check_tensors
-from hyperquant.formats.quark.verify import Verification
-from hyperquant.formats.shards import copy_files
-from hyperquant.jobs.folder import servable
+from hyperquant.formats.kept_files import copy_files
 from hyperquant.model.checkpoint import states_terms
 from hyperquant.planning.plan import Plan
 from hyperquant.quantize.journal import Journal
-from hyperquant.runtime.source import Workbench
+from hyperquant.runtime.context import JobContext
 from hyperquant.text.tokens import Sample, chat_tokens
 
-_SOURCE, _IMPORTANCE = "source.gguf", "importance.gguf"
+_SOURCE = "source.gguf"
+_IMPORTANCE = "importance.gguf"
 _SHORTEST_CONTEXT = 8
 
 
-class Gguf(Format):
-    def __init__(self, bench: Workbench, plan: Plan) -> None:
-        super().__init__(bench, plan)
-        self._programs = LlamaCpp(self.plan.request)
+class GgufExporter(Exporter):
+    def __init__(self, context: JobContext, plan: Plan) -> None:
+        super().__init__(context, plan)
+        self._programs = LlamaCpp(plan.request)
+        self._layout = layout_of(plan)
         self._texts: dict[tuple[int, ...], str] = {}
 
     def write(self, batches: list[list[Sample]], folder: Path) -> None:
-        plan, programs = self.plan, self._programs
-        journal = Journal(plan, batches, f"{self.bench.devices.name} {programs.find('llama-quantize')}", folder)
-        finished = (journal.recall(torch.device("cpu")) or {"finished": []})["finished"]
+        plan = self.plan
+        journal = Journal(plan, batches, f"{self.context.devices.name} {self._programs.find('llama-quantize')}", folder)
+        state = journal.recall(torch.device("cpu")) or {"finished": []}
         folder.mkdir(exist_ok=True)
 
-        def once(stage: str, file: Path, make: Callable[[Path], object]) -> None:
-            if stage in finished:
-                self.bench.progress.say(f"Going on from an earlier run, which finished: {stage}.")
-            elif file not in self.bench.prepared:
-                with self.bench.progress.stage(stage):
-                    make(file)
-                    flush(file)
-                finished.append(stage)
-                journal.save(finished=finished)
-            self.bench.prepared.add(file)
+        def make_once(file: Path, stage: str, make: Callable[[Path], None]) -> None:
+            if file.name in state["finished"]:
+                self.context.progress.say(f"Going on from an earlier run, which finished: {stage}.")
+            elif file not in self.context.prepared:
+                with self.context.progress.stage(stage), writing(file) as partial_file:
+                    make(partial_file)
+                state["finished"].append(file.name)
+                journal.save(finished=state["finished"])
+            self.context.prepared.add(file)
 
-        source, importance = self._source_file, self.bench.scratch / _IMPORTANCE if batches else None
-        if not plan.source.is_gguf:
-            once("Converting to GGUF", source, lambda file: programs.in_16_bits(plan.source, file))
-        if importance:
-            once("Measuring importance", importance, lambda file: self._measure(source, batches, file))
-        name = re.sub(r"[^\w.-]", "_", Path(plan.source.name).name.removesuffix(".gguf"))[:100].lstrip(".")
-        kind, overrides = plan.gguf.file_type, plan.gguf.overrides
-        export = folder / f"{name}-{kind}.gguf"
-        once("Quantizing", export, lambda file: programs.quantize(source, file, kind, importance, overrides))
+        if not plan.source.file_format:
+            make_once(self._source_file, "Converting to GGUF", partial(self._programs.convert, plan.source))
+        importance = None
+        if batches:
+            importance = self.context.scratch / _IMPORTANCE
+            make_once(importance, "Measuring importance", partial(self._measure_importance, batches))
+        make_once(folder / self._file_name(), "Quantizing", partial(self._quantize, importance))
         copy_files(plan.source, filter(states_terms, plan.source.auxiliary_files), folder)
+        remove_partial_files(folder)
 
     def verify(self, folder: Path) -> Verification:
-        found = check_tensors(servable(folder), self._source_file, self.plan.gguf.overrides)
-        return found if found.faults else Verification(tuple(self._tokenizer_faults(folder)), found.layer_errors)
+        found = check_tensors(_file_in(folder), self._source_file, self._layout.overrides)
+        if found.faults:
+            return found
+        return Verification(tuple(self._tokenizer_faults(folder)), found.layer_errors)
 
     def as_read(self, folder: Path, samples: list[Sample]) -> list[Sample]:
         """llama.cpp's programs take text, and sampled tokens are not always those that their text gives."""
-        texts = [self.bench.tokenizer.decode(sample, skip_special_tokens=True) for sample in samples]
-        read = {tuple(self._programs.tokenize(servable(folder), text)): text for text in texts}
+        read = {}
+        for sample in samples:
+            text = self.context.tokenizer.decode(sample, skip_special_tokens=True)
+            read[tuple(self._programs.tokenize(_file_in(folder), text))] = text
         self._texts |= read
         return [list(tokens) for tokens in read if len(tokens) > 1]
 
     def logits(self, folder: Path, samples: list[Sample], step: Step) -> Iterator[torch.Tensor]:
-        return self._predictions(servable(folder), samples, step)
+        return self._predictions(_file_in(folder), samples, step)
 
     def source_logits(self, samples: list[Sample], step: Step, cache_key: Any = None) -> Iterator[torch.Tensor]:
-        if self.plan.source.is_gguf:
+        if self.plan.source.file_format:
             return self._predictions(Path(self.plan.source.name), samples, step)
         return super().source_logits(samples, step, cache_key)
 
@@ -85,15 +90,28 @@ class Gguf(Format):
             if tokens != sample:
                 raise RunError(Problem(file.name, "llama.cpp's programs cut one text in two ways.", "Update them."))
             self.report_share(step, done, len(samples))
-            yield torch.from_numpy(logits).to(self.bench.devices.first)
+            yield torch.from_numpy(logits).to(self.context.devices.first)
 
     @property
     def _source_file(self) -> Path:
-        return Path(self.plan.source.name) if self.plan.source.is_gguf else self.bench.scratch / _SOURCE
+        if self.plan.source.file_format:
+            return Path(self.plan.source.name)
+        return self.context.scratch / _SOURCE
 
-    def _measure(self, source: Path, batches: list[list[Sample]], target: Path) -> None:
-        samples = [sample for batch in batches for sample in batch]
-        text = "\n\n".join(map(self.bench.tokenizer.decode, samples))
+    def _file_name(self) -> str:
+        model = Path(self.plan.source.name).name.removesuffix(".gguf")
+        safe = re.sub(r"[^\w.-]", "_", model)[:100].lstrip(".")
+        return f"{safe}-{self._layout.file_type}.gguf"
+
+    def _quantize(self, importance: Path | None, target: Path) -> None:
+        self._programs.quantize(self._source_file, target, self._layout.file_type, importance, self._layout.overrides)
+
+    def _measure_importance(self, batches: list[list[Sample]], target: Path) -> None:
+        source = self._source_file
+        samples = []
+        for batch in batches:
+            samples += batch
+        text = "\n\n".join(map(self.context.tokenizer.decode, samples))
         # llama-imatrix wants two whole windows.
         context = min(max(map(len, samples)), len(self._programs.tokenize(source, text, parse_special=True)) // 2)
         if context < _SHORTEST_CONTEXT:
@@ -101,13 +119,17 @@ class Gguf(Format):
         self._programs.measure_importance(source, text, context, target)
 
     def _tokenizer_faults(self, folder: Path) -> Iterator[Problem]:
-        tokenizer, prompts = self.bench.tokenizer, read_conf("prompts")
+        tokenizer, prompts = self.context.tokenizer, read_conf("prompts")
         for text in ("\n".join(prompts["calibration"] + prompts["evaluation"]), *prompts["hard_to_tokenize"]):
-            if self._programs.tokenize(servable(folder), text) != tokenizer.encode(text):
+            if self._programs.tokenize(_file_in(folder), text) != tokenizer.encode(text):
                 message = f"It does not cut this text into the source's tokens: {text[:60]!r}."
                 yield Problem("tokenizer", message, "Try a newer llama.cpp, with llamacpp_dir=.")
         if tokenizer.chat_template:
             chat = chat_tokens([{"role": "user", "content": prompts["evaluation"][0]}], tokenizer)
             # llama.cpp may put a BOS first, and a space after each of SentencePiece's special tokens.
-            if self._programs.tokenize(servable(folder), tokenizer.decode(chat), True)[-len(chat) :] != chat:
-                self.bench.progress.warn("llama.cpp cuts the chat template into other tokens than the source does.")
+            if self._programs.tokenize(_file_in(folder), tokenizer.decode(chat), True)[-len(chat) :] != chat:
+                self.context.progress.warn("llama.cpp cuts the chat template into other tokens than the source does.")
+
+
+def _file_in(folder: Path) -> Path:
+    return next(folder.glob("*.gguf"))

@@ -1,17 +1,22 @@
 """Reads a GGUF file, and describes a 16-bit one under the names that transformers would give its tensors."""
 
 import re
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
 from hyperquant.core.conf import read_conf
 from hyperquant.core.errors import Problem, RequestError, first_line
+from hyperquant.formats.gguf.layout import EMBEDDING, HEAD
+from hyperquant.formats.summary import Summary, in_groups
 from hyperquant.model.checkpoint import FLOATS, Checkpoint, Tensor
+from hyperquant.model.names import usual_end, usual_name
 
-_ENDS = {"token_embd.weight": "model.embed_tokens.weight", "output.weight": "lm_head.weight"}
+_LONGEST_LIST_SHOWN = 16
 
 
 def open_gguf(path: Path) -> Any:
+    """The gguf package's reader of this file. Raises RequestError if it is none."""
     import gguf
 
     try:
@@ -22,33 +27,101 @@ def open_gguf(path: Path) -> Any:
 
 
 def read_gguf(path: Path) -> Checkpoint:
+    """The facts of a source that is an unquantized GGUF file."""
     reader = open_gguf(path)
-
-    def field(key: str) -> Any:
-        return reader.fields[key].contents() if key in reader.fields else None
-
-    if (field("split.count") or 1) > 1:
+    if (_field(reader, "split.count") or 1) > 1:
         raise RequestError(Problem(str(path), "It is one part of several.", "Join them with llama-gguf-split --merge."))
     if any(tensor.tensor_type.name not in FLOATS for tensor in reader.tensors):
         raise RequestError(Problem("model", f"{path} is already quantized.", "Start from an F16 or BF16 file."))
-    architecture = field("general.architecture")
-    config = {name: field(f"{architecture}.{key}") for key, name in read_conf("gguf")["settings"].items()}
-    # A hybrid lists some of them block by block.
-    config = {name: max(value) if isinstance(value, list) else value for name, value in config.items()}
-    tensors: dict[str, Tensor] = {}
+
+    architecture = _field(reader, "general.architecture")
+    config = {"model_type": architecture}
+    for key, name in read_conf("gguf")["settings"].items():
+        value = _field(reader, f"{architecture}.{key}")
+        # A hybrid lists some of them block by block.
+        if isinstance(value, list):
+            value = max(value)
+        config[name] = value
+
+    tensors = {}
     for tensor in reader.tensors:
-        shape = tuple(map(int, tensor.shape[::-1]))
+        shape = _shape(tensor)
         names = _names_in_transformers(tensor.name, shape)
-        tensors |= dict.fromkeys(names, Tensor(tensor.tensor_type.name, shape[len(names) > 1 :], path.name))
-    embedding = tensors.get(_ENDS["token_embd.weight"])
-    config |= {"model_type": architecture, "vocab_size": embedding and embedding.shape[0]}
-    return Checkpoint(str(path), config, tensors, (path.name,), folder=path.parent)
+        if len(names) > 1:
+            shape = shape[1:]
+        tensors.update(dict.fromkeys(names, Tensor(tensor.tensor_type.name, shape, path.name)))
+        if tensor.name == EMBEDDING:
+            config["vocab_size"] = shape[0]
+    return Checkpoint(str(path), config, tensors, (path.name,), folder=path.parent, file_format="gguf")
+
+
+def summarize(path: Path) -> Summary:
+    """Describes any GGUF file from its header."""
+    import gguf
+
+    reader = open_gguf(path)
+    metadata: dict[str, Any] = {}
+    for key, field in reader.fields.items():
+        if len(field.data) > _LONGEST_LIST_SHOWN:
+            metadata[key] = f"{len(field.data):,} items"
+        else:
+            metadata[key] = field.contents()
+    architecture = metadata.get("general.architecture")
+    vocabulary_size = metadata.get(f"{architecture}.vocab_size")
+    if vocabulary_size is None and "tokenizer.ggml.tokens" in reader.fields:
+        vocabulary_size = len(reader.fields["tokenizer.ggml.tokens"].data)
+
+    tensors = []
+    parameters = 0
+    bytes_by_type = Counter[str]()
+    for tensor in reader.tensors:
+        tensors.append((tensor.name, tensor.tensor_type.name, _shape(tensor), int(tensor.n_bytes)))
+        parameters += int(tensor.n_elements)
+        bytes_by_type[tensor.tensor_type.name] += int(tensor.n_bytes)
+    quantization = ", ".join(bytes_by_type)
+    for file_type in gguf.LlamaFileType:
+        if file_type.value == metadata.get("general.file_type"):
+            quantization = file_type.name.removeprefix("MOSTLY_").removeprefix("ALL_")
+
+    return Summary(
+        name=str(path),
+        format="gguf",
+        architecture=architecture,
+        parameters=parameters,
+        layers=metadata.get(f"{architecture}.block_count"),
+        context=metadata.get(f"{architecture}.context_length"),
+        embedding_size=metadata.get(f"{architecture}.embedding_length"),
+        vocabulary_size=vocabulary_size,
+        quantization=quantization,
+        bits_per_weight=round(8 * bytes_by_type.total() / (parameters or 1), 2),
+        size_bytes=path.stat().st_size,
+        metadata=metadata,
+        tensors=in_groups(tensors),
+    )
+
+
+def _field(reader: Any, key: str) -> Any:
+    if key not in reader.fields:
+        return None
+    return reader.fields[key].contents()
+
+
+def _shape(tensor: Any) -> tuple[int, ...]:
+    """GGUF lists the fastest axis first."""
+    return tuple(map(int, tensor.shape[::-1]))
 
 
 def _names_in_transformers(name: str, shape: tuple[int, ...]) -> list[str]:
-    if not (match := re.fullmatch(r"blk\.(\d+)\.(\w+?)(_exps)?\.weight", name)):
-        return [_ENDS.get(name) or re.sub(r"^blk\.", "model.layers.", name)]
-    modules = read_conf("gguf")["modules"]
-    module = next((module for module, known in modules.items() if match[2] in known["tensors"]), match[2])
-    paths = [module.replace("mlp.", f"mlp.experts.{n}.") for n in range(shape[0])] if match[3] else [module]
-    return [f"model.layers.{match[1]}.{path}.weight" for path in paths]
+    """One name or, for a tensor of all experts, one for each."""
+    if name == EMBEDDING:
+        return [f"{usual_end('embedding')}.weight"]
+    if name == HEAD:
+        return [f"{usual_end('head')}.weight"]
+    match = re.fullmatch(r"blk\.(\d+)\.(\w+)\.weight", name)
+    if match:
+        for role, projections in read_conf("gguf")["layers"].items():
+            for projection, known in projections.items():
+                if match[2] in known["tensors"]:
+                    count = shape[0] if role == "experts" else 1
+                    return [f"{usual_name(int(match[1]), role, projection, n)}.weight" for n in range(count)]
+    return [re.sub(r"^blk\.", f"{usual_end('blocks')}.", name)]

@@ -78,18 +78,15 @@ class LlamaCpp:
         else:
             self.find(*PROGRAMS)
 
-    def in_16_bits(self, source: Checkpoint, target: Path) -> Path:
-        """Returns the source as a GGUF file with its weights as they are. Unless it is one, it is made at `target`."""
-        if source.is_gguf:
-            return Path(source.name)
+    def convert(self, source: Checkpoint, target: Path) -> None:
+        """Writes a source in safetensors to the GGUF file `target`, with its weights as they are."""
         words = [sys.executable, self.find(CONVERTER), source.folder, "--outtype", source.dtype.lower()]
         words += ["--outfile", target, f"--model-name={Path(source.name).name}"]
         run_program("llama.cpp's converter", words, _NEWER)
-        return target
 
     def measure_importance(self, model: Path, text: str, context: int, target: Path) -> None:
         """Runs `model` over `text`, `context` tokens at a time, and writes its importance matrix to `target`."""
-        file = target.with_suffix(".txt")
+        file = target.with_name("importance.txt")
         file.write_text(text, encoding="utf-8")
         # One sequence at a time keeps the memory low, and the text is not to be read for escapes.
         words = ["--ctx-size", context, "--batch-size", context, "--parse-special", "--no-ppl", "--no-escape"]

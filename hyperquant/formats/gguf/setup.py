@@ -17,10 +17,10 @@ _PARTS = (CONVERTER, "conversion", "gguf-py", "models/templates", "LICENSE")
 _NETWORK = "Check the network, and run it again."
 
 
-def set_up(progress: Progress) -> None:
+def set_up(progress: Progress) -> list[Path]:
     """Installs llama.cpp's programs and its converter in the setup folder, and shows each stage on `progress`.
 
-    What is there already, on PATH too, is kept.
+    What is there already, on PATH too, is kept. Returns where each of them is.
     """
     if not all(locate(program) for program in PROGRAMS):
         installer = _find_installer()
@@ -30,6 +30,7 @@ def set_up(progress: Progress) -> None:
     if not locate(CONVERTER):
         with progress.stage("Fetching the converter from PyPI"):
             _fetch_converter(**read_conf("gguf")["setup"]["sdist"])
+    return [Path(str(locate(name))) for name in (*PROGRAMS, CONVERTER)]
 
 
 def _find_installer() -> str:

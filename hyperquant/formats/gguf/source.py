@@ -1,5 +1,6 @@
 """The tokenizer and the `self` text of a source that is a GGUF file, from llama-server."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -7,8 +8,10 @@ from typing import Any
 
 import httpx
 
+from hyperquant.config import catalog
 from hyperquant.config.schema import Request
-from hyperquant.serve.server import serving
+from hyperquant.core.loopback import on_loopback
+from hyperquant.formats.gguf.llamacpp import LlamaCpp
 
 
 class ServedModel:
@@ -47,12 +50,16 @@ class ServedModel:
 
 @contextmanager
 def served_model(request: Request, file: Path, context: int, generates: bool) -> Iterator[ServedModel]:
-    """As a tokenizer alone, it leaves the weights mapped and the GPU free."""
-    words = ["--ctx-size", str(context + 1), "--parallel", "1", "--no-warmup"]
-    words += [] if generates and request.recipe.device != "cpu" else ["--gpu-layers", "0"]
-    request = request.model_copy(update={"engine": "llamacpp", "context": None, "engine_args": ()})
+    """Starts llama-server on the file. Unless it `generates` text, it leaves the weights mapped and the GPU free."""
+    engine = catalog.engine("llamacpp")
+    program: object = LlamaCpp(request).find(engine.serve.command[0])
+    if request.engine_path:
+        program = Path(request.engine_path).expanduser()
+    words = [program, "--model", file, "--ctx-size", context + 1, "--parallel", 1, "--no-warmup"]
+    if not generates or request.recipe.device == "cpu":
+        words += ["--gpu-layers", 0]
     with (
-        serving(request, file, False, words) as url,
+        on_loopback(engine.title, words, engine.serve.listen, engine.serve.health, os.environ) as url,
         httpx.Client(base_url=url, timeout=None, trust_env=False) as client,
     ):
         yield ServedModel(client)

@@ -9,9 +9,8 @@ import gguf
 import numpy
 
 from hyperquant.core.errors import Problem, RequestError
+from hyperquant.formats.findings import REQUANTIZE, Verification
 from hyperquant.formats.gguf.file import open_gguf
-from hyperquant.formats.quark.structure import REQUANTIZE
-from hyperquant.formats.quark.verify import Verification
 
 _WEIGHTS_AT_ONCE = 1 << 18
 _SET_BY_QUANTIZING = ("GGUF.", "general.file_type", "general.quantization_version", "quantize.", "split.")

@@ -1,5 +1,6 @@
-"""bitsandbytes' NF4, as transformers saves and loads it."""
+"""Rounds to NF4 with bitsandbytes, and verifies and reloads the result."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -8,16 +9,16 @@ from bitsandbytes import functional
 from transformers import BitsAndBytesConfig
 
 from hyperquant.core.errors import Problem
+from hyperquant.formats.findings import REQUANTIZE, Verification
 from hyperquant.formats.kept_files import check_config, check_files
-from hyperquant.formats.quark.exporter import Safetensors
-from hyperquant.formats.quark.structure import REQUANTIZE
-from hyperquant.formats.quark.verify import Contents, Verification
-from hyperquant.model.anatomy import Layer
+from hyperquant.formats.shards import ShardExporter
+from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.folder import survey
-from hyperquant.quantize.algorithms.rotation import Values
+from hyperquant.model.layer import Layer
 from hyperquant.quantize.executor import Executor
-from hyperquant.runtime.reader import TORCH_DTYPES, read_tensors
-from hyperquant.runtime.reload import Reloaded
+from hyperquant.runtime.reader import TORCH_DTYPES, Values, read_tensors
+from hyperquant.runtime.reload import Decoder
+from hyperquant.runtime.skeleton import Skeleton
 
 _STATE = "quant_state.bitsandbytes__nf4"
 _PARTS = ("absmax", "quant_map", "nested_absmax", "nested_quant_map", _STATE)
@@ -25,63 +26,78 @@ _PARTS = ("absmax", "quant_map", "nested_absmax", "nested_quant_map", _STATE)
 _MOST_ERROR = 0.3
 
 
-def _decoded(layer: Layer, values: Values) -> torch.Tensor:
-    packed = values[f"{layer.name}.weight"]
-    state = functional.QuantState.from_dict({p: values[f"{layer.name}.weight.{p}"] for p in _PARTS}, packed.device)
-    weight: torch.Tensor = functional.dequantize_4bit(packed, state)
+def _round(weight: torch.Tensor) -> Values:
+    packed, state = functional.quantize_4bit(weight, blocksize=64, compress_statistics=True, quant_type="nf4")
+    tensors = {"weight": packed}
+    for part, value in state.as_dict(packed=True).items():
+        tensors[f"weight.{part}"] = value.clone()
+    return tensors
+
+
+def _decode(layer: Layer, values: Values) -> torch.Tensor:
+    packed = values[layer.weight_name]
+    parts = {part: values[f"{layer.weight_name}.{part}"] for part in _PARTS}
+    weight: torch.Tensor = functional.dequantize_4bit(packed, functional.QuantState.from_dict(parts, packed.device))
     return weight
 
 
-class _Executor(Executor):
-    def round(self, block: int | None) -> Values:
-        tensors = {}
-        for layer in filter(self.plan.selection.schemes.__contains__, self.plan.anatomy.layers_in(block)):
-            weight = self.skeleton.module(layer).weight.data
-            packed, state = functional.quantize_4bit(weight, blocksize=64, compress_statistics=True, quant_type="nf4")
-            tensors[f"{layer.name}.weight"] = packed
-            tensors |= {f"{layer.name}.weight.{part}": value.clone() for part, value in state.as_dict(True).items()}
-        return tensors
+class _Nf4Decoder(Decoder):
+    def decode(self, skeleton: Skeleton, layer: Layer, values: Values, device: torch.device) -> None:
+        if f"{layer.weight_name}.{_STATE}" in values:
+            values[layer.weight_name] = _decode(layer, values)
 
-    def quantization_config(self) -> dict[str, Any]:
-        left = (layer for layer in self.plan.anatomy.layers if layer not in self.plan.selection.schemes)
+
+class Nf4Exporter(ShardExporter):
+    round_weights = staticmethod(_round)
+
+    def quantization_config(self, executor: Executor) -> dict[str, Any]:
+        skipped = []
+        for layer in self.plan.anatomy.layers:
+            if layer not in self.plan.selection.schemes and not layer.expert:
+                skipped.append(executor.skeleton.path(layer))
         config = BitsAndBytesConfig(
             load_in_4bit=True,
             bnb_4bit_quant_type="nf4",
             bnb_4bit_use_double_quant=True,
             bnb_4bit_compute_dtype=TORCH_DTYPES[self.plan.source.dtype],
-            llm_int8_skip_modules=[self.skeleton.path(layer) for layer in left if not layer.expert],
+            llm_int8_skip_modules=skipped,
         )
         return config.to_dict()
 
-
-class _Reloaded(Reloaded):
-    def decode(self, layer: Layer, values: Values, device: torch.device) -> None:
-        if f"{layer.name}.weight.{_STATE}" in values:
-            values[f"{layer.name}.weight"] = _decoded(layer, values)
-
-
-class Nf4(Safetensors):
-    executor, reloader = _Executor, _Reloaded
+    def decoder(self, export: Checkpoint) -> Decoder:
+        return _Nf4Decoder()
 
     def verify(self, folder: Path) -> Verification:
-        source, anatomy = self.plan.source, self.plan.anatomy
+        source = self.plan.source
         export, faults = survey(folder)
         layers = {layer.tensor: layer for layer in self.plan.selection.schemes}
-        wanted = [*source.tensors, *(f"{name}.{part}" for name in layers for part in _PARTS)]
-        faults += [
-            Problem(name, "This tensor is missing.", REQUANTIZE) for name in wanted if name not in export.tensors
-        ]
+        for name in _names_in_export(list(source.tensors), layers):
+            if name not in export.tensors:
+                faults.append(Problem(name, "This tensor is missing.", REQUANTIZE))
         if faults:
             return Verification(tuple(faults), {})
-        contents, errors = Contents(export, source, is_ours=True), {}
-        faults += [*check_files(contents), *check_config(contents)]
-        for names in (*anatomy.blocks, anatomy.outside):
-            parts = [f"{name}.{part}" for name in names if name in layers for part in _PARTS]
-            before, after = read_tensors(source, names), read_tensors(export, [*names, *parts])
-            for name, old in before.items():
-                if layer := layers.get(name):
-                    moved = _decoded(layer, after).float() - old
-                    errors[layer.name] = float(moved.norm() / (old.float().norm() or 1))
-                if not (errors[layer.name] < _MOST_ERROR if layer else torch.equal(old, after[name])):
+
+        faults += check_files(export, source, is_ours=True)
+        faults += check_config(export, source, is_ours=True, own_head=False)
+        errors = {}
+        for names in (*self.plan.anatomy.blocks, self.plan.anatomy.outside):
+            stored = read_tensors(export, _names_in_export(list(names), layers))
+            for name, original in read_tensors(source, names).items():
+                if name in layers:
+                    moved = _decode(layers[name], stored).float() - original
+                    error = float(moved.norm() / (original.float().norm() or 1))
+                    errors[layers[name].name] = error
+                    is_sound = error < _MOST_ERROR
+                else:
+                    is_sound = torch.equal(original, stored[name])
+                if not is_sound:
                     faults.append(Problem(name, "It is further from the source than rounding explains.", REQUANTIZE))
         return Verification(tuple(faults), errors)
+
+
+def _names_in_export(source_names: list[str], layers: dict[str, Layer]) -> Iterator[str]:
+    for name in source_names:
+        yield name
+        if name in layers:
+            for part in _PARTS:
+                yield f"{name}.{part}"

@@ -1,4 +1,4 @@
-"""An ONNX graph with QuantizeLinear and DequantizeLinear nodes, run by ONNX Runtime."""
+"""Has Quark trace a model into an ONNX graph, and runs that graph with ONNX Runtime."""
 
 import os
 import shutil
@@ -11,12 +11,12 @@ import onnxruntime
 import torch
 
 from hyperquant.core.errors import Problem, first_line
-from hyperquant.core.files import flush
-from hyperquant.formats.base import Format, Step
-from hyperquant.formats.quark.verify import Verification
-from hyperquant.formats.shards import copy_files
+from hyperquant.core.files import writing
+from hyperquant.formats.exporter import Exporter, Step
+from hyperquant.formats.findings import Verification
+from hyperquant.formats.kept_files import copy_files
 from hyperquant.model.checkpoint import CONFIG
-from hyperquant.quantize.quark_adapter.onnx import INPUT, write_onnx
+from hyperquant.quantize.quark_adapter.tracing import INPUT, write_onnx
 from hyperquant.runtime.devices import choose_devices
 from hyperquant.runtime.loading import load_whole
 from hyperquant.text.tokens import Sample
@@ -28,18 +28,19 @@ _TOKENS_TRIED = 32
 _MOST_ERROR = 0.9
 
 
-class Onnx(Format):
+class OnnxExporter(Exporter):
     _trial: Sample
 
     def write(self, batches: list[list[Sample]], folder: Path) -> None:
-        source, self._trial = self.plan.source, batches[0][0][:_TOKENS_TRIED]
+        source = self.plan.source
+        self._trial = batches[0][0][:_TOKENS_TRIED]
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir()
-        with self.bench.progress.stage("Quantizing"):
+        with self.context.progress.stage("Quantizing"):
             trust = self.plan.request.trust_remote_code
             model = load_whole(source, choose_devices("cpu"), trust, attn_implementation="eager")
-            write_onnx(self.plan, model.float(), batches, folder / _FILE)
-            flush(folder / _FILE)
+            with writing(folder / _FILE) as partial:
+                write_onnx(self.plan, model.float(), batches, partial)
         copy_files(source, (CONFIG, *source.auxiliary_files), folder)
 
     def verify(self, folder: Path) -> Verification:
@@ -50,23 +51,30 @@ class Onnx(Format):
         for done, sample in enumerate(samples, start=1):
             self.report_share(step, done, len(samples))
             logits = session.run(None, {INPUT: torch.tensor([sample]).numpy()})[0][0]
-            yield torch.from_numpy(logits).to(self.bench.devices.first)
+            yield torch.from_numpy(logits).to(self.context.devices.first)
 
     def _faults(self, folder: Path) -> Iterator[Problem]:
         try:
-            ours = next(self.logits(folder, [self._trial], lambda: None))
+            ours = next(self.logits(folder, [self._trial], _no_step))
         except Exception as error:  # ONNX Runtime's errors have no common base.
             yield Problem(_FILE, f"ONNX Runtime cannot run it: {first_line(error)}.", "Use safetensors or gguf.")
             return
-        theirs = next(self.source_logits([self._trial], lambda: None)).float()
-        ours, theirs = (logits - logits.mean(-1, keepdim=True) for logits in (ours, theirs))
+        theirs = next(self.source_logits([self._trial], _no_step)).float()
+        ours = ours - ours.mean(-1, keepdim=True)
+        theirs = theirs - theirs.mean(-1, keepdim=True)
         if not (ours - theirs).norm() < _MOST_ERROR * theirs.norm():
             yield Problem(_FILE, "Its logits are unlike the source's.", "Use fp8, or exclude more layers.")
-        matrices = [tensor for tensor in onnx.load(folder / _FILE).graph.initializer if len(tensor.dims) == 2]
+        constants = onnx.load(folder / _FILE).graph.initializer
+        matrix_types = [tensor.data_type for tensor in constants if len(tensor.dims) == 2]
         for scheme, kind in _STORED_AS.items():
-            wanted = sum(name == scheme for name in self.plan.selection.schemes.values())
-            if (found := sum(tensor.data_type == kind for tensor in matrices)) != wanted:
+            wanted = list(self.plan.selection.schemes.values()).count(scheme)
+            found = matrix_types.count(kind)
+            if found != wanted:
                 yield Problem(_FILE, f"It has {found} matrices in {scheme}, of {wanted}.", "Please report this.")
+
+
+def _no_step() -> None:
+    pass
 
 
 def _session(file: Path) -> Any:

@@ -1,1 +1,51 @@
-"""x"""
+"""Quark's own format, which vLLM and SGLang read."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from hyperquant.config.catalog import Engine, Gpu
+from hyperquant.core.errors import Problem
+from hyperquant.formats.base import Format
+from hyperquant.formats.findings import CheckReport
+from hyperquant.formats.quark import choices, describe
+from hyperquant.formats.quark.sizes import export_bytes
+from hyperquant.formats.summary import Summary
+from hyperquant.model.checkpoint import Checkpoint
+from hyperquant.planning.choices import Choices
+from hyperquant.planning.plan import Plan
+from hyperquant.planning.selection import Names
+
+if TYPE_CHECKING:
+    from hyperquant.formats.exporter import Exporter
+    from hyperquant.runtime.context import JobContext
+
+
+class Quark(Format):
+    def export_bytes(self, plan: Plan) -> int:
+        return export_bytes(plan)
+
+    def problems(self, plan: Plan) -> Iterator[Problem]:
+        """It can hold any layer in any scheme. What an engine then loads is for that engine's rules to say."""
+        yield from ()
+
+    def choices(self, plan: Plan, names: Names) -> Choices:
+        return choices.scheme_choices(plan, names)
+
+    def exporter(self, context: "JobContext", plan: Plan) -> "Exporter":
+        from hyperquant.formats.quark.exporter import QuarkExporter
+
+        return QuarkExporter(context, plan)
+
+    def describe(self, model: str) -> Summary:
+        return describe.summarize(model)
+
+    def check(
+        self, folder: Path, source: Checkpoint | None, engine: Engine, tp: int, gpu: Gpu | None
+    ) -> CheckReport | None:
+        from hyperquant.formats.quark.check import check_checkpoint
+
+        return check_checkpoint(folder, source, engine, tp, gpu)
+
+
+FORMAT = Quark()

@@ -1,21 +1,23 @@
 """`hyperquant verify`: the main job's checks and an engine's rules, for a checkpoint made by anyone."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from fnmatch import filter as matching
 from pathlib import Path
 
 from hyperquant.config.catalog import Engine, Gpu
-from hyperquant.core.errors import Problem, RequestError, some
+from hyperquant.core.errors import Problem, some
+from hyperquant.formats.findings import CheckReport
+from hyperquant.formats.quark.contents import Contents
 from hyperquant.formats.quark.declaration import name_of
 from hyperquant.formats.quark.unpacked import unpacked
-from hyperquant.formats.quark.verify import Contents, verify
-from hyperquant.model.anatomy import Layer, anatomy_of
+from hyperquant.formats.quark.verify import verify
+from hyperquant.model.anatomy import anatomy_of
 from hyperquant.model.checkpoint import Checkpoint
+from hyperquant.model.family import in_engine
 from hyperquant.model.folder import survey
+from hyperquant.model.layer import Layer
 from hyperquant.planning import matrix, rules
 from hyperquant.planning.selection import Selection
-from hyperquant.planning.verdict import used_schemes
 
 _NEED_A_SOURCE = (
     "that no tensor is lost, beyond what the index and the config show",
@@ -25,42 +27,32 @@ _NEED_A_SOURCE = (
 )
 
 
-@dataclass(frozen=True)
-class Audit:
-    """The faults found in a checkpoint, and the checks that could not be made."""
-
-    ok: bool
-    faults: tuple[Problem, ...]
-    not_checked: tuple[str, ...]
-    quantized_layers: int
-
-
-def audit(folder: Path, source: Checkpoint | None, engine: Engine, tp: int, gpu: Gpu | None) -> Audit:
+def check_checkpoint(
+    folder: Path, source: Checkpoint | None, engine: Engine, tp: int, gpu: Gpu | None
+) -> CheckReport | None:
     """Checks the Quark checkpoint in `folder` against its config and the rules of `engine` on `tp` GPUs.
 
-    The checks that need a `source` or a `gpu` are listed as not checked when it is None. Raises RequestError if the
+    The checks that need a `source` or a `gpu` are listed as not checked when it is None. Returns None if the
     folder holds no Quark checkpoint.
     """
     export, damage = survey(folder)
     config = export.config.get("quantization_config") or {}
     if config.get("quant_method") != "quark":
-        raise RequestError(
-            Problem(str(folder), "It is not a Quark checkpoint.", "See what it is with `hyperquant inspect`.")
-        )
+        return None
     for key in ("export", "global_quant_config"):
         if not isinstance(config.get(key), dict):
             fault = Problem(f"config.json: quantization_config.{key}", "It is missing.", "Quantize the model again.")
-            return Audit(False, (fault,), ("anything else, since the config is incomplete",), 0)
+            return CheckReport(False, (fault,), ("anything else, since the config is incomplete",), 0)
     if config["export"].get("weight_format") == "fake_quantized":
         fault = Problem(
             "config.json", "Its weights are fake-quantized floats.", "Export with weight_format=real_quantized."
         )
-        return Audit(False, (fault,), ("anything else",), 0)
+        return CheckReport(False, (fault,), ("anything else",), 0)
 
     contents = Contents(export, source)
     faults = (*damage, *verify(contents).faults, *_engine_faults(contents, engine, tp, gpu))
     not_checked = _skipped_checks(contents, engine, gpu)
-    return Audit(not faults, faults, tuple(not_checked), len(contents.quantized))
+    return CheckReport(not faults, faults, tuple(not_checked), len(contents.quantized))
 
 
 def _skipped_checks(contents: Contents, engine: Engine, gpu: Gpu | None) -> list[str]:
@@ -87,7 +79,7 @@ def _engine_faults(contents: Contents, engine: Engine, tp: int, gpu: Gpu | None)
     for problem in rules.check(rules.Subject(export, layers, selection, engine, tp)):
         yield Problem(engine.title, problem.message, f"Quantize it again: {problem.fix}")
 
-    for pattern in engine.rejected_tensors.get(export.model_type, ()):
+    for pattern in in_engine(export.model_type, engine.name).rejected_tensors:
         rejected = matching(export.tensors, pattern)
         if rejected:
             message = f"{engine.title}'s loader for {export.model_type} does not know this name."
@@ -96,7 +88,7 @@ def _engine_faults(contents: Contents, engine: Engine, tp: int, gpu: Gpu | None)
 
     if gpu is None:
         return
-    for scheme, kind in sorted(used_schemes(selection)):
+    for scheme, kind in sorted(selection.used_schemes):
         rule = matrix.rule_for(engine, gpu, scheme, kind)
         if rule.support == "unsupported":
             message = f"{scheme} in {kind} layers is unsupported on {gpu.name}: {rule.why}."
@@ -119,8 +111,8 @@ def _declared_selection(contents: Contents) -> tuple[tuple[Layer, ...], Selectio
                 continue
             schemes[layer] = scheme
         layers.append(layer)
-        if layer.role == "dense" and declared.caches(layer.name):
+        if layer.is_dense and declared.caches(layer.name):
             kv_layers.append(layer)
-        if declared.quantizes_attention and layer.leaf == "q_proj":
+        if declared.quantizes_attention and layer.projection == "q":
             q_layers.append(layer)
     return tuple(layers), Selection(schemes=schemes, kv_layers=tuple(kv_layers), q_layers=tuple(q_layers))

@@ -7,8 +7,10 @@ from functools import cached_property
 from hyperquant.config.catalog import Scheme
 from hyperquant.formats.quark.declaration import Declaration, scheme_of
 from hyperquant.formats.quark.unpacked import unpacked
-from hyperquant.model.anatomy import Anatomy, Layer, anatomy_of, common_name
+from hyperquant.model.anatomy import Anatomy, anatomy_of
 from hyperquant.model.checkpoint import Checkpoint, Tensor, bits_of
+from hyperquant.model.layer import Layer
+from hyperquant.model.names import common_name
 from hyperquant.schemes.storage import stored_tensors
 
 

@@ -96,6 +96,7 @@ def scheme_of(layer_config: dict[str, Any]) -> Scheme | None:
 
     # The last stage may quantize the scales of the stage before it, instead of the weights.
     main = next(stage for stage in reversed(weight_stages) if not stage.get("is_scale_quant"))
+    scale: Any
     if main is weight_stages[-1]:
         scale = main.get("scale_format")
     else:

@@ -1,37 +1,82 @@
-"""Quark's own format, which vLLM and SGLang read."""
+"""Writes, verifies and reloads a Quark checkpoint."""
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from hyperquant.config import catalog
 from hyperquant.core.errors import Problem
-from hyperquant.formats.base import Format, Step
-from hyperquant.formats.quark.verify import Contents, Verification, verify
-from hyperquant.model.folder import read_folder, survey
-from hyperquant.quantize.executor import Executor, quantize
-from hyperquant.text.tokens import Sample
+from hyperquant.formats.findings import Verification
+from hyperquant.formats.quark.contents import Contents
+from hyperquant.formats.quark.declaration import Declaration, scheme_of
+from hyperquant.formats.quark.verify import verify
+from hyperquant.formats.shards import ShardExporter
+from hyperquant.model.checkpoint import Checkpoint
+from hyperquant.model.folder import survey
+from hyperquant.model.layer import Layer
+from hyperquant.quantize.executor import Executor
+from hyperquant.quantize.quark_adapter import activations, specs
+from hyperquant.runtime.reader import Values
+from hyperquant.runtime.reload import Decoder
+from hyperquant.runtime.skeleton import Skeleton
+from hyperquant.schemes.dequantize import dequantize
+
+_SUFFIXES = ("weight", "weight_scale", "weight_scale_2", "weight_zero_point", "input_scale", "input_scale_2")
 
 
-class Safetensors(Format):
-    executor = Executor
+class QuarkExporter(ShardExporter):
+    def quantization_config(self, executor: Executor) -> dict[str, Any]:
+        algorithm_configs = []
+        for algorithm in executor.algorithms:
+            config = algorithm.quark_config()
+            if config is not None:
+                algorithm_configs.append(config)
+        return specs.quantization_config(self.plan, algorithm_configs)
 
-    def write(self, batches: list[list[Sample]], folder: Path) -> None:
-        quantize(self.plan, batches, self.bench.devices, folder, self.bench.progress, self.executor)
+    def decoder(self, export: Checkpoint) -> Decoder:
+        return _QuarkDecoder(Declaration(export.config["quantization_config"]))
 
     def verify(self, folder: Path) -> Verification:
         export, damage = survey(folder)
         contents = Contents(export, self.plan.source, is_ours=True)
-        verification = verify(contents)
+        found = verify(contents)
+        return Verification((*damage, *found.faults, *self._departures_from_plan(contents)), found.layer_errors)
+
+    def _departures_from_plan(self, contents: Contents) -> Iterator[Problem]:
         planned = {layer.name: catalog.schemes()[name] for layer, name in self.plan.selection.schemes.items()}
         written = {layer.name: layer.scheme for layer in contents.quantized}
-        departures = [
-            Problem(name, "It was not quantized as the recipe asks.", "Please report this.")
-            for name in sorted(planned.keys() | written.keys())
-            if planned.get(name) != written.get(name)
-        ]
-        return Verification((*damage, *verification.faults, *departures), verification.layer_errors)
+        for name in sorted(planned.keys() | written.keys()):
+            if planned.get(name) != written.get(name):
+                yield Problem(name, "It was not quantized as the recipe asks.", "Please report this.")
 
-    def logits(self, folder: Path, samples: list[Sample], step: Step) -> Iterator[torch.Tensor]:
-        return self.reload(read_folder(folder)).logits(samples, step)
+
+class _QuarkDecoder(Decoder):
+    """Weights are decoded once, as they are loaded. Quark's quantizers round the activations as they pass."""
+
+    def __init__(self, declared: Declaration) -> None:
+        self._declared = declared
+        # Only the eager implementation ever holds the probabilities.
+        if declared.quantizes_attention:
+            self.attention = "eager"
+
+    def decode(self, skeleton: Skeleton, layer: Layer, values: Values, device: torch.device) -> None:
+        stored = {}
+        for suffix in _SUFFIXES:
+            if f"{layer.name}.{suffix}" in values:
+                stored[suffix] = values[f"{layer.name}.{suffix}"]
+        if "weight_scale" in stored:
+            config = self._declared.layer_config(layer.name)
+            scheme = scheme_of(config)
+            assert scheme is not None
+            values[layer.weight_name] = dequantize(scheme, stored).to(skeleton.dtype)
+            input_scale = stored.get("input_scale", stored.get("input_scale_2"))
+            activations.round_inputs(skeleton.module(layer), config, input_scale, device)
+
+        output_scale = values.get(f"{layer.name}.output_scale")
+        if output_scale is not None:
+            activations.round_outputs(skeleton.attention_operand(layer), output_scale, device)
+            scale = values.pop(f"{layer.parent}.prob_output_scale", None)
+            if scale is not None and layer.block is not None:
+                activations.round_probabilities(skeleton.blocks[layer.block], skeleton.model.config, scale, device)

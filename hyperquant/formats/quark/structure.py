@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 
 from hyperquant.core.errors import Problem
+from hyperquant.formats.findings import REQUANTIZE
 from hyperquant.formats.quark.contents import Contents, Quantized
-from hyperquant.model.anatomy import anatomy_of, common_name
+from hyperquant.model.anatomy import anatomy_of
 from hyperquant.model.checkpoint import FLOATS, Tensor
+from hyperquant.model.names import common_name, usual_end
 from hyperquant.schemes.storage import is_optional
-
-REQUANTIZE = "Quantize the model again."
 
 
 def check_structure(contents: Contents) -> Iterator[Problem]:
@@ -65,12 +65,12 @@ def _lost_tensors(contents: Contents) -> Iterator[Problem]:
     if source.is_tied and anatomy.head and not anatomy.head_is_embedding:
         missing.discard(anatomy.head.tensor)
     # A tensor of all experts lives on as one tensor for each.
-    experts = [layer for layer in anatomy.layers if layer.part and layer.tensor in missing]
+    experts = [layer for layer in anatomy.layers if layer.is_stacked and layer.tensor in missing]
     for expert in experts:
         missing.discard(expert.tensor)
     for expert in experts:
-        if not contents.counterpart(f"{expert.name}.weight"):
-            missing.add(f"{expert.name}.weight")
+        if not contents.counterpart(expert.weight_name):
+            missing.add(expert.weight_name)
     for name in sorted(missing):
         yield Problem(name, "The source has this tensor, but it is missing.", REQUANTIZE)
 
@@ -82,13 +82,13 @@ def _gaps(contents: Contents) -> Iterator[Problem]:
             yield Problem(f"{module}.weight", "Its scale is there, but it is missing.", REQUANTIZE)
     anatomy = anatomy_of(contents.export)
     if anatomy.embedding is None:
-        yield Problem("embed_tokens", "The embedding is missing.", REQUANTIZE)
+        yield Problem(usual_end("embedding"), "The embedding is missing.", REQUANTIZE)
     elif (
         anatomy.head_is_embedding
         and contents.export.setting("tie_word_embeddings") is False
-        and "lm_head" not in contents.modules
+        and usual_end("head") not in contents.modules
     ):
-        yield Problem("lm_head.weight", "The config does not tie it, but it is missing.", REQUANTIZE)
+        yield Problem(f"{usual_end('head')}.weight", "The config does not tie it, but it is missing.", REQUANTIZE)
     for block in range(contents.export.setting("num_hidden_layers") or 0):
         if block >= len(anatomy.blocks) or not anatomy.blocks[block]:
             yield Problem(f"layers.{block}", "The config calls for this block, but it is missing.", REQUANTIZE)

@@ -10,8 +10,9 @@ import torch
 from hyperquant.config.catalog import Scheme
 from hyperquant.core.errors import Problem
 from hyperquant.core.memory import return_freed_memory
+from hyperquant.formats.findings import REQUANTIZE
 from hyperquant.formats.quark.contents import Contents, Quantized
-from hyperquant.formats.quark.structure import REQUANTIZE, layout_faults
+from hyperquant.formats.quark.structure import layout_faults
 from hyperquant.runtime.reader import read_tensors, weight_of
 from hyperquant.schemes.dequantize import decode_scale, dequantize
 

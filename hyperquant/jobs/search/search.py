@@ -6,21 +6,22 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Generic, TypeVar
 
+from hyperquant.config.schema import Request
 from hyperquant.core import cache
 from hyperquant.core.errors import RunError
 from hyperquant.core.result import Choice, Result, Search, Sensitivity
 from hyperquant.core.units import in_bytes
+from hyperquant.formats.exporter import Exporter
 from hyperquant.jobs.search.sensitivity import Costs, measure_costs
 from hyperquant.jobs.search.solver import Solver
-from hyperquant.model.anatomy import Layer
-from hyperquant.planning import goal
-from hyperquant.planning.choices import Choices, Picks
+from hyperquant.model.identity import identity
+from hyperquant.model.layer import Layer
+from hyperquant.planning.choices import Choices, Picks, in_fused_groups
 from hyperquant.planning.plan import Plan
-from hyperquant.planning.verdict import judge_for
+from hyperquant.planning.verdict import judge_variant
+from hyperquant.runtime.context import JobContext
 from hyperquant.runtime.devices import fast_cpu_linear
-from hyperquant.runtime.source import Workbench
 from hyperquant.text.tokens import Sample, in_batches
 
 MOST_TRIALS = 4
@@ -33,11 +34,18 @@ _WORTH_A_TRIAL = 0.99
 _TOKENS_IN_A_BATCH = 1024
 _MOST_TOKENS = 32768
 
-Made = TypeVar("Made", bound=tuple[object, object, Result])
+
+@dataclass(frozen=True)
+class Made:
+    """A model that was made, verified and measured."""
+
+    exporter: Exporter
+    request: Request
+    result: Result
 
 
 @dataclass(frozen=True)
-class _Trial(Generic[Made]):
+class _Trial:
     """One mixture that was made, with the KL divergence that the solver estimated for it."""
 
     picks: Picks
@@ -47,47 +55,47 @@ class _Trial(Generic[Made]):
 
     @property
     def is_measured(self) -> bool:
-        return self.made[-1].fidelity.kl is not None
+        return self.made.result.fidelity.kl is not None
 
     @property
     def kl(self) -> float:
-        measured = self.made[-1].fidelity.kl
+        measured = self.made.result.fidelity.kl
         if measured is None:
             return self.estimate
         return measured
 
     @property
     def bytes(self) -> int:
-        return self.made[-1].size.export_bytes or 0
+        return self.made.result.size.export_bytes or 0
 
 
 def run_search(
-    bench: Workbench, samples: list[Sample], draft: Path, attempt: Callable[[Plan, Path], Made]
+    context: JobContext, samples: list[Sample], draft: Path, attempt: Callable[[Plan, Path], Made]
 ) -> tuple[Made, Search]:
     """Searches for the mixture that best meets the plan's goal, and leaves that model in `draft`.
 
     The layers' sensitivity is measured on `samples`. `attempt` makes, verifies and measures a plan's model in a
     folder. Returns what `attempt` returned for the best model, and the record of the search.
     """
-    choices = bench.plan.choices
+    choices = context.plan.choices
     assert choices is not None
     shutil.rmtree(draft, ignore_errors=True)
-    costs, tokens = _costs(bench, choices, samples, draft.with_name("inputs"))
+    costs, tokens = _costs(context, choices, samples, draft.with_name("inputs"))
     solver = Solver(choices, costs)
 
-    trials: list[_Trial[Made]] = []
+    trials: list[_Trial] = []
     picks = _next_picks(choices, solver, trials)
     while picks:
         number = len(trials) + 1
-        plan = _plan_for(bench, choices, picks)
-        bench.progress.say(f"Trial {number}: {in_bytes(plan.export_bytes)}, mostly in {plan.recipe.scheme}.")
+        plan = _plan_for(context, choices, picks)
+        context.progress.say(f"Trial {number}: {in_bytes(plan.export_bytes)}, mostly in {plan.recipe.scheme}.")
         # A stopped search finds each trial's finished blocks here again.
         folder = draft.with_name(f"trial-{len(trials)}") / draft.name
         folder.parent.mkdir(exist_ok=True)
         latest = _Trial(picks, solver.kl_of(picks), folder, attempt(plan, folder))
         trials.append(latest)
         if latest.is_measured:
-            bench.progress.say(f"Trial {number} has a KL divergence of {latest.kl:.4f}.")
+            context.progress.say(f"Trial {number} has a KL divergence of {latest.kl:.4f}.")
 
         best = min(trials, key=partial(_rank, choices))
         for trial in trials:
@@ -110,7 +118,7 @@ def run_search(
     )
 
 
-def _next_picks(choices: Choices, solver: Solver, trials: list[_Trial[Made]]) -> Picks | None:
+def _next_picks(choices: Choices, solver: Solver, trials: list[_Trial]) -> Picks | None:
     """Returns the mixture to try next, or None when the search is over."""
     if len(trials) >= MOST_TRIALS:
         return None
@@ -135,7 +143,7 @@ def _next_picks(choices: Choices, solver: Solver, trials: list[_Trial[Made]]) ->
     return picks
 
 
-def _aim(choices: Choices, solver: Solver, trials: list[_Trial[Made]], most_bytes: int | None) -> Picks | None:
+def _aim(choices: Choices, solver: Solver, trials: list[_Trial], most_bytes: int | None) -> Picks | None:
     """Returns the mixture that should meet the goal, or None if it would not improve on these trials."""
     limit = choices.kl_limit
     if limit is None:
@@ -172,14 +180,14 @@ def _aim(choices: Choices, solver: Solver, trials: list[_Trial[Made]], most_byte
     return picks
 
 
-def _estimate_between(met: list[_Trial[Made]], missed: list[_Trial[Made]], aim: float) -> float:
+def _estimate_between(met: list[_Trial], missed: list[_Trial], aim: float) -> float:
     """The estimate that should measure as `aim`, on the line through the trials on either side of the limit."""
     low = max(met, key=lambda trial: trial.kl)
     high = min(missed, key=lambda trial: trial.kl)
     return low.estimate + (high.estimate - low.estimate) * (aim - low.kl) / (high.kl - low.kl)
 
 
-def _estimate_from_nearest(trials: list[_Trial[Made]], aim: float) -> float:
+def _estimate_from_nearest(trials: list[_Trial], aim: float) -> float:
     """The estimate that should measure as `aim`, if estimates are off by the same factor as the nearest trial's."""
     nearest = min(trials, key=lambda trial: abs(trial.kl - aim))
     if nearest.kl == 0:
@@ -187,13 +195,13 @@ def _estimate_from_nearest(trials: list[_Trial[Made]], aim: float) -> float:
     return nearest.estimate * aim / nearest.kl
 
 
-def _excess_bytes(choices: Choices, trial: _Trial[Made]) -> int:
+def _excess_bytes(choices: Choices, trial: _Trial) -> int:
     if not choices.max_gb:
         return 0
     return max(0, trial.bytes - round(choices.max_gb * 1e9))
 
 
-def _rank(choices: Choices, trial: _Trial[Made]) -> tuple[int, bool, float]:
+def _rank(choices: Choices, trial: _Trial) -> tuple[int, bool, float]:
     """Lowest is best: the size limit comes first, then the smallest within the KL limit, then the most faithful."""
     excess = _excess_bytes(choices, trial)
     if choices.kl_limit is None or trial.kl > choices.kl_limit:
@@ -201,20 +209,20 @@ def _rank(choices: Choices, trial: _Trial[Made]) -> tuple[int, bool, float]:
     return excess, False, trial.bytes
 
 
-def _plan_for(bench: Workbench, choices: Choices, picks: Picks) -> Plan:
+def _plan_for(context: JobContext, choices: Choices, picks: Picks) -> Plan:
     request = choices.request.model_copy(update={"recipe": choices.recipe(choices.request.recipe, picks)})
-    verdict = judge_for(request, bench.plan.source)
+    verdict = judge_variant(request, context.plan)
     if verdict.reasons or verdict.plan is None:
         raise RunError(*verdict.reasons)
     for warning in verdict.warnings:
-        if warning not in bench.progress.warnings:
-            bench.progress.warn(warning)
+        if warning not in context.progress.warnings:
+            context.progress.warn(warning)
     return verdict.plan
 
 
-def _costs(bench: Workbench, choices: Choices, samples: list[Sample], scratch: Path) -> tuple[Costs, int]:
+def _costs(context: JobContext, choices: Choices, samples: list[Sample], scratch: Path) -> tuple[Costs, int]:
     """Returns each layer's cost in each scheme, measured or from the cache, and the number of tokens behind it."""
-    plan = bench.plan
+    plan = context.plan
     length = max(len(sample) for sample in samples)
     # Half of the samples are enough to rank layers, and keep the cost within that of a few calibration passes.
     samples = samples[: max(1, min(len(samples) // 2, _MOST_TOKENS // length))]
@@ -227,13 +235,13 @@ def _costs(bench: Workbench, choices: Choices, samples: list[Sample], scratch: P
 
     def measure() -> Costs:
         scratch.mkdir(exist_ok=True)
-        with bench.progress.stage("Measuring sensitivity", 2 * len(plan.anatomy.blocks)) as step, fast_cpu_linear():
-            costs = measure_costs(plan, wanted, batches, bench.devices.first, scratch, step)
+        with context.progress.stage("Measuring sensitivity", 2 * len(plan.anatomy.blocks)) as step, fast_cpu_linear():
+            costs = measure_costs(plan, wanted, batches, context.devices.first, scratch, step)
         shutil.rmtree(scratch)
         return costs
 
     asked = {layer.name: sorted(kinds) for layer, kinds in wanted.items()}
-    key = [cache.identity(plan.source), batches, asked, plan.recipe.algorithm, bench.devices.name, cache.versions()]
+    key = [identity(plan.source), batches, asked, plan.recipe.algorithm, context.devices.name, cache.versions()]
     tokens = sum(len(sample) for sample in samples)
     return cache.cached("sensitivity", key, measure), tokens
 
@@ -249,7 +257,7 @@ def _frontier(choices: Choices, solver: Solver, correction: float) -> Iterator[C
 
 def _sensitivities(choices: Choices, picks: Picks, costs: Costs, correction: float) -> Iterator[Sensitivity]:
     for decision, pick in zip(choices.decisions, picks, strict=True):
-        for group in goal.fused(list(decision.layers)):
+        for group in in_fused_groups(decision.layers):
             kl = {}
             for option in decision.options:
                 if option.scheme:
@@ -263,5 +271,5 @@ def _label(layers: tuple[Layer, ...]) -> str:
     if first.expert:
         return "experts"
     module = first.parent.rpartition(".")[2]
-    leaves = "/".join(layer.leaf.removesuffix("_proj") for layer in layers)
+    leaves = "/".join(layer.short_name for layer in layers)
     return f"{module} {leaves}"

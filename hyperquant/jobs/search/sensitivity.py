@@ -17,18 +17,19 @@ from torch.nn.functional import cross_entropy
 from torch.utils._pytree import tree_map_only
 
 from hyperquant.jobs.search import simulate
-from hyperquant.model.anatomy import Layer
+from hyperquant.model.layer import Layer
+from hyperquant.model.scaling import scaling_groups
 from hyperquant.planning.plan import Plan
-from hyperquant.quantize.algorithms.balance import balancing_factors
-from hyperquant.quantize.algorithms.dispatch import scaling_groups
-from hyperquant.runtime.reader import read_by_layer, read_tensors
+from hyperquant.planning.selection import UNDECIDED
+from hyperquant.quantize.algorithms.balance import balancing_factors, weight_power
+from hyperquant.runtime.reader import read_block, read_tensors
 from hyperquant.runtime.skeleton import Skeleton
 from hyperquant.runtime.stream import Stream
 from hyperquant.text.tokens import Sample
 
 Costs = dict[str, dict[str, float]]
 """By layer, and then by scheme."""
-# Roughly the share of the weights' error that GPTQ leaves. The trials correct the estimates as a whole.
+# Roughly the share of the weights' error that GPTQ and its kin leave. The trials correct the estimates as a whole.
 _LEFT_BY_GPTQ = 0.5
 
 
@@ -46,7 +47,7 @@ def measure_costs(
     It holds one block at a time on `device`, and each block's inputs wait in `scratch`. `step` is called twice for
     each block.
     """
-    skeleton = Skeleton(plan.source, plan.anatomy, device, plan.request.trust_remote_code)
+    skeleton = Skeleton(plan, device)
     skeleton.load_ends(read_tensors(plan.source, plan.anatomy.outside))
     stream = Stream(skeleton, batches)
     blocks = range(len(plan.anatomy.blocks))
@@ -57,7 +58,7 @@ def measure_costs(
 
     for index in blocks:
         torch.save(stream.outputs, scratch / str(index))
-        _load_block(plan, skeleton, index)
+        skeleton.load_block(index, read_block(plan.source, plan.anatomy, index))
         stream.advance(index)
         skeleton.drop_block(index)
         step()
@@ -66,7 +67,7 @@ def measure_costs(
     costs: Costs = {}
     for index in reversed(blocks):
         stream.outputs = torch.load(scratch / str(index), device, weights_only=True)
-        _load_block(plan, skeleton, index)
+        skeleton.load_block(index, read_block(plan.source, plan.anatomy, index))
         statistics = _BlockStatistics(plan, skeleton, index, wanted)
         with statistics:
             for number, (args, kwargs) in enumerate(stream.calls(index)):
@@ -75,11 +76,6 @@ def measure_costs(
         skeleton.drop_block(index)
         step()
     return costs
-
-
-def _load_block(plan: Plan, skeleton: Skeleton, index: int) -> None:
-    tensors = read_by_layer(plan.source, plan.anatomy.blocks[index], plan.anatomy.layers_in(index))
-    skeleton.load_block(index, tensors)
 
 
 def _gradients_at_the_end(stream: Stream) -> list[torch.Tensor]:
@@ -127,8 +123,10 @@ class _BlockStatistics(ExitStack):
 
     def __init__(self, plan: Plan, skeleton: Skeleton, index: int, wanted: Mapping[Layer, Collection[str]]) -> None:
         super().__init__()
+        assert plan.choices is not None
         self._wanted = wanted
-        self._share_of_weight_error = _LEFT_BY_GPTQ if "gptq" in plan.recipe.algorithm else 1
+        self._bits = plan.choices.bits
+        self._share_of_weight_error = _LEFT_BY_GPTQ if plan.needs_hessians else 1
         self._modules = {}
         for layer in plan.anatomy.layers_in(index):
             if layer in wanted:
@@ -141,7 +139,7 @@ class _BlockStatistics(ExitStack):
         self._last_view: Any = None
         self._weight_power: dict[Layer, torch.Tensor] = {}
         if "balance" in plan.recipe.algorithm:
-            self._weight_power = self._power_of_balanced_weights(plan, skeleton, index)
+            self._weight_power = self._power_of_balanced_weights(plan, index)
 
         for layer, module in self._modules.items():
             self.enter_context(module.register_forward_pre_hook(partial(self._watch_input, layer)))
@@ -175,26 +173,17 @@ class _BlockStatistics(ExitStack):
         fisher = (self._fisher[layer] / factors.square()).flatten()
         sums = {}
         for scheme in self._wanted[layer]:
-            weight_cost = fisher @ simulate.squared_weight_error(weight, scheme).flatten()
+            weight_cost = fisher @ simulate.squared_weight_error(weight, scheme, self._bits).flatten()
             input_cost = self._input_costs[layer, simulate.activation_format(scheme)]
             sums[scheme] = self._share_of_weight_error * weight_cost + input_cost
         return sums
 
-    def _power_of_balanced_weights(self, plan: Plan, skeleton: Skeleton, index: int) -> dict[Layer, torch.Tensor]:
+    def _power_of_balanced_weights(self, plan: Plan, index: int) -> dict[Layer, torch.Tensor]:
         """The layers that balance will scale, each with the power of all the weights that read the same input."""
-        by_path = {skeleton.path_in_block(layer): layer for layer in self._modules}
-        paths = {layer: path for path, layer in by_path.items()}
         powers = {}
-        for group in scaling_groups(plan, plan.anatomy.layers_in(index), paths, any_scheme=True):
-            readers = []
-            column_powers = []
-            for path in group["layers"]:
-                reader = by_path[path]
-                readers.append(reader)
-                column_powers.append(self._modules[reader].weight.float().square().sum(0))
-            power = torch.stack(column_powers).sum(0)
-            for reader in readers:
-                powers[reader] = power
+        for group in scaling_groups(plan.anatomy.layers_in(index), dict.fromkeys(self._modules, UNDECIDED)):
+            power = weight_power(self._modules[reader] for reader in group.readers)
+            powers.update(dict.fromkeys(group.readers, power))
         return powers
 
     def _factors(self, layer: Layer, input_power: torch.Tensor) -> torch.Tensor:

@@ -1,37 +1,38 @@
 """What rounding would do to a tensor, near enough to rank schemes and much faster than Quark's quantizers."""
 
+from collections.abc import Mapping
+
 import torch
 
 from hyperquant.config import catalog
-from hyperquant.formats.gguf.layout import bits_of
 from hyperquant.quantize.grids import rounding_to
 from hyperquant.schemes.dequantize import magnitudes
 
 _HALF_RANGES = {"int8": 127.5, "int4": 7.5, "fp8_e4m3": 448}
-_GGUF_BLOCK = 32
+_USUAL_BLOCK = 32
 _ALL_TOKENS = 0
 
 
-def squared_weight_error(weight: torch.Tensor, name: str) -> torch.Tensor:
-    """Returns each weight's squared rounding error in `name`, one of Quark's schemes or a GGUF tensor type."""
+def squared_weight_error(weight: torch.Tensor, name: str, bits: Mapping[str, float]) -> torch.Tensor:
+    """Returns each weight's squared rounding error in `name`: one of our schemes, or a type whose `bits` are given."""
     scheme = catalog.schemes().get(name)
     if scheme is None:
-        return _squared_gguf_error(weight, name)
+        return _squared_error_from_bits(weight, bits[name])
     width = scheme.group_size or weight.shape[1]
     if scheme.per == "tensor":
         width = weight.numel()
     return _error(weight, scheme.weights, width, scheme.scale == "e8m0").square_()
 
 
-def _squared_gguf_error(weight: torch.Tensor, name: str) -> torch.Tensor:
-    """Nothing in Python rounds to llama.cpp's K types. Each bit quarters their error, and half a bit goes to scales."""
+def _squared_error_from_bits(weight: torch.Tensor, bits: float) -> torch.Tensor:
+    """For a type that only another program rounds to. Each bit quarters the error, and half a bit goes to scales."""
     width = weight.shape[1]
-    if width % _GGUF_BLOCK == 0:
-        width = _GGUF_BLOCK
+    if width % _USUAL_BLOCK == 0:
+        width = _USUAL_BLOCK
     blocks = weight.view(-1, width)
     share = 0.0
-    if bits_of(name) < 16:
-        share = 1.5 * 4.0 ** (0.5 - bits_of(name))
+    if bits < 16:
+        share = 1.5 * 4.0 ** (0.5 - bits)
     return (share * blocks.square().mean(1, keepdim=True)).expand_as(blocks).reshape_as(weight)
 
 

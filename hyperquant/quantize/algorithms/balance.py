@@ -4,49 +4,97 @@ Where a group shares one scale, the output's error goes with Σ(x/s)² times Σ(
 mean squares x and w, so there is nothing to search. It is SmoothQuant with those in place of the maxima.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import torch
-from quark.torch.algorithm.awq.scale import scale_ln_fcs
-from torch import nn
+
+from hyperquant.model.layer import Layer
+from hyperquant.model.scaling import ScalingGroup
+from hyperquant.planning.algorithms import Declaration
+from hyperquant.quantize.algorithms.base import Algorithm, Block
+from hyperquant.quantize.quark_adapter import algorithm_configs, transforms
+
+DECLARATION = Declaration(
+    paper="hyperquant's variant of SmoothQuant (Xiao et al., 2022), arXiv:2211.10438",
+    needs_text=True,
+    needs_family=True,
+    is_optional=True,
+    suits_two_stages=True,
+)
 
 # Relative to the mean. A channel that the calibration text left all but silent may not always be so.
 _LEAST_POWER = 1e-4
 
 
-def apply_balance(
-    block: nn.Module, groups: list[dict[str, Any]], moments: Mapping[Any, torch.Tensor], config: Any
-) -> None:
-    """`groups` are as Quark's smoothing takes them. `moments` are updated to what the layers will now see."""
-    # A layer's rows are scaled for its readers' sake before its own columns are weighed.
-    for group in reversed(groups):
-        feeder: Any = block.get_submodule(group["prev_op"])
-        readers: list[Any] = [block.get_submodule(path) for path in group["layers"]]
-        if (moment := moments.get(readers[0])) is None:
-            continue
-        inputs = moment.diagonal() if moment.dim() == 2 else moment
-        weights = torch.stack([reader.weight.float().square().sum(0) for reader in readers]).sum(0)
-        # Several query heads read each head of values.
-        heads = config.num_key_value_heads if group["prev_op"].endswith("v_proj") else 1
-        copies = max(1, len(inputs) // len(feeder.weight))
-        own = balancing_factors(*(power.view(heads, copies, -1).mean(1) for power in (inputs, weights)))
-        own = own.to(feeder.weight.dtype)
-        factors = own[:, None].expand(heads, copies, -1).flatten()
-        if isinstance(feeder, nn.Linear):
-            # In a fused gate and up, the last rows are the ones that multiply.
-            for part in (feeder.weight.T, *([] if feeder.bias is None else [feeder.bias])):
-                part[..., -own.numel() :] /= own.flatten()
-            readers[0].weight *= factors
-        else:
-            scale_ln_fcs(feeder, readers, factors)
-        moment /= torch.outer(factors.float(), factors.float()) if moment.dim() == 2 else factors.float().square()
+class Balance(Algorithm):
+    def apply(self, block: Block) -> None:
+        # A layer's rows are scaled for its readers' sake before its own columns are weighed.
+        for group in reversed(block.scaling_groups):
+            _balance_group(block, group)
+
+    def quark_config(self) -> Any:
+        return algorithm_configs.smoothquant(alpha=0.5)
+
+
+def _balance_group(block: Block, group: ScalingGroup) -> None:
+    readers = [block.skeleton.module(layer) for layer in group.readers]
+    moment = block.moments.get(readers[0])
+    if moment is None:
+        return  # An expert that saw no token.
+    input_power = moment
+    if moment.dim() == 2:
+        input_power = moment.diagonal()
+
+    if isinstance(group.feeder, Layer):
+        factors = _move_from_layer(block, group.feeder, readers[0], input_power)
+    else:
+        norm = block.module.get_submodule(group.feeder)
+        factors = balancing_factors(input_power, weight_power(readers)).to(norm.weight.dtype)
+        transforms.move_factors_from_norm(norm, readers, factors)
+
+    # Later algorithms need the moments of what the readers will now see.
+    if moment.dim() == 2:
+        moment /= torch.outer(factors.float(), factors.float())
+    else:
+        moment /= factors.float().square()
+
+
+def _move_from_layer(block: Block, layer: Layer, reader: Any, input_power: torch.Tensor) -> torch.Tensor:
+    """Divides the layer's rows and multiplies the reader's columns. Returns the columns' factors."""
+    feeder = block.skeleton.module(layer)
+    # Several query heads read each head of values, so they must agree on its factors.
+    heads = 1
+    if layer.projection == "v":
+        heads = block.config.num_key_value_heads
+    copies = max(1, len(input_power) // len(feeder.weight))
+    inputs = input_power.view(heads, copies, -1).mean(1)
+    weights = weight_power([reader]).view(heads, copies, -1).mean(1)
+    row_factors = balancing_factors(inputs, weights).to(feeder.weight.dtype)
+
+    # In a fused gate and up, the last rows are the ones that multiply.
+    rows = slice(-row_factors.numel(), None)
+    feeder.weight[rows] /= row_factors.view(-1, 1)
+    if feeder.bias is not None:
+        feeder.bias[rows] /= row_factors.flatten()
+    column_factors = row_factors[:, None].expand(heads, copies, -1).flatten()
+    reader.weight *= column_factors
+    return column_factors
+
+
+def weight_power(readers: Iterable[Any]) -> torch.Tensor:
+    """Each column's sum of squares, over all of these linear layers."""
+    return torch.stack([reader.weight.float().square().sum(0) for reader in readers]).sum(0)
 
 
 def balancing_factors(input_power: torch.Tensor, weight_power: torch.Tensor) -> torch.Tensor:
+    """What to multiply each column by, given its sum of squares in the input and in the weights."""
     factors: torch.Tensor = (_with_floor(input_power) / _with_floor(weight_power)) ** 0.25
     return factors / factors.log().mean().exp()
 
 
 def _with_floor(power: torch.Tensor) -> torch.Tensor:
     return power.clamp(min=_LEAST_POWER * power.mean() + torch.finfo(power.dtype).tiny)
+
+
+ALGORITHM = Balance

@@ -1,52 +1,78 @@
-"""GPTQ with activation ordering and static groups.
+"""Rounds a layer column by column, and has the columns that are left make up for each one's error.
 
-Quark's own processor runs the block once for each of its layers and calls a kernel for each column. Here one
-pass gives every Hessian, layers that read the same input are one matrix, and experts are solved side by side.
+This is GPTQ with activation ordering and static groups. Quark's own processor runs the block once for each of its
+layers and calls a kernel for each column. Here one pass gives every Hessian, layers that read the same input are one
+matrix, and matrices of one shape, such as experts, are solved side by side.
 """
 
 from collections import defaultdict
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from hyperquant.config.catalog import Scheme
-from hyperquant.quantize.grids import Rounding, choose_grid, rounding_to
+from hyperquant.planning.algorithms import Declaration
+from hyperquant.quantize.algorithms.base import Algorithm, Block
+from hyperquant.quantize.grids import Rounding, observed_grid, rounding_to
+from hyperquant.quantize.quark_adapter import algorithm_configs
+
+DECLARATION = Declaration(
+    paper="GPTQ: Accurate Post-Training Quantization (Frantar et al., 2022), arXiv:2210.17323",
+    needs_text=True,
+    needs_hessians=True,
+)
 
 DAMPING = 0.05
 _COLUMNS_AT_ONCE = 64
 _WEIGHTS_AT_ONCE = 1 << 23
 
-
-def apply_gptq(schemes: Mapping[Any, Scheme], hessians: Mapping[Any, torch.Tensor], clip: bool) -> None:
-    """Both are keyed by Quark's linear layers. One that saw no token is left to be rounded to nearest."""
-    readers, alike = defaultdict(list), defaultdict(list)
-    for linear in (linear for linear in schemes if linear in hessians):
-        readers[id(hessians[linear]), schemes[linear]].append(linear)
-    for (_, scheme), linears in readers.items():
-        alike[scheme, sum(linear.out_features for linear in linears), linears[0].in_features].append(linears)
-    for (scheme, rows, columns), matrices in alike.items():
-        step = max(1, _WEIGHTS_AT_ONCE // (columns * max(rows, columns)))
-        for start in range(0, len(matrices), step):
-            _round(matrices[start : start + step], scheme, hessians, clip)
+Matrix = list[Any]
+"""Linear layers that read one input and have one scheme. Their rows are stacked."""
 
 
-def _round(matrices: list[list[Any]], scheme: Scheme, hessians: Mapping[Any, torch.Tensor], clip: bool) -> None:
-    orders, spreads, parts = [], [], []
-    for linears in matrices:
-        order, spread, importance = _factor(hessians[linears[0]])
-        grids = [choose_grid(linear, scheme, importance if clip else None) for linear in linears]
-        scale, zero = (torch.cat(part).T for part in zip(*grids, strict=True))
-        groups = order // (len(order) // len(scale))
-        parts.append((torch.cat([linear.weight for linear in linears]).T[order].float(), scale[groups], zero[groups]))
+class Gptq(Algorithm):
+    def apply(self, block: Block) -> None:
+        for (scheme, rows, columns), matrices in _matrices_by_shape(block).items():
+            at_once = max(1, _WEIGHTS_AT_ONCE // (columns * max(rows, columns)))
+            for start in range(0, len(matrices), at_once):
+                _round_side_by_side(block, matrices[start : start + at_once], scheme)
+
+    def quark_config(self) -> Any:
+        return algorithm_configs.gptq(DAMPING)
+
+
+def _matrices_by_shape(block: Block) -> dict[tuple[Scheme, int, int], list[Matrix]]:
+    """A layer that saw no token is left out, to be rounded to nearest."""
+    by_input = defaultdict(list)
+    for linear, scheme in block.linears.items():
+        if linear in block.moments:
+            by_input[id(block.moments[linear]), scheme].append(linear)
+    by_shape = defaultdict(list)
+    for (_, scheme), matrix in by_input.items():
+        rows = sum(linear.out_features for linear in matrix)
+        by_shape[scheme, rows, matrix[0].in_features].append(matrix)
+    return by_shape
+
+
+def _round_side_by_side(block: Block, matrices: list[Matrix], scheme: Scheme) -> None:
+    # Each list gets a tensor for each matrix, with its columns first and in the order of rounding.
+    orders, spreads, weights, steps, zeros = [], [], [], [], []
+    for matrix in matrices:
+        order, spread, importance = _factor(block.moments[matrix[0]])
+        step, zero = _grid_of(block, matrix, scheme, importance)
+        group_of_column = order // (len(order) // step.shape[1])
         orders.append(order)
         spreads.append(spread)
-    columns, scales, zeros = (torch.stack(part) for part in zip(*parts, strict=True))
-    del parts
-    _feed_errors_forward(columns, torch.stack(spreads), scales, zeros, rounding_to(scheme.weights))
-    for linears, order, solved in zip(matrices, orders, columns, strict=True):
-        pieces = solved[order.argsort()].T.split([linear.out_features for linear in linears])
-        for linear, rows in zip(linears, pieces, strict=True):
+        weights.append(torch.cat([linear.weight for linear in matrix]).T[order].float())
+        steps.append(step.T[group_of_column])
+        zeros.append(zero.T[group_of_column])
+
+    columns = _stacked(weights)
+    _feed_errors_forward(columns, _stacked(spreads), _stacked(steps), _stacked(zeros), rounding_to(scheme.weights))
+
+    for matrix, order, solved in zip(matrices, orders, columns, strict=True):
+        pieces = solved[order.argsort()].T.split([linear.out_features for linear in matrix])
+        for linear, rows in zip(matrix, pieces, strict=True):
             linear.weight.data = rows.to(linear.weight.dtype).contiguous()
 
 
@@ -63,18 +89,47 @@ def _factor(hessian: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Te
     return order, spread, upper.diagonal().square()[order.argsort()]
 
 
+def _grid_of(
+    block: Block, matrix: Matrix, scheme: Scheme, importance: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The step and the zero point of each row's groups."""
+    steps = []
+    zeros = []
+    for linear in matrix:
+        if block.search_grid:
+            grid = block.search_grid(linear, scheme, importance)
+        else:
+            grid = observed_grid(linear)
+        steps.append(grid.step)
+        zeros.append(grid.zero)
+    return torch.cat(steps), torch.cat(zeros)
+
+
+def _stacked(tensors: list[torch.Tensor]) -> torch.Tensor:
+    """Empties the list, since these are the largest tensors in a job."""
+    stack = torch.stack(tensors)
+    tensors.clear()
+    return stack
+
+
 def _feed_errors_forward(
-    columns: torch.Tensor, spread: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor, to_grid: Rounding
+    columns: torch.Tensor, spread: torch.Tensor, steps: torch.Tensor, zeros: torch.Tensor, to_grid: Rounding
 ) -> None:
-    """Rounds [matrix, column, row] in place, column by column, and has the rest make up for each one's error."""
+    """Rounds [matrix, column, row] in place. The errors of a batch of columns reach the later ones in one product."""
     count = columns.shape[1]
-    taken, steps, offsets = spread.mT.contiguous(), scales.split(1, dim=1), zeros.split(1, dim=1)
+    taken = spread.mT.contiguous()
+    step_of = steps.split(1, dim=1)
+    zero_of = zeros.split(1, dim=1)
     for start in range(0, count, _COLUMNS_AT_ONCE):
         end = min(start + _COLUMNS_AT_ONCE, count)
         errors = torch.empty_like(columns[:, start:end])
         for done, index in enumerate(range(start, end)):
-            column, step, offset = columns[:, index : index + 1], steps[index], offsets[index]
+            column = columns[:, index : index + 1]
             wanted = torch.baddbmm(column, taken[:, index : index + 1, start:index], errors[:, :done], alpha=-1)
-            torch.mul(to_grid(torch.addcdiv(offset, wanted, step)).sub_(offset), step, out=column)
+            codes = to_grid(torch.addcdiv(zero_of[index], wanted, step_of[index]))
+            torch.mul(codes.sub_(zero_of[index]), step_of[index], out=column)
             torch.sub(wanted, column, out=errors[:, done : done + 1])
         columns[:, end:].baddbmm_(taken[:, end:, start:end], errors, alpha=-1)
+
+
+ALGORITHM = Gptq

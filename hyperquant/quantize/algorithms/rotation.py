@@ -1,66 +1,83 @@
-"""QuaRot's residual rotation, folded into the weights so that nothing is left to do at serving time."""
+"""Rotates the residual stream by a Hadamard matrix, which spreads outliers over all channels.
+
+The rotation is folded into the weights, so nothing is left to do at serving time.
+"""
 
 from typing import Any
 
 import torch
-from quark.torch.algorithm.rotation.rotation_utils import get_rotation_matrix, rotate_with_size
-from quark.torch.quantization.config.config import RotationConfig
 
-from hyperquant.config import catalog
+from hyperquant.planning.algorithms import Declaration
 from hyperquant.planning.plan import Plan
+from hyperquant.quantize.algorithms.base import Algorithm
+from hyperquant.quantize.quark_adapter import algorithm_configs, transforms
+from hyperquant.runtime.reader import Values
 
-Values = dict[str, torch.Tensor]
+DECLARATION = Declaration(
+    paper="QuaRot: Outlier-Free 4-Bit Inference in Rotated LLMs (Ashkboos et al., 2024), arXiv:2404.00456",
+    needs_family=True,
+    rotates=True,
+    suits_two_stages=True,
+)
+
+_ROWS_AT_ONCE = 8192
 
 
-class Rotation:
+class Rotation(Algorithm):
+    """Layers that write to the stream rotate their output, and layers that read it rotate their input back."""
+
     def __init__(self, plan: Plan, device: torch.device) -> None:
-        family = catalog.family_of(plan.source.setting("model_type"))
-        assert family is not None
-        self._family, self._anatomy, self._device = family, plan.anatomy, device
-        width = plan.source.setting("hidden_size")
-        try:
-            self._matrix = get_rotation_matrix(width, device, random=False)
-        except ValueError:
-            # No Hadamard matrix has this width, so pieces of the largest power of two are rotated.
-            self._matrix = get_rotation_matrix(width & -width, device, random=False)
+        super().__init__(plan, device)
+        self._matrix = transforms.hadamard_matrix(plan.source.setting("hidden_size"), device)
 
-    def quark_config(self) -> Any:
-        nowhere: dict[str, list[Any]] = {"first_layer": [], "middle_layers": [], "last_layer": []}
-        return RotationConfig(scaling_layers=nowhere, rotation_size=len(self._matrix))
-
-    def of_block(self, index: int, values: Values) -> Values:
+    def transform_ends(self, values: Values) -> Values:
+        anatomy = self.plan.anatomy
+        assert anatomy.family is not None
+        assert anatomy.embedding is not None
+        assert anatomy.head is not None
+        norm = _gains_of(anatomy.family.final_norm, values)
         rotated = dict(values)
-        for layer in self._anatomy.layers_in(index):
-            weight, bias = f"{layer.name}.weight", f"{layer.name}.bias"
+        rotated[anatomy.embedding] = self._rotate(values[anatomy.embedding])
+        rotated[anatomy.head.weight_name] = self._rotate(values[anatomy.head.tensor], values[norm])
+        rotated[norm] = torch.ones_like(values[norm])
+        return rotated
+
+    def transform_block(self, index: int, values: Values) -> Values:
+        rotated = dict(values)
+        for layer in self.plan.anatomy.layers_in(index):
+            weight = values[layer.weight_name]
             if layer.writes_residual:
-                rotated[weight] = self._rotate(values[weight].T).T.contiguous()
-                rotated |= {bias: self._rotate(values[bias])} if bias in values else {}
+                rotated[layer.weight_name] = self._rotate(weight.T).T.contiguous()
+                bias = f"{layer.name}.bias"
+                if bias in values:
+                    rotated[bias] = self._rotate(values[bias])
             else:
-                norm = _named(values, self._family.mixer_norm if layer.in_mixer else self._family.mlp_norm)
-                rotated[weight] = self._rotate(values[weight], values[norm])
+                # A norm commutes with a rotation only once its gains have moved into the layers that read it.
+                norm = _gains_of(str(layer.function.norm), values)
+                rotated[layer.weight_name] = self._rotate(weight, values[norm])
                 rotated[norm] = torch.ones_like(values[norm])
         return rotated
 
-    def of_ends(self, values: Values) -> Values:
-        embedding, head = self._anatomy.embedding, self._anatomy.head
-        assert embedding is not None
-        assert head is not None
-        norm = _named(values, "model.norm")
-        return values | {
-            embedding: self._rotate(values[embedding]),
-            f"{head.name}.weight": self._rotate(values[head.tensor], values[norm]),
-            norm: torch.ones_like(values[norm]),
-        }
+    def quark_config(self) -> Any:
+        return algorithm_configs.rotation(len(self._matrix))
 
-    def _rotate(self, weight: torch.Tensor, norm: torch.Tensor | None = None) -> torch.Tensor:
-        """A norm commutes with a rotation only once its gains have moved into the layers that read it."""
-        gains = 1 if norm is None else norm.to(self._device, torch.float64)
-        pieces = (
-            piece.to(self._device, torch.float64) * gains
-            for piece in weight.split(8192 if weight.dim() > 1 else len(weight))
-        )
-        return torch.cat([rotate_with_size(piece, rotation_matrix=self._matrix).to(weight) for piece in pieces])
+    def _rotate(self, rows: torch.Tensor, gains: torch.Tensor | None = None) -> torch.Tensor:
+        """Multiplies each row by the gains, and then by the matrix, in FP64."""
+        pieces = [rows]
+        if rows.dim() > 1:
+            pieces = list(rows.split(_ROWS_AT_ONCE))
+        rotated = []
+        for piece in pieces:
+            exact = piece.to(self.device, torch.float64)
+            if gains is not None:
+                exact = exact * gains.to(exact)
+            rotated.append(transforms.rotate(exact, self._matrix).to(rows))
+        return torch.cat(rotated)
 
 
-def _named(values: Values, norm: str) -> str:
+def _gains_of(norm: str, values: Values) -> str:
+    """The name of the norm's tensor."""
     return min((name for name in values if name.endswith(f"{norm}.weight")), key=len)
+
+
+ALGORITHM = Rotation

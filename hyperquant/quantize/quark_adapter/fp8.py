@@ -10,7 +10,8 @@ import torch
 from quark.torch.quantization.tensor_quantize import FakeQuantizeBase
 
 from hyperquant.config import catalog
-from hyperquant.model.anatomy import Layer
+from hyperquant.model.layer import Layer
+from hyperquant.quantize.quantized import QuantizedLayer
 from hyperquant.quantize.quark_adapter import specs
 from hyperquant.quantize.quark_adapter.rounding import avoid_default_scale
 from hyperquant.quantize.ranges import Ranges
@@ -25,32 +26,33 @@ def can_round(skeleton: Skeleton, layer: Layer, scheme: str) -> bool:
     return catalog.schemes()[scheme].weights == "fp8_e4m3" and skeleton.module(layer).weight.dtype == torch.bfloat16
 
 
-def round_to_fp8(skeleton: Skeleton, schemes: Mapping[Layer, str], ranges: Ranges) -> dict[str, torch.Tensor]:
-    """Returns the export's FP8 weights and scales, by name, for the loaded layers in `schemes`.
+def round_to_fp8(skeleton: Skeleton, schemes: Mapping[Layer, str], ranges: Ranges) -> list[QuantizedLayer]:
+    """Returns the FP8 weights and scales of the loaded layers in `schemes`.
 
     `ranges` holds the calibrated inputs, which static schemes need. Nothing here waits for a GPU.
     """
-    weights = {}
     largest = {}
     for layer, scheme_name in schemes.items():
         scheme = catalog.schemes()[scheme_name]
         weight = skeleton.module(layer).weight
-        weights[layer.name] = weight
         largest_in_rows = torch.cat([piece.abs().amax(1) for piece in _pieces(weight, weight)])
         if scheme.per == "channel":
-            largest[f"{layer.name}.weight_scale"] = largest_in_rows
+            largest[layer, "weight_scale"] = largest_in_rows
         else:
-            largest[f"{layer.name}.weight_scale"] = largest_in_rows.amax()
+            largest[layer, "weight_scale"] = largest_in_rows.amax()
         if scheme.static:
-            largest[f"{layer.name}.input_scale"] = ranges.inputs[layer].abs().amax()
+            largest[layer, "input_scale"] = ranges.inputs[layer].abs().amax()
 
-    tensors = _scales(largest)
-    for name, weight in weights.items():
-        tensors[f"{name}.weight"] = _rounded(weight, tensors[f"{name}.weight_scale"])
-    return {name: avoid_default_scale(value) for name, value in tensors.items()}
+    quantized = {layer: QuantizedLayer(layer, scheme_name, {}) for layer, scheme_name in schemes.items()}
+    for (layer, suffix), scale in _scales(largest).items():
+        tensors = quantized[layer].tensors
+        tensors[suffix] = avoid_default_scale(scale)
+        if suffix == "weight_scale":
+            tensors["weight"] = _rounded(skeleton.module(layer).weight, scale)
+    return list(quantized.values())
 
 
-def _scales(largest: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+def _scales(largest: Mapping[tuple[Layer, str], torch.Tensor]) -> dict[tuple[Layer, str], torch.Tensor]:
     """One call to Quark for a whole block, in which each extreme poses as a channel."""
     columns = []
     lengths = []

@@ -1,17 +1,79 @@
-"""Quark's algorithm processors, where one of their steps is unsound or too slow."""
+"""Runs Quark's algorithm processors on one block, and mends the steps of theirs that are unsound or too slow."""
 
-from contextlib import nullcontext
+from contextlib import ExitStack
 from typing import Any
 from unittest.mock import patch
 
 import torch
 from quark.torch.algorithm.awq.auto_smooth import AutoSmoothQuantProcessor
 from quark.torch.algorithm.awq.awq import AwqProcessor
+from quark.torch.algorithm.awq.smooth import SmoothQuantProcessor
 from quark.torch.algorithm.gptaq.gptaq import GptaqProcessor
 from quark.torch.algorithm.qronos.qronos import QronosProcessor
 from quark.torch.export.nn.modules.realquantizer import get_real_quantizer
+from torch import nn
 
+from hyperquant.model.layer import Layer
+from hyperquant.quantize.algorithms.base import Block
 from hyperquant.quantize.quark_adapter import specs
+
+SmoothQuant = SmoothQuantProcessor
+
+
+def smooth(processor: Any, config: Any, block: Block) -> None:
+    """Runs one of the smoothing processors in this file on each of the block's scaling groups."""
+    config.scaling_layers = []
+    for group in block.scaling_groups:
+        readers = [block.skeleton.path_in_block(layer) for layer in group.readers]
+        entry = {"layers": readers, "inp": readers[0]}
+        if isinstance(group.feeder, Layer):
+            entry["prev_op"] = block.skeleton.path_in_block(group.feeder)
+        else:
+            entry["prev_op"] = group.feeder
+            entry["module2inspect"] = readers[0].rpartition(".")[0]
+        config.scaling_layers.append(entry)
+    _run(processor, config, block)
+
+
+def feed_errors_forward(processor: Any, config: Any, block: Block) -> None:
+    """Runs Gptaq or Qronos on the block's layers, in the order in which the block runs them."""
+    # One pattern covers a kind of layer in all experts.
+    config.inside_layer_modules = []
+    for layer in sorted(block.layers, key=_running_order):
+        _, dot, leaf = block.skeleton.path_in_block(layer).rpartition(".")
+        if dot + leaf not in config.inside_layer_modules:
+            config.inside_layer_modules.append(dot + leaf)
+    _run(processor, config, block)
+
+
+def _running_order(layer: Layer) -> tuple[bool, bool]:
+    return not layer.in_mixer, layer.writes_residual
+
+
+def _run(processor_class: Any, config: Any, block: Block) -> None:
+    model = _OneBlockModel(block)
+    processor = processor_class(model, config, model.inputs)
+    processor.source_inputs = block.source_inputs
+    processor.apply()
+    # Some processors leave the block on the CPU.
+    block.module.to(block.skeleton.device)
+
+
+class _OneBlockModel(nn.Module):
+    """What Quark's processors take for the model. Its input is the block's hidden states."""
+
+    def __init__(self, block: Block) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList([block.module])
+        self.config = block.config
+        self.device = block.skeleton.device
+        self.inputs = block.stream.hidden_states(block.index)
+        # The processors keep one set of masks and positions for all batches: one sample's, which broadcast.
+        self._args, self._kwargs = block.stream.call_for_one_sample(block.index)
+        self._kwargs.pop("hidden_states", None)
+
+    def forward(self, hidden: torch.Tensor, use_cache: bool = False) -> Any:
+        return self.layers[0](hidden, *self._args[1:], **self._kwargs)
 
 
 class _ErrorFeedback:
@@ -23,24 +85,26 @@ class _ErrorFeedback:
         dtype = layer.weight.dtype
         algorithm.quantizer.observer.register_forward_pre_hook(lambda _, args: args[0].to(dtype))
         # Where there is a GPU, Quark waits for it by the weight's device, which raises if that is the CPU.
-        with patch("torch.cuda.synchronize") if layer.weight.is_cpu else nullcontext():
+        with ExitStack() as patches:
+            if layer.weight.is_cpu:
+                patches.enter_context(patch("torch.cuda.synchronize"))
             super()._quantize_layer(algorithm, layer, group_size)  # type: ignore[misc]
 
 
-class _KeepsReference:
+class _SeesSourceInputs:
     """Given one block at a time, Quark would take that block's input for the unquantized model's."""
 
-    reference_inputs: list[torch.Tensor]
+    source_inputs: list[torch.Tensor]
 
     def _collect_statistics(self, block: Any, layers: Any, algorithms: Any, inputs: Any, _: Any, *rest: Any) -> None:
-        super()._collect_statistics(block, layers, algorithms, inputs, self.reference_inputs, *rest)  # type: ignore[misc]
+        super()._collect_statistics(block, layers, algorithms, inputs, self.source_inputs, *rest)  # type: ignore[misc]
 
 
-class Gptaq(_ErrorFeedback, _KeepsReference, GptaqProcessor):  # type: ignore[misc]
+class Gptaq(_ErrorFeedback, _SeesSourceInputs, GptaqProcessor):  # type: ignore[misc]
     pass
 
 
-class Qronos(_ErrorFeedback, _KeepsReference, QronosProcessor):  # type: ignore[misc]
+class Qronos(_ErrorFeedback, _SeesSourceInputs, QronosProcessor):  # type: ignore[misc]
     pass
 
 
@@ -77,7 +141,7 @@ class Awq(AwqProcessor):  # type: ignore[misc]
 
 
 class AwqScalesAlone(AwqProcessor):  # type: ignore[misc]
-    """For use before error feedback, which cannot make up for what AWQ has already clipped and rounded away."""
+    """AWQ that neither clips nor rounds."""
 
     def _search_best_clip(self, *_: Any) -> list[Any]:
         return []

@@ -11,7 +11,8 @@ from quark.torch.quantization.tensor_quantize import FakeQuantizeBase
 from torch import nn
 
 from hyperquant.config import catalog
-from hyperquant.model.anatomy import Layer
+from hyperquant.model.layer import Layer
+from hyperquant.quantize.quantized import QuantizedLayer
 from hyperquant.quantize.quark_adapter import specs
 from hyperquant.quantize.quark_adapter.packing import quick_packing
 from hyperquant.quantize.ranges import Ranges
@@ -23,23 +24,31 @@ _QUANTIZER_TENSOR = re.compile(r"(\w+)_quantizer\.(?:(\d)\.)?(\w+)")
 
 def round_layers(
     skeleton: Skeleton, block: int | None, schemes: Mapping[Layer, str], calibrate: Callable[[], Ranges]
-) -> dict[str, torch.Tensor]:
-    """`calibrate` is called once Quark's layers are in place, to run the algorithms and observe ranges."""
-    unit = _Unit(skeleton, block, list(schemes))
-    quantizer = _Quantizer(unit.quark_config(schemes), calibrate)
-    quantizer.freeze(quantizer.quantize_model(unit, [torch.zeros(1, 1)]))
-    tensors = {}
-    for layer, path in unit.paths.items():
+) -> list[QuantizedLayer]:
+    """Quantizes the loaded layers in `schemes`, which lie in `block` or, for None, outside the blocks.
+
+    `calibrate` is called once Quark's layers are in place, to run the algorithms and observe ranges.
+    """
+    model = _BlockAsModel(skeleton, block, list(schemes))
+    quantizer = _Quantizer(model.quark_config(schemes), calibrate)
+    quantizer.freeze(quantizer.quantize_model(model, [torch.zeros(1, 1)]))
+    layers = []
+    for layer, scheme in schemes.items():
         with quick_packing():
-            packed = QParamsLinear.from_module(unit.get_submodule(path), "quark", "reorder")
+            packed = QParamsLinear.from_module(model.get_submodule(model.paths[layer]), "quark", "reorder")
+        tensors = {}
         for key, value in packed.state_dict().items():
-            name = _stored_name(key)
-            if name != "bias" and is_written(layer, catalog.schemes()[schemes[layer]], name):
-                tensors[f"{layer.name}.{name}"] = avoid_default_scale(value) if "scale" in name else value
-    return tensors
+            suffix = _stored_name(key)
+            if "scale" in suffix:
+                value = avoid_default_scale(value)
+            if suffix != "bias" and is_written(layer, catalog.schemes()[scheme], suffix):
+                tensors[suffix] = value
+        layers.append(QuantizedLayer(layer, scheme, tensors))
+    return layers
 
 
 def attention_scale(seen: torch.Tensor, at_least: float = 0) -> torch.Tensor:
+    """The FP8 scale for keys, values, queries or probabilities that have these extremes."""
     quantizer = FakeQuantizeBase.get_fake_quantize(specs.attention_spec(), seen.device)
     quantizer.observe(seen)
     return avoid_default_scale(quantizer.scale.clamp(min=at_least))
@@ -53,16 +62,23 @@ def avoid_default_scale(scale: torch.Tensor) -> torch.Tensor:
 
 
 def _stored_name(key: str) -> str:
+    """For example, weight_quantizer.1.scale is stored as weight_scale_2."""
     match = _QUANTIZER_TENSOR.fullmatch(key)
-    return f"{match[1]}_{match[3]}{'_2' if match[2] == '1' else ''}" if match else key
+    if match is None:
+        return key
+    quantized, stage, part = match.groups()
+    if stage == "1":
+        return f"{quantized}_{part}_2"
+    return f"{quantized}_{part}"
 
 
-class _Unit(nn.Module):
+class _BlockAsModel(nn.Module):
     """What Quark takes for the model: one block, and a linear stand-in for the head or a router."""
 
     def __init__(self, skeleton: Skeleton, block: int | None, layers: list[Layer]) -> None:
         super().__init__()
-        self.block = None if block is None else skeleton.blocks[block]
+        if block is not None:
+            self.block = skeleton.blocks[block]
         self.stand_ins = nn.ModuleList()
         self.ranges = Ranges({}, {})
         self.paths: dict[Layer, str] = {}
@@ -80,11 +96,15 @@ class _Unit(nn.Module):
     def quark_config(self, schemes: Mapping[Layer, str]) -> Any:
         main, *_ = schemes.values()
         config = specs.scheme_config(main)
-        config.layer_quant_config = {self.paths[x]: specs.layer_config(s) for x, s in schemes.items() if s != main}
+        config.layer_quant_config = {}
+        for layer, scheme in schemes.items():
+            if scheme != main:
+                config.layer_quant_config[self.paths[layer]] = specs.layer_config(scheme)
         chosen = set(self.paths.values())
-        config.exclude = [
-            name for name, module in self.named_modules() if hasattr(module, "weight") and name not in chosen
-        ]
+        config.exclude = []
+        for name, module in self.named_modules():
+            if hasattr(module, "weight") and name not in chosen:
+                config.exclude.append(name)
         for other in map(specs.scheme_config, set(schemes.values())):
             if other.shared_scale_groups:
                 config.shared_scale_groups = other.shared_scale_groups
@@ -94,7 +114,8 @@ class _Unit(nn.Module):
     def forward(self, _batch: torch.Tensor) -> None:
         """Quark's calibration pass. Its observers keep only the extremes, so they are shown only those."""
         for layer, path in self.paths.items():
-            if (seen := self.ranges.inputs.get(layer)) is not None:
+            if layer in self.ranges.inputs:
+                seen = self.ranges.inputs[layer]
                 self.get_submodule(path).get_quant_input(seen.repeat(1, 1, 16))  # type: ignore[operator]
 
 
@@ -103,7 +124,7 @@ class _Quantizer(ModelQuantizer):  # type: ignore[misc]
         super().__init__(config)
         self._calibrate = calibrate
 
-    def _apply_advanced_quant_algo(self, model: _Unit, _dataloader: Any) -> _Unit:
+    def _apply_advanced_quant_algo(self, model: _BlockAsModel, _dataloader: Any) -> _BlockAsModel:
         for module in model.modules():
             if isinstance(module, FakeQuantizeBase):
                 module.disable_fake_quant()

@@ -12,6 +12,7 @@ from quark.torch.quantization.config.config import (
     QLayerConfig,
 )
 
+from hyperquant.model.names import name_when_fused
 from hyperquant.planning.plan import Plan
 
 
@@ -23,6 +24,7 @@ def scheme_config(scheme: str) -> Any:
 
 
 def layer_config(scheme: str) -> Any:
+    """Quark's config for one layer in this scheme."""
     return scheme_config(scheme).global_quant_config
 
 
@@ -31,38 +33,64 @@ def attention_spec() -> Any:
     return FP8E4M3PerTensorSpec(observer_method="min_max", is_dynamic=False).to_quantization_spec()
 
 
-def quantization_config(plan: Plan, algorithms: list[Any]) -> dict[str, Any]:
-    recipe, selection = plan.recipe, plan.selection
+def quantization_config(plan: Plan, algorithm_configs: list[Any]) -> dict[str, Any]:
+    """The `quantization_config` in config.json of the plan's export."""
+    recipe = plan.recipe
+    selection = plan.selection
     assert recipe.scheme is not None
 
-    def with_output(scheme: str) -> Any:
-        return replace(layer_config(scheme), output_tensors=attention_spec())
+    cached = {f"*{layer.leaf}": _with_output(recipe.scheme) for layer in selection.kv_layers}
+    # Engines take the first entry that matches, so exact names come before patterns.
+    overrides = _named_overrides(plan) | cached
+    # vLLM accepts a scale for queries only under a pattern.
+    for layer in selection.q_layers:
+        if layer in selection.schemes:
+            overrides[f"*{layer.leaf}"] = _with_output(selection.schemes[layer])
 
-    # Engines take the first entry that matches, so exact names come before patterns. vLLM accepts
-    # a scale for queries only under the key "*q_proj".
-    special = {
-        layer.name: with_output(scheme) if layer in selection.kv_layers else layer_config(scheme)
-        for layer, scheme in selection.schemes.items()
-        if scheme != recipe.scheme and layer not in selection.q_layers
-    }
-    cached = {f"*{layer.leaf}": with_output(recipe.scheme) for layer in selection.kv_layers}
-    queries = {f"*{q.leaf}": with_output(selection.schemes[q]) for q in selection.q_layers if q in selection.schemes}
-    excluded = [layer.name for layer in plan.anatomy.layers if layer not in selection.schemes]
     config = QConfig(
         global_quant_config=layer_config(recipe.scheme),
-        layer_quant_config=special | {fused: special[name] for name, fused in _fused_names(special)} | cached | queries,
+        layer_quant_config=overrides,
         kv_cache_quant_config=cached,
         softmax_quant_spec=attention_spec() if selection.q_layers else None,
-        exclude=excluded + [fused for _, fused in _fused_names(excluded)],
-        algo_config=algorithms or None,
+        exclude=_excluded_names(plan),
+        algo_config=algorithm_configs or None,
     )
     export = JsonExporterConfig(kv_cache_group=list(cached), min_kv_scale=recipe.min_kv_scale, pack_method="reorder")
     return {**config.to_dict(), "export": asdict(export)}
 
 
-def _fused_names(names: Any) -> list[tuple[str, str]]:
-    """SGLang looks most models' q, k and v up under the name of its fused layer."""
-    return [(name, name.removesuffix("v_proj") + "qkv_proj") for name in names if name.endswith(".v_proj")]
+def _named_overrides(plan: Plan) -> dict[str, Any]:
+    """The config of each layer whose scheme is not the recipe's main one."""
+    selection = plan.selection
+    own = {}
+    fused = {}
+    for layer, scheme in selection.schemes.items():
+        if scheme == plan.recipe.scheme or layer in selection.q_layers:
+            continue
+        own[layer.name] = layer_config(scheme)
+        if layer in selection.kv_layers:
+            own[layer.name] = _with_output(scheme)
+        # SGLang looks most models' q, k and v up under the name of its fused layer.
+        fused_name = name_when_fused(layer)
+        if fused_name:
+            fused[fused_name] = own[layer.name]
+    return own | fused
+
+
+def _excluded_names(plan: Plan) -> list[str]:
+    own = []
+    fused = []
+    for layer in plan.anatomy.layers:
+        if layer not in plan.selection.schemes:
+            own.append(layer.name)
+            fused_name = name_when_fused(layer)
+            if fused_name:
+                fused.append(fused_name)
+    return own + fused
+
+
+def _with_output(scheme: str) -> Any:
+    return replace(layer_config(scheme), output_tensors=attention_spec())
 
 
 def _int8(axis: int, dynamic: bool) -> Any:

@@ -1,0 +1,56 @@
+"""The half of a format that handles weights."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from hyperquant.formats.findings import Verification
+from hyperquant.planning.plan import Plan
+from hyperquant.runtime.context import JobContext
+from hyperquant.runtime.reload import Decoder, Reloaded
+from hyperquant.text.tokens import Sample
+
+Step = Callable[[], None]
+"""To be called once for each block's share of the work."""
+
+
+class Exporter(ABC):
+    """Writes, verifies and runs the export of one plan."""
+
+    def __init__(self, context: JobContext, plan: Plan) -> None:
+        self.context = context
+        self.plan = plan
+
+    @abstractmethod
+    def write(self, batches: list[list[Sample]], folder: Path) -> None:
+        """Writes the export, calibrated on `batches`. Work that is no part of it may be kept beside `folder`."""
+
+    @abstractmethod
+    def verify(self, folder: Path) -> Verification:
+        """Compares what is in `folder` with the plan and the source."""
+
+    @abstractmethod
+    def logits(self, folder: Path, samples: list[Sample], step: Step) -> Iterator[torch.Tensor]:
+        """Each sample's, from the export as it is on disk."""
+
+    def source_logits(self, samples: list[Sample], step: Step, cache_key: Any = None) -> Iterator[torch.Tensor]:
+        """Each sample's, from the source. With a key, they may come from the cache."""
+        source = Reloaded(self.plan.source, Decoder(), self.plan, self.context.devices.first)
+        return source.logits(samples, step, cache_key)
+
+    def whole_model(self, folder: Path) -> Any:
+        """The export as a transformers model, for lm-eval. A format without this `lacks` evaluation.tasks."""
+        raise NotImplementedError
+
+    def as_read(self, folder: Path, samples: list[Sample]) -> list[Sample]:
+        """The samples in the tokens that the export can be fed."""
+        return samples
+
+    def report_share(self, step: Step, done: int, total: int) -> None:
+        """Calls `step` as often as is due, for work that goes sample by sample and has finished one more."""
+        blocks = len(self.plan.anatomy.blocks)
+        for _ in range(blocks * done // total - blocks * (done - 1) // total):
+            step()

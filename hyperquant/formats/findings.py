@@ -1,0 +1,26 @@
+"""What checking an export finds, in any format."""
+
+from dataclasses import dataclass
+
+from hyperquant.core.errors import Problem
+
+REQUANTIZE = "Quantize the model again."
+
+
+@dataclass(frozen=True)
+class Verification:
+    """What comparing an export with its source found. A sound export has no faults."""
+
+    faults: tuple[Problem, ...]
+    layer_errors: dict[str, float]
+    """The relative error of each layer's weights, where they can be compared with the source's."""
+
+
+@dataclass(frozen=True)
+class CheckReport:
+    """What `hyperquant verify` found in a checkpoint, and the checks that it could not make."""
+
+    ok: bool
+    faults: tuple[Problem, ...]
+    not_checked: tuple[str, ...]
+    quantized_layers: int

@@ -1,0 +1,71 @@
+"""What a search may choose in a Quark checkpoint: a scheme, or none, for each group of fused layers."""
+
+from dataclasses import replace
+
+from hyperquant.config import catalog
+from hyperquant.config.schema import Request
+from hyperquant.core.conf import read_conf
+from hyperquant.core.errors import Problem, RequestError
+from hyperquant.formats.quark.sizes import export_bytes, layer_bytes
+from hyperquant.model.layer import Layer
+from hyperquant.planning import matrix, rules
+from hyperquant.planning.choices import Choices, Decision, Option, in_fused_groups
+from hyperquant.planning.plan import Plan
+from hyperquant.planning.selection import UNDECIDED, Names
+
+
+def scheme_choices(plan: Plan, names: Names) -> Choices:
+    """A decision for each group of the plan's undecided layers, among the schemes that its GPU and engine run well."""
+    settled = {}
+    undecided = []
+    for layer, scheme in plan.selection.schemes.items():
+        if scheme == UNDECIDED:
+            undecided.append(layer)
+        else:
+            settled[layer] = scheme
+    if not set(undecided).isdisjoint(plan.selection.q_layers):
+        message = "FP8 attention needs one scheme for all q projections, so a search cannot choose theirs."
+        fix = "Settle it, as with 'recipe.layers={*self_attn: ptpc_fp8}', or set recipe.attention=null."
+        raise RequestError(Problem("recipe.attention", message, fix))
+
+    decisions = tuple(_decision(plan, layers) for layers in in_fused_groups(undecided))
+    decided_bytes = 0
+    for decision in decisions:
+        settled.update(decision.smallest.types)
+        decided_bytes += decision.smallest.bytes
+    smallest = replace(plan, selection=replace(plan.selection, schemes=settled))
+    return Choices(plan.request, names, decisions, other_bytes=export_bytes(smallest) - decided_bytes)
+
+
+def _decision(plan: Plan, layers: tuple[Layer, ...]) -> Decision:
+    goal = plan.recipe.goal
+    assert goal is not None
+    lines = read_conf("search")["schemes"]
+    if goal.schemes:
+        lines = [[scheme] for scheme in dict.fromkeys(goal.schemes)]
+
+    options = []
+    for line in lines:
+        scheme = _first_that_suits(plan.request, layers, line, is_asked_for=bool(goal.schemes))
+        if scheme:
+            options.append(Option(scheme, _bytes(plan, layers, scheme), dict.fromkeys(layers, scheme)))
+    options.append(Option(None, _bytes(plan, layers, None), {}))
+    return Decision(layers, tuple(options))
+
+
+def _first_that_suits(request: Request, layers: tuple[Layer, ...], line: list[str], is_asked_for: bool) -> str | None:
+    emulated = None
+    for scheme in line:
+        if any(rules.misfit(layer, scheme, request.tp) for layer in layers):
+            continue
+        rule = matrix.rule_for(catalog.engine(request.engine), request.gpu, scheme, layers[0].kind)
+        # A rule with a caveat is taken only if the goal asks for its scheme.
+        if matrix.runs_well(rule) and (is_asked_for or not rule.why):
+            return scheme
+        if rule.support == "emulated" and request.allow_emulated and emulated is None:
+            emulated = scheme
+    return emulated
+
+
+def _bytes(plan: Plan, layers: tuple[Layer, ...], scheme: str | None) -> int:
+    return sum(layer_bytes(layer, scheme, plan.source.dtype) for layer in layers)

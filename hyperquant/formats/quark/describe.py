@@ -1,0 +1,56 @@
+"""The summary of a model in safetensors, whether it is Quark's export, another tool's, or not quantized."""
+
+from collections import Counter
+
+from hyperquant.formats.quark.declaration import Declaration, name_of, scheme_of
+from hyperquant.formats.quark.unpacked import unpacked
+from hyperquant.formats.summary import Summary, in_groups
+from hyperquant.model.checkpoint import Checkpoint
+from hyperquant.model.locate import open_model
+
+
+def summarize(name: str) -> Summary:
+    """Describes the model in this folder or hub repository, from its config and its tensors' headers."""
+    model = open_model(name)
+    parameters = unpacked(model).parameters
+    architectures = model.config.get("architectures") or [model.model_type]
+    size_bytes = model.tensor_bytes
+    if model.folder:
+        size_bytes = model.bytes_on_disk()
+    metadata = dict(model.config)
+    metadata.pop("quantization_config", None)
+    return Summary(
+        name=model.name,
+        format="safetensors",
+        architecture=architectures[0],
+        parameters=parameters,
+        layers=model.block_count,
+        context=model.setting("max_position_embeddings", "n_positions"),
+        embedding_size=model.setting("hidden_size", "n_embd"),
+        vocabulary_size=model.setting("vocab_size"),
+        quantization=_quantization(model),
+        bits_per_weight=round(8 * model.tensor_bytes / (parameters or 1), 2),
+        size_bytes=size_bytes,
+        metadata=metadata,
+        tensors=in_groups((key, tensor.dtype, tensor.shape, tensor.bytes) for key, tensor in model.tensors.items()),
+    )
+
+
+def _quantization(model: Checkpoint) -> str | None:
+    config = model.config.get("quantization_config")
+    if not config:
+        return None
+    if config.get("quant_method") != "quark":
+        return str(config.get("quant_method"))
+
+    declared = Declaration(config)
+    layers_by_scheme = Counter[str]()
+    for name in model.tensors:
+        layer, _, suffix = name.rpartition(".")
+        if suffix == "weight_scale":
+            layers_by_scheme[name_of(scheme_of(declared.layer_config(layer))) or "another scheme"] += 1
+    parts = [f"{scheme} in {count} layers" for scheme, count in layers_by_scheme.most_common()]
+    if config.get("export", {}).get("kv_cache_group"):
+        parts.append("an FP8 KV cache")
+    parts += sorted(declared.algorithms)
+    return f"Quark: {', '.join(parts)}"

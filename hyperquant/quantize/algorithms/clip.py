@@ -1,0 +1,76 @@
+"""Tries narrower grids for each group, which clip its largest weights and round the others more finely.
+
+Each group takes the grid with the least squared error, in which a column counts by its importance. GPTQ knows that
+importance, so it is GPTQ that calls the search.
+"""
+
+from typing import Any
+
+import torch
+
+from hyperquant.config.catalog import Scheme
+from hyperquant.planning.algorithms import Declaration
+from hyperquant.quantize.algorithms.base import Algorithm, Block
+from hyperquant.quantize.grids import Grid, observed_grid, rounding_to
+
+DECLARATION = Declaration(
+    paper="After the clipping search in AWQ (Lin et al., 2023), arXiv:2306.00978",
+    needs_algorithm="gptq",
+)
+
+_SHARES_OF_THE_RANGE = (0.97, 0.94, 0.91, 0.88, 0.84, 0.8, 0.75)
+
+
+class Clip(Algorithm):
+    def apply(self, block: Block) -> None:
+        block.search_grid = search_grid
+
+
+def search_grid(linear: Any, scheme: Scheme, importance: torch.Tensor) -> Grid:
+    """The best grid for one of Quark's layers, whose quantizer keeps it for the export."""
+    widest = observed_grid(linear)
+    if scheme.per == "tensor":
+        return widest
+    groups = linear.weight.float().view(*widest.scale.shape, -1)
+    candidates = _candidates(scheme, groups, widest)
+    best = _best(candidates, scheme, groups, importance.view(groups.shape[1:]))
+
+    quantizer = linear.weight_quantizer
+    quantizer.scale = best.scale.view_as(quantizer.scale)
+    if scheme.weights == "uint4":
+        quantizer.zero_point = best.zero.view_as(quantizer.zero_point).to(quantizer.zero_point.dtype)
+    return best
+
+
+def _candidates(scheme: Scheme, groups: torch.Tensor, widest: Grid) -> list[Grid]:
+    candidates = [widest]
+    if scheme.scale == "e8m0":
+        for factor in (0.5, 2):
+            candidates.append(Grid(widest.scale * factor, widest.zero))
+    elif scheme.weights == "int4":
+        for share in _SHARES_OF_THE_RANGE:
+            candidates.append(Grid(widest.scale * share, widest.zero))
+    elif scheme.weights == "uint4":
+        middle = (groups.amax(-1).clamp(min=0) + groups.amin(-1).clamp(max=0)) / 2
+        for share in _SHARES_OF_THE_RANGE:
+            narrower = Grid(widest.scale * share, widest.zero)
+            centred_zero = (7.5 - middle / narrower.step).round().clamp(0, 15)
+            candidates.append(Grid(narrower.scale, centred_zero))
+    return candidates
+
+
+def _best(candidates: list[Grid], scheme: Scheme, groups: torch.Tensor, importance: torch.Tensor) -> Grid:
+    to_grid = rounding_to(scheme.weights)
+    errors = []
+    for grid in candidates:
+        step = grid.step[..., None]
+        zero = grid.zero[..., None]
+        moved = to_grid(torch.addcdiv(zero, groups, step)).sub_(zero).mul_(step).sub_(groups)
+        errors.append(moved.square_().mul_(importance).sum(-1))
+    chosen = torch.stack(errors, dim=-1).argmin(-1, keepdim=True)
+    scales = torch.stack([grid.scale for grid in candidates], dim=-1)
+    zeros = torch.stack([grid.zero for grid in candidates], dim=-1)
+    return Grid(scales.gather(-1, chosen)[..., 0], zeros.gather(-1, chosen)[..., 0])
+
+
+ALGORITHM = Clip

@@ -1,0 +1,73 @@
+"""Rounds activations with Quark's quantizers, as an engine would while it runs an export."""
+
+from collections.abc import Callable
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from quark.torch.export.nn.modules.realquantizer import get_real_quantizer
+from quark.torch.quantization.config.config import QLayerConfig
+from quark.torch.quantization.model_transformation import prepare_for_attention_quant
+from torch import nn
+
+from hyperquant.quantize.quark_adapter import specs
+
+
+def round_inputs(module: nn.Module, config: dict[str, Any], scale: torch.Tensor | None, device: torch.device) -> None:
+    """Makes the module round its input, if its Quark `config` says so. `scale` is the static one, if there is one."""
+    spec = QLayerConfig.from_dict(config).input_tensors
+    if not spec:
+        return
+    round_tokens = token_rounding(spec, scale, device)
+
+    def round_first_argument(_module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        return round_tokens(args[0]), *args[1:]
+
+    module.register_forward_pre_hook(round_first_argument)
+
+
+def round_outputs(module: nn.Module, scale: torch.Tensor, device: torch.device) -> None:
+    """Makes the module round its output to FP8, as attention holds keys, values and queries."""
+    round_tokens = token_rounding(specs.attention_spec(), scale, device)
+
+    def round_output(_module: nn.Module, _args: Any, output: torch.Tensor) -> torch.Tensor:
+        return round_tokens(output)
+
+    module.register_forward_hook(round_output)
+
+
+def round_probabilities(block: nn.Module, model_config: Any, scale: torch.Tensor, device: torch.device) -> None:
+    """Makes the block's attention round its probabilities to FP8. It must be the eager implementation."""
+    as_a_model: Any = nn.ModuleList([block])
+    as_a_model.config = model_config
+    config = SimpleNamespace(softmax_quant_spec=specs.attention_spec())
+    prepare_for_attention_quant(as_a_model, config, partial(_quantizer, scale=scale, device=device))
+
+
+def token_rounding(
+    spec: Any, scale: torch.Tensor | None, device: torch.device
+) -> Callable[[torch.Tensor], torch.Tensor]:
+    """A function that rounds activations of any shape as Quark's `spec` says."""
+    quantizer = _quantizer(spec, scale, device)
+
+    def round_tokens(values: torch.Tensor) -> torch.Tensor:
+        # Quark's "per token" is axis 1, which is the tokens only for a batch of one: for an expert it is the channels.
+        rounded: torch.Tensor = quantizer(values.reshape(1, -1, values.shape[-1]))
+        return rounded.to(values.dtype).view(values.shape)
+
+    return round_tokens
+
+
+def _quantizer(spec: Any, scale: torch.Tensor | None, device: torch.device) -> Any:
+    quantizer = get_real_quantizer(
+        spec, None, reorder=True, real_quantized=False, float_dtype=torch.float32, device=device
+    )
+    if scale is not None:
+        last_stage = quantizer
+        if isinstance(spec, list):
+            last_stage = quantizer[-1]
+        last_stage.scale = scale.to(device, copy=True)
+        if hasattr(last_stage, "zero_point"):
+            last_stage.zero_point.zero_()
+    return quantizer
