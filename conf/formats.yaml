@@ -6,6 +6,7 @@
 #   in_words       Patterns of the schemes whose name alone asks for this format in quantize="…".
 #   advice         What follows "Use" when a recipe names another scheme.
 #   recipes        The shipped recipe that `plan` advises for a scheme: that of the first pattern that matches.
+#   more_faithful  Shipped recipes to try after a weak result, the first first, each with the schemes that it beats.
 #   always_listed  Whether `plan` lists its schemes, with its own engine, whichever engine is asked for.
 #   lacks          The recipe keys that do not work with it.
 #   needs          A Python package that it needs. The extra of the format's own name installs it.
@@ -22,6 +23,11 @@ quark:
   schemes: schemes
   advice: one of the schemes that `hyperquant list` shows.
   recipes: {"*int4*": int4_gptq, ptpc_int8: ptpc_int8, mxfp4: mxfp4, "*": ptpc_fp8}
+  more_faithful:
+    mxfp4_gptq: [mxfp4]
+    int4_gptq: ["*int4*", "*fp4*"]
+    ptpc_fp8: [fp8, "*int*", "*fp4*", "*fp6*"]
+    ptpc_int8: [int8, "*int4*", "*fp4*", "*fp6*"]
   size_margin: 1.0002
   maker: AMD Quark
   tag: quark
@@ -33,6 +39,7 @@ nf4:
   in_words: [nf4]
   advice: nf4 for every layer that is not excluded.
   recipes: {nf4: nf4}
+  more_faithful: {int4_gptq: [nf4]}
   lacks: [algorithm, kv_cache]
   needs: bitsandbytes
   maker: bitsandbytes
@@ -45,6 +52,7 @@ gguf:
   in_words: ["*Q*"]
   advice: one of llama.cpp's types, such as Q4_K_M or Q8_0.
   recipes: {Q8_0: gguf_q8_0, "*": gguf_q4_k_m}
+  more_faithful: {gguf_q4_k_m: ["*Q[123]_*"], gguf_q8_0: ["*Q[1-6]_*", MXFP4_MOE]}
   always_listed: true
   lacks: [algorithm, evaluation.tasks]
   suffix: .gguf

@@ -8,6 +8,9 @@ patterns:
   embedding: '(^|\.)(\w*embed(?!_out)\w*|wte|wpe)\.weight$'
   head: '^(?!.*mtp)(.*\.)?(lm_head|embed_out|output_layer)$'
   expert: '^(.*\.experts)\.(\d+)\.(\w+)$'
+  tower: 'vis(ion|ual)|audio'  # A part that reads something other than text.
+  weights: '(weight|weight_packed|_proj|_blocks)$'  # What holds a layer's matrix, quantized or not.
+  adapter: '\.lora_(A|B|embedding_A)\b'
   state: '\.A_log$'  # A block with this tensor keeps a state of fixed size, and no KV cache.
   conv1d: 'attn\.c_attn\.weight$'  # GPT-2 stores its matrices transposed.
 

@@ -34,7 +34,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise
         return _report(error)
     except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
+        from hyperquant.core.console import write_plain
+
+        write_plain("Interrupted.", stderr=True)
         # If the interrupt passed through an exec(), as in a dataclass's import, Python would end itself with SIGINT
         # in place of our code. Any later exec() makes it forget.
         exec("")

@@ -4,6 +4,7 @@ import json
 from argparse import ArgumentParser
 from typing import Any, NoReturn
 
+from hyperquant.core.console import write_plain
 from hyperquant.core.errors import Problem, RequestError
 
 
@@ -25,4 +26,4 @@ def parser_for(verb: str, description: str, with_json: bool = True) -> Parser:
 
 def print_json(data: Any) -> None:
     """Prints `data` as indented JSON. A value that JSON lacks, such as a path, becomes a string."""
-    print(json.dumps(data, indent=2, default=str))
+    write_plain(json.dumps(data, indent=2, default=str))

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from hyperquant.cli.arguments import parser_for, print_json
-from hyperquant.core.console import console
+from hyperquant.core.console import console, write_plain
 from hyperquant.core.locations import absolute
 from hyperquant.core.run_files import RESULT, read_result
 from hyperquant.report import comparison
@@ -32,11 +32,11 @@ def main(words: list[str]) -> int:
     elif arguments.format == "json":
         print_json([row.figures() for row in rows])
     elif arguments.format == "csv":
-        print(comparison.as_csv(rows), end="")
+        write_plain(comparison.as_csv(rows), end="")
     elif arguments.format == "markdown":
-        print(comparison.as_markdown(rows), end="")
+        write_plain(comparison.as_markdown(rows), end="")
     else:
-        print(comparison_page(rows), end="")
+        write_plain(comparison_page(rows), end="")
     return 0
 
 

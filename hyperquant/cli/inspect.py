@@ -11,7 +11,7 @@ from hyperquant.core.units import in_bytes
 from hyperquant.formats import all_formats
 from hyperquant.formats.summary import Summary
 from hyperquant.jobs.folder import servable
-from hyperquant.model.checkpoint import CONFIG
+from hyperquant.model.files import CONFIG
 from hyperquant.report.text import table
 
 

@@ -9,7 +9,7 @@ from itertools import pairwise
 from hyperquant.cli.arguments import parser_for
 from hyperquant.config.compose import request_from
 from hyperquant.config.schema import Request
-from hyperquant.core.console import console, inert
+from hyperquant.core.console import console, inert, write_plain
 from hyperquant.core.errors import HyperquantError, Problem, RunError, first_line
 from hyperquant.core.progress import Progress
 from hyperquant.jobs.planner import judge
@@ -40,12 +40,12 @@ def main(words: list[str]) -> int:
     except _Skip as skip:
         model = arguments.model
         environment[SKIPPED] = str(skip)
-        print(f"QUANTIZATION_SKIPPED: {inert(skip)}")
+        write_plain(f"QUANTIZATION_SKIPPED: {inert(skip)}")
     except HyperquantError as error:
         # To a pipeline, every failure is the same: the command must not run on the wrong model.
         raise RunError(*error.problems) from error
     if not command:
-        print(model)
+        write_plain(model)
         return 0
     sys.stdout.flush()
     try:
@@ -108,7 +108,7 @@ def _quantize(arguments: Namespace) -> str:
     show_result(progress.console, result)
     if result.exit_code or result.model_path is None:
         raise RunError(Problem("prelude", str(result.error)))
-    print(f"Quantization prelude: model -> {result.model_path}")
+    write_plain(f"Quantization prelude: model -> {result.model_path}")
     return result.model_path
 
 

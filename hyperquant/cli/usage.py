@@ -2,6 +2,8 @@
 
 from importlib import metadata
 
+from hyperquant.core.console import write_plain
+
 USAGE = """\
 Turn a short YAML recipe into a quantized LLM that loads in your serving engine.
 
@@ -47,7 +49,7 @@ Try: hyperquant recipe=fp8 gpu=mi355x model=HuggingFaceTB/SmolLM2-135M-Instruct"
 def main(words: list[str]) -> int:
     """Prints the version if `words` ask for it alone, or else the usage, and returns the exit code."""
     if words == ["--version"]:
-        print(f"hyperquant {metadata.version('hyperquant')}")
+        write_plain(f"hyperquant {metadata.version('hyperquant')}")
     else:
-        print(USAGE)
+        write_plain(USAGE)
     return 0

@@ -13,7 +13,8 @@ from hyperquant.core.run_files import MODEL
 from hyperquant.formats import all_formats
 from hyperquant.formats.findings import CheckReport
 from hyperquant.jobs.folder import servable
-from hyperquant.model.checkpoint import CONFIG, Checkpoint
+from hyperquant.model.checkpoint import Checkpoint
+from hyperquant.model.files import CONFIG
 from hyperquant.model.locate import open_model, with_weights
 from hyperquant.report.terminal import show_problems
 

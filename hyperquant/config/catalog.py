@@ -103,6 +103,7 @@ class FormatEntry(Frozen):
     in_words: tuple[str, ...] = ()
     advice: str
     recipes: dict[str, str] = {}
+    more_faithful: dict[str, tuple[str, ...]] = {}
     always_listed: bool = False
     lacks: tuple[str, ...] = ()
     needs: str | None = None

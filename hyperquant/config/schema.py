@@ -1,5 +1,6 @@
 """The typed form of a recipe and of a whole request. Unknown keys are refused."""
 
+import operator
 import re
 from typing import Annotated, Any
 
@@ -94,6 +95,8 @@ class Evaluation(TextChoice):
     perplexity: Annotated[Text | None, OffIsNull] = None
     max_gap: Annotated[Amount, Field(le=1)] | None = 0.03
     max_kl: Amount | None = None
+    # Left out of a dump unless it is set, so that the keys of stored sweeps stay as they are.
+    strict: bool = Field(default=False, exclude_if=operator.not_)
 
 
 class Template(Frozen):

@@ -1,18 +1,22 @@
 """Keeps slow results about a source model, safely among parallel jobs.
 
-An entry has a kind, which is its folder, and a key, which must hold all that affects it.
+An entry has a kind, which is its folder, and a key, which must hold all that affects it. An entry that is damaged, or
+a cache that is full or deleted, costs only the time to compute it again.
 """
 
 import hashlib
 import json
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any, TypeVar
 
 from filelock import FileLock
 
-from hyperquant.core.files import write_whole, writing
+from hyperquant.core.files import checksum, read_checked, write_checked
 from hyperquant.core.locations import cache_folder
 
 Json = TypeVar("Json")
@@ -26,36 +30,32 @@ def digest(value: Any) -> str:
 def cached(kind: str, key: Any, make: Callable[[], Json]) -> Json:
     """The stored value, or else the one that `make` returns, which is then stored as JSON."""
 
-    def write(file: Path) -> None:
-        file.write_text(json.dumps(make()))
+    def make_bytes() -> bytes:
+        return json.dumps(make()).encode()
 
-    value: Json = json.loads(cached_file(kind, key, write).read_bytes())
+    value: Json = json.loads(cached_bytes(kind, key, make_bytes))
     return value
 
 
-def cached_file(kind: str, key: Any, write: Callable[[Path], object]) -> Path:
-    """The stored file, which `write` makes if it is missing. A second job waits for the first, then reads its file."""
-    path = cache_folder() / kind / digest(key)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(path.with_suffix(".lock")):
-        if not path.exists():
-            with writing(path) as partial:
-                write(partial)
-    return path
+def cached_bytes(kind: str, key: Any, make: Callable[[], bytes]) -> bytes:
+    """The stored bytes, or else those that `make` returns. A second job waits for the first, and then reads them."""
+    path = _path(kind, key)
+    with _locked(path):
+        data = read_checked(path)
+        if data is None:
+            data = make()
+            _write(path, data)
+    return data
 
 
 def recall(kind: str, key: Any) -> Any:
     """The value that `store` kept, or None."""
-    path = cache_folder() / kind / digest(key)
-    if not path.exists():
-        return None
-    return json.loads(path.read_bytes())
+    return json.loads(read_checked(_path(kind, key)) or "null")
 
 
 def store(kind: str, key: Any, value: Any) -> None:
     """Keeps a value for `recall`, as JSON."""
-    (cache_folder() / kind).mkdir(parents=True, exist_ok=True)
-    write_whole(cache_folder() / kind / digest(key), json.dumps(value))
+    _write(_path(kind, key), json.dumps(value).encode())
 
 
 def versions() -> list[str]:
@@ -69,11 +69,46 @@ def task_digests(folder: Path) -> list[str]:
 
 
 def file_digest(path: Path) -> str:
-    """The SHA-256 of a file, which is read again only once it has changed."""
+    """The SHA-256 of a file, as the keys of stored sweeps have it. The file is read again only once it has changed."""
 
     def read() -> str:
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
 
+    return cached("digests", _stamp(path), read)
+
+
+def cached_checksum(path: Path) -> str:
+    """The checksum of a file, which is read again only once it has changed."""
+    return cached("checksums", _stamp(path), partial(checksum, path))
+
+
+def _stamp(path: Path) -> list[object]:
     status = path.stat()
-    return cached("digests", [str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns], read)
+    return [str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+
+def _path(kind: str, key: Any) -> Path:
+    return cache_folder() / kind / digest(key)
+
+
+def _write(path: Path, data: bytes) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_checked(path, data)
+    except OSError as error:
+        logging.getLogger(__name__).warning("The cache cannot be written, so a later job will be slower: %s", error)
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    """The lock only saves work, so a job goes on without one."""
+    lock = FileLock(path.with_suffix(".lock"))
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            lock.release()

@@ -1,6 +1,7 @@
 """The one way to write a file: so that a reader, or a crash, never finds half of it."""
 
 import errno
+import hashlib
 import os
 import secrets
 import shutil
@@ -8,14 +9,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import xxhash
+
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _LEAST_FREE_BYTES = 1 << 20
+_PARTIAL = ".partial-"
+_CHECKSUM_BYTES = 16
 
 
 @contextmanager
 def writing(path: Path) -> Iterator[Path]:
     """Yields a hidden path to write to. If the block ends well, that file replaces `path` in one step."""
-    partial = path.with_name(f".{secrets.token_hex(4)}.{path.name}")
+    partial = path.with_name(f"{_PARTIAL}{secrets.token_hex(4)}-{path.name}")
     try:
         yield partial
         _flush(partial)
@@ -30,9 +35,46 @@ def write_whole(path: Path, text: str) -> None:
         partial.write_text(text, encoding="utf-8")
 
 
+def write_checked(path: Path, data: bytes) -> None:
+    """Replaces the file's contents with a checksum and this data, for `read_checked`."""
+    with writing(path) as partial, partial.open("wb") as file:
+        file.write(xxhash.xxh3_128_digest(data))
+        file.write(data)
+
+
+def read_checked(path: Path) -> bytes | None:
+    """The data that `write_checked` wrote, or None if the file is missing or damaged."""
+    try:
+        with path.open("rb") as file:
+            stored_checksum = file.read(_CHECKSUM_BYTES)
+            data = file.read()
+    except OSError:
+        return None
+    if xxhash.xxh3_128_digest(data) != stored_checksum:
+        return None
+    return data
+
+
+def checksum(path: Path) -> str:
+    """A fingerprint of a file's contents that is as quick as reading it. It shows damage, and not forgery."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+
+
+def is_partial(name: str) -> bool:
+    """Whether a file of this name is one that `writing` has not finished."""
+    return name.startswith(_PARTIAL)
+
+
 def remove_partial_files(folder: Path) -> None:
-    """Deletes the hidden files that killed writers left in a folder of our own."""
-    for stray in folder.rglob(".*"):
+    """Deletes what killed writers left in this folder. No other process may be writing there."""
+    for stray in folder.glob(f"{_PARTIAL}*"):
+        stray.unlink()
+
+
+def remove_hidden_files(draft: Path) -> None:
+    """Deletes what killed writers, ours or a library's, left in an export that is being written."""
+    for stray in draft.rglob(".*"):
         stray.unlink()
 
 

@@ -27,7 +27,9 @@ class Progress:
         self.console.print(inert(message))
 
     def warn(self, message: str) -> None:
-        """Print a warning, and keep it for the result."""
+        """Print a warning, and keep it for the result. One that was given before is not repeated."""
+        if message in self.warnings:
+            return
         self.warnings.append(message)
         self.console.print(Text.assemble(("warning ", "yellow"), inert(message)))
 

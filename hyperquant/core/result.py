@@ -28,6 +28,15 @@ class Calibrated(Record):
     tokens: int = 0
 
 
+class TextFed(Record):
+    """How a text was read, so that a user can see that the right part of it was taken. No model card shows it."""
+
+    purpose: str
+    column: str | None
+    first_sample: str
+    """Its start, decoded from the tokens that the model was fed."""
+
+
 class Fidelity(Record):
     """How closely the export's predictions follow the source's on the evaluation text."""
 
@@ -201,6 +210,19 @@ class Result(Record):
     layer_errors: dict[str, float] = {}
     seconds: dict[str, float] = {}
     versions: dict[str, str] = {}
+    texts: tuple[TextFed, ...] = ()
+    text_only: bool = False
+    """Whether the model also reads images or sound, which no measurement covers."""
+    largest_activation: float | None = None
+    recipe_to_try: str | None = None
+    """A shipped recipe that should be more faithful on this GPU, if the fidelity is low or poor."""
+    files_left_out: tuple[str, ...] = ()
+    """The source's files that were not copied into the export."""
+    source_checksums: dict[str, str] = {}
+    export_checksums: dict[str, str] = {}
+    """These two hold the files as they were when the export was verified."""
+    job_key: str | None = None
+    """A digest of the request, the source and the text, by which the same command knows its own unfinished run."""
 
     @property
     def exit_code(self) -> int:

@@ -1,5 +1,7 @@
 """Holds the measurements against the recipe's limits."""
 
+import math
+
 from hyperquant.config.schema import Evaluation
 from hyperquant.core.result import Recovery, Result
 
@@ -13,8 +15,10 @@ def judged(row: Recovery, max_gap: float | None) -> Recovery:
     """
     if max_gap is None or not row.gated:
         return row.model_copy(update={"verdict": None, "missed": False})
+    if row.recovery_percent is None:
+        return row.model_copy(update={"verdict": "unsure", "missed": False})
     floor = 100 * (1 - max_gap)
-    missed = row.recovery_percent is not None and row.recovery_percent < floor - 1e-9
+    missed = math.isnan(row.recovery_percent) or row.recovery_percent < floor - 1e-9
     return row.model_copy(update={"verdict": _verdict(row, floor), "missed": missed})
 
 
@@ -30,6 +34,21 @@ def _verdict(row: Recovery, floor: float) -> str:
     return "unsure"
 
 
+def why_unjudged(rows: tuple[Recovery, ...]) -> list[str]:
+    """Returns a sentence for each of the judged rows that the gate applies to, but that has no recovery."""
+    sentences = []
+    for row in rows:
+        if row.verdict and row.recovery_percent is None:
+            if row.source == 0:
+                reason = "the source scores 0"
+            elif row.quantized == 0 and not row.higher_is_better:
+                reason = "the export scores 0"
+            else:
+                reason = "its scores can be negative, or are not numbers"
+            sentences.append(f"{row.label} cannot be judged, since {reason}.")
+    return sentences
+
+
 def misses(rows: tuple[Recovery, ...], result: Result, limits: Evaluation) -> list[str]:
     """Returns a sentence for each limit that is missed: by the judged rows, the KL divergence or the size."""
     found = []
@@ -37,6 +56,17 @@ def misses(rows: tuple[Recovery, ...], result: Result, limits: Evaluation) -> li
     for row in rows:
         if row.missed:
             found.append(f"{row.label} keeps {row.recovery_percent:.2f}%; max_gap asks for {floor:g}%.")
+
+    unjudged = why_unjudged(rows)
+    gated = [row for row in rows if row.verdict]
+    if unjudged and len(unjudged) == len(gated):
+        found.append("No metric could be judged. Choose a task that the source can do, or set max_gap=null.")
+        found += unjudged
+    elif limits.strict:
+        found += unjudged
+        for row in gated:
+            if row.verdict == "unsure" and row.recovery_percent is not None and not row.missed:
+                found.append(f"{row.label} has too few samples to tell, which evaluation.strict does not accept.")
 
     kl = result.fidelity.kl
     if limits.max_kl is not None and kl is not None and kl > limits.max_kl:

@@ -20,6 +20,9 @@ Step = Callable[[], None]
 class Exporter(ABC):
     """Writes, verifies and runs the export of one plan."""
 
+    can_verify_later = False
+    """Whether `verify` needs nothing that only the job that wrote the export has."""
+
     def __init__(self, context: JobContext, plan: Plan) -> None:
         self.context = context
         self.plan = plan
@@ -38,7 +41,7 @@ class Exporter(ABC):
 
     def source_logits(self, samples: list[Sample], step: Step, cache_key: Any = None) -> Iterator[torch.Tensor]:
         """Each sample's, from the source. With a key, they may come from the cache."""
-        source = Reloaded(self.plan.source, Decoder(), self.plan, self.context.devices.first)
+        source = Reloaded(self.plan.source, Decoder(), self.plan, self.context)
         return source.logits(samples, step, cache_key)
 
     def whole_model(self, folder: Path) -> Any:

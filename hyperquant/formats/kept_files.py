@@ -10,11 +10,20 @@ from typing import Any
 
 from hyperquant.core.errors import Problem
 from hyperquant.core.files import writing
-from hyperquant.model.checkpoint import CONFIG, Checkpoint, name_in_export
+from hyperquant.model.checkpoint import Checkpoint
+from hyperquant.model.files import CONFIG, is_for_people, is_vocabulary, name_in_export
 
 _COPY = "Copy it from the source."
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json", "tiktoken.model")
-_SAVED_BY_TOKENIZER = {*_TOKENIZER_FILES, "merges.txt", "special_tokens_map.json", "added_tokens.json"}
+_SAVED_BY_TOKENIZER = {
+    "tokenizer.json",
+    "tokenizer.model",
+    "vocab.json",
+    "tekken.json",
+    "tiktoken.model",
+    "merges.txt",
+    "special_tokens_map.json",
+    "added_tokens.json",
+}
 _BOOKKEEPING = {"transformers_version", "_name_or_path", "_from_model_config", "is_local", "local_files_only"}
 
 
@@ -32,14 +41,14 @@ def check_files(export: Checkpoint, source: Checkpoint | None, is_ours: bool) ->
     Without a source, it checks only that the export has a tokenizer. An export that `is_ours` keeps every file byte
     for byte, while other tools save some through transformers.
     """
+    if not any(is_vocabulary(file) for file in export.files):
+        yield Problem("tokenizer.json", "The checkpoint has no tokenizer.", _COPY)
     if source is None:
-        if not any(file in _TOKENIZER_FILES or file.endswith(".tiktoken") for file in export.files):
-            yield Problem("tokenizer.json", "The checkpoint has no tokenizer.", _COPY)
         return
 
     wrong = []
     for file in source.auxiliary_files:
-        if _is_for_people(file) and not is_ours:
+        if is_for_people(file) and not is_ours:
             continue
         copy = name_in_export(file)
         if copy not in export.files or not filecmp.cmp(source.path(file), export.path(copy), shallow=False):
@@ -95,10 +104,6 @@ def _flat(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
         else:
             flat[f"{prefix}{key}"] = value
     return flat
-
-
-def _is_for_people(file: str) -> bool:
-    return not file.endswith((".json", ".jinja", ".model", ".tiktoken", ".py", "merges.txt", "vocab.txt"))
 
 
 def _with_defaults(config: dict[str, Any], model_type: str) -> dict[str, Any]:

@@ -11,10 +11,11 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save, save_file
 
-from hyperquant.core.files import remove_partial_files, write_whole, writing
+from hyperquant.core.files import remove_hidden_files, write_whole, writing
 from hyperquant.formats.exporter import Exporter, Step
 from hyperquant.formats.kept_files import copy_files
-from hyperquant.model.checkpoint import CONFIG, INDEX, Checkpoint
+from hyperquant.model.checkpoint import Checkpoint
+from hyperquant.model.files import CONFIG, INDEX
 from hyperquant.model.folder import read_folder, read_header
 from hyperquant.quantize.executor import Executor, RoundWeights
 from hyperquant.runtime.reader import Values
@@ -25,6 +26,7 @@ from hyperquant.text.tokens import Sample
 class ShardExporter(Exporter):
     """Writes what the executor yields. A subclass says how that is declared in config.json, decoded and verified."""
 
+    can_verify_later = True
     round_weights: RoundWeights | None = None
     """Set this for schemes that Quark lacks."""
 
@@ -41,7 +43,7 @@ class ShardExporter(Exporter):
         blocks = len(self.plan.anatomy.blocks)
         shards = [f"model-{number:05}-of-{blocks + 1:05}.safetensors" for number in range(1, blocks + 2)]
         with progress.stage("Quantizing", len(shards)) as step:
-            executor = Executor(self.plan, batches, self.context.devices, folder, self.round_weights)
+            executor = Executor(self.plan, batches, self.context, folder, self.round_weights)
             if executor.first_block:
                 progress.say(f"Going on from an earlier run, which finished {executor.first_block} of {blocks} blocks.")
             for _ in range(executor.first_block):
@@ -54,8 +56,8 @@ class ShardExporter(Exporter):
             self._write_config(folder, self.quantization_config(executor))
             _write_index(folder, shards)
             copy_files(self.plan.source, self.plan.source.auxiliary_files, folder)
-            remove_partial_files(folder)
-        executor.report(progress)
+            remove_hidden_files(folder)
+        executor.report()
 
     def logits(self, folder: Path, samples: list[Sample], step: Step) -> Iterator[torch.Tensor]:
         return self._reload(folder).logits(samples, step)
@@ -65,7 +67,7 @@ class ShardExporter(Exporter):
 
     def _reload(self, folder: Path) -> Reloaded:
         export = read_folder(folder)
-        return Reloaded(export, self.decoder(export), self.plan, self.context.devices.first)
+        return Reloaded(export, self.decoder(export), self.plan, self.context)
 
     def _write_config(self, folder: Path, quantization_config: dict[str, Any]) -> None:
         config = deepcopy(self.plan.source.config)

@@ -4,7 +4,7 @@ import json
 import re
 import secrets
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
@@ -14,9 +14,11 @@ from filelock import FileLock, Timeout
 
 from hyperquant.config import catalog
 from hyperquant.config.schema import Request
+from hyperquant.core.console import inert
 from hyperquant.core.errors import Problem, RequestError, first_line, some
-from hyperquant.core.files import write_whole
+from hyperquant.core.files import is_partial, remove_partial_files, write_whole
 from hyperquant.core.locations import absolute
+from hyperquant.core.result import Result
 from hyperquant.core.run_files import LOG, MODEL, RECIPE, REPORT, RESULT, SCORES, read_result
 
 _WORK = ".unfinished"
@@ -49,6 +51,33 @@ class RunFolder:
             folder._require_free(request)
         return folder
 
+    @classmethod
+    def with_unfinished_evaluation(cls, request: Request, key: Callable[[], str]) -> "RunFolder | None":
+        """The folder in which the same command has made its model and was then stopped, if there is one.
+
+        `key` gives the command's job key. With no output_dir, the folders under ./outputs are searched.
+        """
+        paths = sorted(absolute("outputs").glob("*"), reverse=True)
+        if request.output_dir:
+            paths = [absolute(request.output_dir)]
+        for path in paths:
+            folder = cls(path)
+            with suppress(OSError, RequestError):
+                result = folder.published_result()
+                lacks_benchmark = request.bench.enabled and result.speed is None
+                is_unfinished = result.model_path and (result.status == "failed" or lacks_benchmark)
+                if is_unfinished and folder.model.is_dir() and result.job_key and result.job_key == key():
+                    # The lock is held by a run that is still going.
+                    with FileLock(path / _LOCK, timeout=0):
+                        return folder
+        return None
+
+    def published_result(self) -> Result:
+        """The result that belongs to `model/`, even if a kill came between moving the one and the other."""
+        if (self.path / _REPLACED).exists() and not self.draft.exists() and (self.work / RESULT).exists():
+            return read_result(self.work)
+        return read_result(self.path)
+
     @contextmanager
     def claimed(self, request: Request) -> Iterator[None]:
         """Makes the folder and keeps other runs out of it. Raises RequestError if it may not be used."""
@@ -58,6 +87,8 @@ class RunFolder:
         with lock:
             with explaining_os_errors(self.path):
                 self._finish_or_undo_replacing()
+                remove_partial_files(self.path)
+                remove_partial_files(self.model)
                 # Another run may have finished here since the first look.
                 self._require_free(request)
                 self.holds_earlier_run = bool(self._worth_keeping() & set(_A_RUN))
@@ -74,7 +105,7 @@ class RunFolder:
             folders += self.path.parent.iterdir()
         for folder in folders:
             with suppress(OSError):
-                if (folder / _WORK / _SETTINGS).read_text() == settings:
+                if (folder / _WORK / _SETTINGS).read_bytes() == str(settings).encode():
                     if folder != self.path:
                         # The lock is held by a run that is still going.
                         with FileLock(folder / _LOCK, timeout=0):
@@ -103,6 +134,11 @@ class RunFolder:
         """Writes these files, each given as its name and its text."""
         for name, text in files.items():
             write_whole(self.path / name, text)
+
+    def add_to_log(self, line: str) -> None:
+        """Appends a line to the log, with nothing in it that could drive a terminal."""
+        with self.log.open("a", encoding="utf-8") as log:
+            print(inert(line), file=log)
 
     def add_scores(self, scores: dict[str, Any]) -> None:
         """Both models' scores, sample by sample, beside those of an earlier evaluation."""
@@ -140,7 +176,7 @@ class RunFolder:
         """All but the traces of a run of ours that failed before it made a model."""
         if not self.path.exists():
             return set()
-        names = {path.name for path in self.path.iterdir()}
+        names = {path.name for path in self.path.iterdir() if not is_partial(path.name)}
         if LOG in names and MODEL not in names:
             with suppress(RequestError):
                 if RESULT not in names or read_result(self.path).status == "failed":

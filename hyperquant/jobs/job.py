@@ -18,11 +18,13 @@ from hyperquant.core.progress import Progress
 from hyperquant.core.result import Result, Speed
 from hyperquant.core.run_files import RECIPE, REPORT, RESULT
 from hyperquant.jobs.folder import RunFolder, servable
-from hyperquant.model.checkpoint import CARD
+from hyperquant.model.files import CARD
+from hyperquant.planning.advice import WEAK_TIERS, fidelity_tier, recipe_to_try
 from hyperquant.report.card import model_card
 from hyperquant.report.page import run_page
 from hyperquant.serve.command import serve_command
 
+_LARGEST_FP16 = 65504
 _LIBRARIES = ("hyperquant", "amd-quark", "torch", "transformers", "lm-eval", "hydra-core")
 
 
@@ -51,11 +53,21 @@ class Job:
             update={"run_folder": str(self.folder.path), **self._model_fields(self.folder.model)}
         )
 
+    def advise(self) -> None:
+        """Draws from the measurements what they mean on this job's GPU."""
+        warning = overflow_warning(self.result)
+        if warning and not self.request.gpu.has_any(("bf16",)):
+            self.progress.warn(warning)
+        better = None
+        if fidelity_tier(self.result.fidelity.kl) in WEAK_TIERS:
+            better = recipe_to_try(self.request)
+        self.note(recipe_to_try=better)
+
     def publish(self) -> None:
         """Makes the verified draft the run's model."""
         fields = {
             **self._model_fields(self.folder.draft),
-            "error": "The model is verified, but its evaluation did not finish.",
+            "error": "The evaluation did not finish. The same command goes on with it.",
         }
         self.note()
         self.folder.publish(self._files(self.result.model_copy(update=fields)))
@@ -116,6 +128,16 @@ class Job:
         if isinstance(error, KeyboardInterrupt):
             return (Problem(self.progress.current_stage, "The run was interrupted."),)
         return (explain(error, self.progress.current_stage, "`hyperquant doctor` checks this machine."),)
+
+
+def overflow_warning(result: Result) -> str | None:
+    """The warning for a GPU without BF16, if the run has seen activations that FP16 cannot hold."""
+    if (result.largest_activation or 0) <= _LARGEST_FP16:
+        return None
+    return (
+        f"{result.gpu} has no BF16, so the model is served in FP16, which ends at {_LARGEST_FP16:,}. Activations of "
+        f"{result.largest_activation:,.0f} were seen, so expect NaN. Serve it in FP32, or on a GPU that has BF16."
+    )
 
 
 def _blank_result(request: Request, folder: RunFolder) -> Result:

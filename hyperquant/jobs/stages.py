@@ -1,18 +1,27 @@
 """The stages of a job that read weights: calibrate and quantize, verify, publish, evaluate."""
 
+import math
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import hyperquant.quantize.quark_adapter  # noqa: F401 (first, since it imports torch with the garbage collector paused)
 from hyperquant.core.diagnosis import needs_smaller_batch
-from hyperquant.core.result import Calibrated, Size
+from hyperquant.core.errors import Problem, RequestError, some
+from hyperquant.core.process import callers_state
+from hyperquant.core.result import Calibrated, Size, TextFed
 from hyperquant.evaluate import gate
 from hyperquant.evaluate.evaluator import Evaluator
 from hyperquant.formats import format_named
 from hyperquant.formats.exporter import Exporter
 from hyperquant.jobs.folder import weight_bytes
 from hyperquant.jobs.job import FaultyExport, Job
+from hyperquant.jobs.keys import job_key
+from hyperquant.jobs.provenance import NAME_THE_SOURCE, export_checksums, require_same_files
+from hyperquant.model.files import is_for_people
+from hyperquant.model.identity import checksums
+from hyperquant.model.soundness import files_left_out
 from hyperquant.planning.plan import Plan
+from hyperquant.report import wording
 from hyperquant.runtime.context import JobContext
 from hyperquant.runtime.devices import fast_cpu_linear
 from hyperquant.text import tokens
@@ -23,32 +32,91 @@ if TYPE_CHECKING:
     from hyperquant.evaluate.tasks import Tasks
 
 _TOKENS_COMPARED = 32
+_TOKENS_SHOWN = 96
 
 
 def run_stages(job: Job, plan: Plan, corpora: dict[Purpose, Corpus]) -> None:
     """Makes the plan's model and evaluates it. A job that has its model already is only evaluated."""
+    with callers_state():
+        _run_stages(job, plan, corpora)
+
+
+def _run_stages(job: Job, plan: Plan, corpora: dict[Purpose, Corpus]) -> None:
     tasks = _load_tasks(job)
     export_format = format_named(plan.recipe.format.name)
     with JobContext(plan, job.progress, job.folder.work, export_format.run_source) as context:
         plan = context.plan
         exporter = export_format.exporter(context, plan)
         evaluator = Evaluator(context, tasks)
-        calibration = context.samples(corpora.get("calibration"))
-        held_out = context.samples(corpora.get("evaluation"))
+        if job.result.model_path:
+            _require_same_source(job, exporter)
+        calibration = _samples(job, context, corpora.get("calibration"))
+        held_out = _samples(job, context, corpora.get("evaluation"))
         # Sampled chats of any two texts open alike.
         if plan.recipe.calibration.dataset != SELF and _openings(calibration) & _openings(held_out):
             job.progress.warn("The evaluation text was also calibrated on, so the fidelity may look better than it is.")
 
         if job.result.model_path is None:
-            job.note(size=Size(source_bytes=plan.source.bytes_on_disk()))
+            _note_source(job, plan)
             job.folder.begin_work(plan.weights_key, search_beside=plan.request.output_dir is None)
             if plan.choices:
                 exporter = _search(job, context, evaluator, calibration, held_out)
                 held_out = []  # The search has measured the fidelity.
             else:
                 _make(job, exporter, calibration, job.folder.draft)
+            job.note(export_checksums=export_checksums(job.folder.draft))
+            _note_peak(job, context)
             job.publish()
+        job.note(text_only=plan.anatomy.has_tower)
         _evaluate(job, evaluator, exporter, held_out)
+
+
+def _samples(job: Job, context: JobContext, corpus: Corpus | None) -> list[Sample]:
+    """Reads a text, and shows in the log and the result how it starts."""
+    samples = context.samples(corpus)
+    if corpus and samples:
+        start = context.tokenizer.decode(samples[0][:_TOKENS_SHOWN])
+        fed = TextFed(purpose=corpus.source.purpose, column=None, first_sample=start)
+        job.folder.add_to_log(wording.text_fed(fed))
+        others = [text for text in job.result.texts if text.purpose != fed.purpose]
+        job.note(texts=(*others, fed))
+    return samples
+
+
+def _note_source(job: Job, plan: Plan) -> None:
+    left_out = []
+    if not plan.source.file_format:
+        left_out = files_left_out(plan.source)
+    if left_out:
+        job.progress.say(f"Not copied into the export, since serving does not need them: {some(left_out, 12)}.")
+    job.note(
+        size=Size(source_bytes=plan.source.bytes_on_disk()),
+        files_left_out=tuple(left_out),
+        source_checksums=checksums(plan.source),
+        job_key=job_key(plan),
+    )
+
+
+def _note_peak(job: Job, context: JobContext) -> None:
+    largest = max(context.peak.value, job.result.largest_activation or 0)
+    if math.isfinite(largest):
+        job.note(largest_activation=largest or None)
+
+
+def _require_same_source(job: Job, exporter: Exporter) -> None:
+    source = exporter.plan.source
+    require_same_files(job.result, source, job.folder.model)
+    if job.result.source_checksums:
+        return
+    # Runs of version 0.2 have no checksums, but an export that is near its source shows the same.
+    if not exporter.can_verify_later:
+        job.progress.warn("This run has no checksums, so it is not known whether its source has changed since.")
+        return
+    with job.progress.stage("Comparing the export with the source"):
+        faults = [fault for fault in exporter.verify(job.folder.model).faults if not is_for_people(fault.where)]
+    if faults:
+        message = f"{source.name} and this run's export no longer match. {faults[0].where}: {faults[0].message}"
+        raise RequestError(Problem("model", message, NAME_THE_SOURCE))
 
 
 def _openings(samples: list[Sample]) -> set[tuple[int, ...]]:
@@ -137,5 +205,10 @@ def _evaluate(job: Job, evaluator: Evaluator, exporter: Exporter, samples: list[
     earlier = [row for row in job.result.recovery if row.task not in measured_again]
     rows = tuple(gate.judged(row, limits.max_gap) for row in (*earlier, *fresh))
     missed = gate.misses(rows, job.result, limits)
+    for sentence in gate.why_unjudged(rows):
+        if sentence not in missed:
+            job.progress.warn(sentence)
+    _note_peak(job, exporter.context)
+    job.advise()
     job.folder.add_scores(evaluator.scores)
     job.record(recovery=rows, status="gate_missed" if missed else "done", error="\n".join(missed) or None)

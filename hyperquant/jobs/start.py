@@ -1,19 +1,22 @@
 """One job, from a request to its result. Nothing heavy is imported until the request is known to be good."""
 
 from collections.abc import Sequence
+from functools import cache, partial
 
 from hyperquant.config import recipes
-from hyperquant.config.schema import Request
+from hyperquant.config.schema import Recipe, Request
 from hyperquant.core.errors import Problem, RequestError, RunError
 from hyperquant.core.locations import absolute
 from hyperquant.core.log import libraries_logged_to
 from hyperquant.core.progress import Progress
 from hyperquant.core.result import Result
-from hyperquant.core.run_files import RECIPE
+from hyperquant.core.run_files import RECIPE, read_result
 from hyperquant.jobs.folder import RunFolder, servable
 from hyperquant.jobs.job import Job
+from hyperquant.jobs.keys import job_key
 from hyperquant.jobs.planner import capabilities, judge
-from hyperquant.model.locate import is_hub_id
+from hyperquant.jobs.provenance import require_same_files
+from hyperquant.model.locate import is_hub_id, with_weights
 from hyperquant.planning.evaluation import backend_mistakes
 from hyperquant.planning.formats import engine_refusals
 from hyperquant.planning.needs import estimate_needs
@@ -34,6 +37,10 @@ def run_job(request: Request, progress: Progress) -> Result:
     problems = list(verdict.mistakes)
     if not skips:
         problems += verdict.refusals
+    if verdict.plan and not skips and not problems:
+        stopped = RunFolder.with_unfinished_evaluation(request, cache(partial(job_key, verdict.plan)))
+        if stopped:
+            return _go_on(verdict.plan, stopped, progress)
     if verdict.plan and not skips:
         problems += [*estimate_needs(verdict.plan).problems, *_backend_problems(request, is_made=False)]
     try:
@@ -77,6 +84,9 @@ def evaluate_again(request: Request, earlier: Result, progress: Progress) -> Res
     request = verdict.plan.request.model_copy(update={"recipe": recipe, "overwrite": True})
     job = Job(request, folder, progress)
     job.continue_from(earlier)
+    # A source on the hub is compared once it has been fetched.
+    if verdict.plan.source.folder:
+        require_same_files(earlier, verdict.plan.source, folder.model)
     return _run_stages(job, verdict.plan, ["evaluation"], [])
 
 
@@ -89,7 +99,27 @@ def bench_again(request: Request, earlier: Result, progress: Progress) -> Result
     job.continue_from(earlier)
     if job.result.model_path == earlier.model_path:
         job.note(serve_command=earlier.serve_command)
-    return _bench(job, Benchmark(request, open_source(request, capabilities())))
+    source = open_source(request, capabilities())
+    benchmark = Benchmark(request, source)
+    if not request.source_url:
+        require_same_files(earlier, with_weights(source), job.folder.model)
+    return _bench(job, benchmark)
+
+
+def _go_on(plan: Plan, folder: RunFolder, progress: Progress) -> Result:
+    """Finishes a job that was stopped after it had made its model."""
+    request = plan.request.model_copy(update={"output_dir": str(folder.path), "overwrite": True})
+    with folder.claimed(request):
+        folder.drop_work()
+        result = read_result(folder.path)
+        # A search, or a batch that was too large, has changed the recipe since it was given.
+        request = request.model_copy(update={"recipe": Recipe(**recipes.load(str(folder.path / RECIPE))[0])})
+    progress.say(f"Going on from an earlier run, which finished the model in {folder.path}.")
+    if result.status == "failed":
+        result = evaluate_again(request, result, progress)
+    if request.bench.enabled:
+        result = bench_again(request, result, progress)
+    return result
 
 
 def _bench(job: Job, benchmark: Benchmark) -> Result:

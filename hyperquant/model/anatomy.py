@@ -25,6 +25,8 @@ class Anatomy:
     embedding: str | None
     unsplittable: tuple[str, ...]
     """Tensors of many experts in a layout that we cannot cut into layers."""
+    stored_blocks: int
+    """How many blocks the tensors' names count. Any beyond the config's number lie `outside`."""
 
     @cached_property
     def head(self) -> Layer | None:
@@ -52,6 +54,11 @@ class Anatomy:
         return sum(_has_tensor(block, "state") for block in self.blocks)
 
     @property
+    def has_tower(self) -> bool:
+        """Whether it also reads images or sound."""
+        return _has_tensor(self.outside, "tower")
+
+    @property
     def has_conv1d(self) -> bool:
         """Whether its matrices are stored transposed, as in GPT-2."""
         return bool(self.blocks) and _has_tensor(self.blocks[0], "conv1d")
@@ -66,7 +73,10 @@ class Anatomy:
 
 def anatomy_of(checkpoint: Checkpoint) -> Anatomy:
     """Sorts a checkpoint's tensors into blocks, and says what each of its matrices does."""
-    block_of = _block_numbers(checkpoint)
+    numbers = _block_numbers(checkpoint)
+    # A multi-token-prediction head may be stored as one block more than the config counts.
+    count = checkpoint.block_count or len(checkpoint.tensors)
+    block_of = {name: number for name, number in numbers.items() if number < count}
     blocks: list[list[str]] = [[] for _ in range(max(block_of.values(), default=-1) + 1)]
     finder = _LayerFinder(checkpoint)
     layers: list[Layer] = []
@@ -103,6 +113,7 @@ def anatomy_of(checkpoint: Checkpoint) -> Anatomy:
         layers=tuple(sorted(layers, key=position)),
         embedding=embedding,
         unsplittable=tuple(unsplittable),
+        stored_blocks=max(numbers.values(), default=-1) + 1,
     )
 
 
@@ -193,10 +204,7 @@ def _block_numbers(checkpoint: Checkpoint) -> dict[str, int]:
             stack_bytes[match[1]] += tensor.bytes
     if not stack_bytes:
         return {}
-    numbers = numbers_by_stack[stack_bytes.most_common(1)[0][0]]
-    # A multi-token-prediction head may be stored as one block more than the config counts.
-    count = checkpoint.block_count or len(checkpoint.tensors)
-    return {name: number for name, number in numbers.items() if number < count}
+    return numbers_by_stack[stack_bytes.most_common(1)[0][0]]
 
 
 def _token_embedding(checkpoint: Checkpoint, outside: tuple[str, ...]) -> str | None:

@@ -9,16 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from hyperquant.model.family import Family, family_of
+from hyperquant.model.files import CONFIG, is_for_people, is_for_serving, remote_code
 
-CONFIG = "config.json"
-INDEX = "model.safetensors.index.json"
-SINGLE_FILE = "model.safetensors"
-CARD = "README.md"
-SOURCE_CARD = "README.source.md"
-"""Where an export keeps the source's card, since it has one of its own."""
 FLOATS = ("BF16", "F16", "F32")
-
-_WEIGHT_FILE = re.compile(r"\.(safetensors|bin|pt|pth|ckpt|h5|msgpack|gguf|onnx|onnx_data)(\.index\.json)?$")
 
 
 def bits_of(dtype: str) -> int:
@@ -27,24 +20,6 @@ def bits_of(dtype: str) -> int:
     if match is None:
         return 8  # BOOL takes a byte.
     return int(match[0])
-
-
-def is_auxiliary(file: str) -> bool:
-    """Whether an export keeps this file as it is: the tokenizer, templates, generation config, licence and code."""
-    top_level = "/" not in file or file.startswith("additional_chat_templates/")
-    return top_level and file != CONFIG and not file.startswith(".") and not _WEIGHT_FILE.search(file)
-
-
-def states_terms(file: str) -> bool:
-    """Whether this file is a licence, a notice, or the source's card."""
-    return bool(re.match(r"(?i)licen[sc]e|notice|readme\.source", name_in_export(file)))
-
-
-def name_in_export(file: str) -> str:
-    """The name under which an export keeps this file of the source."""
-    if file == CARD:
-        return SOURCE_CARD
-    return file
 
 
 @dataclass(frozen=True)
@@ -117,10 +92,11 @@ class Checkpoint:
 
     @property
     def auxiliary_files(self) -> list[str]:
-        """The files beside the weights that an export keeps."""
+        """The files beside the weights that an export keeps. conf/kept_files.yaml says which."""
         if self.file_format:
             return []
-        return [file for file in self.files if is_auxiliary(file)]
+        kept = [file for file in self.files if is_for_serving(file) or is_for_people(file)]
+        return kept + remote_code(self.files, self.folder)
 
     @property
     def defining_files(self) -> list[str]:

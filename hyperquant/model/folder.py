@@ -7,7 +7,9 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from hyperquant.core.errors import Problem, RequestError, first_line
-from hyperquant.model.checkpoint import CONFIG, INDEX, SINGLE_FILE, Checkpoint, Tensor
+from hyperquant.model.checkpoint import Checkpoint, Tensor
+from hyperquant.model.files import CONFIG, INDEX, SINGLE_FILE
+from hyperquant.model.soundness import MERGE_THE_ADAPTER
 
 _COPY_AGAIN = "Download or copy the model again."
 
@@ -23,11 +25,14 @@ def read_folder(folder: Path) -> Checkpoint:
 def survey(folder: Path) -> tuple[Checkpoint, list[Problem]]:
     """Return all that can be read from `folder`, and a problem for each missing or damaged shard or tensor."""
     if not (folder / CONFIG).is_file():
+        if (folder / "adapter_config.json").is_file():
+            raise RequestError(Problem(str(folder), "It is a LoRA adapter, and no whole model.", MERGE_THE_ADAPTER))
         fix = "Name the folder that holds config.json and the .safetensors files."
         raise RequestError(Problem(str(folder), "It has no config.json.", fix))
     files = _list_files(folder)
     weight_map = {}
-    if INDEX in files:
+    # transformers takes the single file first, so an index beside it is what an earlier save left.
+    if INDEX in files and SINGLE_FILE not in files:
         weight_map = _read_weight_map(folder / INDEX)
     shards = sorted(set(weight_map.values()))
     if not shards:

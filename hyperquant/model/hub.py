@@ -8,7 +8,8 @@ import huggingface_hub as hub
 from huggingface_hub import errors
 
 from hyperquant.core.errors import Problem, RequestError, first_line
-from hyperquant.model.checkpoint import CONFIG, INDEX, SINGLE_FILE, Checkpoint, Tensor
+from hyperquant.model.checkpoint import Checkpoint, Tensor
+from hyperquant.model.files import CONFIG, INDEX, SINGLE_FILE
 from hyperquant.model.folder import no_weights, read_folder, read_json
 
 _TIMEOUT_SECONDS = 20

@@ -1,5 +1,6 @@
 """Opens the model that a request names, and says whether it can be quantized at all."""
 
+from collections.abc import Iterable
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from hyperquant.core.locations import absolute
 from hyperquant.model.anatomy import Anatomy
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.locate import open_model
+from hyperquant.model.soundness import disagreements, storage_problems
 from hyperquant.model.stand_in import stand_in
 from hyperquant.planning.plan import Capabilities
 
@@ -48,6 +50,7 @@ def require_quantizable(source: Checkpoint, anatomy: Anatomy) -> None:
 
     if source.setting("quantization_config", "compression_config"):
         refuse("is already quantized.", "Start from the BF16 or FP16 model that it was made from.")
+    _refuse_if_any(storage_problems(source))
     if not anatomy.blocks or not anatomy.embedding or source.config.get("is_encoder_decoder"):
         refuse("is not a decoder-only language model.", "Name a model such as a Llama, Qwen or Granite.")
     if anatomy.has_conv1d:
@@ -57,3 +60,10 @@ def require_quantizable(source: Checkpoint, anatomy: Anatomy) -> None:
             f"keeps its experts in a layout that hyperquant cannot split: {some(anatomy.unsplittable, 1)}.",
             "Use Quark's own scripts for it.",
         )
+    _refuse_if_any(disagreements(source, anatomy))
+
+
+def _refuse_if_any(problems: Iterable[Problem]) -> None:
+    problems = list(problems)
+    if problems:
+        raise RequestError(*problems)

@@ -11,6 +11,7 @@ from hyperquant.model.anatomy import Anatomy, anatomy_of
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.locate import is_hub_id
 from hyperquant.model.names import as_pattern
+from hyperquant.model.soundness import warnings_about
 from hyperquant.planning import algorithms, formats, goal, matrix, rules
 from hyperquant.planning.evaluation import evaluation_mistakes
 from hyperquant.planning.plan import Capabilities, Plan
@@ -114,6 +115,7 @@ def _judge_model(request: Request, source: Checkpoint, capabilities: Capabilitie
     require_quantizable(source, anatomy)
     if needs_remote_code(source) and not request.trust_remote_code:
         verdict.mistakes.append(Problem("model", f"{source.name} needs its own Python code to run.", TRUST_THE_CODE))
+    verdict.warnings += warnings_about(source)
     verdict.warnings += _guess_warnings(source, anatomy)
 
     names = Names(anatomy)

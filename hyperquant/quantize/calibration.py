@@ -11,12 +11,13 @@ from hyperquant.model.layer import Layer
 from hyperquant.planning.plan import Plan
 from hyperquant.quantize.algorithms.base import Algorithm, Block
 from hyperquant.quantize.ranges import Ranges
+from hyperquant.runtime.peak import ActivationPeak
 from hyperquant.runtime.skeleton import Skeleton
 from hyperquant.runtime.stream import Stream
 from hyperquant.text.tokens import Sample
 
 Seen = dict[str, dict[str, list[float]]]
-"""Under "inputs" and "outputs", each layer's least and greatest value."""
+"""Under "inputs" and "outputs", each layer's least and greatest value; under "blocks", those of each block's output."""
 
 
 class Calibration:
@@ -36,7 +37,7 @@ class Calibration:
             self._key = [identity(plan.source), batches, plan.recipe.algorithm, device_name, cache.versions()]
         cached = self._cached_ranges()
         self._is_cached = cached is not None
-        self._seen: Seen = cached or {"inputs": {}, "outputs": {}}
+        self._seen: Seen = cached or {"inputs": {}, "outputs": {}, "blocks": {}}
 
         self._stream = Stream(skeleton, [] if self._is_cached else batches)
         needs_source = any(algorithm.needs_source_activations for algorithm in plan.algorithms)
@@ -47,6 +48,15 @@ class Calibration:
     def idle_experts(self) -> list[str]:
         """The experts that no token has reached."""
         return list(dict.fromkeys(self._idle_experts))
+
+    @property
+    def largest_activation(self) -> float:
+        """The greatest magnitude that the text has brought about so far."""
+        largest = 0.0
+        for by_name in self._seen.values():
+            for least, greatest in by_name.values():
+                largest = max(largest, -least, greatest)
+        return largest
 
     def state(self) -> dict[str, Any]:
         """All that `restore` needs to go on with the next block."""
@@ -117,13 +127,18 @@ class Calibration:
                     pass
             else:
                 self._stream.advance(block)
+        if block is not None:
+            peak = ActivationPeak()
+            for output in self._stream.outputs:
+                peak.see(output)
+            self._seen["blocks"][str(block)] = [-peak.value, peak.value]
         self._note("inputs", ranges.inputs)
         self._note("outputs", ranges.outputs)
 
     def _note(self, side: str, ranges: dict[Layer, torch.Tensor]) -> None:
         if not ranges:
             return
-        # The one moment in a block at which a GPU is waited for.
+        # A GPU is waited for once for all layers.
         extremes = torch.stack(list(ranges.values())).tolist()
         for layer, least_and_greatest in zip(ranges, extremes, strict=True):
             self._seen[side][layer.name] = least_and_greatest

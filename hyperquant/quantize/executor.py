@@ -7,7 +7,6 @@ from pathlib import Path
 import torch
 
 from hyperquant.core.errors import some
-from hyperquant.core.progress import Progress
 from hyperquant.model.layer import Layer
 from hyperquant.planning.plan import Plan
 from hyperquant.quantize.algorithms import load_algorithm
@@ -17,7 +16,7 @@ from hyperquant.quantize.quantized import QuantizedBlock, QuantizedLayer
 from hyperquant.quantize.quark_adapter import fp8
 from hyperquant.quantize.quark_adapter.rounding import attention_scale, round_layers
 from hyperquant.quantize.ranges import Ranges
-from hyperquant.runtime.devices import Devices
+from hyperquant.runtime.context import JobContext
 from hyperquant.runtime.reader import Values, read_blocks, read_tensors
 from hyperquant.runtime.skeleton import Skeleton
 from hyperquant.text.tokens import Sample
@@ -36,11 +35,14 @@ class Executor:
         self,
         plan: Plan,
         batches: list[list[Sample]],
-        devices: Devices,
+        context: JobContext,
         folder: Path,
         round_weights: RoundWeights | None = None,
     ) -> None:
+        devices = context.devices
         self._plan = plan
+        self._context = context
+        self._folder = folder
         self._round_weights = round_weights
         self.skeleton = Skeleton(plan, devices.first)
         self.algorithms = [load_algorithm(name)(plan, devices.first) for name in plan.recipe.algorithm]
@@ -53,9 +55,11 @@ class Executor:
 
         self._journal = Journal(plan, batches, devices.name, folder)
         self.first_block = 0
-        state = self._journal.recall(devices.first)
+        state = self._journal.recall(devices.first, context.progress)
         if state and self._calibration.restore(state):
             self.first_block = state["finished"]
+        else:
+            self._journal.forget()
 
     @torch.no_grad()
     def blocks(self) -> Iterator[QuantizedBlock]:
@@ -65,15 +69,16 @@ class Executor:
         sources = read_blocks(plan.source, plan.anatomy, self.first_block, ahead=on_a_gpu)
         for index in range(self.first_block, len(plan.anatomy.blocks)):
             yield self._quantize_block(index, next(sources))
-            self._journal.save(finished=index + 1, **self._calibration.state())
+            self._journal.save(self._folder.glob("[!.]*"), finished=index + 1, **self._calibration.state())
         yield self._quantize_ends()
         self._calibration.store_ranges()
+        self._context.peak.note(self._calibration.largest_activation)
 
-    def report(self, progress: Progress) -> None:
+    def report(self) -> None:
         """Warns of what the calibration text has missed."""
         idle = self._calibration.idle_experts
         if idle:
-            progress.warn(
+            self._context.progress.warn(
                 f"No calibration token reached {len(idle)} experts ({some(idle, 2)}). They were rounded to nearest, "
                 "with the widest input range of their peers. More samples, or more varied ones, would reach them."
             )

@@ -1,13 +1,18 @@
 """Notes how far an export has come, so that a job that was stopped goes on from its last finished block."""
 
+import os
 import shutil
+from collections.abc import Iterable
+from io import BytesIO
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from hyperquant.core import cache
-from hyperquant.core.files import writing
+from hyperquant.core.files import checksum, read_checked, write_checked
+from hyperquant.core.progress import Progress
+from hyperquant.model.identity import identity
 from hyperquant.planning.plan import Plan
 from hyperquant.text.tokens import Sample
 
@@ -20,25 +25,49 @@ class Journal:
     def __init__(self, plan: Plan, batches: list[list[Sample]], device_name: str, folder: Path) -> None:
         self._folder = folder
         self._path = folder.with_name(_STATE)
-        # A digest of the weights would cost a reading of the whole model.
-        stamps = []
-        for file in plan.source.defining_files:
-            status = plan.source.path(file).stat()
-            stamps.append((status.st_size, status.st_mtime_ns, status.st_ctime_ns))
-        self._key = cache.digest([plan.weights_key, stamps, batches, device_name, cache.versions()])
+        self._key = cache.digest([plan.weights_key, identity(plan.source), batches, device_name, cache.versions()])
+        self._checksums: dict[str, str] = {}
+        """Of each finished file, by its path from the state's folder. A run's folder may be moved."""
 
-    def recall(self, device: torch.device) -> dict[str, Any] | None:
-        """The state that was last saved with these very settings. Work made with others is deleted."""
-        if self._path.exists() and self._folder.is_dir():
-            state: dict[str, Any] = torch.load(self._path, device, weights_only=True)
-            if state["key"] == self._key:
+    def recall(self, device: torch.device, progress: Progress) -> dict[str, Any] | None:
+        """The state that was last saved with these very settings. Work made with others, or damaged, is deleted."""
+        state = self._read(device)
+        if state is None and self._path.exists():
+            progress.say("An earlier run's notes are damaged, so its work is done again.")
+        if state and state["key"] == self._key:
+            damaged = self._first_damaged(state["checksums"])
+            if damaged is None:
+                self._checksums = state["checksums"]
                 return state
-        self._path.unlink(missing_ok=True)
-        shutil.rmtree(self._folder, ignore_errors=True)
+            progress.say(f"An earlier run's {Path(damaged).name} is damaged, so its work is done again.")
+        self.forget()
         return None
 
-    def save(self, **state: Any) -> None:
-        """Replaces the state, in one step."""
-        # Given a path, torch would report a full disk without its error number.
-        with writing(self._path) as partial, partial.open("wb") as file:
-            torch.save({"key": self._key, **state}, file)
+    def forget(self) -> None:
+        """Deletes the state and the work."""
+        self._checksums = {}
+        self._path.unlink(missing_ok=True)
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def save(self, finished_files: Iterable[Path], **state: Any) -> None:
+        """Replaces the state, in one step. The files must stay as they now are, or the state is void."""
+        for file in finished_files:
+            name = os.path.relpath(file, self._path.parent)
+            if name not in self._checksums:
+                self._checksums[name] = checksum(file)
+        buffer = BytesIO()
+        torch.save({"key": self._key, "checksums": self._checksums, **state}, buffer)
+        write_checked(self._path, buffer.getvalue())
+
+    def _read(self, device: torch.device) -> dict[str, Any] | None:
+        data = read_checked(self._path)
+        if data is None:
+            return None
+        return dict(torch.load(BytesIO(data), device, weights_only=True))
+
+    def _first_damaged(self, checksums: dict[str, str]) -> str | None:
+        for name, expected in checksums.items():
+            file = self._path.parent / name
+            if not file.is_file() or checksum(file) != expected:
+                return name
+        return None

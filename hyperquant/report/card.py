@@ -8,7 +8,7 @@ import yaml
 
 from hyperquant.config.schema import Recipe
 from hyperquant.core.result import Result
-from hyperquant.model.checkpoint import CARD, SOURCE_CARD, states_terms
+from hyperquant.model.files import CARD, SOURCE_CARD, is_for_people
 from hyperquant.report import wording
 from hyperquant.report.text import in_markdown, markdown_table
 
@@ -48,7 +48,7 @@ def _credit(metadata: dict[str, Any], export: Path) -> str:
 
     links = []
     for path in sorted(export.iterdir()):
-        if path.name != CARD and states_terms(path.name) and _SAFE_IN_A_LINK.fullmatch(path.name):
+        if path.name != CARD and is_for_people(path.name) and _SAFE_IN_A_LINK.fullmatch(path.name):
             links.append(f"[{in_markdown(path.name)}](<{path.name}>)")
     if links:
         credit += f" See {', '.join(links)}."

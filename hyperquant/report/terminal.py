@@ -15,6 +15,7 @@ from hyperquant.report import wording
 from hyperquant.report.text import table
 
 _MOST_PROBLEMS = 50
+_COLOURS = {"good": "green", "warn": "yellow", "bad": "red"}
 
 
 def show_problems(out: Console, problems: Sequence[Problem], most: int | None = _MOST_PROBLEMS) -> None:
@@ -50,8 +51,7 @@ def show_understood(out: Console, request: Request) -> None:
 
 def _show_headline(out: Console, result: Result) -> None:
     out.print(f"\n{inert(result.model)} in {result.scheme}, for {result.gpu}", style="bold")
-    colour = "red" if result.exit_code else "green"
-    out.print(f"{wording.headline(result)}.", style=colour)
+    out.print(f"{wording.headline(result)}.", style=_COLOURS[wording.tone(result)])
     if result.error:
         out.print(inert(result.error), style="red")
 

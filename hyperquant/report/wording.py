@@ -1,9 +1,11 @@
 """A result in words and figures, the same for the terminal, the page and the model card."""
 
 from pathlib import Path
+from typing import Literal
 
-from hyperquant.core.result import Recovery, Result, Speed, SpeedPoint, Throughput
+from hyperquant.core.result import Recovery, Result, Speed, SpeedPoint, TextFed, Throughput
 from hyperquant.core.units import in_bytes
+from hyperquant.planning.advice import WEAK_TIERS, fidelity_tier
 from hyperquant.report.text import without_empty_columns
 
 _RECOVERY_HEADER = ["metric", "source", "quantized", "recovery", "95% interval", "lost", "gained", "samples", "gate"]
@@ -23,24 +25,65 @@ _SPEED_HEADER = [
 
 
 def headline(result: Result) -> str:
-    """Returns how the run ended, in one line with no full stop."""
+    """Returns how the run ended, in one line with no full stop: first the files, then the model, then the gate."""
     if result.status == "skipped":
         return "Skipped: serve the source"
     if result.status == "failed":
         if result.model_path:
-            return "Verified, but its evaluation failed"
+            return "The files are sound, but the evaluation failed"
         return "Failed: there is no model"
-    if result.status == "gate_missed":
-        verdicts_of_misses = {row.verdict for row in result.recovery if row.missed}
-        if verdicts_of_misses == {"unsure"}:
-            return "Verified, but it missed its accuracy gate, on a sample too small to be sure"
-        return "Verified, but it missed its accuracy gate"
+
+    tier = fidelity_tier(result.fidelity.kl)
+    if tier is None:
+        clauses = ["Verified: the files are sound", "fidelity was not measured"]
+    elif tier in WEAK_TIERS:
+        clauses = [f"The files are sound, but fidelity is {tier} (KL {result.fidelity.kl:.3g})"]
+        clauses.append(f"try recipe={result.recipe_to_try or 'auto'}")
+    else:
+        clauses = [f"Verified: the files are sound, and fidelity is {tier} (KL {result.fidelity.kl:.3g})"]
+    gate = _gate_clause(result)
+    if gate:
+        clauses.append(gate)
+    if result.text_only:
+        clauses.append("the evidence covers text only")
+    return "; ".join(clauses)
+
+
+def tone(result: Result) -> Literal["good", "warn", "bad"]:
+    """Returns the headline's colour. It is good only where a measurement says that the model is."""
+    tier = fidelity_tier(result.fidelity.kl)
+    if result.exit_code or tier == "poor":
+        return "bad"
     verdicts = {row.verdict for row in result.recovery if row.verdict}
-    if "unsure" in verdicts:
-        return "Verified; within its gate as measured, but the sample is too small to be sure"
-    if verdicts:
-        return "Verified, and within its accuracy gate"
-    return "Verified"
+    if tier in WEAK_TIERS or "unsure" in verdicts or (tier is None and not verdicts):
+        return "warn"
+    return "good"
+
+
+def _gate_clause(result: Result) -> str | None:
+    gated = [row for row in result.recovery if row.verdict]
+    judged = [row for row in gated if row.recovery_percent is not None]
+    if gated and not judged:
+        return "its accuracy gate could not be judged"
+    if result.status == "gate_missed":
+        if {row.verdict for row in judged if row.missed} == {"unsure"}:
+            return "it missed its accuracy gate, on a sample too small to be sure"
+        return "it missed its accuracy gate"
+    if len(judged) < len(gated):
+        return "part of its accuracy gate could not be judged"
+    if any(row.verdict == "unsure" for row in judged):
+        return "it is within its gate as measured, but the sample is too small to be sure"
+    if judged:
+        return "it is within its accuracy gate"
+    return None
+
+
+def text_fed(text: TextFed) -> str:
+    """Returns a sentence that shows how a text was read."""
+    place = f"The {text.purpose} text"
+    if text.column:
+        place += f", from {text.column},"
+    return f"{place} starts: {text.first_sample!r}"
 
 
 def fidelity_rows(result: Result) -> list[list[object]]:
@@ -111,6 +154,8 @@ def _or_empty(count: int | None) -> int | str:
 def _gate(row: Recovery) -> str:
     if row.verdict != "unsure":
         return row.verdict or ""
+    if row.recovery_percent is None:
+        return "cannot be judged"
     if row.missed:
         return "missed; too few samples to tell"
     return "too few samples to tell"

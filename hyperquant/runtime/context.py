@@ -2,16 +2,17 @@
 
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from hyperquant.core.errors import Problem, RequestError
 from hyperquant.core.progress import Progress
 from hyperquant.model.locate import with_weights
 from hyperquant.planning.plan import Plan
 from hyperquant.runtime.devices import choose_devices, fast_cpu_linear, free_gpu_memory
-from hyperquant.runtime.loading import read_tokenizer
+from hyperquant.runtime.peak import ActivationPeak
 from hyperquant.runtime.sampling import RunSource, TextSampler
+from hyperquant.runtime.source_check import check_architecture, check_values
 from hyperquant.text.sources import SELF, Corpus
 from hyperquant.text.tokens import Sample, tokenize
 
@@ -19,7 +20,7 @@ _CONTEXT_OF_A_TOKENIZER = 64
 
 
 class JobContext(ExitStack):
-    """Fetches the plan's source. Leaving it frees the devices, and ends any program that it has started.
+    """Fetches and checks the plan's source. Leaving it frees the devices, and ends any program that it has started.
 
     `scratch` is a folder for work files. `run_source` is used only for a source that is one file.
     """
@@ -33,17 +34,26 @@ class JobContext(ExitStack):
         self._run_source = run_source
         self.callback(free_gpu_memory)
         self.devices = choose_devices(plan.recipe.device)
+        self.peak = ActivationPeak()
+        self._tokenizer = None
+        if not plan.source.file_format:
+            with progress.stage("Checking the source's architecture"):
+                self._tokenizer = check_architecture(plan, progress)
         if plan.source.folder is None:
             with progress.stage("Fetching the model"):
                 plan = replace(plan, source=with_weights(plan.source))
+        if not plan.source.file_format:
+            with progress.stage("Checking the source's values"):
+                check_values(plan, progress)
         self.plan = plan
 
-    @cached_property
+    @property
     def tokenizer(self) -> Any:
-        self.progress.current_stage = "Loading the tokenizer"
-        if self.plan.source.file_format:
-            return self.enter_context(self._run_source(self.plan, _CONTEXT_OF_A_TOKENIZER, False))
-        return read_tokenizer(self.plan.source, self.plan.request.trust_remote_code)
+        """The source's. For a source that is one file, its program is started at the first use."""
+        if self._tokenizer is None:
+            self.progress.current_stage = "Loading the tokenizer"
+            self._tokenizer = self.enter_context(self._run_source(self.plan, _CONTEXT_OF_A_TOKENIZER, False))
+        return self._tokenizer
 
     def samples(self, corpus: Corpus | None) -> list[Sample]:
         """The token ids of a corpus's samples. For `self`, the source model writes them."""
@@ -57,7 +67,16 @@ class JobContext(ExitStack):
             free_gpu_memory()
             return samples
         samples = tokenize(corpus, self.tokenizer)
+        self._require_known_tokens(source.name, samples)
         wanted = source.choice.samples
         if len(samples) < wanted:
             self.progress.warn(f"{source.name} gives only {len(samples)} of the {wanted} {source.purpose} samples.")
         return samples
+
+    def _require_known_tokens(self, text_name: str, samples: list[Sample]) -> None:
+        rows = self.plan.source.tensors[str(self.plan.anatomy.embedding)].shape[0]
+        for sample in samples:
+            if max(sample) >= rows:
+                token = self.tokenizer.decode([max(sample)])
+                message = f"It holds the token {token!r}, which the tokenizer has but the model's embedding lacks."
+                raise RequestError(Problem(text_name, message, "Resize the embedding, or use the original tokenizer."))

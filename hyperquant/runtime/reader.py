@@ -1,5 +1,6 @@
 """The one reader of a checkpoint's tensor values."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -28,6 +29,18 @@ def read_tensors(checkpoint: Checkpoint, names: Iterable[str]) -> Values:
             for name in names_in_file:
                 values[name] = opened.get_tensor(name)
     return values
+
+
+def is_sound(value: torch.Tensor) -> bool:
+    """Whether a tensor holds no NaN and no infinity. A single number may be infinite, as a mask or a limit is."""
+    if not value.is_floating_point() or value.numel() == 0:
+        return True
+    if value.numel() == 1:
+        return not math.isnan(value.float())
+    if value.element_size() == 1:
+        value = value.to(torch.bfloat16)
+    least, greatest = value.aminmax()
+    return math.isfinite(least) and math.isfinite(greatest)
 
 
 def weight_of(layer: Layer, tensors: Mapping[str, torch.Tensor]) -> torch.Tensor:

@@ -1,8 +1,9 @@
 """Turns an export, or its source, into a model that computes what an engine would."""
 
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
+from io import BytesIO
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.layer import Layer
 from hyperquant.model.names import block_prefix
 from hyperquant.planning.plan import Plan
+from hyperquant.runtime.context import JobContext
 from hyperquant.runtime.devices import Devices
 from hyperquant.runtime.loading import use_generation_config
 from hyperquant.runtime.reader import Values, read_by_layer
@@ -38,11 +40,12 @@ class Reloaded:
     engines read, and both need the whole model in memory.
     """
 
-    def __init__(self, checkpoint: Checkpoint, decoder: Decoder, plan: Plan, device: torch.device) -> None:
+    def __init__(self, checkpoint: Checkpoint, decoder: Decoder, plan: Plan, context: JobContext) -> None:
         self._checkpoint = checkpoint
         self._decoder = decoder
         self._anatomy = plan.anatomy
-        self._skeleton = Skeleton(plan, device, decoder.attention)
+        self._skeleton = Skeleton(plan, context.devices.first, decoder.attention)
+        self._peak = context.peak
 
         block_of_prefix = {}
         self._names: dict[int | None, list[str]] = {None: []}
@@ -63,8 +66,8 @@ class Reloaded:
         if cache_key is None:
             self._run_blocks(stream, step)
         else:
-            path = cache.cached_file("outputs", cache_key, partial(self._run_and_save, stream, step))
-            stream.outputs = torch.load(path, self._skeleton.device, weights_only=True)
+            saved = cache.cached_bytes("outputs", cache_key, partial(self._run_and_save, stream, step))
+            stream.outputs = torch.load(BytesIO(saved), self._skeleton.device, weights_only=True)
         for logits in stream.logits():
             yield logits[0]
 
@@ -85,13 +88,23 @@ class Reloaded:
     def _run_blocks(self, stream: Stream, step: Callable[[], None]) -> None:
         for index in range(len(self._anatomy.blocks)):
             self._load(index, self._skeleton.device)
-            stream.advance(index)
+            with ExitStack() as hooks:
+                # The largest activations are those that enter the residual stream, and the stream itself.
+                for layer in self._anatomy.layers_in(index):
+                    if layer.writes_residual and self._skeleton.value(layer.weight_name) is not None:
+                        module = self._skeleton.module(layer)
+                        hooks.enter_context(module.register_forward_pre_hook(self._peak.see_input, prepend=True))
+                stream.advance(index)
+            for output in stream.outputs:
+                self._peak.see(output)
             self._skeleton.drop_block(index)
             step()
 
-    def _run_and_save(self, stream: Stream, step: Callable[[], None], file: Path) -> None:
+    def _run_and_save(self, stream: Stream, step: Callable[[], None]) -> bytes:
         self._run_blocks(stream, step)
-        torch.save(stream.outputs, file)
+        buffer = BytesIO()
+        torch.save(stream.outputs, buffer)
+        return buffer.getvalue()
 
     def _load(self, block: int | None, device: torch.device) -> None:
         layers = self._anatomy.layers_in(block)

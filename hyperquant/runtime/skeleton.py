@@ -77,6 +77,16 @@ class Skeleton:
         value: torch.Tensor = getattr(self.model.get_submodule(module), attribute)
         return value
 
+    def parameters_without_source(self) -> list[str]:
+        """The model's parameters and stored buffers, by their names in transformers, that no tensor fills."""
+        filled = set(self._paths.values())
+        optional = self.model._keys_to_ignore_on_load_missing or ()
+        missing = []
+        for name in self.model.state_dict():
+            if name not in filled and not any(re.search(pattern, name) for pattern in optional):
+                missing.append(name)
+        return missing
+
     def load_block(self, index: int, values: Mapping[str, torch.Tensor], device: torch.device | None = None) -> None:
         """Gives a block its weights, on `device` or else on the skeleton's own."""
         self._load(values, device or self.device)

@@ -10,14 +10,14 @@ import torch
 
 from hyperquant.core.conf import read_conf
 from hyperquant.core.errors import Problem, RunError
-from hyperquant.core.files import remove_partial_files, writing
+from hyperquant.core.files import remove_hidden_files, writing
 from hyperquant.formats.exporter import Exporter, Step
 from hyperquant.formats.findings import Verification
 from hyperquant.formats.gguf.layout import layout_of
 from hyperquant.formats.gguf.llamacpp import LlamaCpp
 from hyperquant.formats.gguf.verify import check_tensors
 from hyperquant.formats.kept_files import copy_files
-from hyperquant.model.checkpoint import states_terms
+from hyperquant.model.files import is_for_people
 from hyperquant.planning.plan import Plan
 from hyperquant.quantize.journal import Journal
 from hyperquant.runtime.context import JobContext
@@ -38,7 +38,7 @@ class GgufExporter(Exporter):
     def write(self, batches: list[list[Sample]], folder: Path) -> None:
         plan = self.plan
         journal = Journal(plan, batches, f"{self.context.devices.name} {self._programs.find('llama-quantize')}", folder)
-        state = journal.recall(torch.device("cpu")) or {"finished": []}
+        state = journal.recall(torch.device("cpu"), self.context.progress) or {"finished": []}
         folder.mkdir(exist_ok=True)
 
         def make_once(file: Path, stage: str, make: Callable[[Path], None]) -> None:
@@ -48,7 +48,7 @@ class GgufExporter(Exporter):
                 with self.context.progress.stage(stage), writing(file) as partial_file:
                     make(partial_file)
                 state["finished"].append(file.name)
-                journal.save(finished=state["finished"])
+                journal.save([file], finished=state["finished"])
             self.context.prepared.add(file)
 
         if not plan.source.file_format:
@@ -58,8 +58,8 @@ class GgufExporter(Exporter):
             importance = self.context.scratch / _IMPORTANCE
             make_once(importance, "Measuring importance", partial(self._measure_importance, batches))
         make_once(folder / self._file_name(), "Quantizing", partial(self._quantize, importance))
-        copy_files(plan.source, filter(states_terms, plan.source.auxiliary_files), folder)
-        remove_partial_files(folder)
+        copy_files(plan.source, filter(is_for_people, plan.source.auxiliary_files), folder)
+        remove_hidden_files(folder)
 
     def verify(self, folder: Path) -> Verification:
         found = check_tensors(_file_in(folder), self._source_file, self._layout.overrides)

@@ -48,6 +48,8 @@ def check_tensors(export: Path, source: Path, wanted_types: Mapping[str, str]) -
         elif tensor.tensor_type == original.tensor_type:
             if not numpy.array_equal(tensor.data.view(numpy.uint8), original.data.view(numpy.uint8)):
                 faults.append(Problem(name, "It is not quantized, yet it differs from the source's.", REQUANTIZE))
+            elif not _is_finite(tensor):
+                faults.append(Problem(name, "It holds NaN or infinite values, as the source does.", "Mend the source."))
         else:
             moved = _relative_error(tensor, original)
             errors[name.removesuffix(".weight")] = moved
@@ -61,6 +63,15 @@ def _bytes(field: Any) -> bytes | None:
     if field is None:
         return None
     return b"".join(field.parts[index].tobytes() for index in field.data)
+
+
+def _is_finite(tensor: Any) -> bool:
+    rows = tensor.data.reshape(-1, tensor.data.shape[-1])
+    step = max(1, _WEIGHTS_AT_ONCE // rows.shape[1])
+    for start in range(0, len(rows), step):
+        if not numpy.isfinite(gguf.dequantize(rows[start : start + step], tensor.tensor_type)).all():
+            return False
+    return True
 
 
 def _error_limit(tensor: Any) -> float:

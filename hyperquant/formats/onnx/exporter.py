@@ -15,7 +15,7 @@ from hyperquant.core.files import writing
 from hyperquant.formats.exporter import Exporter, Step
 from hyperquant.formats.findings import Verification
 from hyperquant.formats.kept_files import copy_files
-from hyperquant.model.checkpoint import CONFIG
+from hyperquant.model.files import CONFIG
 from hyperquant.quantize.quark_adapter.tracing import INPUT, write_onnx
 from hyperquant.runtime.devices import choose_devices
 from hyperquant.runtime.loading import load_whole

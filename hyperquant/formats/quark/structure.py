@@ -58,8 +58,8 @@ def _missing_output_scales(contents: Contents) -> Iterator[Problem]:
 def _lost_tensors(contents: Contents) -> Iterator[Problem]:
     source = contents.source
     anatomy = contents.source_anatomy
+    yield from _gaps(contents)
     if source is None or anatomy is None:
-        yield from _gaps(contents)
         return
     missing = {name for name in source.tensors if not contents.counterpart(name)}
     if source.is_tied and anatomy.head and not anatomy.head_is_embedding:
@@ -76,7 +76,7 @@ def _lost_tensors(contents: Contents) -> Iterator[Problem]:
 
 
 def _gaps(contents: Contents) -> Iterator[Problem]:
-    """The losses that show without a source."""
+    """The losses that show without a source. The source may have had them too."""
     for module, tensors in contents.modules.items():
         if "weight_scale" in tensors and "weight" not in tensors:
             yield Problem(f"{module}.weight", "Its scale is there, but it is missing.", REQUANTIZE)

@@ -13,7 +13,7 @@ from hyperquant.core.memory import return_freed_memory
 from hyperquant.formats.findings import REQUANTIZE
 from hyperquant.formats.quark.contents import Contents, Quantized
 from hyperquant.formats.quark.structure import layout_faults
-from hyperquant.runtime.reader import read_tensors, weight_of
+from hyperquant.runtime.reader import is_sound, read_tensors, weight_of
 from hyperquant.schemes.dequantize import decode_scale, dequantize
 
 _SCALE = re.compile(r"(weight|input|output)_scale(_2)?$")
@@ -47,6 +47,10 @@ def check_values(contents: Contents) -> tuple[list[Problem], dict[str, float]]:
         for fault in _scale_faults(contents, quantized, values):
             faults.append(fault)
             with_bad_scales.add(fault.where.rpartition(".")[0])
+        for name, value in values.items():
+            is_quantized = name.removesuffix(".weight") in quantized or _SCALE.search(name)
+            if not is_quantized and not is_sound(value):
+                faults.append(Problem(name, "It holds NaN or infinite values.", REQUANTIZE))
         layers = []
         for module in modules:
             if module in quantized and module not in with_bad_scales:
@@ -199,9 +203,8 @@ def _changed_tensors(contents: Contents) -> Iterator[Problem]:
             # Smoothing moves factors into norms and biases; a rotation reaches every matrix too.
             may_differ = declared.rotated or (declared.rescaled and old.dim() == 1)
             if may_differ and old.shape == new.shape:
-                if not new.isfinite().all():
-                    yield Problem(export_name, "It holds NaN or infinite values.", REQUANTIZE)
-            elif (old.dtype, old.shape) != (new.dtype, new.shape) or not torch.equal(_bytes(old), _bytes(new)):
+                continue
+            if (old.dtype, old.shape) != (new.dtype, new.shape) or not torch.equal(_bytes(old), _bytes(new)):
                 yield Problem(export_name, "It is not quantized, yet it differs from the source's.", REQUANTIZE)
 
 

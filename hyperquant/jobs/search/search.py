@@ -215,8 +215,7 @@ def _plan_for(context: JobContext, choices: Choices, picks: Picks) -> Plan:
     if verdict.reasons or verdict.plan is None:
         raise RunError(*verdict.reasons)
     for warning in verdict.warnings:
-        if warning not in context.progress.warnings:
-            context.progress.warn(warning)
+        context.progress.warn(warning)
     return verdict.plan
 
 

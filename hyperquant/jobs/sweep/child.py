@@ -11,7 +11,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from hyperquant.core.console import inert
+from hyperquant.core.console import inert, write_plain
 
 _VISIBLE_GPU_VARIABLES = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
 
@@ -46,7 +46,7 @@ def run_child(child: Child, gpus: list[str], locks: Path) -> int:
             assert process.stderr is not None
             try:
                 for line in process.stderr:
-                    print(inert(f"{child.name}: {line.rstrip()}"), file=sys.stderr, flush=True)
+                    write_plain(inert(f"{child.name}: {line.rstrip()}"), stderr=True)
             except BaseException:
                 process.terminate()
                 raise

@@ -3,10 +3,9 @@
 import json
 from pathlib import Path
 
-from hyperquant.core import cache
 from hyperquant.core.files import write_whole
-from hyperquant.core.locations import absolute
-from hyperquant.model.identity import identity
+from hyperquant.jobs.keys import export_key
+from hyperquant.model.identity import format_1_identity
 from hyperquant.planning.plan import Plan
 
 RECORDS_FOLDER = ".sweep"
@@ -22,9 +21,10 @@ class Records:
         """Returns whether any key is stored for the job."""
         return self._key_file(name).exists()
 
-    def key_matches(self, name: str, key: str) -> bool:
-        """Returns whether the job's stored key is `key`."""
-        return _holds(self._key_file(name), key)
+    def key_matches(self, name: str, plan: Plan) -> bool:
+        """Returns whether the job's stored key is this plan's, as this version or an earlier one computes it."""
+        file = self._key_file(name)
+        return _holds(file, export_key(plan)) or _holds(file, export_key(plan, format_1_identity))
 
     def save_key(self, name: str, key: str) -> None:
         """Stores the key that the job's export is made with."""
@@ -47,27 +47,6 @@ class Records:
 
     def _benchmark_file(self, name: str) -> Path:
         return self.path / f"{name}.bench"
-
-
-def export_key(plan: Plan) -> str:
-    """Returns a digest of all that the plan's export and its measurements depend on."""
-    request = plan.request
-    if plan.choices:
-        request = plan.choices.request
-    recipe = request.recipe
-
-    file_digests = []
-    for text in (recipe.calibration.dataset, recipe.evaluation.text, recipe.evaluation.perplexity):
-        if text and Path(text).is_absolute():
-            file_digests.append(cache.file_digest(Path(text)))
-    if request.task_dir and recipe.evaluation.tasks:
-        file_digests += cache.task_digests(absolute(request.task_dir))
-
-    settings = [recipe.model_dump(mode="json"), request.engine, request.tp, request.engine_args]
-    if recipe.goal:
-        # What meets a goal depends on the GPU.
-        settings += [request.gpu.model_dump(mode="json"), request.context, request.allow_emulated]
-    return cache.digest([settings, identity(plan.source), file_digests])
 
 
 def _holds(file: Path, value: object) -> bool:

@@ -10,7 +10,7 @@ from hyperquant.core.progress import Progress
 from hyperquant.core.result import Result
 from hyperquant.core.run_files import SCORES, read_result
 from hyperquant.jobs.folder import RunFolder, is_weight_file
-from hyperquant.jobs.job import Job
+from hyperquant.jobs.job import Job, overflow_warning
 from hyperquant.planning.verdict import Verdict
 
 
@@ -19,7 +19,7 @@ def reuse_export(
 ) -> Result:
     """Finishes the job in `verdict` with the export and measurements of `original`, and returns its result.
 
-    The two jobs differ only in their GPU, so the warnings from the original's plan give way to this job's own.
+    The two jobs differ only in their GPU, so the warnings about the original's GPU give way to this job's own.
     """
     assert verdict.plan is not None
     request = verdict.plan.request
@@ -28,7 +28,7 @@ def reuse_export(
 
     progress.warnings = list(verdict.warnings)
     for warning in earlier.warnings:
-        if warning not in original_plan_warnings:
+        if warning not in original_plan_warnings and warning != overflow_warning(earlier):
             progress.warnings.append(warning)
 
     with job.folder.claimed(request.model_copy(update={"overwrite": True})):
@@ -42,8 +42,15 @@ def reuse_export(
             fidelity=earlier.fidelity,
             recovery=earlier.recovery,
             layer_errors=earlier.layer_errors,
+            texts=earlier.texts,
+            text_only=earlier.text_only,
+            largest_activation=earlier.largest_activation,
+            files_left_out=earlier.files_left_out,
+            source_checksums=earlier.source_checksums,
+            export_checksums=earlier.export_checksums,
         )
         job.publish()
+        job.advise()
         job.record(status=earlier.status, error=earlier.error, shares_export_with=str(original.path))
     return job.result
 

@@ -18,13 +18,15 @@ from hyperquant.core.result import Result
 from hyperquant.core.run_files import REPORT, read_result
 from hyperquant.jobs.folder import RunFolder, explaining_os_errors, fresh_path
 from hyperquant.jobs.job import Job
+from hyperquant.jobs.keys import export_key
 from hyperquant.jobs.planner import judge
 from hyperquant.jobs.start import run_job
 from hyperquant.jobs.sweep.child import Child
 from hyperquant.jobs.sweep.grid import SweepJob, expand
 from hyperquant.jobs.sweep.launch import Launcher
-from hyperquant.jobs.sweep.records import RECORDS_FOLDER, Records, export_key
+from hyperquant.jobs.sweep.records import RECORDS_FOLDER, Records
 from hyperquant.jobs.sweep.sharing import reuse_export
+from hyperquant.planning.plan import Plan
 from hyperquant.planning.verdict import Verdict
 from hyperquant.report.comparison import Row, compare
 from hyperquant.report.page import comparison_page
@@ -114,17 +116,17 @@ class Sweep:
                     # This refuses a benchmark that cannot run, before any model is made.
                     Benchmark(run.request, run.verdict.plan.source)
                 key = export_key(run.verdict.plan)
-                self._resume_or_reserve(run, key)
+                self._resume_or_reserve(run, run.verdict.plan)
                 groups[_group_key(run, key)].append(run)
             except HyperquantError as error:
                 self._show_error(run, error)
                 self._fail(run, str(error), error.exit_code)
         return list(groups.values())
 
-    def _resume_or_reserve(self, run: _Run, key: str) -> None:
-        """Takes the job's earlier result if it was made with this key. Otherwise its folder must be free."""
+    def _resume_or_reserve(self, run: _Run, plan: Plan) -> None:
+        """Takes the job's earlier result if it was made by this plan. Otherwise its folder must be free."""
         name = run.job.name
-        if run.folder.model.exists() and self._records.key_matches(name, key):
+        if run.folder.model.exists() and self._records.key_matches(name, plan):
             with suppress(RequestError):
                 earlier = read_result(run.folder.path)
                 if earlier.status in ("done", "gate_missed"):
@@ -136,7 +138,7 @@ class Sweep:
             # With overwrite=true the earlier model stays until the new one is verified, so the key must wait too.
             self._records.forget_key(name)
         else:
-            self._records.save_key(name, key)
+            self._records.save_key(name, export_key(plan))
 
     def _make_exports(self, groups: list[list[_Run]]) -> None:
         """Launches one job of each group, its leader, and then gives that job's export to the others."""

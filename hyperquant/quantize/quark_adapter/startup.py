@@ -45,12 +45,16 @@ def import_quark() -> None:
 @contextmanager
 def _collector_paused() -> Iterator[None]:
     """The import makes millions of lasting objects, and Quark later collects garbage for every block."""
+    was_enabled = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
-        gc.freeze()
-        gc.enable()
+        # Freezing can only be undone as a whole, so a caller who has frozen objects is left alone.
+        if process.is_ours or gc.get_freeze_count() == 0:
+            gc.freeze()
+        if was_enabled:
+            gc.enable()
 
 
 @contextmanager

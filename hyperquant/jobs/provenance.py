@@ -1,0 +1,42 @@
+"""Makes sure that a finished run's source and export are still those that it verified."""
+
+from pathlib import Path
+
+from hyperquant.core.errors import Problem, RequestError, some
+from hyperquant.core.result import Result
+from hyperquant.model.checkpoint import Checkpoint
+from hyperquant.model.files import is_for_people
+from hyperquant.model.identity import checksums, checksums_in
+
+NAME_THE_SOURCE = "Name the model that it was made from with recipe.model=, or quantize the new one."
+
+
+def export_checksums(model: Path) -> dict[str, str]:
+    """The checksum of each file in an export's folder that an engine may read."""
+    files = []
+    for path in sorted(model.iterdir()):
+        if path.is_file() and not path.name.startswith(".") and not is_for_people(path.name):
+            files.append(path.name)
+    return checksums_in(model, files)
+
+
+def require_same_files(result: Result, source: Checkpoint, model: Path) -> None:
+    """Raises RequestError if the run's result has checksums, and the source or the export in `model` has others."""
+    if not result.source_checksums:
+        return
+    changed = _changed_files(result.source_checksums, checksums(source), source)
+    if changed:
+        message = f"{source.name} is not the source of this run: {some(changed)} changed since it was quantized."
+        raise RequestError(Problem("model", message, NAME_THE_SOURCE))
+    now = export_checksums(model)
+    changed = [file for file, then in result.export_checksums.items() if now.get(file) != then]
+    if changed:
+        message = f"{some(changed)} changed since the export was verified, so its results no longer hold."
+        raise RequestError(Problem(str(model), message, "Restore it, or run the job again with overwrite=true."))
+
+
+def _changed_files(then: dict[str, str], now: dict[str, str], source: Checkpoint) -> list[str]:
+    # A source that is one file may have been renamed.
+    if source.file_format and list(then.values()) == list(now.values()):
+        return []
+    return [file for file in then | now if then.get(file) != now.get(file)]

@@ -1,0 +1,89 @@
+"""Tells apart the files in a model's folder: its weights, those that an export keeps, and the rest."""
+
+import json
+import re
+from collections.abc import Collection
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from hyperquant.core.conf import read_conf
+
+CONFIG = "config.json"
+INDEX = "model.safetensors.index.json"
+SINGLE_FILE = "model.safetensors"
+CARD = "README.md"
+SOURCE_CARD = "README.source.md"
+"""Where an export keeps the source's card, since it has one of its own."""
+
+_OTHER_WEIGHTS = re.compile(r"\.(safetensors|bin|pt|pth|ckpt|h5|msgpack|gguf|onnx|onnx_data)(\.index\.json)?$")
+# In an auto_map, as in "modeling_x.XModel". A class from another repository has that one's name and -- before it.
+_NAMED_CLASS = re.compile(r'"(\w+)\.\w+"')
+_RELATIVE_IMPORT = re.compile(rb"^\s*from\s+\.(\w*)\s+import\s+([\w, ]*)", re.MULTILINE)
+
+
+def is_vocabulary(file: str) -> bool:
+    """Whether a tokenizer can be built from this file."""
+    return _is_listed(file, "vocabularies")
+
+
+def is_for_serving(file: str) -> bool:
+    """Whether an engine reads this file: the tokenizer, a chat template, or settings for generation or images."""
+    return is_vocabulary(file) or _is_listed(file, "for_serving")
+
+
+def is_for_people(file: str) -> bool:
+    """Whether this file is a model's card, its licence, or other terms. In an export, the source's card is one."""
+    return file == SOURCE_CARD or _is_listed(file, "for_people")
+
+
+def name_in_export(file: str) -> str:
+    """The name under which an export keeps this file of the source."""
+    if file.lower() == CARD.lower():
+        return SOURCE_CARD
+    return file
+
+
+def remote_code(files: Collection[str], folder: Path | None) -> list[str]:
+    """The Python files among `files` that the model's configs name, and those that they import.
+
+    Without a `folder` to read them in, it is all Python files.
+    """
+    if folder is None:
+        return [file for file in files if file.endswith(".py") and "/" not in file]
+    waiting = []
+    for file in files:
+        if file.endswith("config.json") and (file == CONFIG or is_for_serving(file)):
+            waiting += _modules_in_auto_map(folder / file)
+    found = set()
+    while waiting:
+        file = f"{waiting.pop()}.py"
+        if file in files and file not in found:
+            found.add(file)
+            for module, names in _RELATIVE_IMPORT.findall((folder / file).read_bytes()):
+                waiting += (module or names).decode().replace(",", " ").split()
+    return sorted(found)
+
+
+def format_1_files(files: Collection[str]) -> list[str]:
+    """The files that exports kept up to version 0.2, on which the keys of its stored sweeps depend."""
+    kept = []
+    for file in files:
+        is_top_level = "/" not in file or file.startswith("additional_chat_templates/")
+        if is_top_level and file != CONFIG and not file.startswith(".") and not _OTHER_WEIGHTS.search(file):
+            kept.append(file)
+    return kept
+
+
+def _is_listed(file: str, kind: str) -> bool:
+    for pattern in read_conf("kept_files")[kind]:
+        if pattern.count("/") == file.count("/") and fnmatchcase(file.lower(), pattern) and not file.startswith("."):
+            return True
+    return False
+
+
+def _modules_in_auto_map(config: Path) -> list[str]:
+    # A file that cannot be read names no code. Whatever needs it will say what is wrong with it.
+    with suppress(OSError, ValueError, AttributeError):
+        return _NAMED_CLASS.findall(json.dumps(json.loads(config.read_bytes()).get("auto_map")))
+    return []

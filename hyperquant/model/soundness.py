@@ -1,0 +1,108 @@
+"""Finds where a source's files, config and tensor headers disagree. runtime/source_check.py goes on from here."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from hyperquant.core.errors import Problem, some
+from hyperquant.model import names
+from hyperquant.model.anatomy import Anatomy
+from hyperquant.model.checkpoint import FLOATS, Checkpoint
+from hyperquant.model.files import CONFIG, INDEX, SINGLE_FILE, is_vocabulary
+
+WRONG_CONFIG = "Check that config.json belongs to these weights, and that the model was copied whole."
+MERGE_THE_ADAPTER = "Merge it into its base model with peft's merge_and_unload, and name the saved folder."
+
+_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
+_EXTRA_BLOCK_KEYS = ("num_nextn_predict_layers", "num_mtp_modules", "num_mtp_layers", "mtp_num_hidden_layers")
+_DTYPE_IN_CONFIG = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
+
+
+def storage_problems(source: Checkpoint) -> Iterator[Problem]:
+    """Yields a problem if the tensors are not the plain weights of one model, though the config says nothing else."""
+    adapter = [file for file in _ADAPTER_FILES if file in source.files]
+    adapter += filter(names.pattern("adapter").search, source.tensors)
+    if adapter:
+        message = f"{source.name} holds a LoRA adapter ({some(adapter, 2)}), which would be left out of the export."
+        yield Problem("model", message, f"{MERGE_THE_ADAPTER} To quantize the base alone, move the adapter away.")
+
+    quantized = []
+    for name, tensor in source.tensors.items():
+        is_packed_matrix = (
+            len(tensor.shape) >= 2 and tensor.dtype not in FLOATS and names.pattern("weights").search(name)
+        )
+        if is_packed_matrix or tensor.dtype.startswith("F8"):
+            quantized.append(f"{name} is {tensor.dtype}")
+    if quantized and not source.setting("quantization_config", "compression_config"):
+        message = f"{some(quantized, 1)}, but {CONFIG} has no quantization_config that says how to read it."
+        yield Problem("model", message, "Restore the config that came with these weights, or start from a BF16 model.")
+
+
+def disagreements(source: Checkpoint, anatomy: Anatomy) -> Iterator[Problem]:
+    """Yields a problem for each thing that the config calls for and the source lacks, or the other way round."""
+    yield from block_problems(source, anatomy)
+    if source.file_format or not source.files:
+        return
+    if not any(is_vocabulary(file) for file in source.files):
+        fix = "Copy the tokenizer's files into it, or save them there with the tokenizer's save_pretrained."
+        yield Problem(
+            "model", f"{source.name} has no tokenizer, such as tokenizer.json, so no engine could serve it.", fix
+        )
+
+    assert anatomy.embedding is not None
+    shape = source.tensors[anatomy.embedding].shape
+    for key, found in zip(("vocab_size", "hidden_size"), shape, strict=True):
+        stated = source.setting(key)
+        if stated is not None and stated != found:
+            message = f"{CONFIG} has {key} {stated}, but {anatomy.embedding} has the shape {list(shape)}."
+            yield Problem("model", message, WRONG_CONFIG)
+    if anatomy.head_is_embedding and source.setting("tie_word_embeddings") is False:
+        message = f"{CONFIG} does not tie the head to the embedding, but there is no {names.usual_end('head')}.weight."
+        yield Problem("model", message, WRONG_CONFIG)
+
+
+def block_problems(model: Checkpoint, anatomy: Anatomy) -> Iterator[Problem]:
+    """Yields a problem if the model has fewer blocks than its config says, or more."""
+    count = model.block_count
+    if count is None:
+        return
+    missing = []
+    for block in range(count):
+        if block >= len(anatomy.blocks) or not anatomy.blocks[block]:
+            missing.append(str(block))
+    if missing:
+        message = f"{CONFIG} calls for {count} blocks, but there are no tensors for block {some(missing)}."
+        yield Problem("model", message, WRONG_CONFIG)
+    # A multi-token-prediction head may be stored as further blocks.
+    allowed = count + (model.setting(*_EXTRA_BLOCK_KEYS) or 0)
+    if anatomy.stored_blocks > allowed:
+        message = f"{CONFIG} calls for {count} blocks, but the weights hold {anatomy.stored_blocks}."
+        yield Problem("model", message, WRONG_CONFIG)
+
+
+def warnings_about(source: Checkpoint) -> Iterator[str]:
+    """Yields a warning for each oddity that does not stand in the way of a sound export."""
+    if source.file_format:
+        return
+    if INDEX in source.files and source.weight_files == [SINGLE_FILE] and _has_other_shards(source):
+        yield f"{source.name} holds both {SINGLE_FILE} and shards. As in transformers, only {SINGLE_FILE} is read."
+    stated = source.setting("dtype", "torch_dtype")
+    if stated in _DTYPE_IN_CONFIG.values() and stated != _DTYPE_IN_CONFIG[source.dtype]:
+        yield (
+            f"{CONFIG} gives the type {stated}, but the weights are {_DTYPE_IN_CONFIG[source.dtype]}. They are "
+            "quantized and measured as they are stored, while an engine goes by the config."
+        )
+
+
+def files_left_out(source: Checkpoint) -> list[str]:
+    """The source's files that are neither read nor kept. A folder is named once, and hidden files not at all."""
+    used = {INDEX, *source.defining_files, *source.auxiliary_files}
+    left = Counter[str]()
+    for file in source.files:
+        folder, slash, _ = file.partition("/")
+        if file not in used and not file.startswith("."):
+            left[folder + slash] += 1
+    return list(left)
+
+
+def _has_other_shards(source: Checkpoint) -> bool:
+    return any(file.startswith("model-") and file.endswith(".safetensors") for file in source.files)

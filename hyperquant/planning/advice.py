@@ -1,0 +1,41 @@
+"""Grades a measured fidelity, and says which recipe should do better."""
+
+from fnmatch import fnmatchcase
+
+from hyperquant.config import catalog, recipes
+from hyperquant.config.schema import Recipe, Request
+from hyperquant.core.conf import read_conf
+from hyperquant.core.locations import SHIPPED_RECIPES
+from hyperquant.planning import matrix
+
+WEAK_TIERS = ("low", "poor")
+"""The tiers at which another recipe is advised."""
+
+
+def fidelity_tier(kl: float | None) -> str | None:
+    """The best of the qualities in conf/search.yaml that this KL divergence meets, or "poor". None gives None."""
+    if kl is None:
+        return None
+    limits: dict[str, float] = read_conf("search")["qualities"]
+    for tier in sorted(limits, key=limits.__getitem__):
+        if kl <= limits[tier]:
+            return tier
+    return "poor"
+
+
+def recipe_to_try(request: Request) -> str:
+    """A shipped recipe that is more faithful than the request's, and runs well on its GPU. The last resort is auto."""
+    current = request.recipe
+    for name, weaker_schemes in current.format.more_faithful.items():
+        if not any(fnmatchcase(str(current.scheme), pattern) for pattern in weaker_schemes):
+            continue
+        recipe = Recipe(**recipes.load(str(SHIPPED_RECIPES / f"{name}.yaml"))[0])
+        # The user's own recipe may be this one, or have no more to gain from its algorithms.
+        if recipe.scheme == current.scheme and set(recipe.algorithm[-1:]) <= set(current.algorithm):
+            continue
+        engine = request.engine
+        if engine not in recipe.format.engines:
+            engine = recipe.format.engines[0]
+        if matrix.runs_well(matrix.rule_for(catalog.engine(engine), request.gpu, str(recipe.scheme))):
+            return name
+    return "auto"
