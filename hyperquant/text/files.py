@@ -3,40 +3,48 @@
 import csv
 import json
 from collections.abc import Iterator
-from itertools import islice, zip_longest
+from itertools import chain
 from pathlib import Path
 from typing import Any, TextIO
 
 from hyperquant.core.errors import Problem, RequestError, first_line
-from hyperquant.text.rows import CHAT_COLUMNS, TEXT_COLUMNS
+from hyperquant.text import delimited, layouts
+from hyperquant.text.notes import Notes
 
 RUNNING_TEXT = (".txt", ".md")
 SUFFIXES = (*RUNNING_TEXT, ".jsonl", ".json", ".csv", ".tsv", ".parquet")
-_SEPARATORS = ",;\t|"
-_MOST_LINES_ABOVE_HEADER = 20
+_BYTES_LOOKED_AT = 4096
+# UTF-16 has a zero byte in each space and line end, whatever the script. UTF-8 text has a stray one at most.
+_MOST_ZERO_BYTES = 0.02
 
 
-def read_rows(path: Path, column: str | None) -> Iterator[Any]:
+def read_rows(path: Path, column: str | None, notes: Notes) -> Iterator[Any]:
     """Yield the rows of a file, read as its suffix says, or raise RequestError if it is malformed.
 
-    `column` names the text column, by which the header of a CSV file is found.
+    `column` names the text column, by which a CSV file's header and a JSON file's layout are found.
     """
     suffix = path.suffix.lower()
+    start = b""
     try:
         if suffix == ".parquet":
             yield from _parquet(path)
             return
+        with path.open("rb") as raw:
+            start = raw.read(_BYTES_LOOKED_AT)
+        # UTF-16 without a BOM is often valid UTF-8, so decoding alone would let it through.
+        if start.count(0) > _MOST_ZERO_BYTES * len(start):
+            raise _not_utf8(path, start)
         with path.open(encoding="utf-8-sig") as file:
             if suffix in RUNNING_TEXT:
                 yield from file
             elif suffix == ".jsonl":
-                yield from _json_lines(file, path)
+                yield from _json_lines(file, path, column, notes)
             elif suffix == ".json":
-                yield from _json(file, path)
+                yield from layouts.rows_of(_json(file, path), column, notes)
             else:
-                yield from _csv(file, path, column)
+                yield from delimited.read_table(file, path, column, notes)
     except UnicodeDecodeError as error:
-        raise RequestError(Problem(str(path), "It is not UTF-8 text.", "Save it as UTF-8.")) from error
+        raise _not_utf8(path, start) from error
     except (OSError, ValueError, RecursionError, csv.Error) as error:
         problem = Problem(str(path), f"It cannot be read as {suffix[1:]}: {first_line(error)}.", "Correct the file.")
         raise RequestError(problem) from error
@@ -46,18 +54,57 @@ def read_lines(path: Path) -> Iterator[str]:
     """Return the lines of a running text, or raise RequestError if the file is of another type."""
     if path.suffix.lower() not in RUNNING_TEXT:
         raise RequestError(Problem(str(path), "It is not a running text.", "Name a .txt file."))
-    return read_rows(path, None)
+    return read_rows(path, None, Notes(path.name, ""))
+
+
+def _not_utf8(path: Path, start: bytes) -> RequestError:
+    encoding = json.detect_encoding(start)
+    message = "It is not UTF-8 text."
+    if encoding.startswith("utf-32"):
+        message = "It is not UTF-8 text, but looks like UTF-32."
+    elif encoding == "utf-16":
+        message = "It is not UTF-8 text, but UTF-16."
+    elif 0 in start:
+        message = "It is not UTF-8 text. Its zero bytes suggest UTF-16 without a BOM."
+    return RequestError(Problem(str(path), message, "Save it as UTF-8."))
 
 
 def _parquet(path: Path) -> Iterator[Any]:
     from pyarrow.parquet import ParquetFile
 
     for batch in ParquetFile(path).iter_batches(batch_size=256):
-        yield from batch.to_pylist()
+        for row in batch.to_pylist():
+            yield {name: _without_nulls(value) for name, value in row.items()}
 
 
-def _json_lines(file: TextIO, path: Path) -> Iterator[Any]:
-    for number, line in enumerate(file, start=1):
+def _without_nulls(value: Any) -> Any:
+    """Parquet gives each object in a column the keys of all the others, which a template would print."""
+    if isinstance(value, list):
+        return list(map(_without_nulls, value))
+    if not isinstance(value, dict):
+        return value
+    kept = {}
+    for key, item in value.items():
+        if item is not None or key == "content":
+            kept[key] = _without_nulls(item)
+    return kept
+
+
+def _json_lines(file: TextIO, path: Path, column: str | None, notes: Notes) -> Iterator[Any]:
+    first = file.readline()
+    second = file.readline()
+    rows = _parse_lines(chain([first, second], file), path)
+    if second:
+        return rows
+    # Without lines=True, pandas writes the whole table on one line, whatever the file is called.
+    only = next(rows)
+    if layouts.is_one_row(only, column):
+        return iter([only])
+    return iter(layouts.rows_of(only, column, notes))
+
+
+def _parse_lines(lines: Iterator[str], path: Path) -> Iterator[Any]:
+    for number, line in enumerate(lines, start=1):
         if not line.strip():
             # An empty row keeps the rows' numbers equal to the lines'.
             yield None
@@ -69,44 +116,9 @@ def _json_lines(file: TextIO, path: Path) -> Iterator[Any]:
             raise RequestError(Problem(f"{path}:{number}", f"This is not JSON: {error.msg}.", fix)) from error
 
 
-def _json(file: TextIO, path: Path) -> list[Any]:
+def _json(file: TextIO, path: Path) -> Any:
     try:
-        data = json.load(file)
+        return json.load(file)
     except json.JSONDecodeError as error:
         fix = "If it has one value on each line, name it .jsonl."
         raise RequestError(Problem(f"{path}:{error.lineno}", f"This is not JSON: {error.msg}.", fix)) from error
-    if isinstance(data, list):
-        return data
-    if isinstance(data, dict):
-        # The rows may be wrapped, as in {"data": [...]}; any other object is one row.
-        keys_of_lists = [key for key, value in data.items() if isinstance(value, list)]
-        if len(keys_of_lists) == 1 and keys_of_lists[0].lower() not in CHAT_COLUMNS:
-            return list(data[keys_of_lists[0]])
-    return [data]
-
-
-def _csv(file: TextIO, path: Path, column: str | None) -> Iterator[Any]:
-    csv.field_size_limit(2**30)
-    header, separator = _read_header(file, path, column)
-    for fields in csv.reader(file, delimiter=separator, skipinitialspace=True):
-        if len(header) == 1:
-            # With one column, nobody quotes the commas in the text.
-            fields = [", ".join(fields)]
-        elif any(fields[len(header) :]):
-            raise csv.Error(f"a row has more cells than the header; quote text that holds '{separator}'")
-        yield dict(zip_longest(header, fields[: len(header)], fillvalue=""))
-
-
-def _read_header(file: TextIO, path: Path, column: str | None) -> tuple[list[str], str]:
-    """Read up to the first line that names the text column, and return its names and its separator."""
-    wanted = set(TEXT_COLUMNS)
-    if column:
-        wanted = {column.lower()}
-    for line in islice(file, _MOST_LINES_ABOVE_HEADER):
-        for separator in _SEPARATORS:
-            header = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
-            for name in header:
-                if name.strip().lower() in wanted:
-                    return header, separator
-    fix = "Give it a header row with a column named text, or choose a column with the recipe's `column`."
-    raise RequestError(Problem(str(path), f"No header names the column {column or 'text'}.", fix))

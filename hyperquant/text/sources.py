@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -13,12 +13,15 @@ from hyperquant.config.schema import Recipe, TextChoice
 from hyperquant.core.errors import Problem, RequestError, nearest
 from hyperquant.core.locations import absolute
 from hyperquant.text import files, rows
+from hyperquant.text.notes import Notes
 from hyperquant.text.rows import Document
 
 SELF = "self"
 Purpose = Literal["calibration", "evaluation"]
 _NAME_KEYS: dict[Purpose, str] = {"calibration": "dataset", "evaluation": "text"}
 _HUB_ID = re.compile(r"\w[\w-]*(/\w[\w.-]*)?", re.ASCII)
+_ONE_SPACE = re.compile(r"^ (?=\S)", re.MULTILINE)
+_INDENTATION = re.compile(r"^(  |\t)", re.MULTILINE)
 # More than any tokenizer needs, so that a long text need not be read to its end.
 _CHARACTERS_PER_TOKEN = 12
 
@@ -36,6 +39,13 @@ class TextSource:
         """Return the recipe key that names this source, for messages."""
         return f"recipe.{self.purpose}.{_NAME_KEYS[self.purpose]}"
 
+    @property
+    def short_name(self) -> str:
+        """Return the name without a file's folder, for warnings."""
+        if Path(self.name).is_absolute():
+            return Path(self.name).name
+        return self.name
+
 
 @dataclass(frozen=True)
 class Corpus:
@@ -45,6 +55,10 @@ class Corpus:
     documents: tuple[Document, ...] = ()
     is_running_text: bool = False
     """One long text that is cut into samples, rather than one sample to a document."""
+    column: str | None = None
+    """The columns that were read and those that were not, in words: "prompt + completion (left out: id)"."""
+    warnings: tuple[str, ...] = ()
+    """What was skipped or was in doubt. They name rows and columns, and quote none of the text."""
 
 
 def text_source(recipe: Recipe, purpose: Purpose) -> TextSource | None:
@@ -86,8 +100,9 @@ def read_corpus(source: TextSource) -> Corpus:
     path = Path(source.name)
     named = catalog.datasets().get(source.name)
     column = source.choice.column
+    notes = Notes(source.short_name, f"recipe.{source.purpose}.column")
     if path.is_absolute():
-        table = files.read_rows(path, column)
+        table = files.read_rows(path, column, notes)
     else:
         from hyperquant.text.hub import stream_rows
 
@@ -95,18 +110,22 @@ def read_corpus(source: TextSource) -> Corpus:
 
     if named:
         column = column or named.column
-        is_running_text = named.joined
-    else:
-        is_running_text = path.suffix.lower() in files.RUNNING_TEXT
-    documents = rows.documents(table, column, source.name, f"recipe.{source.purpose}.column")
-    taken: tuple[Document, ...]
-    if is_running_text:
-        taken = (_join_enough_lines(documents, source.choice),)
+    documents = rows.documents(table, column, source.name, notes)
+    if named and named.joined:
+        lines = (str(document).strip() for document in documents)
+        corpus = Corpus(source, (_running_text(lines, source.choice),), is_running_text=True, column=column)
+    elif path.suffix.lower() in files.RUNNING_TEXT:
+        corpus = Corpus(source, (_running_text(table, source.choice),), is_running_text=True)
     else:
         taken = tuple(islice(documents, source.choice.samples))
-    if not any(taken):
-        raise RequestError(Problem(source.key, f"{source.name} holds no text.", "Name another source, or self."))
-    return Corpus(source, taken, is_running_text)
+        corpus = Corpus(source, taken, column=notes.column(), warnings=notes.warnings())
+
+    if any(corpus.documents):
+        return corpus
+    if corpus.column:
+        message = f"{source.name} holds no text in {corpus.column}."
+        raise RequestError(Problem(source.key, message, f"Choose another column with {notes.column_key}=NAME."))
+    raise RequestError(Problem(source.key, f"{source.name} holds no text.", "Name another source, or self."))
 
 
 def _resolve(source: TextSource) -> str:
@@ -139,13 +158,17 @@ def _resolve_perplexity_text(name: str) -> str:
     return str(absolute(name))
 
 
-def _join_enough_lines(lines: Iterator[Document], choice: TextChoice) -> str:
+def _running_text(lines: Iterable[str], choice: TextChoice) -> str:
+    """Join as many lines as the samples need, with their indentation and without the empty ones."""
     characters_wanted = choice.samples * choice.seq_len * _CHARACTERS_PER_TOKEN
     taken = []
-    for line in lines:
-        text = str(line)
-        taken.append(text[:characters_wanted])
-        characters_wanted -= len(text)
+    for line in filter(None, map(str.rstrip, lines)):
+        taken.append(line[: characters_wanted + 1])
+        characters_wanted -= len(line.lstrip())
         if characters_wanted <= 0:
             break
-    return "\n".join(taken)
+    text = "\n".join(taken)
+    # Where hardly a line is indented further, as in WikiText's files, one space is a margin and not indentation.
+    if len(_ONE_SPACE.findall(text)) > 10 * len(_INDENTATION.findall(text)):
+        return _ONE_SPACE.sub("", text)
+    return text

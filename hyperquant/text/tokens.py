@@ -5,12 +5,13 @@ from datetime import datetime
 from typing import Any
 
 from hyperquant.core.errors import Problem, RunError
-from hyperquant.text.rows import Chat
+from hyperquant.text.messages import Chat, Conversation
+from hyperquant.text.notes import in_rows
+from hyperquant.text.rows import Document
 from hyperquant.text.sources import Corpus
+from hyperquant.text.template import TEMPLATE_DATE, Template, apply_template
 
 Sample = list[int]
-# Some chat templates print today's date, which would make tomorrow's run differ.
-_TEMPLATE_DATE = datetime(2026, 1, 1)
 
 
 def tokenize(corpus: Corpus, tokenizer: Any) -> list[Sample]:
@@ -27,6 +28,44 @@ def tokenize(corpus: Corpus, tokenizer: Any) -> list[Sample]:
     return usable
 
 
+def template_warnings(corpus: Corpus, tokenizer: Any) -> list[str]:
+    """Return a warning for each kind of content in the corpus's chats that does not reach the samples.
+
+    Like `tokenize`, it raises RunError if the template refuses a chat.
+    """
+    template = _template(corpus, tokenizer)
+    if template is None:
+        return []
+    source = corpus.source
+    rows_by_kind = defaultdict(list)
+    rows_cut_early = []
+    longest_preamble = 0
+    for document in corpus.documents:
+        conversation = _as_fed(document, template)
+        if isinstance(conversation, str):
+            continue
+        for kind in template.ignored(conversation):
+            rows_by_kind[kind].append(conversation.row)
+        preamble = len(_written_tokens(template.preamble(conversation), tokenizer))
+        if preamble >= source.choice.seq_len:
+            rows_cut_early.append(conversation.row)
+            longest_preamble = max(longest_preamble, preamble)
+
+    warnings = []
+    for kind, rows in rows_by_kind.items():
+        warnings.append(
+            f"{in_rows(source.short_name, rows)}: The model's chat template leaves out {kind}, so the samples lack "
+            "them. If you serve with another template, save that one with the model's tokenizer."
+        )
+    if rows_cut_early:
+        warnings.append(
+            f"{in_rows(source.short_name, rows_cut_early)}: The sample ends before the user's first words, because "
+            f"the system prompt and tools take up to {longest_preamble:,} tokens. "
+            f"Raise recipe.{source.purpose}.seq_len from {source.choice.seq_len} to well above that."
+        )
+    return warnings
+
+
 def opening_tokens(tokenizer: Any) -> Sample:
     """Return the BOS token in a list if this tokenizer starts a text with one, or else an empty list."""
     first: Sample = tokenizer.encode("a")[:1]
@@ -35,18 +74,14 @@ def opening_tokens(tokenizer: Any) -> Sample:
     return []
 
 
-def chat_tokens(chat: Chat, tokenizer: Any, open_reply: bool = False, date: datetime | None = _TEMPLATE_DATE) -> Sample:
+def chat_tokens(chat: Chat, tokenizer: Any, open_reply: bool = False, date: datetime | None = TEMPLATE_DATE) -> Sample:
     """Return the token ids of a chat in the model's template.
 
     With `open_reply` they end where the assistant's reply begins. The template is told `date`, or today's for None.
     """
     if date is None:
         date = datetime.now()
-    text = tokenizer.apply_chat_template(
-        chat, tokenize=False, add_generation_prompt=open_reply, strftime_now=date.strftime
-    )
-    # The template has written the BOS token already.
-    return list(tokenizer.encode(text, add_special_tokens=False, verbose=False))
+    return _written_tokens(apply_template(chat, tokenizer, open_reply, date), tokenizer)
 
 
 def in_equal_windows(samples: list[Sample]) -> list[Sample]:
@@ -92,13 +127,37 @@ def _cut_running_text(corpus: Corpus, tokenizer: Any) -> list[Sample]:
 
 def _one_sample_per_document(corpus: Corpus, tokenizer: Any) -> list[Sample]:
     source = corpus.source
+    template = _template(corpus, tokenizer)
     samples = []
     for document in corpus.documents:
-        if isinstance(document, str):
-            samples.append(tokenizer.encode(document, truncation=True, max_length=source.choice.seq_len))
-        elif tokenizer.chat_template:
-            samples.append(chat_tokens(document, tokenizer)[: source.choice.seq_len])
+        fed = _as_fed(document, template)
+        if isinstance(fed, str):
+            samples.append(tokenizer.encode(fed, truncation=True, max_length=source.choice.seq_len))
+        elif template:
+            samples.append(_written_tokens(template.write(fed), tokenizer)[: source.choice.seq_len])
         else:
             message = "It holds chats, but the model has no chat template."
             raise RunError(Problem(source.key, message, "Use plain text."))
     return samples
+
+
+def _template(corpus: Corpus, tokenizer: Any) -> Template | None:
+    """Return the model's chat template, or None if it has none or the corpus has no chats."""
+    for document in corpus.documents:
+        if isinstance(document, Conversation) and tokenizer.chat_template:
+            return Template(tokenizer, corpus.source.name)
+    return None
+
+
+def _as_fed(document: Document, template: Template | None) -> Document:
+    """Return a prompt and its reply as plain text if there is no template, or if they are written in it already."""
+    if isinstance(document, str) or document.plain_text is None:
+        return document
+    if template is None or template.has_written(document.plain_text):
+        return document.plain_text
+    return document
+
+
+def _written_tokens(text: str, tokenizer: Any) -> Sample:
+    # The template has written the BOS token already.
+    return list(tokenizer.encode(text, add_special_tokens=False, verbose=False))

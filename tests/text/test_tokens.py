@@ -1,7 +1,6 @@
 """The tokens that come of a text."""
 
 import json
-from pathlib import Path
 
 import pytest
 import tiny
@@ -9,18 +8,9 @@ from helpers import tensors_in
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hyperquant.config.schema import Calibration
 from hyperquant.text import tokens
-from hyperquant.text.sources import TextSource, read_corpus
 
 CHAT = [{"role": "user", "content": "the mill"}, {"role": "assistant", "content": "grinds"}]
-
-
-def corpus(name, content=None, **choice):
-    path = Path(name).resolve()
-    if content is not None:
-        path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    return read_corpus(TextSource("calibration", str(path), Calibration(**choice)))
 
 
 @pytest.mark.parametrize(
@@ -36,7 +26,7 @@ def corpus(name, content=None, **choice):
         ("a.csv", 'id,messages\n1,"' + json.dumps(CHAT).replace('"', '""') + '"'),
     ],
 )
-def test_chats_go_through_the_template_with_one_bos(name, content):
+def test_chats_go_through_the_template_with_one_bos(corpus, name, content):
     tokenizer = tiny.make_tokenizer()
     [sample] = tokens.tokenize(corpus(name, content), tokenizer)
     assert tokenizer.decode(sample) == "<s>user: the mill\nassistant: grinds\n"
@@ -48,7 +38,7 @@ def test_a_chat_template_does_not_see_todays_date():
     assert tokenizer.decode(tokens.chat_tokens(CHAT, tokenizer)) == "2026-01-01"
 
 
-def test_running_text_is_cut_into_samples_whatever_its_line_ends():
+def test_running_text_is_cut_into_samples_whatever_its_line_ends(corpus):
     tokenizer, lines = tiny.make_tokenizer(), tiny.sentences(30)
     clean = tokens.tokenize(corpus("a.txt", "\n".join(lines), samples=5, seq_len=32), tokenizer)
     assert [(len(sample), sample.count(0)) for sample in clean] == [(32, 1)] * 5

@@ -1,0 +1,69 @@
+"""Keeps account of what was read from a source and of what was left out."""
+
+from dataclasses import dataclass, field
+
+from hyperquant.core.errors import some
+
+
+@dataclass
+class Notes:
+    """What the readers noticed in one source. It holds names and row numbers, never the text itself."""
+
+    name: str
+    column_key: str
+    """The recipe key that chooses a column, for messages."""
+    row: int = 0
+    """The number of the row that is being read."""
+    chosen: list[str] = field(default_factory=list)
+    unused: list[str] = field(default_factory=list)
+    rows_by_remark: dict[str, list[int]] = field(default_factory=dict)
+    parts_by_type: dict[str, int] = field(default_factory=dict)
+
+    def choose(self, columns: list[str]) -> None:
+        """Record the columns that this row's sample was made of."""
+        words = " + ".join(columns)
+        if words not in self.chosen:
+            self.chosen.append(words)
+
+    def leave_out(self, name: str) -> None:
+        """Record a column or a field that is not fed."""
+        if name not in self.unused:
+            self.unused.append(name)
+
+    def leave_out_part(self, kind: str) -> None:
+        """Count one part of a message that is not text."""
+        self.parts_by_type[kind] = self.parts_by_type.get(kind, 0) + 1
+
+    def warn(self, remark: str) -> None:
+        """Record a sentence about this row, or about the whole file if no row has been read yet."""
+        rows = self.rows_by_remark.setdefault(remark, [])
+        if self.row and self.row not in rows[-1:]:
+            rows.append(self.row)
+
+    def column(self) -> str | None:
+        """Return the chosen columns and the unused ones in words, or None if the rows had no columns."""
+        if not self.chosen:
+            return None
+        words = some(self.chosen)
+        if self.unused:
+            words += f" (left out: {some(self.unused, 8)})"
+        return words
+
+    def warnings(self) -> tuple[str, ...]:
+        """Return one warning for each kind of loss, with the rows that it concerns."""
+        warnings = []
+        for remark, rows in self.rows_by_remark.items():
+            warnings.append(f"{in_rows(self.name, rows)}: {remark}")
+        if self.parts_by_type:
+            counts = ", ".join(f"{count} {kind}" for kind, count in self.parts_by_type.items())
+            warnings.append(f"{self.name}: Parts of messages that are not text were left out ({counts}).")
+        return tuple(warnings)
+
+
+def in_rows(name: str, rows: list[int]) -> str:
+    """Return a source's name and the first of some rows, as in "a.csv, rows 1, 2, 5 and 9 more"."""
+    if not rows:
+        return name
+    if len(rows) == 1:
+        return f"{name}, row {rows[0]}"
+    return f"{name}, rows {some(map(str, rows))}"

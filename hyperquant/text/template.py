@@ -1,0 +1,110 @@
+"""Writes chats out in a model's chat template, and finds what the template leaves out."""
+
+from copy import deepcopy
+from dataclasses import replace
+from datetime import datetime
+from typing import Any
+
+from hyperquant.core.errors import Problem, RunError, first_line
+from hyperquant.text.messages import Chat, Conversation
+from hyperquant.text.notes import in_rows
+
+# Some chat templates print today's date, which would make tomorrow's run differ.
+TEMPLATE_DATE = datetime(2026, 1, 1)
+_MARK = "hq0mark"
+
+
+def apply_template(chat: Chat, tokenizer: Any, open_reply: bool, date: datetime, **variables: Any) -> str:
+    """Return a chat as the template writes it on `date`, given further `variables` such as tools."""
+    text = tokenizer.apply_chat_template(
+        chat, tokenize=False, add_generation_prompt=open_reply, strftime_now=date.strftime, **variables
+    )
+    return str(text)
+
+
+class Template:
+    """A tokenizer's chat template, applied to the conversations of the source that errors call `name`."""
+
+    def __init__(self, tokenizer: Any, name: str) -> None:
+        self._tokenizer = tokenizer
+        self._name = name
+        # The templates of some vision models read only a list of parts, so servers hand them one.
+        self._takes_parts = False
+        self._reply_opening = ""
+        for content in (_MARK, [{"type": "text", "text": _MARK}]):
+            text = self._probe(content)
+            if _MARK in text:
+                self._takes_parts = isinstance(content, list)
+                self._reply_opening = text.rpartition(_MARK)[2].strip()
+                break
+
+    def has_written(self, text: str) -> bool:
+        """Return whether a text has been through this template already."""
+        return bool(self._reply_opening) and self._reply_opening in text
+
+    def write(self, conversation: Conversation) -> str:
+        """Return a conversation as the server would write it, or raise RunError if the template refuses it."""
+        chat = []
+        for message in conversation.messages:
+            if self._takes_parts:
+                message = message | {"content": [{"type": "text", "text": message["content"]}]}
+            chat.append(message)
+        variables = {}
+        if conversation.tools:
+            variables["tools"] = conversation.tools
+        try:
+            return apply_template(chat, self._tokenizer, False, TEMPLATE_DATE, **variables)
+        except Exception as error:  # A template is a program, and may raise anything.
+            reason = f"The model's chat template refuses this chat: {first_line(error)}."
+            fix = "Use chats that this model can be served with, or plain text."
+            raise RunError(Problem(in_rows(self._name, [conversation.row]), reason, fix)) from error
+
+    def ignored(self, conversation: Conversation) -> list[str]:
+        """Return the kinds of content, such as "tool calls", that are missing once the conversation is written."""
+        marked = deepcopy(conversation)
+        pieces = _pieces(marked)
+        for number, (_, holder, key) in enumerate(pieces):
+            holder[key] += f"{_MARK}{number}x"
+        text = self.write(marked)
+        kinds = []
+        for number, (kind, _, _) in enumerate(pieces):
+            if f"{_MARK}{number}x" not in text and kind not in kinds:
+                kinds.append(kind)
+        return kinds
+
+    def preamble(self, conversation: Conversation) -> str:
+        """Return what is written before the user's first words, or "" if there are none."""
+        messages = deepcopy(conversation.messages)
+        for message in messages:
+            if message["role"] == "user":
+                message["content"] = _MARK
+                before, found, _ = self.write(replace(conversation, messages=messages)).partition(_MARK)
+                if found:
+                    return before
+                break
+        return ""
+
+    def _probe(self, content: Any) -> str:
+        try:
+            return apply_template([{"role": "user", "content": content}], self._tokenizer, True, TEMPLATE_DATE)
+        except Exception:  # If it refuses the user's own chats too, `write` says why.
+            return ""
+
+
+def _pieces(conversation: Conversation) -> list[tuple[str, dict[str, Any], str]]:
+    """Return each string that a template should write, as its kind, the object that holds it, and its key there."""
+    pieces = []
+    for tool in conversation.tools:
+        pieces.append(("tool definitions", tool["function"], "name"))
+    for message in conversation.messages:
+        if message["content"] and message["role"] == "tool":
+            pieces.append(("tool replies", message, "content"))
+        elif message["content"]:
+            pieces.append((f"{message['role']} messages", message, "content"))
+        for call in message.get("tool_calls", ()):
+            pieces.append(("tool calls", call["function"], "name"))
+    # Templates drop the reasoning of earlier turns on purpose.
+    last = conversation.messages[-1]
+    if last.get("reasoning_content"):
+        pieces.append(("reasoning", last, "reasoning_content"))
+    return pieces
