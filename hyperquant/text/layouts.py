@@ -77,9 +77,12 @@ def _split_rows(data: dict[str, Any]) -> list[Any]:
 
 
 def _is_grid(data: dict[str, Any]) -> bool:
-    """Tell whether all values are objects with the same keys."""
+    """Tell whether all values are objects whose keys are the same, or are row numbers."""
     first = next(iter(data.values()))
-    return all(isinstance(value, dict) and value.keys() == first.keys() for value in data.values())
+    for value in data.values():
+        if not isinstance(value, dict) or not (value.keys() == first.keys() or _are_numbers(value)):
+            return False
+    return True
 
 
 def _is_by_columns(data: dict[str, dict[str, Any]], column: str | None) -> bool:
@@ -96,7 +99,7 @@ def _rows_of_columns(data: dict[str, dict[str, Any]]) -> list[Any]:
     rows: dict[str, dict[str, Any]] = {}
     for name, values in data.items():
         for label, value in values.items():
-            rows.setdefault(label, {})[name] = value
+            rows.setdefault(label, dict.fromkeys(data))[name] = value
     return list(rows.values())
 
 

@@ -105,6 +105,7 @@ def test_other_tables_that_pandas_writes(corpus):
     table = pandas.DataFrame({"id": [1, 2], "text": TEXTS})
     for orient in ("index", "split", "records", "table"):
         assert corpus("a.json", table["text"].to_json(orient=orient)).documents == TEXTS
+    assert corpus("a.json", json.dumps(table.to_dict() | {"id": {0: 1}})).documents == TEXTS
     assert corpus("a.json", json.dumps(table.to_dict("list"))).documents == TEXTS
     assert corpus("a.json", table[["text"]].to_json(orient="values")).documents == TEXTS
     assert corpus("a.json", table.to_json(orient="values"), column="column2").documents == TEXTS
