@@ -1,8 +1,11 @@
 """What can go wrong, in a form that tells the user what to do next."""
 
 import difflib
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+
+_LONGEST_LINE = 300
 
 
 @dataclass(frozen=True)
@@ -65,9 +68,27 @@ def some(names: Iterable[str], shown: int = 3) -> str:
     return listed
 
 
+def shorten(text: str, limit: int = 80) -> str:
+    """Return `text` to quote in a message: whole, or its words within `limit` characters and a mark for the rest.
+
+    A long path or URL is cut at its punctuation. Only a run of letters that fills the whole limit is cut inside.
+    """
+    if len(text) <= limit:
+        return text
+    # One character more shows whether a word ends just at the limit.
+    start = text[: limit + 1]
+    up_to_a_space = re.match(r"(.*\S)\s", start, re.DOTALL)
+    if up_to_a_space and up_to_a_space.end() > limit // 2:
+        return f"{up_to_a_space[1]} [...]"
+    up_to_punctuation = re.match(r"(.*\w)\W", start, re.DOTALL)
+    if up_to_punctuation:
+        return f"{up_to_punctuation[1]} [...]"
+    return f"{text[:limit]} [...]"
+
+
 def first_line(error: BaseException) -> str:
     """Return the start of an error's message, to quote in a sentence, or its type if it has no message."""
     lines = str(error).strip().splitlines()
     if not lines:
         return type(error).__name__
-    return lines[0][:300].rstrip(".")
+    return shorten(lines[0], _LONGEST_LINE).rstrip(".")

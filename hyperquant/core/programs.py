@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from hyperquant.core.errors import Problem, RunError, first_line
+from hyperquant.core.errors import Problem, RunError, first_line, shorten
 
 _SECONDS_TO_STOP = 30
 _LONGEST_CAUSE = 400
@@ -75,10 +75,10 @@ def cause_in(log: str) -> str:
     """
     first_error = _ERROR.search(log)
     if first_error:
-        return first_error[0][:_LONGEST_CAUSE]
+        return shorten(first_error[0], _LONGEST_CAUSE)
     lines = log.strip().splitlines()
     if lines:
-        return lines[-1][:_LONGEST_CAUSE]
+        return shorten(lines[-1], _LONGEST_CAUSE)
     return "it printed nothing"
 
 
