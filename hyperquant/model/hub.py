@@ -1,32 +1,53 @@
 """Reads a hub model's facts without its weights, and downloads them when they are needed."""
 
+import json
+import logging
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
-import httpx
 import huggingface_hub as hub
 from huggingface_hub import errors
 
-from hyperquant.core.errors import Problem, RequestError, first_line
+from hyperquant.core.errors import HyperquantError, Problem, RequestError, RunError, first_line, some
+from hyperquant.core.hub_faults import NOT_THE_HUB, OFFLINE, TIMEOUT_SECONDS, HubFault, hub_fault
+from hyperquant.model import hub_cache
 from hyperquant.model.checkpoint import CONFIG, INDEX, SINGLE_FILE, Checkpoint, Tensor
 from hyperquant.model.folder import no_weights, read_folder, read_json
 
-_TIMEOUT_SECONDS = 20
+_FILES_AT_ONCE = 8
+_log = logging.getLogger(__name__)
 
 
 def read_hub(model: str, revision: str | None) -> Checkpoint:
-    """Return the facts of the hub model `model` at `revision`, from the cache if the hub is out of reach."""
+    """Return the facts of the hub model `model` at `revision`, from the cache if the hub cannot answer."""
     try:
-        return _read_online(model, revision)
-    except (errors.OfflineModeIsEnabled, httpx.TransportError) as error:
-        return _read_cached(model, revision, error)
+        checkpoint = _read_online(model, revision)
     except errors.RevisionNotFoundError as error:
         problem = Problem("recipe.revision", f"{model} has no revision {revision}.", "Use recipe.revision=null.")
         raise RequestError(problem) from error
-    except (errors.HfHubHTTPError, errors.HFValidationError, errors.SafetensorsParsingError) as error:
-        message = f"{model} is not a folder here, and the hub does not give it ({first_line(error)})."
-        fix = "Check the name. For a gated or private model, accept its terms and run `hf auth login`."
-        raise RequestError(Problem("model", message, fix)) from error
+    except errors.HFValidationError as error:
+        message = f"{model} is neither a folder here nor a hub id ({first_line(error)})."
+        raise RequestError(Problem("model", message, "Check the name.")) from error
+    except errors.SafetensorsParsingError as error:
+        message = f"The weights of {model} are damaged on the hub ({first_line(error)})."
+        raise RequestError(Problem("model", message, "Name another revision or model.")) from error
+    except json.JSONDecodeError:
+        return _read_cached(model, revision, NOT_THE_HUB)
+    except RequestError:
+        raise
+    except Exception as error:  # The client has no common base for its errors.
+        fault = hub_fault(error)
+        if fault is None:
+            raise
+        if fault.is_refusal:
+            message = f"{model} is not a folder here, and it cannot be downloaded: {fault.cause}."
+            raise RequestError(Problem("model", message, fault.fix)) from error
+        return _read_cached(model, revision, fault)
+    hub_cache.remember(checkpoint, revision)
+    return checkpoint
 
 
 def download(checkpoint: Checkpoint) -> Checkpoint:
@@ -34,25 +55,57 @@ def download(checkpoint: Checkpoint) -> Checkpoint:
 
     Only the safetensors files are fetched: many repositories also hold the weights in other formats.
     """
-    folder = fetch(checkpoint, INDEX, *checkpoint.weight_files)
+    weights = list(checkpoint.weight_files)
+    if weights != [SINGLE_FILE]:
+        weights.append(INDEX)
+    folder = fetch(checkpoint, *weights)
     return replace(read_folder(folder), name=checkpoint.name, revision=checkpoint.revision)
 
 
-def fetch(checkpoint: Checkpoint, *more_files: str) -> Path:
-    """Download a hub checkpoint's config, tokenizer and the like, and `more_files`; return their folder."""
-    wanted = [CONFIG, *checkpoint.auxiliary_files, *more_files]
-    return Path(hub.snapshot_download(checkpoint.name, revision=checkpoint.revision, allow_patterns=wanted))
+def fetch(checkpoint: Checkpoint, *weights: str) -> Path:
+    """Download a hub checkpoint's config, tokenizer and the like, and the files `weights`; return their folder.
+
+    A file that is in the cache costs no request.
+    """
+    small_files = [CONFIG, *checkpoint.auxiliary_files]
+    try:
+        paths = _download_files(checkpoint, small_files)
+        # The weights come last, so that a snapshot with all its weights also has its tokenizer.
+        _download_files(checkpoint, weights)
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno:  # A full or read-only disk is not the hub's fault.
+            raise
+        raise _download_error(checkpoint, [*weights, *small_files], error) from error
+    return Path(paths[0]).parent
+
+
+def _download_files(checkpoint: Checkpoint, files: Sequence[str]) -> list[str]:
+    """Download `files` side by side, and return their paths in the cache."""
+    # snapshot_download would ask the hub for the list of files, even when all of them are in the cache.
+    download_file = partial(hub.hf_hub_download, checkpoint.name, revision=checkpoint.revision)
+    try:
+        with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
+            return list(pool.map(download_file, files))
+    except RuntimeError:
+        # A thread that cannot connect closes the client that all share, which hides the fault from the others.
+        return [download_file(file) for file in files]
 
 
 def _read_online(model: str, revision: str | None) -> Checkpoint:
-    info = hub.model_info(model, revision=revision, timeout=_TIMEOUT_SECONDS)
+    info = hub.model_info(model, revision=revision, timeout=TIMEOUT_SECONDS)
     files = tuple(sibling.rfilename for sibling in info.siblings or ())
     if INDEX not in files and SINGLE_FILE not in files:
         raise RequestError(no_weights(model))
     if CONFIG not in files:
         raise RequestError(Problem(model, "It has no config.json.", "Name a model in transformers' format."))
     config = read_json(Path(hub.hf_hub_download(model, CONFIG, revision=info.sha)))
-    metadata = hub.get_safetensors_metadata(model, revision=info.sha)
+    if SINGLE_FILE not in files:
+        # get_safetensors_metadata would take a refusal to give the index for a model without one.
+        read_json(Path(hub.hf_hub_download(model, INDEX, revision=info.sha)))
+    try:
+        metadata = hub.get_safetensors_metadata(model, revision=info.sha, timeout=TIMEOUT_SECONDS)
+    except errors.NotASafetensorsRepoError as error:
+        raise RequestError(no_weights(model)) from error
     tensors = {}
     for file, header in metadata.files_metadata.items():
         for name, tensor in header.tensors.items():
@@ -60,10 +113,38 @@ def _read_online(model: str, revision: str | None) -> Checkpoint:
     return Checkpoint(model, config, tensors, files, info.sha)
 
 
-def _read_cached(model: str, revision: str | None, cause: Exception) -> Checkpoint:
-    config = hub.try_to_load_from_cache(model, CONFIG, revision=revision)
-    if not isinstance(config, str):
-        message = f"{model} is not a folder here or in the cache, and the hub is out of reach ({first_line(cause)})."
-        raise RequestError(Problem("model", message, "Connect, or name a local folder.")) from cause
-    snapshot = Path(config).parent
-    return replace(read_folder(snapshot), name=model, revision=snapshot.name)
+def _read_cached(model: str, revision: str | None, fault: HubFault) -> Checkpoint:
+    """Return the model's facts from the cache, or raise RequestError that names `fault` and what the cache lacks."""
+    checkpoint = hub_cache.find(model, revision)
+    if checkpoint:
+        if fault != OFFLINE:
+            _log.warning("%s is read from the cache, at commit %s: %s.", model, checkpoint.revision, fault.cause)
+        return checkpoint
+
+    downloaded = hub_cache.downloaded_commits(model)
+    if downloaded:
+        message = f"No commit of {model} in the cache is known to be {revision or 'main'}, and {fault.cause}."
+        fix = f"Set recipe.revision to one that is there: {', '.join(downloaded)}."
+        raise RequestError(Problem("recipe.revision", message, fix))
+    if hub_cache.commits(model):
+        message = f"The weights of {model} are missing from the cache or damaged there, and {fault.cause}."
+    else:
+        message = f"{model} is not a folder here or in the cache, and {fault.cause}."
+    raise RequestError(Problem("model", message, f"{fault.fix} Or name a local folder."))
+
+
+def _download_error(checkpoint: Checkpoint, files: list[str], error: Exception) -> HyperquantError:
+    """Return the error to raise for a failed download of `files`, which names those that are still missing."""
+    missing = []
+    for file in files:
+        if not isinstance(hub.try_to_load_from_cache(checkpoint.name, file, revision=checkpoint.revision), str):
+            missing.append(file)
+    fault = hub_fault(error) or HubFault(f"the download failed ({first_line(error)})", "Run the command again.")
+    fix = fault.fix
+    downloaded = hub_cache.downloaded_commits(checkpoint.name)
+    if downloaded:
+        fix += f" Or set recipe.revision to a commit that is in the cache: {', '.join(downloaded)}."
+    problem = Problem("model", f"The cache lacks {some(missing)} of {checkpoint.name}, and {fault.cause}.", fix)
+    if fault == OFFLINE:
+        return RequestError(problem)
+    return RunError(problem)

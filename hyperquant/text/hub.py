@@ -1,12 +1,16 @@
 """Streams the rows of a hub data set, so that only its first rows are downloaded."""
 
+import os
 from collections.abc import Iterator
 from typing import Any
 
 import datasets
+import huggingface_hub as hub
+from huggingface_hub import errors
 
 from hyperquant.config.catalog import NamedDataset
 from hyperquant.core.errors import Problem, RequestError, first_line
+from hyperquant.core.hub_faults import TIMEOUT_SECONDS, HubFault, hub_fault
 from hyperquant.text.sources import TextSource
 
 _USUAL_SPLITS = {
@@ -38,8 +42,34 @@ def stream_rows(source: TextSource, named: NamedDataset | None) -> Iterator[Any]
                 yield from splits[candidate]
                 return
     except Exception as error:  # The library has no common base for its network and format errors.
-        fix = f"Use a local file ({source.key}=my.jsonl), or text from the model itself ({source.key}=self)."
-        message = f"The data set {path} cannot be reached or read: {first_line(error)}."
-        raise RequestError(Problem(source.key, message, fix)) from error
+        raise RequestError(_explain(error, path, source.key)) from error
     message = f"{path} has no split {split or 'of a usual name'}."
     raise RequestError(Problem(f"recipe.{source.purpose}.split", message, f"Choose from {', '.join(splits)}."))
+
+
+def _explain(error: Exception, path: str, key: str) -> Problem:
+    """Return why the data set `path`, which the recipe names under `key`, cannot be had."""
+    other_text = f"a local file ({key}=my.jsonl), or text from the model itself ({key}=self)"
+    fault = hub_fault(error) or _ask_the_hub(path)
+    if fault:
+        message = f"The data set {path} cannot be reached: {fault.cause}."
+        return Problem(key, message, f"{fault.fix} Or use {other_text}.")
+    return Problem(key, f"The data set {path} cannot be read: {first_line(error)}.", f"Use {other_text}.")
+
+
+def _ask_the_hub(path: str) -> HubFault | None:
+    """Return the hub's fault with the data set `path`, if it has one now.
+
+    `datasets` drops the hub's answer from most of its errors, and reports a busy hub as a missing file.
+    """
+    if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on an overlong name)
+        return None
+    try:
+        # Not the card, which even a gated repository shows to everyone.
+        url = hub.hf_hub_url(path, ".gitattributes", repo_type="dataset")
+        hub.get_hf_file_metadata(url, timeout=TIMEOUT_SECONDS)
+    except errors.RemoteEntryNotFoundError:
+        return None
+    except Exception as error:
+        return hub_fault(error)
+    return None
