@@ -76,7 +76,7 @@ def _samples(job: Job, context: JobContext, corpus: Corpus | None) -> list[Sampl
     samples = context.samples(corpus)
     if corpus and samples:
         start = context.tokenizer.decode(samples[0][:_TOKENS_SHOWN])
-        fed = TextFed(purpose=corpus.source.purpose, column=None, first_sample=start)
+        fed = TextFed(purpose=corpus.source.purpose, column=corpus.column, first_sample=start)
         job.folder.add_to_log(wording.text_fed(fed))
         others = [text for text in job.result.texts if text.purpose != fed.purpose]
         job.note(texts=(*others, fed))

@@ -34,7 +34,7 @@ def recipe_to_try(request: Request) -> str:
         if recipe.scheme == current.scheme and set(recipe.algorithm[-1:]) <= set(current.algorithm):
             continue
         engine = request.engine
-        if engine not in recipe.format.engines:
+        if recipe.format != current.format:
             engine = recipe.format.engines[0]
         if matrix.runs_well(matrix.rule_for(catalog.engine(engine), request.gpu, str(recipe.scheme))):
             return name

@@ -82,7 +82,7 @@ def text_fed(text: TextFed) -> str:
     """Returns a sentence that shows how a text was read."""
     place = f"The {text.purpose} text"
     if text.column:
-        place += f", from {text.column},"
+        place += f", from the column {text.column},"
     return f"{place} starts: {text.first_sample!r}"
 
 

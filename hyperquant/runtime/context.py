@@ -14,7 +14,7 @@ from hyperquant.runtime.peak import ActivationPeak
 from hyperquant.runtime.sampling import RunSource, TextSampler
 from hyperquant.runtime.source_check import check_architecture, check_values
 from hyperquant.text.sources import SELF, Corpus
-from hyperquant.text.tokens import Sample, tokenize
+from hyperquant.text.tokens import Sample, template_warnings, tokenize
 
 _CONTEXT_OF_A_TOKENIZER = 64
 
@@ -68,6 +68,8 @@ class JobContext(ExitStack):
             return samples
         samples = tokenize(corpus, self.tokenizer)
         self._require_known_tokens(source.name, samples)
+        for warning in (*corpus.warnings, *template_warnings(corpus, self.tokenizer)):
+            self.progress.warn(warning)
         wanted = source.choice.samples
         if len(samples) < wanted:
             self.progress.warn(f"{source.name} gives only {len(samples)} of the {wanted} {source.purpose} samples.")

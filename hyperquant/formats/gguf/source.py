@@ -32,8 +32,11 @@ class ServedModel:
         kept = [token for token in ids if not (skip_special_tokens and token in self.all_special_ids)]
         return str(self._post("/detokenize", tokens=kept)["content"])
 
-    def apply_chat_template(self, chat: Any, **_: Any) -> str:
-        return str(self._post("/apply-template", messages=chat)["prompt"])
+    def apply_chat_template(self, chat: Any, tools: Any = None, **_: Any) -> str:
+        body = {"messages": chat}
+        if tools:
+            body["tools"] = tools
+        return str(self._post("/apply-template", **body)["prompt"])
 
     def sample(self, openings: list[list[int]], length: int, seed: int, step: Callable[[], None]) -> list[list[int]]:
         unbent = {"temperature": 1, "samplers": ["temperature"], "ignore_eos": True, "cache_prompt": False}
