@@ -125,17 +125,17 @@ def test_a_vision_tower_is_said_to_be_unmeasured(model, text, cli):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("factors", [{"down_proj": 1e6}, {"up_proj": 1e6, "down_proj": 1e-6}, {}])
-@pytest.mark.parametrize("seen_in", [["recipe=ptpc_int8"], ["recipe=int4_gptq", "recipe.evaluation.text=null"]])
+@pytest.mark.parametrize("factors", [{"down_proj": 1e6}, {"up_proj": 1e5, "down_proj": 1e-3}, {}])
+@pytest.mark.parametrize("seen_in", [["recipe=ptpc_int8"], ["recipe=int4_gptq", "recipe.algorithm=gptq"]])
 def test_activations_past_fp16_are_a_warning_on_a_gpu_without_bf16(factors, seen_in, model, text, cli):
     def enlarge(tensors):
         for leaf, factor in factors.items():
             tensors[f"model.layers.0.mlp.{leaf}.weight"] *= factor
 
     edit_tensors(shutil.copytree(model(), "source"), enlarge)
-    words = ["model=source", *[word for word in text if not word.startswith(tuple(seen_in[1:] and ["recipe.eval"]))]]
+    words = ["model=source", *text]
     if "recipe=int4_gptq" in seen_in:
-        words.append("recipe.algorithm=gptq")
+        words = ["model=source", *text[:2], "recipe.evaluation.text=null"]
     assert ("served in FP16" in cli(*seen_in, *words, "gpu=t4", "output_dir=t4").err) == bool(factors)
     if len(factors) == 1:
         assert "FP16" not in cli(*seen_in, *words, "gpu=mi210", "output_dir=mi210").err
