@@ -1,0 +1,121 @@
+"""What hyperquant relies on in transformers beyond its public interface. Each docstring names the file that does."""
+
+import inspect
+import json
+import re
+import runpy
+import sys
+
+import pytest
+import tiny
+import torch
+import transformers
+
+pytestmark = pytest.mark.slow
+
+
+def build(model_type, **changes):
+    torch.manual_seed(0)
+    settings = tiny.SHAPE | tiny.EXPERTS | {"num_hidden_layers": 1} | changes
+    return transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(model_type, **settings))
+
+
+def test_the_loader_keeps_in_fp32_what_the_strict_patterns_find(model, monkeypatch):
+    """runtime/skeleton.py"""
+    monkeypatch.setattr(transformers.LlamaForCausalLM, "_keep_in_fp32_modules_strict", ["input_layernorm"])
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(model(), dtype=torch.bfloat16)
+    (pattern,) = loaded._keep_in_fp32_modules_strict
+    for name, parameter in loaded.named_parameters():
+        assert (parameter.dtype == torch.float32) == bool(re.search(pattern, name))
+
+
+@pytest.mark.parametrize(
+    ("stored", "target"),
+    [
+        ("block_sparse_moe.gate.weight", "mlp.gate.weight"),
+        ("block_sparse_moe.experts.2.w1.weight", "mlp.experts.gate_up_proj"),
+        ("block_sparse_moe.experts.2.w2.weight", "mlp.experts.down_proj"),
+        ("self_attn.q_proj.weight", "self_attn.q_proj.weight"),
+    ],
+)
+def test_the_loaders_renaming_tells_where_a_stored_tensor_goes(stored, target):
+    """runtime/skeleton.py"""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+
+    mixtral = build("mixtral")
+    mapping = get_model_conversion_mapping(mixtral)
+    renamings = [entry for entry in mapping if isinstance(entry, WeightRenaming)]
+    converters = [entry for entry in mapping if isinstance(entry, WeightConverter)]
+    known = mixtral.state_dict()
+    found, _ = rename_source_key(f"model.layers.0.{stored}", renamings, converters, mixtral.base_model_prefix, known)
+    assert found == f"model.layers.0.{target}"
+    assert found in known
+
+
+@pytest.mark.parametrize(("model_type", "is_transposed"), [("mixtral", False), ("gpt_oss", True)])
+def test_stacked_experts_are_two_products_around_apply_gate(model_type, is_transposed):
+    """runtime/experts.py, whose defaults would hide a new name."""
+    experts = build(model_type, intermediate_size=64).model.layers[0].mlp.experts
+    assert experts.is_transposed == is_transposed
+    gate_up, down = experts.gate_up_proj[2], experts.down_proj[2]
+    if not is_transposed:
+        gate_up, down = gate_up.T, down.T
+    hidden = torch.randn(1, 128)
+    expected = 0.5 * experts._apply_gate(hidden @ gate_up) @ down
+    torch.testing.assert_close(experts(hidden, torch.tensor([[2]]), torch.tensor([[0.5]])), expected)
+
+
+def test_eager_experts_go_through_the_linear_function(model, monkeypatch):
+    """runtime/sampling.py asks for them, so that the product in runtime/devices.py is used."""
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(model("mixtral"), experts_implementation="eager")
+    monkeypatch.setattr(torch.nn.functional, "linear", lambda x, weight: x.new_zeros(len(x), len(weight)))
+    hidden = torch.ones(1, 128, dtype=loaded.dtype)
+    assert not loaded.model.layers[0].mlp.experts(hidden, torch.tensor([[2]]), torch.ones(1, 1)).any()
+
+
+def test_the_mamba_chunk_size_does_not_change_what_is_computed(model):
+    """runtime/loading.py"""
+    logits = []
+    for size in (4, 16):
+        loaded = transformers.AutoModelForCausalLM.from_pretrained(
+            model("granitemoehybrid"), mamba_chunk_size=size, dtype=torch.float32
+        )
+        assert loaded.model.layers[0].mamba.chunk_size == size
+        logits.append(loaded(torch.arange(24)[None], use_cache=False).logits)
+    torch.testing.assert_close(*logits, atol=1e-4, rtol=1e-4)
+
+
+def test_mistral_common_is_preferred_unless_mistral_format_is_false(tmp_path, monkeypatch):
+    """runtime/loading.py"""
+    from transformers.integrations.mistral import tokenizer
+
+    monkeypatch.setattr(tokenizer, "is_mistral_common_available", lambda: True)
+    (tmp_path / "tekken.json").write_text("{}")
+    (tmp_path / "tokenizer.json").write_text("{}")
+    assert tokenizer.resolve_mistral_format(tmp_path)[0]
+    assert not tokenizer.resolve_mistral_format(tmp_path, mistral_format=False)[0]
+    # AutoTokenizer ignores a keyword that it does not know.
+    assert '"mistral_format"' in inspect.getsource(transformers.AutoTokenizer.from_pretrained)
+
+
+def test_saving_adds_these_bookkeeping_keys(model, tmp_path):
+    """formats/kept_files.py"""
+    transformers.AutoTokenizer.from_pretrained(model()).save_pretrained(tmp_path)
+    assert {"is_local", "local_files_only"} <= json.loads((tmp_path / "tokenizer_config.json").read_text()).keys()
+    assert "_from_model_config" in json.loads((model() / "generation_config.json").read_text())
+    config = json.loads(transformers.AutoConfig.from_pretrained(model()).to_json_string(False))
+    assert {"_name_or_path", "transformers_version"} <= config.keys()
+
+
+def test_generation_imports_scikit_learn_only_if_it_looks_present(monkeypatch):
+    """quantize/quark_adapter/startup.py"""
+    from transformers.generation import candidate_generator
+    from transformers.utils import is_sklearn_available
+
+    assert "from sklearn" in inspect.getsource(candidate_generator)
+    monkeypatch.setitem(sys.modules, "sklearn", None)
+    monkeypatch.setitem(sys.modules, "sklearn.metrics", None)
+    monkeypatch.setattr(transformers.utils, "is_sklearn_available", inspect.unwrap(is_sklearn_available))
+    monkeypatch.delitem(sys.modules, candidate_generator.__name__)
+    assert "roc_curve" not in runpy.run_module(candidate_generator.__name__)
