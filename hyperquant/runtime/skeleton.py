@@ -121,7 +121,10 @@ class Skeleton:
     def _dtype_for(self, path: str, value: torch.Tensor) -> torch.dtype:
         if not value.is_floating_point():
             return value.dtype
-        for pattern in self.model._keep_in_fp32_modules_strict or ():
+        in_fp32 = list(self.model._keep_in_fp32_modules_strict or ())
+        if self.dtype == torch.float16:
+            in_fp32 += self.model._keep_in_fp32_modules or ()
+        for pattern in in_fp32:
             if re.search(pattern, path):
                 return torch.float32
         return self.dtype

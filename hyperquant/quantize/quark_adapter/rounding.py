@@ -29,7 +29,7 @@ def round_layers(
 
     `calibrate` is called once Quark's layers are in place, to run the algorithms and observe ranges.
     """
-    model = _BlockAsModel(skeleton, block, list(schemes))
+    model = _LayersToRound(skeleton, block, list(schemes))
     quantizer = _Quantizer(model.quark_config(schemes), calibrate)
     quantizer.freeze(quantizer.quantize_model(model, [torch.zeros(1, 1)]))
     layers = []
@@ -72,7 +72,7 @@ def _stored_name(key: str) -> str:
     return f"{quantized}_{part}"
 
 
-class _BlockAsModel(nn.Module):
+class _LayersToRound(nn.Module):
     """What Quark takes for the model: one block, and a linear stand-in for the head or a router."""
 
     def __init__(self, skeleton: Skeleton, block: int | None, layers: list[Layer]) -> None:
@@ -115,6 +115,7 @@ class _BlockAsModel(nn.Module):
         """Quark's calibration pass. Its observers keep only the extremes, so they are shown only those."""
         for layer, path in self.paths.items():
             if layer in self.ranges.inputs:
+                # Repeated to a width that any scheme's groups divide.
                 seen = self.ranges.inputs[layer]
                 self.get_submodule(path).get_quant_input(seen.repeat(1, 1, 16))  # type: ignore[operator]
 
@@ -124,7 +125,7 @@ class _Quantizer(ModelQuantizer):  # type: ignore[misc]
         super().__init__(config)
         self._calibrate = calibrate
 
-    def _apply_advanced_quant_algo(self, model: _BlockAsModel, _dataloader: Any) -> _BlockAsModel:
+    def _apply_advanced_quant_algo(self, model: _LayersToRound, _dataloader: Any) -> _LayersToRound:
         for module in model.modules():
             if isinstance(module, FakeQuantizeBase):
                 module.disable_fake_quant()
