@@ -1,11 +1,16 @@
-"""Overrides and plans that the tests of several layers share."""
+"""Overrides, plans and exporters that the tests of several layers share."""
 
 from pathlib import Path
 
+import torch
+
 from hyperquant.config.compose import request_from
-from hyperquant.formats import format_for
-from hyperquant.planning.verdict import judge
-from hyperquant.runtime.source import Workbench
+from hyperquant.core.console import console
+from hyperquant.core.progress import Progress
+from hyperquant.formats import format_named
+from hyperquant.jobs.planner import judge
+from hyperquant.runtime.context import JobContext
+from hyperquant.runtime.reload import Decoder, Reloaded
 
 FOUR_BIT = ("recipe.scheme=int4_wo_32", "recipe.kv_cache=null")
 EIGHT_BIT = ("recipe.scheme=ptpc_int8", "recipe.kv_cache=null")
@@ -13,7 +18,7 @@ EIGHT_BIT = ("recipe.scheme=ptpc_int8", "recipe.kv_cache=null")
 
 def plan_of(source, *words):
     """Returns the plan of a job that must not be refused."""
-    verdict = judge(request_from(["gpu=mi355x", f"model={source}", *words]))
+    verdict = judge(request_from(["gpu=mi355x", f"model={source}", "recipe.device=cpu", *words]))
     assert verdict.reasons == []
     return verdict.plan
 
@@ -23,7 +28,30 @@ def search_plan_of(source, *words):
     return plan_of(source, "recipe=auto", *words)
 
 
-def format_of(result):
-    """Returns the format that wrote a finished run's model."""
-    plan = plan_of(result.model, f"recipe={result.run_folder}/recipe.yaml")
-    return format_for(Workbench(plan, None, Path()), plan)
+def exporter_for(plan):
+    """Returns what writes, verifies and runs this plan's export."""
+    export_format = format_named(plan.recipe.format.name)
+    context = JobContext(plan, Progress(console()), Path(), export_format.run_source)
+    return export_format.exporter(context, context.plan)
+
+
+def exporter_of(result):
+    """Returns the exporter that wrote a finished run's model."""
+    words = [f"recipe={result.run_folder}/recipe.yaml", f"engine={result.engine}", "allow_emulated=true"]
+    return exporter_for(plan_of(result.model, *words))
+
+
+def export_logits(result, sample):
+    """Returns what a finished run's model predicts, as hyperquant runs it."""
+    return next(exporter_of(result).logits(Path(result.model_path), [sample], lambda: None))
+
+
+def reloaded_source(source):
+    """Returns the unquantized model in this folder, to be run block by block."""
+    plan = plan_of(source, "recipe=ptpc_fp8", "recipe.kv_cache=null")
+    return Reloaded(plan.source, Decoder(), plan, torch.device("cpu"))
+
+
+def source_logits(source, sample):
+    """Returns what the model in this folder predicts, as hyperquant runs it."""
+    return next(reloaded_source(source).logits([sample], lambda: None))

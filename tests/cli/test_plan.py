@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 from helpers import command
 
-from hyperquant.config import catalog
 from hyperquant.core.conf import names_in
 
 
@@ -44,12 +43,18 @@ def test_a_wrong_request_is_json_too(word, plan, model):
 
 @pytest.mark.parametrize("engine", names_in("engines"))
 @pytest.mark.parametrize(
-    ("kind", "scheme"), [("safetensors", "int8"), ("onnx", "int8"), ("gguf", "Q8_0"), ("nf4", "nf4")]
+    ("kind", "scheme", "loaded_by"),
+    [
+        ("safetensors", "int8", ["vllm", "transformers"]),  # SGLang reads the format, but has no INT8.
+        ("onnx", "int8", ["onnxruntime"]),
+        ("gguf", "Q8_0", ["llamacpp"]),
+        ("safetensors", "nf4", ["transformers"]),
+    ],
 )
-def test_an_engine_is_given_only_a_format_that_it_loads(kind, scheme, engine, plan, model):
-    words = [f"recipe.scheme={scheme}", f"recipe.export.format={'safetensors' if kind == 'nf4' else kind}"]
+def test_an_engine_is_given_only_a_format_that_it_loads(kind, scheme, loaded_by, engine, plan, model):
+    words = [f"recipe.scheme={scheme}", f"recipe.export.format={kind}"]
     verdict = plan(*words, f"engine={engine}", "gpu=cpu", "allow_emulated=true", f"model={model()}")
-    assert verdict["supported"] == (kind in catalog.engine(engine).formats and engine != "sglang")
+    assert verdict["supported"] == (engine in loaded_by)
 
 
 @pytest.mark.parametrize(

@@ -14,8 +14,9 @@ import hyperquant
 from hyperquant.config import catalog
 from hyperquant.config.compose import request_from
 from hyperquant.core.conf import read_conf
+from hyperquant.formats.gguf.layout import layout_of
 from hyperquant.formats.gguf.llamacpp import LlamaCpp, locate
-from hyperquant.planning.verdict import judge
+from hyperquant.jobs.planner import judge
 from hyperquant.serve.server import complete, describe_server, serving
 
 pytestmark = pytest.mark.engines
@@ -65,8 +66,8 @@ def test_each_types_size_is_predicted(model_type, shape, convertible, tmp_path):
     converted = LlamaCpp(plan.request).in_16_bits(plan.source, tmp_path / "source.gguf")
     metadata = gguf.GGUFReader(converted).data_offset
     ratios = {}
-    for kind in catalog.schemes_of("gguf"):
-        layout = plan_of(source, f"recipe.scheme={kind}").gguf
+    for kind in catalog.formats()["gguf"].schemes:
+        layout = layout_of(plan_of(source, f"recipe.scheme={kind}"))
         words = [locate("llama-quantize"), "--dry-run", converted, kind]
         done = subprocess.run(words, capture_output=True, text=True, errors="replace", check=False)
         assert (done.returncode != 0) == any(layout.problems()), kind
@@ -141,7 +142,7 @@ def test_a_search_chooses_among_gguf_types(convertible, quantized):
         quantized(source, "engine=llamacpp", f"recipe.goal.max_kl={kl}", recipe="auto") for kl in (0.1, 0.004)
     )
     assert (small.status, large.status) == ("done", "done")
-    assert {small.scheme, large.scheme} <= set(catalog.schemes_of("gguf"))
+    assert {small.scheme, large.scheme} <= set(catalog.formats()["gguf"].schemes)
     assert small.size.export_bytes < large.size.export_bytes
 
 

@@ -1,17 +1,13 @@
 """Exports in the real vLLM."""
 
-from pathlib import Path
-
 import pytest
 import torch
 import transformers
 from helpers import config_of, tensors_in
 from plain_quark import export_with_quark
+from plans import export_logits, source_logits
 
 import hyperquant
-from hyperquant.model.anatomy import anatomy_of
-from hyperquant.model.folder import read_folder
-from hyperquant.runtime.reload import Reloaded
 
 pytestmark = pytest.mark.engines
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -26,11 +22,8 @@ NEEDS_AVX512 = pytest.mark.skipif(
 )
 
 
-def our_logprobs(export, source, tokens):
-    source = read_folder(Path(source))
-    model = Reloaded(read_folder(Path(export)), source, anatomy_of(source), torch.device("cpu"), False)
-    logprobs = next(model.logits([tokens], lambda: None)).float().log_softmax(-1)
-    return logprobs[range(len(tokens) - 1), tokens[1:]]
+def logprobs_of_the_tokens(logits):
+    return logits.float().log_softmax(-1)[range(len(TOKENS) - 1), TOKENS[1:]]
 
 
 @pytest.mark.parametrize(
@@ -53,12 +46,12 @@ def our_logprobs(export, source, tokens):
     ],
 )
 def test_vllm_predicts_what_we_measured(model_type, words, quantized, model, vllm):
-    export = quantized(model_type, NO_KV, *words).model_path
-    answer = vllm("predict", export, tokens=TOKENS)
+    result = quantized(model_type, NO_KV, *words)
+    answer = vllm("predict", result.model_path, tokens=TOKENS)
     assert "error" not in answer, answer["error"][-3000:]
-    ours = our_logprobs(export, model(model_type), TOKENS)
+    ours = logprobs_of_the_tokens(export_logits(result, TOKENS))
     # The two round their activations independently, so the yardstick is what quantization itself changes.
-    effect = (our_logprobs(model(model_type), model(model_type), TOKENS) - ours).abs().mean()
+    effect = (logprobs_of_the_tokens(source_logits(model(model_type), TOKENS)) - ours).abs().mean()
     assert (torch.tensor(answer["logprobs"]) - ours).abs().mean() < effect
 
 

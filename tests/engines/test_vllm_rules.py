@@ -1,13 +1,10 @@
 """What the plan refuses, vLLM refuses too. Each export is made by going round the plan's verdict."""
 
 import pytest
+from plans import exporter_for
 
 from hyperquant.config.compose import request_from
-from hyperquant.core.console import console
-from hyperquant.core.progress import Progress
-from hyperquant.planning.verdict import judge
-from hyperquant.quantize.executor import Executor, quantize
-from hyperquant.runtime.devices import choose_devices
+from hyperquant.jobs.planner import judge
 
 pytestmark = pytest.mark.engines
 
@@ -30,7 +27,7 @@ def test_a_rule_of_the_loader(model_type, words, ours, theirs, model, vllm, tmp_
     verdict = judge(request_from(["recipe=ptpc_int8", "gpu=mi300x", f"model={model(model_type)}", *words]))
     assert any(ours in refusal.message for refusal in verdict.refusals)
     batches = [[list(range(2, 200))]]
-    quantize(verdict.plan, batches, choose_devices("cpu"), tmp_path / "export", Progress(console()), Executor)
+    exporter_for(verdict.plan).write(batches, tmp_path / "export")
     assert theirs in vllm("load", tmp_path / "export").get("error", "it loaded")
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from hyperquant.config.compose import request_from
-from hyperquant.planning.verdict import judge
+from hyperquant.jobs.planner import judge
 
 
 @pytest.fixture

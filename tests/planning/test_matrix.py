@@ -39,7 +39,7 @@ def test_an_engines_rules_name_real_schemes_and_gpus_and_say_why_not(name):
     engine = catalog.engine(name)
     for rule in engine.rules + engine.kv_cache + engine.attention:
         assert all(
-            matching([s for kind in catalog.formats() for s in catalog.schemes_of(kind)], pattern)
+            matching([name for entry in catalog.formats().values() for name in entry.schemes], pattern)
             for pattern in rule.schemes
         )
         assert all(any(gpu.has_any((tag,)) for gpu in catalog.gpus()) for tag in rule.gpus or ())

@@ -11,7 +11,7 @@ from hyperquant.core.conf import names_in
 def test_with_no_recipe_every_scheme_is_weighed(plan, cli):
     answer = plan("gpu=mi300x", "params=7b")
     options = {option["scheme"]: option for option in answer["options"]}
-    assert options.keys() == {*catalog.schemes(), *catalog.schemes_of("gguf")}
+    assert options.keys() == {*catalog.schemes(), *catalog.formats()["gguf"].schemes}
     assert (answer["recommended"], options["mxfp4"]["support"]) == ("ptpc_fp8", "emulated")
     assert options["Q8_0"]["bits_per_weight"] == pytest.approx(8.5, abs=0.02)
     assert options["F16"]["estimated_tokens_per_second"] == pytest.approx(5300 / 14, rel=0.04)

@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 from plans import search_plan_of
 
 from hyperquant.config.compose import request_from
+from hyperquant.jobs.planner import judge
 from hyperquant.planning.needs import estimate_needs
-from hyperquant.planning.verdict import judge, judge_for
+from hyperquant.planning.verdict import judge_variant
 
 
 @pytest.mark.parametrize(
@@ -91,7 +92,7 @@ def test_any_choice_is_a_recipe_that_the_plan_accepts_and_reads_back(deep_plan, 
     choices = deep_plan.choices
     picks = [choices.smallest[0], *(randomness.choice(decision.options) for decision in choices.decisions[1:])]
     recipe = choices.recipe(choices.request.recipe, picks)
-    verdict = judge_for(choices.request.model_copy(update={"recipe": recipe}), deep_plan.source)
+    verdict = judge_variant(choices.request.model_copy(update={"recipe": recipe}), deep_plan)
     assert verdict.reasons == []
     assert verdict.plan.selection.schemes == {layer: name for option in picks for layer, name in option.types.items()}
     assert verdict.plan.export_bytes == pytest.approx(choices.bytes_of(picks), rel=0.002)

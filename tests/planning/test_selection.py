@@ -21,7 +21,7 @@ def test_patterns_match_tensors_modules_and_transformers_names(verdict):
     assert verdict("recipe=granite_fp8", model_type="granitemoehybrid").warnings == []
     for pattern in ("*.w?", "*mlp.experts*", "*block_sparse_moe", "*experts.*.weight"):
         plan = verdict(f"recipe.exclude_layers=[{pattern}]", model_type="mixtral").plan
-        assert {layer.role for layer in plan.selection.schemes} == {"dense"}
+        assert {layer.role for layer in plan.selection.schemes} == {"attention"}
 
 
 @pytest.mark.parametrize("pattern", ["*", "model", "*_proj"])

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from helpers import bytes_in, edit_tensors
 
-from hyperquant.formats.shards import Writer
+from hyperquant.formats import shards
 from hyperquant.quantize.journal import Journal
 from hyperquant.runtime.stream import Stream
 
@@ -43,7 +43,7 @@ def interrupted(cli, monkeypatch):
 
 @pytest.mark.parametrize("algorithm", ["null", "[rotation,gptq]", "[awq,gptaq]"])
 @pytest.mark.parametrize(
-    ("owner", "method", "call"), [(Writer, "write_shard", 2), (Journal, "save", 3), (Writer, "finish", 1)]
+    ("owner", "method", "call"), [(shards, "_write_shard", 2), (Journal, "save", 3), (shards, "_write_index", 1)]
 )
 def test_it_ends_with_the_same_bytes(owner, method, call, algorithm, job, cli, interrupted):
     words = [*job, f"recipe.algorithm={algorithm}"]
@@ -62,7 +62,7 @@ def test_only_a_full_disk_costs_the_finished_blocks(code, is_kept, job, cli, mon
         raise OSError(code, os.strerror(code), "/mnt/disk1/run")
 
     with monkeypatch.context() as patch:
-        patch.setattr(Writer, "finish", fail)
+        patch.setattr(shards, "_write_index", fail)
         assert cli(*job, "output_dir=run").code == 3
     assert (RESUMED in cli(*job, "output_dir=run").err) == is_kept
 

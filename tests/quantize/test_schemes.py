@@ -8,16 +8,16 @@ import torch
 import transformers
 from helpers import config_of, edit_tensors, tensors_in
 from plain_quark import export_with_quark, reload_with_quark
+from plans import export_logits
 
 from hyperquant.config import catalog
 from hyperquant.config.compose import request_from
 from hyperquant.core.conf import read_conf
-from hyperquant.formats.quark.verify import Contents, verify
-from hyperquant.model.anatomy import anatomy_of
+from hyperquant.formats.quark.contents import Contents
+from hyperquant.formats.quark.verify import verify
+from hyperquant.jobs.planner import judge
 from hyperquant.model.folder import read_folder
-from hyperquant.planning.verdict import judge
 from hyperquant.runtime.devices import fast_cpu_linear
-from hyperquant.runtime.reload import Reloaded
 
 # transformers is the one engine that takes nearly every scheme.
 NO_ENGINE_LOADS = {"int4_fp8"}
@@ -41,12 +41,6 @@ def assert_same_tensors(ours, theirs):
         assert torch.equal(ours[name].reshape(-1).view(torch.uint8), tensor.reshape(-1).view(torch.uint8)), name
 
 
-def our_logits(export, source, sample):
-    source = read_folder(source)
-    reloaded = Reloaded(read_folder(export), source, anatomy_of(source), torch.device("cpu"), False)
-    return next(reloaded.logits([sample], lambda: None))
-
-
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_a_scheme_gives_plain_quarks_tensors_and_predictions(scheme, quantized, model, text, tmp_path):
     source = model("mistral")
@@ -59,7 +53,7 @@ def test_a_scheme_gives_plain_quarks_tensors_and_predictions(scheme, quantized, 
     assert_same_tensors(tensors_in(export), tensors_in(tmp_path / "quark"))
     assert config_of(export)["quantization_config"] == config_of(tmp_path / "quark")["quantization_config"]
     theirs = reload_with_quark(export)(torch.tensor(samples[:1])).logits[0]
-    assert torch.equal(our_logits(export, source, samples[0]), theirs)
+    assert torch.equal(export_logits(result, samples[0]), theirs)
     assert 0 < result.fidelity.kl < 0.5
 
     assert verify(Contents(read_folder(tmp_path / "quark"), read_folder(source))).faults == ()
@@ -100,9 +94,10 @@ def test_we_know_every_scheme_that_quark_lists():
     assert set(LLMTemplate.get_supported_schemes()) <= known
 
 
-def test_layers_override_the_scheme_and_the_last_pattern_wins(quantized, model, tmp_path):
+def test_layers_override_the_scheme_and_the_last_pattern_wins(quantized):
     layers = "recipe.layers={*mlp*:int4_wo_32,*down_proj:ptpc_int8,model.layers.1.self_attn:ptpc_fp8}"
-    export = tmp_path / quantized("llama", layers).model_path
+    result = quantized("llama", layers)
+    export = result.model_path
     tensors = tensors_in(export)
     assert tensors["model.layers.0.mlp.up_proj.weight"].dtype == torch.int32
     assert tensors["model.layers.0.mlp.down_proj.weight"].dtype == torch.int8
@@ -110,4 +105,4 @@ def test_layers_override_the_scheme_and_the_last_pattern_wins(quantized, model, 
     assert tensors["model.layers.1.self_attn.k_proj.weight_scale"].shape == (64,)
     sample = list(range(2, 30))
     theirs = reload_with_quark(export)(torch.tensor([sample])).logits[0]
-    assert torch.equal(our_logits(export, model("llama"), sample), theirs)
+    assert torch.equal(export_logits(result, sample), theirs)

@@ -141,7 +141,7 @@ def test_a_missed_gate_exits_with_4(home, cli):
 
 
 def test_bench_reads_a_stored_run_and_asks_for_its_engine(home, cli):
-    done = cli("bench", "run", "bench.concurrency=[1]", "engine_path=missing/vllm")
+    done = cli("bench", "run", "bench.concurrency=[1]", "bench.input_len=[16]", "engine_path=missing/vllm")
     assert done.code == 2
     assert "missing/vllm" in done.err
 

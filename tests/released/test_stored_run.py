@@ -85,7 +85,7 @@ def test_compare_gives_the_stored_figures_under_their_names(home, cli):
         "kl": result["fidelity"]["kl"],
         "top1": result["fidelity"]["top1"],
         "least_recovery_percent": result["recovery"][0]["recovery_percent"],
-        "best": False,
+        "best": True,
         "note": None,
         "peak_output_tokens_per_second": None,
         "speed_up": None,

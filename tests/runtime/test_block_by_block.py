@@ -4,28 +4,22 @@ import pytest
 import tiny
 import torch
 import transformers
-
-from hyperquant.model.anatomy import anatomy_of
-from hyperquant.model.folder import read_folder
-from hyperquant.runtime.reload import Reloaded
+from plans import reloaded_source, source_logits
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("model_type", tiny.ARCHITECTURES)
 def test_running_block_by_block_gives_transformers_logits(model_type, model):
-    source, sample = read_folder(model(model_type)), list(range(2, 42))
-    ours = Reloaded(source, source, anatomy_of(source), torch.device("cpu"), False).logits([sample], lambda: None)
-    whole = transformers.AutoModelForCausalLM.from_pretrained(source.folder, experts_implementation="eager")
-    torch.testing.assert_close(next(ours), whole(torch.tensor([sample])).logits[0], rtol=0.02, atol=0.02)
+    source, sample = model(model_type), list(range(2, 42))
+    ours = source_logits(source, sample)
+    whole = transformers.AutoModelForCausalLM.from_pretrained(source, experts_implementation="eager")
+    torch.testing.assert_close(ours, whole(torch.tensor([sample])).logits[0], rtol=0.02, atol=0.02)
 
 
 @pytest.mark.slow
 def test_a_long_mamba_chunk_is_shortened_and_changes_nothing(model):
-    source, sample = (
-        read_folder(model("granitemoehybrid", mamba_chunk_size=128, dtype=torch.float32)),
-        list(range(2, 200)),
-    )
-    ours = Reloaded(source, source, anatomy_of(source), torch.device("cpu"), False)
+    source, sample = model("granitemoehybrid", mamba_chunk_size=128, dtype=torch.float32), list(range(2, 200))
+    ours = reloaded_source(source)
     assert ours._skeleton.model.config.mamba_chunk_size == 32
-    theirs = transformers.AutoModelForCausalLM.from_pretrained(source.folder)(torch.tensor([sample])).logits[0]
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(source)(torch.tensor([sample])).logits[0]
     torch.testing.assert_close(next(ours.logits([sample], lambda: None)), theirs, rtol=1e-3, atol=1e-3)

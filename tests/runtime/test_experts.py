@@ -1,21 +1,60 @@
-"""Fused experts, split into linear layers."""
+"""Stacked experts, split into linear layers."""
+
+import copy
 
 import pytest
+import tiny
 import torch
+import transformers
+
+from hyperquant.runtime.experts import split_stacked_experts
+
+# gpt_oss has biases, transposed stacks and a gate of its own; nemotron_h has no gate.
+KINDS = {
+    "mixtral": tiny.ARCHITECTURES["mixtral"],
+    "qwen3_moe": tiny.ARCHITECTURES["qwen3_moe"],
+    "granitemoe": tiny.ARCHITECTURES["granitemoe"],
+    "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 64, "head_dim": 32},
+    "nemotron_h": {"n_routed_experts": 4, "moe_intermediate_size": 64, "layers_block_type": ["moe", "attention"]},
+}
 
 
-@pytest.mark.parametrize("model_type", ["mixtral", "granitemoe"])
-def test_our_experts_compute_what_quarks_do(model_type, model):
-    import transformers
-    from quark.torch.utils.llm.module_replacement.quark_experts import QuarkExperts
+def stacked_experts(model_type):
+    config = transformers.AutoConfig.for_model(model_type, **(tiny.SHAPE | KINDS[model_type]))
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager")
+    stacked = next(module for name, module in model.named_modules() if name.endswith(".experts"))
+    stacked.to_empty(device="cpu").requires_grad_(False)
+    for parameter in stacked.parameters():
+        parameter.normal_(std=0.1)
+    return stacked
 
-    from hyperquant.runtime.experts import split_fused_experts
 
-    loaded = transformers.AutoModelForCausalLM.from_pretrained(model(model_type))
-    split_fused_experts(loaded)
-    experts = next(module for module in loaded.modules() if isinstance(module, QuarkExperts))
+def tensors_of_each_expert(stacked):
+    tensors = {}
+    for name, stack in stacked.named_parameters():
+        leaf = name.removesuffix("_bias")
+        kind = "bias" if name.endswith("_bias") else "weight"
+        for number, tensor in enumerate(stack):
+            if kind == "weight" and stacked.is_transposed:
+                tensor = tensor.T
+            if leaf == "gate_up_proj":
+                tensors[f"{number}.gate_proj.{kind}"], tensors[f"{number}.up_proj.{kind}"] = tensor.chunk(2)
+            else:
+                tensors[f"{number}.{leaf}.{kind}"] = tensor
+    return tensors
+
+
+@pytest.mark.parametrize("model_type", KINDS)
+def test_split_experts_compute_what_transformers_stack_does(model_type):
     torch.manual_seed(0)
+    stacked = stacked_experts(model_type)
+    holder = torch.nn.ModuleDict({"experts": copy.deepcopy(stacked)})
+    split_stacked_experts(holder)
+    holder.experts.load_state_dict(tensors_of_each_expert(stacked), assign=True)
+
     # The second expert gets no token.
     chosen = torch.tensor([0, 2, 3])[torch.rand(40, 3).argsort()[:, :2]]
-    call = torch.randn(40, 128).bfloat16(), chosen, torch.rand(40, 2).bfloat16()
-    assert torch.equal(experts(*call), QuarkExperts.forward(experts, *call))
+    call = torch.randn(40, 128), chosen, torch.rand(40, 2)
+    assert isinstance(holder.experts.get_submodule("3.down_proj"), torch.nn.Linear)
+    torch.testing.assert_close(holder.experts(*call), stacked(*call))

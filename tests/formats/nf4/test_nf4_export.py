@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 from helpers import edit_tensors
-from plans import format_of
+from plans import exporter_of
 
 SAMPLE = [0, *range(200, 240)]
 
@@ -19,13 +19,13 @@ def test_transformers_loads_nf4_and_predicts_what_we_measured(model_type, exclud
     result = quantized(model_type, f"recipe.exclude_layers={excluded}", recipe="nf4")
     loaded, report = transformers.AutoModelForCausalLM.from_pretrained(result.model_path, output_loading_info=True)
     assert not any(report.values())
-    writer = format_of(result)
-    assert sum(type(part).__name__ == "Linear4bit" for part in loaded.modules()) == len(writer.plan.selection.schemes)
-    ours = next(writer.logits(Path(result.model_path), [SAMPLE], lambda: None)).float()
-    effect = (ours - next(writer.source_logits([SAMPLE], lambda: None))).norm()
+    exporter = exporter_of(result)
+    assert sum(type(part).__name__ == "Linear4bit" for part in loaded.modules()) == len(exporter.plan.selection.schemes)
+    ours = next(exporter.logits(Path(result.model_path), [SAMPLE], lambda: None)).float()
+    effect = (ours - next(exporter.source_logits([SAMPLE], lambda: None))).norm()
     assert (ours - loaded(torch.tensor([SAMPLE])).logits[0]).norm() < 0.3 * effect
     assert (result.engine, 0 < result.fidelity.kl < 0.1) == ("transformers", True)
-    assert writer.plan.export_bytes == pytest.approx(result.size.export_bytes, rel=0.03)
+    assert exporter.plan.export_bytes == pytest.approx(result.size.export_bytes, rel=0.03)
 
 
 @pytest.mark.parametrize(
@@ -39,4 +39,4 @@ def test_transformers_loads_nf4_and_predicts_what_we_measured(model_type, exclud
 def test_a_damaged_nf4_export_is_caught(damage, quantized, tmp_path):
     result = quantized("llama", "recipe.exclude_layers=[]", recipe="nf4")
     edit_tensors(shutil.copytree(result.model_path, tmp_path / "copy"), damage)
-    assert len(format_of(result).verify(tmp_path / "copy").faults) == 1
+    assert len(exporter_of(result).verify(tmp_path / "copy").faults) == 1

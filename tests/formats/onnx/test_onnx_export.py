@@ -2,7 +2,7 @@
 
 import numpy
 import pytest
-from plans import format_of
+from plans import exporter_of
 
 SAMPLE = [0, *range(200, 240)]
 ONNX = ("recipe.export.format=onnx", "recipe.kv_cache=null")
@@ -16,7 +16,7 @@ def test_onnx_runtime_runs_the_graph_on_any_shape(model_type, scheme, quantized,
     result = quantized(model_type, *ONNX, *words)
     assert result.fidelity.kl == pytest.approx(quantized(model_type, *words).fidelity.kl, rel=0.4)
     assert (result.engine, result.serve_command) == ("onnxruntime", None)
-    assert format_of(result).plan.export_bytes == pytest.approx(result.size.export_bytes, rel=0.15)
+    assert exporter_of(result).plan.export_bytes == pytest.approx(result.size.export_bytes, rel=0.15)
     session = onnxruntime.InferenceSession(result.model_path)
     whole, start = (session.run(None, {"input_ids": numpy.array(ids)})[0] for ids in ([SAMPLE] * 3, [SAMPLE[:5]]))
     assert numpy.abs(whole[2, :5] - start[0]).mean() < 0.05 * numpy.abs(start).mean()

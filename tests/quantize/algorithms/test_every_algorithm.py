@@ -6,9 +6,9 @@ from helpers import bytes_in, config_of, tensors_in
 from plain_quark import reload_with_quark
 from plans import EIGHT_BIT, FOUR_BIT
 
-from hyperquant.config import words as known
+from hyperquant.config import catalog
 
-ALGORITHMS = ["[clip,gptq]" if name == "clip" else name for name in known.ALGORITHMS]
+ALGORITHMS = ["[clip,gptq]" if name == "clip" else name for name in catalog.algorithms()]
 
 
 @pytest.mark.parametrize("model_type", ["qwen2", "qwen3", "mixtral", "granitemoehybrid"])

@@ -1,9 +1,21 @@
 """Our GPTQ and its clip search."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from helpers import tensors_in
 from plans import FOUR_BIT
+
+from hyperquant.quantize.algorithms import load_algorithm
+
+
+def apply_gptq(linears, hessians, clip):
+    """Rounds these layers in place, as if they were a block."""
+    block = SimpleNamespace(linears=linears, moments=hessians, search_grid=None)
+    if clip:
+        load_algorithm("clip")(None, "cpu").apply(block)
+    load_algorithm("gptq")(None, "cpu").apply(block)
 
 
 def test_error_feedback_reaches_experts(quantized):
@@ -18,7 +30,7 @@ def test_our_gptq_gives_quarks_weights(scheme):
     from quark.torch.quantization.nn.modules.quantize_linear import QuantLinear
 
     from hyperquant.config import catalog
-    from hyperquant.quantize.algorithms.gptq import DAMPING, apply_gptq
+    from hyperquant.quantize.algorithms.gptq import DAMPING
     from hyperquant.quantize.quark_adapter.specs import layer_config
 
     def layer():
@@ -54,7 +66,6 @@ def quarks_layer(scheme, seed=0):
 @pytest.mark.parametrize("scheme", ["uint4_wo_32", "int4_wo_64", "uint4_wo_per_channel", "mxfp4", "mxfp6_e2m3"])
 def test_clip_lowers_the_error_and_leaves_weights_on_the_grid_that_is_exported(scheme):
     from hyperquant.config import catalog
-    from hyperquant.quantize.algorithms.gptq import apply_gptq
 
     original = quarks_layer(scheme).weight
     inputs = torch.randn(400, 128) * torch.rand(128) ** 3
@@ -70,7 +81,6 @@ def test_clip_lowers_the_error_and_leaves_weights_on_the_grid_that_is_exported(s
 
 def test_layers_solved_side_by_side_get_the_weights_that_they_get_alone():
     from hyperquant.config import catalog
-    from hyperquant.quantize.algorithms.gptq import apply_gptq
 
     scheme = catalog.schemes()["uint4_wo_32"]
     together, alone = ([quarks_layer("uint4_wo_32", seed) for seed in range(3)] for _ in range(2))

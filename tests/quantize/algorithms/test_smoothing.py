@@ -7,7 +7,9 @@ import torch
 from helpers import edit_tensors, tensors_in
 from plans import EIGHT_BIT, FOUR_BIT
 
-from hyperquant.planning.algorithms import ERROR_FEEDBACK, SMOOTHING
+from hyperquant.config import catalog
+
+STAGES = catalog.algorithm_stages()
 
 
 @pytest.mark.parametrize("model_type", ["phi3", "gemma2", "qwen3_moe"])
@@ -16,8 +18,8 @@ def test_smoothing_other_families(algorithm, model_type, quantized):
     assert quantized(model_type, *EIGHT_BIT, f"recipe.algorithm={algorithm}").fidelity.kl < 0.005
 
 
-@pytest.mark.parametrize("feedback", ERROR_FEEDBACK)
-@pytest.mark.parametrize("smoothing", SMOOTHING)
+@pytest.mark.parametrize("feedback", STAGES["error_feedback"])
+@pytest.mark.parametrize("smoothing", STAGES["smoothing"])
 def test_smoothing_leaves_error_feedback_its_gain(smoothing, feedback, quantized):
     alone, chained = (
         quantized("llama", *FOUR_BIT, f"recipe.algorithm=[{names}]") for names in (feedback, f"{smoothing},{feedback}")
