@@ -119,3 +119,12 @@ def test_generation_imports_scikit_learn_only_if_it_looks_present(monkeypatch):
     monkeypatch.setattr(transformers.utils, "is_sklearn_available", inspect.unwrap(is_sklearn_available))
     monkeypatch.delitem(sys.modules, candidate_generator.__name__)
     assert "roc_curve" not in runpy.run_module(candidate_generator.__name__)
+
+
+def test_the_loader_keeps_more_in_fp32_for_an_fp16_model_alone(model, monkeypatch):
+    """runtime/skeleton.py"""
+    monkeypatch.setattr(transformers.LlamaForCausalLM, "_keep_in_fp32_modules", ["input_layernorm"])
+    for dtype, expected in ((torch.float16, torch.float32), (torch.bfloat16, torch.bfloat16)):
+        loaded = transformers.AutoModelForCausalLM.from_pretrained(model(), dtype=dtype)
+        assert list(loaded._keep_in_fp32_modules) == ["input_layernorm"]
+        assert loaded.model.layers[0].input_layernorm.weight.dtype == expected
