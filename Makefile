@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-fast test-engines
+.PHONY: demo test test-fast test-engines test-lowest
 
 demo: .venv/installed
 	$(BIN)/hyperquant recipe=fp8 gpu=mi355x model=HuggingFaceTB/SmolLM2-135M-Instruct recipe.device=cpu
@@ -22,6 +22,14 @@ test-fast: .venv/installed
 test-engines: .venv/installed .venv-vllm/installed .venv-guidellm/installed
 	$(BIN)/hyperquant setup llamacpp
 	$(BIN)/pytest -m engines tests/engines
+
+# Tests with each dependency at the lowest version that pyproject.toml allows. torch's build for this takes several GB.
+test-lowest:
+	$(PYTHON) -m venv --clear .venv-lowest
+	.venv-lowest/bin/pip install --quiet uv hatchling hypothesis pytest
+	.venv-lowest/bin/uv pip install --quiet --python .venv-lowest --compile-bytecode --upgrade \
+		--resolution lowest-direct --editable ".[joblib,nf4,onnx,slurm]"
+	.venv-lowest/bin/pytest $(TESTS)
 
 .venv/installed: pyproject.toml tested-versions.txt
 	@echo "Installing hyperquant and its dependencies into .venv. This takes a few minutes."
