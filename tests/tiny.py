@@ -69,6 +69,21 @@ ARCHITECTURES = {
         "mamba_chunk_size": 16,
     },
 }
+# Only the tests of the families' files build these.
+RARER_ARCHITECTURES = {
+    "ministral": {"head_dim": 32},
+    "gemma3_text": {"head_dim": 32, "sliding_window": 16},
+    "granitemoeshared": ARCHITECTURES["granitemoe"] | {"shared_intermediate_size": 128},
+    "qwen2_moe": ARCHITECTURES["qwen3_moe"] | {"shared_expert_intermediate_size": 128},
+}
+VISION_TOWER = {
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+    "image_size": 28,
+    "patch_size": 14,
+}
 
 
 def sentences(count, seed=0, shortest=12, longest=60):
@@ -93,10 +108,17 @@ def make_tokenizer():
     )
 
 
+def make_config(model_type, **changes):
+    if model_type == "gemma3":
+        text = make_config("gemma3_text", **changes)
+        return transformers.Gemma3Config(text_config=text, vision_config=VISION_TOWER, mm_tokens_per_image=4)
+    own_shape = (ARCHITECTURES | RARER_ARCHITECTURES).get(model_type, {})
+    return transformers.AutoConfig.for_model(model_type, **(SHAPE | own_shape | changes))
+
+
 def save_model(folder, model_type, seed=0, dtype=torch.bfloat16, **changes):
     torch.manual_seed(seed)
-    config = transformers.AutoConfig.for_model(model_type, **(SHAPE | ARCHITECTURES.get(model_type, {}) | changes))
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    model = transformers.AutoModelForCausalLM.from_config(make_config(model_type, **changes))
     with torch.no_grad():
         # Gains of 1 and biases of 0 would hide an algorithm that mishandles them.
         for name, parameter in model.named_parameters():

@@ -1,6 +1,9 @@
 """`hyperquant plan`: its verdict, its reasons and what it prints."""
 
 import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -10,15 +13,34 @@ from hyperquant.core.conf import names_in
 
 
 @pytest.mark.slow
-def test_plan_imports_no_torch_writes_nothing_and_prints_json_alone(model):
-    done = command(
-        "plan", "recipe=fp8", "gpu=mi300x", f"model={model()}", "--json", env={"PYTHONPROFILEIMPORTTIME": "1"}
-    )
+def test_plan_writes_nothing_and_prints_json_alone(model):
+    done = command("plan", "recipe=fp8", "gpu=mi300x", f"model={model()}", "--json")
     answer = json.loads(done.stdout)
     assert (done.returncode, answer["supported"], answer["reasons"]) == (0, True, [])
     assert {"pattern": "lm_head", "scheme": None, "count": 1} in answer["layers"]
-    assert not {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()} & {"torch", "transformers"}
     assert list(Path().iterdir()) == []
+
+
+@pytest.mark.slow
+def test_no_plan_imports_torch_whatever_the_format_algorithm_or_goal(model):
+    plans = [
+        "recipe=fp8",
+        "recipe=int4_gptq recipe.algorithm=[rotation,awq,clip,gptq]",
+        "recipe=gguf_q4_k_m",
+        "recipe=nf4",
+        "recipe.scheme=int8 recipe.export.format=onnx",
+        "recipe=auto",
+        "tp=1",  # With no recipe, every scheme is weighed.
+    ]
+    script = """
+import sys
+from hyperquant.cli import main
+
+for words in sys.argv[2:]:
+    assert main(["plan", "gpu=h100", "allow_emulated=true", sys.argv[1], *words.split()]) == 0, words
+assert not sys.modules.keys() & {"torch", "transformers", "quark"}
+"""
+    subprocess.run([sys.executable, "-c", script, f"model={model()}", *plans], check=True)
 
 
 def test_every_reason_comes_with_a_fix(plan, cli, model):
@@ -67,7 +89,9 @@ def test_the_plan_refuses_the_backends_that_the_job_does(words, plan, cli, model
 
 @pytest.mark.slow
 def test_a_plan_prints_on_an_ascii_terminal(model):
-    done = command("plan", "recipe=fp8", "gpu=mi300x", f"model={model()}", env={"PYTHONIOENCODING": "ascii"})
+    done = command(
+        "plan", "recipe=fp8", "gpu=mi300x", f"model={model()}", env=os.environ | {"PYTHONIOENCODING": "ascii"}
+    )
     assert (done.returncode, done.stderr) == (0, "")
     assert "longest context" in done.stdout
 

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import command
+from helpers import ROOT, command
 
 SHOW = "import json, os, sys; print(json.dumps([sys.argv[1:], dict(os.environ)])); sys.exit(7)"
 ON = {"HYPERLOOM_QUANTIZE_ENABLED": "Yes"}
@@ -82,7 +82,7 @@ def test_any_failure_is_exit_3_and_the_command_does_not_run(words, prelude):
 @pytest.mark.slow
 def test_a_missing_quark_is_exit_3_with_its_fix(prelude, tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['quark'] = None")
-    done, _, _ = prelude("--quantize", "fp8", **ON, PYTHONPATH=str(tmp_path))
+    done, _, _ = prelude("--quantize", "fp8", **ON, PYTHONPATH=f"{tmp_path}{os.pathsep}{ROOT}")
     assert done.returncode == 3
     assert "AMD Quark is not installed" in done.stderr
 

@@ -4,7 +4,7 @@ import json
 import os
 
 import pytest
-from helpers import command
+from helpers import ROOT, command
 
 from hyperquant.jobs.doctor import matching_profile, torch_findings
 
@@ -27,7 +27,7 @@ def test_this_machine_is_sound():
 def test_it_survives_a_torch_that_crashes_and_no_compiler(tmp_path):
     (tmp_path / "broken").mkdir()
     (tmp_path / "broken/torch.py").write_text("import os; os.abort()")
-    code, found = statuses(PYTHONPATH=str(tmp_path / "broken"), CXX="no-such-compiler")
+    code, found = statuses(PYTHONPATH=f"{tmp_path}/broken{os.pathsep}{ROOT}", CXX="no-such-compiler")
     assert code == 3
     assert all(found[name]["status"] == "problem" and found[name]["fix"] for name in ("torch", "C++ compiler"))
 

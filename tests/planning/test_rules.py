@@ -32,3 +32,16 @@ def test_what_the_engine_would_not_load_is_refused(model_type, words, reason, ve
 def test_a_group_must_divide_the_layer(verdict):
     found = verdict("recipe.scheme=uint4_wo_128", intermediate_size=192)
     assert "input width 192 does not divide by 128" in text_of(found.refusals)
+
+
+@pytest.mark.parametrize(
+    ("width", "tp", "fix"),
+    [
+        (192, 1, "Use uint4_wo_32, or exclude '*down_proj'."),
+        (208, 1, "Exclude '*down_proj'."),
+        (208, 2, "Choose another tp, or exclude '*down_proj'."),
+    ],
+)
+def test_another_group_size_is_advised_only_if_one_fits(width, tp, fix, verdict):
+    found = verdict("recipe.scheme=uint4_wo_128", f"tp={tp}", intermediate_size=width)
+    assert [problem.fix for problem in found.refusals if f"input width {width}" in problem.message] == [fix]

@@ -139,6 +139,7 @@ def test_a_job_that_fails_verification_leaves_no_model(quantized, model, tmp_pat
         "report.html",
         "result.json",
     ]
+    assert not list(Path("run").rglob("*.safetensors"))
 
 
 @pytest.mark.parametrize("algorithm", ["awq", "[balance,clip,gptq]"])

@@ -1,0 +1,42 @@
+"""Runs an algorithm on a model and rounds nothing, so that what it must preserve can be compared exactly."""
+
+from types import SimpleNamespace
+
+import torch
+from plans import plan_of
+
+from hyperquant.quantize.algorithms import load_algorithm
+from hyperquant.quantize.algorithms.base import Block
+from hyperquant.runtime.reader import read_blocks, read_tensors
+from hyperquant.runtime.skeleton import Skeleton
+from hyperquant.runtime.stream import Stream
+
+SAMPLE = [0, *range(260, 320)]
+CPU = torch.device("cpu")
+
+
+@torch.no_grad()
+def run_unrounded(source, *algorithm_names):
+    """Returns the logits for SAMPLE, the weights by layer and the tensors outside the blocks, after the algorithms."""
+    names = ",".join(algorithm_names)
+    plan = plan_of(source, "recipe=ptpc_fp8", "recipe.kv_cache=null", f"recipe.algorithm=[{names}]")
+    algorithms = [load_algorithm(name)(plan, CPU) for name in algorithm_names]
+    skeleton = Skeleton(plan, CPU)
+    ends = read_tensors(plan.source, plan.anatomy.outside)
+    for algorithm in algorithms:
+        ends = algorithm.transform_ends(ends)
+    skeleton.load_ends(ends)
+
+    stream = Stream(skeleton, [[SAMPLE]])
+    weights = {}
+    for index, values in enumerate(read_blocks(plan.source, plan.anatomy, 0, False)):
+        for algorithm in algorithms:
+            values = algorithm.transform_block(index, values)
+        skeleton.load_block(index, values)
+        block = Block(plan, skeleton, index, stream, [])
+        for algorithm in algorithms:
+            algorithm.apply(block)
+        for layer in block.layers:
+            weights[layer] = skeleton.module(layer).weight
+        stream.advance(index)
+    return SimpleNamespace(logits=next(stream.logits()), weights=weights, ends=ends)
