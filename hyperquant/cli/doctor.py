@@ -8,7 +8,7 @@ from rich.text import Text
 from hyperquant.cli.arguments import parser_for, print_json
 from hyperquant.core.console import console, inert
 from hyperquant.core.diagnosis import diagnose
-from hyperquant.core.errors import Problem, RequestError, RunError, first_line
+from hyperquant.core.errors import Problem, RequestError, RunError, first_line, shorten
 from hyperquant.core.locations import absolute
 from hyperquant.core.run_files import LOG
 from hyperquant.jobs.doctor import check_machine
@@ -64,7 +64,7 @@ def _explain(log: Path, as_json: bool) -> None:
     else:
         lines = text.strip().splitlines()
         last_line = lines[-1] if lines else ""
-        console().print(f"No known error is in this log. It ends with: {inert(last_line[:300])}")
+        console().print(f"No known error is in this log. It ends with: {inert(shorten(last_line, 300))}")
 
 
 def _read_tail(log: Path) -> str:

@@ -8,7 +8,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString, ValueType
 from hydra.errors import HydraException
 
-from hyperquant.core.errors import Problem
+from hyperquant.core.errors import Problem, shorten
 
 _TEXT_KEYS = {
     "model",
@@ -41,7 +41,7 @@ def split(arguments: Sequence[str]) -> tuple[dict[str, str], list[Problem]]:
     for argument in arguments:
         match = _KEY_VALUE.fullmatch(argument)
         if not match:
-            problems.append(Problem(argument[:80], "This is not KEY=VALUE.", "See `hyperquant --help`."))
+            problems.append(Problem(shorten(argument), "This is not KEY=VALUE.", "See `hyperquant --help`."))
         elif "${" in argument:
             problems.append(Problem(match["key"], "${…} is not expanded here.", "Let your shell fill it in."))
         else:
@@ -97,11 +97,11 @@ def for_hydra(values: dict[str, str]) -> tuple[list[str], list[Problem]]:
             is_sweep = parser.parse_override(override).is_sweep_override()
         except HydraException:
             fix = "Write a list as [a,b], a mapping as {a:b}, and put other text in single quotes."
-            problems.append(Problem(key, f"Hydra cannot read the value {value[:80]}.", fix))
+            problems.append(Problem(key, f"Hydra cannot read the value {shorten(value)}.", fix))
             continue
         if is_sweep:
-            fix = f"For a list, write [{value[:80]}]; for a sweep, add -m."
-            problems.append(Problem(key, f"{value[:80]} is several values.", fix))
+            fix = f"For a list, write [{shorten(value)}]; for a sweep, add -m."
+            problems.append(Problem(key, f"{shorten(value)} is several values.", fix))
         else:
             overrides.append(override)
     return overrides, problems

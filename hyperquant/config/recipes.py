@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from hyperquant.config.plain_yaml import read_mapping
 from hyperquant.config.schema import Recipe
 from hyperquant.config.validation import section, without_mistakes
-from hyperquant.core.errors import Problem, RequestError, suggest
+from hyperquant.core.errors import Problem, RequestError, shorten, suggest
 from hyperquant.core.locations import SHIPPED_RECIPES, absolute
 
 MAX_EXTENDS = 16
@@ -123,7 +123,7 @@ def _files_named(name: str, childs_folder: Path | None, where: str) -> list[Path
         if path:
             files.append(path)
     if not files:
-        raise RequestError(Problem(where, f"There is no recipe '{name[:80]}'.", suggest(name, available())))
+        raise RequestError(Problem(where, f"There is no recipe '{shorten(name)}'.", suggest(name, available())))
     return files
 
 

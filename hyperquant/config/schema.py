@@ -11,6 +11,7 @@ from hyperquant.config.base import Frozen
 from hyperquant.config.catalog import Gpu
 from hyperquant.config.words import Algorithms, Fp8OrOff, Listed, Names, OffIsNull, SchemeName, mistake, one_of
 from hyperquant.core.conf import names_in, read_conf
+from hyperquant.core.errors import shorten
 
 
 def _device(value: Any) -> str:
@@ -20,7 +21,7 @@ def _device(value: Any) -> str:
     elif name.isdecimal():
         name = f"cuda:{name}"
     if not re.fullmatch(r"auto|cpu|all|cuda:\d{1,2}", name):
-        raise mistake(f"'{str(value)[:80]}' is not a device.", "Use auto, cpu, cuda:N (on ROCm too) or all.")
+        raise mistake(f"'{shorten(str(value))}' is not a device.", "Use auto, cpu, cuda:N (on ROCm too) or all.")
     return name
 
 
@@ -30,7 +31,7 @@ def _parameter_count(value: Any) -> float:
     if match:
         count = float(match[1]) * {"m": 1e6, "b": 1e9, "t": 1e12}[match[2]]
     if not 1e8 <= count <= 1e13:
-        raise mistake(f"'{str(value)[:80]}' is not a size from 100m to 10t.", "Write it as in params=7b.")
+        raise mistake(f"'{shorten(str(value))}' is not a size from 100m to 10t.", "Write it as in params=7b.")
     return count
 
 

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from hyperquant.config.schema import Recipe, Settings
-from hyperquant.core.errors import Problem, suggest
+from hyperquant.core.errors import Problem, shorten, suggest
 
 
 def without_mistakes(
@@ -65,7 +65,7 @@ def _explain(schema: type[BaseModel], error: ErrorDetails, origin: str) -> Probl
         expected = "It should be a list"
     else:
         expected = error["msg"].replace("Input", "It")
-    return Problem(where, f"{expected}, but is {repr(error['input'])[:80]}.")
+    return Problem(where, f"{expected}, but is {shorten(repr(error['input']))}.")
 
 
 def _unknown_key(where: str, key: str, schema: type[BaseModel]) -> Problem:

@@ -8,7 +8,7 @@ from pydantic_core import PydanticCustomError
 
 from hyperquant.config import catalog
 from hyperquant.core.conf import read_conf
-from hyperquant.core.errors import suggest
+from hyperquant.core.errors import shorten, suggest
 
 
 def mistake(message: str, fix: str) -> PydanticCustomError:
@@ -29,7 +29,7 @@ def _word(value: Any, kind: str, known: Collection[str], aliases: Mapping[str, s
     word = str(value).strip().lower()
     word = aliases.get(word, word)
     if word not in known:
-        raise mistake(f"'{str(value)[:80]}' is not a known {kind}.", suggest(word, known))
+        raise mistake(f"'{shorten(str(value))}' is not a known {kind}.", suggest(word, known))
     return word
 
 
@@ -61,7 +61,7 @@ def _fp8_or_off(value: Any) -> str | None:
     if _null_if_off(value) is None:
         return None
     if str(value).lower() not in ("fp8", "fp8_e4m3"):
-        raise mistake(f"'{str(value)[:80]}' is not a format that engines read here.", "Use fp8 or null.")
+        raise mistake(f"'{shorten(str(value))}' is not a format that engines read here.", "Use fp8 or null.")
     return "fp8"
 
 

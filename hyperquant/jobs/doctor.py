@@ -18,6 +18,7 @@ from packaging.requirements import Requirement
 from hyperquant.config import catalog
 from hyperquant.core.conf import names_in
 from hyperquant.core.diagnosis import diagnose
+from hyperquant.core.errors import shorten
 from hyperquant.core.units import in_bytes
 from hyperquant.serve.server import how_to_install, usual_program
 
@@ -188,7 +189,7 @@ def _probe(subject: str, script: str) -> dict[str, Any] | Finding:
     detail = f"it crashed with code {done.returncode}"
     error_lines = done.stderr.strip().splitlines()
     if error_lines:
-        detail = error_lines[-1][:200]
+        detail = shorten(error_lines[-1], 200)
     known_fault = diagnose(done.stderr)
     if known_fault:
         fix = f"{known_fault.message} {known_fault.fix}"

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from hyperquant.core.conf import read_conf
-from hyperquant.core.errors import Problem, RunError
+from hyperquant.core.errors import Problem, RunError, shorten
 from hyperquant.core.files import remove_hidden_files, writing
 from hyperquant.formats.exporter import Exporter, Step
 from hyperquant.formats.findings import Verification
@@ -122,7 +122,7 @@ class GgufExporter(Exporter):
         tokenizer, prompts = self.context.tokenizer, read_conf("prompts")
         for text in ("\n".join(prompts["calibration"] + prompts["evaluation"]), *prompts["hard_to_tokenize"]):
             if self._programs.tokenize(_file_in(folder), text) != tokenizer.encode(text):
-                message = f"It does not cut this text into the source's tokens: {text[:60]!r}."
+                message = f"It does not cut this text into the source's tokens: {shorten(text, 60)!r}."
                 yield Problem("tokenizer", message, "Try a newer llama.cpp, with llamacpp_dir=.")
         if tokenizer.chat_template:
             chat = chat_tokens([{"role": "user", "content": prompts["evaluation"][0]}], tokenizer)
