@@ -12,6 +12,7 @@ from hyperquant.formats import format_named
 from hyperquant.formats.exporter import Exporter
 from hyperquant.jobs.folder import weight_bytes
 from hyperquant.jobs.job import FaultyExport, Job
+from hyperquant.jobs.poor_text import plan_for_text
 from hyperquant.planning.plan import Plan
 from hyperquant.runtime.context import JobContext
 from hyperquant.runtime.devices import fast_cpu_linear
@@ -42,11 +43,14 @@ def run_stages(job: Job, plan: Plan, corpora: dict[Purpose, Corpus]) -> None:
         if job.result.model_path is None:
             job.note(size=Size(source_bytes=plan.source.bytes_on_disk()))
             job.folder.begin_work(plan.weights_key, search_beside=plan.request.output_dir is None)
+            if calibration:
+                plan = context.plan = plan_for_text(job, plan, calibration, context.tokenizer)
+                exporter = export_format.exporter(context, plan)
             if plan.choices:
                 exporter = _search(job, context, evaluator, calibration, held_out)
                 held_out = []  # The search has measured the fidelity.
             else:
-                _make(job, exporter, calibration, job.folder.draft)
+                _make(job, exporter, calibration if plan.needs_calibration else [], job.folder.draft)
             job.publish()
         _evaluate(job, evaluator, exporter, held_out)
 

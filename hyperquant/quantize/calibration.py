@@ -30,6 +30,8 @@ class Calibration:
         self._algorithms = algorithms
         self._attention = plan.selection.kv_layers + plan.selection.q_layers
         self._idle_experts: list[str] = []
+        self.rare_experts: list[str] = []
+        """The experts that the algorithms left alone, since they saw too few tokens."""
 
         self._key = None
         if batches and not plan.learns_from_text and plan.anatomy.head not in plan.selection.schemes:
@@ -54,6 +56,7 @@ class Calibration:
             "outputs": [self._stream.outputs, self._source_stream.outputs],
             "seen": self._seen,
             "idle_experts": self._idle_experts,
+            "rare_experts": self.rare_experts,
             "from_cache": self._is_cached,
         }
 
@@ -63,6 +66,7 @@ class Calibration:
         if state["from_cache"] and not self._is_cached:
             return False
         self._idle_experts = state["idle_experts"]
+        self.rare_experts = state.get("rare_experts", [])
         if not self._is_cached:
             self._stream.outputs, self._source_stream.outputs = state["outputs"]
             self._seen = state["seen"]
@@ -77,6 +81,7 @@ class Calibration:
         """Runs the algorithms on a block, then the text through it, and returns its ranges. None is the head."""
         if block is not None and schemes and self._plan.learns_from_text:
             loaded = Block(self._plan, self._skeleton, block, self._stream, self._source_inputs)
+            self.rare_experts += loaded.rare_experts
             for algorithm in self._algorithms:
                 algorithm.apply(loaded)
         attention = [layer for layer in self._attention if layer.block == block]

@@ -17,6 +17,7 @@ from hyperquant.quantize.quantized import QuantizedBlock, QuantizedLayer
 from hyperquant.quantize.quark_adapter import fp8
 from hyperquant.quantize.quark_adapter.rounding import attention_scale, round_layers
 from hyperquant.quantize.ranges import Ranges
+from hyperquant.quantize.routing import LEAST_TOKENS
 from hyperquant.runtime.devices import Devices
 from hyperquant.runtime.reader import Values, read_blocks, read_tensors
 from hyperquant.runtime.skeleton import Skeleton
@@ -76,6 +77,12 @@ class Executor:
             progress.warn(
                 f"No calibration token reached {len(idle)} experts ({some(idle, 2)}). They were rounded to nearest, "
                 "with the widest input range of their peers. More samples, or more varied ones, would reach them."
+            )
+        rare = [expert for expert in self._calibration.rare_experts if expert not in idle]
+        if rare:
+            progress.warn(
+                f"{len(rare)} experts ({some(rare, 2)}) saw fewer than {LEAST_TOKENS} calibration tokens, too few to "
+                "learn from, so they were rounded to nearest. Raise recipe.calibration.samples, or vary the text."
             )
 
     def _quantize_block(self, index: int, values: Values) -> QuantizedBlock:

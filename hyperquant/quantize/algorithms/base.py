@@ -13,6 +13,7 @@ from hyperquant.model.scaling import ScalingGroup, scaling_groups
 from hyperquant.planning.plan import Plan
 from hyperquant.quantize.grids import Grid
 from hyperquant.quantize.moments import observe_moments
+from hyperquant.quantize.routing import rarely_chosen_experts
 from hyperquant.runtime.reader import Values
 from hyperquant.runtime.skeleton import Skeleton
 from hyperquant.runtime.stream import Stream
@@ -32,10 +33,13 @@ class Block:
         """What the unquantized model feeds this block, if an algorithm `needs_source_activations`."""
         self.search_grid: Callable[[Any, Scheme, torch.Tensor], Grid] | None = None
         """If an earlier algorithm has set it: given a linear layer and its columns' importance, a better grid."""
+        quantized = [layer for layer in plan.anatomy.layers_in(index) if layer in plan.selection.schemes]
+        self.rare_experts = rarely_chosen_experts(skeleton, stream, index, quantized)
+        """The experts that see too few tokens to learn from. They are rounded to nearest."""
         self.layers: dict[Layer, str] = {}
         """The layers that an algorithm may change, each with the name of its scheme."""
-        for layer in plan.anatomy.layers_in(index):
-            if layer in plan.selection.schemes and layer.role != "router":
+        for layer in quantized:
+            if layer.role != "router" and layer.parent not in self.rare_experts:
                 self.layers[layer] = plan.selection.schemes[layer]
 
     @property

@@ -1,5 +1,6 @@
 """Runs Quark's algorithm processors on one block, and mends the steps of theirs that are unsound or too slow."""
 
+from collections.abc import Container
 from contextlib import ExitStack
 from typing import Any
 from unittest.mock import patch
@@ -54,6 +55,7 @@ def _run(processor_class: Any, config: Any, block: Block) -> None:
     model = _OneBlockModel(block)
     processor = processor_class(model, config, model.inputs)
     processor.source_inputs = block.source_inputs
+    processor.may_change = block.linears
     processor.apply()
     # Some processors leave the block on the CPU.
     block.module.to(block.skeleton.device)
@@ -77,9 +79,11 @@ class _OneBlockModel(nn.Module):
 
 
 class _ErrorFeedback:
+    may_change: Container[Any]
+
     def _quantize_layer(self, algorithm: Any, layer: Any, group_size: int | None) -> None:
         # Quark zeroes the columns for which it saw no input: all of them, in an expert that got no token.
-        if algorithm.nsamples == 0:
+        if algorithm.nsamples == 0 or layer not in self.may_change:
             return
         # Quark would make FP32 scales, which take twice the room, and which engines round after the fact.
         dtype = layer.weight.dtype
@@ -121,6 +125,13 @@ class AutoSmoothQuant(AutoSmoothQuantProcessor):  # type: ignore[misc]
 
 
 class Awq(AwqProcessor):  # type: ignore[misc]
+    may_change: Container[Any]
+
+    def _search_best_clip(self, linears: dict[str, Any], inputs: dict[str, Any]) -> Any:
+        """Quark would clip every layer that saw a token."""
+        allowed = {name: linear for name, linear in linears.items() if linear in self.may_change}
+        return super()._search_best_clip(allowed, inputs)
+
     def _compute_best_clip(self, linear: Any, inputs: torch.Tensor) -> torch.Tensor:
         """Quark's search for each group's clipping point, with the output's error as a quadratic form.
 
