@@ -18,13 +18,5 @@ for_serving:
 
 # The source's card, its licence, and the terms that go with it.
 for_people:
-  - readme.md
-  - "*licen[sc]e"
-  - "*licen[sc]e.txt"
-  - "*licen[sc]e.md"
-  - "licen[sc]e[-_.]*"
-  - "notice*"
-  - "copying*"
-  - "*use_policy*"
-  - "third_party_notices*"
-  - "terms*.md"
+  names: [readme, "*licen[sc]e", "licen[sc]e[-_]*", notice, notices, copying, "*use_policy", third_party_notices, "terms*"]
+  suffixes: ["", .txt, .md, .pdf, .rst]

@@ -211,9 +211,11 @@ class Result(Record):
     seconds: dict[str, float] = {}
     versions: dict[str, str] = {}
     texts: tuple[TextFed, ...] = ()
-    text_only: bool = False
+    evidence_is_text_only: bool = False
     """Whether the model also reads images or sound, which no measurement covers."""
     largest_activation: float | None = None
+    overflows_fp16: bool = False
+    """Whether that is past FP16's range, on a GPU that has no BF16."""
     recipe_to_try: str | None = None
     """A shipped recipe that should be more faithful on this GPU, if the fidelity is low or poor."""
     files_left_out: tuple[str, ...] = ()
@@ -221,6 +223,8 @@ class Result(Record):
     source_checksums: dict[str, str] = {}
     export_checksums: dict[str, str] = {}
     """These two hold the files as they were when the export was verified."""
+    unfinished: Literal["evaluation", "benchmark"] | None = None
+    """The stage that is still to come, if the job is running or was stopped. It is None after a real failure."""
     job_key: str | None = None
     """A digest of the request, the source and the text, by which the same command knows its own unfinished run."""
 

@@ -56,18 +56,20 @@ class Job:
     def advise(self) -> None:
         """Draws from the measurements what they mean on this job's GPU."""
         warning = overflow_warning(self.result)
-        if warning and not self.request.gpu.has_any(("bf16",)):
+        overflows = warning is not None and not self.request.gpu.has_any(("bf16",))
+        if warning and overflows:
             self.progress.warn(warning)
         better = None
         if fidelity_tier(self.result.fidelity.kl) in WEAK_TIERS:
             better = recipe_to_try(self.request)
-        self.note(recipe_to_try=better)
+        self.note(recipe_to_try=better, overflows_fp16=overflows)
 
     def publish(self) -> None:
         """Makes the verified draft the run's model."""
         fields = {
             **self._model_fields(self.folder.draft),
             "error": "The evaluation did not finish. The same command goes on with it.",
+            "unfinished": "evaluation",
         }
         self.note()
         self.folder.publish(self._files(self.result.model_copy(update=fields)))
@@ -85,7 +87,7 @@ class Job:
 
     def record_speed(self, speed: Speed) -> None:
         """The recipe stays as it is, whichever engine was measured."""
-        self.note(speed=speed)
+        self.note(speed=speed, unfinished=None)
         self.folder.record({name: text for name, text in self._files(self.result).items() if name != RECIPE})
 
     def _model_fields(self, made_in: Path) -> dict[str, Any]:
@@ -109,6 +111,8 @@ class Job:
         # Finished blocks are kept for the next run, unless they are faulty or are what filled the disk.
         if isinstance(error, FaultyExport) or is_disk_full(error, self.folder.path):
             self.folder.drop_work()
+        if isinstance(error, Exception):
+            self.note(unfinished=None)
         with suppress(OSError):
             self.record(status="failed", error="\n".join(map(str, problems)))
         with suppress(OSError), self.folder.log.open("a") as log:

@@ -9,6 +9,7 @@ from hyperquant.model.files import is_for_people
 from hyperquant.model.identity import checksums, checksums_in
 
 NAME_THE_SOURCE = "Name the model that it was made from with recipe.model=, or quantize the new one."
+NO_CHECKSUMS = "This run is of version 0.2 and has no checksums, so a change to its source may go unnoticed."
 
 
 def export_checksums(model: Path) -> dict[str, str]:
@@ -22,14 +23,22 @@ def export_checksums(model: Path) -> dict[str, str]:
 
 def require_same_files(result: Result, source: Checkpoint, model: Path) -> None:
     """Raises RequestError if the run's result has checksums, and the source or the export in `model` has others."""
+    require_same_export(result, model)
     if not result.source_checksums:
         return
     changed = _changed_files(result.source_checksums, checksums(source), source)
     if changed:
         message = f"{source.name} is not the source of this run: {some(changed)} changed since it was quantized."
         raise RequestError(Problem("model", message, NAME_THE_SOURCE))
+
+
+def require_same_export(result: Result, model: Path) -> None:
+    """Raises RequestError if a file of the export has changed since it was verified, or weights were added to it."""
+    if not result.export_checksums:
+        return
     now = export_checksums(model)
     changed = [file for file, then in result.export_checksums.items() if now.get(file) != then]
+    changed += [file for file in now if file not in result.export_checksums and file.endswith(".safetensors")]
     if changed:
         message = f"{some(changed)} changed since the export was verified, so its results no longer hold."
         raise RequestError(Problem(str(model), message, "Restore it, or run the job again with overwrite=true."))

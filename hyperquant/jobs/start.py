@@ -15,7 +15,7 @@ from hyperquant.jobs.folder import RunFolder, servable
 from hyperquant.jobs.job import Job
 from hyperquant.jobs.keys import job_key
 from hyperquant.jobs.planner import capabilities, judge
-from hyperquant.jobs.provenance import require_same_files
+from hyperquant.jobs.provenance import NO_CHECKSUMS, require_same_export, require_same_files
 from hyperquant.model.locate import is_hub_id, with_weights
 from hyperquant.planning.evaluation import backend_mistakes
 from hyperquant.planning.formats import engine_refusals
@@ -101,7 +101,11 @@ def bench_again(request: Request, earlier: Result, progress: Progress) -> Result
         job.note(serve_command=earlier.serve_command)
     source = open_source(request, capabilities())
     benchmark = Benchmark(request, source)
-    if not request.source_url:
+    if not earlier.source_checksums:
+        progress.say(NO_CHECKSUMS)
+    elif request.source_url:
+        require_same_export(earlier, job.folder.model)
+    else:
         require_same_files(earlier, with_weights(source), job.folder.model)
     return _bench(job, benchmark)
 

@@ -12,15 +12,17 @@ from hyperquant.model.files import CONFIG, INDEX, SINGLE_FILE, is_vocabulary
 WRONG_CONFIG = "Check that config.json belongs to these weights, and that the model was copied whole."
 MERGE_THE_ADAPTER = "Merge it into its base model with peft's merge_and_unload, and name the saved folder."
 
-_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
+_ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _EXTRA_BLOCK_KEYS = ("num_nextn_predict_layers", "num_mtp_modules", "num_mtp_layers", "mtp_num_hidden_layers")
 _DTYPE_IN_CONFIG = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 
 
 def storage_problems(source: Checkpoint) -> Iterator[Problem]:
     """Yields a problem if the tensors are not the plain weights of one model, though the config says nothing else."""
-    adapter = [file for file in _ADAPTER_FILES if file in source.files]
-    adapter += filter(names.pattern("adapter").search, source.tensors)
+    adapter = list(filter(names.pattern("adapter").search, source.tensors))
+    # Nobody can move a file out of someone else's repository, so there it is only a warning.
+    if source.revision is None:
+        adapter += [file for file in _ADAPTER_WEIGHTS if file in source.files]
     if adapter:
         message = f"{source.name} holds a LoRA adapter ({some(adapter, 2)}), which would be left out of the export."
         yield Problem("model", message, f"{MERGE_THE_ADAPTER} To quantize the base alone, move the adapter away.")
@@ -52,10 +54,11 @@ def disagreements(source: Checkpoint, anatomy: Anatomy) -> Iterator[Problem]:
     shape = source.tensors[anatomy.embedding].shape
     for key, found in zip(("vocab_size", "hidden_size"), shape, strict=True):
         stated = source.setting(key)
-        if stated is not None and stated != found:
+        if anatomy.family and stated is not None and stated != found:
             message = f"{CONFIG} has {key} {stated}, but {anatomy.embedding} has the shape {list(shape)}."
             yield Problem("model", message, WRONG_CONFIG)
-    if anatomy.head_is_embedding and source.setting("tie_word_embeddings") is False:
+    is_untied = source.setting("tie_word_embeddings") is False and not source.config.get("tie_word_embeddings")
+    if anatomy.head_is_embedding and is_untied:
         message = f"{CONFIG} does not tie the head to the embedding, but there is no {names.usual_end('head')}.weight."
         yield Problem("model", message, WRONG_CONFIG)
 
@@ -83,6 +86,9 @@ def warnings_about(source: Checkpoint) -> Iterator[str]:
     """Yields a warning for each oddity that does not stand in the way of a sound export."""
     if source.file_format:
         return
+    adapter = [file for file in ("adapter_config.json", *_ADAPTER_WEIGHTS) if file in source.files]
+    if adapter:
+        yield f"{source.name} has a LoRA adapter's {some(adapter)}. No adapter is merged: only the base is quantized."
     if INDEX in source.files and source.weight_files == [SINGLE_FILE] and _has_other_shards(source):
         yield f"{source.name} holds both {SINGLE_FILE} and shards. As in transformers, only {SINGLE_FILE} is read."
     stated = source.setting("dtype", "torch_dtype")

@@ -41,10 +41,13 @@ def headline(result: Result) -> str:
         clauses.append(f"try recipe={result.recipe_to_try or 'auto'}")
     else:
         clauses = [f"Verified: the files are sound, and fidelity is {tier} (KL {result.fidelity.kl:.3g})"]
+    if result.overflows_fp16:
+        clauses[0] = clauses[0].replace("Verified: the", "The")
+        clauses.append(f"its activations overflow the FP16 in which {result.gpu} serves it")
     gate = _gate_clause(result)
     if gate:
         clauses.append(gate)
-    if result.text_only:
+    if result.evidence_is_text_only:
         clauses.append("the evidence covers text only")
     return "; ".join(clauses)
 
@@ -52,7 +55,7 @@ def headline(result: Result) -> str:
 def tone(result: Result) -> Literal["good", "warn", "bad"]:
     """Returns the headline's colour. It is good only where a measurement says that the model is."""
     tier = fidelity_tier(result.fidelity.kl)
-    if result.exit_code or tier == "poor":
+    if result.exit_code or result.overflows_fp16 or tier == "poor":
         return "bad"
     verdicts = {row.verdict for row in result.recovery if row.verdict}
     if tier in WEAK_TIERS or "unsure" in verdicts or (tier is None and not verdicts):
