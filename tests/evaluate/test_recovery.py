@@ -95,3 +95,9 @@ def test_the_interval_for_perplexity_covers_the_truth_95_times_in_100():
         covered.append(low <= 100 * math.exp(-0.03) <= high)
     print(f"coverage {numpy.mean(covered):.3f}")
     assert 0.92 <= numpy.mean(covered) <= 0.98
+
+
+@pytest.mark.parametrize(("count", "verdict"), [(29, "unsure"), (30, "kept")])
+def test_a_bootstrap_on_few_samples_proves_nothing_however_narrow_it_is(count, verdict):
+    scores = [(-20.0, 10)] * count
+    assert gate.judged(recover(PERPLEXITY, scores, scores), 0.03).verdict == verdict

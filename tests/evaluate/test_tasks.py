@@ -31,29 +31,35 @@ def read(name="result.json", folder="run"):
     return json.loads(Path(folder, name).read_text())
 
 
+@pytest.fixture(scope="module")
+def by_lm_eval(model, task_dir, tmp_path_factory):
+    """The folder of what lm-eval's command logs, without and with a chat template. One process saves an import."""
+    script = """
+import sys
+from lm_eval.__main__ import cli_evaluate
+
+words = sys.argv[:]
+for more in (["--output_path", "chat-False"], ["--output_path", "chat-True", "--apply_chat_template"]):
+    sys.argv = words + more
+    cli_evaluate()
+"""
+    words = ["--model", "hf", "--model_args", f"pretrained={model()}", "--device", "cpu", "--log_samples"]
+    words += ["--tasks", f"{task_dir}/write.yaml,{task_dir}/pick.yaml", "--num_fewshot", "2", "--limit", "12"]
+    folder = tmp_path_factory.mktemp("lm_eval")
+    subprocess.run([sys.executable, "-c", script, *words], check=True, cwd=folder)
+    return folder
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("chat", [False, True])
-def test_the_sources_scores_are_those_of_lm_evals_own_command(chat, job, cli, model, task_dir):
+def test_the_sources_scores_are_those_of_lm_evals_own_command(chat, job, cli, by_lm_eval):
     done = cli(*job, *tasks("write", "pick", num_fewshot=2, limit=12, chat_template=chat, max_gap="null"))
     assert done.code == 0, done.err
-    theirs = [
-        sys.executable,
-        "-m",
-        "lm_eval",
-        "--model",
-        "hf",
-        "--model_args",
-        f"pretrained={model()}",
-        "--device",
-        "cpu",
-    ]
-    theirs += ["--tasks", f"{task_dir}/write.yaml,{task_dir}/pick.yaml", "--num_fewshot", "2", "--limit", "12"]
-    theirs += ["--log_samples", "--output_path", "theirs", *["--apply_chat_template"] * chat]
-    subprocess.run(theirs, check=True, capture_output=True)
 
     ours = read("scores.json")["source"]
     for name, metric, count in (("write", "exact_match", 24), ("pick", "acc", 12)):
-        rows = [json.loads(line) for line in next(Path("theirs").rglob(f"samples_{name}_*")).read_text().splitlines()]
+        (log,) = (by_lm_eval / f"chat-{chat}").rglob(f"samples_{name}_*")
+        rows = [json.loads(line) for line in log.read_text().splitlines()]
         assert len(rows) == count
         expected = [(row["doc_id"], row["filter"], row[metric]) for row in rows]
         assert [(row["doc_id"], row["filter"], row["metrics"][metric]) for row in ours[name]["samples"]] == expected

@@ -19,6 +19,7 @@ from helpers import text_of
         ),
         ("llama", ["tp=3"], "4 attention heads cannot be shared among 3"),
         ("llama", ["recipe.kv_cache=null", "recipe.attention=fp8"], "needs an FP8 KV cache"),
+        ("llama", ["recipe.attention=fp8", "recipe.layers={*0.self_attn:int8}"], "every q projection has the same"),
         ("llama", ["recipe.scheme=ptpc_int8", "gpu=t4"], "FP8 KV cache is unsupported on t4"),
         ("phi3", [], "does not read KV-cache scales on qkv_proj"),
         ("granitemoehybrid", ["engine=sglang"], "SGLang does not read KV-cache scales"),
@@ -45,3 +46,9 @@ def test_a_group_must_divide_the_layer(verdict):
 def test_another_group_size_is_advised_only_if_one_fits(width, tp, fix, verdict):
     found = verdict("recipe.scheme=uint4_wo_128", f"tp={tp}", intermediate_size=width)
     assert [problem.fix for problem in found.refusals if f"input width {width}" in problem.message] == [fix]
+
+
+@pytest.mark.parametrize(("kv_heads", "is_refused"), [(1, False), (3, True), (6, False)])
+def test_kv_heads_must_be_shared_out_or_copied_evenly(kv_heads, is_refused, verdict):
+    found = verdict("tp=2", hidden_size=96, num_attention_heads=6, num_key_value_heads=kv_heads)
+    assert (f"{kv_heads} KV heads cannot be shared among 2" in text_of(found.refusals)) == is_refused

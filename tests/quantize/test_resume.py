@@ -12,6 +12,7 @@ from hyperquant.formats import shards
 from hyperquant.quantize.journal import Journal
 from hyperquant.runtime.stream import Stream
 
+pytestmark = pytest.mark.slow
 RESUMED = "Going on from an earlier run"
 
 
@@ -42,18 +43,17 @@ def interrupted(cli, monkeypatch):
 
 
 @pytest.mark.parametrize("algorithm", ["null", "[rotation,gptq]", "[awq,gptaq]"])
-@pytest.mark.parametrize(
-    ("owner", "method", "call"), [(shards, "_write_shard", 2), (Journal, "save", 3), (shards, "_write_index", 1)]
-)
-def test_it_ends_with_the_same_bytes(owner, method, call, algorithm, job, cli, interrupted):
+def test_it_ends_with_the_same_bytes_wherever_it_was_stopped(algorithm, job, cli, interrupted):
     words = [*job, f"recipe.algorithm={algorithm}"]
-    interrupted([*words, "output_dir=run"], owner, method, call)
-    assert not Path("run/model").exists()
-    assert RESUMED in cli(*words, "output_dir=run").err
-    shutil.rmtree("cache", ignore_errors=True)
     assert RESUMED not in cli(*words, "output_dir=unbroken").err
-    assert bytes_in("run/model") == bytes_in("unbroken/model")
-    assert not Path("run/.unfinished").exists()
+    for owner, method, call in [(shards, "_write_shard", 2), (Journal, "save", 3), (shards, "_write_index", 1)]:
+        shutil.rmtree("cache", ignore_errors=True)
+        run = Path(f"stopped in {method}")
+        interrupted([*words, f"output_dir={run}"], owner, method, call)
+        assert not (run / "model").exists()
+        assert RESUMED in cli(*words, f"output_dir={run}").err
+        assert bytes_in(run / "model") == bytes_in("unbroken/model"), method
+        assert not (run / ".unfinished").exists()
 
 
 @pytest.mark.parametrize(("code", "is_kept"), [(errno.EACCES, True), (errno.EIO, True), (errno.ENOSPC, False)])
@@ -83,7 +83,9 @@ def test_it_never_goes_on_from_other_work(change, job, cli, interrupted):
         edit_tensors("source", lambda tensors: tensors["model.layers.0.self_attn.q_proj.weight"].mul_(2))
     elif change == "text":
         Path("text.txt").write_text("the river carries " * 99)
-    done = cli(*words, *[change] * ("=" in change))
+    else:
+        words.append(change)
+    done = cli(*words)
     assert (done.code, RESUMED in done.err) == (0, False)
 
 

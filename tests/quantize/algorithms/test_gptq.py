@@ -7,7 +7,9 @@ import torch
 from helpers import tensors_in
 from plans import FOUR_BIT
 
+from hyperquant.config import catalog
 from hyperquant.quantize.algorithms import load_algorithm
+from hyperquant.quantize.algorithms.clip import search_grid
 
 
 def apply_gptq(linears, hessians, clip):
@@ -29,7 +31,6 @@ def test_our_gptq_gives_quarks_weights(scheme):
     from quark.torch.algorithm.gptq.gptq import GPTQ
     from quark.torch.quantization.nn.modules.quantize_linear import QuantLinear
 
-    from hyperquant.config import catalog
     from hyperquant.quantize.algorithms.gptq import DAMPING
     from hyperquant.quantize.quark_adapter.specs import layer_config
 
@@ -65,7 +66,6 @@ def quarks_layer(scheme, seed=0):
 
 @pytest.mark.parametrize("scheme", ["uint4_wo_32", "int4_wo_64", "uint4_wo_per_channel", "mxfp4", "mxfp6_e2m3"])
 def test_clip_lowers_the_error_and_leaves_weights_on_the_grid_that_is_exported(scheme):
-    from hyperquant.config import catalog
 
     original = quarks_layer(scheme).weight
     inputs = torch.randn(400, 128) * torch.rand(128) ** 3
@@ -79,8 +79,18 @@ def test_clip_lowers_the_error_and_leaves_weights_on_the_grid_that_is_exported(s
     assert errors[True] < errors[False]
 
 
+def test_clip_narrows_the_grid_only_where_the_largest_weight_matters_little():
+    steps = {}
+    for importance_of_the_largest in (0, 1e6):
+        layer = quarks_layer("int4_wo_128")
+        layer.weight[:, 0] = 20
+        importance = torch.ones(128)
+        importance[0] = importance_of_the_largest
+        steps[importance_of_the_largest] = search_grid(layer, catalog.schemes()["int4_wo_128"], importance).step
+    assert (steps[0] < steps[1e6]).all()
+
+
 def test_layers_solved_side_by_side_get_the_weights_that_they_get_alone():
-    from hyperquant.config import catalog
 
     scheme = catalog.schemes()["uint4_wo_32"]
     together, alone = ([quarks_layer("uint4_wo_32", seed) for seed in range(3)] for _ in range(2))

@@ -6,16 +6,64 @@ import pytest
 import torch
 from helpers import edit_tensors, tensors_in
 from plans import EIGHT_BIT, FOUR_BIT
+from unrounded import run_unrounded
 
 from hyperquant.config import catalog
 
 STAGES = catalog.algorithm_stages()
 
 
+@pytest.fixture(scope="module")
+def with_outliers(model, tmp_path_factory):
+    """A model whose norms make two channels 64 times as large, and whose layers take that back."""
+
+    def plant(tensors):
+        for name, weight in tensors.items():
+            if name.endswith("layernorm.weight"):
+                weight[5::64] *= 64
+            elif name.endswith(
+                ("q_proj.weight", "k_proj.weight", "v_proj.weight", "gate_proj.weight", "up_proj.weight")
+            ):
+                weight[:, 5::64] /= 64
+
+    source = shutil.copytree(model(), tmp_path_factory.mktemp("outliers") / "source")
+    edit_tensors(source, plant)
+    return source
+
+
+@pytest.mark.parametrize("algorithm", STAGES["smoothing"])
+def test_smoothing_takes_away_the_error_that_outliers_cause(algorithm, with_outliers, quantized):
+    plain = quantized(with_outliers, *EIGHT_BIT)
+    assert quantized(with_outliers, *EIGHT_BIT, f"recipe.algorithm={algorithm}").fidelity.kl < 0.05 * plain.fidelity.kl
+
+
+def test_smoothquant_shares_an_outlier_evenly_between_inputs_and_weights(with_outliers, quantized):
+    """With alpha at a half, the factor of 64 is undone exactly. Any other alpha leaves a power of it."""
+    smoothed = (*EIGHT_BIT, "recipe.algorithm=smoothquant")
+    gains = "model.layers.0.input_layernorm.weight"
+    usual = tensors_in(quantized("llama", *smoothed).model_path)[gains]
+    torch.testing.assert_close(tensors_in(quantized(with_outliers, *smoothed).model_path)[gains], usual)
+
+
+@pytest.mark.slow
+def test_balance_divides_biases_with_their_rows(model):
+    source = model(dtype=torch.float32, attention_bias=True, mlp_bias=True)
+    torch.testing.assert_close(run_unrounded(source, "balance").logits, run_unrounded(source).logits, rtol=0, atol=1e-4)
+
+
+def test_gptq_after_balance_is_not_misled_by_the_outliers_that_are_gone(with_outliers, quantized):
+    """Balance undoes the outliers, so GPTQ must be given the Hessians of the balanced inputs."""
+    chain = (*FOUR_BIT, "recipe.algorithm=[balance,gptq]")
+    assert quantized(with_outliers, *chain).fidelity.kl < 1.5 * quantized("llama", *chain).fidelity.kl
+
+
 @pytest.mark.parametrize("model_type", ["phi3", "gemma2", "qwen3_moe"])
 @pytest.mark.parametrize("algorithm", ["smoothquant", "balance"])
-def test_smoothing_other_families(algorithm, model_type, quantized):
-    assert quantized(model_type, *EIGHT_BIT, f"recipe.algorithm={algorithm}").fidelity.kl < 0.005
+def test_smoothing_other_families(algorithm, model_type, quantized, model):
+    result = quantized(model_type, *EIGHT_BIT, f"recipe.algorithm={algorithm}")
+    gains = "model.layers.1.input_layernorm.weight"
+    assert not torch.equal(tensors_in(result.model_path)[gains], tensors_in(model(model_type))[gains])
+    assert result.fidelity.kl < 0.005
 
 
 @pytest.mark.parametrize("feedback", STAGES["error_feedback"])
@@ -35,6 +83,9 @@ def test_smoothing_leaves_excluded_layers_as_they_are(algorithm, excluded, quant
     kept = {n: t for n, t in tensors_in(result.model_path).items() if f"{excluded[1:]}." in n}
     assert kept
     assert all(torch.equal(tensor, source[name]) for name, tensor in kept.items())
+    other_norm = "post_attention_layernorm" if excluded == "*self_attn" else "input_layernorm"
+    gains = f"model.layers.1.{other_norm}.weight"
+    assert not torch.equal(tensors_in(result.model_path)[gains], source[gains])
 
 
 def test_balance_leaves_a_model_of_unknown_family_with_a_warning(quantized):
