@@ -43,6 +43,7 @@ assert not sys.modules.keys() & {"torch", "transformers", "quark"}
     subprocess.run([sys.executable, "-c", script, f"model={model()}", *plans], check=True)
 
 
+@pytest.mark.slow
 def test_every_reason_comes_with_a_fix(plan, cli, model):
     words = ["recipe=fp8", "gpu=t4", "tp=3", f"model={model()}", "recipe.exclude_layers=[*k_proj,typo]"]
     answer = plan(*words)

@@ -8,6 +8,7 @@ from hyperquant.config import catalog
 from hyperquant.core.conf import names_in
 
 
+@pytest.mark.slow
 def test_with_no_recipe_every_scheme_is_weighed(plan, cli):
     answer = plan("gpu=mi300x", "params=7b")
     options = {option["scheme"]: option for option in answer["options"]}

@@ -73,6 +73,7 @@ def test_the_disk_must_hold_two_of_the_largest_trial(model):
     )
 
 
+@pytest.mark.slow
 def test_it_must_fit():
     def most(*words):
         return judge(request_from(["recipe=auto", "gpu=t4", "params=13b", *words])).plan.choices.most_bytes
@@ -87,6 +88,7 @@ def deep_plan(request, model):
     return search_plan_of(model(request.param, **changes), "tp=2")
 
 
+@pytest.mark.slow
 @given(st.randoms(use_true_random=False))
 def test_any_choice_is_a_recipe_that_the_plan_accepts_and_reads_back(deep_plan, randomness):
     choices = deep_plan.choices

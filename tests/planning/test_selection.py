@@ -17,6 +17,7 @@ def test_it_is_a_warning_when_the_recipes_own_model_was_replaced(verdict):
     assert found.plan.recipe.exclude_layers == ("*lm_head*",)
 
 
+@pytest.mark.slow
 def test_patterns_match_tensors_modules_and_transformers_names(verdict):
     assert verdict("recipe=granite_fp8", model_type="granitemoehybrid").warnings == []
     for pattern in ("*.w?", "*mlp.experts*", "*block_sparse_moe", "*experts.*.weight"):

@@ -230,6 +230,7 @@ def test_each_format_has_its_usual_engine(scheme, export_format, engine, home, p
     assert (verdict["recipe"]["export"]["format"], verdict["engine"]["name"]) == (export_format, engine)
 
 
+@pytest.mark.slow
 def test_every_scheme_is_known(home, plan):
     for scheme in SCHEMES.split():
         export_format = "gguf" if scheme.startswith("Q") else "safetensors"
@@ -237,6 +238,7 @@ def test_every_scheme_is_known(home, plan):
         assert verdict["recipe"]["scheme"] == scheme
 
 
+@pytest.mark.slow
 def test_every_algorithm_is_known(home, plan):
     for algorithm in ALGORITHMS.split():
         verdict = plan("model=source", "recipe.scheme=int4_wo_32", f"recipe.algorithm=[{algorithm}]")

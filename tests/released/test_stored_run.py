@@ -151,6 +151,7 @@ def test_inspect_describes_the_stored_model(home, cli):
     assert "LlamaForCausalLM" in cli("inspect", "run/model").out
 
 
+@pytest.mark.slow
 def test_evaluate_measures_a_moved_run_again_and_keeps_its_model(home, cli):
     before = result_in(home / "run")
     recipe = recipe_in(home / "run")
@@ -170,6 +171,7 @@ def test_evaluate_measures_a_moved_run_again_and_keeps_its_model(home, cli):
     assert {file: file.read_bytes() for file in moved.glob("model/*.safetensors")} == weights
 
 
+@pytest.mark.slow
 def test_a_runs_recipe_gives_the_same_bytes_by_the_command_in_its_first_line(home, cli, monkeypatch):
     monkeypatch.chdir(home / "run")
     first_line = (home / "run/recipe.yaml").read_text().splitlines()[0]

@@ -94,6 +94,7 @@ def test_every_export_verifies(home, cli):
         assert done.code == 0, done.out + done.err
 
 
+@pytest.mark.slow
 def test_a_rerun_does_nothing_twice(home, cli):
     write_released_keys(home)
     before = finished_work(home)
@@ -107,6 +108,7 @@ def test_a_rerun_does_nothing_twice(home, cli):
     assert (home / "sweep/report.html").exists()
 
 
+@pytest.mark.slow
 def test_a_rerun_on_a_hub_model_does_nothing_twice(home):
     revision = "5" * 40
     repository = home / "hub/models--example--tiny"
@@ -123,6 +125,7 @@ def test_a_rerun_on_a_hub_model_does_nothing_twice(home):
     assert finished_work(home) == before
 
 
+@pytest.mark.slow
 def test_a_new_gpu_shares_a_stored_export(home, cli):
     write_released_keys(home)
 
@@ -135,6 +138,7 @@ def test_a_new_gpu_shares_a_stored_export(home, cli):
         assert json.loads(file.read_text())["shares_export_with"].startswith(str(home / "sweep"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("file", ["mine/evaluation.txt", "source/LICENSE"])
 def test_a_rerun_on_changed_inputs_refuses_and_keeps_the_stored_results(file, home, cli):
     write_released_keys(home)

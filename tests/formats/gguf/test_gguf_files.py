@@ -43,6 +43,7 @@ def test_a_fault_in_a_gguf_file_is_named(options, fault):
     assert [problem.where for problem in found.faults] == [fault] * bool(fault)
 
 
+@pytest.mark.slow
 def test_a_16_bit_gguf_file_is_a_source(cli):
     write_gguf("Source.GGUF", "BF16")
     planned = json.loads(cli("plan", "recipe=gguf_q8_0", "gpu=t4", "model=Source.GGUF", "--json").out)

@@ -45,6 +45,7 @@ def test_a_goal_out_of_reach_is_exit_4_with_the_best_model(searched, model):
     assert tensors_in(result.model_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("room", "code"), [(1.2, 0), (1.01, 4)])
 def test_a_size_is_held_against_the_real_files(room, code, model, text, cli, monkeypatch):
     budget = int(room * search_plan_of(model()).export_bytes)

@@ -15,6 +15,7 @@ def few_choices(model):
     return search_plan_of(model(num_hidden_layers=1), "recipe.goal.schemes=[ptpc_fp8,uint4_wo_32,mxfp4]").choices
 
 
+@pytest.mark.slow
 @given(st.randoms(use_true_random=True), st.floats(1, 2.5))
 def test_the_solver_finds_what_trying_everything_finds(few_choices, randomness, room):
     choices = few_choices
