@@ -1,8 +1,7 @@
 """Overrides, plans and exporters that the tests of several layers share."""
 
 from pathlib import Path
-
-import torch
+from types import SimpleNamespace
 
 from hyperquant.config.compose import request_from
 from hyperquant.core.console import console
@@ -10,6 +9,8 @@ from hyperquant.core.progress import Progress
 from hyperquant.formats import format_named
 from hyperquant.jobs.planner import judge
 from hyperquant.runtime.context import JobContext
+from hyperquant.runtime.devices import choose_devices
+from hyperquant.runtime.peak import ActivationPeak
 from hyperquant.runtime.reload import Decoder, Reloaded
 
 FOUR_BIT = ("recipe.scheme=int4_wo_32", "recipe.kv_cache=null")
@@ -49,7 +50,7 @@ def export_logits(result, sample):
 def reloaded_source(source):
     """Returns the unquantized model in this folder, to be run block by block."""
     plan = plan_of(source, "recipe=ptpc_fp8", "recipe.kv_cache=null")
-    return Reloaded(plan.source, Decoder(), plan, torch.device("cpu"))
+    return Reloaded(plan.source, Decoder(), plan, SimpleNamespace(devices=choose_devices("cpu"), peak=ActivationPeak()))
 
 
 def source_logits(source, sample):

@@ -11,6 +11,7 @@ patterns:
   tower: 'vis(ion|ual)|audio'  # A part that reads something other than text.
   weights: '(weight|weight_packed|_proj|_blocks)$'  # What holds a layer's matrix, quantized or not.
   adapter: '\.lora_(A|B|embedding_A)\b'
+  prediction_block: '\.(eh_proj|enorm|hnorm)\.'  # A block with such a tensor is a multi-token-prediction head.
   state: '\.A_log$'  # A block with this tensor keeps a state of fixed size, and no KV cache.
   conv1d: 'attn\.c_attn\.weight$'  # GPT-2 stores its matrices transposed.
 

@@ -223,6 +223,8 @@ class Result(Record):
     source_checksums: dict[str, str] = {}
     export_checksums: dict[str, str] = {}
     """These two hold the files as they were when the export was verified."""
+    changed_since_verified: tuple[str, ...] = ()
+    """The export's files that had changed when it was last measured."""
     unfinished: Literal["evaluation", "benchmark"] | None = None
     """The stage that is still to come, if the job is running or was stopped. It is None after a real failure."""
     job_key: str | None = None

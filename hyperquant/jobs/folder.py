@@ -20,7 +20,7 @@ from hyperquant.core.files import is_partial, remove_partial_files, write_whole
 from hyperquant.core.locations import absolute
 from hyperquant.core.result import Result
 from hyperquant.core.run_files import LOG, MODEL, RECIPE, REPORT, RESULT, SCORES, read_result
-from hyperquant.jobs.provenance import require_same_export
+from hyperquant.jobs.provenance import changed_in_export
 
 _WORK = ".unfinished"
 _REPLACED = ".replaced"
@@ -66,7 +66,8 @@ class RunFolder:
             with suppress(OSError, RequestError):
                 result = folder.published_result()
                 if folder.model.is_dir() and _can_go_on(request, result) and result.job_key == key():
-                    require_same_export(result, folder.model)
+                    if changed_in_export(result, folder.model):
+                        continue
                     # The lock is held by a run that is still going.
                     with FileLock(path / _LOCK, timeout=0):
                         return folder

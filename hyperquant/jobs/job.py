@@ -18,6 +18,7 @@ from hyperquant.core.progress import Progress
 from hyperquant.core.result import Result, Speed
 from hyperquant.core.run_files import RECIPE, REPORT, RESULT
 from hyperquant.jobs.folder import RunFolder, servable
+from hyperquant.jobs.provenance import changed_in_export
 from hyperquant.model.files import CARD
 from hyperquant.planning.advice import WEAK_TIERS, fidelity_tier, recipe_to_try
 from hyperquant.report.card import model_card
@@ -52,6 +53,8 @@ class Job:
         self.result = earlier.model_copy(
             update={"run_folder": str(self.folder.path), **self._model_fields(self.folder.model)}
         )
+
+        self.note(changed_since_verified=changed_in_export(earlier, self.folder.model))
 
     def advise(self) -> None:
         """Draws from the measurements what they mean on this job's GPU."""

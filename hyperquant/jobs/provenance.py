@@ -1,4 +1,4 @@
-"""Makes sure that a finished run's source and export are still those that it verified."""
+"""Tells whether a finished run's source and export are still those that it verified."""
 
 from pathlib import Path
 
@@ -21,9 +21,8 @@ def export_checksums(model: Path) -> dict[str, str]:
     return checksums_in(model, files)
 
 
-def require_same_files(result: Result, source: Checkpoint, model: Path) -> None:
-    """Raises RequestError if the run's result has checksums, and the source or the export in `model` has others."""
-    require_same_export(result, model)
+def require_same_source(result: Result, source: Checkpoint) -> None:
+    """Raises RequestError if the run's result has checksums of its source, and this one has others."""
     if not result.source_checksums:
         return
     changed = _changed_files(result.source_checksums, checksums(source), source)
@@ -32,16 +31,14 @@ def require_same_files(result: Result, source: Checkpoint, model: Path) -> None:
         raise RequestError(Problem("model", message, NAME_THE_SOURCE))
 
 
-def require_same_export(result: Result, model: Path) -> None:
-    """Raises RequestError if a file of the export has changed since it was verified, or weights were added to it."""
+def changed_in_export(result: Result, model: Path) -> tuple[str, ...]:
+    """The files in the folder `model` that have changed since they were verified, and any weights that were added."""
     if not result.export_checksums:
-        return
+        return ()
     now = export_checksums(model)
     changed = [file for file, then in result.export_checksums.items() if now.get(file) != then]
-    changed += [file for file in now if file not in result.export_checksums and file.endswith(".safetensors")]
-    if changed:
-        message = f"{some(changed)} changed since the export was verified, so its results no longer hold."
-        raise RequestError(Problem(str(model), message, "Restore it, or run the job again with overwrite=true."))
+    added = [file for file in now if file not in result.export_checksums and file.endswith(".safetensors")]
+    return (*changed, *added)
 
 
 def _changed_files(then: dict[str, str], now: dict[str, str], source: Checkpoint) -> list[str]:

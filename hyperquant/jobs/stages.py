@@ -17,7 +17,7 @@ from hyperquant.jobs.folder import weight_bytes
 from hyperquant.jobs.job import FaultyExport, Job
 from hyperquant.jobs.keys import job_key
 from hyperquant.jobs.poor_text import plan_for_text
-from hyperquant.jobs.provenance import NAME_THE_SOURCE, NO_CHECKSUMS, export_checksums, require_same_files
+from hyperquant.jobs.provenance import NAME_THE_SOURCE, NO_CHECKSUMS, export_checksums, require_same_source
 from hyperquant.model.files import is_for_people
 from hyperquant.model.identity import checksums
 from hyperquant.model.soundness import files_left_out
@@ -50,7 +50,7 @@ def _run_stages(job: Job, plan: Plan, corpora: dict[Purpose, Corpus]) -> None:
         exporter = export_format.exporter(context, plan)
         evaluator = Evaluator(context, tasks)
         if job.result.model_path:
-            _require_same_source(job, exporter)
+            _check_source_of_finished_run(job, exporter)
         calibration = _samples(job, context, corpora.get("calibration"))
         held_out = _samples(job, context, corpora.get("evaluation"))
         # Sampled chats of any two texts open alike.
@@ -107,9 +107,9 @@ def _note_peak(job: Job, context: JobContext) -> None:
         job.note(largest_activation=largest or None)
 
 
-def _require_same_source(job: Job, exporter: Exporter) -> None:
+def _check_source_of_finished_run(job: Job, exporter: Exporter) -> None:
     source = exporter.plan.source
-    require_same_files(job.result, source, job.folder.model)
+    require_same_source(job.result, source)
     if job.result.source_checksums:
         return
     # Runs of version 0.2 have no checksums, but an export that is far from its source gives most changes away.

@@ -15,7 +15,7 @@ from hyperquant.jobs.folder import RunFolder, servable
 from hyperquant.jobs.job import Job
 from hyperquant.jobs.keys import job_key
 from hyperquant.jobs.planner import capabilities, judge
-from hyperquant.jobs.provenance import NO_CHECKSUMS, require_same_export, require_same_files
+from hyperquant.jobs.provenance import NO_CHECKSUMS, require_same_source
 from hyperquant.model.locate import is_hub_id, with_weights
 from hyperquant.planning.evaluation import backend_mistakes
 from hyperquant.planning.formats import engine_refusals
@@ -86,7 +86,7 @@ def evaluate_again(request: Request, earlier: Result, progress: Progress) -> Res
     job.continue_from(earlier)
     # A source on the hub is compared once it has been fetched.
     if verdict.plan.source.folder:
-        require_same_files(earlier, verdict.plan.source, folder.model)
+        require_same_source(earlier, verdict.plan.source)
     return _run_stages(job, verdict.plan, ["evaluation"], [])
 
 
@@ -103,10 +103,8 @@ def bench_again(request: Request, earlier: Result, progress: Progress) -> Result
     benchmark = Benchmark(request, source)
     if not earlier.source_checksums:
         progress.say(NO_CHECKSUMS)
-    elif request.source_url:
-        require_same_export(earlier, job.folder.model)
-    else:
-        require_same_files(earlier, with_weights(source), job.folder.model)
+    elif not request.source_url:
+        require_same_source(earlier, with_weights(source))
     return _bench(job, benchmark)
 
 

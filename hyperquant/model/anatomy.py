@@ -26,7 +26,7 @@ class Anatomy:
     unsplittable: tuple[str, ...]
     """Tensors of many experts in a layout that we cannot cut into layers."""
     stored_blocks: int
-    """How many blocks the tensors' names count. Any beyond the config's number lie `outside`."""
+    """How many blocks the tensors' names count, without a prediction head. Any beyond the config's number lie `outside`."""
 
     @cached_property
     def head(self) -> Layer | None:
@@ -113,7 +113,7 @@ def anatomy_of(checkpoint: Checkpoint) -> Anatomy:
         layers=tuple(sorted(layers, key=position)),
         embedding=embedding,
         unsplittable=tuple(unsplittable),
-        stored_blocks=max(numbers.values(), default=-1) + 1,
+        stored_blocks=_count_blocks(numbers),
     )
 
 
@@ -205,6 +205,14 @@ def _block_numbers(checkpoint: Checkpoint) -> dict[str, int]:
     if not stack_bytes:
         return {}
     return numbers_by_stack[stack_bytes.most_common(1)[0][0]]
+
+
+def _count_blocks(numbers: dict[str, int]) -> int:
+    blocks = set(numbers.values())
+    for name, number in numbers.items():
+        if names.pattern("prediction_block").search(name):
+            blocks.discard(number)
+    return max(blocks, default=-1) + 1
 
 
 def _token_embedding(checkpoint: Checkpoint, outside: tuple[str, ...]) -> str | None:

@@ -94,7 +94,7 @@ def _download_files(checkpoint: Checkpoint, files: Sequence[str]) -> list[str]:
 
 def _read_online(model: str, revision: str | None) -> Checkpoint:
     info = hub.model_info(model, revision=revision, timeout=TIMEOUT_SECONDS)
-    files = tuple(sibling.rfilename for sibling in info.siblings or ())
+    files = tuple(sorted(sibling.rfilename for sibling in info.siblings or ()))
     if INDEX not in files and SINGLE_FILE not in files:
         raise RequestError(no_weights(model))
     if CONFIG not in files:

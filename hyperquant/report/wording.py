@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Literal
 
+from hyperquant.core.errors import some
 from hyperquant.core.result import Recovery, Result, Speed, SpeedPoint, TextFed, Throughput
 from hyperquant.core.units import in_bytes
 from hyperquant.planning.advice import WEAK_TIERS, fidelity_tier
@@ -34,15 +35,21 @@ def headline(result: Result) -> str:
         return "Failed: there is no model"
 
     tier = fidelity_tier(result.fidelity.kl)
+    if result.changed_since_verified:
+        opening = f"Not verified: {some(result.changed_since_verified, 2)} changed after the check"
+    elif tier in WEAK_TIERS or result.overflows_fp16:
+        opening = "The files are sound"
+    else:
+        opening = "Verified: the files are sound"
+
     if tier is None:
-        clauses = ["Verified: the files are sound", "fidelity was not measured"]
+        clauses = [opening, "fidelity was not measured"]
     elif tier in WEAK_TIERS:
-        clauses = [f"The files are sound, but fidelity is {tier} (KL {result.fidelity.kl:.3g})"]
+        clauses = [f"{opening}, but fidelity is {tier} (KL {result.fidelity.kl:.3g})"]
         clauses.append(f"try recipe={result.recipe_to_try or 'auto'}")
     else:
-        clauses = [f"Verified: the files are sound, and fidelity is {tier} (KL {result.fidelity.kl:.3g})"]
+        clauses = [f"{opening}, and fidelity is {tier} (KL {result.fidelity.kl:.3g})"]
     if result.overflows_fp16:
-        clauses[0] = clauses[0].replace("Verified: the", "The")
         clauses.append(f"its activations overflow the FP16 in which {result.gpu} serves it")
     gate = _gate_clause(result)
     if gate:
@@ -58,7 +65,8 @@ def tone(result: Result) -> Literal["good", "warn", "bad"]:
     if result.exit_code or result.overflows_fp16 or tier == "poor":
         return "bad"
     verdicts = {row.verdict for row in result.recovery if row.verdict}
-    if tier in WEAK_TIERS or "unsure" in verdicts or (tier is None and not verdicts):
+    is_unmeasured = tier is None and not verdicts
+    if tier in WEAK_TIERS or "unsure" in verdicts or is_unmeasured or result.changed_since_verified:
         return "warn"
     return "good"
 

@@ -128,3 +128,12 @@ def test_the_loader_keeps_more_in_fp32_for_an_fp16_model_alone(model, monkeypatc
         loaded = transformers.AutoModelForCausalLM.from_pretrained(model(), dtype=dtype)
         assert list(loaded._keep_in_fp32_modules) == ["input_layernorm"]
         assert loaded.model.layers[0].input_layernorm.weight.dtype == expected
+
+
+def test_the_loader_does_not_miss_what_the_model_says_may_be_missing(model, monkeypatch):
+    """runtime/skeleton.py"""
+    source = model(attention_bias=False)
+    for patterns, count in ((None, 8), ([r"_proj\.bias"], 0)):
+        monkeypatch.setattr(transformers.LlamaForCausalLM, "_keys_to_ignore_on_load_missing", patterns)
+        _, found = transformers.LlamaForCausalLM.from_pretrained(source, attention_bias=True, output_loading_info=True)
+        assert len(found["missing_keys"]) == count

@@ -52,7 +52,8 @@ def test_three_threads_get_the_models_that_they_ask_for(model, text, quantized):
     assert os.path.samestat(stdout, os.fstat(1))
     for recipe, result in zip(recipes, results, strict=True):
         assert result.scheme == recipe
-        assert bytes_in(result.model_path) == bytes_in(quantized("llama", recipe=recipe).model_path)
+        alone = quantized("llama", recipe=recipe)
+        assert (result.export_checksums, result.fidelity) == (alone.export_checksums, alone.fidelity)
 
 
 def with_no_reader(*words):

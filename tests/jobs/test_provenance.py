@@ -33,10 +33,17 @@ def test_replaced_weights_are_refused_and_the_moved_source_is_taken(is_format_1,
     assert cli("evaluate", "run", "recipe.model=moved").code == 0
 
 
-@pytest.mark.parametrize("file", ["source/config.json", "source/tokenizer_config.json", "run/model/config.json"])
+@pytest.mark.parametrize("file", ["source/config.json", "source/tokenizer_config.json"])
 def test_any_file_that_changes_the_answers_is_named(file, run, cli):
     edit_json(Path(file), lambda config: config.update(rms_norm_eps=0.1))
     before = bytes_in("run")
     done = cli("evaluate", "run")
     assert (done.code, f"{Path(file).name} changed" in done.err) == (2, True), done.err
     assert bytes_in("run") == before
+
+
+def test_an_export_that_was_changed_is_measured_and_no_longer_called_verified(run, cli):
+    assert "Verified" in cli("evaluate", "run").out
+    edit_json(Path("run/model/config.json"), lambda config: config.update(max_position_embeddings=400))
+    done = cli("evaluate", "run")
+    assert (done.code, "Not verified: config.json changed" in done.out) == (0, True)

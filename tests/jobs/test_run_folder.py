@@ -173,7 +173,7 @@ def test_a_lock_left_by_a_killed_import_does_not_hang_the_next(tmp_path):
 @pytest.mark.slow
 def test_a_failed_evaluation_keeps_the_verified_model(job, cli, model):
     shutil.copytree(model(), "source")
-    edit_tensors("source", lambda tensors: tensors["model.norm.weight"].fill_(float("inf")))
+    edit_tensors("source", lambda tensors: tensors["model.norm.weight"].fill_(3e38))  # Finite, until it multiplies.
     done = cli(*job, "model=source", "output_dir=run")
     assert done.code == 3
     assert "source gives NaN" in done.err

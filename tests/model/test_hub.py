@@ -184,7 +184,7 @@ def test_a_fault_at_planning_is_reported_as_what_it_is(hub, fault, path):
 def test_a_fault_in_a_download_is_reported_as_what_it_is(hub, fault, method, file, get):
     checkpoint = open_model(MODEL)
     hub.fail(fault, file, method)
-    with pytest.raises(RunError, match=f"lacks {file} of") as error:
+    with pytest.raises(RunError, match=f"lacks .*{file}.* of") as error:
         get(checkpoint)
     assert_reported(error, fault)
 

@@ -8,6 +8,7 @@ import torch
 from helpers import edit_json, edit_tensors
 
 from hyperquant import RunError
+from hyperquant.formats import shards
 from hyperquant.formats.quark.verify import Contents, verify
 from hyperquant.model.folder import read_folder, survey
 
@@ -128,9 +129,14 @@ def test_a_changed_config(export, model):
     assert "config.json: rope_parameters.rope_theta: It is 5" in faults(folder, model("llama"))
 
 
-def test_a_job_that_fails_verification_leaves_no_model(quantized, model, tmp_path):
-    source = Path(shutil.copytree(model("llama"), tmp_path / "broken"))
-    edit_tensors(source, lambda tensors: tensors[f"{LAYER}.weight"][0, 0].fill_(float("nan")))
+def test_a_job_that_fails_verification_leaves_no_model(quantized, model, tmp_path, monkeypatch):
+    def write_with_nan(path, values):
+        if f"{LAYER}.weight" in values:
+            values[f"{LAYER}.weight"].view(torch.uint8)[0, 0] = 0x7F
+        write_shard(path, values)
+
+    source, write_shard = model("llama"), shards._write_shard
+    monkeypatch.setattr(shards, "_write_shard", write_with_nan)
     with pytest.raises(RunError, match=f"{LAYER}.weight"):
         quantized(source, f"output_dir={tmp_path}/run")
     assert sorted(path.name for path in Path("run").glob("[!.]*")) == [

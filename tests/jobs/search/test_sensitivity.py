@@ -8,6 +8,7 @@ from helpers import edit_tensors
 from plans import search_plan_of
 
 from hyperquant.core import cache
+from hyperquant.core.files import read_checked
 
 
 def test_the_layer_that_matters_most_gets_the_bits(searched, model, tmp_path):
@@ -25,7 +26,7 @@ def estimate_over_measured(searched, source, scheme):
     budget = search_plan_of(source, *words).export_bytes * 1.001
     result = searched(source, *words, f"recipe.goal.max_gb={budget / 1e9}")
     (file,) = set(cache.cache_folder().glob("sensitivity/*[!k]")) - before
-    return sum(costs[scheme] for costs in json.loads(file.read_text()).values()) / result.fidelity.kl
+    return sum(costs[scheme] for costs in json.loads(read_checked(file)).values()) / result.fidelity.kl
 
 
 @pytest.mark.parametrize(
