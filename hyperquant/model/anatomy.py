@@ -26,7 +26,7 @@ class Anatomy:
     unsplittable: tuple[str, ...]
     """Tensors of many experts in a layout that we cannot cut into layers."""
     stored_blocks: int
-    """How many blocks the tensors' names count, without a prediction head. Any beyond the config's number lie `outside`."""
+    """How many blocks the tensors' names count, without a prediction head. Those beyond the config's lie `outside`."""
 
     @cached_property
     def head(self) -> Layer | None:

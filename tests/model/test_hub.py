@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import huggingface_hub
@@ -47,7 +48,9 @@ def go_offline(monkeypatch):
 
 
 def download(revision=None):
-    return with_weights(open_model(MODEL, revision))
+    checkpoint = with_weights(open_model(MODEL, revision))
+    # Offline, the names of the files that were never needed are not known.
+    return replace(checkpoint, files=(*checkpoint.defining_files, *checkpoint.auxiliary_files))
 
 
 def assert_reported(error, fault):
