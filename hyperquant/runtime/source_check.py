@@ -127,7 +127,7 @@ def _vocabulary_problems(tokenizer: Any, rows: int) -> Iterator[Problem]:
 
 def _tokenizer_warnings(source: Checkpoint, tokenizer: Any, rows: int) -> Iterator[str]:
     # mistral_common's tokenizers have no added tokens.
-    added = getattr(tokenizer, "get_added_vocab", dict)()
+    added: dict[str, int] = getattr(tokenizer, "get_added_vocab", dict)()
     beyond = [token for token, number in added.items() if number >= rows]
     if beyond:
         yield f"The embedding has no row for the tokenizer's {some(beyond)}, so a prompt with one of them will fail."
