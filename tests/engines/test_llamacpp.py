@@ -49,7 +49,7 @@ def types_in(path):
 def test_we_know_every_type_that_llamacpp_lists():
     usage = subprocess.run([locate("llama-quantize"), "--help"], capture_output=True, text=True, check=False).stdout
     table = read_conf("gguf")
-    assert set(re.findall(r"\d+  or  (\w+)", usage)) == {*table["types"], *table["aliases"]}
+    assert set(re.findall(r"\d+  or  (\w+)", usage)) == {*table["schemes"], *table["aliases"]}
 
 
 @pytest.mark.parametrize(
@@ -63,7 +63,8 @@ def test_we_know_every_type_that_llamacpp_lists():
 def test_each_types_size_is_predicted(model_type, shape, convertible, tmp_path):
     source = convertible(model_type, num_hidden_layers=32, **shape)
     plan = plan_of(source)
-    converted = LlamaCpp(plan.request).in_16_bits(plan.source, tmp_path / "source.gguf")
+    converted = tmp_path / "source.gguf"
+    LlamaCpp(plan.request).convert(plan.source, converted)
     metadata = gguf.GGUFReader(converted).data_offset
     ratios = {}
     for kind in catalog.formats()["gguf"].schemes:
@@ -104,7 +105,8 @@ def test_the_narrowest_and_widest_types_pass_verification(kind, convertible, qua
 
 def test_a_gguf_source_gives_the_same_weights_and_its_own_text(convertible, quantized, text, tmp_path):
     plan = plan_of(convertible())
-    source = LlamaCpp(plan.request).in_16_bits(plan.source, tmp_path / "source.gguf")
+    source = tmp_path / "source.gguf"
+    LlamaCpp(plan.request).convert(plan.source, source)
     ours, theirs = (quantized(origin, recipe=Q4) for origin in (source, convertible()))
     tensors = (gguf.GGUFReader(result.model_path).tensors for result in (ours, theirs))
     assert all((a.data == b.data).all() for a, b in zip(*tensors, strict=True))

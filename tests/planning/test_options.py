@@ -32,3 +32,14 @@ def test_the_recommended_command_is_supported(gpu, plan, model):
 def test_each_engine_gets_a_recommendation(engine, plan, model):
     advice = plan("gpu=h100", f"engine={engine}", f"model={model()}")["advice"]
     assert plan(*shlex.split(advice.partition("hyperquant ")[2]))["supported"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("words", "scheme"),
+    [(["gpu=t4", "params=16b"], "uint4_wo_32"), (["gpu=mi300x", "params=250b", "engine=sglang"], "int4_wo_32")],
+)
+def test_the_advice_for_any_int4_scheme_is_gptq(words, scheme, plan):
+    answer = plan(*words)
+    assert answer["recommended"] == scheme
+    assert "recipe=int4_gptq" in answer["advice"]

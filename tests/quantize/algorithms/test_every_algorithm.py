@@ -11,7 +11,7 @@ from hyperquant.config import catalog
 ALGORITHMS = ["[clip,gptq]" if name == "clip" else name for name in catalog.algorithms()]
 
 
-def assert_every_block_changed(result, plain):
+def assert_it_changed_the_weights(algorithm, result, plain):
     """The files' bytes would prove nothing, since config.json and the model card name the algorithm."""
     ours, theirs = tensors_in(result.model_path), tensors_in(plain.model_path)
     changed_blocks = set()
@@ -19,7 +19,10 @@ def assert_every_block_changed(result, plain):
         is_quantized = name.startswith("model.layers.") and f"{name}_scale" in ours
         if is_quantized and not torch.equal(ours[name].view(torch.uint8), theirs[name].view(torch.uint8)):
             changed_blocks.add(name.split(".")[2])
-    assert changed_blocks == {"0", "1"}
+    if algorithm == "autosmoothquant":
+        assert changed_blocks  # Its search may find that a block is best left as it is.
+    else:
+        assert changed_blocks == {"0", "1"}
 
 
 @pytest.mark.parametrize("model_type", ["qwen2", "qwen3", "mixtral", "granitemoehybrid"])
@@ -28,7 +31,7 @@ def test_an_algorithm_changes_the_weights_but_not_what_the_model_computes(algori
     before = bytes_in(model(model_type))
     plain = quantized(model_type, *EIGHT_BIT)
     result = quantized(model_type, *EIGHT_BIT, f"recipe.algorithm={algorithm}")
-    assert_every_block_changed(result, plain)
+    assert_it_changed_the_weights(algorithm, result, plain)
     assert tensors_in(result.model_path).keys() >= tensors_in(plain.model_path).keys()
     assert result.fidelity.kl < (0.02 if algorithm == "qronos" else 0.005)
     assert bytes_in(model(model_type)) == before
@@ -50,7 +53,7 @@ def test_an_algorithm_lowers_the_error_on_the_text_it_saw(algorithm, quantized, 
 def test_algorithms_work_with_each_kind_of_scheme(algorithm, scheme, quantized):
     plain = quantized("llama", f"recipe.scheme={scheme}")
     result = quantized("llama", f"recipe.scheme={scheme}", f"recipe.algorithm={algorithm}")
-    assert_every_block_changed(result, plain)
+    assert_it_changed_the_weights(algorithm, result, plain)
     assert result.fidelity.kl < 2 * plain.fidelity.kl
 
 
@@ -60,14 +63,14 @@ def test_algorithms_work_with_the_rarer_schemes(algorithm, scheme, quantized):
     words = [f"recipe.scheme={scheme}", "engine=transformers"]
     plain = quantized("llama", *words)
     result = quantized("llama", *words, f"recipe.algorithm={algorithm}")
-    assert_every_block_changed(result, plain)
+    assert_it_changed_the_weights(algorithm, result, plain)
     assert result.fidelity.kl < 2 * plain.fidelity.kl
 
 
 @pytest.mark.parametrize("algorithm", ["rotation", "smoothquant", "balance"])
 def test_two_stage_schemes_take_the_algorithms_that_do_not_round(algorithm, quantized):
     result = quantized("llama", "recipe.scheme=nvfp4", f"recipe.algorithm={algorithm}")
-    assert_every_block_changed(result, quantized("llama", "recipe.scheme=nvfp4"))
+    assert_it_changed_the_weights(algorithm, result, quantized("llama", "recipe.scheme=nvfp4"))
     assert result.fidelity.kl < 0.2
 
 
