@@ -23,6 +23,10 @@ serve:
 
 fuses_layers: true
 kv_projections: [k, v]
+# These three, and the `sglang` entries in conf/families/, were read from srt/models/ too, and never run.
+splits_qkv: false
+overrides_with_kv_cache: false  # It drops the KV cache's spec only from the patterns, and then refuses the rest.
+with_copied_mamba_groups: []  # It asserts that such a model is not quantized.
 
 rules:  # The first rule that matches decides; no match means unsupported.
   - schemes: ["*"]

@@ -23,6 +23,8 @@ serve:
 
 fuses_layers: true
 kv_projections: [k, v]
+# Its loader then cuts the weights and the scales by rows, so both need a row for each output.
+with_copied_mamba_groups: [ptpc_fp8, ptpc_int8, mxfp4, mxfp4_weight_only, mxfp4_mxfp6_e2m3, "mxfp6_*", mxfp8, nvfp4]
 
 rules:  # The first rule that matches decides; no match means unsupported.
   # FP8

@@ -85,6 +85,12 @@ class Engine(Frozen):
     kv_cache: tuple[Rule, ...] = ()
     attention: tuple[Rule, ...] = ()
     fuses_layers: bool = False
+    splits_qkv: bool = True
+    """Whether it looks up q, k and v in a checkpoint's config one by one, and not by the name of its fused layer."""
+    overrides_with_kv_cache: bool = True
+    """Whether a layer with a KV-cache scale may have a scheme of its own."""
+    with_copied_mamba_groups: tuple[str, ...] = ("*",)
+    """Patterns of the schemes in which Mamba's input layer loads where `tp` does not divide its groups."""
     kv_projections: tuple[str, ...] = ()
     """The only projections whose KV-cache scales it reads; none means any."""
     quantized_head: bool = False

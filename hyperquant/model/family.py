@@ -27,6 +27,19 @@ class InEngine(Frozen):
     quantized_routers: bool = False
     rejected_tensors: tuple[str, ...] = ()
     """Patterns of names that other tools write and that the loader dies on."""
+    renamed: dict[str, str] = {}
+    """Regular expressions and their replacements, which turn a layer's name into the one that the engine looks up.
+
+    Only what the loader does not translate is listed. {second_number} is the block's, counted on from the last block.
+    """
+    also_excluded: dict[str, str] = {}
+    """A regular expression for unquantized layers, and one more entry that `exclude` needs where it finds one."""
+    splits_qkv: bool = False
+    """Whether it looks up q, k and v one by one, though for other families it does not."""
+    no_overrides: tuple[str, ...] = ()
+    """Patterns of the layers that always get the global scheme, unless they are excluded."""
+    unnamed: tuple[str, ...] = ()
+    """Patterns of the layers that it builds without their names, so that no exclusion or override reaches them."""
 
 
 class Family(Frozen):

@@ -3,11 +3,13 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 
 from hyperquant.config import catalog
 from hyperquant.config.catalog import Engine
 from hyperquant.core.errors import Problem, some
 from hyperquant.model.checkpoint import Checkpoint
+from hyperquant.model.engine_names import EngineNames, global_scheme
 from hyperquant.model.family import InEngine, in_engine
 from hyperquant.model.layer import Layer
 from hyperquant.planning.selection import Selection
@@ -30,6 +32,8 @@ class Subject:
     selection: Selection
     engine: Engine
     tp: int
+    main_scheme: str | None = None
+    """The scheme from which the others are overrides, if it is known."""
 
     @property
     def schemes(self) -> Mapping[Layer, str]:
@@ -45,12 +49,15 @@ def check(subject: Subject) -> Iterator[Problem]:
     """Yields each of the engine's rules that the checkpoint breaks."""
     if subject.engine.fuses_layers:
         yield from _fused_layers(subject)
+        yield from _unreachable_layers(subject)
     # A format with schemes of its own has its own rules for their widths.
     if set(subject.schemes.values()) <= catalog.schemes().keys():
         yield from _widths(subject)
         yield from _heads(subject)
+        yield from _mamba_groups(subject)
     yield from _head_and_routers(subject)
     yield from _cache_scales(subject)
+    yield from _overrides_with_kv_cache(subject)
 
 
 def misfit(layer: Layer, scheme: str, tp: int) -> str | None:
@@ -82,6 +89,18 @@ def head_misfit(model: Checkpoint, tp: int) -> str | None:
     return None
 
 
+def mamba_misfit(model: Checkpoint, layer: Layer, scheme: str, engine: Engine, tp: int) -> bool:
+    """Whether this is Mamba's input layer, in a scheme that the engine cannot cut when GPUs must share a group."""
+    if not _copies_mamba_groups(model, tp) or (layer.role, layer.projection) != ("mixer", "input"):
+        return False
+    return not any(fnmatchcase(scheme, pattern) for pattern in engine.with_copied_mamba_groups)
+
+
+def _copies_mamba_groups(model: Checkpoint, tp: int) -> bool:
+    groups = model.setting("mamba_n_groups") or model.setting("n_groups")
+    return isinstance(groups, int) and groups % tp != 0
+
+
 def _shards(layer: Layer, tp: int) -> tuple[int, int]:
     """Into how many pieces tensor parallelism cuts the layer's rows, and its columns."""
     # k and v are copied, not cut, when there are more GPUs than their heads.
@@ -111,6 +130,47 @@ def _fused_layers(subject: Subject) -> Iterator[Problem]:
     for title, cases in mixed.items():
         message = f"{subject.engine.title} fuses {title}, which must share one scheme: {some(cases, 1)}."
         yield Problem("recipe.layers", message, "Give them all one scheme, or exclude them all.")
+
+
+def _unreachable_layers(subject: Subject) -> Iterator[Problem]:
+    """The layers that the engine does not look up in the config."""
+    engine_names = EngineNames(subject.model, subject.engine)
+    engine = subject.engine.title
+    excluded = []
+    examples = {}
+    patterns = {}
+    for layer in subject.layers:
+        scheme = subject.schemes.get(layer)
+        if scheme is None and engine_names.ignores_exclusion(layer):
+            excluded.append(layer.name)
+        elif scheme is not None and engine_names.ignores_override(layer):
+            examples[scheme] = f"{layer.name} is {scheme}"
+            patterns[layer.leaf] = f"*{layer.leaf}"
+
+    if excluded:
+        message = f"{engine} cannot leave {some(excluded, 1)} unquantized for {subject.model.model_type}."
+        yield Problem("recipe.exclude_layers", message, "Quantize them too, or choose another engine.")
+    if len(examples) > 1:
+        message = (
+            f"{engine} reads one scheme for all of {', '.join(patterns.values())} in {subject.model.model_type}: "
+            f"{' but '.join(examples.values())}."
+        )
+        yield Problem("recipe.layers", message, "Give one scheme to all of them that are quantized.")
+
+
+def _mamba_groups(subject: Subject) -> Iterator[Problem]:
+    engine = subject.engine
+    if not _copies_mamba_groups(subject.model, subject.tp):
+        return
+    where = f"at tp={subject.tp}, which does not divide the model's Mamba groups"
+    if not engine.with_copied_mamba_groups:
+        yield Problem("tp", f"{engine.title} loads no quantized model {where}.", "Use tp=1, or another engine.")
+        return
+    for layer, scheme in subject.schemes.items():
+        if mamba_misfit(subject.model, layer, scheme, engine, subject.tp):
+            fix = f"Use tp=1, or a scheme such as {engine.with_copied_mamba_groups[0]}, or exclude '*.{layer.leaf}'."
+            yield Problem("tp", f"{engine.title} cannot load {layer.name} in {scheme} {where}.", fix)
+            return
 
 
 def _widths(subject: Subject) -> Iterator[Problem]:
@@ -184,3 +244,13 @@ def _cache_scales(subject: Subject) -> Iterator[Problem]:
     if len(q_schemes) > 1:
         message = "Engines read FP8 attention only if every q projection has the same scheme."
         yield Problem("recipe.attention", message, "Set recipe.attention=null, or drop the override.")
+
+
+def _overrides_with_kv_cache(subject: Subject) -> Iterator[Problem]:
+    if subject.engine.overrides_with_kv_cache or subject.main_scheme is None:
+        return
+    main = global_scheme(subject.model, subject.schemes, subject.main_scheme)
+    names = [layer.name for layer in subject.selection.kv_layers if subject.schemes.get(layer, main) != main]
+    if names:
+        message = f"{subject.engine.title} refuses KV-cache scales with an override on attention: {some(names, 1)}."
+        yield Problem("recipe.kv_cache", message, f"Set recipe.kv_cache=null, or leave attention in {main}.")

@@ -136,7 +136,7 @@ def _judge_model(request: Request, source: Checkpoint, capabilities: Capabilitie
     verdict.refusals, warnings = _judge_support(request, selection.used_schemes)
     verdict.warnings += warnings
     engine = catalog.engine(request.engine)
-    verdict.refusals += rules.check(rules.Subject(source, anatomy.layers, selection, engine, request.tp))
+    verdict.refusals += rules.check(rules.Subject(source, anatomy.layers, selection, engine, request.tp, recipe.scheme))
 
     plan = _judge_fit(Plan(request, source, anatomy, selection, capabilities), verdict)
     verdict.mistakes += formats.model_mistakes(plan)

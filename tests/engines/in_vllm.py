@@ -5,10 +5,13 @@ import os
 import sys
 import traceback
 from pathlib import Path
-from unittest.mock import MagicMock
 
+import no_torchvision  # noqa: F401
 import torch
+import vllm_modules
 from vllm import LLM, SamplingParams
+from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+from vllm.model_executor.models import registry
 
 
 def start(folder, tp=1):
@@ -20,6 +23,7 @@ def start(folder, tp=1):
         kv_cache_memory_bytes=200_000_000,
         gpu_memory_utilization=0.1,
         enable_prefix_caching=False,
+        language_model_only=True,
     )
 
 
@@ -36,20 +40,7 @@ def load(folder, reply):
 
     Only the choice of a kernel is replaced. A name that the loader does not take raises, as on a GPU.
     """
-    from vllm.model_executor.layers.quantization.quark import quark_moe, schemes
-    from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
-
-    for module in [
-        quark_moe,
-        *(m for name, m in sys.modules.items() if name.startswith(f"{schemes.__name__}.")),
-    ]:
-        for name in vars(module):
-            if name.startswith("init_") and name.endswith("_kernel"):
-                setattr(module, name, MagicMock())
-            elif name == "select_mxfp4_moe_backend":
-                setattr(module, name, lambda *_, **__: (quark_moe.Mxfp4MoeBackend.EMULATION, None))
-            elif name.startswith("select_") and name.endswith("_backend"):
-                setattr(module, name, lambda *_, **__: (MagicMock(), MagicMock()))
+    vllm_modules.do_without_kernels()
 
     def load_and_stop(loader, model, config):
         for parameter in model.parameters():
@@ -62,6 +53,14 @@ def load(folder, reply):
     start(folder)
 
 
+def modules(folder, with_draft, reply):
+    """Which entry of the config vLLM chooses for each module, and which tensors it puts into each parameter."""
+    vllm_modules.do_without_kernels()
+    vllm_modules.do_without_a_gpu()
+    vllm_modules.note_choices()
+    reply({"modules": vllm_modules.describe(folder, with_draft)})
+
+
 def answer(task, log, answer, **arguments):
     def reply(content):
         Path(answer).write_text(json.dumps(content))
@@ -71,7 +70,7 @@ def answer(task, log, answer, **arguments):
         for descriptor in (1, 2):
             os.dup2(file.fileno(), descriptor)
     try:
-        {"predict": predict, "load": load}[task](**arguments, reply=reply)
+        {"predict": predict, "load": load, "modules": modules}[task](**arguments, reply=reply)
     except BaseException:
         traceback.print_exc()
     os._exit(1)
@@ -79,8 +78,10 @@ def answer(task, log, answer, **arguments):
 
 if __name__ == "__main__":
     # Importing these takes longer than loading a tiny model, so it is done once.
-    import vllm.model_executor.layers.quantization.quark.quark
     import vllm.v1.worker.cpu_worker  # noqa: F401
+
+    # vLLM would start another Python to inspect each model's class, and each request has a process of its own.
+    registry._run_in_subprocess = lambda inspect: inspect()
 
     for line in sys.stdin:
         if (child := os.fork()) == 0:

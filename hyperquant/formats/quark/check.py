@@ -7,11 +7,12 @@ from pathlib import Path
 from hyperquant.config.catalog import Engine, Gpu
 from hyperquant.core.errors import Problem, some
 from hyperquant.formats.findings import CheckReport
+from hyperquant.formats.quark.as_loaded import misread_layers, unshared_scales
 from hyperquant.formats.quark.contents import Contents
-from hyperquant.formats.quark.declaration import name_of
+from hyperquant.formats.quark.declaration import name_of, scheme_of
 from hyperquant.formats.quark.unpacked import unpacked
 from hyperquant.formats.quark.verify import verify
-from hyperquant.model.anatomy import anatomy_of
+from hyperquant.model.anatomy import Anatomy, anatomy_of
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.family import in_engine
 from hyperquant.model.folder import survey
@@ -75,9 +76,14 @@ def _skipped_checks(contents: Contents, engine: Engine, gpu: Gpu | None) -> list
 
 def _engine_faults(contents: Contents, engine: Engine, tp: int, gpu: Gpu | None) -> Iterator[Problem]:
     export = contents.export
-    layers, selection = _declared_selection(contents)
-    for problem in rules.check(rules.Subject(export, layers, selection, engine, tp)):
+    anatomy = anatomy_of(unpacked(export))
+    layers, selection = _declared_selection(contents, anatomy)
+    main_scheme = name_of(scheme_of(contents.declared.cached_config))
+    for problem in rules.check(rules.Subject(export, layers, selection, engine, tp, main_scheme)):
         yield Problem(engine.title, problem.message, f"Quantize it again: {problem.fix}")
+    if engine.fuses_layers:
+        yield from misread_layers(contents, anatomy, engine)
+        yield from unshared_scales(contents, anatomy, engine)
 
     for pattern in in_engine(export.model_type, engine.name).rejected_tensors:
         rejected = matching(export.tensors, pattern)
@@ -95,7 +101,7 @@ def _engine_faults(contents: Contents, engine: Engine, tp: int, gpu: Gpu | None)
             yield Problem(engine.title, message, f"See what runs there with `hyperquant plan gpu={gpu.name} model=…`.")
 
 
-def _declared_selection(contents: Contents) -> tuple[tuple[Layer, ...], Selection]:
+def _declared_selection(contents: Contents, anatomy: Anatomy) -> tuple[tuple[Layer, ...], Selection]:
     """Returns the layers that an engine's rules can judge, and how the checkpoint quantizes them."""
     declared = contents.declared
     scheme_names = {layer.name: name_of(layer.scheme) for layer in contents.quantized}
@@ -103,7 +109,7 @@ def _declared_selection(contents: Contents) -> tuple[tuple[Layer, ...], Selectio
     schemes = {}
     kv_layers = []
     q_layers = []
-    for layer in anatomy_of(unpacked(contents.export)).layers:
+    for layer in anatomy.layers:
         if layer.name in scheme_names:
             scheme = scheme_names[layer.name]
             if scheme is None:

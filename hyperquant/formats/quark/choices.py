@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from hyperquant.config import catalog
-from hyperquant.config.schema import Request
 from hyperquant.core.conf import read_conf
 from hyperquant.core.errors import Problem, RequestError
 from hyperquant.formats.quark.sizes import export_bytes, layer_bytes
+from hyperquant.model.engine_names import EngineNames
 from hyperquant.model.layer import Layer
 from hyperquant.planning import matrix, rules
 from hyperquant.planning.choices import Choices, Decision, Option, in_fused_groups
@@ -28,13 +28,29 @@ def scheme_choices(plan: Plan, names: Names) -> Choices:
         fix = "Settle it, as with 'recipe.layers={*self_attn: ptpc_fp8}', or set recipe.attention=null."
         raise RequestError(Problem("recipe.attention", message, fix))
 
-    decisions = tuple(_decision(plan, layers) for layers in in_fused_groups(undecided))
+    decisions = tuple(_decision(plan, layers) for layers in _with_one_scheme(plan, undecided))
     decided_bytes = 0
     for decision in decisions:
         settled.update(decision.smallest.types)
         decided_bytes += decision.smallest.bytes
     smallest = replace(plan, selection=replace(plan.selection, schemes=settled))
     return Choices(plan.request, names, decisions, other_bytes=export_bytes(smallest) - decided_bytes)
+
+
+def _with_one_scheme(plan: Plan, layers: list[Layer]) -> list[tuple[Layer, ...]]:
+    """The fused groups. All layers on which the engine ignores overrides are one group more."""
+    engine_names = EngineNames(plan.source, catalog.engine(plan.request.engine))
+    tied = []
+    free = []
+    for layer in layers:
+        if engine_names.ignores_override(layer):
+            tied.append(layer)
+        else:
+            free.append(layer)
+    groups = in_fused_groups(free)
+    if tied:
+        groups.append(tuple(tied))
+    return groups
 
 
 def _decision(plan: Plan, layers: tuple[Layer, ...]) -> Decision:
@@ -46,19 +62,23 @@ def _decision(plan: Plan, layers: tuple[Layer, ...]) -> Decision:
 
     options = []
     for line in lines:
-        scheme = _first_that_suits(plan.request, layers, line, is_asked_for=bool(goal.schemes))
+        scheme = _first_that_suits(plan, layers, line, is_asked_for=bool(goal.schemes))
         if scheme:
             options.append(Option(scheme, _bytes(plan, layers, scheme), dict.fromkeys(layers, scheme)))
     options.append(Option(None, _bytes(plan, layers, None), {}))
     return Decision(layers, tuple(options))
 
 
-def _first_that_suits(request: Request, layers: tuple[Layer, ...], line: list[str], is_asked_for: bool) -> str | None:
+def _first_that_suits(plan: Plan, layers: tuple[Layer, ...], line: list[str], is_asked_for: bool) -> str | None:
+    request = plan.request
+    engine = catalog.engine(request.engine)
     emulated = None
     for scheme in line:
         if any(rules.misfit(layer, scheme, request.tp) for layer in layers):
             continue
-        rule = matrix.rule_for(catalog.engine(request.engine), request.gpu, scheme, layers[0].kind)
+        if any(rules.mamba_misfit(plan.source, layer, scheme, engine, request.tp) for layer in layers):
+            continue
+        rule = matrix.rule_for(engine, request.gpu, scheme, layers[0].kind)
         # A rule with a caveat is taken only if the goal asks for its scheme.
         if matrix.runs_well(rule) and (is_asked_for or not rule.why):
             return scheme

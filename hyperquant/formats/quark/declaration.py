@@ -54,6 +54,14 @@ class Declaration:
         patterns = self.config["export"].get("kv_cache_group") or ()
         return any(fnmatchcase(layer, pattern) for pattern in patterns)
 
+    @property
+    def cached_config(self) -> dict[str, Any]:
+        """The Quark config of the layers whose outputs are cached, where they have none of their own."""
+        patterns = self.config["export"].get("kv_cache_group")
+        if not patterns:
+            return self.global_config
+        return self.layer_config(patterns[0])
+
     def excludes(self, layer: str) -> bool:
         """Returns whether `exclude` lists the layer, by its name or by a regular expression."""
         if layer in self._excluded_names:
@@ -68,7 +76,27 @@ class Declaration:
         for pattern in self._layer_patterns:
             if fnmatchcase(layer, pattern):
                 return dict(overrides[pattern])
+        return self.global_config
+
+    @property
+    def global_config(self) -> dict[str, Any]:
+        """The Quark config of the layers that have no other."""
         return dict(self.config.get("global_quant_config") or {})
+
+    def excludes_experts(self, module: str) -> bool:
+        """Returns whether `exclude` lists this module of all experts, or names any of its layers."""
+        return self.excludes(module) or module in self._modules_with_excluded_experts
+
+    def experts_config(self, module: str) -> dict[str, Any]:
+        """Returns the Quark config of this module of all experts, for which that of any of its layers may stand."""
+        for key, config in (self.config.get("layer_quant_config") or {}).items():
+            if key.startswith(f"{module}.") and "*" not in key:
+                return dict(config)
+        return self.layer_config(module)
+
+    @cached_property
+    def _modules_with_excluded_experts(self) -> set[str]:
+        return {f"{name.partition('.experts.')[0]}.experts" for name in self._excluded_names if ".experts." in name}
 
     @cached_property
     def _layer_patterns(self) -> list[str]:

@@ -1,6 +1,7 @@
 """Has Quark quantize the layers of one block, and collects the tensors to store."""
 
 import re
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -107,9 +108,17 @@ class _LayersToRound(nn.Module):
                 config.exclude.append(name)
         for other in map(specs.scheme_config, set(schemes.values())):
             if other.shared_scale_groups:
-                config.shared_scale_groups = other.shared_scale_groups
+                config.shared_scale_groups = other.shared_scale_groups + self._fused_leaves()
                 config.sync_moe_expert_input_amax = other.sync_moe_expert_input_amax
         return config
+
+    def _fused_leaves(self) -> list[list[str]]:
+        """The last words of the modules that engines run as one, with one second scale. Quark knows only Llama's."""
+        groups = defaultdict(list)
+        for layer, path in self.paths.items():
+            if layer.is_dense and layer.fused_group:
+                groups[layer.fused_group].append(path.rpartition(".")[2])
+        return list(groups.values())
 
     def forward(self, _batch: torch.Tensor) -> None:
         """Quark's calibration pass. Its observers keep only the extremes, so they are shown only those."""

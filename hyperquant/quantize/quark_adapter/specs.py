@@ -12,6 +12,7 @@ from quark.torch.quantization.config.config import (
     QLayerConfig,
 )
 
+from hyperquant.model.engine_names import global_scheme, in_every_engine, module_of, stacked_experts_among
 from hyperquant.model.names import name_when_fused
 from hyperquant.planning.plan import Plan
 
@@ -38,17 +39,18 @@ def quantization_config(plan: Plan, algorithm_configs: list[Any]) -> dict[str, A
     recipe = plan.recipe
     selection = plan.selection
     assert recipe.scheme is not None
+    main = global_scheme(plan.source, selection.schemes, recipe.scheme)
 
-    cached = {f"*{layer.leaf}": _with_output(recipe.scheme) for layer in selection.kv_layers}
+    cached = {f"*{layer.leaf}": _with_output(main) for layer in selection.kv_layers}
     # Engines take the first entry that matches, so exact names come before patterns.
-    overrides = _named_overrides(plan) | cached
+    overrides = _named_overrides(plan, main) | cached
     # vLLM accepts a scale for queries only under a pattern.
     for layer in selection.q_layers:
         if layer in selection.schemes:
             overrides[f"*{layer.leaf}"] = _with_output(selection.schemes[layer])
 
     config = QConfig(
-        global_quant_config=layer_config(recipe.scheme),
+        global_quant_config=layer_config(main),
         layer_quant_config=overrides,
         kv_cache_quant_config=cached,
         softmax_quant_spec=attention_spec() if selection.q_layers else None,
@@ -59,13 +61,15 @@ def quantization_config(plan: Plan, algorithm_configs: list[Any]) -> dict[str, A
     return {**config.to_dict(), "export": asdict(export)}
 
 
-def _named_overrides(plan: Plan) -> dict[str, Any]:
-    """The config of each layer whose scheme is not the recipe's main one."""
+def _named_overrides(plan: Plan, main: str) -> dict[str, Any]:
+    """The config of each layer whose scheme is not the main one, under its own name and under the engines'."""
     selection = plan.selection
+    engines = in_every_engine(plan.source)
     own = {}
     fused = {}
+    in_engines = {}
     for layer, scheme in selection.schemes.items():
-        if scheme == plan.recipe.scheme or layer in selection.q_layers:
+        if scheme == main or layer in selection.q_layers:
             continue
         own[layer.name] = layer_config(scheme)
         if layer in selection.kv_layers:
@@ -74,19 +78,33 @@ def _named_overrides(plan: Plan) -> dict[str, Any]:
         fused_name = name_when_fused(layer)
         if fused_name:
             fused[fused_name] = own[layer.name]
-    return own | fused
+        for engine_names in engines:
+            name = engine_names.name_of(layer)
+            if name != module_of(layer):
+                in_engines[name] = own[layer.name]
+
+    overrides = own | fused
+    for name, config in in_engines.items():
+        overrides.setdefault(name, config)
+    return overrides
 
 
 def _excluded_names(plan: Plan) -> list[str]:
+    """The checkpoint's names, which transformers and Quark read, and then the engines'."""
+    engines = in_every_engine(plan.source)
     own = []
     fused = []
+    in_engines = stacked_experts_among(plan.source, plan.anatomy.outside)
     for layer in plan.anatomy.layers:
-        if layer not in plan.selection.schemes:
-            own.append(layer.name)
-            fused_name = name_when_fused(layer)
-            if fused_name:
-                fused.append(fused_name)
-    return own + fused
+        if layer in plan.selection.schemes:
+            continue
+        own.append(layer.name)
+        fused_name = name_when_fused(layer)
+        if fused_name:
+            fused.append(fused_name)
+        for engine_names in engines:
+            in_engines += engine_names.exclusions_for(layer)
+    return list(dict.fromkeys(own + fused + in_engines))
 
 
 def _with_output(scheme: str) -> Any:

@@ -1,0 +1,105 @@
+"""Finds the layers that an engine would load otherwise than they are stored. No loader reports these."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from hyperquant.config.catalog import Engine, Scheme
+from hyperquant.core.errors import Problem, some
+from hyperquant.formats.quark.contents import Contents
+from hyperquant.formats.quark.declaration import Declaration, name_of, scheme_of
+from hyperquant.model.anatomy import Anatomy
+from hyperquant.model.engine_names import EngineNames, module_of, stacked_experts_among
+from hyperquant.model.layer import Layer
+from hyperquant.runtime.reader import read_tensors
+
+_FIX = "Quantize it again with hyperquant, which writes the engine's names too."
+_UNQUANTIZED = "unquantized"
+
+
+def misread_layers(contents: Contents, anatomy: Anatomy, engine: Engine) -> Iterator[Problem]:
+    """Yields a fault for each kind of layer whose entry in the config the engine does not find.
+
+    `anatomy` is that of the export. A layer that the engine knows by its own name is judged in structure.py.
+    """
+    engine_names = EngineNames(contents.export, engine)
+    stored = {layer.name: _title(layer.scheme) for layer in contents.quantized}
+    misread = defaultdict(list)
+    for layer in _one_of_each_module(anatomy.layers):
+        name = engine_names.name_of(layer)
+        if name == layer.name and not engine_names.ignores_override(layer):
+            continue
+        written = stored.get(layer.name, _UNQUANTIZED)
+        loaded = _loaded_as(contents.declared, engine_names, layer)
+        if loaded != written:
+            misread[written, loaded].append(layer)
+
+    for (written, loaded), layers in misread.items():
+        cause = f"looks for {engine_names.name_of(layers[0])} in the config"
+        if engine_names.ignores_override(layers[0]):
+            cause = "ignores the config's entry for it"
+        message = f"It is {written}, but {engine.title} {cause}, and so loads it as {loaded}."
+        yield Problem(some(map(module_of, layers), 2), message, _FIX)
+
+    for module in dict.fromkeys(stacked_experts_among(contents.export, anatomy.outside)):
+        is_plain = not any("scale" in suffix for suffix in contents.modules.get(module, ()))
+        if is_plain and not contents.declared.excludes_experts(module):
+            message = f"They are {_UNQUANTIZED}, but missing from `exclude`, so {engine.title} loads them as quantized."
+            yield Problem(module, message, _FIX)
+
+
+def unshared_scales(contents: Contents, anatomy: Anatomy, engine: Engine) -> Iterator[Problem]:
+    """Yields a fault if NVFP4 layers that the engine runs as one have different second scales. It keeps only one."""
+    groups = defaultdict(list)
+    for layer in anatomy.layers:
+        name = f"{layer.name}.weight_scale_2"
+        if name not in contents.export.tensors:
+            continue
+        if layer.is_dense and layer.fused_group:
+            groups[layer.parent, layer.fused_group.title].append(name)
+        elif layer.expert and not layer.writes_residual:
+            groups[layer.parent, "an expert's gate and up"].append(name)
+
+    unshared = defaultdict(list)
+    for (_, title), names in groups.items():
+        if not all(contents.export.path(contents.export.tensors[name].file).is_file() for name in names):
+            continue
+        values = {tuple(scale.flatten().tolist()) for scale in read_tensors(contents.export, names).values()}
+        if len(values) > 1:
+            unshared[title] += names
+    for title, names in unshared.items():
+        message = f"{engine.title} fuses {title} and keeps one weight_scale_2 for them, but theirs differ."
+        yield Problem(some(names, 2), message, "Quantize it again with hyperquant, which gives them one.")
+
+
+def _one_of_each_module(layers: Iterable[Layer]) -> Iterable[Layer]:
+    """That a block's experts share one scheme is a rule of its own."""
+    first: dict[str, Layer] = {}
+    for layer in layers:
+        first.setdefault(module_of(layer), layer)
+    return first.values()
+
+
+def _loaded_as(declared: Declaration, engine_names: EngineNames, layer: Layer) -> str:
+    name = engine_names.name_of(layer)
+    if layer.expert:
+        is_excluded = declared.excludes_experts(name)
+        config = declared.experts_config(name)
+    else:
+        is_excluded = declared.excludes(name)
+        config = declared.layer_config(name)
+    if is_excluded and not engine_names.ignores_exclusion(layer):
+        return _UNQUANTIZED
+    if engine_names.ignores_override(layer):
+        config = declared.global_config
+    return _title_of_config(config)
+
+
+def _title_of_config(config: dict[str, Any]) -> str:
+    if not config.get("weight"):
+        return _UNQUANTIZED
+    return _title(scheme_of(config))
+
+
+def _title(scheme: Scheme | None) -> str:
+    return name_of(scheme) or "quantized"

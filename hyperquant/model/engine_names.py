@@ -1,0 +1,97 @@
+"""The names under which engines look a checkpoint's layers up in its `quantization_config`.
+
+An engine matches `exclude` and `layer_quant_config` against its own modules. Its loader translates most of the
+checkpoint's names. The `engines:` section of a family's file lists those that it does not.
+"""
+
+import re
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
+
+from hyperquant.config import catalog
+from hyperquant.config.catalog import Engine
+from hyperquant.core.conf import names_in
+from hyperquant.model import names
+from hyperquant.model.checkpoint import Checkpoint
+from hyperquant.model.family import in_engine
+from hyperquant.model.layer import Layer
+
+
+class EngineNames:
+    """How one engine finds one model's layers."""
+
+    def __init__(self, model: Checkpoint, engine: Engine) -> None:
+        self._model = model
+        self._facts = in_engine(model.model_type, engine.name)
+        self._splits_qkv = engine.splits_qkv or self._facts.splits_qkv
+
+    def name_of(self, layer: Layer) -> str:
+        """The name that the engine looks up for this layer. All of a block's experts have one name."""
+        name = module_of(layer)
+        if layer.role == "attention" and layer.function.fused == ("q", "k", "v") and not self._splits_qkv:
+            name = f"{layer.parent}.{names.usual_leaf('attention', 'qkv')}"
+        for pattern, replacement in self._facts.renamed.items():
+            name = re.sub(pattern, replacement, name)
+        if layer.block is not None:
+            name = name.replace("{second_number}", str((self._model.block_count or 0) + layer.block))
+        return name
+
+    def exclusions_for(self, layer: Layer) -> list[str]:
+        """What `exclude` needs, beside the layer's own name, for the engine to leave the layer as it is."""
+        entries = []
+        name = self.name_of(layer)
+        if name != module_of(layer):
+            entries.append(name)
+        for pattern, entry in self._facts.also_excluded.items():
+            match = re.search(pattern, layer.name)
+            if match:
+                entries.append(match.expand(entry))
+        return entries
+
+    def ignores_exclusion(self, layer: Layer) -> bool:
+        """Whether the engine takes this layer as quantized, whatever `exclude` says."""
+        return _matches(layer, self._facts.unnamed)
+
+    def ignores_override(self, layer: Layer) -> bool:
+        """Whether the engine gives this layer the global scheme, whatever `layer_quant_config` says."""
+        return _matches(layer, self._facts.no_overrides) or self.ignores_exclusion(layer)
+
+
+def in_every_engine(model: Checkpoint) -> list[EngineNames]:
+    """An export carries the names of all engines, so that it can move from one to another."""
+    return [EngineNames(model, catalog.engine(name)) for name in names_in("engines")]
+
+
+def module_of(layer: Layer) -> str:
+    """The layer's name or, for an expert's, that of the module of all experts, which engines look up in its place."""
+    if layer.expert:
+        return layer.expert.module
+    return layer.name
+
+
+def global_scheme(model: Checkpoint, schemes: Mapping[Layer, str], usual: str) -> str:
+    """The scheme for `global_quant_config`: that of the layers on which engines ignore overrides, or else `usual`."""
+    needed = set()
+    for engine_names in in_every_engine(model):
+        for layer, scheme in schemes.items():
+            if engine_names.ignores_override(layer):
+                needed.add(scheme)
+    if len(needed) == 1:
+        return needed.pop()
+    return usual
+
+
+def stacked_experts_among(model: Checkpoint, tensors: Iterable[str]) -> list[str]:
+    """The modules that keep all their experts in one of these tensors. Outside the blocks, no layer stands for them."""
+    modules = []
+    for name in tensors:
+        parent, found, _ = name.rpartition(".experts.")
+        if found and len(model.tensors[name].shape) == 3:
+            modules.append(f"{parent}.experts")
+    return modules
+
+
+def _matches(layer: Layer, patterns: tuple[str, ...]) -> bool:
+    if not patterns or not layer.is_quantized_by_default:
+        return False
+    return any(fnmatchcase(layer.name, pattern) for pattern in patterns)

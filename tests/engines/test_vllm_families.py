@@ -1,0 +1,143 @@
+"""Every family's exports in vLLM's own model classes. vLLM is the judge of the names in the families' files."""
+
+from functools import cache
+
+import pytest
+import torch
+from helpers import text_of
+from plans import exporter_for, plan_of
+from tiny_families import FAMILIES, save_family
+
+from hyperquant.config import catalog
+from hyperquant.formats.quark.check import check_checkpoint
+from hyperquant.formats.quark.declaration import name_of, scheme_of
+from hyperquant.model.engine_names import EngineNames, module_of
+from hyperquant.model.folder import read_folder
+from hyperquant.planning.choices import in_fused_groups
+
+pytestmark = pytest.mark.engines
+VLLM = catalog.engine("vllm")
+TOKENS = [0, *range(200, 260)]
+BATCHES = [[list(range(3, 120))]]
+
+NO_CPU_KERNEL = {}
+"""The families that this vLLM builds and loads, but cannot run."""
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    return cache(lambda family: save_family(tmp_path_factory.mktemp(family), family))
+
+
+def groups_of(folder):
+    return in_fused_groups(plan_of(folder, "recipe=ptpc_fp8").selection.schemes)
+
+
+def mixture(folder, first):
+    """The words that exclude every other group of layers, from the `first` on, and give the rest another scheme."""
+    engine_names = EngineNames(read_folder(folder), VLLM)
+    groups = groups_of(folder)
+    excluded = []
+    overrides = []
+    for number, group in enumerate(groups):
+        modules = dict.fromkeys(map(module_of, group))
+        if number % 2 == first:
+            excluded += modules
+        elif not engine_names.ignores_override(group[0]):
+            overrides += [f"{module}:mxfp4" for module in modules]
+    return [f"recipe.exclude_layers=[{','.join(excluded)}]", f"recipe.layers={{{','.join(overrides)}}}"]
+
+
+def export(folder, destination, *words):
+    exporter = exporter_for(plan_of(folder, "allow_emulated=true", *words))
+    exporter.write(BATCHES, destination)
+    return exporter
+
+
+def layers_in(module):
+    """The checkpoint's modules whose weights vLLM has put into this module of its own."""
+    found = set()
+    for tensors in module["parameters"].values():
+        found.update(name.removesuffix(".weight") for name in tensors if name.endswith(".weight"))
+    return found
+
+
+def assert_vllm_loads_what_we_wrote(plan, folder, vllm):
+    tensors = read_folder(folder).tensors
+    with_draft = any(name.startswith("mtp.") or ".eh_proj." in name for name in tensors)
+    answer = vllm("modules", folder, with_draft=with_draft)
+    assert "error" not in answer, answer["error"][-3000:]
+    modules = answer["modules"]
+    assert_same_schemes(plan, modules)
+    assert_every_tensor_has_a_parameter(plan, set(tensors), modules)
+    assert text_of(check_checkpoint(folder, None, VLLM, 1, None).faults) == ""
+
+
+def assert_same_schemes(plan, modules):
+    written = {layer.name: scheme for layer, scheme in plan.selection.schemes.items()}
+    group_of = {}
+    for group in in_fused_groups(plan.selection.schemes):
+        for layer in group:
+            group_of[layer.name] = {member.name for member in group}
+
+    for name, module in modules.items():
+        chosen = name_of(scheme_of(module["entry"] or {}))
+        layers = layers_in(module)
+        assert {written.get(layer) for layer in layers or [None]} == {chosen}, f"{name} holds {layers}"
+        for layer in layers & written.keys():
+            assert group_of[layer] == layers, f"{name} fuses other layers than the family's file says"
+
+
+def assert_every_tensor_has_a_parameter(plan, tensors, modules):
+    optional = ("q_scale", "prob_scale", "zero_point")
+    if not plan.selection.kv_layers:
+        optional += ("k_scale", "v_scale")
+    empty = []
+    for name, module in modules.items():
+        for leaf, held in module["parameters"].items():
+            tensors -= set(held)
+            if not held and not leaf.endswith(optional):
+                empty.append(f"{name}.{leaf}")
+    assert (sorted(tensors), empty) == ([], [])
+
+
+@pytest.mark.parametrize("case", ["fp8", "uint4_wo_32", "nvfp4", "even", "odd"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_vllm_picks_the_scheme_that_we_wrote_and_loads_every_tensor(family, case, source, vllm, tmp_path):
+    if case == "fp8":
+        words = ["recipe=fp8"]
+    elif case in ("even", "odd"):
+        words = ["recipe=ptpc_fp8", *mixture(source(family), int(case == "odd"))]
+    else:
+        words = ["recipe=ptpc_fp8", f"recipe.scheme={case}"]
+    exporter = export(source(family), tmp_path / "export", *words)
+    assert_vllm_loads_what_we_wrote(exporter.plan, tmp_path / "export", vllm)
+
+
+def logprobs_of(logits):
+    return next(logits).float().log_softmax(-1)[range(len(TOKENS) - 1), TOKENS[1:]]
+
+
+def assert_vllm_predicts_what_we_measured(exporter, folder, vllm, tp=1):
+    answer = vllm("predict", folder, tokens=TOKENS, tp=tp)
+    assert "error" not in answer, answer["error"][-3000:]
+    ours = logprobs_of(exporter.logits(folder, [TOKENS], lambda: None))
+    # The two round their activations independently, so the yardstick is what quantization itself changes.
+    effect = (logprobs_of(exporter.source_logits([TOKENS], lambda: None)) - ours).abs().mean()
+    distance = (torch.tensor(answer["logprobs"]) - ours).abs().mean()
+    print(f"DISTANCE {distance:.4f} EFFECT {effect:.4f}")
+    assert distance < 2 * effect
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_vllm_predicts_what_we_measured(family, source, vllm, tmp_path):
+    """Quantized experts have no CPU kernel, so they are excluded, and so is every third group of the rest."""
+    if family in NO_CPU_KERNEL:
+        pytest.skip(NO_CPU_KERNEL[family])
+    excluded = {}
+    for number, group in enumerate(groups_of(source(family))):
+        if number % 3 == 1 or group[0].expert:
+            excluded.update(dict.fromkeys(map(module_of, group)))
+    words = ["recipe=ptpc_fp8", f"recipe.exclude_layers=[{','.join(excluded)}]"]
+    exporter = export(source(family), tmp_path / "export", *words)
+    assert_vllm_predicts_what_we_measured(exporter, tmp_path / "export", vllm)

@@ -1,0 +1,143 @@
+"""Runs inside vLLM's venv: builds vLLM's own model from an export, and says what became of each tensor."""
+
+import sys
+import tempfile
+from collections import defaultdict
+from contextlib import suppress
+from unittest.mock import MagicMock
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from vllm import EngineArgs
+from vllm.config import set_current_vllm_config
+from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
+from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method
+from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
+from vllm.model_executor.layers.quantization.quark import quark, quark_moe, schemes
+from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+from vllm.model_executor.model_loader.utils import initialize_model
+from vllm.platforms.cpu import CpuPlatform
+from vllm.utils.import_utils import resolve_obj_by_qualname
+from vllm.utils.torch_utils import set_default_torch_dtype
+
+
+class Origins(TorchDispatchMode):
+    """Follows the checkpoint's tensors through whatever a loader does with them, by the memory that each step writes."""
+
+    def __init__(self):
+        super().__init__()
+        self._names = defaultdict(set)
+        self._kept = []  # So that no address is used twice.
+        self._in_a_number = set()
+
+    def follow(self, weights):
+        for name, tensor in weights:
+            copy = tensor.clone()
+            self._kept.append(copy)
+            self.of(copy).add(name)
+            yield name, copy
+
+    def of(self, tensor):
+        if tensor.untyped_storage().nbytes() == 0:
+            return set()
+        return self._names[tensor.untyped_storage().data_ptr()]
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        names = set()
+        for tensor in filter(torch.is_tensor, tree_leaves((args, kwargs))):
+            names |= self.of(tensor)
+        # A scale may pass through Python, as in `parameter.fill_(scale.item())`.
+        if function is torch.ops.aten._local_scalar_dense.default:
+            self._in_a_number = names
+        elif function is torch.ops.aten.fill_.Scalar:
+            names |= self._in_a_number
+        for tensor in filter(torch.is_tensor, tree_leaves(result)):
+            self._kept.append(tensor)
+            self.of(tensor).update(names)
+        return result
+
+
+def do_without_kernels():
+    """Replaces the choice of a kernel, and nothing else, so that layers can be built in schemes that a CPU lacks."""
+    modules = [module for name, module in sys.modules.items() if name.startswith(f"{schemes.__name__}.")]
+    for module in [quark_moe, *modules]:
+        for name in vars(module):
+            if name.startswith("init_") and name.endswith("_kernel"):
+                setattr(module, name, MagicMock())
+            elif name == "select_mxfp4_moe_backend":
+                setattr(module, name, lambda *_, **__: (quark_moe.Mxfp4MoeBackend.EMULATION, None))
+            elif name.startswith("select_") and name.endswith("_backend"):
+                setattr(module, name, lambda *_, **__: (MagicMock(), MagicMock()))
+
+
+def do_without_a_gpu():
+    """Lets a CPU build sparse attention, and experts that have no gate. Neither would run."""
+    backend_for = CpuPlatform.get_attn_backend_cls
+
+    def dense_backend_for(backend, attn_selector_config, **more):
+        path = backend_for(backend, attn_selector_config._replace(use_sparse=False), **more)
+        if attn_selector_config.use_sparse:
+            resolve_obj_by_qualname(path).get_impl_cls = MagicMock()
+        return path
+
+    finish = FusedMoEConfig.__post_init__
+
+    def finish_without_a_gate(config):
+        # That is its last check.
+        with suppress(NotImplementedError):
+            finish(config)
+
+    CpuPlatform.get_attn_backend_cls = staticmethod(dense_backend_for)
+    FusedMoEConfig.__post_init__ = finish_without_a_gate
+    unquantized_fused_moe_method.select_unquantized_moe_backend = lambda *_, **__: (MagicMock(), MagicMock())
+    torch.cuda.Event = MagicMock
+
+
+def note_choices():
+    """Leaves on each quantized module the entry of `quantization_config` that vLLM chose for it."""
+    choose = quark.QuarkConfig.get_quant_method
+
+    def choose_and_note(config, layer, prefix):
+        method = choose(config, layer, prefix)
+        if isinstance(method, quark.QuarkLinearMethod | quark_moe.QuarkMoEMethod):
+            layer.chosen_entry = config._find_matched_config(prefix, type(layer))
+        return method
+
+    quark.QuarkConfig.get_quant_method = choose_and_note
+
+
+def describe(folder, with_draft=False):
+    """For each module with parameters: the config's entry that vLLM chose, and the tensors in each parameter."""
+    draft = {"method": "mtp", "num_speculative_tokens": 1} if with_draft else None
+    settings = {"enforce_eager": True, "max_model_len": 256, "skip_tokenizer_init": True, "speculative_config": draft}
+    config = EngineArgs(folder, **settings).create_engine_config()
+    with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype):
+        if not torch.distributed.is_initialized():
+            init_distributed_environment(1, 0, f"file://{tempfile.mkdtemp()}/store", 0, "gloo")
+            ensure_model_parallel_initialized(1, 1)
+        modules = _load(config, config.model_config, "")
+        if with_draft:
+            modules |= _load(config, config.speculative_config.draft_model_config, "draft")
+    return modules
+
+
+def _load(config, model_config, title):
+    model = initialize_model(config, model_config=model_config)
+    weights = DefaultModelLoader(config.load_config).get_all_weights(model_config, model)
+    with Origins() as origins, torch.no_grad():
+        model.load_weights(origins.follow(weights))
+
+    modules = {}
+    for name, module in model.named_modules(prefix=title):
+        parameters = {}
+        for leaf, parameter in module.named_parameters(recurse=False):
+            if parameter.numel():
+                parameters[leaf] = sorted(origins.of(parameter))
+        for leaf, buffer in module.named_buffers(recurse=False):
+            if origins.of(buffer):
+                parameters[leaf] = sorted(origins.of(buffer))
+        if parameters:
+            modules[name] = {"entry": getattr(module, "chosen_entry", None), "parameters": parameters}
+    return modules
