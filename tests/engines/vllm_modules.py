@@ -23,7 +23,7 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 
 
 class Origins(TorchDispatchMode):
-    """Follows the checkpoint's tensors through whatever a loader does with them, by the memory that each step writes."""
+    """Follows the checkpoint's tensors through a loader, by the memory that each step writes."""
 
     def __init__(self):
         super().__init__()
