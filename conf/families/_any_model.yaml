@@ -5,10 +5,11 @@
 patterns:
   block: '^((?:.*?\.)?(?:layers|h|blocks))\.(\d+)\.'
   other_stack: 'vis(ion|ual)|audio|mtp'  # Blocks that are not the language model's.
-  embedding: '(^|\.)(\w*embed(?!_out)\w*|wte|wpe)\.weight$'
-  head: '^(?!.*mtp)(.*\.)?(lm_head|embed_out|output_layer)$'
+  embedding: '(^|\.)(\w*embed(?!_out|\w*proj)\w*|wte|wpe)\.weight$'
+  head: '^(?!.*mtp)(.*\.)?(lm_head|embed_out|output_layer)$|^head$'
   expert: '^(.*\.experts)\.(\d+)\.(\w+)$'
-  tower: 'vis(ion|ual)|audio'  # A part that reads something other than text.
+  tower: 'vis(ion|ual)|audio|image|speech|projector|connector'  # A part that reads something other than text.
+  draft: '(^|\.)mtp'  # A head for multi-token prediction.
   weights: '(weight|weight_packed|_proj|_blocks)$'  # What holds a layer's matrix, quantized or not.
   adapter: '\.lora_(A|B|embedding_A)\b'
   state: '\.A_log$'  # A block with this tensor keeps a state of fixed size, and no KV cache.
@@ -23,6 +24,7 @@ spellings:
   '(?<=\d\.)w3\b': up_proj
 
 # Tensors that hold one matrix for every expert, by the end of their name, with the layers in each matrix's rows.
+# Where a family lists the matrix itself among its experts' layers, it stays whole.
 stacked_experts:
   experts.gate_up_proj: [gate_proj, up_proj]
   experts.down_proj: [down_proj]
@@ -31,8 +33,8 @@ stacked_experts:
 
 # Where one of these modules lies beside a projection, attention reads its output and not the projection's.
 norms_after:
-  q: [q_norm, q_layernorm]
-  k: [k_norm, k_layernorm]
+  q: [q_norm, q_layernorm, query_layernorm]
+  k: [k_norm, k_layernorm, key_layernorm]
   v: [v_norm, v_layernorm]
 
 # The names that most of transformers' models use. They also name the layers of a source that has none of its own.

@@ -1,6 +1,6 @@
 title: Gemma 2
 model_types: [gemma2]
-extends: llama
+extends: gemma
 no_rotation: it has a norm after each sub-layer, which a rotation cannot pass through
 defaults: {sliding_window_pattern: 2}
 parts:

@@ -1,6 +1,9 @@
 title: Granite 4.0 H
 model_types: [granitemoehybrid]
 extends: granitemoeshared
+not_smoothed: >-
+  The router shares its norm with the experts, and must stay as it is. The shared expert and Mamba's out_proj are left
+  alone.
 parts:
   mixer:
     module: mamba

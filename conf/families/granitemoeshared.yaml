@@ -1,6 +1,7 @@
 title: Granite MoE with a shared expert
 model_types: [granitemoeshared]
 extends: granitemoe
+not_smoothed: The router shares its norm with the experts, and must stay as it is. The shared expert is left alone.
 parts:
   shared_experts:
     module: shared_mlp

@@ -1,8 +1,19 @@
 # A family says what each linear layer of a block does. Smoothing and rotation move factors between a norm and the
 # layers that read it, which is sound only if this is right.
 title: Llama, Mistral, SmolLM and dense Granite
-model_types: [llama, mistral, ministral, smollm3, granite]  # config.json's model_type, of the language model.
+model_types: [llama, mistral, ministral, ministral3, smollm3, granite]  # config.json's model_type, of the language model.
 final_norm: model.norm
+# Other families also have these keys:
+#   extends             The family whose keys and parts hold where this file has none of its own.
+#   norm_offset         1 if a norm multiplies by 1 + its weight.
+#   no_rotation         Why the residual stream cannot be rotated. no_rotation_with gives it for a key of config.json.
+#   not_smoothed        Which layers smoothing leaves out, and why.
+#   projectors          The last layers of a vision tower, whose output enters the residual stream.
+#   any_language_model  The blocks are those of the family that config.json's text_config names.
+#   blocks_sharing_kv   The key of config.json that counts the last blocks, which use the keys and values of earlier ones.
+# And their parts these:
+#   reads               For a layer that does not read the part's norm: the norm that it does read, or null.
+#   never_quantized     The layers that always stay as they are.
 
 parts:  # By role: attention, mixer, mlp, experts, shared_experts or router.
   attention:

@@ -2,7 +2,9 @@
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from functools import cached_property
+from typing import Literal
 
 from hyperquant.model import names
 from hyperquant.model.checkpoint import FLOATS, Checkpoint
@@ -57,6 +59,22 @@ class Anatomy:
     def has_tower(self) -> bool:
         """Whether it also reads images or sound."""
         return _has_tensor(self.outside, "tower")
+
+    @property
+    def has_draft_head(self) -> bool:
+        """Whether it holds a head for multi-token prediction, as further blocks or under a name of its own."""
+        return self.stored_blocks > len(self.blocks) or _has_tensor(self.outside, "draft")
+
+    @property
+    def projectors(self) -> list[Layer]:
+        """The layers of a tower whose output enters the residual stream, as far as the family's file names them."""
+        if self.family is None:
+            return []
+        found = []
+        for layer in self.layers_in(None):
+            if any(fnmatchcase(layer.name, pattern) for pattern in self.family.projectors):
+                found.append(layer)
+        return found
 
     @property
     def has_conv1d(self) -> bool:
@@ -124,12 +142,19 @@ class _LayerFinder:
         self._tensors = checkpoint.tensors
         self._family = checkpoint.family
         self._functions: dict[str, Function] = {}
+        self._blocks_sharing_kv = range(0)
+        if self._family and self._family.blocks_sharing_kv and checkpoint.block_count:
+            sharing = checkpoint.setting(self._family.blocks_sharing_kv) or 0
+            self._blocks_sharing_kv = range(checkpoint.block_count - sharing, checkpoint.block_count)
 
     def plain_layer(self, tensor: str, block: int | None) -> Layer:
         module = tensor.removesuffix(".weight")
         rows, columns = self._tensors[tensor].shape
         if block is not None:
             function = self._function_in_block(module)
+            # Releases hold these all the same, but nothing reads them.
+            if block in self._blocks_sharing_kv and function.projection in ("k", "v"):
+                function = Function("other")
         elif names.pattern("head").search(module):
             function = Function("head")
         else:
@@ -142,10 +167,21 @@ class _LayerFinder:
         if ending is None:
             return []
         parent = tensor.removesuffix(f".{ending}")
-        if self._stacks_are_transposed(parent):
+        layout = self._layout_of_stacks(parent)
+        # The rows of a transposed gate and up may alternate, which only a family's file can say.
+        if layout is None or (layout == "transposed" and self._family is None):
             return []
         leaves = names.of_any_model("stacked_experts")[ending]
+        if self._family and self._family.keeps_gate_up_whole:
+            leaves = [ending.rpartition(".")[2]]
         experts, all_rows, columns = self._tensors[tensor].shape
+        is_transposed = layout == "transposed"
+        if is_transposed:
+            all_rows, columns = columns, all_rows
+        bias = None
+        if f"{tensor}_bias" in self._tensors:
+            bias = f"{tensor}_bias"
+
         rows = all_rows // len(leaves)
         layers = []
         for number in range(experts):
@@ -153,7 +189,8 @@ class _LayerFinder:
                 module = f"{parent}.experts.{number}.{leaf}"
                 function = self._function_in_block(module)
                 expert = names.expert_in(module)
-                layers.append(Layer(module, tensor, rows, columns, function, block, expert, position * rows))
+                place = (position * rows, is_transposed, bias)
+                layers.append(Layer(module, tensor, rows, columns, function, block, expert, *place))
         return layers
 
     def _function_in_block(self, module: str) -> Function:
@@ -171,15 +208,21 @@ class _LayerFinder:
         if listed:
             return listed
         guessed = guess_function(path)
+        if not guessed.reads_residual:
+            return guessed
         return replace(guessed, norm=self._family.norm_before(guessed.role))
 
-    def _stacks_are_transposed(self, parent: str) -> bool:
-        """The shapes must be [experts, out, in], which gate and up together show against down."""
+    def _layout_of_stacks(self, parent: str) -> Literal["plain", "transposed"] | None:
+        """Plain is [experts, out, in]. The shape of gate and up together, against that of down, shows which it is."""
         gate_up = self._tensors.get(f"{parent}.experts.{names.usual_leaf('experts', 'gate_up')}")
         down = self._tensors.get(f"{parent}.experts.{names.usual_leaf('experts', 'down')}")
         if down is None:
-            return False
-        return gate_up is None or gate_up.shape[1:] != (2 * down.shape[2], down.shape[1])
+            return "plain"
+        if gate_up and gate_up.shape[1:] == (2 * down.shape[2], down.shape[1]):
+            return "plain"
+        if gate_up and gate_up.shape[1:] == (down.shape[2], 2 * down.shape[1]):
+            return "transposed"
+        return None
 
 
 def _stacked_ending(tensor: str) -> str | None:

@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from hyperquant.model.family import Family, family_of
+from hyperquant.model.family import Family, family_of_model
 from hyperquant.model.files import CONFIG, is_for_people, is_for_serving, remote_code
 
 FLOATS = ("BF16", "F16", "F32")
@@ -73,7 +73,7 @@ class Checkpoint:
     @cached_property
     def family(self) -> Family | None:
         """The family of its language model, if one has a file."""
-        return family_of(self._text_config.get("model_type") or self.config.get("model_type"))
+        return family_of_model(self.config.get("model_type"), self._text_config.get("model_type"))
 
     @property
     def model_type(self) -> str:

@@ -16,8 +16,27 @@ class Part(Frozen):
     module: str
     norm: str | None = None
     layers: dict[str, Projection]
+    reads: dict[str, str | None] = {}
+    never_quantized: tuple[str, ...] = ()
     fed_by: dict[Projection, Projection] = {}
     fused: tuple[tuple[Projection, ...], ...] = ()
+
+    def function_of(self, role: Role, layer: str) -> Function:
+        """What the layer of this name, which the part lists, does."""
+        projection = self.layers[layer]
+        reads_residual = layer not in self.reads and projection not in ("output", "down")
+        norm = self.reads.get(layer)
+        if reads_residual:
+            norm = self.norm
+        return Function(
+            role,
+            projection,
+            norm,
+            self.fed_by.get(projection),
+            fused_with(projection, self.fused),
+            reads_residual=reads_residual,
+            never_quantized=layer in self.never_quantized,
+        )
 
 
 class InEngine(Frozen):
@@ -30,17 +49,28 @@ class InEngine(Frozen):
 
 
 class Family(Frozen):
-    """Models whose blocks are built alike."""
+    """Models whose blocks are built alike. conf/families/llama.yaml explains each key."""
 
     title: str
     model_types: tuple[str, ...]
     final_norm: str
     parts: dict[Role, Part]
+    norm_offset: float = 0
+    projectors: tuple[str, ...] = ()
+    any_language_model: bool = False
+    blocks_sharing_kv: str | None = None
+    not_smoothed: str | None = None
+    no_rotation_with: dict[str, str] = {}
     no_rotation: str | None = None
     """Why the residual stream cannot be rotated, if it cannot."""
     defaults: dict[str, Any] = {}
     """What published configs leave to transformers' code, which the plan cannot import."""
     engines: dict[str, InEngine] = {}
+
+    @property
+    def keeps_gate_up_whole(self) -> bool:
+        """Whether an expert's gate and up are one layer."""
+        return "experts" in self.parts and "gate_up" in self.parts["experts"].layers.values()
 
     def norm_before(self, role: Role) -> str | None:
         """The norm that opens the half of a block in which a layer of this role lies."""
@@ -52,13 +82,10 @@ class Family(Frozen):
 
 def function_in(parts: dict[Role, Part], path: str) -> Function | None:
     """What the layer at this path inside a block does, or None if no part lists it."""
-    module, _, leaf = path.rpartition(".")
     for role, part in parts.items():
-        if part.module == module and leaf in part.layers:
-            projection = part.layers[leaf]
-            return Function(
-                role, projection, part.norm, part.fed_by.get(projection), fused_with(projection, part.fused)
-            )
+        for layer in part.layers:
+            if path == f"{part.module}.{layer}".removeprefix("."):
+                return part.function_of(role, layer)
     return None
 
 
@@ -86,6 +113,21 @@ def family_of(model_type: object) -> Family | None:
         if model_type in family.model_types:
             return family
     return None
+
+
+def family_of_model(model_type: object, text_model_type: object) -> Family | None:
+    """The family of a model whose language model may have a type of its own, as it does beside a vision tower."""
+    whole = family_of(model_type)
+    if not text_model_type:
+        return whole
+    language = family_of(text_model_type)
+    if language is None or whole is language:
+        return language
+    if whole and whole.any_language_model:
+        own = {"title": whole.title, "model_types": whole.model_types, "projectors": whole.projectors}
+        return language.model_copy(update=own)
+    # What feeds the language model here is unknown.
+    return language.model_copy(update={"projectors": ()})
 
 
 def in_engine(model_type: str, engine: str) -> InEngine:

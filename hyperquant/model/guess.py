@@ -15,7 +15,8 @@ def guess_function(path: str) -> Function:
         return replace(usual, known_from="usual name")
     projection = guess_projection(path)
     fused = fused_with(projection, of_any_model("guesses")["fused"])
-    return Function(_guess_role(path), projection, fused=fused, known_from="guess")
+    reads_residual = projection not in ("output", "down")
+    return Function(_guess_role(path), projection, fused=fused, known_from="guess", reads_residual=reads_residual)
 
 
 def guess_projection(name: str) -> Projection:

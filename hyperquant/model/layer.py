@@ -7,10 +7,13 @@ Role = Literal["attention", "mixer", "mlp", "experts", "shared_experts", "router
 """The part of the model that a layer is in. A mixer is Mamba or linear attention; "other" is, say, a vision tower."""
 
 Projection = Literal[
-    "q", "k", "v", "qkv", "q_a", "q_b", "kv_a", "kv_b", "input", "output",
+    "q", "k", "v", "qkv", "q_a", "q_b", "kv_a", "kv_b", "input", "z", "b", "a", "output",
     "gate", "up", "gate_up", "down", "router", "shared_router", "other",
 ]  # fmt: skip
-"""What a layer computes within its part. The four with _a and _b are those of latent attention."""
+"""What a layer computes within its part. The four with _a and _b are those of latent attention.
+
+z, b and a are the gates of linear attention, where they are layers of their own.
+"""
 
 MIXER_ROLES = ("attention", "mixer")
 
@@ -22,12 +25,15 @@ class Function:
     role: Role
     projection: Projection = "other"
     norm: str | None = None
-    """The name, inside the block, of the norm before the layer's part. It is known only from a family's file."""
+    """The name, inside the block, of the norm whose output it reads. It is known only from a family's file."""
     fed_by: Projection | None = None
     """The layer beside this one whose rows can take a factor from this one's columns."""
     fused: tuple[Projection, ...] = ()
     """The projections, this one among them, that engines run as one layer."""
     known_from: Literal["family", "usual name", "guess"] = "family"
+    reads_residual: bool = True
+    """Whether its norm is one of the residual stream, and not one within its part."""
+    never_quantized: bool = False
 
 
 class Expert(NamedTuple):
@@ -62,6 +68,10 @@ class Layer:
     expert: Expert | None = field(default=None, compare=False)
     first_row: int | None = field(default=None, compare=False)
     """If the source stacks all experts in one tensor, where this layer starts in its expert's matrix."""
+    is_transposed: bool = field(default=False, compare=False)
+    """Whether that tensor is [experts, in, out]."""
+    stacked_bias: str | None = field(default=None, compare=False)
+    """The tensor that holds all experts' biases for it, if there is one."""
 
     @property
     def role(self) -> Role:
@@ -79,6 +89,10 @@ class Layer:
     def weight_name(self) -> str:
         """The name of its weights in an export."""
         return f"{self.name}.weight"
+
+    @property
+    def bias_name(self) -> str:
+        return f"{self.name}.bias"
 
     @property
     def parent(self) -> str:
@@ -105,7 +119,7 @@ class Layer:
 
     @property
     def is_quantized_by_default(self) -> bool:
-        return self.is_dense or self.role == "experts"
+        return (self.is_dense or self.role == "experts") and not self.function.never_quantized
 
     @property
     def kind(self) -> Literal["dense", "experts"]:

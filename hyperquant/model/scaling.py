@@ -1,5 +1,6 @@
 """The places in a block where a factor for each channel can move from one module into the layers that read it."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -21,12 +22,13 @@ def scaling_groups(layers: list[Layer], schemes: Mapping[Layer, str]) -> list[Sc
     `schemes` holds the layers that may change. A group with any other layer is left out, so that what is excluded
     stays as it is.
     """
+    readers_by_norm = defaultdict(list)
+    for layer in sorted(layers, key=_running_order):
+        if layer.function.norm:
+            readers_by_norm[layer.function.norm].append(layer)
     groups = []
-    for in_mixer in (True, False):
-        readers = [layer for layer in layers if layer.in_mixer == in_mixer and not layer.writes_residual]
+    for norm, readers in readers_by_norm.items():
         if _can_share_factors(readers, schemes):
-            norm = readers[0].function.norm
-            assert norm is not None, "only a model with a family is smoothed"
             groups.append(ScalingGroup(norm, tuple(readers)))
 
     changing = [layer for layer in layers if layer in schemes]
@@ -37,11 +39,15 @@ def scaling_groups(layers: list[Layer], schemes: Mapping[Layer, str]) -> list[Sc
     return groups
 
 
+def _running_order(layer: Layer) -> tuple[bool, bool]:
+    return not layer.in_mixer, not layer.function.reads_residual
+
+
 def _can_share_factors(readers: list[Layer], schemes: Mapping[Layer, str]) -> bool:
-    """They must lie in one module and have one scheme, which rules out the norm before a router and its experts."""
+    """They must have one scheme and see the same tokens, which rules out a router and experts."""
     kinds = set()
     for layer in readers:
-        if layer not in schemes:
+        if layer not in schemes or layer.role == "experts":
             return False
-        kinds.add((layer.parent, schemes[layer]))
+        kinds.add(schemes[layer])
     return len(kinds) == 1

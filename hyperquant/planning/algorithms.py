@@ -7,6 +7,7 @@ from hyperquant.config import catalog
 from hyperquant.config.catalog import Scheme
 from hyperquant.config.schema import Recipe
 from hyperquant.core.errors import Problem
+from hyperquant.model.anatomy import Anatomy
 from hyperquant.model.checkpoint import Checkpoint
 
 _KEY = "recipe.algorithm"
@@ -61,39 +62,53 @@ def check_combination(recipe: Recipe, declarations: Declarations) -> Iterator[Pr
             yield from _scheme_problems(recipe.algorithm, str(scheme), declarations)
 
 
-def without_optional(recipe: Recipe, source: Checkpoint, declarations: Declarations) -> tuple[Recipe, list[str]]:
+def without_optional(
+    recipe: Recipe, source: Checkpoint, anatomy: Anatomy, declarations: Declarations
+) -> tuple[Recipe, list[str]]:
     """The recipe without the optional algorithms that cannot run on this model, and a warning for each."""
     kept = []
     warnings = []
     for name in recipe.algorithm:
-        if declarations[name].is_optional and _obstacle(declarations[name], source):
+        if declarations[name].is_optional and _obstacle(declarations[name], source, anatomy):
             warnings.append(f"{name} is left out, since it has no config for the model type {source.model_type}.")
         else:
             kept.append(name)
     return recipe.model_copy(update={"algorithm": tuple(kept)}), warnings
 
 
-def check_model(recipe: Recipe, source: Checkpoint, declarations: Declarations) -> Iterator[Problem]:
+def check_model(recipe: Recipe, source: Checkpoint, anatomy: Anatomy, declarations: Declarations) -> Iterator[Problem]:
     """Yields a problem for each of the recipe's algorithms that cannot run on this model."""
     for_any_model = []
     for name, declaration in declarations.items():
         if not declaration.needs_family and not declaration.needs_algorithm:
             for_any_model.append(name)
     for name in recipe.algorithm:
-        obstacle = _obstacle(declarations[name], source)
+        obstacle = _obstacle(declarations[name], source, anatomy)
         if obstacle:
             message = f"{name} has no config for the model type {source.model_type}: {obstacle}."
             yield Problem(_KEY, message, f"Use {', '.join(for_any_model)}, which need none.")
 
 
-def _obstacle(declaration: Declaration, source: Checkpoint) -> str | None:
+def model_warnings(recipe: Recipe, anatomy: Anatomy, declarations: Declarations) -> Iterator[str]:
+    """Yields what the recipe's algorithms will cost this model, beyond rounding."""
+    for name in recipe.algorithm:
+        if declarations[name].rotates and anatomy.has_draft_head:
+            yield f"{name} does not turn the head for multi-token prediction, so do not serve with speculation from it."
+
+
+def _obstacle(declaration: Declaration, source: Checkpoint, anatomy: Anatomy) -> str | None:
     if not declaration.needs_family:
         return None
     if source.family is None:
         return "no file in conf/families/ says how its layers connect"
-    if declaration.rotates:
-        return source.family.no_rotation
-    return None
+    if not declaration.rotates:
+        return None
+    for key, reason in source.family.no_rotation_with.items():
+        if source.setting(key):
+            return reason
+    if source.family.no_rotation is None and anatomy.has_tower and not anatomy.projectors:
+        return "no file in conf/families/ says which layers feed it images or sound, and those would have to turn too"
+    return source.family.no_rotation
 
 
 def _order_problems(names: tuple[str, ...]) -> Iterator[Problem]:

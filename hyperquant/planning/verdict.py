@@ -9,11 +9,13 @@ from hyperquant.core.errors import Problem, RequestError, some
 from hyperquant.core.units import in_gib
 from hyperquant.model.anatomy import Anatomy, anatomy_of
 from hyperquant.model.checkpoint import Checkpoint
+from hyperquant.model.family import family_of
 from hyperquant.model.locate import is_hub_id
 from hyperquant.model.names import as_pattern
 from hyperquant.model.soundness import warnings_about
 from hyperquant.planning import algorithms, formats, goal, matrix, rules
 from hyperquant.planning.evaluation import evaluation_mistakes
+from hyperquant.planning.kv_scales import without_unread_kv_scales
 from hyperquant.planning.plan import Capabilities, Plan
 from hyperquant.planning.selection import Names, select, without_idle_patterns
 from hyperquant.planning.source import TRUST_THE_CODE, needs_remote_code, open_source, require_quantizable
@@ -119,7 +121,10 @@ def _judge_model(request: Request, source: Checkpoint, capabilities: Capabilitie
     verdict.warnings += _guess_warnings(source, anatomy)
 
     names = Names(anatomy)
-    recipe, warnings = algorithms.without_optional(request.recipe, source, capabilities.algorithms)
+    recipe, warnings = algorithms.without_optional(request.recipe, source, anatomy, capabilities.algorithms)
+    verdict.warnings += warnings
+    verdict.warnings += algorithms.model_warnings(recipe, anatomy, capabilities.algorithms)
+    recipe, warnings = without_unread_kv_scales(recipe, anatomy, catalog.engine(request.engine))
     verdict.warnings += warnings
     recipe, idle = without_idle_patterns(recipe, names)
     # A recipe that was written for another model may well name layers that this one lacks.
@@ -132,7 +137,7 @@ def _judge_model(request: Request, source: Checkpoint, capabilities: Capabilitie
 
     selection, mistakes = select(recipe, anatomy, names)
     verdict.mistakes += mistakes
-    verdict.mistakes += algorithms.check_model(recipe, source, capabilities.algorithms)
+    verdict.mistakes += algorithms.check_model(recipe, source, anatomy, capabilities.algorithms)
     verdict.refusals, warnings = _judge_support(request, selection.used_schemes)
     verdict.warnings += warnings
     engine = catalog.engine(request.engine)
@@ -146,14 +151,22 @@ def _judge_model(request: Request, source: Checkpoint, capabilities: Capabilitie
 
 def _guess_warnings(source: Checkpoint, anatomy: Anatomy) -> list[str]:
     # A format that reads a file names its layers itself.
-    if source.file_format or not anatomy.guessed_layers:
+    if source.file_format:
         return []
+    no_file = f"hyperquant has no family file for the model type {source.model_type}"
     if anatomy.family is None:
-        unknown = f"hyperquant has no family file for the model type {source.model_type}"
-    else:
+        unknown = no_file
+    elif anatomy.guessed_layers:
         patterns = dict.fromkeys(as_pattern(layer.name) for layer in anatomy.guessed_layers)
         unknown = f"The family file of {anatomy.family.title} does not list {some(patterns)}"
-    return [f"{unknown}, so the layers' roles are guessed from their names. `hyperquant plan` lists what is quantized."]
+    elif family_of(source.model_type) is None:
+        return [f"{no_file}, only for its language model, so no engine was checked with it."]
+    else:
+        return []
+    return [
+        f"{unknown}, so the layers' roles are guessed from their names, and no engine was checked with them. "
+        "`hyperquant plan` lists what is quantized."
+    ]
 
 
 def _judge_fit(plan: Plan, verdict: Verdict) -> Plan:

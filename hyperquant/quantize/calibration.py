@@ -62,6 +62,7 @@ class Calibration:
         """All that `restore` needs to go on with the next block."""
         return {
             "outputs": [self._stream.outputs, self._source_stream.outputs],
+            "shared": [self._stream.shared, self._source_stream.shared],
             "seen": self._seen,
             "idle_experts": self._idle_experts,
             "from_cache": self._is_cached,
@@ -75,6 +76,8 @@ class Calibration:
         self._idle_experts = state["idle_experts"]
         if not self._is_cached:
             self._stream.outputs, self._source_stream.outputs = state["outputs"]
+            if "shared" in state:
+                self._stream.shared, self._source_stream.shared = state["shared"]
             self._seen = state["seen"]
         return True
 

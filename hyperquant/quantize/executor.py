@@ -140,9 +140,14 @@ class Executor:
         # Experts that nothing has touched go back into the tensors in which the source stacks them.
         stacked = [layer for layer in self._plan.anatomy.layers_in(index) if layer.is_stacked]
         if not self._plan.rotates and not any(each.layer.is_stacked for each in quantized):
+            stacks = set()
             for layer in stacked:
                 del tensors[layer.weight_name]
-            tensors.update(read_tensors(self._plan.source, {layer.tensor for layer in stacked}))
+                stacks.add(layer.tensor)
+                if layer.stacked_bias:
+                    del tensors[layer.bias_name]
+                    stacks.add(layer.stacked_bias)
+            tensors.update(read_tensors(self._plan.source, stacks))
         return tensors
 
     def _attention_scales(self, ranges: Ranges) -> Values:

@@ -48,7 +48,10 @@ def weight_of(layer: Layer, tensors: Mapping[str, torch.Tensor]) -> torch.Tensor
     tensor = tensors[layer.tensor]
     if layer.expert is None or layer.first_row is None:
         return tensor
-    return tensor[layer.expert.number, layer.first_row : layer.first_row + layer.rows]
+    matrix = tensor[layer.expert.number]
+    if layer.is_transposed:
+        matrix = matrix.T
+    return matrix[layer.first_row : layer.first_row + layer.rows].contiguous()
 
 
 def read_by_layer(checkpoint: Checkpoint, names: Iterable[str], layers: Iterable[Layer]) -> Values:
@@ -59,6 +62,10 @@ def read_by_layer(checkpoint: Checkpoint, names: Iterable[str], layers: Iterable
         if layer.is_stacked and layer.tensor in stored:
             values.pop(layer.tensor, None)
             values[layer.weight_name] = weight_of(layer, stored)
+        if layer.expert and layer.stacked_bias and layer.stacked_bias in stored:
+            values.pop(layer.stacked_bias, None)
+            biases = stored[layer.stacked_bias][layer.expert.number]
+            values[layer.bias_name] = biases[layer.first_row :][: layer.rows].clone()
     return values
 
 

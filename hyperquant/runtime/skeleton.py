@@ -15,7 +15,7 @@ from hyperquant.core.memory import return_freed_memory
 from hyperquant.model.anatomy import Anatomy
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.layer import Layer
-from hyperquant.model.names import norms_after
+from hyperquant.model.names import block_prefix, norms_after
 from hyperquant.planning.plan import Plan
 from hyperquant.runtime.experts import split_stacked_experts
 from hyperquant.runtime.loading import model_class, read_config
@@ -35,8 +35,9 @@ class Skeleton:
                 config, dtype=self.dtype, trust_remote_code=trust, attn_implementation=attention
             )
         # transformers knows where a tensor goes only while the experts are as it built them.
-        targets = _targets(self.model, plan.source)
-        split_stacked_experts(self.model)
+        targets, self._left_empty = _targets(self.model, plan.source, plan.anatomy)
+        family = plan.anatomy.family
+        split_stacked_experts(self.model, family is not None and family.keeps_gate_up_whole)
         self.model.eval().requires_grad_(False)
         self._paths = _paths(self.model, targets, plan.anatomy)
         """For each tensor that the model has a use for, its name in transformers."""
@@ -61,6 +62,11 @@ class Skeleton:
         """Its module's name inside its block."""
         return self.path(layer).removeprefix(f"{self._stack}.{layer.block}.")
 
+    def norm_in_block(self, reader: Layer) -> str:
+        """The name, inside its block, of the module of the norm that this layer reads."""
+        path = self._paths[f"{block_prefix(reader.name)}{reader.function.norm}.weight"]
+        return path.removeprefix(f"{self._stack}.{reader.block}.").removesuffix(".weight")
+
     def attention_operand(self, projection: Layer) -> Any:
         """The module whose output attention reads: in models such as Qwen3, a norm after the projection."""
         attention = self.model.get_submodule(self.path(projection).rpartition(".")[0])
@@ -77,9 +83,13 @@ class Skeleton:
         value: torch.Tensor = getattr(self.model.get_submodule(module), attribute)
         return value
 
+    def expects_no_use_for(self, name: str) -> bool:
+        """Whether transformers knows that checkpoints of this model hold a tensor that it does not load."""
+        return any(re.search(pattern, name) for pattern in self.model._keys_to_ignore_on_load_unexpected or ())
+
     def parameters_without_source(self) -> list[str]:
         """The model's parameters and stored buffers, by their names in transformers, that no tensor fills."""
-        filled = set(self._paths.values())
+        filled = set(self._paths.values()) | self._left_empty
         optional = self.model._keys_to_ignore_on_load_missing or ()
         missing = []
         for name in self.model.state_dict():
@@ -98,7 +108,11 @@ class Skeleton:
         head = self.model.get_output_embeddings()
         if head.weight.is_meta:
             head.weight = self.model.get_input_embeddings().weight
-        _require_loaded([name for name in _unloaded(self.model, "") if not name.startswith(f"{self._stack}.")])
+        missing = []
+        for name in _unloaded(self.model, ""):
+            if not name.startswith(f"{self._stack}.") and name not in self._left_empty:
+                missing.append(name)
+        _require_loaded(missing)
 
     def drop_block(self, index: int) -> None:
         """Frees a block's weights."""
@@ -138,8 +152,11 @@ class Skeleton:
         setattr(module, attribute, value)
 
 
-def _targets(model: Any, source: Checkpoint) -> dict[str, str]:
-    """The parameter that transformers loads each of the source's tensors into."""
+def _targets(model: Any, source: Checkpoint, anatomy: Anatomy) -> tuple[dict[str, str], set[str]]:
+    """The parameter that transformers loads each of the source's tensors into, and the parameters that stay empty.
+
+    Those are a vision tower's that transformers would cut out of one tensor. No text passes through them.
+    """
     renamings = []
     converters = []
     for entry in get_model_conversion_mapping(model):
@@ -149,9 +166,18 @@ def _targets(model: Any, source: Checkpoint) -> dict[str, str]:
             converters.append(entry)
     known = model.state_dict()
     targets = {}
+    left_empty = set()
+    outside = set(anatomy.outside)
     for name in source.tensors:
-        targets[name], _ = rename_source_key(name, renamings, converters, model.base_model_prefix, known)
-    return targets
+        target, matched = rename_source_key(name, renamings, converters, model.base_model_prefix, known)
+        if matched is None or name not in outside:
+            targets[name] = target
+            continue
+        for converter in converters:
+            if matched in converter.source_patterns:
+                for piece in converter.target_patterns:
+                    left_empty.add(target.replace(converter.target_patterns[0], piece))
+    return targets, left_empty
 
 
 def _paths(model: Any, targets: dict[str, str], anatomy: Anatomy) -> dict[str, str]:
@@ -159,12 +185,14 @@ def _paths(model: Any, targets: dict[str, str], anatomy: Anatomy) -> dict[str, s
     known = model.state_dict()
     paths = dict(targets)
     for layer in anatomy.layers:
-        if layer.expert and targets[layer.tensor] not in known:
+        if layer.expert and layer.tensor in targets and targets[layer.tensor] not in known:
             experts = targets[layer.tensor].rpartition(".")[0]
-            paths[layer.weight_name] = f"{experts}.{layer.expert.number}.{layer.expert.leaf}.weight"
+            module = f"{experts}.{layer.expert.number}.{layer.expert.leaf}"
+            paths[layer.weight_name] = f"{module}.weight"
+            paths[layer.bias_name] = f"{module}.bias"
     head = model.get_output_embeddings()
-    for name, module in model.named_modules():
-        if anatomy.head and module is head:
+    for name, candidate in model.named_modules():
+        if anatomy.head and candidate is head:
             paths[anatomy.head.weight_name] = f"{name}.weight"
     return {name: path for name, path in paths.items() if path in known}
 

@@ -109,7 +109,8 @@ def _unused_tensors(plan: Plan, skeleton: Skeleton) -> Iterator[str]:
     for block in plan.anatomy.blocks:
         for name in block:
             is_parameter = name.endswith((".weight", ".bias")) and len(plan.source.tensors[name].shape) <= 2
-            if is_parameter and name not in stacks and skeleton.value(name) is None:
+            is_unused = name not in stacks and skeleton.value(name) is None
+            if is_parameter and is_unused and not skeleton.expects_no_use_for(name):
                 unused.append(name)
     if unused:
         yield f"The model that {CONFIG} describes has no use for {some(unused)}, which the checkpoint holds."

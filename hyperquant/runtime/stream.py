@@ -4,12 +4,16 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_map, tree_map_only
 
 from hyperquant.runtime.skeleton import Skeleton
 from hyperquant.text.tokens import Sample
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
+
+# In this mapping, Gemma 4's blocks leave their keys and values for later blocks.
+_SHARED = "shared_kv_states"
+_ARGUMENTS_OF_EACH_SAMPLE = (_SHARED, "input_ids", "prev_topk_indices")
 
 
 class _Reached(Exception):
@@ -27,11 +31,13 @@ class Stream:
         self._skeleton = skeleton
         self._batches = [torch.tensor(batch, device=skeleton.device) for batch in batches]
         self.outputs: list[Any] = [None] * len(batches)
+        self.shared: list[dict[str, Any]] = [{} for _ in batches]
+        """For each batch, what the blocks so far have left for later ones beside their output."""
 
     def calls(self, block: int) -> Iterator[Call]:
         """Yields the arguments that the model gives to this block, for each batch."""
-        for batch, output in zip(self._batches, self.outputs, strict=True):
-            yield self._call(batch, output, block)
+        for batch, output, shared in zip(self._batches, self.outputs, self.shared, strict=True):
+            yield self._call(batch, output, shared, block)
 
     def hidden_states(self, block: int) -> list[torch.Tensor]:
         """This block's input, for each batch."""
@@ -39,8 +45,19 @@ class Stream:
 
     def call_for_one_sample(self, block: int) -> Call:
         """The block's arguments for the first sample alone."""
-        first = tree_map_only(torch.Tensor, lambda tensor: tensor[:1], self.outputs[0])
-        return self._call(self._batches[0][:1], first, block)
+        state = (self._batches[0], self.outputs[0], self.shared[0])
+        batch, output, shared = tree_map_only(torch.Tensor, lambda tensor: tensor[:1], state)
+        return self._call(batch, output, shared, block)
+
+    def call_for_all_samples(self, block: int) -> Call:
+        """The block's arguments for all batches as one."""
+        batch, output, shared = tree_map(_joined, *zip(self._batches, self.outputs, self.shared, strict=True))
+        return self._call(batch, output, shared, block)
+
+    def samples_share_arguments(self, block: int) -> bool:
+        """Whether all that the block is given beside its input, such as masks, is the same for every sample."""
+        _, kwargs = self.call_for_one_sample(block)
+        return all(kwargs.get(name) is None for name in _ARGUMENTS_OF_EACH_SAMPLE)
 
     def advance(self, block: int) -> None:
         """Runs the block, which must be loaded, and keeps its outputs."""
@@ -57,12 +74,14 @@ class Stream:
         for batch, output in zip(self._batches, self.outputs, strict=True):
             yield self._replay(batch, output, until=None).logits
 
-    def _call(self, batch: torch.Tensor, output: Any, block: int) -> Call:
+    def _call(self, batch: torch.Tensor, output: Any, shared: dict[str, Any], block: int) -> Call:
         try:
             self._replay(batch, output, until=block)
         except _Reached as reached:
-            call: Call = reached.args[0]
-            return call
+            args, kwargs = reached.args[0]
+            if _SHARED in kwargs:
+                kwargs[_SHARED] = shared
+            return args, kwargs
         raise RuntimeError(f"The model's forward pass does not reach its block {block}")
 
     def _replay(self, batch: torch.Tensor, output: Any, until: int | None) -> Any:
@@ -79,3 +98,9 @@ class Stream:
         finally:
             for block in self._skeleton.blocks:
                 del vars(block)["forward"]
+
+
+def _joined(*pieces: Any) -> Any:
+    if isinstance(pieces[0], torch.Tensor):
+        return torch.cat(pieces)
+    return pieces[0]

@@ -71,6 +71,10 @@ def _lost_tensors(contents: Contents) -> Iterator[Problem]:
     for expert in experts:
         if not contents.counterpart(expert.weight_name):
             missing.add(expert.weight_name)
+        if expert.stacked_bias:
+            missing.discard(expert.stacked_bias)
+            if not contents.counterpart(expert.bias_name):
+                missing.add(expert.bias_name)
     for name in sorted(missing):
         yield Problem(name, "The source has this tensor, but it is missing.", REQUANTIZE)
 

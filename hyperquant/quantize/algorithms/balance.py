@@ -49,15 +49,17 @@ def _balance_group(block: Block, group: ScalingGroup) -> None:
     if isinstance(group.feeder, Layer):
         factors = _move_from_layer(block, group.feeder, readers[0], input_power)
     else:
-        norm = block.module.get_submodule(group.feeder)
+        norm = block.module.get_submodule(block.skeleton.norm_in_block(group.readers[0]))
         factors = balancing_factors(input_power, weight_power(readers)).to(norm.weight.dtype)
-        transforms.move_factors_from_norm(norm, readers, factors)
+        transforms.move_factors_from_norm(norm, block.norm_offset, readers, factors)
 
     # Later algorithms need the moments of what the readers will now see.
-    if moment.dim() == 2:
-        moment /= torch.outer(factors.float(), factors.float())
-    else:
-        moment /= factors.float().square()
+    distinct = {id(block.moments[reader]): block.moments[reader] for reader in readers if reader in block.moments}
+    for moment in distinct.values():
+        if moment.dim() == 2:
+            moment.div_(torch.outer(factors.float(), factors.float()))
+        else:
+            moment.div_(factors.float().square())
 
 
 def _move_from_layer(block: Block, layer: Layer, reader: Any, input_power: torch.Tensor) -> torch.Tensor:

@@ -47,6 +47,12 @@ class Block:
         """transformers' config of the language model."""
         return self.skeleton.model.config.get_text_config()
 
+    @property
+    def norm_offset(self) -> float:
+        """What the block's norms add to their weights. An algorithm that asks `needs_family`."""
+        assert self._plan.anatomy.family is not None
+        return self._plan.anatomy.family.norm_offset
+
     @cached_property
     def linears(self) -> dict[Any, Scheme]:
         """The modules of `layers`, each with its scheme. Their weights are not rounded yet."""

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from hyperquant.model.layer import Layer
 from hyperquant.planning.algorithms import Declaration
 from hyperquant.planning.plan import Plan
 from hyperquant.quantize.algorithms.base import Algorithm
@@ -29,37 +30,45 @@ class Rotation(Algorithm):
     def __init__(self, plan: Plan, device: torch.device) -> None:
         super().__init__(plan, device)
         self._matrix = transforms.hadamard_matrix(plan.source.setting("hidden_size"), device)
+        assert plan.anatomy.family is not None
+        self._family = plan.anatomy.family
 
     def transform_ends(self, values: Values) -> Values:
         anatomy = self.plan.anatomy
-        assert anatomy.family is not None
         assert anatomy.embedding is not None
         assert anatomy.head is not None
-        norm = _gains_of(anatomy.family.final_norm, values)
+        norm = _gains_of(self._family.final_norm, values)
         rotated = dict(values)
         rotated[anatomy.embedding] = self._rotate(values[anatomy.embedding])
-        rotated[anatomy.head.weight_name] = self._rotate(values[anatomy.head.tensor], values[norm])
-        rotated[norm] = torch.ones_like(values[norm])
+        rotated |= self._rotated_reader(anatomy.head.weight_name, values[anatomy.head.tensor], norm, values)
+        for projector in anatomy.projectors:
+            rotated |= self._rotated_writer(projector, values)
         return rotated
 
     def transform_block(self, index: int, values: Values) -> Values:
         rotated = dict(values)
         for layer in self.plan.anatomy.layers_in(index):
-            weight = values[layer.weight_name]
             if layer.writes_residual:
-                rotated[layer.weight_name] = self._rotate(weight.T).T.contiguous()
-                bias = f"{layer.name}.bias"
-                if bias in values:
-                    rotated[bias] = self._rotate(values[bias])
-            else:
-                # A norm commutes with a rotation only once its gains have moved into the layers that read it.
+                rotated |= self._rotated_writer(layer, values)
+            elif layer.function.reads_residual:
                 norm = _gains_of(str(layer.function.norm), values)
-                rotated[layer.weight_name] = self._rotate(weight, values[norm])
-                rotated[norm] = torch.ones_like(values[norm])
+                rotated |= self._rotated_reader(layer.weight_name, values[layer.weight_name], norm, values)
         return rotated
 
     def quark_config(self) -> Any:
         return algorithm_configs.rotation(len(self._matrix))
+
+    def _rotated_writer(self, layer: Layer, values: Values) -> Values:
+        rotated = {layer.weight_name: self._rotate(values[layer.weight_name].T).T.contiguous()}
+        if layer.bias_name in values:
+            rotated[layer.bias_name] = self._rotate(values[layer.bias_name])
+        return rotated
+
+    def _rotated_reader(self, name: str, weight: torch.Tensor, norm: str, values: Values) -> Values:
+        """A norm commutes with a rotation only once its gains have moved into the layers that read it."""
+        offset = self._family.norm_offset
+        gains = values[norm].double() + offset
+        return {name: self._rotate(weight, gains), norm: torch.full_like(values[norm], 1 - offset)}
 
     def _rotate(self, rows: torch.Tensor, gains: torch.Tensor | None = None) -> torch.Tensor:
         """Multiplies each row by the gains, and then by the matrix, in FP64."""

@@ -14,8 +14,9 @@ from quark.torch.export.nn.modules.realquantizer import get_real_quantizer
 from torch import nn
 
 from hyperquant.model.layer import Layer
+from hyperquant.model.scaling import ScalingGroup
 from hyperquant.quantize.algorithms.base import Block
-from hyperquant.quantize.quark_adapter import specs
+from hyperquant.quantize.quark_adapter import specs, transforms
 
 SmoothQuant = SmoothQuantProcessor
 
@@ -29,10 +30,19 @@ def smooth(processor: Any, config: Any, block: Block) -> None:
         if isinstance(group.feeder, Layer):
             entry["prev_op"] = block.skeleton.path_in_block(group.feeder)
         else:
-            entry["prev_op"] = group.feeder
-            entry["module2inspect"] = readers[0].rpartition(".")[0]
+            entry["prev_op"] = block.skeleton.norm_in_block(group.readers[0])
+            entry["module2inspect"] = _module_to_inspect(block, group)
         config.scaling_layers.append(entry)
-    _run(processor, config, block)
+    with transforms.norm_offset(block.norm_offset):
+        _run(processor, config, block)
+
+
+def _module_to_inspect(block: Block, group: ScalingGroup) -> str:
+    """The module by whose output Quark judges a norm's factors. It must be one that takes the norm's output."""
+    path = block.skeleton.path_in_block(group.readers[-1])
+    if group.readers[0].function.reads_residual:
+        return path.rpartition(".")[0]
+    return path
 
 
 def feed_errors_forward(processor: Any, config: Any, block: Block) -> None:
@@ -53,7 +63,7 @@ def _running_order(layer: Layer) -> tuple[bool, bool]:
 def _run(processor_class: Any, config: Any, block: Block) -> None:
     model = _OneBlockModel(block)
     processor = processor_class(model, config, model.inputs)
-    processor.source_inputs = block.source_inputs
+    processor.source_inputs = model.source_inputs
     processor.apply()
     # Some processors leave the block on the CPU.
     block.module.to(block.skeleton.device)
@@ -68,8 +78,15 @@ class _OneBlockModel(nn.Module):
         self.config = block.config
         self.device = block.skeleton.device
         self.inputs = block.stream.hidden_states(block.index)
-        # The processors keep one set of masks and positions for all batches: one sample's, which broadcast.
-        self._args, self._kwargs = block.stream.call_for_one_sample(block.index)
+        self.source_inputs = block.source_inputs
+        # The processors keep one set of arguments for all batches: one sample's, if those broadcast.
+        if block.stream.samples_share_arguments(block.index):
+            self._args, self._kwargs = block.stream.call_for_one_sample(block.index)
+        else:
+            self._args, self._kwargs = block.stream.call_for_all_samples(block.index)
+            self.inputs = [torch.cat(self.inputs)]
+            if self.source_inputs:
+                self.source_inputs = [torch.cat(self.source_inputs)]
         self._kwargs.pop("hidden_states", None)
 
     def forward(self, hidden: torch.Tensor, use_cache: bool = False) -> Any:

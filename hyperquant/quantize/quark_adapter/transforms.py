@@ -1,6 +1,8 @@
 """Quark's functions that change weights and leave the model's output as it is."""
 
+from contextlib import AbstractContextManager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from quark.torch.algorithm.awq.scale import scale_ln_fcs
@@ -20,6 +22,12 @@ def rotate(rows: torch.Tensor, matrix: torch.Tensor) -> Any:
     return rotate_with_size(rows, rotation_matrix=matrix)
 
 
-def move_factors_from_norm(norm: Any, readers: list[Any], factors: torch.Tensor) -> None:
-    """Divides the norm's output by the factors, and multiplies the readers' columns by them. It knows Gemma's norms."""
-    scale_ln_fcs(norm, readers, factors)
+def move_factors_from_norm(norm: Any, offset: float, readers: list[Any], factors: torch.Tensor) -> None:
+    """Divides the norm's gains, which are `offset` + its weight, and multiplies the readers' columns by the factors."""
+    with norm_offset(offset):
+        scale_ln_fcs(norm, readers, factors)
+
+
+def norm_offset(offset: float) -> AbstractContextManager[Any]:
+    """Tells Quark what a norm adds to its weight. Its own list of such norms lacks Qwen3-Next's and Nemotron's."""
+    return patch("quark.torch.algorithm.awq.scale.get_model_type_norm_constant", return_value=offset)

@@ -1,0 +1,41 @@
+title: DeepSeek V4
+model_types: [deepseek_v4]
+final_norm: norm
+no_rotation: its hyper-connections mix several residual streams with weights that are not linear layers
+not_smoothed: >-
+  The MLPs clamp what up computes, so it cannot take a factor. The router, the compressors and wo_a must stay as they
+  are, and so must the norms that they read.
+parts:
+  attention:
+    module: attn
+    norm: attn_norm
+    layers:
+      wq_a: q_a
+      wq_b: q_b
+      wkv: kv_a
+      wo_a: other
+      wo_b: output
+      compressor.wkv: other
+      compressor.wgate: other
+      indexer.wq_b: other
+      indexer.weights_proj: other
+      indexer.compressor.wkv: other
+      indexer.compressor.wgate: other
+    reads: {wq_b: attn.q_norm, indexer.wq_b: attn.q_norm, wo_a: null}
+    # wo_a is one matrix for each group of heads, not a linear layer. Engines hold the others in 16 bits.
+    never_quantized:
+      [wo_a, compressor.wkv, compressor.wgate, indexer.weights_proj, indexer.compressor.wkv, indexer.compressor.wgate]
+    fused: [[q_a, kv_a]]
+  experts:
+    module: ffn.experts.*
+    norm: ffn_norm
+    layers: {gate_proj: gate, up_proj: up, down_proj: down}
+  shared_experts:
+    module: ffn.shared_experts
+    norm: ffn_norm
+    layers: {w1: gate, w3: up, w2: down}
+    fused: [[gate, up]]
+  router:
+    module: ffn
+    norm: ffn_norm
+    layers: {gate: router}

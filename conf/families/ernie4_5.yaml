@@ -1,0 +1,3 @@
+title: ERNIE 4.5
+model_types: [ernie4_5]
+extends: llama

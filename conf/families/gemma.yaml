@@ -1,0 +1,4 @@
+title: Gemma
+model_types: [gemma]
+extends: llama
+norm_offset: 1

@@ -1,0 +1,31 @@
+title: Gemma 4
+model_types: [gemma4, gemma4_text]
+extends: gemma2
+norm_offset: 0
+defaults: {}
+blocks_sharing_kv: num_kv_shared_layers
+not_smoothed: >-
+  Values are normalised after v_proj, so o_proj has nothing to take a factor. The layers for per-block inputs read no
+  norm, and each expert sees other tokens of its norm's output.
+parts:
+  attention:
+    module: self_attn
+    norm: input_layernorm
+    layers: {q_proj: q, k_proj: k, v_proj: v, o_proj: output}
+    fused: [[q, k, v]]
+  mlp:
+    module: ""
+    norm: pre_feedforward_layernorm
+    layers:
+      {mlp.gate_proj: gate, mlp.up_proj: up, mlp.down_proj: down, per_layer_input_gate: other, per_layer_projection: other}
+    reads: {per_layer_input_gate: null, per_layer_projection: null}
+    fed_by: {down: up}
+    fused: [[gate, up]]
+  experts:
+    module: experts.*
+    norm: pre_feedforward_layernorm_2
+    layers: {gate_proj: gate, up_proj: up, down_proj: down}
+    fed_by: {down: up}
+  router:
+    module: router
+    layers: {proj: router}

@@ -1,0 +1,3 @@
+title: Hunyuan
+model_types: [hunyuan_v1_dense]
+extends: llama

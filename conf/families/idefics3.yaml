@@ -1,0 +1,5 @@
+title: SmolVLM and Idefics3
+model_types: [idefics3, smolvlm]
+extends: llama
+any_language_model: true
+projectors: ["*connector.modality_projection.proj"]

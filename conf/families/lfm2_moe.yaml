@@ -1,0 +1,15 @@
+title: LFM2 MoE
+model_types: [lfm2_moe]
+extends: lfm2
+not_smoothed: >-
+  The router shares its norm with the experts, and must stay as it is. No norm comes before the convolution's out_proj.
+parts:
+  experts:
+    module: feed_forward.experts.*
+    norm: ffn_norm
+    layers: {gate_proj: gate, up_proj: up, down_proj: down}
+    fed_by: {down: up}
+  router:
+    module: feed_forward
+    norm: ffn_norm
+    layers: {gate: router}

@@ -1,0 +1,5 @@
+title: LLaVA and Pixtral
+model_types: [llava]
+extends: llama
+any_language_model: true
+projectors: ["*multi_modal_projector.linear_2"]

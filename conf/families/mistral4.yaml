@@ -1,0 +1,3 @@
+title: Mistral Small 4
+model_types: [mistral4]
+extends: deepseek_v2

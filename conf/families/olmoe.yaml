@@ -1,0 +1,3 @@
+title: OLMoE
+model_types: [olmoe]
+extends: mixtral

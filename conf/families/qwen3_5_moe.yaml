@@ -1,0 +1,10 @@
+title: Qwen3.5 MoE
+model_types: [qwen3_5_moe, qwen3_5_moe_text]
+extends: qwen3_next
+projectors: ["*visual.merger.linear_fc2"]
+parts:
+  mixer:
+    module: linear_attn
+    norm: input_layernorm
+    layers: {in_proj_qkv: input, in_proj_z: z, in_proj_b: b, in_proj_a: a, out_proj: output}
+    fused: [[input, z], [b, a]]

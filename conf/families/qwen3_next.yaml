@@ -1,0 +1,12 @@
+title: Qwen3-Next
+model_types: [qwen3_next]
+extends: qwen2_moe
+norm_offset: 1
+not_smoothed: >-
+  The router shares its norm with the experts, and must stay as it is. In linear attention all heads share the gains of
+  the norm before out_proj.
+parts:
+  mixer:
+    module: linear_attn
+    norm: input_layernorm
+    layers: {in_proj_qkvz: input, in_proj_ba: other, out_proj: output}

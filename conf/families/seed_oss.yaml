@@ -1,0 +1,3 @@
+title: Seed-OSS
+model_types: [seed_oss]
+extends: llama

@@ -1,0 +1,35 @@
+"""Whether an engine can be given scales for a model's KV cache."""
+
+from hyperquant.config.catalog import Engine
+from hyperquant.config.schema import Recipe
+from hyperquant.model.anatomy import Anatomy
+
+_INSTEAD = (
+    "So the export has none, and it is measured and served with the cache that the engine gives this model by default."
+)
+
+
+def without_unread_kv_scales(recipe: Recipe, anatomy: Anatomy, engine: Engine) -> tuple[Recipe, list[str]]:
+    """The recipe without its KV cache, and a warning, if this kind of attention has no scales that the engine reads.
+
+    A recipe that names the layers itself, or that quantizes attention too, stays as it is and is judged as it is.
+    """
+    if not recipe.kv_cache or recipe.attention or recipe.template.kv_layers:
+        return recipe, []
+    reason = _why_unread(anatomy, engine)
+    if reason is None:
+        return recipe, []
+    return recipe.model_copy(update={"kv_cache": None}), [f"recipe.kv_cache is left out: {reason}. {_INSTEAD}"]
+
+
+def _why_unread(anatomy: Anatomy, engine: Engine) -> str | None:
+    projections = {layer.projection for layer in anatomy.layers if layer.is_dense}
+    if "k" in projections:
+        return None
+    if "kv_a" in projections and "kv_b" not in projections:
+        return "this model's attention caches one vector as both key and value, for which no engine reads a scale"
+    if engine.kv_projections and "kv_b" in projections:
+        return f"{engine.title} reads no KV-cache scales for latent attention"
+    if engine.kv_projections and "qkv" in projections:
+        return f"{engine.title} reads no KV-cache scales on a layer that holds q, k and v together"
+    return None

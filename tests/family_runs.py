@@ -1,0 +1,82 @@
+"""Runs a model through hyperquant's skeleton and algorithms with no rounding, and through transformers."""
+
+import torch
+import transformers
+
+from hyperquant.config.compose import request_from
+from hyperquant.jobs.planner import judge
+from hyperquant.quantize.algorithms import load_algorithm
+from hyperquant.quantize.algorithms.base import Block
+from hyperquant.quantize.quark_adapter.rounding import round_layers
+from hyperquant.quantize.ranges import Ranges
+from hyperquant.runtime.loading import model_class
+from hyperquant.runtime.reader import read_block, read_tensors
+from hyperquant.runtime.skeleton import Skeleton
+from hyperquant.runtime.stream import Stream
+
+CPU = torch.device("cpu")
+# Two batches of two samples, longer than the tiny models' windows and chunks.
+BATCHES = torch.randint(3, 320, (2, 2, 20), generator=torch.Generator().manual_seed(0)).tolist()
+
+
+def verdict_on(folder, *words, recipe="ptpc_fp8"):
+    return judge(request_from([f"recipe={recipe}", "gpu=mi355x", f"model={folder}", *words]))
+
+
+def load_in_transformers(folder):
+    config = transformers.AutoConfig.from_pretrained(folder)
+    model, report = model_class(config).from_pretrained(folder, output_loading_info=True)
+    assert not report["missing_keys"]
+    return model
+
+
+@torch.no_grad()
+def transformers_logits(folder):
+    return load_in_transformers(folder)(torch.tensor(BATCHES).flatten(0, 1), use_cache=False).logits
+
+
+@torch.no_grad()
+def streamed(folder, *algorithm_names):
+    """The logits after these algorithms, block by block and with no rounding; and the names of the changed tensors."""
+    verdict = verdict_on(folder, f"recipe.algorithm=[{','.join(algorithm_names)}]")
+    assert verdict.mistakes == []
+    plan = verdict.plan
+    algorithms = [load_algorithm(name)(plan, CPU) for name in algorithm_names]
+    skeleton = Skeleton(plan, CPU)
+    ends = read_tensors(plan.source, plan.anatomy.outside)
+    for algorithm in algorithms:
+        ends = algorithm.transform_ends(ends)
+    skeleton.load_ends(ends)
+
+    stream = Stream(skeleton, BATCHES)
+    changed = set()
+    for index in range(len(plan.anatomy.blocks)):
+        changed |= _run_block(Block(plan, skeleton, index, stream, []), plan, algorithms)
+    return torch.cat(list(stream.logits())), changed
+
+
+def _run_block(block, plan, algorithms):
+    source = read_block(plan.source, plan.anatomy, block.index)
+    values = {name: value.clone() for name, value in source.items()}
+    for algorithm in algorithms:
+        values = algorithm.transform_block(block.index, values)
+    block.skeleton.load_block(block.index, values)
+    changed = set()
+
+    def transform_and_run():
+        for algorithm in algorithms:
+            algorithm.apply(block)
+        block.stream.advance(block.index)
+        for name, value in source.items():
+            now = block.skeleton.value(name)
+            if now is not None and not torch.equal(now, value):
+                changed.add(name)
+        return Ranges({}, {})
+
+    # Quark's own algorithms need its layers in place, and it rounds only after the block has run.
+    if set(plan.recipe.algorithm) - {"rotation", "balance"}:
+        round_layers(block.skeleton, block.index, block.layers, transform_and_run)
+    else:
+        transform_and_run()
+    block.skeleton.drop_block(block.index)
+    return changed
