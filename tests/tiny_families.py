@@ -50,7 +50,7 @@ _LINEAR_ATTENTION = _HEADS | {
 _QWEN_SHARED = _EXPERTS | {"shared_expert_intermediate_size": 128}
 _SLIDING = {"sliding_window": 16, "layer_types": ["sliding_attention", "full_attention"]}
 _GRANITE = tiny.ARCHITECTURES["granitemoe"]
-_LFM = {"layer_types": ["conv", "full_attention"], "tie_word_embeddings": True}
+_LFM = {"layer_types": ["conv", "full_attention"], "tie_word_embeddings": True, "conv_dim": 128, "block_dim": 128}
 
 _VIT = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 4}
 _PIXTRAL = _VIT | {"model_type": "pixtral", "image_size": 16, "head_dim": 16}
@@ -132,6 +132,9 @@ def _renaming(*pairs):
     return rename
 
 
+_nest_tower = _renaming((r"^vision_tower\.(?!vision_model)", "vision_tower.vision_model."))
+
+
 @dataclass(frozen=True)
 class Tiny:
     model_type: str
@@ -200,6 +203,7 @@ FAMILIES = {
         _HEADS | _SLIDING,
         _VIT | {"image_size": 16, "vision_use_head": False},
         {"mm_tokens_per_image": 4, "image_token_index": IMAGE_TOKEN, "boi_token_index": 382, "eoi_token_index": 383},
+        (_nest_tower,),
     ),
     "gemma4": Tiny(
         "gemma4",
@@ -266,6 +270,7 @@ FAMILIES = {
         {"model_type": "qwen2"},
         _VIT | {"model_type": "clip_vision_model", "image_size": 8},
         {"image_token_index": IMAGE_TOKEN, "vision_feature_layer": -1, "image_seq_length": 4},
+        (_nest_tower,),
     ),
     "minimax_m2": Tiny(
         "minimax_m2",
@@ -314,7 +319,7 @@ FAMILIES = {
     "qwen3_vl": Tiny("qwen3_vl", _QWEN3_VL, _DEEPSTACK_VIT, _QWEN_TOKENS),
     "qwen3_vl_moe": Tiny(
         "qwen3_vl_moe",
-        _QWEN3_VL | _EXPERTS | {"moe_intermediate_size": 256, "tie_word_embeddings": False},
+        _QWEN3_VL | _EXPERTS | {"moe_intermediate_size": 256, "norm_topk_prob": True, "tie_word_embeddings": False},
         _DEEPSTACK_VIT,
         _QWEN_TOKENS,
         (_transpose_experts,),

@@ -21,3 +21,6 @@ parts:
       {q_b_proj: self_attn.q_a_layernorm, indexer.wq_b: self_attn.q_a_layernorm, kv_b_proj: self_attn.kv_a_layernorm}
     never_quantized: [indexer.wk, indexer.weights_proj]  # Engines hold them in 16 bits.
     fused: [[q_a, kv_a]]
+engines:
+  sglang:
+    also_excluded: {'^(.*)\.eh_proj$': '\1'}  # It leaves the MTP block unquantized if the block's own name is listed.

@@ -1,3 +1,5 @@
 title: ERNIE 4.5
 model_types: [ernie4_5]
 extends: llama
+engines:
+  sglang: {splits_qkv: true}

@@ -1,3 +1,5 @@
 title: EXAONE 4
 model_types: [exaone4]
 extends: olmo3
+engines:
+  sglang: {splits_qkv: true}

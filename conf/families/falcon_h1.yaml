@@ -14,3 +14,10 @@ parts:
     layers: {gate_proj: gate, up_proj: up, down_proj: down}
     fed_by: {down: up}
     fused: [[gate, up]]
+engines:
+  vllm:
+    renamed: {'\.self_attn\.': ., '\.layers\.\d+\.mamba\.': '.{second_number}.mixer.'}
+  sglang:
+    renamed: {'\.mamba\.': .mixer., '\.feed_forward\.': .mlp.}
+    no_exclusions: ["*.self_attn.*"]  # It builds them without their names.
+    no_overrides: ["*.self_attn.*"]

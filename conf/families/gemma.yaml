@@ -2,3 +2,5 @@ title: Gemma
 model_types: [gemma]
 extends: llama
 norm_offset: 1
+engines:
+  sglang: {splits_qkv: true}

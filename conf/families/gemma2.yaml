@@ -10,3 +10,5 @@ parts:
     layers: {gate_proj: gate, up_proj: up, down_proj: down}
     fed_by: {down: up}
     fused: [[gate, up]]
+engines:
+  sglang: {splits_qkv: true}

@@ -8,3 +8,7 @@ defaults:
   head_dim: 256
   max_position_embeddings: 131072
   vocab_size: 262208
+engines:
+  sglang:
+    renamed: {'(vision_tower\..*\.self_attn)\.out_proj$': '\1.proj'}
+    splits_qkv: true

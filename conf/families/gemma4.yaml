@@ -29,3 +29,5 @@ parts:
   router:
     module: router
     layers: {proj: router}
+engines:
+  sglang: {splits_qkv: true}

@@ -8,3 +8,6 @@ parts:
     layers: {gate_proj: gate, up_proj: up, down_proj: down}
     fed_by: {down: up}
     fused: [[gate, up]]
+engines:
+  sglang:
+    also_excluded: {'\.eh_proj$': 're:model[.]decoder[.]'}  # Its name for the MTP block.

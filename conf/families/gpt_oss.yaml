@@ -13,3 +13,5 @@ parts:
     module: mlp
     norm: post_attention_layernorm
     layers: {router: router}
+engines:
+  vllm: {no_exclusions: ["*.experts.*"]}  # Its loader for Quark checkpoints skips unquantized experts in silence.

@@ -10,5 +10,12 @@ parts:
     norm: input_layernorm
     layers: {in_proj: input, out_proj: output}
 engines:
-  vllm: {rejected_tensors: ["*.router.weight", "*.experts.*input_zero_point"]}
-  sglang: {reads_kv_scales: false, rejected_tensors: ["*.router.weight"]}
+  vllm:
+    renamed: {'\.mamba\.': .mixer.}
+    no_overrides: ["*.mamba.in_proj", "*.shared_mlp.input_linear"]
+    rejected_tensors: ["*.router.weight", "*.experts.*input_zero_point"]
+  sglang:
+    renamed: {'\.mamba\.': .mixer.}
+    splits_qkv: true
+    reads_kv_scales: false
+    rejected_tensors: ["*.router.weight"]

@@ -7,3 +7,5 @@ parts:
     module: shared_mlp
     norm: post_attention_layernorm
     layers: {input_linear: gate_up, output_linear: down}
+engines:
+  sglang: {splits_qkv: true}

@@ -12,3 +12,5 @@ parts:
     module: mlp.gate
     norm: post_attention_layernorm
     layers: {wg: router}
+engines:
+  sglang: {no_exclusions: ["*"], no_overrides: ["*"]}  # It builds the layers without their names.

@@ -19,3 +19,5 @@ parts:
     layers: {w1: gate, w3: up, w2: down}
     fed_by: {down: up}
     fused: [[gate, up]]
+engines:
+  vllm: {no_overrides: ["*.conv.in_proj"]}

@@ -13,3 +13,6 @@ parts:
     module: feed_forward
     norm: ffn_norm
     layers: {gate: router}
+engines:
+  vllm: {no_overrides: ["*.conv.in_proj"]}
+  sglang: {splits_qkv: true}

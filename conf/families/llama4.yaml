@@ -15,3 +15,5 @@ parts:
     module: feed_forward
     norm: post_attention_layernorm
     layers: {router: router}
+engines:
+  sglang: {splits_qkv: true}

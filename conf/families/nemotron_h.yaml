@@ -31,3 +31,5 @@ parts:
     module: mixer
     norm: norm
     layers: {gate: router}
+engines:
+  sglang: {splits_qkv: true}

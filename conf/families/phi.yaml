@@ -14,3 +14,5 @@ parts:
     module: mlp
     norm: input_layernorm  # Attention and the MLP run side by side.
     layers: {fc1: up, fc2: down}
+engines:
+  sglang: {no_exclusions: ["*"], no_overrides: ["*"]}  # It builds the layers without their names.

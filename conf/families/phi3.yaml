@@ -12,3 +12,5 @@ parts:
     norm: post_attention_layernorm
     layers: {gate_up_proj: gate_up, down_proj: down}
     fed_by: {down: gate_up}
+engines:
+  vllm: {no_overrides: ["*.qkv_proj", "*.gate_up_proj"]}

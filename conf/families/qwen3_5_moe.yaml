@@ -8,3 +8,5 @@ parts:
     norm: input_layernorm
     layers: {in_proj_qkv: input, in_proj_z: z, in_proj_b: b, in_proj_a: a, out_proj: output}
     fused: [[input, z], [b, a]]
+engines:
+  sglang: {splits_qkv: true}

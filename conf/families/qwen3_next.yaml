@@ -10,3 +10,6 @@ parts:
     module: linear_attn
     norm: input_layernorm
     layers: {in_proj_qkvz: input, in_proj_ba: other, out_proj: output}
+engines:
+  vllm: {no_overrides: ["*.in_proj_qkvz", "*.in_proj_ba"]}
+  sglang: {splits_qkv: true}

@@ -48,13 +48,13 @@ class EngineNames:
                 entries.append(match.expand(entry))
         return entries
 
-    def ignores_exclusion(self, layer: Layer) -> bool:
-        """Whether the engine takes this layer as quantized, whatever `exclude` says."""
-        return _matches(layer, self._facts.unnamed)
+    def needs_quantized(self, layer: Layer) -> bool:
+        """Whether the engine loads this layer only if it is quantized, whatever `exclude` says."""
+        return _matches(layer, self._facts.no_exclusions)
 
     def ignores_override(self, layer: Layer) -> bool:
         """Whether the engine gives this layer the global scheme, whatever `layer_quant_config` says."""
-        return _matches(layer, self._facts.no_overrides) or self.ignores_exclusion(layer)
+        return _matches(layer, self._facts.no_overrides)
 
 
 def in_every_engine(model: Checkpoint) -> list[EngineNames]:

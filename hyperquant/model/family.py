@@ -57,8 +57,8 @@ class InEngine(Frozen):
     """Whether it looks up q, k and v one by one, though for other families it does not."""
     no_overrides: tuple[str, ...] = ()
     """Patterns of the layers that always get the global scheme, unless they are excluded."""
-    unnamed: tuple[str, ...] = ()
-    """Patterns of the layers that it builds without their names, so that no exclusion or override reaches them."""
+    no_exclusions: tuple[str, ...] = ()
+    """Patterns of the layers that it loads only quantized."""
 
 
 class Family(Frozen):

@@ -137,19 +137,25 @@ def _unreachable_layers(subject: Subject) -> Iterator[Problem]:
     engine_names = EngineNames(subject.model, subject.engine)
     engine = subject.engine.title
     excluded = []
+    always_plain = []
     examples = {}
     patterns = {}
     for layer in subject.layers:
         scheme = subject.schemes.get(layer)
-        if scheme is None and engine_names.ignores_exclusion(layer):
+        if scheme is None and engine_names.needs_quantized(layer):
             excluded.append(layer.name)
+        elif scheme is not None and layer.function.never_quantized:
+            always_plain.append(layer.name)
         elif scheme is not None and engine_names.ignores_override(layer):
             examples[scheme] = f"{layer.name} is {scheme}"
             patterns[layer.leaf] = f"*{layer.leaf}"
 
     if excluded:
-        message = f"{engine} cannot leave {some(excluded, 1)} unquantized for {subject.model.model_type}."
+        message = f"{engine} cannot load a quantized {subject.model.model_type} with {some(excluded, 1)} unquantized."
         yield Problem("recipe.exclude_layers", message, "Quantize them too, or choose another engine.")
+    if always_plain:
+        message = f"{engine} loads {some(always_plain, 1)} only unquantized."
+        yield Problem("recipe.layers", message, "Leave them out of recipe.layers and recipe.include_layers.")
     if len(examples) > 1:
         message = (
             f"{engine} reads one scheme for all of {', '.join(patterns.values())} in {subject.model.model_type}: "

@@ -4,7 +4,7 @@ from functools import cache
 
 import pytest
 import torch
-from helpers import text_of
+from helpers import edit_json, text_of
 from plans import exporter_for, plan_of
 from tiny_families import FAMILIES, save_family
 
@@ -20,13 +20,37 @@ VLLM = catalog.engine("vllm")
 TOKENS = [0, *range(200, 260)]
 BATCHES = [[list(range(3, 120))]]
 
+SIZES = {"deepseek_v4": {"compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 128}}}
+"""Where vLLM takes only the sizes of a release."""
+
 NO_CPU_KERNEL = {}
 """The families that this vLLM builds and loads, but cannot run."""
 
 
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
-    return cache(lambda family: save_family(tmp_path_factory.mktemp(family), family))
+    @cache
+    def make(family):
+        return save_family(tmp_path_factory.mktemp(family), family, **SIZES.get(family, {}))
+
+    return make
+
+
+def spell_as_released(config):
+    """vLLM reads these two configs only as their makers wrote them, and transformers saves them otherwise."""
+    if config["model_type"] == "deepseek_v4":
+        for key in ("layer_types", "mlp_layer_types", "compress_rates", "rope_parameters"):
+            del config[key]
+        config["rope_scaling"] = {"type": "yarn", "factor": 1, "original_max_position_embeddings": 512}
+        config |= {"compress_ratios": [0, 4, 128], "num_hash_layers": 1}
+    if config["model_type"] == "kimi_k25":
+        config["architectures"] = ["KimiK25ForConditionalGeneration"]
+        tower = config["vision_config"]
+        for key in ("hidden_size", "intermediate_size", "num_attention_heads", "num_hidden_layers"):
+            tower[f"vt_{key}"] = tower[key]
+        for key in ("pos_emb_height", "pos_emb_width", "pos_emb_time"):
+            tower[f"init_{key}"] = tower[key]
+        tower |= {"mm_hidden_size": tower["hidden_size"], "text_hidden_size": config["text_config"]["hidden_size"]}
 
 
 def groups_of(folder):
@@ -41,7 +65,7 @@ def mixture(folder, first):
     overrides = []
     for number, group in enumerate(groups):
         modules = dict.fromkeys(map(module_of, group))
-        if number % 2 == first:
+        if number % 2 == first and not engine_names.needs_quantized(group[0]):
             excluded += modules
         elif not engine_names.ignores_override(group[0]):
             overrides += [f"{module}:mxfp4" for module in modules]
@@ -65,6 +89,7 @@ def layers_in(module):
 def assert_vllm_loads_what_we_wrote(plan, folder, vllm):
     tensors = read_folder(folder).tensors
     with_draft = any(name.startswith("mtp.") or ".eh_proj." in name for name in tensors)
+    edit_json(folder / "config.json", spell_as_released)
     answer = vllm("modules", folder, with_draft=with_draft)
     assert "error" not in answer, answer["error"][-3000:]
     modules = answer["modules"]
@@ -119,9 +144,10 @@ def logprobs_of(logits):
 
 
 def assert_vllm_predicts_what_we_measured(exporter, folder, vllm, tp=1):
+    ours = logprobs_of(exporter.logits(folder, [TOKENS], lambda: None))
+    edit_json(folder / "config.json", spell_as_released)
     answer = vllm("predict", folder, tokens=TOKENS, tp=tp)
     assert "error" not in answer, answer["error"][-3000:]
-    ours = logprobs_of(exporter.logits(folder, [TOKENS], lambda: None))
     # The two round their activations independently, so the yardstick is what quantization itself changes.
     effect = (logprobs_of(exporter.source_logits([TOKENS], lambda: None)) - ours).abs().mean()
     distance = (torch.tensor(answer["logprobs"]) - ours).abs().mean()

@@ -10,7 +10,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from vllm import EngineArgs
-from vllm.config import set_current_vllm_config
+from vllm.config import ModelConfig, set_current_vllm_config
 from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
 from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
@@ -110,6 +110,8 @@ def note_choices():
 
 def describe(folder, with_draft=False):
     """For each module with parameters: the config's entry that vLLM chose, and the tensors in each parameter."""
+    # Or it would ask the model's processor, which a tiny model lacks, whether to build the tower.
+    ModelConfig._supports_multimodal_inputs = lambda config: config.is_multimodal_model
     draft = {"method": "mtp", "num_speculative_tokens": 1} if with_draft else None
     settings = {"enforce_eager": True, "max_model_len": 256, "skip_tokenizer_init": True, "speculative_config": draft}
     config = EngineArgs(folder, **settings).create_engine_config()

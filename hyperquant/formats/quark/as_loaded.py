@@ -88,7 +88,7 @@ def _loaded_as(declared: Declaration, engine_names: EngineNames, layer: Layer) -
     else:
         is_excluded = declared.excludes(name)
         config = declared.layer_config(name)
-    if is_excluded and not engine_names.ignores_exclusion(layer):
+    if is_excluded:
         return _UNQUANTIZED
     if engine_names.ignores_override(layer):
         config = declared.global_config

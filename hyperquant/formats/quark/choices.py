@@ -65,7 +65,9 @@ def _decision(plan: Plan, layers: tuple[Layer, ...]) -> Decision:
         scheme = _first_that_suits(plan, layers, line, is_asked_for=bool(goal.schemes))
         if scheme:
             options.append(Option(scheme, _bytes(plan, layers, scheme), dict.fromkeys(layers, scheme)))
-    options.append(Option(None, _bytes(plan, layers, None), {}))
+    engine_names = EngineNames(plan.source, catalog.engine(plan.request.engine))
+    if not options or not any(engine_names.needs_quantized(layer) for layer in layers):
+        options.append(Option(None, _bytes(plan, layers, None), {}))
     return Decision(layers, tuple(options))
 
 
