@@ -8,3 +8,6 @@ parts:
     norm: post_attention_layernorm
     layers: {gate_up_proj: gate_up, down_proj: down}
     fed_by: {down: gate_up}
+engines:
+  vllm: {splits_gate_up: true}
+  sglang: {splits_gate_up: true}

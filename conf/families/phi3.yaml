@@ -14,3 +14,4 @@ parts:
     fed_by: {down: gate_up}
 engines:
   vllm: {no_overrides: ["*.qkv_proj", "*.gate_up_proj"]}
+  sglang: {splits_gate_up: true}

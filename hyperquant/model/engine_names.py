@@ -36,6 +36,14 @@ class EngineNames:
             name = name.replace("{second_number}", str((self._model.block_count or 0) + layer.block))
         return name
 
+    def override_names(self, layer: Layer) -> list[str]:
+        """The names under which the engine looks for this layer's scheme. It needs them all."""
+        name = self.name_of(layer)
+        if self._facts.splits_gate_up and layer.is_dense and layer.projection == "gate_up":
+            parent = name.rpartition(".")[0]
+            return [f"{parent}.{names.usual_leaf('mlp', 'gate')}", f"{parent}.{names.usual_leaf('mlp', 'up')}"]
+        return [name]
+
     def exclusions_for(self, layer: Layer) -> list[str]:
         """What `exclude` needs, beside the layer's own name, for the engine to leave the layer as it is."""
         entries = []

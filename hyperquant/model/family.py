@@ -55,6 +55,8 @@ class InEngine(Frozen):
     """A regular expression for unquantized layers, and one more entry that `exclude` needs where it finds one."""
     splits_qkv: bool = False
     """Whether it looks up q, k and v one by one, though for other families it does not."""
+    splits_gate_up: bool = False
+    """Whether it looks for overrides on gate and on up, though the checkpoint holds them as one layer."""
     no_overrides: tuple[str, ...] = ()
     """Patterns of the layers that always get the global scheme, unless they are excluded."""
     no_exclusions: tuple[str, ...] = ()

@@ -57,6 +57,7 @@ def modules(folder, with_draft, reply):
     """Which entry of the config vLLM chooses for each module, and which tensors it puts into each parameter."""
     vllm_modules.do_without_kernels()
     vllm_modules.do_without_a_gpu()
+    vllm_modules.rename_before_fusing()
     vllm_modules.note_choices()
     reply({"modules": vllm_modules.describe(folder, with_draft)})
 

@@ -1,5 +1,6 @@
 """Every family's exports in vLLM's own model classes. vLLM is the judge of the names in the families' files."""
 
+import re
 from functools import cache
 
 import pytest
@@ -20,6 +21,10 @@ VLLM = catalog.engine("vllm")
 TOKENS = [0, *range(200, 260)]
 BATCHES = [[list(range(3, 120))]]
 
+OPTIONAL = ("q_scale", "k_scale", "v_scale", "prob_scale", "zero_point")
+"""The parameters that vLLM has defaults for."""
+UNUSED = re.compile(r"language_model\.layers\.[23]\.self_attn\.[kv]_(proj|norm)\.weight$")
+"""Gemma 4's last blocks read an earlier block's keys and values, and yet hold projections of their own."""
 SIZES = {"deepseek_v4": {"compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 128}}}
 """Where vLLM takes only the sizes of a release."""
 
@@ -94,7 +99,7 @@ def assert_vllm_loads_what_we_wrote(plan, folder, vllm):
     assert "error" not in answer, answer["error"][-3000:]
     modules = answer["modules"]
     assert_same_schemes(plan, modules)
-    assert_every_tensor_has_a_parameter(plan, set(tensors), modules)
+    assert_every_tensor_has_a_parameter(set(tensors), modules)
     assert text_of(check_checkpoint(folder, None, VLLM, 1, None).faults) == ""
 
 
@@ -113,17 +118,16 @@ def assert_same_schemes(plan, modules):
             assert group_of[layer] == layers, f"{name} fuses other layers than the family's file says"
 
 
-def assert_every_tensor_has_a_parameter(plan, tensors, modules):
-    optional = ("q_scale", "prob_scale", "zero_point")
-    if not plan.selection.kv_layers:
-        optional += ("k_scale", "v_scale")
+def assert_every_tensor_has_a_parameter(tensors, modules):
     empty = []
     for name, module in modules.items():
         for leaf, held in module["parameters"].items():
             tensors -= set(held)
-            if not held and not leaf.endswith(optional):
+            if not held and not leaf.endswith(OPTIONAL):
                 empty.append(f"{name}.{leaf}")
-    assert (sorted(tensors), empty) == ([], [])
+    lost = sorted(tensors - set(filter(UNUSED.search, tensors)))
+    assert not lost, f"no parameter takes {lost}"
+    assert not empty, f"no tensor fills {empty}"
 
 
 @pytest.mark.parametrize("case", ["fp8", "uint4_wo_32", "nvfp4", "even", "odd"])

@@ -4,6 +4,7 @@ import sys
 import tempfile
 from collections import defaultdict
 from contextlib import suppress
+from dataclasses import replace
 from unittest.mock import MagicMock
 
 import torch
@@ -17,6 +18,7 @@ from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 from vllm.model_executor.layers.quantization.quark import quark, quark_moe, schemes
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.model_loader.utils import initialize_model
+from vllm.model_executor.models.utils import WeightsMapper
 from vllm.platforms.cpu import CpuPlatform
 from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.utils.torch_utils import set_default_torch_dtype
@@ -79,7 +81,7 @@ def do_without_a_gpu():
     def dense_backend_for(backend, attn_selector_config, **more):
         path = backend_for(backend, attn_selector_config._replace(use_sparse=False), **more)
         if attn_selector_config.use_sparse:
-            resolve_obj_by_qualname(path).get_impl_cls = MagicMock()
+            resolve_obj_by_qualname(path).get_impl_cls = lambda: lambda *_, **__: MagicMock(dcp_world_size=1)
         return path
 
     finish = FusedMoEConfig.__post_init__
@@ -93,6 +95,17 @@ def do_without_a_gpu():
     FusedMoEConfig.__post_init__ = finish_without_a_gate
     unquantized_fused_moe_method.select_unquantized_moe_backend = lambda *_, **__: (MagicMock(), MagicMock())
     torch.cuda.Event = MagicMock
+
+
+def rename_before_fusing():
+    """vLLM 0.32 fuses k_proj into qkv_proj before it renames k_proj.output_scale, and dies. 0.35 renames first."""
+    map_name = WeightsMapper._map_name_with_shard
+
+    def in_two_steps(mapper, name):
+        renamed = map_name(replace(mapper, orig_to_new_stacked={}), name)
+        return renamed and map_name(WeightsMapper(orig_to_new_stacked=mapper.orig_to_new_stacked), renamed[0])
+
+    WeightsMapper._map_name_with_shard = in_two_steps
 
 
 def note_choices():

@@ -26,8 +26,7 @@ def misread_layers(contents: Contents, anatomy: Anatomy, engine: Engine) -> Iter
     stored = {layer.name: _title(layer.scheme) for layer in contents.quantized}
     misread = defaultdict(list)
     for layer in _one_of_each_module(anatomy.layers):
-        name = engine_names.name_of(layer)
-        if name == layer.name and not engine_names.ignores_override(layer):
+        if engine_names.override_names(layer) == [layer.name] and not engine_names.ignores_override(layer):
             continue
         written = stored.get(layer.name, _UNQUANTIZED)
         loaded = _loaded_as(contents.declared, engine_names, layer)
@@ -35,7 +34,7 @@ def misread_layers(contents: Contents, anatomy: Anatomy, engine: Engine) -> Iter
             misread[written, loaded].append(layer)
 
     for (written, loaded), layers in misread.items():
-        cause = f"looks for {engine_names.name_of(layers[0])} in the config"
+        cause = f"looks for {' and '.join(engine_names.override_names(layers[0]))} in the config"
         if engine_names.ignores_override(layers[0]):
             cause = "ignores the config's entry for it"
         message = f"It is {written}, but {engine.title} {cause}, and so loads it as {loaded}."
@@ -87,7 +86,7 @@ def _loaded_as(declared: Declaration, engine_names: EngineNames, layer: Layer) -
         config = declared.experts_config(name)
     else:
         is_excluded = declared.excludes(name)
-        config = declared.layer_config(name)
+        config = declared.layer_config(engine_names.override_names(layer)[0])
     if is_excluded:
         return _UNQUANTIZED
     if engine_names.ignores_override(layer):

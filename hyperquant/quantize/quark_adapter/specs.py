@@ -79,9 +79,9 @@ def _named_overrides(plan: Plan, main: str) -> dict[str, Any]:
         if fused_name:
             fused[fused_name] = own[layer.name]
         for engine_names in engines:
-            name = engine_names.name_of(layer)
-            if name != module_of(layer):
-                in_engines[name] = own[layer.name]
+            for name in engine_names.override_names(layer):
+                if name != module_of(layer):
+                    in_engines[name] = own[layer.name]
 
     overrides = own | fused
     for name, config in in_engines.items():
