@@ -88,9 +88,9 @@ layers:
     v: {tensors: [attn_v], kind: v}
     qkv: {tensors: [attn_qkv], kind: qkv}
     output: {tensors: [attn_output], kind: output}
-  mixer:
-    input: {tensors: [ssm_in]}
-    output: {tensors: [ssm_out]}
+  mixer:  # Mamba's names, then those of LFM2's convolution and of Qwen's linear attention.
+    input: {tensors: [ssm_in, shortconv.in_proj, attn_qkv]}
+    output: {tensors: [ssm_out, shortconv.out_proj]}
   mlp:
     gate: {tensors: [ffn_gate], kind: gate}
     up: {tensors: [ffn_up], kind: up}

@@ -35,10 +35,35 @@ def transformers_logits(folder):
     return load_in_transformers(folder)(torch.tensor(BATCHES).flatten(0, 1), use_cache=False).logits
 
 
+def assert_same_logits(ours, theirs):
+    torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-3)
+
+
 @torch.no_grad()
 def streamed(folder, *algorithm_names):
-    """The logits after these algorithms, block by block and with no rounding; and the names of the changed tensors."""
-    verdict = verdict_on(folder, f"recipe.algorithm=[{','.join(algorithm_names)}]")
+    """The logits after these algorithms, block by block and with no rounding; and the names of the smoothed tensors."""
+    plan, algorithms, skeleton = _start(folder, algorithm_names)
+    stream = Stream(skeleton, BATCHES)
+    changed = set()
+    for index in range(len(plan.anatomy.blocks)):
+        changed |= _run_block(Block(plan, skeleton, index, stream, []), plan, algorithms)
+    return torch.cat(list(stream.logits())), changed
+
+
+def rotated_whole(folder):
+    """The model with all of its blocks and its vision tower, rotated and not rounded."""
+    plan, [rotation], skeleton = _start(folder, ["rotation"])
+    for index in range(len(plan.anatomy.blocks)):
+        skeleton.load_block(index, rotation.transform_block(index, read_block(plan.source, plan.anatomy, index)))
+    return skeleton.model
+
+
+def _start(folder, algorithm_names):
+    # AWQ only scales if error feedback is to follow, and that is not run here.
+    planned = list(algorithm_names)
+    if "awq" in planned:
+        planned.append("gptq")
+    verdict = verdict_on(folder, f"recipe.algorithm=[{','.join(planned)}]", "recipe.scheme=uint4_wo_32")
     assert verdict.mistakes == []
     plan = verdict.plan
     algorithms = [load_algorithm(name)(plan, CPU) for name in algorithm_names]
@@ -47,12 +72,7 @@ def streamed(folder, *algorithm_names):
     for algorithm in algorithms:
         ends = algorithm.transform_ends(ends)
     skeleton.load_ends(ends)
-
-    stream = Stream(skeleton, BATCHES)
-    changed = set()
-    for index in range(len(plan.anatomy.blocks)):
-        changed |= _run_block(Block(plan, skeleton, index, stream, []), plan, algorithms)
-    return torch.cat(list(stream.logits())), changed
+    return plan, algorithms, skeleton
 
 
 def _run_block(block, plan, algorithms):
@@ -60,6 +80,7 @@ def _run_block(block, plan, algorithms):
     values = {name: value.clone() for name, value in source.items()}
     for algorithm in algorithms:
         values = algorithm.transform_block(block.index, values)
+    before = {name: value.clone() for name, value in values.items()}
     block.skeleton.load_block(block.index, values)
     changed = set()
 
@@ -67,7 +88,7 @@ def _run_block(block, plan, algorithms):
         for algorithm in algorithms:
             algorithm.apply(block)
         block.stream.advance(block.index)
-        for name, value in source.items():
+        for name, value in before.items():
             now = block.skeleton.value(name)
             if now is not None and not torch.equal(now, value):
                 changed.add(name)

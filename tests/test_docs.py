@@ -10,8 +10,9 @@ from hyperquant.config.validation import section
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-def test_the_hardware_tables_are_those_of_the_data():
-    script = runpy.run_path(ROOT / "docs/hardware_table.py")
+@pytest.mark.parametrize("generator", ["hardware_table.py", "families_table.py"])
+def test_the_generated_tables_are_those_of_the_data(generator):
+    script = runpy.run_path(ROOT / "docs" / generator)
     assert script["PAGE"].read_text() == script["page"]()
 
 

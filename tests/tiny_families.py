@@ -132,6 +132,9 @@ def _renaming(*pairs):
     return rename
 
 
+_IN_VISION_MODEL = _renaming((r"^vision_tower\.", "vision_tower.vision_model."))
+
+
 @dataclass(frozen=True)
 class Tiny:
     model_type: str
@@ -200,6 +203,7 @@ FAMILIES = {
         _HEADS | _SLIDING,
         _VIT | {"image_size": 16, "vision_use_head": False},
         {"mm_tokens_per_image": 4, "image_token_index": IMAGE_TOKEN, "boi_token_index": 382, "eoi_token_index": 383},
+        (_IN_VISION_MODEL,),
     ),
     "gemma4": Tiny(
         "gemma4",
@@ -247,6 +251,7 @@ FAMILIES = {
         _LATENT | {"model_type": "kimi_k2"},
         _VIT | {"pos_emb_height": 4, "pos_emb_width": 4},
         _QWEN_TOKENS | {"projection_hidden_size": 32, "tie_word_embeddings": False},
+        (_renaming((r"language_model\.model\.blocks", "language_model.model.layers"), (r"encoder\.patch_", "patch_")),),
     ),
     "lfm2": Tiny("lfm2", _LFM | {"block_auto_adjust_ff_dim": False}),
     "lfm2_moe": Tiny("lfm2_moe", _LFM | _EXPERTS | {"num_dense_layers": 1}),
@@ -266,6 +271,7 @@ FAMILIES = {
         {"model_type": "qwen2"},
         _VIT | {"model_type": "clip_vision_model", "image_size": 8},
         {"image_token_index": IMAGE_TOKEN, "vision_feature_layer": -1, "image_seq_length": 4},
+        (_IN_VISION_MODEL,),
     ),
     "minimax_m2": Tiny(
         "minimax_m2",
@@ -323,6 +329,19 @@ FAMILIES = {
     "starcoder2": Tiny("starcoder2"),
 }
 
+# Models of a family that are built otherwise than its tiny one, with the changes that make them so.
+VARIANTS = {
+    "gemma4 with experts": (
+        "gemma4",
+        {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 64}
+        | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+        | {"num_kv_shared_layers": 0, "hidden_size_per_layer_input": 0},
+    ),
+    "nemotron_h with latent experts": ("nemotron_h", {"moe_latent_size": 64}),
+    "deepseek_v32 with few keys": ("deepseek_v32", {"index_topk": 8}),
+    "glm_moe_dsa with few keys": ("glm_moe_dsa", {"index_topk": 8}),
+}
+
 
 def save_family(folder, name, dtype=torch.bfloat16, seed=0, **changes):
     """Saves the tiny model of the family with this file name, with a tokenizer. `changes` go to its language model."""
@@ -347,6 +366,10 @@ def save_family(folder, name, dtype=torch.bfloat16, seed=0, **changes):
     config = json.loads((folder / "config.json").read_text())
     if family.vision is None:
         config = family.settings | changes | config
+    elif family.model_type == "qwen2_5_vl":
+        config = config.pop("text_config") | config
+    else:
+        config["text_config"] = config["text_config"] | family.settings | changes
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     tiny.make_tokenizer().save_pretrained(folder)
     (folder / "LICENSE").write_text("A test model, free for any use.\n")

@@ -1,6 +1,7 @@
 title: DeepSeek V4
 model_types: [deepseek_v4]
 final_norm: norm
+widened_norms_fail: true
 no_rotation: its hyper-connections mix several residual streams with weights that are not linear layers
 not_smoothed: >-
   The MLPs clamp what up computes, so it cannot take a factor. The router, the compressors and wo_a must stay as they

@@ -3,6 +3,7 @@
 title: Llama, Mistral, SmolLM and dense Granite
 model_types: [llama, mistral, ministral, ministral3, smollm3, granite]  # config.json's model_type, of the language model.
 final_norm: model.norm
+checked_on: [HuggingFaceTB/SmolLM2-135M-Instruct]  # The released models that tests run. It is not inherited.
 # Other families also have these keys:
 #   extends             The family whose keys and parts hold where this file has none of its own.
 #   norm_offset         1 if a norm multiplies by 1 + its weight.
@@ -11,6 +12,8 @@ final_norm: model.norm
 #   projectors          The last layers of a vision tower, whose output enters the residual stream.
 #   any_language_model  The blocks are those of the family that config.json's text_config names.
 #   blocks_sharing_kv   The key of config.json that counts the last blocks, which use the keys and values of earlier ones.
+#   qkv_in_order        The rows of its one layer for q, k and v are those of q, then of k, then of v.
+#   widened_norms_fail  transformers holds its norms in FP32, and then cannot run it in BF16. We hold them in BF16.
 # And their parts these:
 #   reads               For a layer that does not read the part's norm: the norm that it does read, or null.
 #   never_quantized     The layers that always stay as they are.

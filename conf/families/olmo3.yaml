@@ -1,5 +1,5 @@
-title: Olmo 3
-model_types: [olmo3]
+title: OLMo 2 and Olmo 3
+model_types: [olmo3, olmo2]
 final_norm: model.norm
 no_rotation: it has a norm after each sub-layer, which a rotation cannot pass through
 not_smoothed: No norm comes before attention or the MLP, so q, k, v, gate and up have nothing to take a factor.

@@ -2,6 +2,7 @@ title: Phi-3 and Phi-4
 model_types: [phi3]
 extends: llama
 not_smoothed: q, k and v are one layer, so o_proj's factors are not moved there.
+qkv_in_order: true
 parts:
   attention:
     module: self_attn

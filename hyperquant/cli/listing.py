@@ -5,13 +5,23 @@ from hyperquant.config import catalog, recipes
 from hyperquant.core.console import console
 from hyperquant.core.locations import SHIPPED_RECIPES
 from hyperquant.planning.matrix import rule_for
+from hyperquant.report.families import FAMILY_COLUMNS, HOW_CHECKED, family_rows
 from hyperquant.report.text import table
 
 
 def main(words: list[str]) -> int:
-    """Prints the recipes and the GPUs, and returns the exit code."""
-    parser_for("list", "Show the recipes and the GPUs.", with_json=False).parse_args(words)
+    """Prints the recipes and the GPUs, or the model families, and returns the exit code."""
+    parser = parser_for("list", "Show the recipes and the GPUs, or the model families.", with_json=False)
+    parser.add_argument("what", nargs="?", choices=["models"], help="show the model families")
+    arguments = parser.parse_args(words)
     out = console()
+    if arguments.what == "models":
+        out.print(table(FAMILY_COLUMNS, family_rows()), soft_wrap=False)
+        out.print()
+        out.print(
+            f"{HOW_CHECKED} docs/families.md says what is left out of smoothing and rotation, and why.", soft_wrap=False
+        )
+        return 0
     out.print(table(["recipe", "scheme", "description"], _recipe_rows()), soft_wrap=False)
     out.print()
     out.print(table(["gpu", "", "arch", "memory", "native in vLLM"], _gpu_rows()), soft_wrap=False)

@@ -20,7 +20,7 @@ Turn a short YAML recipe into a quantized LLM that loads in your serving engine.
   hyperquant setup llamacpp                               fetch the programs that GGUF needs
   hyperquant doctor [LOG]                                 check this machine, or explain an error
   hyperquant prelude --model M ... [-- COMMAND]           the quantization step of a pipeline
-  hyperquant list                                         the recipes and the GPUs
+  hyperquant list [models]                                the recipes and the GPUs, or the model families
 
 Keys:
   model=ID|DIR              a hub id or a folder; replaces the recipe's own model

@@ -18,6 +18,9 @@ def export_tensors(plan: Plan, stored_as: StoredAs) -> dict[str, Tensor]:
     replaced = {layer.tensor for layer in schemes} - {plan.anatomy.embedding}
     tensors = {name: tensor for name, tensor in plan.source.tensors.items() if name not in replaced}
     for layer in plan.anatomy.layers:
+        if layer.stacked_bias and layer.tensor in replaced:
+            tensors.pop(layer.stacked_bias, None)
+            tensors[layer.bias_name] = Tensor(plan.source.tensors[layer.stacked_bias].dtype, (layer.rows,))
         if layer in schemes or layer.tensor in replaced or (layer.role == "head" and plan.unties_head):
             tensors.update(layer_tensors(layer, schemes.get(layer), plan.source.dtype, stored_as))
     return tensors

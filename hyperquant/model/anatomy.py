@@ -10,7 +10,7 @@ from hyperquant.model import names
 from hyperquant.model.checkpoint import FLOATS, Checkpoint
 from hyperquant.model.family import Family, function_in
 from hyperquant.model.guess import guess_function, guess_projection
-from hyperquant.model.layer import Function, Layer
+from hyperquant.model.layer import Function, Layer, Projection
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,23 @@ class Anatomy:
     def layers_in(self, block: int | None) -> list[Layer]:
         """The layers of a block or, for None, those outside the blocks."""
         return list(self._layers_by_block.get(block, ()))
+
+    def keys_and_values_in(self, qkv: Layer) -> list[Layer]:
+        """The k and the v within a layer that holds q, k and v, or none if it is not known where they lie."""
+        if qkv.projection != "qkv" or self.family is None or not self.family.qkv_in_order:
+            return []
+        query_rows = 0
+        for layer in self.layers_in(qkv.block):
+            if layer.parent == qkv.parent and layer.projection == "output":
+                query_rows = layer.columns
+        rows = (qkv.rows - query_rows) // 2
+        first_rows: dict[Projection, int] = {"k": query_rows, "v": query_rows + rows}
+        pieces = []
+        for projection, first_row in first_rows.items():
+            name = f"{qkv.parent}.{names.usual_leaf('attention', projection)}"
+            function = Function("attention", projection)
+            pieces.append(Layer(name, qkv.tensor, rows, qkv.columns, function, qkv.block, within=(qkv, first_row)))
+        return pieces
 
     @property
     def guessed_layers(self) -> list[Layer]:

@@ -7,7 +7,7 @@ from hyperquant.config.base import Frozen
 from hyperquant.core.conf import names_in, read_conf
 from hyperquant.model.layer import MIXER_ROLES, Function, Projection, Role
 
-_NOT_INHERITED = ("title", "model_types", "engines")
+_NOT_INHERITED = ("title", "model_types", "checked_on", "engines")
 
 
 class Part(Frozen):
@@ -59,6 +59,9 @@ class Family(Frozen):
     projectors: tuple[str, ...] = ()
     any_language_model: bool = False
     blocks_sharing_kv: str | None = None
+    qkv_in_order: bool = False
+    checked_on: tuple[str, ...] = ()
+    widened_norms_fail: bool = False
     not_smoothed: str | None = None
     no_rotation_with: dict[str, str] = {}
     no_rotation: str | None = None

@@ -72,6 +72,8 @@ class Layer:
     """Whether that tensor is [experts, in, out]."""
     stacked_bias: str | None = field(default=None, compare=False)
     """The tensor that holds all experts' biases for it, if there is one."""
+    within: "tuple[Layer, int] | None" = field(default=None, compare=False)
+    """For keys or values that have no layer of their own: the layer that computes them, and their first row in it."""
 
     @property
     def role(self) -> Role:
@@ -118,8 +120,13 @@ class Layer:
         return self.role in ("attention", "mixer", "mlp", "shared_experts")
 
     @property
+    def can_be_quantized(self) -> bool:
+        """Whether a recipe may ask for it."""
+        return self.role != "other" and not self.function.never_quantized
+
+    @property
     def is_quantized_by_default(self) -> bool:
-        return (self.is_dense or self.role == "experts") and not self.function.never_quantized
+        return (self.is_dense or self.role == "experts") and self.can_be_quantized
 
     @property
     def kind(self) -> Literal["dense", "experts"]:

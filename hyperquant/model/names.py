@@ -48,9 +48,9 @@ def expert_in(module: str) -> Expert | None:
     return Expert(match[1], int(match[2]), common_name(module).rpartition(".")[2])
 
 
-def norms_after(layer: Layer) -> list[str]:
+def norms_after(projection: Projection) -> list[str]:
     """The names of the modules beside a projection, if any exists, whose output attention reads in its place."""
-    return list(of_any_model("norms_after").get(layer.projection, ()))
+    return list(of_any_model("norms_after").get(projection, ()))
 
 
 def name_when_fused(layer: Layer) -> str | None:

@@ -1,8 +1,11 @@
 """Whether an engine can be given scales for a model's KV cache."""
 
+from dataclasses import replace
+
 from hyperquant.config.catalog import Engine
 from hyperquant.config.schema import Recipe
 from hyperquant.model.anatomy import Anatomy
+from hyperquant.planning.selection import Selection
 
 _INSTEAD = (
     "So the export has none, and it is measured and served with the cache that the engine gives this model by default."
@@ -22,9 +25,19 @@ def without_unread_kv_scales(recipe: Recipe, anatomy: Anatomy, engine: Engine) -
     return recipe.model_copy(update={"kv_cache": None}), [f"recipe.kv_cache is left out: {reason}. {_INSTEAD}"]
 
 
+def with_split_kv_layers(selection: Selection, anatomy: Anatomy, engine: Engine) -> Selection:
+    """Where q, k and v are one layer, the engines still read the scales under the names of a k and a v layer."""
+    if not engine.kv_projections:
+        return selection
+    kv_layers = []
+    for layer in selection.kv_layers:
+        kv_layers += anatomy.keys_and_values_in(layer) or [layer]
+    return replace(selection, kv_layers=tuple(kv_layers))
+
+
 def _why_unread(anatomy: Anatomy, engine: Engine) -> str | None:
     projections = {layer.projection for layer in anatomy.layers if layer.is_dense}
-    if "k" in projections:
+    if "k" in projections or (anatomy.family and anatomy.family.qkv_in_order):
         return None
     if "kv_a" in projections and "kv_b" not in projections:
         return "this model's attention caches one vector as both key and value, for which no engine reads a scale"

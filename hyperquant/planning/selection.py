@@ -142,13 +142,15 @@ def _schemes(
     chosen = with_one_scheme(anatomy, recipe.scheme).schemes
     problems = []
     for pattern, scheme in recipe.layers.items():
-        meant = {layer for layer in names.find_all([pattern]) if layer.role != "other"}
+        meant = {layer for layer in names.find_all([pattern]) if layer.can_be_quantized}
         ordinary = {layer for layer in meant if layer.is_quantized_by_default}
         # A pattern asks for the head or the routers outright only if it means nothing else.
         layers = (ordinary or meant) - excluded
         chosen.update(dict.fromkeys(layers, scheme))
         if not layers:
-            message = f"All that '{pattern}' matches is excluded, or lies outside the language model."
+            message = (
+                f"All that '{pattern}' matches is excluded, is never quantized, or lies outside the language model."
+            )
             problems.append(Problem("recipe.layers", message, "Remove it, or narrow exclude_layers."))
 
     in_order = {}

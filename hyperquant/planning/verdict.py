@@ -15,7 +15,7 @@ from hyperquant.model.names import as_pattern
 from hyperquant.model.soundness import warnings_about
 from hyperquant.planning import algorithms, formats, goal, matrix, rules
 from hyperquant.planning.evaluation import evaluation_mistakes
-from hyperquant.planning.kv_scales import without_unread_kv_scales
+from hyperquant.planning.kv_scales import with_split_kv_layers, without_unread_kv_scales
 from hyperquant.planning.plan import Capabilities, Plan
 from hyperquant.planning.selection import Names, select, without_idle_patterns
 from hyperquant.planning.source import TRUST_THE_CODE, needs_remote_code, open_source, require_quantizable
@@ -124,7 +124,8 @@ def _judge_model(request: Request, source: Checkpoint, capabilities: Capabilitie
     recipe, warnings = algorithms.without_optional(request.recipe, source, anatomy, capabilities.algorithms)
     verdict.warnings += warnings
     verdict.warnings += algorithms.model_warnings(recipe, anatomy, capabilities.algorithms)
-    recipe, warnings = without_unread_kv_scales(recipe, anatomy, catalog.engine(request.engine))
+    engine = catalog.engine(request.engine)
+    recipe, warnings = without_unread_kv_scales(recipe, anatomy, engine)
     verdict.warnings += warnings
     recipe, idle = without_idle_patterns(recipe, names)
     # A recipe that was written for another model may well name layers that this one lacks.
@@ -136,11 +137,11 @@ def _judge_model(request: Request, source: Checkpoint, capabilities: Capabilitie
     request = request.model_copy(update={"recipe": recipe})
 
     selection, mistakes = select(recipe, anatomy, names)
+    selection = with_split_kv_layers(selection, anatomy, engine)
     verdict.mistakes += mistakes
     verdict.mistakes += algorithms.check_model(recipe, source, anatomy, capabilities.algorithms)
     verdict.refusals, warnings = _judge_support(request, selection.used_schemes)
     verdict.warnings += warnings
-    engine = catalog.engine(request.engine)
     verdict.refusals += rules.check(rules.Subject(source, anatomy.layers, selection, engine, request.tp))
 
     plan = _judge_fit(Plan(request, source, anatomy, selection, capabilities), verdict)

@@ -27,8 +27,8 @@ class Ranges:
                 module = skeleton.module(layer)
                 hooks.enter_context(module.register_forward_pre_hook(partial(self._see_input, layer)))
             for layer in outputs_of:
-                module = skeleton.attention_operand(layer)
-                hooks.enter_context(module.register_forward_hook(partial(self._see_output, layer)))
+                for module in skeleton.attention_operands(layer):
+                    hooks.enter_context(module.register_forward_hook(partial(self._see_output, layer)))
             yield
         self._last = None
 

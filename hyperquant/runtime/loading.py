@@ -45,6 +45,10 @@ def load_whole(source: Checkpoint, devices: Devices, trust: bool, **options: Any
         **devices.placement(),
         **options,
     )
+    if source.family and source.family.widened_norms_fail:
+        for name, parameter in model.named_parameters():
+            if name.endswith("norm.weight"):
+                parameter.data = parameter.data.to(TORCH_DTYPES[source.dtype])
     use_generation_config(model, source)
     return model
 

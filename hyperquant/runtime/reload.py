@@ -110,7 +110,8 @@ class Reloaded:
         layers = self._anatomy.layers_in(block)
         values = read_by_layer(self._checkpoint, self._names[block], layers)
         for layer in layers:
-            self._decoder.decode(self._skeleton, layer, values, device)
+            for piece in (layer, *self._anatomy.keys_and_values_in(layer)):
+                self._decoder.decode(self._skeleton, piece, values, device)
         if block is None:
             self._skeleton.load_ends(values)
         else:

@@ -15,7 +15,7 @@ from hyperquant.core.memory import return_freed_memory
 from hyperquant.model.anatomy import Anatomy
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.layer import Layer
-from hyperquant.model.names import block_prefix, norms_after
+from hyperquant.model.names import block_prefix, norms_after, usual_leaf
 from hyperquant.planning.plan import Plan
 from hyperquant.runtime.experts import split_stacked_experts
 from hyperquant.runtime.loading import model_class, read_config
@@ -37,6 +37,7 @@ class Skeleton:
         # transformers knows where a tensor goes only while the experts are as it built them.
         targets, self._left_empty = _targets(self.model, plan.source, plan.anatomy)
         family = plan.anatomy.family
+        self._widens_norms = family is None or not family.widened_norms_fail
         split_stacked_experts(self.model, family is not None and family.keeps_gate_up_whole)
         self.model.eval().requires_grad_(False)
         self._paths = _paths(self.model, targets, plan.anatomy)
@@ -67,13 +68,17 @@ class Skeleton:
         path = self._paths[f"{block_prefix(reader.name)}{reader.function.norm}.weight"]
         return path.removeprefix(f"{self._stack}.{reader.block}.").removesuffix(".weight")
 
-    def attention_operand(self, projection: Layer) -> Any:
-        """The module whose output attention reads: in models such as Qwen3, a norm after the projection."""
+    def attention_operands(self, projection: Layer) -> list[Any]:
+        """The modules whose output attention reads: in models such as Qwen3, a norm after the projection."""
+        if projection.within:
+            qkv, first_row = projection.within
+            return [_tap(self.module(qkv), first_row, projection.rows)]
         attention = self.model.get_submodule(self.path(projection).rpartition(".")[0])
-        for name in norms_after(projection):
-            if getattr(attention, name, None) is not None:
-                return getattr(attention, name)
-        return self.module(projection)
+        norms = _modules_among(attention, norms_after(projection.projection))
+        # In some of Gemma 4's blocks the keys' projection gives the values too, through another norm.
+        if projection.projection == "k" and getattr(attention, usual_leaf("attention", "v"), None) is None:
+            norms += _modules_among(attention, norms_after("v"))
+        return norms or [self.module(projection)]
 
     def value(self, name: str) -> torch.Tensor | None:
         """A tensor as the model holds it now, or None if the model has no use for it."""
@@ -135,6 +140,8 @@ class Skeleton:
     def _dtype_for(self, path: str, value: torch.Tensor) -> torch.dtype:
         if not value.is_floating_point():
             return value.dtype
+        if path.endswith("norm.weight") and not self._widens_norms:
+            return self.dtype
         in_fp32 = list(self.model._keep_in_fp32_modules_strict or ())
         if self.dtype == torch.float16:
             in_fp32 += self.model._keep_in_fp32_modules or ()
@@ -198,6 +205,22 @@ def _paths(model: Any, targets: dict[str, str], anatomy: Anatomy) -> dict[str, s
         if anatomy.head and candidate is head:
             paths[anatomy.head.weight_name] = f"{name}.weight"
     return {name: path for name, path in paths.items() if path in known}
+
+
+def _modules_among(parent: nn.Module, names: list[str]) -> list[Any]:
+    return [getattr(parent, name) for name in names if getattr(parent, name, None) is not None]
+
+
+def _tap(linear: nn.Module, first: int, count: int) -> nn.Module:
+    """A module through which these of the layer's outputs pass from now on, so that a hook can see or change them."""
+    tap = nn.Identity()
+
+    def pass_through(_module: nn.Module, _args: Any, output: torch.Tensor) -> torch.Tensor:
+        before, part, after = output.tensor_split([first, first + count], -1)
+        return torch.cat([before, tap(part), after], -1)
+
+    linear.register_forward_hook(pass_through)
+    return tap
 
 
 def _unloaded(module: nn.Module, prefix: str) -> list[str]:

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.engines
         ("mixtral", ["recipe.exclude_layers=[*experts.2*]"], "fuses a block's experts", "has no parameter"),
         ("mistral", ["recipe.layers={lm_head:ptpc_int8}"], "quantized head", "lm_head.weight_"),
         ("granitemoe", ["recipe.layers={*router*:ptpc_int8}"], "quantized router", "router"),
-        ("phi3", ["recipe.kv_cache=fp8"], "KV-cache scales on qkv_proj", "'QKVParallelLinear' object has no attribute"),
+        ("llama", ["recipe.kv_cache=fp8", "recipe.template.kv_layers=[*o_proj]"], "scales on o_proj", "output_scale"),
         ("llama", ["recipe.attention=fp8"], "needs an FP8 KV cache", "requires all to use the same scheme"),
         ("llama", ["recipe.scheme=int4_wo_per_channel"], "only in groups", "group_size"),
         ("llama", ["recipe.scheme=amdfp4"], "AMDFP4", "No quark compatible scheme"),

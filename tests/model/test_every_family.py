@@ -5,30 +5,35 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from family_runs import streamed, transformers_logits, verdict_on
+from family_runs import (
+    assert_same_logits,
+    load_in_transformers,
+    rotated_whole,
+    streamed,
+    transformers_logits,
+    verdict_on,
+)
 from helpers import text_of
-from tiny_families import FAMILIES, save_family
+from tiny_families import FAMILIES, IMAGE_TOKEN, VARIANTS, save_family
 
 from hyperquant.model.family import families
 from hyperquant.runtime.source_check import check_architecture
 
-every_family = pytest.mark.parametrize("name", FAMILIES)
+CASES = {name: (name, {}) for name in FAMILIES} | VARIANTS
+TOKENS_WITH_AN_IMAGE = torch.tensor([[0, 5, 382, *[IMAGE_TOKEN] * 4, 383, 6, 7, 8]])
 
 
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
-    """source("gpt_oss") has the folder of a tiny model in FP32, and the logits that transformers gets from it."""
+    """source("gpt_oss") has a tiny model's folder, in FP32, its family, and transformers' logits from it."""
 
     @cache
-    def make(name, **changes):
+    def make(case):
+        name, changes = CASES[case]
         folder = save_family(tmp_path_factory.mktemp(name), name, torch.float32, **changes)
-        return SimpleNamespace(folder=folder, logits=transformers_logits(folder))
+        return SimpleNamespace(folder=folder, family=families()[name], logits=transformers_logits(folder))
 
     return make
-
-
-def assert_same_logits(ours, theirs):
-    torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-3)
 
 
 def test_every_family_has_a_tiny_model_and_every_model_type_one_family():
@@ -38,40 +43,66 @@ def test_every_family_has_a_tiny_model_and_every_model_type_one_family():
 
 
 @pytest.mark.slow
-@every_family
-def test_the_streamed_forward_pass_equals_transformers(name, source):
-    assert_same_logits(streamed(source(name).folder)[0], source(name).logits)
+@pytest.mark.parametrize("case", CASES)
+def test_the_streamed_forward_pass_equals_transformers(case, source):
+    assert_same_logits(streamed(source(case).folder)[0], source(case).logits)
 
 
 @pytest.mark.slow
-@every_family
-def test_a_sound_model_gets_no_refusal_no_guess_and_no_warning(name, source):
-    verdict = verdict_on(source(name).folder)
+@pytest.mark.parametrize("case", CASES)
+def test_a_sound_model_gets_no_refusal_no_guess_and_no_warning(case, source):
+    verdict = verdict_on(source(case).folder)
     assert (verdict.reasons, verdict.warnings) == ([], [])
-    assert verdict.plan.anatomy.family.parts == families()[name].parts
+    assert verdict.plan.anatomy.family.parts == source(case).family.parts
     warnings = []
     check_architecture(verdict.plan, SimpleNamespace(warn=warnings.append))
     assert warnings == []
 
 
 @pytest.mark.slow
-@every_family
-def test_balance_leaves_the_logits_and_the_file_explains_each_layer_that_it_cannot_reach(name, source):
-    logits, changed = streamed(source(name).folder, "balance")
-    assert_same_logits(logits, source(name).logits)
-    assert changed
-    selected = verdict_on(source(name).folder).plan.selection.schemes
-    if any(layer.weight_name not in changed for layer in selected if layer.role != "experts"):
-        assert families()[name].not_smoothed
+@pytest.mark.parametrize("case", CASES)
+def test_rotation_and_balance_leave_the_logits_or_the_file_says_why_they_cannot_run(case, source):
+    model = source(case)
+    verdict = verdict_on(model.folder, "recipe.algorithm=rotation")
+    reasons = [model.family.no_rotation, *model.family.no_rotation_with.values()]
+    algorithms = ["rotation", "balance"]
+    if verdict.mistakes:
+        assert any(reason and reason in text_of(verdict.mistakes) for reason in reasons)
+        algorithms = ["balance"]
+    else:
+        assert model.family.no_rotation is None
+    logits, balanced = streamed(model.folder, *algorithms)
+    assert_same_logits(logits, model.logits)
+    assert balanced
+    if any(layer.weight_name not in balanced for layer in verdict.plan.selection.schemes if layer.role != "experts"):
+        assert model.family.not_smoothed
+
+
+def image_for(name):
+    """Random pixels that the tiny model's tower turns into four tokens."""
+    grid = {"image_grid_thw": torch.tensor([[1, 4, 4]])}
+    if name.startswith("qwen"):
+        kinds = (TOKENS_WITH_AN_IMAGE == IMAGE_TOKEN).int()
+        return {"pixel_values": torch.randn(16, 96), "mm_token_type_ids": kinds, **grid}
+    if name.startswith("mistral"):
+        return {"pixel_values": torch.randn(1, 3, 16, 16), "image_sizes": torch.tensor([[16, 16]])}
+    if name == "kimi_k25":
+        return {"pixel_values": torch.randn(16, 3, 4, 4), **grid}
+    shapes = {"idefics3": (1, 1, 3, 16, 16), "llama4": (1, 3, 16, 16), "llava": (1, 3, 8, 8)}
+    return {"pixel_values": torch.randn(shapes[name])}
 
 
 @pytest.mark.slow
-@every_family
-def test_rotation_leaves_the_logits_or_is_refused_with_the_files_reason(name, source):
-    reason = families()[name].no_rotation
-    if reason:
-        assert reason in text_of(verdict_on(source(name).folder, "recipe.algorithm=rotation").mistakes)
-    else:
-        logits, changed = streamed(source(name).folder, "rotation")
-        assert_same_logits(logits, source(name).logits)
-        assert changed
+@pytest.mark.parametrize("name", [name for name in FAMILIES if FAMILIES[name].vision and "gemma" not in name])
+@torch.no_grad()
+def test_a_rotated_model_sees_the_same_image(name, source):
+    theirs = load_in_transformers(source(name).folder)
+    ours = rotated_whole(source(name).folder)
+    # The skeleton leaves out the parts of a tower that transformers cuts from one tensor.
+    empty = {key: theirs.get_parameter(key) for key, value in ours.named_parameters() if value.is_meta}
+    ours.load_state_dict(empty, strict=False, assign=True)
+    image = image_for(name)
+    expected = theirs(TOKENS_WITH_AN_IMAGE, **image, use_cache=False).logits
+    assert_same_logits(ours(TOKENS_WITH_AN_IMAGE, **image, use_cache=False).logits, expected)
+    other = theirs(TOKENS_WITH_AN_IMAGE, **image_for(name), use_cache=False).logits
+    assert not torch.allclose(other, expected, rtol=1e-3, atol=1e-3)

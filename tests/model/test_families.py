@@ -13,7 +13,7 @@ FP8 = torch.float8_e4m3fn
 
 @pytest.mark.parametrize("model_type", tiny.ARCHITECTURES)
 def test_every_matrix_is_quantized_but_the_embedding_head_and_routers(model_type, quantized):
-    result = quantized(model_type, *["recipe.kv_cache=null"] * (model_type == "phi3"))
+    result = quantized(model_type)
     left = [n for n, t in tensors_in(result.model_path).items() if t.dim() > 1 and t.dtype != FP8]
     kept = ("embed_tokens.weight", "lm_head.weight", "router.layer.weight", ".gate.weight", "conv1d.weight")
     assert [name for name in left if not name.endswith(kept)] == []

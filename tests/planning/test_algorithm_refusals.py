@@ -8,7 +8,7 @@ from hyperquant import RequestError
 @pytest.mark.parametrize(
     ("model_type", "words", "reason"),
     [
-        ("olmo2", ["recipe.algorithm=awq"], "awq has no config for the model type olmo2"),
+        ("olmo", ["recipe.algorithm=awq"], "awq has no config for the model type olmo"),
         ("gemma2", ["recipe.algorithm=rotation"], "rotation has no config"),
         ("llama", ["recipe.algorithm=clip"], r"Write \[clip, gptq"),
         ("llama", ["recipe.algorithm=[gptq,awq]"], "would undo another"),

@@ -20,7 +20,7 @@ from helpers import text_of
         ("llama", ["tp=3"], "4 attention heads cannot be shared among 3"),
         ("llama", ["recipe.kv_cache=null", "recipe.attention=fp8"], "needs an FP8 KV cache"),
         ("llama", ["recipe.scheme=ptpc_int8", "gpu=t4"], "FP8 KV cache is unsupported on t4"),
-        ("phi3", [], "does not read KV-cache scales on qkv_proj"),
+        ("gpt_neox", ["recipe.template.kv_layers=[*query_key_value]"], "does not read KV-cache scales on query_key"),
         ("granitemoehybrid", ["engine=sglang"], "SGLang does not read KV-cache scales"),
         ("mixtral", ["engine=transformers", "allow_emulated=true"], "fp8 for experts is unsupported"),
     ],

@@ -76,7 +76,8 @@ class _QuarkDecoder(Decoder):
 
         output_scale = values.get(f"{layer.name}.output_scale")
         if output_scale is not None:
-            activations.round_outputs(skeleton.attention_operand(layer), output_scale, device)
+            for module in skeleton.attention_operands(layer):
+                activations.round_outputs(module, output_scale, device)
             scale = values.pop(f"{layer.parent}.prob_output_scale", None)
             if scale is not None and layer.block is not None:
                 activations.round_probabilities(skeleton.blocks[layer.block], skeleton.model.config, scale, device)

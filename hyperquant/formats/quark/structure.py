@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from hyperquant.core.errors import Problem
 from hyperquant.formats.findings import REQUANTIZE
 from hyperquant.formats.quark.contents import Contents, Quantized
+from hyperquant.formats.quark.unpacked import unpacked
 from hyperquant.model.anatomy import anatomy_of
 from hyperquant.model.checkpoint import FLOATS, Tensor
 from hyperquant.model.names import common_name, usual_end
@@ -53,6 +54,13 @@ def _missing_output_scales(contents: Contents) -> Iterator[Problem]:
         quantizes_output = "weight_scale" in tensors and declared.layer_config(module).get("output_tensors")
         if declared.caches(module) or quantizes_output:
             yield Problem(f"{module}.output_scale", "This KV-cache or attention scale is missing.", REQUANTIZE)
+    anatomy = anatomy_of(unpacked(contents.export))
+    for layer in anatomy.layers:
+        for piece in anatomy.keys_and_values_in(layer):
+            # Quark's own exports of such a model declare the whole layer, and its pattern may match a piece too.
+            is_declared = declared.caches(piece.name) and not declared.caches(layer.name)
+            if is_declared and piece.name not in contents.modules:
+                yield Problem(f"{piece.name}.output_scale", "This KV-cache scale is missing.", REQUANTIZE)
 
 
 def _lost_tensors(contents: Contents) -> Iterator[Problem]:

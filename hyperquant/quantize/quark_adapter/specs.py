@@ -12,6 +12,7 @@ from quark.torch.quantization.config.config import (
     QLayerConfig,
 )
 
+from hyperquant.model.layer import Layer
 from hyperquant.model.names import name_when_fused
 from hyperquant.planning.plan import Plan
 
@@ -39,7 +40,7 @@ def quantization_config(plan: Plan, algorithm_configs: list[Any]) -> dict[str, A
     selection = plan.selection
     assert recipe.scheme is not None
 
-    cached = {f"*{layer.leaf}": _with_output(recipe.scheme) for layer in selection.kv_layers}
+    cached = {_cache_pattern(layer): _with_output(recipe.scheme) for layer in selection.kv_layers}
     # Engines take the first entry that matches, so exact names come before patterns.
     overrides = _named_overrides(plan) | cached
     # vLLM accepts a scale for queries only under a pattern.
@@ -57,6 +58,13 @@ def quantization_config(plan: Plan, algorithm_configs: list[Any]) -> dict[str, A
     )
     export = JsonExporterConfig(kv_cache_group=list(cached), min_kv_scale=recipe.min_kv_scale, pack_method="reorder")
     return {**config.to_dict(), "export": asdict(export)}
+
+
+def _cache_pattern(layer: Layer) -> str:
+    # Without the dot, the pattern of v_proj would match qkv_proj too.
+    if layer.within:
+        return f"*.{layer.leaf}"
+    return f"*{layer.leaf}"
 
 
 def _named_overrides(plan: Plan) -> dict[str, Any]:

@@ -38,7 +38,7 @@ def test_smoothing_leaves_excluded_layers_as_they_are(algorithm, excluded, quant
 
 
 def test_balance_leaves_a_model_of_unknown_family_with_a_warning(quantized):
-    result = quantized("olmo2", recipe="int4_gptq")
+    result = quantized("olmo", recipe="int4_gptq")
     assert any("balance" in warning for warning in result.warnings)
     assert result.layer_errors
 

@@ -1,0 +1,72 @@
+"""Rewrites the tables in families.md from the files in conf/families/. Run it after changing one of them."""
+
+from collections import defaultdict
+from pathlib import Path
+
+from hyperquant.report.families import FAMILY_COLUMNS, by_title, family_rows
+from hyperquant.report.text import markdown_table
+
+PAGE = Path(__file__).with_name("families.md")
+MARK = "<!-- The rest of this page is written by families_table.py. -->\n"
+
+
+def smoothing_gaps(family):
+    """Returns why smoothing leaves out some of the family's layers, if it does."""
+    if family.not_smoothed:
+        return [family.not_smoothed]
+    return []
+
+
+def rotation_gaps(family):
+    """Returns each reason why a model of the family cannot be rotated."""
+    reasons = []
+    if family.no_rotation:
+        reasons.append(f"{family.no_rotation[0].upper()}{family.no_rotation[1:]}.")
+    for key, reason in family.no_rotation_with.items():
+        reasons.append(f"If config.json sets {key}, {reason}.")
+    return reasons
+
+
+def unquantized_layers(family):
+    """Returns the layers that the family never quantizes as one text, if it has any."""
+    names = []
+    for part in family.parts.values():
+        for layer in part.never_quantized:
+            names.append(f"{part.module}.{layer}")
+    if names:
+        return [", ".join(names)]
+    return []
+
+
+def grouped_table(column, texts_of):
+    """Returns a Markdown table in which the families for which `texts_of` gives the same text share a row."""
+    titles_by_text = defaultdict(list)
+    for family in by_title():
+        for text in texts_of(family):
+            titles_by_text[text].append(family.title)
+    rows = []
+    for text, titles in titles_by_text.items():
+        rows.append(["; ".join(titles), text])
+    return markdown_table(["Families", column], rows)
+
+
+def page():
+    """Returns the whole of families.md: its introduction as it stands, and fresh tables."""
+    parts = [
+        f"## The {len(by_title())} families",
+        markdown_table(FAMILY_COLUMNS, family_rows()),
+        "## Where smoothing stops",
+        grouped_table("Reason", smoothing_gaps),
+        "## Where rotation is refused",
+        grouped_table("Reason", rotation_gaps),
+        "## Layers that are never quantized",
+        grouped_table("Layers", unquantized_layers),
+    ]
+    text = PAGE.read_text().partition(MARK)[0] + MARK
+    for part in parts:
+        text += f"\n{part.rstrip()}\n"
+    return text
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())
