@@ -20,4 +20,4 @@ parts:
     fed_by: {down: up}
     fused: [[gate, up]]
 engines:
-  vllm: {no_overrides: ["*.conv.in_proj"]}
+  vllm: {no_overrides: ["*.conv.in_proj"], reads_kv_scales: false}

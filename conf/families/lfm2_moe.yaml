@@ -14,5 +14,5 @@ parts:
     norm: ffn_norm
     layers: {gate: router}
 engines:
-  vllm: {no_overrides: ["*.conv.in_proj"]}
+  vllm: {no_overrides: ["*.conv.in_proj"], reads_kv_scales: false}
   sglang: {splits_qkv: true}

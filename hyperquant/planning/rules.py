@@ -155,7 +155,7 @@ def _unreachable_layers(subject: Subject) -> Iterator[Problem]:
         yield Problem("recipe.exclude_layers", message, "Quantize them too, or choose another engine.")
     if always_plain:
         message = f"{engine} loads {some(always_plain, 1)} only unquantized."
-        yield Problem("recipe.layers", message, "Leave them out of recipe.layers and recipe.include_layers.")
+        yield Problem("recipe.layers", message, "Exclude them.")
     if len(examples) > 1:
         message = (
             f"{engine} reads one scheme for all of {', '.join(patterns.values())} in {subject.model.model_type}: "

@@ -23,8 +23,8 @@ BATCHES = [[list(range(3, 120))]]
 
 OPTIONAL = ("q_scale", "k_scale", "v_scale", "prob_scale", "zero_point")
 """The parameters that vLLM has defaults for."""
-UNUSED = re.compile(r"language_model\.layers\.[23]\.self_attn\.[kv]_(proj|norm)\.weight$")
-"""Gemma 4's last blocks read an earlier block's keys and values, and yet hold projections of their own."""
+UNUSED = re.compile(r"language_model\.layers\.[23]\.self_attn\.[kv]_(proj|norm)\.weight$|post_layernorm")
+"""What no model reads: the keys and values of Gemma 4's blocks that share earlier ones, and LLaVA's tower's last norm."""
 SIZES = {"deepseek_v4": {"compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 128}}}
 """Where vLLM takes only the sizes of a release."""
 

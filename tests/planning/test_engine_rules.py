@@ -8,6 +8,10 @@ from helpers import text_of
 from plans import search_plan_of
 from tiny_families import save_family
 
+from hyperquant.config import catalog
+from hyperquant.planning import rules
+from hyperquant.planning.selection import Selection
+
 GRANITE = "granitemoehybrid"
 SGLANG = "engine=sglang"
 
@@ -32,7 +36,6 @@ def source(tmp_path_factory):
         ("phi3", ["recipe.layers={*1.mlp:int8}"], "recipe.scheme=int8", "reads one scheme for all of"),
         ("phi", [SGLANG, "recipe.exclude_layers=[*fc1]"], "engine=vllm", "fc1 and 1 more unquantized"),
         ("gpt_oss", ["recipe.exclude_layers=[*experts]"], "recipe.exclude_layers=[*self_attn]", "more unquantized"),
-        ("glm_moe_dsa", ["recipe.layers={*weights_proj:fp8}"], "recipe.layers=null", "only unquantized"),
         (
             "llama",
             [SGLANG, "recipe.kv_cache=fp8", "recipe.layers={*0.self_attn:fp8}"],
@@ -44,9 +47,22 @@ def source(tmp_path_factory):
 def test_a_refusal_and_its_remedy(family, words, remedy, reason, source):
     assert reason in text_of(verdict_on(source(family), *words).refusals)
     kept = [word for word in words if word.partition("=")[0] != remedy.partition("=")[0]]
-    if not remedy.endswith("layers=null"):
-        kept.append(remedy)
-    assert text_of(verdict_on(source(family), *kept).reasons) == ""
+    assert text_of(verdict_on(source(family), *kept, remedy).reasons) == ""
+
+
+def test_an_export_with_a_layer_that_engines_never_quantize_is_found(source):
+    plan = verdict_on(source("glm_moe_dsa")).plan
+    [layer, *_] = [layer for layer in plan.anatomy.layers if layer.leaf == "weights_proj"]
+    selection = Selection(plan.selection.schemes | {layer: "ptpc_fp8"})
+    subject = rules.Subject(plan.source, plan.anatomy.layers, selection, catalog.engine("vllm"), 1)
+    assert f"vLLM loads {layer.name} only unquantized" in text_of(rules.check(subject))
+
+
+@pytest.mark.parametrize(("family", "engine"), [("lfm2", "vllm"), (GRANITE, "sglang")])
+def test_kv_scales_that_the_engine_would_not_read_are_left_out_with_a_warning(family, engine, source):
+    verdict = verdict_on(source(family), f"engine={engine}", recipe="fp8")
+    assert (verdict.reasons, verdict.plan.selection.kv_layers) == ([], ())
+    assert "reads no KV-cache scales" in text_of(verdict.warnings)
 
 
 def test_a_search_gives_one_scheme_to_the_layers_on_which_vllm_ignores_overrides(source):

@@ -20,8 +20,8 @@ from helpers import text_of
         ("llama", ["tp=3"], "4 attention heads cannot be shared among 3"),
         ("llama", ["recipe.kv_cache=null", "recipe.attention=fp8"], "needs an FP8 KV cache"),
         ("llama", ["recipe.scheme=ptpc_int8", "gpu=t4"], "FP8 KV cache is unsupported on t4"),
-        ("phi3", [], "does not read KV-cache scales on qkv_proj"),
-        ("granitemoehybrid", ["engine=sglang"], "SGLang does not read KV-cache scales"),
+        ("gpt_neox", ["recipe.template.kv_layers=[*query_key_value]"], "does not read KV-cache scales on query_key"),
+        ("granitemoehybrid", ["engine=sglang", "recipe.template.kv_layers=[*k_proj]"], "SGLang does not read KV-cache scales"),
         ("mixtral", ["engine=transformers", "allow_emulated=true"], "fp8 for experts is unsupported"),
     ],
 )
@@ -32,3 +32,16 @@ def test_what_the_engine_would_not_load_is_refused(model_type, words, reason, ve
 def test_a_group_must_divide_the_layer(verdict):
     found = verdict("recipe.scheme=uint4_wo_128", intermediate_size=192)
     assert "input width 192 does not divide by 128" in text_of(found.refusals)
+
+
+@pytest.mark.parametrize(
+    ("width", "tp", "fix"),
+    [
+        (192, 1, "Use uint4_wo_32, or exclude '*down_proj'."),
+        (208, 1, "Exclude '*down_proj'."),
+        (208, 2, "Choose another tp, or exclude '*down_proj'."),
+    ],
+)
+def test_another_group_size_is_advised_only_if_one_fits(width, tp, fix, verdict):
+    found = verdict("recipe.scheme=uint4_wo_128", f"tp={tp}", intermediate_size=width)
+    assert [problem.fix for problem in found.refusals if f"input width {width}" in problem.message] == [fix]

@@ -13,6 +13,7 @@ from quark.torch.quantization.config.config import (
 )
 
 from hyperquant.model.engine_names import global_scheme, in_every_engine, module_of, stacked_experts_among
+from hyperquant.model.layer import Layer
 from hyperquant.model.names import name_when_fused
 from hyperquant.planning.plan import Plan
 
@@ -41,7 +42,7 @@ def quantization_config(plan: Plan, algorithm_configs: list[Any]) -> dict[str, A
     assert recipe.scheme is not None
     main = global_scheme(plan.source, selection.schemes, recipe.scheme)
 
-    cached = {f"*{layer.leaf}": _with_output(main) for layer in selection.kv_layers}
+    cached = {_cache_pattern(layer): _with_output(main) for layer in selection.kv_layers}
     # Engines take the first entry that matches, so exact names come before patterns.
     overrides = _named_overrides(plan, main) | cached
     # vLLM accepts a scale for queries only under a pattern.
@@ -59,6 +60,13 @@ def quantization_config(plan: Plan, algorithm_configs: list[Any]) -> dict[str, A
     )
     export = JsonExporterConfig(kv_cache_group=list(cached), min_kv_scale=recipe.min_kv_scale, pack_method="reorder")
     return {**config.to_dict(), "export": asdict(export)}
+
+
+def _cache_pattern(layer: Layer) -> str:
+    # Without the dot, the pattern of v_proj would match qkv_proj too.
+    if layer.within:
+        return f"*.{layer.leaf}"
+    return f"*{layer.leaf}"
 
 
 def _named_overrides(plan: Plan, main: str) -> dict[str, Any]:
