@@ -7,7 +7,7 @@ import pytest
 import torch
 from helpers import edit_json, text_of
 from plans import exporter_for, plan_of
-from tiny_families import FAMILIES, save_family
+from tiny_families import FAMILIES, VARIANTS, save_family
 
 from hyperquant.config import catalog
 from hyperquant.formats.quark.check import check_checkpoint
@@ -25,8 +25,15 @@ OPTIONAL = ("q_scale", "k_scale", "v_scale", "prob_scale", "zero_point")
 """The parameters that vLLM has defaults for."""
 UNUSED = re.compile(r"language_model\.layers\.[23]\.self_attn\.[kv]_(proj|norm)\.weight$|post_layernorm")
 """What no model reads: the keys and values of Gemma 4's blocks that share earlier ones, and LLaVA's tower's last norm."""
-SIZES = {"deepseek_v4": {"compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 128}}}
-"""Where vLLM takes only the sizes of a release."""
+
+MODELS = {name: (name, {}) for name in FAMILIES}
+MODELS["gemma4_moe"] = VARIANTS["gemma4 with experts"]
+MODELS["nemotron_h_latent"] = VARIANTS["nemotron_h with latent experts"]
+# vLLM takes only the rates of the release.
+RATES = {"compressed_sparse_attention": 4, "heavily_compressed_attention": 128}
+MODELS["deepseek_v4"] = ("deepseek_v4", {"compress_rates": RATES})
+# vLLM has no class for this language model's type.
+del MODELS["mistral4"]
 
 NO_CPU_KERNEL = {}
 """The families that this vLLM builds and loads, but cannot run."""
@@ -36,7 +43,8 @@ NO_CPU_KERNEL = {}
 def source(tmp_path_factory):
     @cache
     def make(family):
-        return save_family(tmp_path_factory.mktemp(family), family, **SIZES.get(family, {}))
+        name, changes = MODELS[family]
+        return save_family(tmp_path_factory.mktemp(family), name, **changes)
 
     return make
 
@@ -130,8 +138,8 @@ def assert_every_tensor_has_a_parameter(tensors, modules):
     assert not empty, f"no tensor fills {empty}"
 
 
-@pytest.mark.parametrize("case", ["fp8", "uint4_wo_32", "nvfp4", "even", "odd"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", MODELS)
+@pytest.mark.parametrize("case", ["even", "fp8", "odd", "nvfp4", "uint4_wo_32"])
 def test_vllm_picks_the_scheme_that_we_wrote_and_loads_every_tensor(family, case, source, vllm, tmp_path):
     if case == "fp8":
         words = ["recipe=fp8"]
@@ -159,7 +167,7 @@ def assert_vllm_predicts_what_we_measured(exporter, folder, vllm, tp=1):
     assert distance < 2 * effect
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", MODELS)
 def test_vllm_predicts_what_we_measured(family, source, vllm, tmp_path):
     """Quantized experts have no CPU kernel, so they are excluded, and so is every third group of the rest."""
     if family in NO_CPU_KERNEL:
@@ -171,3 +179,46 @@ def test_vllm_predicts_what_we_measured(family, source, vllm, tmp_path):
     words = ["recipe=ptpc_fp8", f"recipe.exclude_layers=[{','.join(excluded)}]"]
     exporter = export(source(family), tmp_path / "export", *words)
     assert_vllm_predicts_what_we_measured(exporter, tmp_path / "export", vllm)
+
+
+GRANITE = "granitemoehybrid"
+DENSE_FP8 = ["recipe=ptpc_fp8", "recipe.exclude_layers=[*experts*]"]
+
+
+def test_granite_without_mamba_is_served_rightly_only_with_vllms_names(source, vllm, tmp_path):
+    folder = tmp_path / "export"
+    exporter = export(source(GRANITE), folder, "recipe=ptpc_fp8", "recipe.exclude_layers=[*mamba*,*experts*]")
+    assert_vllm_predicts_what_we_measured(exporter, folder, vllm)
+
+    def forget_vllms_names(config):
+        config = config["quantization_config"]
+        config["exclude"] = [name for name in config["exclude"] if ".mixer." not in name]
+
+    edit_json(folder / "config.json", forget_vllms_names)
+    assert "mixer.in_proj in the config" in text_of(check_checkpoint(folder, None, VLLM, 1, None).faults)
+    with pytest.raises(AssertionError, match="assert tensor"):
+        assert_vllm_predicts_what_we_measured(exporter, folder, vllm)
+
+
+@pytest.mark.parametrize(
+    ("family", "layers"), [(GRANITE, "*in_proj:mxfp4,*shared_mlp:mxfp4"), ("phi3", "*qkv_proj:fp8,*gate_up_proj:fp8")]
+)
+def test_layers_that_take_no_override_take_another_scheme_together(family, layers, source, vllm, tmp_path):
+    words = ["recipe=ptpc_fp8", f"recipe.layers={{{layers}}}"]
+    exporter = export(source(family), tmp_path / "export", *words)
+    assert_vllm_loads_what_we_wrote(exporter.plan, tmp_path / "export", vllm)
+
+
+def test_granite_on_two_gpus_loads_with_a_scale_for_each_row_and_not_in_int4(source, vllm, tmp_path):
+    exporter = export(source(GRANITE), tmp_path / "fp8", *DENSE_FP8, "tp=2")
+    assert_vllm_predicts_what_we_measured(exporter, tmp_path / "fp8", vllm, tp=2)
+
+    export(source(GRANITE), tmp_path / "int4", *DENSE_FP8, "recipe.scheme=uint4_wo_32")
+    assert "in uint4_wo_32 at tp=2" in text_of(check_checkpoint(tmp_path / "int4", None, VLLM, 2, None).faults)
+    assert "mamba_mixer2.py" in vllm("predict", tmp_path / "int4", tokens=TOKENS, tp=2)["error"]
+
+
+def test_this_vllm_still_fuses_names_before_it_renames_kv_scales(source, vllm, tmp_path):
+    """When this fails, `rename_before_fusing` in vllm_modules.py can go, and its sentence in docs/verification.md."""
+    export(source("gemma2"), tmp_path / "export", "recipe=fp8")
+    assert "'QKVParallelLinear' object has no attribute" in vllm("load", tmp_path / "export")["error"]

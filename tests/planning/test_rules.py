@@ -21,7 +21,11 @@ from helpers import text_of
         ("llama", ["recipe.kv_cache=null", "recipe.attention=fp8"], "needs an FP8 KV cache"),
         ("llama", ["recipe.scheme=ptpc_int8", "gpu=t4"], "FP8 KV cache is unsupported on t4"),
         ("gpt_neox", ["recipe.template.kv_layers=[*query_key_value]"], "does not read KV-cache scales on query_key"),
-        ("granitemoehybrid", ["engine=sglang", "recipe.template.kv_layers=[*k_proj]"], "SGLang does not read KV-cache scales"),
+        (
+            "granitemoehybrid",
+            ["engine=sglang", "recipe.template.kv_layers=[*k_proj]"],
+            "SGLang does not read KV-cache scales",
+        ),
         ("mixtral", ["engine=transformers", "allow_emulated=true"], "fp8 for experts is unsupported"),
     ],
 )

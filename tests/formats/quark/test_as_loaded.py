@@ -90,7 +90,9 @@ def test_a_draft_heads_stacked_experts_are_excluded(export):
     assert "mtp.layers.0.mlp.experts: They are unquantized, but missing from `exclude`" in faults(folder)
 
 
-@pytest.mark.parametrize(("family", "entry"), [("deepseek_v3", "model.layers.2"), ("glm4_moe", "re:model[.]decoder[.]")])
+@pytest.mark.parametrize(
+    ("family", "entry"), [("deepseek_v3", "model.layers.2"), ("glm4_moe", "re:model[.]decoder[.]")]
+)
 def test_sglangs_name_for_a_draft_block_is_excluded(family, entry, planned):
     assert entry in quantization_config(planned(family), [])["exclude"]
 
