@@ -252,7 +252,6 @@ FAMILIES = {
         _VIT | {"pos_emb_height": 4, "pos_emb_width": 4},
         _QWEN_TOKENS | {"projection_hidden_size": 32, "tie_word_embeddings": False},
         (_renaming((r"\.model\.blocks\.", ".model.layers."), (r"^model\.mm_", "mm_"), (r"encoder\.patch_", "patch_")),),
-        (_renaming((r"language_model\.model\.blocks", "language_model.model.layers"), (r"encoder\.patch_", "patch_")),),
     ),
     "lfm2": Tiny("lfm2", _LFM | {"block_auto_adjust_ff_dim": False}),
     "lfm2_moe": Tiny("lfm2_moe", _LFM | _EXPERTS | {"num_dense_layers": 1}),
