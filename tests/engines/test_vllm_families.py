@@ -29,9 +29,9 @@ UNUSED = re.compile(r"language_model\.layers\.[23]\.self_attn\.[kv]_(proj|norm)\
 MODELS = {name: (name, {}) for name in FAMILIES}
 MODELS["gemma4_moe"] = VARIANTS["gemma4 with experts"]
 MODELS["nemotron_h_latent"] = VARIANTS["nemotron_h with latent experts"]
-# vLLM takes only the rates of the release.
+# vLLM takes only the rates and the heads' sizes of the release.
 RATES = {"compressed_sparse_attention": 4, "heavily_compressed_attention": 128}
-MODELS["deepseek_v4"] = ("deepseek_v4", {"compress_rates": RATES})
+MODELS["deepseek_v4"] = ("deepseek_v4", {"compress_rates": RATES, "head_dim": 512, "index_head_dim": 128})
 # vLLM has no class for this language model's type.
 del MODELS["mistral4"]
 
