@@ -32,11 +32,20 @@ MODELS["nemotron_h_latent"] = VARIANTS["nemotron_h with latent experts"]
 # vLLM takes only the rates and the heads' sizes of the release.
 RATES = {"compressed_sparse_attention": 4, "heavily_compressed_attention": 128}
 MODELS["deepseek_v4"] = ("deepseek_v4", {"compress_rates": RATES, "head_dim": 512, "index_head_dim": 128})
+LATENT_SIZES = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}
+for name in ("deepseek_v2", "deepseek_v3", "glm4_moe_lite", "kimi_k25"):
+    MODELS[name] = (name, LATENT_SIZES)
 # vLLM has no class for this language model's type.
 del MODELS["mistral4"]
 
-NO_CPU_KERNEL = {}
-"""The families that this vLLM builds and loads, but cannot run."""
+NO_CPU_KERNEL = {
+    "deepseek_v32": "sparse attention",
+    "glm_moe_dsa": "sparse attention",
+    "gpt_oss": "quantized experts, and no loader for unquantized ones",
+    "nemotron_h": "experts without a gate",
+    "nemotron_h_latent": "experts without a gate",
+}
+"""The families that this vLLM builds and loads, but cannot run, and what it has no kernel for."""
 
 
 @pytest.fixture(scope="module")
@@ -171,7 +180,7 @@ def assert_vllm_predicts_what_we_measured(exporter, folder, vllm, tp=1):
 def test_vllm_predicts_what_we_measured(family, source, vllm, tmp_path):
     """Quantized experts have no CPU kernel, so they are excluded, and so is every third group of the rest."""
     if family in NO_CPU_KERNEL:
-        pytest.skip(NO_CPU_KERNEL[family])
+        pytest.skip(f"a CPU has no kernel for {NO_CPU_KERNEL[family]}")
     excluded = {}
     for number, group in enumerate(groups_of(source(family))):
         if number % 3 == 1 or group[0].expert:
