@@ -1,5 +1,7 @@
 """Runs a model through hyperquant's skeleton and algorithms with no rounding, and through transformers."""
 
+from contextlib import suppress
+
 import torch
 import transformers
 
@@ -8,7 +10,6 @@ from hyperquant.jobs.planner import judge
 from hyperquant.quantize.algorithms import load_algorithm
 from hyperquant.quantize.algorithms.base import Block
 from hyperquant.quantize.quark_adapter.rounding import round_layers
-from hyperquant.quantize.ranges import Ranges
 from hyperquant.runtime.loading import model_class
 from hyperquant.runtime.reader import read_block, read_tensors
 from hyperquant.runtime.skeleton import Skeleton
@@ -17,6 +18,10 @@ from hyperquant.runtime.stream import Stream
 CPU = torch.device("cpu")
 # Two batches of two samples, longer than the tiny models' windows and chunks.
 BATCHES = torch.randint(3, 320, (2, 2, 20), generator=torch.Generator().manual_seed(0)).tolist()
+
+
+class _BeforeRounding(Exception):
+    pass
 
 
 def verdict_on(folder, *words, recipe="ptpc_fp8"):
@@ -92,12 +97,12 @@ def _run_block(block, plan, algorithms):
             now = block.skeleton.value(name)
             if now is not None and not torch.equal(now, value):
                 changed.add(name)
-        return Ranges({}, {})
+        raise _BeforeRounding
 
-    # Quark's own algorithms need its layers in place, and it rounds only after the block has run.
-    if set(plan.recipe.algorithm) - {"rotation", "balance"}:
-        round_layers(block.skeleton, block.index, block.layers, transform_and_run)
-    else:
+    # Quark's own algorithms need its layers in place.
+    with suppress(_BeforeRounding):
+        if set(plan.recipe.algorithm) - {"rotation", "balance"}:
+            round_layers(block.skeleton, block.index, block.layers, transform_and_run)
         transform_and_run()
     block.skeleton.drop_block(block.index)
     return changed

@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 from family_runs import assert_same_logits, streamed, transformers_logits
+from helpers import tensors_in
 from plans import exporter_of
 from tiny_families import FAMILIES, VARIANTS, save_family
 
@@ -33,6 +34,16 @@ def test_quarks_smoothing_leaves_the_logits(case, tmp_path):
         logits, smoothed = streamed(source, algorithm)
         assert_same_logits(logits, expected)
         assert smoothed
+
+
+def test_vllm_loads_the_kv_scales_of_a_fused_qkv(quantized, vllm):
+    export = quantized("phi3").model_path
+    answer = vllm("load", export)
+    assert "error" not in answer, answer["error"][-3000:]
+    for letter in "kv":
+        written = tensors_in(export)[f"model.layers.1.self_attn.{letter}_proj.output_scale"]
+        byte_sum = written.float().reshape(1).view(torch.uint8).sum()
+        assert answer["byte_sums"][f"model.layers.1.self_attn.attn.{letter}_scale"] == byte_sum
 
 
 def disc(colour):

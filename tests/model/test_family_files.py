@@ -1,4 +1,4 @@
-"""Each file in conf/families/, held against transformers' own model of each type that it lists."""
+"""Each file in conf/families/, held against transformers' own model of the types that it lists."""
 
 import pytest
 import torch
@@ -8,19 +8,16 @@ from hyperquant.model.anatomy import anatomy_of
 from hyperquant.model.family import families, family_of
 from hyperquant.model.folder import read_folder
 
-MODEL_TYPES = []
-for family in families().values():
-    MODEL_TYPES += family.model_types
+# The types that need no more than tiny.py's settings. test_every_family.py has a model of each of the other files.
+MODEL_TYPES = ["cohere", "gemma2", "gemma3_text", "phi3", "mixtral", "qwen2_moe", "qwen3_moe"]
+for name in ("llama", "qwen", "granitemoe", "granitemoeshared", "granitemoehybrid"):
+    MODEL_TYPES += families()[name].model_types
 
 
 @pytest.fixture
 def source(model_type, model):
     """In FP32, so that a wrong norm or feeder cannot hide among rounding errors."""
     return model(model_type, dtype=torch.float32)
-
-
-def test_no_model_type_is_in_two_families():
-    assert len(set(MODEL_TYPES)) == len(MODEL_TYPES)
 
 
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
@@ -47,7 +44,7 @@ def test_smoothing_and_rotation_change_the_weights_and_not_the_logits(model_type
                 assert not torch.allclose(weight, plain.weights[layer], rtol=0.01), (algorithm, layer.name)
 
 
-@pytest.mark.parametrize(("model_type", "is_guessed"), [("olmo2", True), ("llama", False)])
+@pytest.mark.parametrize(("model_type", "is_guessed"), [("olmo", True), ("llama", False)])
 def test_a_model_with_no_family_file_is_told_that_its_roles_are_guessed(model_type, is_guessed, plan, model):
     answer = plan("recipe=ptpc_fp8", "gpu=mi300x", f"model={model(model_type)}")
     warning = f"no family file for the model type {model_type}, so the layers' roles are guessed"

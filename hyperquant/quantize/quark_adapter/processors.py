@@ -33,7 +33,7 @@ def smooth(processor: Any, config: Any, block: Block) -> None:
             entry["prev_op"] = block.skeleton.norm_in_block(group.readers[0])
             entry["module2inspect"] = _module_to_inspect(block, group)
         config.scaling_layers.append(entry)
-    with transforms.norm_offset(block.norm_offset):
+    with transforms.norms_with(block.norm_offset):
         _run(processor, config, block)
 
 
@@ -64,9 +64,18 @@ def _run(processor_class: Any, config: Any, block: Block) -> None:
     model = _OneBlockModel(block)
     processor = processor_class(model, config, model.inputs)
     processor.source_inputs = model.source_inputs
-    processor.apply()
+    with ExitStack() as hooks:
+        for module in block.module.modules():
+            if isinstance(module, nn.Linear):
+                hooks.enter_context(module.register_forward_pre_hook(_with_contiguous_input))
+        processor.apply()
     # Some processors leave the block on the CPU.
     block.module.to(block.skeleton.device)
+
+
+def _with_contiguous_input(_linear: nn.Module, args: tuple[torch.Tensor]) -> tuple[torch.Tensor]:
+    """Quark takes a view of each layer's input, which fails for the transposed ones in Mamba 1."""
+    return (args[0].contiguous(),)
 
 
 class _OneBlockModel(nn.Module):

@@ -1,11 +1,12 @@
 """Quark's functions that change weights and leave the model's output as it is."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
 
 import torch
-from quark.torch.algorithm.awq.scale import scale_ln_fcs
+from quark.torch.algorithm.awq import scale
 from quark.torch.algorithm.rotation.rotation_utils import get_rotation_matrix, rotate_with_size
 
 
@@ -24,10 +25,18 @@ def rotate(rows: torch.Tensor, matrix: torch.Tensor) -> Any:
 
 def move_factors_from_norm(norm: Any, offset: float, readers: list[Any], factors: torch.Tensor) -> None:
     """Divides the norm's gains, which are `offset` + its weight, and multiplies the readers' columns by the factors."""
-    with norm_offset(offset):
-        scale_ln_fcs(norm, readers, factors)
+    with norms_with(offset):
+        scale.scale_ln_fcs(norm, readers, factors)
 
 
-def norm_offset(offset: float) -> AbstractContextManager[Any]:
-    """Tells Quark what a norm adds to its weight. Its own list of such norms lacks Qwen3-Next's and Nemotron's."""
-    return patch("quark.torch.algorithm.awq.scale.get_model_type_norm_constant", return_value=offset)
+@contextmanager
+def norms_with(offset: float) -> Iterator[None]:
+    """Tells Quark what a norm adds to its weight, and that any norm will do.
+
+    Its own lists of norms lack those of Qwen3-Next, Nemotron and Command A.
+    """
+    with (
+        patch.object(scale, "get_model_type_norm_constant", return_value=offset),
+        patch.object(scale, "allowed_norms", ("Norm",)),
+    ):
+        yield
