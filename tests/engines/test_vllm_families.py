@@ -24,7 +24,7 @@ BATCHES = [[list(range(3, 120))]]
 OPTIONAL = ("q_scale", "k_scale", "v_scale", "prob_scale", "zero_point")
 """The parameters that vLLM has defaults for."""
 UNUSED = re.compile(r"language_model\.layers\.[23]\.self_attn\.[kv]_(proj|norm)\.weight$|post_layernorm")
-"""What no model reads: the keys and values of Gemma 4's blocks that share earlier ones, and LLaVA's tower's last norm."""
+"""Never read: the keys and values of Gemma 4's blocks that share earlier ones, and LLaVA's tower's last norm."""
 
 MODELS = {name: (name, {}) for name in FAMILIES}
 MODELS["gemma4_moe"] = VARIANTS["gemma4 with experts"]

@@ -35,7 +35,7 @@ def misread_layers(contents: Contents, anatomy: Anatomy, engine: Engine) -> Iter
 
     for (written, loaded), layers in misread.items():
         cause = f"looks for {' and '.join(engine_names.override_names(layers[0]))} in the config"
-        if engine_names.ignores_override(layers[0]):
+        if written != _UNQUANTIZED and engine_names.ignores_override(layers[0]):
             cause = "ignores the config's entry for it"
         message = f"It is {written}, but {engine.title} {cause}, and so loads it as {loaded}."
         yield Problem(some(map(module_of, layers), 2), message, _FIX)

@@ -56,6 +56,7 @@ def forget(folder, ending):
     ("family", "words", "engine", "name", "written"),
     [
         ("granitemoehybrid", "recipe.exclude_layers=[*mamba*]", "vllm", "0.mixer.out_proj", "unquantized"),
+        ("granitemoehybrid", "recipe.exclude_layers=[*mamba*]", "vllm", "0.mixer.in_proj", "unquantized"),
         ("granitemoehybrid", "recipe.exclude_layers=[*mamba*]", "sglang", "0.mixer.in_proj", "unquantized"),
         ("granitemoehybrid", "recipe.layers={*mamba.out_proj:int8}", "vllm", "0.mixer.out_proj", "int8"),
         ("falcon_h1", "recipe.exclude_layers=[*1.mamba]", "vllm", "model.3.mixer.in_proj", "unquantized"),
