@@ -30,4 +30,6 @@ parts:
     module: router
     layers: {proj: router}
 engines:
-  sglang: {splits_qkv: true}
+  vllm:
+    also_named: &keys_as_values {'\.k_proj$': .v_proj}  # A block with no v_proj uses its keys as values.
+  sglang: {also_named: *keys_as_values, splits_qkv: true}

@@ -21,3 +21,5 @@ parts:
     module: feed_forward
     norm: pre_ff_layernorm
     layers: {router: router}
+engines:
+  vllm: {reads_kv_scales: false}

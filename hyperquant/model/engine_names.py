@@ -36,20 +36,27 @@ class EngineNames:
             name = name.replace("{second_number}", str((self._model.block_count or 0) + layer.block))
         return name
 
+    def names_of(self, layer: Layer) -> list[str]:
+        """That name, and that of any other layer which the engine fills with this one's weights."""
+        found = [self.name_of(layer)]
+        for pattern, replacement in self._facts.also_named.items():
+            if layer.is_dense and re.search(pattern, layer.name):
+                found.append(re.sub(pattern, replacement, layer.name))
+        return found
+
     def override_names(self, layer: Layer) -> list[str]:
         """The names under which the engine looks for this layer's scheme. It needs them all."""
-        name = self.name_of(layer)
         if self._facts.splits_gate_up and layer.is_dense and layer.projection == "gate_up":
-            parent = name.rpartition(".")[0]
+            parent = self.name_of(layer).rpartition(".")[0]
             return [f"{parent}.{names.usual_leaf('mlp', 'gate')}", f"{parent}.{names.usual_leaf('mlp', 'up')}"]
-        return [name]
+        return self.names_of(layer)
 
     def exclusions_for(self, layer: Layer) -> list[str]:
         """What `exclude` needs, beside the layer's own name, for the engine to leave the layer as it is."""
         entries = []
-        name = self.name_of(layer)
-        if name != module_of(layer):
-            entries.append(name)
+        for name in self.names_of(layer):
+            if name != module_of(layer):
+                entries.append(name)
         for pattern, entry in self._facts.also_excluded.items():
             match = re.search(pattern, layer.name)
             if match:

@@ -51,6 +51,8 @@ class InEngine(Frozen):
 
     Only what the loader does not translate is listed. {second_number} is the block's, counted on from the last block.
     """
+    also_named: dict[str, str] = {}
+    """The same, for a second name that the engine looks up beside the first."""
     also_excluded: dict[str, str] = {}
     """A regular expression for unquantized layers, and one more entry that `exclude` needs where it finds one."""
     splits_qkv: bool = False

@@ -35,13 +35,17 @@ MODELS["deepseek_v4"] = ("deepseek_v4", {"compress_rates": RATES, "head_dim": 51
 LATENT_SIZES = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}
 for name in ("deepseek_v2", "deepseek_v3", "glm4_moe_lite", "kimi_k25"):
     MODELS[name] = (name, LATENT_SIZES)
+for name in ("qwen3_5", "qwen3_5_moe", "qwen3_next"):
+    MODELS[name] = (name, {"linear_key_head_dim": 128, "linear_value_head_dim": 128})
 # vLLM has no class for this language model's type.
 del MODELS["mistral4"]
 
 NO_CPU_KERNEL = {
     "deepseek_v32": "sparse attention",
+    "deepseek_v4": "its attention, except in block FP8",
     "glm_moe_dsa": "sparse attention",
     "gpt_oss": "quantized experts, and no loader for unquantized ones",
+    "minimax_m2": "its router",
     "nemotron_h": "experts without a gate",
     "nemotron_h_latent": "experts without a gate",
 }

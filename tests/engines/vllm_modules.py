@@ -138,8 +138,17 @@ def describe(folder, with_draft=False):
     return modules
 
 
+def _keep_quarks_scale_names(renamings):
+    """DeepSeek V4's class for a CPU gives them block FP8's name. Its classes for GPUs do not."""
+    for pattern in list(renamings):
+        if pattern.search("wo_b.weight_scale"):
+            del renamings[pattern]
+
+
 def _load(config, model_config, title):
     model = initialize_model(config, model_config=model_config)
+    if model_config.hf_config.model_type == "deepseek_v4":
+        _keep_quarks_scale_names(model.hf_to_vllm_mapper.orig_to_new_regex)
     weights = DefaultModelLoader(config.load_config).get_all_weights(model_config, model)
     with Origins() as origins, torch.no_grad():
         model.load_weights(origins.follow(weights))

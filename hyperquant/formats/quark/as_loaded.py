@@ -59,7 +59,7 @@ def unshared_scales(contents: Contents, anatomy: Anatomy, engine: Engine) -> Ite
         elif layer.expert and not layer.writes_residual:
             groups[layer.parent, "an expert's gate and up"].append(name)
 
-    unshared = defaultdict(list)
+    unshared: dict[str, list[str]] = defaultdict(list)
     for (_, title), names in groups.items():
         if not all(contents.export.path(contents.export.tensors[name].file).is_file() for name in names):
             continue
@@ -80,18 +80,17 @@ def _one_of_each_module(layers: Iterable[Layer]) -> Iterable[Layer]:
 
 
 def _loaded_as(declared: Declaration, engine_names: EngineNames, layer: Layer) -> str:
-    name = engine_names.name_of(layer)
     if layer.expert:
-        is_excluded = declared.excludes_experts(name)
-        config = declared.experts_config(name)
+        is_excluded = declared.excludes_experts(engine_names.name_of(layer))
+        configs = [declared.experts_config(engine_names.name_of(layer))]
     else:
-        is_excluded = declared.excludes(name)
-        config = declared.layer_config(engine_names.override_names(layer)[0])
+        is_excluded = all(map(declared.excludes, engine_names.names_of(layer)))
+        configs = [declared.layer_config(name) for name in engine_names.override_names(layer)]
     if is_excluded:
         return _UNQUANTIZED
     if engine_names.ignores_override(layer):
-        config = declared.global_config
-    return _title_of_config(config)
+        configs = [declared.global_config]
+    return " and ".join(dict.fromkeys(map(_title_of_config, configs)))
 
 
 def _title_of_config(config: dict[str, Any]) -> str:
