@@ -40,3 +40,6 @@ parts:
     module: ffn
     norm: ffn_norm
     layers: {gate: router}
+engines:
+  # Its classes for ROCm and for a CPU take every input scale for NVFP4's.
+  vllm: {rejected_tensors: ["*.input_scale"]}

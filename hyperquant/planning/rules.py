@@ -55,6 +55,7 @@ def check(subject: Subject) -> Iterator[Problem]:
         yield from _widths(subject)
         yield from _heads(subject)
         yield from _mamba_groups(subject)
+        yield from _input_scales(subject)
     yield from _head_and_routers(subject)
     yield from _cache_scales(subject)
     yield from _overrides_with_kv_cache(subject)
@@ -176,6 +177,19 @@ def _mamba_groups(subject: Subject) -> Iterator[Problem]:
         if mamba_misfit(subject.model, layer, scheme, engine, subject.tp):
             fix = f"Use tp=1, or a scheme such as {engine.with_copied_mamba_groups[0]}, or exclude '*.{layer.leaf}'."
             yield Problem("tp", f"{engine.title} cannot load {layer.name} in {scheme} {where}.", fix)
+            return
+
+
+def _input_scales(subject: Subject) -> Iterator[Problem]:
+    rejected = subject.family_facts.rejected_tensors
+    if not rejected:
+        return
+    for layer, name in subject.schemes.items():
+        scheme = catalog.schemes()[name]
+        has_input_scale = scheme.static and not scheme.two_stage
+        if has_input_scale and any(fnmatchcase(f"{layer.name}.input_scale", pattern) for pattern in rejected):
+            message = f"{subject.engine.title} cannot load {name}'s input scales for {subject.model.model_type}."
+            yield Problem("recipe.scheme", message, "Use a scheme with dynamic activations, such as ptpc_fp8.")
             return
 
 

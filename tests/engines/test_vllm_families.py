@@ -68,7 +68,7 @@ def spell_as_released(config):
         for key in ("layer_types", "mlp_layer_types", "compress_rates", "rope_parameters"):
             del config[key]
         config["rope_scaling"] = {"type": "yarn", "factor": 1, "original_max_position_embeddings": 512}
-        config |= {"compress_ratios": [0, 4, 128], "num_hash_layers": 1}
+        config |= {"compress_ratios": [0, 4, 128], "num_hash_layers": 1, "topk_method": "noaux_tc"}
     if config["model_type"] == "kimi_k25":
         config["architectures"] = ["KimiK25ForConditionalGeneration"]
         tower = config["vision_config"]
@@ -154,6 +154,8 @@ def assert_every_tensor_has_a_parameter(tensors, modules):
 @pytest.mark.parametrize("family", MODELS)
 @pytest.mark.parametrize("case", ["even", "fp8", "odd", "nvfp4", "uint4_wo_32"])
 def test_vllm_picks_the_scheme_that_we_wrote_and_loads_every_tensor(family, case, source, vllm, tmp_path):
+    if (family, case) == ("deepseek_v4", "fp8"):
+        pytest.skip("the plan refuses it")
     if case == "fp8":
         words = ["recipe=fp8"]
     elif case in ("even", "odd"):

@@ -33,6 +33,7 @@ def source(tmp_path_factory):
             "recipe.exclude_layers=[*shared_mlp]",
             "vLLM reads one scheme for all of *in_proj, *input_linear",
         ),
+        ("deepseek_v4", ["recipe.scheme=fp8"], "recipe.scheme=nvfp4", "cannot load fp8's input scales"),
         ("phi3", ["recipe.layers={*1.mlp:int8}"], "recipe.scheme=int8", "reads one scheme for all of"),
         ("phi", [SGLANG, "recipe.exclude_layers=[*fc1]"], "engine=vllm", "fc1 and 1 more unquantized"),
         ("gpt_oss", ["recipe.exclude_layers=[*experts]"], "recipe.exclude_layers=[*self_attn]", "more unquantized"),
@@ -47,7 +48,7 @@ def source(tmp_path_factory):
 def test_a_refusal_and_its_remedy(family, words, remedy, reason, source):
     assert reason in text_of(verdict_on(source(family), *words).refusals)
     kept = [word for word in words if word.partition("=")[0] != remedy.partition("=")[0]]
-    assert text_of(verdict_on(source(family), *kept, remedy).reasons) == ""
+    assert text_of(verdict_on(source(family), *kept, remedy, "allow_emulated=true").reasons) == ""
 
 
 def test_an_export_with_a_layer_that_engines_never_quantize_is_found(source):
