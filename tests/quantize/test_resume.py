@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from helpers import bytes_in, edit_tensors
+from tiny_families import save_family
 
 from hyperquant.formats import shards
 from hyperquant.quantize.journal import Journal
@@ -54,6 +55,17 @@ def test_it_ends_with_the_same_bytes(owner, method, call, algorithm, job, cli, i
     assert RESUMED not in cli(*words, "output_dir=unbroken").err
     assert bytes_in("run/model") == bytes_in("unbroken/model")
     assert not Path("run/.unfinished").exists()
+
+
+@pytest.mark.slow
+def test_blocks_that_share_earlier_keys_and_values_get_them_after_a_stop(job, cli, interrupted):
+    shutil.rmtree("source")
+    save_family(Path("source"), "gemma4")
+    interrupted([*job, "output_dir=run"])
+    assert RESUMED in cli(*job, "output_dir=run").err
+    shutil.rmtree("cache", ignore_errors=True)
+    cli(*job, "output_dir=unbroken")
+    assert bytes_in("run/model") == bytes_in("unbroken/model")
 
 
 @pytest.mark.parametrize(("code", "is_kept"), [(errno.EACCES, True), (errno.EIO, True), (errno.ENOSPC, False)])

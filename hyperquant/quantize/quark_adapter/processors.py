@@ -19,11 +19,13 @@ from hyperquant.quantize.algorithms.base import Block
 from hyperquant.quantize.quark_adapter import specs, transforms
 
 SmoothQuant = SmoothQuantProcessor
+_STAND_INS = "stand_ins"
 
 
 def smooth(processor: Any, config: Any, block: Block) -> None:
     """Runs one of the smoothing processors in this file on each of the block's scaling groups."""
     config.scaling_layers = []
+    stand_ins = nn.ModuleList()
     for group in block.scaling_groups:
         readers = [block.skeleton.path_in_block(layer) for layer in group.readers]
         entry = {"layers": readers, "inp": readers[0]}
@@ -31,18 +33,33 @@ def smooth(processor: Any, config: Any, block: Block) -> None:
             entry["prev_op"] = block.skeleton.path_in_block(group.feeder)
         else:
             entry["prev_op"] = block.skeleton.norm_in_block(group.readers[0])
-            entry["module2inspect"] = _module_to_inspect(block, group)
+            entry["module2inspect"] = readers[0].rpartition(".")[0]
+            if not _is_judged_by_its_parent(group):
+                entry["module2inspect"] = f"{_STAND_INS}.{len(stand_ins)}"
+                stand_ins.append(_SideBySide(map(block.skeleton.module, group.readers)))
         config.scaling_layers.append(entry)
-    with transforms.norms_with(block.norm_offset):
-        _run(processor, config, block)
+    block.module.add_module(_STAND_INS, stand_ins)
+    try:
+        with transforms.norms_with(block.norm_offset):
+            _run(processor, config, block)
+    finally:
+        delattr(block.module, _STAND_INS)
 
 
-def _module_to_inspect(block: Block, group: ScalingGroup) -> str:
-    """The module by whose output Quark judges a norm's factors. It must be one that takes the norm's output."""
-    path = block.skeleton.path_in_block(group.readers[-1])
-    if group.readers[0].function.reads_residual:
-        return path.rpartition(".")[0]
-    return path
+def _is_judged_by_its_parent(group: ScalingGroup) -> bool:
+    """Quark judges a norm's factors by the output of one module, which must hold all readers and take their input."""
+    for reader in group.readers:
+        is_latent = reader.projection in ("q_a", "kv_a") or not reader.function.reads_residual
+        if is_latent or reader.parent != group.readers[0].parent:
+            return False
+    return True
+
+
+class _SideBySide(nn.ModuleList):
+    """Layers that read one input, as one module."""
+
+    def forward(self, inputs: torch.Tensor, **_kwargs: Any) -> torch.Tensor:
+        return torch.cat([linear(inputs) for linear in self], -1)
 
 
 def feed_errors_forward(processor: Any, config: Any, block: Block) -> None:
