@@ -34,7 +34,14 @@ def is_for_serving(file: str) -> bool:
 
 def is_for_people(file: str) -> bool:
     """Whether this file is a model's card, its licence, or other terms. In an export, the source's card is one."""
-    return file == SOURCE_CARD or _is_listed(file, "for_people")
+    if file == SOURCE_CARD:
+        return True
+    listed = read_conf("kept_files")["for_people"]
+    # A version, as in LICENSE-APACHE-2.0, is no suffix.
+    path = Path(re.sub(r"(\.\d+)+$", "", file.lower()))
+    if "/" in file or file.startswith(".") or path.suffix not in listed["suffixes"]:
+        return False
+    return any(fnmatchcase(path.stem, pattern) for pattern in listed["names"])
 
 
 def name_in_export(file: str) -> str:

@@ -55,7 +55,15 @@ def test_another_command_does_not_take_the_stopped_runs_model(change, job, cli, 
     assert cli(*job, "output_dir=run", change).code == 2
 
 
-def test_stopped_between_moving_the_model_and_its_result_it_goes_on(job, cli, monkeypatch):
+def test_a_stopped_runs_damaged_model_is_made_again_on_request(job, cli, monkeypatch):
+    stop_at(Evaluator, "recovery", cli, monkeypatch, [*job, "output_dir=run"])
+    Path("run/model/model-00001-of-00003.safetensors").write_bytes(b"")
+    assert cli(*job, "output_dir=run").code == 2
+    assert cli(*job, "output_dir=run", "overwrite=true").code == 0
+
+
+@pytest.mark.parametrize("verb", [[], ["evaluate", "run"]])
+def test_stopped_between_moving_the_model_and_its_result_it_goes_on(verb, job, cli, monkeypatch):
     def move_only_the_model(names, source, target):
         if source.name == ".unfinished":
             real_move([name for name in names if name == "model"], source, target)
@@ -67,7 +75,7 @@ def test_stopped_between_moving_the_model_and_its_result_it_goes_on(job, cli, mo
         patch.setattr(folder.RunFolder, "record", lambda *_: None)
         assert cli(*job, "output_dir=run").code == 130
     assert not Path("run/result.json").exists()
-    assert cli(*job, "output_dir=run").code == 0
+    assert cli(*(verb or [*job, "output_dir=run"])).code == 0
 
 
 @pytest.mark.parametrize("kills", [5, pytest.param(100, marks=pytest.mark.engines)])
