@@ -48,7 +48,8 @@ def test_llama4_experts_are_transposed_and_split(family, quantized):
 
 
 def test_excluded_experts_keep_their_stacked_weights_and_biases(family, quantized):
-    export = tensors_in(quantized(family("gpt_oss"), "recipe.exclude_layers=[*mlp]", recipe="ptpc_fp8").model_path)
+    words = ["recipe.exclude_layers=[*mlp]", "engine=transformers"]
+    export = tensors_in(quantized(family("gpt_oss"), *words, recipe="ptpc_fp8").model_path)
     source = tensors_in(family("gpt_oss"))
     stacks = {name for name in source if ".experts." in name}
     assert {name for name in export if ".experts." in name} == stacks
@@ -73,7 +74,7 @@ def test_the_indexers_16_bit_layers_are_never_quantized(family):
     [("deepseek_v3", "latent attention"), ("deepseek_v4", "both key and value"), ("gpt_neox", "q, k and v together")],
 )
 def test_kv_scales_that_the_engine_cannot_read_are_left_out_with_a_warning(name, reason, family):
-    verdict = verdict_on(family(name), recipe="fp8")
+    verdict = verdict_on(family(name), "recipe.scheme=ptpc_fp8", recipe="fp8")
     assert verdict.reasons == []
     assert (verdict.plan.recipe.kv_cache, verdict.plan.selection.kv_layers) == (None, ())
     assert reason in text_of(verdict.warnings)
