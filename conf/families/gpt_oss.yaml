@@ -14,4 +14,6 @@ parts:
     norm: post_attention_layernorm
     layers: {router: router}
 engines:
-  vllm: {no_exclusions: ["*.experts.*"]}  # Its loader for Quark checkpoints skips unquantized experts in silence.
+  vllm:
+    no_exclusions: ["*.experts.*"]  # Its loader for Quark checkpoints skips unquantized experts in silence.
+    rejected_expert_schemes: [nvfp4]

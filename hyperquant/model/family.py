@@ -46,6 +46,8 @@ class InEngine(Frozen):
     quantized_routers: bool = False
     rejected_tensors: tuple[str, ...] = ()
     """Patterns of names that other tools write and that the loader dies on."""
+    rejected_expert_schemes: tuple[str, ...] = ()
+    """Patterns of the schemes in which it loads other families' experts, but not this one's."""
     renamed: dict[str, str] = {}
     """Regular expressions and their replacements, which turn a layer's name into the one that the engine looks up.
 

@@ -56,6 +56,7 @@ def check(subject: Subject) -> Iterator[Problem]:
         yield from _heads(subject)
         yield from _mamba_groups(subject)
         yield from _input_scales(subject)
+        yield from _expert_schemes(subject)
     yield from _head_and_routers(subject)
     yield from _cache_scales(subject)
     yield from _overrides_with_kv_cache(subject)
@@ -191,6 +192,14 @@ def _input_scales(subject: Subject) -> Iterator[Problem]:
             message = f"{subject.engine.title} cannot load {name}'s input scales for {subject.model.model_type}."
             yield Problem("recipe.scheme", message, "Use a scheme with dynamic activations, such as ptpc_fp8.")
             return
+
+
+def _expert_schemes(subject: Subject) -> Iterator[Problem]:
+    rejected = subject.family_facts.rejected_expert_schemes
+    for scheme, kind in sorted(subject.selection.used_schemes):
+        if kind == "experts" and any(fnmatchcase(scheme, pattern) for pattern in rejected):
+            message = f"{subject.engine.title} cannot load the experts of {subject.model.model_type} in {scheme}."
+            yield Problem("recipe.scheme", message, "Give them a scheme such as mxfp4 or ptpc_fp8.")
 
 
 def _widths(subject: Subject) -> Iterator[Problem]:

@@ -40,6 +40,7 @@ for name in ("qwen3_5", "qwen3_5_moe", "qwen3_next"):
 # vLLM has no class for this language model's type.
 del MODELS["mistral4"]
 
+REFUSED = [("deepseek_v4", "fp8"), ("gpt_oss", "nvfp4")]
 NO_CPU_KERNEL = {
     "deepseek_v32": "sparse attention",
     "deepseek_v4": "its attention, except in block FP8",
@@ -154,7 +155,7 @@ def assert_every_tensor_has_a_parameter(tensors, modules):
 @pytest.mark.parametrize("family", MODELS)
 @pytest.mark.parametrize("case", ["even", "fp8", "odd", "nvfp4", "uint4_wo_32"])
 def test_vllm_picks_the_scheme_that_we_wrote_and_loads_every_tensor(family, case, source, vllm, tmp_path):
-    if (family, case) == ("deepseek_v4", "fp8"):
+    if (family, case) in REFUSED:
         pytest.skip("the plan refuses it")
     if case == "fp8":
         words = ["recipe=fp8"]

@@ -34,6 +34,7 @@ def source(tmp_path_factory):
             "vLLM reads one scheme for all of *in_proj, *input_linear",
         ),
         ("deepseek_v4", ["recipe.scheme=fp8"], "recipe.scheme=nvfp4", "cannot load fp8's input scales"),
+        ("gpt_oss", ["recipe.scheme=nvfp4"], "recipe.layers={*experts:mxfp4}", "the experts of gpt_oss in nvfp4"),
         ("phi3", ["recipe.layers={*1.mlp:int8}"], "recipe.scheme=int8", "reads one scheme for all of"),
         ("phi", [SGLANG, "recipe.exclude_layers=[*fc1]"], "engine=vllm", "fc1 and 1 more unquantized"),
         ("gpt_oss", ["recipe.exclude_layers=[*experts]"], "recipe.exclude_layers=[*self_attn]", "more unquantized"),
