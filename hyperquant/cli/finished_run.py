@@ -8,6 +8,7 @@ from hyperquant.core.errors import Problem, RequestError
 from hyperquant.core.locations import absolute
 from hyperquant.core.result import Result
 from hyperquant.core.run_files import MODEL, RECIPE, read_result
+from hyperquant.jobs.folder import RunFolder
 
 _FOR_ANY_VERB = (
     "recipe.model",
@@ -30,6 +31,7 @@ def read_run(words: list[str], verb: str, purpose: str, example: str, keys: tupl
     parser.add_argument("run", type=absolute, metavar="RUN", help="the run's folder")
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help=f"such as '{example}'")
     arguments = parser.parse_args(words)
+    RunFolder(arguments.run).finish_publishing()
     earlier = read_result(arguments.run)
     if not (arguments.run / MODEL).is_dir():
         raise RequestError(Problem(str(arguments.run), "This run has no model.", "Run its job again."))

@@ -10,7 +10,11 @@ from hyperquant.model.identity import identity
 from hyperquant.planning.plan import Plan
 
 
-def export_key(plan: Plan, identify: Callable[[Checkpoint], str] = identity) -> str:
+def export_key(
+    plan: Plan,
+    identify: Callable[[Checkpoint], str] = identity,
+    identify_text: Callable[[Path], str] = cache.file_digest,
+) -> str:
     """Returns a digest of all that the plan's export and its measurements depend on. Sweeps store it."""
     request = plan.request_as_given
     recipe = request.recipe
@@ -18,7 +22,7 @@ def export_key(plan: Plan, identify: Callable[[Checkpoint], str] = identity) -> 
     file_digests = []
     for text in (recipe.calibration.dataset, recipe.evaluation.text, recipe.evaluation.perplexity):
         if text and Path(text).is_absolute():
-            file_digests.append(cache.file_digest(Path(text)))
+            file_digests.append(identify_text(Path(text)))
     if request.task_dir and recipe.evaluation.tasks:
         file_digests += cache.task_digests(absolute(request.task_dir))
 
@@ -30,5 +34,12 @@ def export_key(plan: Plan, identify: Callable[[Checkpoint], str] = identity) -> 
 
 
 def job_key(plan: Plan) -> str:
-    """Returns a digest that is the same only for the same command on the same files."""
-    return cache.digest([export_key(plan), plan.request.gpu.name, plan.request.context])
+    """Returns a digest that is the same only for the same command, files and libraries."""
+    key = export_key(plan, identify_text=_size_and_date)
+    return cache.digest([key, plan.request.gpu.name, plan.request.context, cache.versions()])
+
+
+def _size_and_date(text: Path) -> str:
+    """A job reads only the start of a text, which may be a log of many GB."""
+    status = text.stat()
+    return f"{status.st_size} {status.st_mtime_ns}"

@@ -14,7 +14,7 @@ from hyperquant.core.progress import Progress
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.files import CONFIG
 from hyperquant.model.folder import read_json
-from hyperquant.model.identity import identity
+from hyperquant.model.identity import checksums
 from hyperquant.model.locate import folder_with_tokenizer
 from hyperquant.model.names import as_pattern
 from hyperquant.model.soundness import WRONG_CONFIG
@@ -57,7 +57,7 @@ def check_architecture(plan: Plan, progress: Progress) -> Any:
 
 def check_values(plan: Plan, progress: Progress) -> None:
     """Reads all of the source's tensors, unless an earlier job has. Raises RequestError for values that are unsound."""
-    key = [identity(plan.source), cache.versions()]
+    key = [checksums(plan.source), cache.versions()]
     found = cache.cached("values", key, partial(_survey_values, plan))
     problems = []
     if found["not_finite"]:
@@ -82,6 +82,10 @@ def _tensor_problems(plan: Plan, skeleton: Skeleton) -> Iterator[Problem]:
             stored[layer.weight_name] = (layer.rows, layer.columns)
 
     missing = skeleton.parameters_without_source()
+    config = skeleton.model.config
+    ties_head = any(getattr(part, "tie_word_embeddings", False) for part in (config, config.get_text_config()))
+    if plan.anatomy.head and plan.anatomy.head_is_embedding and not ties_head:
+        missing.append(plan.anatomy.head.weight_name)
     if missing:
         message = f"The model that {CONFIG} describes needs these weights, but the checkpoint does not have them."
         yield Problem(some(missing), message, WRONG_CONFIG)
@@ -123,7 +127,9 @@ def _vocabulary_problems(tokenizer: Any, rows: int) -> Iterator[Problem]:
 
 
 def _tokenizer_warnings(source: Checkpoint, tokenizer: Any, rows: int) -> Iterator[str]:
-    beyond = [token for token, number in tokenizer.get_added_vocab().items() if number >= rows]
+    # mistral_common's tokenizers have no added tokens.
+    added: dict[str, int] = getattr(tokenizer, "get_added_vocab", dict)()
+    beyond = [token for token, number in added.items() if number >= rows]
     if beyond:
         yield f"The embedding has no row for the tokenizer's {some(beyond)}, so a prompt with one of them will fail."
     if len(tokenizer) < _LEAST_SHARE_OF_THE_EMBEDDING * rows:

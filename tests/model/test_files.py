@@ -10,8 +10,25 @@ from helpers import edit_json
 from hyperquant.formats import shards
 from hyperquant.model.folder import read_folder
 
-PRIVATE = ["customer_chats.jsonl", "trainer_state.json", "job.log", "train.py", "notes.md", "eval.txt", "secrets.yaml"]
-KEPT = ["NOTICE", "LICENSE-MODEL", "USE_POLICY.md", "preprocessor_config.json", "merges.txt", "tokenizer.model"]
+PRIVATE = [
+    "customer_chats.jsonl",
+    "trainer_state.json",
+    "job.log",
+    "train.py",
+    "notices_to_customers.jsonl",
+    "notes.md",
+    "eval.txt",
+    "license_keys.csv",
+]
+KEPT = [
+    "NOTICE",
+    "LICENSE-MODEL",
+    "LICENSE-APACHE-2.0",
+    "USE_POLICY.md",
+    "preprocessor_config.json",
+    "merges.txt",
+    "tokenizer.model",
+]
 
 
 @pytest.fixture

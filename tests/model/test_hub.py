@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import huggingface_hub
@@ -47,7 +48,9 @@ def go_offline(monkeypatch):
 
 
 def download(revision=None):
-    return with_weights(open_model(MODEL, revision))
+    checkpoint = with_weights(open_model(MODEL, revision))
+    # Offline, the names of the files that were never needed are not known.
+    return replace(checkpoint, files=(*checkpoint.defining_files, *checkpoint.auxiliary_files))
 
 
 def assert_reported(error, fault):
@@ -184,7 +187,7 @@ def test_a_fault_at_planning_is_reported_as_what_it_is(hub, fault, path):
 def test_a_fault_in_a_download_is_reported_as_what_it_is(hub, fault, method, file, get):
     checkpoint = open_model(MODEL)
     hub.fail(fault, file, method)
-    with pytest.raises(RunError, match=f"lacks {file} of") as error:
+    with pytest.raises(RunError, match=f"lacks .*{file}.* of") as error:
         get(checkpoint)
     assert_reported(error, fault)
 

@@ -27,6 +27,10 @@ def with_config(**changes):
     return lambda source: edit_json(source / "config.json", lambda config: config.update(changes))
 
 
+def without_setting(key):
+    return lambda source: edit_json(source / "config.json", lambda config: config.pop(key))
+
+
 def with_tensor(name, make):
     return lambda source: edit_tensors(source, lambda tensors: tensors.update({name: make(tensors)}))
 
@@ -62,6 +66,7 @@ FAULTS = {
     "an expert": ("mixtral", without("1.block_sparse_moe.experts.3."), "experts.3"),
     "a Mamba tensor": ("granitemoehybrid", without("A_log"), "A_log"),
     "an untied head": ("mistral", without("lm_head"), "lm_head.weight"),
+    "a head that is untied by default": ("llama", without_setting("tie_word_embeddings"), "lm_head.weight"),
     "a head that is not tied": ("mistral", with_config(tie_word_embeddings=True), "tie_word_embeddings"),
     "fewer experts in the config": ("granitemoe", with_config(num_local_experts=2), "config.json"),
     "another width": ("llama", with_config(intermediate_size=512), "calls for [512, 128]"),
@@ -71,7 +76,7 @@ FAULTS = {
     "no tokenizer": ("llama", lambda source: (source / "tokenizer.json").unlink(), "has no tokenizer"),
     "a broken tokenizer": ("llama", with_file("tokenizer.json", "{"), "tokenizer cannot be loaded"),
     "a larger tokenizer": ("llama", with_small_embedding, "only 200 rows"),
-    "an adapter beside it": ("llama", with_file("adapter_config.json", "{}"), "LoRA adapter"),
+    "an adapter beside it": ("llama", with_file("adapter_model.safetensors", ""), "LoRA adapter"),
     "an adapter in it": (
         "llama",
         with_tensor(UP.replace("weight", "lora_A.weight"), lambda t: t[UP][:8].clone()),
@@ -100,6 +105,7 @@ def test_it_is_refused_by_name_and_runs_once_it_is_mended(fault, model, cli):
 
 ODDITIES = {
     "an unused bias": (with_tensor(UP.replace("weight", "bias"), lambda t: torch.ones(256)), "no use for"),
+    "an adapter's config": (with_file("adapter_config.json", "{}"), "No adapter is merged"),
     "a layer of zeros": (with_tensor(UP, lambda t: t[UP] * 0), "only zeros"),
     "another type": (with_config(dtype="float16"), "gives the type float16"),
     "another end token": (
