@@ -80,7 +80,7 @@ class Anatomy:
     @property
     def has_draft_head(self) -> bool:
         """Whether it holds a head for multi-token prediction, as further blocks or under a name of its own."""
-        return self.stored_blocks > len(self.blocks) or _has_tensor(self.outside, "draft")
+        return _has_tensor(self.outside, "prediction_block") or _has_tensor(self.outside, "draft")
 
     @property
     def projectors(self) -> list[Layer]:

@@ -81,7 +81,7 @@ def _running_order(layer: Layer) -> tuple[bool, bool]:
 def _run(processor_class: Any, config: Any, block: Block) -> None:
     model = _OneBlockModel(block)
     processor = processor_class(model, config, model.inputs)
-    processor.source_inputs = block.source_inputs
+    processor.source_inputs = model.source_inputs
     processor.may_change = block.linears
     with ExitStack() as hooks:
         for module in block.module.modules():
