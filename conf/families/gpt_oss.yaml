@@ -16,4 +16,4 @@ parts:
 engines:
   vllm:
     no_exclusions: ["*.experts.*"]  # Its loader for Quark checkpoints skips unquantized experts in silence.
-    rejected_expert_schemes: [nvfp4]
+    rejected_expert_schemes: [nvfp4, "int4_wo_*", "uint4_wo_*"]  # Its experts in these have no biases.

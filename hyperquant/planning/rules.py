@@ -98,6 +98,12 @@ def mamba_misfit(model: Checkpoint, layer: Layer, scheme: str, engine: Engine, t
     return not any(fnmatchcase(scheme, pattern) for pattern in engine.with_copied_mamba_groups)
 
 
+def rejects_experts(model: Checkpoint, scheme: str, engine: Engine) -> bool:
+    """Whether the engine cannot load this model's experts in a scheme in which it loads other models'."""
+    patterns = in_engine(model.model_type, engine.name).rejected_expert_schemes
+    return any(fnmatchcase(scheme, pattern) for pattern in patterns)
+
+
 def _copies_mamba_groups(model: Checkpoint, tp: int) -> bool:
     groups = model.setting("mamba_n_groups") or model.setting("n_groups")
     return isinstance(groups, int) and groups % tp != 0
@@ -195,9 +201,8 @@ def _input_scales(subject: Subject) -> Iterator[Problem]:
 
 
 def _expert_schemes(subject: Subject) -> Iterator[Problem]:
-    rejected = subject.family_facts.rejected_expert_schemes
     for scheme, kind in sorted(subject.selection.used_schemes):
-        if kind == "experts" and any(fnmatchcase(scheme, pattern) for pattern in rejected):
+        if kind == "experts" and rejects_experts(subject.model, scheme, subject.engine):
             message = f"{subject.engine.title} cannot load the experts of {subject.model.model_type} in {scheme}."
             yield Problem("recipe.scheme", message, "Give them a scheme such as mxfp4 or ptpc_fp8.")
 

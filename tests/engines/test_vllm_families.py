@@ -40,7 +40,7 @@ for name in ("qwen3_5", "qwen3_5_moe", "qwen3_next"):
 # vLLM has no class for this language model's type.
 del MODELS["mistral4"]
 
-REFUSED = [("deepseek_v4", "fp8"), ("gpt_oss", "nvfp4")]
+REFUSED = [("deepseek_v4", "fp8"), ("gpt_oss", "nvfp4"), ("gpt_oss", "uint4_wo_32")]
 NO_CPU_KERNEL = {
     "deepseek_v32": "sparse attention",
     "deepseek_v4": "its attention, except in block FP8",

@@ -66,8 +66,8 @@ def do_without_kernels():
     modules = [module for name, module in sys.modules.items() if name.startswith(f"{schemes.__name__}.")]
     for module in [quark_moe, *modules]:
         for name in vars(module):
-            if name.startswith("init_") and name.endswith("_kernel"):
-                setattr(module, name, MagicMock())
+            if name.startswith(("init_", "choose_")) and name.endswith("_kernel"):
+                setattr(module, name, MagicMock(return_value=MagicMock(__name__="no kernel")))
             elif name == "select_mxfp4_moe_backend":
                 setattr(module, name, lambda *_, **__: (quark_moe.Mxfp4MoeBackend.EMULATION, None))
             elif name.startswith("select_") and name.endswith("_backend"):
