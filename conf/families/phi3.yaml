@@ -1,6 +1,8 @@
 title: Phi-3 and Phi-4
 model_types: [phi3]
 extends: llama
+not_smoothed: q, k and v are one layer, so o_proj's factors are not moved there.
+qkv_in_order: true
 parts:
   attention:
     module: self_attn
@@ -11,3 +13,6 @@ parts:
     norm: post_attention_layernorm
     layers: {gate_up_proj: gate_up, down_proj: down}
     fed_by: {down: gate_up}
+engines:
+  vllm: {no_overrides: ["*.qkv_proj", "*.gate_up_proj"]}
+  sglang: {splits_gate_up: true}

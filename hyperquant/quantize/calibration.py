@@ -64,6 +64,7 @@ class Calibration:
         """All that `restore` needs to go on with the next block."""
         return {
             "outputs": [self._stream.outputs, self._source_stream.outputs],
+            "shared": [self._stream.shared, self._source_stream.shared],
             "seen": self._seen,
             "idle_experts": self._idle_experts,
             "rare_experts": self.rare_experts,
@@ -79,6 +80,8 @@ class Calibration:
         self.rare_experts = state.get("rare_experts", [])
         if not self._is_cached:
             self._stream.outputs, self._source_stream.outputs = state["outputs"]
+            if "shared" in state:
+                self._stream.shared, self._source_stream.shared = state["shared"]
             self._seen = state["seen"]
         return True
 

@@ -137,3 +137,8 @@ def test_the_loader_does_not_miss_what_the_model_says_may_be_missing(model, monk
         monkeypatch.setattr(transformers.LlamaForCausalLM, "_keys_to_ignore_on_load_missing", patterns)
         _, found = transformers.LlamaForCausalLM.from_pretrained(source, attention_bias=True, output_loading_info=True)
         assert len(found["missing_keys"]) == count
+
+
+def test_a_model_lists_the_tensors_that_it_expects_and_does_not_load():
+    patterns = transformers.Qwen3NextForCausalLM._keys_to_ignore_on_load_unexpected
+    assert any("mtp" in pattern for pattern in patterns)

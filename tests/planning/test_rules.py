@@ -21,8 +21,12 @@ from helpers import text_of
         ("llama", ["recipe.kv_cache=null", "recipe.attention=fp8"], "needs an FP8 KV cache"),
         ("llama", ["recipe.attention=fp8", "recipe.layers={*0.self_attn:int8}"], "every q projection has the same"),
         ("llama", ["recipe.scheme=ptpc_int8", "gpu=t4"], "FP8 KV cache is unsupported on t4"),
-        ("phi3", [], "does not read KV-cache scales on qkv_proj"),
-        ("granitemoehybrid", ["engine=sglang"], "SGLang does not read KV-cache scales"),
+        ("gpt_neox", ["recipe.template.kv_layers=[*query_key_value]"], "does not read KV-cache scales on query_key"),
+        (
+            "granitemoehybrid",
+            ["engine=sglang", "recipe.template.kv_layers=[*k_proj]"],
+            "SGLang does not read KV-cache scales",
+        ),
         ("mixtral", ["engine=transformers", "allow_emulated=true"], "fp8 for experts is unsupported"),
     ],
 )

@@ -15,25 +15,52 @@ from quark.torch.export.nn.modules.realquantizer import get_real_quantizer
 from torch import nn
 
 from hyperquant.model.layer import Layer
+from hyperquant.model.scaling import ScalingGroup
 from hyperquant.quantize.algorithms.base import Block
-from hyperquant.quantize.quark_adapter import specs
+from hyperquant.quantize.quark_adapter import specs, transforms
 
 SmoothQuant = SmoothQuantProcessor
+_STAND_INS = "stand_ins"
 
 
 def smooth(processor: Any, config: Any, block: Block) -> None:
     """Runs one of the smoothing processors in this file on each of the block's scaling groups."""
     config.scaling_layers = []
+    stand_ins = nn.ModuleList()
     for group in block.scaling_groups:
         readers = [block.skeleton.path_in_block(layer) for layer in group.readers]
         entry = {"layers": readers, "inp": readers[0]}
         if isinstance(group.feeder, Layer):
             entry["prev_op"] = block.skeleton.path_in_block(group.feeder)
         else:
-            entry["prev_op"] = group.feeder
+            entry["prev_op"] = block.skeleton.norm_in_block(group.readers[0])
             entry["module2inspect"] = readers[0].rpartition(".")[0]
+            if not _is_judged_by_its_parent(group):
+                entry["module2inspect"] = f"{_STAND_INS}.{len(stand_ins)}"
+                stand_ins.append(_SideBySide(map(block.skeleton.module, group.readers)))
         config.scaling_layers.append(entry)
-    _run(processor, config, block)
+    block.module.add_module(_STAND_INS, stand_ins)
+    try:
+        with transforms.norms_with(block.norm_offset):
+            _run(processor, config, block)
+    finally:
+        delattr(block.module, _STAND_INS)
+
+
+def _is_judged_by_its_parent(group: ScalingGroup) -> bool:
+    """Quark judges a norm's factors by the output of one module, which must hold all readers and take their input."""
+    for reader in group.readers:
+        is_latent = reader.projection in ("q_a", "kv_a") or not reader.function.reads_residual
+        if is_latent or reader.parent != group.readers[0].parent:
+            return False
+    return True
+
+
+class _SideBySide(nn.ModuleList):
+    """Layers that read one input, as one module."""
+
+    def forward(self, inputs: torch.Tensor, **_kwargs: Any) -> torch.Tensor:
+        return torch.cat([linear(inputs) for linear in self], -1)
 
 
 def feed_errors_forward(processor: Any, config: Any, block: Block) -> None:
@@ -54,11 +81,20 @@ def _running_order(layer: Layer) -> tuple[bool, bool]:
 def _run(processor_class: Any, config: Any, block: Block) -> None:
     model = _OneBlockModel(block)
     processor = processor_class(model, config, model.inputs)
-    processor.source_inputs = block.source_inputs
+    processor.source_inputs = model.source_inputs
     processor.may_change = block.linears
-    processor.apply()
+    with ExitStack() as hooks:
+        for module in block.module.modules():
+            if isinstance(module, nn.Linear):
+                hooks.enter_context(module.register_forward_pre_hook(_with_contiguous_input))
+        processor.apply()
     # Some processors leave the block on the CPU.
     block.module.to(block.skeleton.device)
+
+
+def _with_contiguous_input(_linear: nn.Module, args: tuple[torch.Tensor]) -> tuple[torch.Tensor]:
+    """Quark takes a view of each layer's input, which fails for the transposed ones in Mamba 1."""
+    return (args[0].contiguous(),)
 
 
 class _OneBlockModel(nn.Module):
@@ -70,8 +106,15 @@ class _OneBlockModel(nn.Module):
         self.config = block.config
         self.device = block.skeleton.device
         self.inputs = block.stream.hidden_states(block.index)
-        # The processors keep one set of masks and positions for all batches: one sample's, which broadcast.
-        self._args, self._kwargs = block.stream.call_for_one_sample(block.index)
+        self.source_inputs = block.source_inputs
+        # The processors keep one set of arguments for all batches: one sample's, if those broadcast.
+        if block.stream.samples_share_arguments(block.index):
+            self._args, self._kwargs = block.stream.call_for_one_sample(block.index)
+        else:
+            self._args, self._kwargs = block.stream.call_for_all_samples(block.index)
+            self.inputs = [torch.cat(self.inputs)]
+            if self.source_inputs:
+                self.source_inputs = [torch.cat(self.source_inputs)]
         self._kwargs.pop("hidden_states", None)
 
     def forward(self, hidden: torch.Tensor, use_cache: bool = False) -> Any:

@@ -1,9 +1,12 @@
 """Quark's functions that change weights and leave the model's output as it is."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
-from quark.torch.algorithm.awq.scale import scale_ln_fcs
+from quark.torch.algorithm.awq import scale
 from quark.torch.algorithm.rotation.rotation_utils import get_rotation_matrix, rotate_with_size
 
 
@@ -20,6 +23,20 @@ def rotate(rows: torch.Tensor, matrix: torch.Tensor) -> Any:
     return rotate_with_size(rows, rotation_matrix=matrix)
 
 
-def move_factors_from_norm(norm: Any, readers: list[Any], factors: torch.Tensor) -> None:
-    """Divides the norm's output by the factors, and multiplies the readers' columns by them. It knows Gemma's norms."""
-    scale_ln_fcs(norm, readers, factors)
+def move_factors_from_norm(norm: Any, offset: float, readers: list[Any], factors: torch.Tensor) -> None:
+    """Divides the norm's gains, which are `offset` + its weight, and multiplies the readers' columns by the factors."""
+    with norms_with(offset):
+        scale.scale_ln_fcs(norm, readers, factors)
+
+
+@contextmanager
+def norms_with(offset: float) -> Iterator[None]:
+    """Tells Quark what a norm adds to its weight, and that any norm will do.
+
+    Its own lists of norms lack those of Qwen3-Next, Nemotron and Command A.
+    """
+    with (
+        patch.object(scale, "get_model_type_norm_constant", return_value=offset),
+        patch.object(scale, "allowed_norms", ("Norm",)),
+    ):
+        yield
