@@ -51,7 +51,7 @@ def streamed(folder, *algorithm_names):
     stream = Stream(skeleton, BATCHES)
     changed = set()
     for index in range(len(plan.anatomy.blocks)):
-        changed |= _run_block(Block(plan, skeleton, index, stream, []), plan, algorithms)
+        changed |= _run_block(plan, skeleton, stream, index, algorithms)
     return torch.cat(list(stream.logits())), changed
 
 
@@ -80,21 +80,22 @@ def _start(folder, algorithm_names):
     return plan, algorithms, skeleton
 
 
-def _run_block(block, plan, algorithms):
-    source = read_block(plan.source, plan.anatomy, block.index)
+def _run_block(plan, skeleton, stream, index, algorithms):
+    source = read_block(plan.source, plan.anatomy, index)
     values = {name: value.clone() for name, value in source.items()}
     for algorithm in algorithms:
-        values = algorithm.transform_block(block.index, values)
+        values = algorithm.transform_block(index, values)
     before = {name: value.clone() for name, value in values.items()}
-    block.skeleton.load_block(block.index, values)
+    skeleton.load_block(index, values)
+    block = Block(plan, skeleton, index, stream, [])
     changed = set()
 
     def transform_and_run():
         for algorithm in algorithms:
             algorithm.apply(block)
-        block.stream.advance(block.index)
+        stream.advance(index)
         for name, value in before.items():
-            now = block.skeleton.value(name)
+            now = skeleton.value(name)
             if now is not None and not torch.equal(now, value):
                 changed.add(name)
         raise _BeforeRounding
@@ -102,7 +103,7 @@ def _run_block(block, plan, algorithms):
     # Quark's own algorithms need its layers in place.
     with suppress(_BeforeRounding):
         if set(plan.recipe.algorithm) - {"rotation", "balance"}:
-            round_layers(block.skeleton, block.index, block.layers, transform_and_run)
+            round_layers(skeleton, index, block.layers, transform_and_run)
         transform_and_run()
-    block.skeleton.drop_block(block.index)
+    skeleton.drop_block(index)
     return changed
