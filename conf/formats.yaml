@@ -12,7 +12,7 @@
 #   needs          A Python package that it needs. The extra of the format's own name installs it.
 #   suffix         If an engine is given one file and not a folder, how that file's name ends.
 #   reads_files    Whether such a file can be the source too.
-#   source_copies  The disk that its work files take, in copies of the source.
+#   source_copies  The disk that its work files take, in copies of the source. With any, it takes no quantized source.
 #   whole_model    Whether writing it holds the whole model in memory.
 #   size_margin    How far a predicted size may be short. Without it, recipe=auto cannot search in this format.
 #   maker, tag     The library that the model card credits, and its tag on the hub.

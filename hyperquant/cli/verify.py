@@ -14,6 +14,7 @@ from hyperquant.formats import all_formats
 from hyperquant.formats.findings import CheckReport
 from hyperquant.jobs.folder import servable
 from hyperquant.model.checkpoint import Checkpoint
+from hyperquant.model.expansion import expanded
 from hyperquant.model.files import CONFIG
 from hyperquant.model.locate import open_model, with_weights
 from hyperquant.report.terminal import show_problems
@@ -33,7 +34,7 @@ def main(words: list[str]) -> int:
     folder = _checkpoint_folder(arguments.folder)
     source = None
     if arguments.source:
-        source = with_weights(open_model(arguments.source, arguments.revision))
+        source = with_weights(expanded(open_model(arguments.source, arguments.revision)))
     gpu = None
     for profile in catalog.gpus():
         if profile.name == arguments.gpu:

@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from hyperquant.model.family import Family, family_of
 from hyperquant.model.files import CONFIG, is_for_people, is_for_serving, remote_code
@@ -40,6 +40,46 @@ class Tensor:
 
 
 @dataclass(frozen=True)
+class EncodedWeight:
+    """How a quantized source stores a matrix, or a stack of them: (codes - zero point) x scale.
+
+    `codes`, `scale`, `zero_point` and `group_index` are the names of stored tensors.
+    """
+
+    title: str
+    element: Literal["fp8", "fp4", "int4"]
+    shape: tuple[int, ...]
+    """Once it is expanded."""
+    codes: str
+    scale: str
+    block: tuple[int, int]
+    """The rows and columns of codes that share a scale. The last blocks may be short."""
+    zero_point: str | None = None
+    group_index: str | None = None
+    """It gives each column's group, where a group's columns do not lie side by side."""
+    is_transposed: bool = False
+
+    @property
+    def parts(self) -> list[str]:
+        """The names of the stored tensors from which it is computed."""
+        return [name for name in (self.codes, self.scale, self.zero_point, self.group_index) if name]
+
+
+@dataclass(frozen=True)
+class Storage:
+    """What the files of a quantized source hold."""
+
+    tensors: dict[str, Tensor]
+    weights: dict[str, EncodedWeight]
+    """By their names in the expansion."""
+
+    @cached_property
+    def title(self) -> str:
+        """Such as "block FP8 and FP4"."""
+        return " and ".join(sorted({weight.title for weight in self.weights.values()}, key=str.lower))
+
+
+@dataclass(frozen=True)
 class Checkpoint:
     """A model's config, files and tensor headers. Making one reads no weights."""
 
@@ -53,6 +93,8 @@ class Checkpoint:
     """Where the files are; None for a hub model that has not been downloaded."""
     file_format: str | None = None
     """For a model that is one file and not transformers' folder, the name of the format that reads it."""
+    storage: Storage | None = None
+    """For a quantized source. `config` and `tensors` are then those of its expansion: see model/expansion/."""
 
     def path(self, file: str) -> Path:
         """Where one of its files lies on this machine."""
@@ -105,9 +147,28 @@ class Checkpoint:
             return self.weight_files
         return [CONFIG, *self.weight_files]
 
+    @property
+    def stored_tensors(self) -> dict[str, Tensor]:
+        """The tensors as its files hold them."""
+        if self.storage:
+            return self.storage.tensors
+        return self.tensors
+
+    @property
+    def encoded_weights(self) -> dict[str, EncodedWeight]:
+        """Those of its `tensors` that are computed as they are read."""
+        if self.storage:
+            return self.storage.weights
+        return {}
+
+    @cached_property
+    def stored_bytes(self) -> int:
+        """The size of its tensors in its files. `tensor_bytes` is their size once they are read."""
+        return sum(tensor.bytes for tensor in self.stored_tensors.values())
+
     @cached_property
     def weight_files(self) -> list[str]:
-        return sorted({tensor.file for tensor in self.tensors.values()})
+        return sorted({tensor.file for tensor in self.stored_tensors.values()})
 
     @cached_property
     def tensor_bytes(self) -> int:

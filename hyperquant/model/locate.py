@@ -7,6 +7,7 @@ from pathlib import Path
 from hyperquant.core.errors import Problem, RequestError
 from hyperquant.core.locations import absolute
 from hyperquant.model.checkpoint import Checkpoint
+from hyperquant.model.expansion import expanded
 from hyperquant.model.folder import read_folder
 
 _HUB_ID = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?", re.ASCII)
@@ -35,7 +36,10 @@ def with_weights(checkpoint: Checkpoint) -> Checkpoint:
         return checkpoint
     from hyperquant.model.hub import download
 
-    return download(checkpoint)
+    downloaded = download(checkpoint)
+    if checkpoint.storage:
+        return expanded(downloaded)
+    return downloaded
 
 
 def folder_with_tokenizer(checkpoint: Checkpoint) -> Path:

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from hyperquant.core.errors import Problem, some
 from hyperquant.model import names
 from hyperquant.model.anatomy import Anatomy
-from hyperquant.model.checkpoint import FLOATS, Checkpoint
+from hyperquant.model.checkpoint import Checkpoint
+from hyperquant.model.expansion.headers import is_packed
 from hyperquant.model.files import CONFIG, INDEX, SINGLE_FILE, is_vocabulary
 
 WRONG_CONFIG = "Check that config.json belongs to these weights, and that the model was copied whole."
@@ -27,12 +28,9 @@ def storage_problems(source: Checkpoint) -> Iterator[Problem]:
 
     quantized = []
     for name, tensor in source.tensors.items():
-        is_packed_matrix = (
-            len(tensor.shape) >= 2 and tensor.dtype not in FLOATS and names.pattern("weights").search(name)
-        )
-        if is_packed_matrix or tensor.dtype.startswith("F8"):
+        if is_packed(name, tensor):
             quantized.append(f"{name} is {tensor.dtype}")
-    if quantized and not source.setting("quantization_config", "compression_config"):
+    if quantized:
         message = f"{some(quantized, 1)}, but {CONFIG} has no quantization_config that says how to read it."
         yield Problem("model", message, "Restore the config that came with these weights, or start from a BF16 model.")
 
@@ -85,6 +83,8 @@ def warnings_about(source: Checkpoint) -> Iterator[str]:
         return
     if INDEX in source.files and source.weight_files == [SINGLE_FILE] and _has_other_shards(source):
         yield f"{source.name} holds both {SINGLE_FILE} and shards. As in transformers, only {SINGLE_FILE} is read."
+    if source.storage and not source.encoded_weights:
+        yield f"{CONFIG} has a quantization_config, but no weight is quantized. The weights are read as they are."
     stated = source.setting("dtype", "torch_dtype")
     if stated in _DTYPE_IN_CONFIG.values() and stated != _DTYPE_IN_CONFIG[source.dtype]:
         yield (

@@ -41,6 +41,10 @@ def engine_refusals(request: Request) -> list[Problem]:
 
 def model_mistakes(plan: Plan) -> Iterator[Problem]:
     """Yields each reason why this model cannot be written in the plan's format."""
+    if plan.source.storage and plan.recipe.format.source_copies:
+        title = plan.recipe.format.title
+        message = f"{title} is made from an unquantized copy on disk, and {plan.source.name} is a quantized model."
+        yield Problem("model", message, "Start from a BF16 or FP16 model, or use a recipe that writes safetensors.")
     yield from plan.format_rules.problems(plan)
     if plan.source.file_format not in (None, plan.recipe.format.name):
         entry = catalog.formats()[str(plan.source.file_format)]

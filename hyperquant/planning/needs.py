@@ -118,7 +118,7 @@ def _download(source: Checkpoint) -> tuple[int, Path]:
     for file in source.weight_files:
         if not try_to_load_from_cache(source.name, file, revision=source.revision):
             absent.add(file)
-    count = sum(tensor.bytes for tensor in source.tensors.values() if tensor.file in absent)
+    count = sum(tensor.bytes for tensor in source.stored_tensors.values() if tensor.file in absent)
     return count, Path(constants.HF_HUB_CACHE)
 
 

@@ -10,11 +10,11 @@ from hyperquant.config.schema import Export, Recipe, Request
 from hyperquant.core.conf import read_conf
 from hyperquant.model.anatomy import Anatomy, anatomy_of
 from hyperquant.model.checkpoint import Checkpoint
-from hyperquant.planning import matrix, rules
+from hyperquant.planning import formats, matrix, rules
 from hyperquant.planning.fit import useful_context
 from hyperquant.planning.plan import Capabilities, Plan
 from hyperquant.planning.selection import with_one_scheme
-from hyperquant.planning.source import open_source, require_quantizable
+from hyperquant.planning.source import gains_little, open_source, require_quantizable
 
 _WORST_FIRST: tuple[Support, ...] = ("unsupported", "emulated", "weight-only", "native")
 
@@ -66,7 +66,7 @@ def survey_options(request: Request, capabilities: Capabilities) -> Options:
                 asked = request.model_copy(update={"recipe": recipe, "engine": engine, "context": context})
                 options[scheme] = _option(Plan(asked, source, anatomy, with_one_scheme(anatomy, scheme), capabilities))
 
-    recommended, advice = _recommendation(request, options)
+    recommended, advice = _recommendation(request, source, options)
     return Options(source.name, tuple(options.values()), recommended, advice)
 
 
@@ -83,7 +83,7 @@ def _option(plan: Plan) -> Option:
     request = plan.request
     engine = catalog.engine(request.engine)
     subject = rules.Subject(plan.source, plan.anatomy.layers, plan.selection, engine, request.tp)
-    problem = next(rules.check(subject), None) or next(plan.format_rules.problems(plan), None)
+    problem = next(rules.check(subject), None) or next(formats.model_mistakes(plan), None)
     supports = []
     for scheme, kind in plan.selection.used_schemes:
         supports.append(matrix.rule_for(engine, request.gpu, scheme, kind).support)
@@ -116,7 +116,7 @@ def _share_read_per_token(source: Checkpoint, anatomy: Anatomy) -> float:
     return float(1 - unread / source.parameters)
 
 
-def _recommendation(request: Request, options: dict[str, Option]) -> tuple[str | None, str]:
+def _recommendation(request: Request, source: Checkpoint, options: dict[str, Option]) -> tuple[str | None, str]:
     """The scheme to take, if there is one, and the advice."""
     advice = "No scheme runs well with this engine and tp."
     for scheme in read_conf("schemes")["preferred"]:
@@ -125,10 +125,15 @@ def _recommendation(request: Request, options: dict[str, Option]) -> tuple[str |
             continue
         if option.obstacle or option.support not in matrix.RUNS_WELL:
             continue
+        if source.storage and gains_little(source, option.export_bytes):
+            advice = f"The model is in {source.storage.title} already, and nothing that runs well here is much smaller."
+            continue
         if option.fits is False:
             advice = "Nothing that runs well here fits. Raise tp."
             continue
         reason = f"{scheme} is the most faithful choice that runs well here"
+        if source.encoded_weights:
+            reason = f"Of those smaller than the source, {reason}"
         if option.fits:
             reason += " and fits"
         return scheme, f"{reason}. Make it with: hyperquant {_command(request, scheme)}"

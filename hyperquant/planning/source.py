@@ -1,6 +1,6 @@
 """Opens the model that a request names, and says whether it can be quantized at all."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -8,18 +8,25 @@ from hyperquant.config import catalog
 from hyperquant.config.schema import Request
 from hyperquant.core.errors import Problem, RequestError, some
 from hyperquant.core.locations import absolute
+from hyperquant.core.units import in_bytes
 from hyperquant.model.anatomy import Anatomy
 from hyperquant.model.checkpoint import Checkpoint
+from hyperquant.model.expansion import expanded
 from hyperquant.model.locate import open_model
 from hyperquant.model.soundness import disagreements, storage_problems
 from hyperquant.model.stand_in import stand_in
-from hyperquant.planning.plan import Capabilities
+from hyperquant.planning.plan import Capabilities, Plan
 
 TRUST_THE_CODE = "Read its .py files, then add trust_remote_code=true to the command."
+# Two schemes with the same bits differ by up to a few hundredths, in their scales and in the layers that they leave.
+_SHARE_WORTH_MAKING = 0.95
 
 
 def open_source(request: Request, capabilities: Capabilities) -> Checkpoint:
-    """The facts of the request's model: a folder, a hub id, a format's single file, or a size."""
+    """The facts of the request's model: a folder, a hub id, a format's single file, or a size.
+
+    A quantized model is given as its expansion.
+    """
     if request.params and request.model:
         raise RequestError(Problem("params", "It stands in for a model, but model= is given too.", "Keep one."))
     if request.params:
@@ -30,7 +37,7 @@ def open_source(request: Request, capabilities: Capabilities) -> Checkpoint:
     for entry in catalog.formats().values():
         if entry.reads_files and name.lower().endswith(str(entry.suffix)) and not absolute(name).is_dir():
             return capabilities.formats[entry.name].read_source(absolute(name))
-    return open_model(name, request.recipe.revision)
+    return expanded(open_model(name, request.recipe.revision))
 
 
 def needs_remote_code(source: Checkpoint) -> bool:
@@ -48,8 +55,6 @@ def require_quantizable(source: Checkpoint, anatomy: Anatomy) -> None:
     def refuse(message: str, fix: str) -> None:
         raise RequestError(Problem("model", f"{source.name} {message}", fix))
 
-    if source.setting("quantization_config", "compression_config"):
-        refuse("is already quantized.", "Start from the BF16 or FP16 model that it was made from.")
     _refuse_if_any(storage_problems(source))
     if not anatomy.blocks or not anatomy.embedding or source.config.get("is_encoder_decoder"):
         refuse("is not a decoder-only language model.", "Name a model such as a Llama, Qwen or Granite.")
@@ -61,6 +66,26 @@ def require_quantizable(source: Checkpoint, anatomy: Anatomy) -> None:
             "Use Quark's own scripts for it.",
         )
     _refuse_if_any(disagreements(source, anatomy))
+
+
+def gains_little(source: Checkpoint, export_bytes: int) -> bool:
+    """Whether the source is quantized already, and an export of this size would be hardly any smaller, or larger."""
+    return bool(source.encoded_weights) and export_bytes > _SHARE_WORTH_MAKING * source.stored_bytes
+
+
+def size_warnings(plan: Plan) -> Iterator[str]:
+    """Yields a warning if the plan rounds a quantized source again and saves next to nothing."""
+    source = plan.source
+    if not source.storage or not gains_little(source, plan.export_bytes):
+        return
+    comparison = "hardly smaller"
+    if plan.export_bytes >= source.stored_bytes:
+        comparison = "no smaller"
+    yield (
+        f"An export of {in_bytes(plan.export_bytes)} is {comparison} than the source, which takes "
+        f"{in_bytes(source.stored_bytes)} in {source.storage.title}, and rounding again adds error. "
+        "If your engine runs the source as it is, serve that."
+    )
 
 
 def _refuse_if_any(problems: Iterable[Problem]) -> None:

@@ -16,7 +16,13 @@ from hyperquant.planning import algorithms, formats, goal, matrix, rules
 from hyperquant.planning.evaluation import evaluation_mistakes
 from hyperquant.planning.plan import Capabilities, Plan
 from hyperquant.planning.selection import Names, select, without_idle_patterns
-from hyperquant.planning.source import TRUST_THE_CODE, needs_remote_code, open_source, require_quantizable
+from hyperquant.planning.source import (
+    TRUST_THE_CODE,
+    needs_remote_code,
+    open_source,
+    require_quantizable,
+    size_warnings,
+)
 from hyperquant.text.sources import resolve_text
 
 _SHORTEST_USEFUL_CONTEXT = 1024
@@ -141,6 +147,7 @@ def _judge_model(request: Request, source: Checkpoint, capabilities: Capabilitie
     plan = _judge_fit(Plan(request, source, anatomy, selection, capabilities), verdict)
     verdict.mistakes += formats.model_mistakes(plan)
     verdict.warnings += plan.format_rules.warnings(plan)
+    verdict.warnings += size_warnings(plan)
     verdict.plan = plan
 
 

@@ -46,7 +46,7 @@ def plan_as_json(verdict: Verdict, needs: Needs | None) -> dict[str, Any]:
     data["layers"] = []
     for (pattern, scheme), count in _layer_counts(plan).items():
         data["layers"].append({"pattern": pattern, "scheme": scheme, "count": count})
-    data["size"] = {"source_bytes": plan.source.tensor_bytes, "export_bytes": plan.export_bytes}
+    data["size"] = {"source_bytes": plan.source.stored_bytes, "export_bytes": plan.export_bytes}
     data["fit"] = asdict(plan.fit) | {"fits": plan.fit.fits}
     data["this_machine"] = asdict(needs)
     choices = plan.choices
@@ -66,7 +66,10 @@ def show_plan(out: Console, request: Request, verdict: Verdict, needs: Needs | N
         out.print(f"\nGoal: {choices.goal}, from {', '.join(choices.schemes)}. Below is the smallest choice.")
     out.print()
     _show_layers(out, plan)
-    source_bytes = plan.source.tensor_bytes
+    source = plan.source
+    if source.storage and source.encoded_weights:
+        out.print(f"\nThe source is in {source.storage.title}. It is expanded to {source.dtype} one block at a time.")
+    source_bytes = source.stored_bytes
     export_bytes = plan.export_bytes
     out.print(f"\nSize: {in_bytes(source_bytes)} → {in_bytes(export_bytes)} ({export_bytes / source_bytes:.0%})\n")
     _show_fit(out, plan.fit)

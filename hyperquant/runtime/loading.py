@@ -1,12 +1,15 @@
 """Loads a checkpoint's config and tokenizer with transformers. Remote code runs only if the user said so."""
 
+from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any
 
+import torch
 import transformers
 from accelerate import init_empty_weights
 
 from hyperquant.model.checkpoint import Checkpoint
+from hyperquant.model.expansion import STORAGE_KEYS
 from hyperquant.runtime.devices import Devices
 from hyperquant.runtime.reader import TORCH_DTYPES, read_tensors
 
@@ -14,8 +17,12 @@ _MAMBA_CHUNK = 32
 
 
 def read_config(checkpoint: Checkpoint, trust: bool) -> Any:
-    """transformers' config of the checkpoint."""
+    """transformers' config of the checkpoint. For a quantized source it is that of the expansion."""
     config = transformers.AutoConfig.from_pretrained(checkpoint.path("."), trust_remote_code=trust)
+    if checkpoint.storage:
+        for part in (config, config.get_text_config()):
+            for key in STORAGE_KEYS:
+                vars(part).pop(key, None)
     # Without Mamba's own kernels, the scan's memory grows with the square of its chunk: 4 GB for each
     # 256 tokens in Granite 4.0 H Small. The chunk's size does not change what is computed.
     if getattr(config, "mamba_chunk_size", 0) > _MAMBA_CHUNK and not find_spec("mamba_ssm"):
@@ -33,20 +40,43 @@ def read_tokenizer(checkpoint: Checkpoint, trust: bool) -> Any:
 
 
 def load_whole(source: Checkpoint, devices: Devices, trust: bool, **options: Any) -> Any:
-    """transformers' own model of an unquantized checkpoint, spread over the devices. It gets `options` too."""
+    """transformers' own model of a source, spread over the devices. It gets `options` too."""
     config = read_config(source, trust)
     with init_empty_weights():
         architecture = type(model_class(config).from_config(config, trust_remote_code=trust))
     model = architecture.from_pretrained(
         None,
         config=read_config(source, trust),
-        state_dict=read_tensors(source, source.tensors),
+        state_dict=_state_dict(source),
         dtype=TORCH_DTYPES[source.dtype],
         **devices.placement(),
         **options,
     )
     use_generation_config(model, source)
     return model
+
+
+@dataclass(frozen=True)
+class _UnreadWeight:
+    """A quantized source's weight, which transformers reads as it does one of safetensors' slices."""
+
+    source: Checkpoint
+    name: str
+
+    def get_dtype(self) -> str:
+        return self.source.tensors[self.name].dtype
+
+    def __getitem__(self, index: Any) -> torch.Tensor:
+        return read_tensors(self.source, [self.name])[self.name][index]
+
+
+def _state_dict(source: Checkpoint) -> dict[str, Any]:
+    """Each weight is expanded only when transformers moves it to its device, so main memory need not hold them all."""
+    plain = [name for name in source.tensors if name not in source.encoded_weights]
+    state: dict[str, Any] = read_tensors(source, plain)
+    for name in source.encoded_weights:
+        state[name] = _UnreadWeight(source, name)
+    return state
 
 
 def use_generation_config(model: Any, checkpoint: Checkpoint) -> None:

@@ -11,6 +11,7 @@ from safetensors import safe_open
 from hyperquant.model.anatomy import Anatomy
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.layer import Layer
+from hyperquant.runtime.expand import expand
 
 TORCH_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 
@@ -19,10 +20,33 @@ Values = dict[str, torch.Tensor]
 
 
 def read_tensors(checkpoint: Checkpoint, names: Iterable[str]) -> Values:
-    """Views on the mapped files. Their memory is given back once all from one call are dropped."""
+    """Views on the mapped files, but for a quantized source's weights, which are expanded into memory.
+
+    Their memory is given back once all from one call are dropped.
+    """
+    encoded = checkpoint.encoded_weights
+    plain = []
+    weights = {}
+    parts = []
+    for name in names:
+        if name in encoded:
+            weights[name] = encoded[name]
+            parts += encoded[name].parts
+        else:
+            plain.append(name)
+
+    values = _read_stored(checkpoint, plain)
+    # These have a mapping of their own, so that the plain tensors do not keep the codes in memory.
+    stored = _read_stored(checkpoint, parts)
+    for name, weight in weights.items():
+        values[name] = expand(weight, stored, TORCH_DTYPES[checkpoint.tensors[name].dtype])
+    return values
+
+
+def _read_stored(checkpoint: Checkpoint, names: Iterable[str]) -> Values:
     by_file = defaultdict(list)
     for name in names:
-        by_file[checkpoint.tensors[name].file].append(name)
+        by_file[checkpoint.stored_tensors[name].file].append(name)
     values = {}
     for file, names_in_file in by_file.items():
         with safe_open(checkpoint.path(file), framework="pt") as opened:
@@ -76,7 +100,10 @@ def read_blocks(source: Checkpoint, anatomy: Anatomy, start: int, ahead: bool) -
         return
 
     def read_into_memory(index: int) -> Values:
-        return {name: view.clone() for name, view in read_block(source, anatomy, index).items()}
+        values = read_block(source, anatomy, index)
+        for name in values:
+            values[name] = values[name].clone()
+        return values
 
     with ThreadPoolExecutor(1) as reader:
         waiting = [reader.submit(read_into_memory, start)]

@@ -33,7 +33,7 @@ def dequantize(scheme: Scheme, stored: Mapping[str, torch.Tensor], packing: str 
             if zero_point is not None:
                 zero_point = zero_point.T
     elif scheme.weights == "fp4":
-        values = _look_up(_fp4_pairs(), weight).flatten(1)
+        values = fp4_values(weight)
     elif scheme.weights.startswith("fp6"):
         values = _look_up(_signed(scheme.weights), _fp6_codes(weight)).flatten(1)
     elif scheme.weights == "fp8_e4m3":
@@ -56,6 +56,16 @@ def decode_scale(scale: torch.Tensor, encoding: str) -> torch.Tensor:
     if encoding == "e5m3":
         return _look_up(magnitudes("e5m3"), scale)
     return scale.view(torch.float8_e8m0fnu).float()
+
+
+def fp4_values(pairs: torch.Tensor) -> torch.Tensor:
+    """Returns in FP32 a matrix whose bytes each hold two E2M1 values, the first in the low bits."""
+    return _look_up(_fp4_pairs(), pairs.view(torch.uint8)).flatten(1)
+
+
+def fp8_values(codes: torch.Tensor) -> torch.Tensor:
+    """Returns E4M3 values in FP32."""
+    return _fp8_over_256(codes).mul_(256)
 
 
 def _nibbles(words: torch.Tensor, kind: str, packing: str) -> torch.Tensor:

@@ -2,17 +2,19 @@
 
 from collections import Counter
 
+from hyperquant.core.errors import RequestError
 from hyperquant.formats.quark.declaration import Declaration, name_of, scheme_of
 from hyperquant.formats.quark.unpacked import unpacked
 from hyperquant.formats.summary import Summary, in_groups
 from hyperquant.model.checkpoint import Checkpoint
+from hyperquant.model.expansion import declaration, expanded
 from hyperquant.model.locate import open_model
 
 
 def summarize(name: str) -> Summary:
     """Describes the model in this folder or hub repository, from its config and its tensors' headers."""
     model = open_model(name)
-    parameters = unpacked(model).parameters
+    parameters = _parameters(model)
     architectures = model.config.get("architectures") or [model.model_type]
     size_bytes = model.tensor_bytes
     if model.folder:
@@ -36,9 +38,16 @@ def summarize(name: str) -> Summary:
     )
 
 
+def _parameters(model: Checkpoint) -> int:
+    try:
+        return expanded(model).parameters
+    except RequestError:  # A model that cannot be a source is described all the same.
+        return unpacked(model).parameters
+
+
 def _quantization(model: Checkpoint) -> str | None:
-    config = model.config.get("quantization_config")
-    if not config:
+    config = declaration(model)
+    if not isinstance(config, dict):
         return None
     if config.get("quant_method") != "quark":
         return str(config.get("quant_method"))

@@ -1,0 +1,71 @@
+"""Presents a quantized source as its expansion: the same model with plain weights, which exists only as headers.
+
+Each way of storing weights has a reader here, which says from which stored tensors each weight is computed.
+runtime/expand.py computes them as they are read. The rest of the code sees a model that is not quantized.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from hyperquant.model.checkpoint import Checkpoint, Storage, Tensor
+from hyperquant.model.expansion import compressed_tensors, fp8, mxfp4
+from hyperquant.model.expansion.headers import Headers, unreadable
+
+READERS: dict[str, Callable[[Headers, dict[str, Any]], None]] = {
+    "fp8": fp8.read,
+    "mxfp4": mxfp4.read,
+    "compressed-tensors": compressed_tensors.read,
+}
+"""By the config's `quant_method`. A reader gets the `quantization_config`, and adds each weight to the headers."""
+
+_DECLARATION_KEYS = ("quantization_config", "compression_config")
+STORAGE_KEYS = (*_DECLARATION_KEYS, "expert_dtype")
+"""The keys of a config that tell how the weights are stored, and so do not hold for the expansion."""
+
+_TITLES = {
+    "awq": "AWQ",
+    "bitsandbytes": "bitsandbytes",
+    "gptq": "GPTQ",
+    "modelopt": "NVIDIA's ModelOpt",
+    "quark": "Quark",
+}
+
+
+def declaration(checkpoint: Checkpoint) -> Any:
+    """What the checkpoint's config says of its quantization, or None."""
+    return checkpoint.setting(*_DECLARATION_KEYS) or None
+
+
+def expanded(checkpoint: Checkpoint) -> Checkpoint:
+    """The checkpoint's expansion if it is quantized, and else the checkpoint itself. No weights are read.
+
+    Raises RequestError if no reader knows its storage, or if a scale is missing or has the wrong shape.
+    """
+    declared = declaration(checkpoint)
+    if declared is None:
+        return checkpoint
+    if not isinstance(declared, dict) or not declared.get("quant_method"):
+        raise unreadable(checkpoint, "a method that its config does not name")
+    method = str(declared["quant_method"]).lower()
+    if method not in READERS:
+        raise unreadable(checkpoint, _TITLES.get(method, method))
+
+    headers = Headers(checkpoint)
+    READERS[method](headers, declared)
+    tensors = headers.plain_tensors()
+    dtype = replace(checkpoint, tensors=tensors).dtype
+    for name, weight in headers.weights.items():
+        tensors[name] = Tensor(dtype, weight.shape, checkpoint.tensors[weight.codes].file)
+    storage = Storage(checkpoint.tensors, headers.weights)
+    return replace(checkpoint, config=_without_storage(checkpoint.config), tensors=tensors, storage=storage)
+
+
+def _without_storage(config: dict[str, Any]) -> dict[str, Any]:
+    plain = {}
+    for key, value in config.items():
+        if key == "text_config" and value:
+            plain[key] = _without_storage(value)
+        elif key not in STORAGE_KEYS:
+            plain[key] = value
+    return plain

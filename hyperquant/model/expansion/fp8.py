@@ -1,0 +1,66 @@
+"""quant_method "fp8": E4M3 weights with a scale for each block or each tensor, and DeepSeek V4's FP4 experts."""
+
+from typing import Any
+
+from hyperquant.core.errors import Problem, RequestError
+from hyperquant.model.checkpoint import FLOATS, EncodedWeight
+from hyperquant.model.expansion.headers import DAMAGED, EXPONENTS, Block, Headers, unreadable
+from hyperquant.model.files import CONFIG
+
+_FP4_BLOCK = (1, 32)
+
+
+def read(headers: Headers, declared: dict[str, Any]) -> None:
+    """Adds each FP8 or FP4 weight to the headers."""
+    block = declared_block(declared, "weight_block_size")
+    # As in vLLM, experts that are stored as integers are FP4 unless the config says otherwise.
+    expert_dtype = headers.checkpoint.setting("expert_dtype") or declared.get("expert_dtype") or "fp4"
+    if expert_dtype not in ("fp4", "fp8"):
+        raise unreadable(headers.checkpoint, f"experts in {expert_dtype}")
+    if declared.get("moe_quant_algo"):
+        raise unreadable(headers.checkpoint, f"experts in {declared['moe_quant_algo']}")
+
+    for name, tensor in headers.tensors.items():
+        if len(tensor.shape) not in (2, 3):
+            continue
+        if tensor.dtype == "F8_E4M3":
+            _read_fp8(headers, name, block)
+        elif tensor.dtype == "I8" and ".experts." in name and expert_dtype == "fp4":
+            _read_fp4(headers, name)
+
+
+def declared_block(settings: dict[str, Any], key: str) -> Block | None:
+    """The block under this key of a `quantization_config`, if any. Raises RequestError if it is no block."""
+    sizes = settings.get(key)
+    if sizes is None:
+        return None
+    if not isinstance(sizes, list) or len(sizes) != 2 or not all(isinstance(n, int) and n > 0 for n in sizes):
+        message = f"It is {sizes!r}, and not two sizes such as [128, 128]."
+        raise RequestError(Problem(f"{CONFIG}: {key}", message, DAMAGED))
+    return sizes[0], sizes[1]
+
+
+def _read_fp8(headers: Headers, name: str, block: Block | None) -> None:
+    shape = headers.tensors[name].shape
+    title = "block FP8"
+    if block is None:
+        title = "per-tensor FP8"
+        block = (shape[-2], shape[-1])
+    headers.take(name)
+    # Whatever its name, the scale multiplies.
+    scale = headers.take_scale(f"{name}_scale_inv", f"{name}_scale", _deepseek_scale(name))
+    if scale and headers.block_under(scale, shape, [block], (*FLOATS, *EXPONENTS)):
+        headers.add(name, EncodedWeight(title, "fp8", shape, name, scale, block))
+
+
+def _read_fp4(headers: Headers, name: str) -> None:
+    *rows, pairs = headers.tensors[name].shape
+    shape = (*rows, 2 * pairs)
+    headers.take(name)
+    scale = headers.take_scale(_deepseek_scale(name), f"{name}_scale_inv")
+    if scale and headers.block_under(scale, shape, [_FP4_BLOCK], (*EXPONENTS, *FLOATS)):
+        headers.add(name, EncodedWeight("FP4", "fp4", shape, name, scale, _FP4_BLOCK))
+
+
+def _deepseek_scale(weight: str) -> str:
+    return f"{weight.removesuffix('.weight')}.scale"

@@ -1,0 +1,131 @@
+"""What the readers share: pairing a source's codes with their scales, and naming what does not pair."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+
+from hyperquant.core.errors import Problem, RequestError, some
+from hyperquant.model import names
+from hyperquant.model.checkpoint import FLOATS, Checkpoint, EncodedWeight, Tensor
+from hyperquant.model.files import CONFIG
+
+Block = tuple[int, int]
+"""The rows and columns that share a scale."""
+
+EXPONENTS = ("F8_E8M0", "U8")
+"""The types in which a scale that is a power of two is stored."""
+
+DAMAGED = f"Download or copy the model again, and check that {CONFIG} belongs to these weights."
+_MOST_PROBLEMS = 8
+# These served the source's own rounding of activations. An export gets its own, if its scheme has any.
+_OF_ACTIVATIONS = re.compile(
+    r"[._]activation_scale$|\.(input|output|kv)_(scale|zero_point)$|(attn|attention)\.([qkv]|prob)_(scale|zero_point)$"
+)
+_OF_WEIGHTS = re.compile(r"(_scale_inv|_proj_scales?|[._]weight_(scale|zero_point|g_idx|shape))$")
+
+
+def unreadable(checkpoint: Checkpoint, method: str) -> RequestError:
+    """The error for a source that is stored in a way that has no reader. `method` names that way."""
+    message = f"{checkpoint.name} is already quantized with {method}, which hyperquant cannot read."
+    fix = "Start from the model that it was made from, or from a release in FP8, MXFP4 or compressed-tensors' INT4."
+    return RequestError(Problem("model", message, fix))
+
+
+def is_packed(name: str, tensor: Tensor) -> bool:
+    """Whether a tensor holds a layer's weights, or their scales, in a type that is no ordinary float."""
+    if tensor.dtype.startswith("F8"):
+        return True
+    return len(tensor.shape) >= 2 and tensor.dtype not in FLOATS and bool(names.pattern("weights").search(name))
+
+
+class Headers:
+    """A quantized source's stored tensors. A reader takes those that it knows, and adds the weights that they hold."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint = checkpoint
+        self.tensors = checkpoint.tensors
+        self.weights: dict[str, EncodedWeight] = {}
+        self._taken: set[str] = set()
+        self._faults: dict[str, list[str]] = defaultdict(list)
+        """For each message, the tensors of which it is true."""
+
+    def take(self, *candidates: str) -> str | None:
+        """The first of these names that the source has, if any. That tensor will be no part of the expansion."""
+        for name in candidates:
+            if name in self.tensors:
+                self._taken.add(name)
+                return name
+        return None
+
+    def take_scale(self, *candidates: str) -> str | None:
+        """Like `take`, but it is a fault if the source has none of them."""
+        name = self.take(*candidates)
+        if name is None:
+            self.fault(candidates[0], "This scale is missing, so its weight cannot be read.")
+        return name
+
+    def block_under(
+        self, scale: str, shape: Sequence[int], blocks: Sequence[Block], dtypes: Sequence[str] = FLOATS
+    ) -> Block | None:
+        """The first of `blocks` for which a weight of this shape has such a scale. If none, that is a fault."""
+        found = self.tensors[scale]
+        grids = []
+        for rows, columns in blocks:
+            grid = (*shape[:-2], math.ceil(shape[-2] / rows), math.ceil(shape[-1] / columns))
+            if found.dtype in dtypes and _is_laid_out_as(found.shape, grid):
+                return rows, columns
+            grids.append(grid)
+        self.misshapen(scale, dtypes, grids[0])
+        return None
+
+    def misshapen(self, name: str, dtypes: Sequence[str], shape: Sequence[int]) -> None:
+        """Notes the fault that a tensor is not of one of these types, or not of this shape."""
+        found = self.tensors[name]
+        dtype = dtypes[0]
+        if found.dtype in dtypes:
+            dtype = found.dtype
+        wanted = f"{dtype} {list(shape)}"
+        self.fault(name, f"It is {found.dtype} {list(found.shape)}, but its weight and {CONFIG} call for {wanted}.")
+
+    def fault(self, name: str, message: str) -> None:
+        """Notes what is wrong with a tensor."""
+        self._faults[message].append(name)
+
+    def add(self, name: str, weight: EncodedWeight) -> None:
+        """Makes a weight part of the expansion."""
+        if name != weight.codes and name in self.tensors:
+            self.fault(name, "It is stored twice, both as it is and quantized.")
+        self.weights[name] = weight
+
+    def plain_tensors(self) -> dict[str, Tensor]:
+        """The tensors that are read as they are. Raises RequestError if any fault was noted, or is left among them."""
+        plain = {}
+        for name, tensor in self.tensors.items():
+            if name in self._taken or _OF_ACTIVATIONS.search(name):
+                continue
+            if self._describes_a_weight(name):
+                self.fault(name, "It belongs to a quantized weight, but that weight is missing or not quantized.")
+            elif is_packed(name, tensor):
+                self.fault(name, f"It is {tensor.dtype}, which is not how {CONFIG} says that the weights are stored.")
+            else:
+                plain[name] = tensor
+
+        problems = []
+        for message, tensors in self._faults.items():
+            problems.append(Problem(some(tensors), message, DAMAGED))
+        if problems:
+            raise RequestError(*problems[:_MOST_PROBLEMS])
+        return plain
+
+    def _describes_a_weight(self, name: str) -> bool:
+        if name.endswith(".scale"):
+            # Some norms and routers have a parameter of this name, but no matrix beside it.
+            weight = self.tensors.get(f"{name.removesuffix('.scale')}.weight")
+            return weight is not None and len(weight.shape) == 2
+        return bool(_OF_WEIGHTS.search(name))
+
+
+def _is_laid_out_as(found: tuple[int, ...], grid: tuple[int, ...]) -> bool:
+    """Tools differ in whether they keep a dimension of size 1."""
+    return [size for size in found if size != 1] == [size for size in grid if size != 1]
