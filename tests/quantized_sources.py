@@ -1,0 +1,206 @@
+"""Quantized sources as they are released, each with the expansion that another library computes from it."""
+
+import json
+import math
+import re
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+from helpers import config_of, tensors_in
+from safetensors.torch import save_file
+
+_LAYERS = r"layers\.\d+\..*(proj|proj_with_mqa|\.w[123]|\.w(q_[ab]|kv|o_[ab]))\.weight$|experts\.(gate_up|down)_proj$"
+_NOT_IN_THE_LANGUAGE_MODEL = r"vision|visual|eh_proj|weights_proj|compressor"
+
+
+@dataclass(frozen=True)
+class Storage:
+    title: str
+    declaration: dict
+    store: Callable
+    """Takes a weight's name and values. Returns the tensors that are stored for it, and what they stand for."""
+    layers: str = _LAYERS
+    settings: dict = field(default_factory=dict)
+
+
+def _largest_in_blocks(weight, block):
+    rows, columns = weight.shape
+    padded = torch.nn.functional.pad(weight.float().abs(), (0, -columns % block[1], 0, -rows % block[0]))
+    return padded.unflatten(1, (-1, block[1])).unflatten(0, (-1, block[0])).amax((1, 3))
+
+
+def _divided(weight, scale, block):
+    spread = scale.float().repeat_interleave(block[0], 0).repeat_interleave(block[1], 1)
+    return weight.float() / spread[: weight.shape[0], : weight.shape[1]]
+
+
+def _block_fp8(name, weight, block=(128, 128), scale_dtype=torch.float32, scale_name="{}_scale_inv"):
+    from compressed_tensors.entrypoints.convert import FP8BlockDequantizer
+
+    if weight.dim() == 3:
+        each = [_block_fp8(name, matrix, block) for matrix in weight]
+        stored = {key: torch.stack([tensors[key] for tensors, _ in each]) for key in each[0][0]}
+        return stored, torch.stack([values for _, values in each])
+    # Unequal scales show a block that is read with its neighbour's.
+    scale = _largest_in_blocks(weight, block) / 448
+    scale *= 1 + 3 * torch.rand(scale.shape)
+    if scale_dtype == torch.float8_e8m0fnu:
+        scale = scale.log2().ceil().exp2()
+    scale = scale.to(scale_dtype)
+    codes = _divided(weight, scale, block).clamp(-448, 448).to(torch.float8_e4m3fn)
+    reference = FP8BlockDequantizer(targets=["layer"], weight_block_size=block, dtype=weight.dtype)
+    values = reference.process({"layer.weight": codes, "layer.weight_scale_inv": scale})["layer.weight"]
+    return {name: codes, scale_name.format(name).replace(".weight.scale", ".scale"): scale}, values
+
+
+def _by_transformers(codes, scale):
+    from transformers.integrations.finegrained_fp8 import Fp8Dequantize
+
+    return Fp8Dequantize(None).convert({"weight$": codes, "weight_scale_inv": scale})["weight"]
+
+
+def _per_tensor_fp8(name, weight):
+    scale = weight.abs().max() / 440
+    codes = (weight.float() / scale.float()).to(torch.float8_e4m3fn)
+    module = name.removesuffix(".weight")
+    stored = {name: codes, f"{name}_scale_inv": scale, f"{module}.activation_scale": torch.tensor(0.03).bfloat16()}
+    return stored, _by_transformers(codes, scale)
+
+
+def _random_fp4(*shape):
+    """Pairs of every code, and exponents that give weights of the usual size."""
+    pairs = torch.randint(256, (*shape[:-1], shape[-1] // 2), dtype=torch.uint8)
+    return pairs, torch.randint(119, 123, (*shape[:-1], shape[-1] // 32), dtype=torch.uint8)
+
+
+def _deepseek_v4(name, weight):
+    if ".experts." not in name:
+        return _block_fp8(name, weight, scale_dtype=torch.float8_e8m0fnu, scale_name="{}.scale")
+    pairs, exponents = _random_fp4(*weight.shape)
+    codes, scale = pairs.view(torch.int8), exponents.view(torch.float8_e8m0fnu)
+    return {name: codes, name.removesuffix("weight") + "scale": scale}, _by_transformers(codes, scale)
+
+
+def _gpt_oss(name, weight):
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    pairs, scales = _random_fp4(*weight.mT.shape)
+    blocks = pairs.unflatten(-1, (-1, 16))
+    return {f"{name}_blocks": blocks, f"{name}_scales": scales}, convert_moe_packed_tensors(blocks, scales)
+
+
+def _compress(name, weight, stored_format, arguments):
+    from compressed_tensors.compressors import BaseCompressor
+    from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
+
+    rows, columns = weight.shape
+    blocks = {
+        "tensor": (rows, columns),
+        "channel": (1, columns),
+        "group": (1, arguments.get("group_size")),
+        "block": arguments.get("block_structure"),
+    }
+    largest = _largest_in_blocks(weight, blocks[arguments["strategy"]])
+    scale = (largest / {8: 440, 4: 7}[arguments["num_bits"]]).to(weight.dtype)
+    if arguments["strategy"] == "tensor":
+        scale = scale.reshape(1)
+    state = {"weight": weight, "weight_scale": scale}
+    if not arguments["symmetric"]:
+        state["weight_zero_point"] = torch.randint(-2, 3, scale.shape, dtype=torch.int8)
+    if arguments.get("actorder") == "group":
+        state["weight_g_idx"] = (torch.randperm(columns) // arguments["group_size"]).int()
+    scheme = QuantizationScheme(targets=["Linear"], weights=QuantizationArgs(**arguments))
+    compressor = BaseCompressor.get_value_from_registry(stored_format)
+    stored = compressor.compress(state, scheme)
+    values = compressor.decompress(stored, scheme)["weight"]
+    return {name.removesuffix("weight") + key: tensor for key, tensor in stored.items()}, values
+
+
+def _compressed(title, **arguments):
+    stored_format = "float-quantized"
+    arguments = {"type": "float", "num_bits": 8, "symmetric": True} | arguments
+    if title == "packed INT4":
+        stored_format = "pack-quantized"
+        arguments |= {"type": "int", "num_bits": 4}
+    declaration = {
+        "quant_method": "compressed-tensors",
+        "format": stored_format,
+        "quantization_status": "compressed",
+        "config_groups": {"group_0": {"targets": ["Linear"], "weights": arguments, "input_activations": None}},
+        "ignore": ["lm_head"],
+    }
+    return Storage(title, declaration, partial(_compress, stored_format=stored_format, arguments=arguments))
+
+
+_FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+STORAGES = {
+    "block_fp8": Storage("block FP8", _FP8, _block_fp8),
+    "block_fp8_of_other_sizes": Storage(
+        "block FP8",
+        _FP8 | {"weight_block_size": [32, 96]},
+        partial(_block_fp8, block=(32, 96), scale_dtype=torch.bfloat16, scale_name="{}_scale"),
+    ),
+    "per_tensor_fp8": Storage(
+        "per-tensor FP8", _FP8 | {"activation_scheme": "static", "weight_block_size": None}, _per_tensor_fp8
+    ),
+    "deepseek_v4": Storage(
+        "block FP8 and FP4", _FP8 | {"scale_fmt": "ue8m0"}, _deepseek_v4, settings={"expert_dtype": "fp4"}
+    ),
+    "gpt_oss": Storage("MXFP4", {"quant_method": "mxfp4"}, _gpt_oss, r"experts\.(gate_up|down)_proj$"),
+    "compressed_tensor_fp8": _compressed("per-tensor FP8", strategy="tensor"),
+    "compressed_channel_fp8": _compressed("per-channel FP8", strategy="channel"),
+    "compressed_group_fp8": _compressed("group FP8", strategy="group", group_size=32),
+    "compressed_block_fp8": _compressed("block FP8", strategy="block", block_structure=[32, 64]),
+    "int4": _compressed("packed INT4", strategy="group", group_size=32),
+    "int4_by_channel": _compressed("packed INT4", strategy="channel"),
+    "int4_asymmetric": _compressed("packed INT4", strategy="group", group_size=64, symmetric=False),
+    "int4_reordered": _compressed("packed INT4", strategy="group", group_size=32, symmetric=False, actorder="group"),
+}
+
+
+def quantize_tensors(tensors, storage):
+    """Returns the tensors of a release in this storage, and those of its expansion."""
+    torch.manual_seed(0)
+    stored, expansion = {}, {}
+    for name, tensor in tensors.items():
+        if re.search(STORAGES[storage].layers, name) and not re.search(_NOT_IN_THE_LANGUAGE_MODEL, name):
+            parts, expansion[name] = STORAGES[storage].store(name, tensor)
+            stored.update(parts)
+        else:
+            stored[name] = expansion[name] = tensor
+    return stored, expansion
+
+
+def save_tensors(folder, tensors, config):
+    """Saves two shards in such a way that many a scale lies apart from its weight, as some do in releases."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
+    shards = {}
+    for number, name in enumerate(sorted(tensors)):
+        shards[name] = f"model-0000{1 + number % 2}-of-00002.safetensors"
+    for shard in set(shards.values()):
+        held = {name: tensors[name].contiguous().clone() for name in tensors if shards[name] == shard}
+        save_file(held, folder / shard, {"format": "pt"})
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": shards}))
+    return folder
+
+
+def save_release(original, folder, storage, in_text_config=False):
+    """Quantizes the model in `original`, and returns the folders of that release and of its expansion."""
+    stored, expansion = quantize_tensors(tensors_in(original), storage)
+    config = config_of(original)
+    keys = {"quantization_config": STORAGES[storage].declaration, **STORAGES[storage].settings}
+    if in_text_config:
+        declaring = config | {"text_config": keys | config["text_config"]}
+    else:
+        declaring = keys | config
+    for name in ("release", "expansion"):
+        shutil.copytree(original, folder / name, ignore=shutil.ignore_patterns("model*.safetensors*"))
+    return save_tensors(folder / "release", stored, declaring), save_tensors(folder / "expansion", expansion, config)
+
+
+def bytes_of(tensors):
+    return sum(math.prod(tensor.shape) * tensor.element_size() for tensor in tensors.values())
