@@ -51,7 +51,7 @@ def survey_options(request: Request, capabilities: Capabilities) -> Options:
     source = open_source(request, capabilities)
     anatomy = anatomy_of(source)
     require_quantizable(source, anatomy)
-    entries = list(catalog.formats().values())
+    entries = [entry for entry in catalog.formats().values() if formats.takes_storage(entry, source)]
     if source.file_format:
         entries = [catalog.formats()[source.file_format]]
         request = request.model_copy(update={"engine": entries[0].engines[0]})
@@ -83,7 +83,7 @@ def _option(plan: Plan) -> Option:
     request = plan.request
     engine = catalog.engine(request.engine)
     subject = rules.Subject(plan.source, plan.anatomy.layers, plan.selection, engine, request.tp)
-    problem = next(rules.check(subject), None) or next(formats.model_mistakes(plan), None)
+    problem = next(rules.check(subject), None) or next(plan.format_rules.problems(plan), None)
     supports = []
     for scheme, kind in plan.selection.used_schemes:
         supports.append(matrix.rule_for(engine, request.gpu, scheme, kind).support)

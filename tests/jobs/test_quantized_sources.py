@@ -167,6 +167,7 @@ def test_the_recommended_scheme_is_smaller_than_the_source(release, plan, cli):
     assert plan("gpu=mi355x", f"model={expansion}")["recommended"] == "ptpc_fp8"
     options = plan("gpu=mi355x", f"model={source}")
     sizes = {option["scheme"]: option["export_bytes"] for option in options["options"]}
+    assert "Q4_K_M" not in sizes
     assert sizes[options["recommended"]] < 0.9 * bytes_of(tensors_in(source))
     assert "in packed INT4 already" in plan("gpu=mi355x", f"model={release('llama', 'int4_by_channel')[0]}")["advice"]
 

@@ -88,6 +88,8 @@ def _without_extras() -> Iterator[None]:
     if process.is_ours:
         # transformers would import scikit-learn, for assisted generation alone. None makes it look absent.
         stand_ins["sklearn"] = None
+        # vLLM brings this along, and Quark would import it to read sources that we read ourselves.
+        stand_ins["compressed_tensors"] = None
         for name in _EXTRAS:
             stand_ins[name] = _Deferred(name)
     added = stand_ins.keys() - sys.modules.keys()
