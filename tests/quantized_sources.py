@@ -1,13 +1,13 @@
 """Quantized sources as they are released, each with the expansion that another library computes from it."""
 
 import json
-import math
 import re
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
+import pytest
 import torch
 from helpers import config_of, tensors_in
 from safetensors.torch import save_file
@@ -26,6 +26,10 @@ class Storage:
     settings: dict = field(default_factory=dict)
 
 
+def _need_compressed_tensors():
+    pytest.importorskip("compressed_tensors", reason="It needs a newer torch than the lowest that hyperquant allows.")
+
+
 def _largest_in_blocks(weight, block):
     rows, columns = weight.shape
     padded = torch.nn.functional.pad(weight.float().abs(), (0, -columns % block[1], 0, -rows % block[0]))
@@ -38,6 +42,7 @@ def _divided(weight, scale, block):
 
 
 def _block_fp8(name, weight, block=(128, 128), scale_dtype=torch.float32, scale_name="{}_scale_inv"):
+    _need_compressed_tensors()
     from compressed_tensors.entrypoints.convert import FP8BlockDequantizer
 
     if weight.dim() == 3:
@@ -93,6 +98,7 @@ def _gpt_oss(name, weight):
 
 
 def _compress(name, weight, stored_format, arguments):
+    _need_compressed_tensors()
     from compressed_tensors.compressors import BaseCompressor
     from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
 
@@ -203,4 +209,4 @@ def save_release(original, folder, storage, in_text_config=False):
 
 
 def bytes_of(tensors):
-    return sum(math.prod(tensor.shape) * tensor.element_size() for tensor in tensors.values())
+    return sum(tensor.nbytes for tensor in tensors.values())

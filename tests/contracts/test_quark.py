@@ -325,6 +325,13 @@ def test_the_import_surveys_transformers_models_with_the_search_that_we_empty():
     assert 'rglob("modeling_*.py")' in inspect.getsource(experts)
 
 
+def test_quark_takes_compressed_tensors_for_absent_if_it_looks_so(monkeypatch):
+    """startup.py"""
+    monkeypatch.setitem(sys.modules, "compressed_tensors", None)
+    checks = runpy.run_path(sys.modules["quark.common.utils.import_utils"].__file__)
+    assert not checks["is_compressed_tensors_available"]()
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("extra", startup._EXTRAS)
 def test_quark_takes_only_functions_from_a_module_that_we_defer(extra):
