@@ -31,6 +31,8 @@ _TEXT_KEYS = {
     "recipe.evaluation.column",
 }
 _KEY_VALUE = re.compile(r"\+{0,2}(?P<key>[\w.*/-]+)=(?P<value>.*)", re.DOTALL)
+# In {first:2: fp8}, Hydra would end the key at the first colon.
+_BLOCKS_AS_A_KEY = re.compile(r"\b(first|last):(\d+)(?=\s*:)", re.IGNORECASE)
 _IN_QUOTES = re.compile(r"'[^']*'|\"[^\"]*\"")
 
 
@@ -92,6 +94,8 @@ def for_hydra(values: dict[str, str]) -> tuple[list[str], list[Problem]]:
     for key, value in values.items():
         if key in _TEXT_KEYS and value != "null":
             value = quoted(unquote(value))
+        elif key == "recipe.layers":
+            value = _BLOCKS_AS_A_KEY.sub(r"\1\\:\2", value)
         override = f"++{key}={value}"
         try:
             is_sweep = parser.parse_override(override).is_sweep_override()

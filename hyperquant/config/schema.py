@@ -140,6 +140,7 @@ class Recipe(Frozen):
     min_kv_scale: Annotated[Amount, Field(le=100)] = 0.0
     attention: Fp8OrOff = None
     algorithm: Algorithms = ()
+    include_layers: Names = Field(default=(), exclude_if=operator.not_)
     exclude_layers: Names = ()
     layers: Annotated[dict[str, SchemeName], BeforeValidator(lambda value: value or {})] = {}
     template: Template = Template()

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase, translate
 
+from hyperquant.config import recipes
 from hyperquant.config.catalog import LayerKind
 from hyperquant.config.schema import Recipe
 from hyperquant.core.errors import Problem, nearest
@@ -15,6 +16,9 @@ from hyperquant.model.names import as_pattern, common_name
 
 UNDECIDED = ""
 """The scheme of a layer for which a search has yet to choose."""
+
+ROLE_WORDS = ("attention", "mixer", "mlp", "experts", "shared_experts", "router", "head")
+_BLOCKS_AT_AN_END = re.compile(r"(first|last): ?(\d{1,6})", re.IGNORECASE)
 
 # The projections whose outputs attention reads. They are tried in turn, and the first that the model has are taken.
 _KV_PROJECTIONS: tuple[tuple[Projection, ...], ...] = (("k", "v"), ("qkv",), ("kv_b",))
@@ -40,9 +44,13 @@ class Selection:
 
 
 class Names:
-    """Every name by which a pattern can mean a layer: its tensor's, its module's, and those of its parents."""
+    """Every name by which a pattern can mean a layer: its tensor's, its module's, and those of its parents.
+
+    A role's word means the layers that have that role, and first:N and last:N those of N blocks.
+    """
 
     def __init__(self, anatomy: Anatomy) -> None:
+        self._anatomy = anatomy
         self._layers: dict[str, list[Layer]] = defaultdict(list)
         for tensors in (anatomy.outside, *anatomy.blocks):
             for tensor in tensors:
@@ -60,6 +68,11 @@ class Names:
         """The layers meant, which may be none (as for a norm); None if no name matches at all."""
         if pattern in self._layers:
             return set(self._layers[pattern])
+        if pattern.lower() in ROLE_WORDS:
+            return {layer for layer in self._anatomy.layers if layer.role == pattern.lower()}
+        at_an_end = _BLOCKS_AT_AN_END.fullmatch(pattern)
+        if at_an_end:
+            return self._in_blocks(at_an_end[1].lower(), int(at_an_end[2]))
         matched = list(filter(re.compile(translate(pattern)).match, self._layers))
         if not matched:
             return None
@@ -78,6 +91,9 @@ class Names:
     def hint(self, pattern: str) -> str:
         """A sentence that names the layers whose names are nearest to a pattern that matches none."""
         word = pattern.strip("*.")
+        role = nearest(word, ROLE_WORDS, cutoff=0.8)
+        if role:
+            return f"Did you mean the role {role[0]}, with no * around it?"
         shapes = {as_pattern(name) for name, layers in self._layers.items() if layers}
         by_tail = {}
         for name in sorted(shapes):
@@ -87,9 +103,21 @@ class Names:
         close = [by_tail[tail] for tail in nearest(word, by_tail, count=3, cutoff=0)]
         return f"The nearest layers are {', '.join(close)}."
 
+    def _in_blocks(self, end: str, count: int) -> set[Layer]:
+        blocks = list(range(len(self._anatomy.blocks)))
+        if end == "last":
+            blocks.reverse()
+        layers = set()
+        for block in blocks[:count]:
+            layers.update(self._anatomy.layers_in(block))
+        return layers
+
 
 def without_idle_patterns(recipe: Recipe, names: Names) -> tuple[Recipe, list[Problem]]:
-    """The recipe without the patterns that match nothing in this model, and a problem for each of them."""
+    """The recipe without the patterns that match nothing in this model, and a problem for each of them.
+
+    A role that the model lacks is no problem, so that one recipe serves every family.
+    """
     problems = []
 
     def report(key: str, pattern: str) -> None:
@@ -105,8 +133,12 @@ def without_idle_patterns(recipe: Recipe, names: Names) -> tuple[Recipe, list[Pr
     for pattern, scheme in recipe.layers.items():
         if names.find(pattern):
             layers[pattern] = scheme
-        else:
+        elif pattern.lower() not in ROLE_WORDS:
             report("recipe.layers", pattern)
+    # These stay, since a recipe with none left would include everything.
+    for pattern in recipe.include_layers:
+        if names.find(pattern) is None:
+            report("recipe.include_layers", pattern)
     return recipe.model_copy(update={"exclude_layers": tuple(excluded), "layers": layers}), problems
 
 
@@ -114,6 +146,8 @@ def select(recipe: Recipe, anatomy: Anatomy, names: Names) -> tuple[Selection, l
     """Applies the recipe's scheme, overrides and exclusions to a model. Also returns the mistakes in them."""
     excluded = names.find_all(recipe.exclude_layers)
     schemes, problems = _schemes(recipe, anatomy, names, excluded)
+    if recipe.include_layers:
+        excluded.update(layer for layer in anatomy.layers if layer not in schemes)
 
     kv_layers: tuple[Layer, ...] = ()
     if recipe.kv_cache:
@@ -126,7 +160,7 @@ def select(recipe: Recipe, anatomy: Anatomy, names: Names) -> tuple[Selection, l
         if not q_layers:
             problems.append(_no_projections("attention", "q_layers"))
 
-    keeps_embedding = _matches_any(str(anatomy.embedding), recipe.exclude_layers)
+    keeps_embedding = bool(recipe.include_layers) or _matches_any(str(anatomy.embedding), recipe.exclude_layers)
     return Selection(schemes, kv_layers, q_layers, frozenset(excluded), keeps_embedding), problems
 
 
@@ -140,12 +174,16 @@ def _schemes(
 ) -> tuple[dict[Layer, str], list[Problem]]:
     assert recipe.scheme is not None
     chosen = with_one_scheme(anatomy, recipe.scheme).schemes
+    if recipe.include_layers:
+        chosen = {}
+        for pattern in recipe.include_layers:
+            chosen.update(dict.fromkeys(_to_quantize(pattern, names), recipe.scheme))
+        if not chosen:
+            return with_one_scheme(anatomy, recipe.scheme).schemes, [_nothing_included(recipe)]
+
     problems = []
     for pattern, scheme in recipe.layers.items():
-        meant = {layer for layer in names.find_all([pattern]) if layer.role != "other"}
-        ordinary = {layer for layer in meant if layer.is_quantized_by_default}
-        # A pattern asks for the head or the routers outright only if it means nothing else.
-        layers = (ordinary or meant) - excluded
+        layers = _to_quantize(pattern, names) - excluded
         chosen.update(dict.fromkeys(layers, scheme))
         if not layers:
             message = f"All that '{pattern}' matches is excluded, or lies outside the language model."
@@ -158,6 +196,20 @@ def _schemes(
     if not in_order:
         problems.append(Problem("recipe.exclude_layers", "Nothing is left to quantize.", "Exclude fewer layers."))
     return in_order, problems
+
+
+def _to_quantize(pattern: str, names: Names) -> set[Layer]:
+    """A pattern asks for the head or the routers outright only if it means nothing else."""
+    meant = {layer for layer in names.find_all([pattern]) if layer.role != "other"}
+    ordinary = {layer for layer in meant if layer.is_quantized_by_default}
+    return ordinary or meant
+
+
+def _nothing_included(recipe: Recipe) -> Problem:
+    fix = "To quantize all of its layers, set 'recipe.include_layers=[]'."
+    if recipe.scheme in recipes.available():
+        fix = f"To quantize all of its layers, use recipe={recipe.scheme}."
+    return Problem("recipe.include_layers", f"This model has no {' and no '.join(recipe.include_layers)}.", fix)
 
 
 def _attention_operands(
