@@ -1,8 +1,11 @@
-# How each scheme stores a layer. The names are Quark's, except ptpc_int8.
+# How each scheme stores a layer. The names are Quark's, except ptpc_int8, fp8_block and mxfp8.
+# A `block` is a square of `group_size` rows and columns.
 # `static` activations have a scale in the checkpoint, so they need calibration text.
 schemes:
   fp8: {weights: fp8_e4m3, per: tensor, activations: fp8_e4m3, static: true}
   ptpc_fp8: {weights: fp8_e4m3, per: channel, activations: fp8_e4m3}
+  fp8_block: {weights: fp8_e4m3, per: block, group_size: 128, activations: fp8_e4m3}
+  mxfp8: {weights: fp8_e4m3, per: group, group_size: 32, scale: e8m0, activations: fp8_e4m3}
   int8: {weights: int8, per: tensor, activations: int8, static: true}
   ptpc_int8: {weights: int8, per: channel, activations: int8}
   mxfp6_e2m3: {weights: fp6_e2m3, per: group, group_size: 32, scale: e8m0, activations: fp6_e2m3}

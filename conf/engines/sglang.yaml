@@ -23,6 +23,11 @@ serve:
 
 fuses_layers: true
 kv_projections: [k, v]
+fp8_groups:
+  scale: weight_scale_inv
+  mxfp8_as_blocks: true
+  # srt/models/llama.py, which loads all of these, renames weight_scale_inv to a name that such layers do not have.
+  lost_in: [llama, mistral, ministral3, phi3, internlm3]
 
 rules:  # The first rule that matches decides; no match means unsupported.
   - schemes: ["*"]
@@ -35,6 +40,21 @@ rules:  # The first rule that matches decides; no match means unsupported.
   - schemes: [fp8, ptpc_fp8]
     support: unsupported
     why: FP8 layers need a GPU with FP8 arithmetic
+
+  # FP8 in blocks and MXFP8, which the Quark loader hands to srt/layers/quantization/fp8.py.
+  - {schemes: [fp8_block], gpus: [fp8], support: native}
+  - {schemes: [fp8_block], layers: dense, gpus: [sm80], support: weight-only}
+  - schemes: [fp8_block]
+    support: unsupported
+    why: these layers need a GPU with FP8 arithmetic
+  - {schemes: [mxfp8], gpus: [gfx950], support: native}
+  - schemes: [mxfp8]
+    gpus: [gfx942]
+    support: unsupported
+    why: it loads only by being quantized again to fp8_block
+  - schemes: [mxfp8]
+    support: unsupported
+    why: Quark's MXFP8 runs only on gfx950
 
   # Integers
   - schemes: [int4_wo_32, int4_wo_64, int4_wo_128]

@@ -10,6 +10,7 @@ serve:
 
 quantized_head: true
 quantized_routers: true
+fp8_groups: {short_blocks: false}
 
 rules:  # The first rule that matches decides; no match means unsupported.
   - {schemes: [nf4], layers: dense, support: weight-only}
@@ -20,6 +21,7 @@ rules:  # The first rule that matches decides; no match means unsupported.
   - schemes: [nvfp4, int4_fp8]
     support: unsupported
     why: the loader has no names for a second stage of scales
+  - {schemes: [mxfp8], support: unsupported, why: Quark's layers cannot decode FP8 in groups}
   - {schemes: [fp8], gpus: [gfx942], support: native}
   - support: emulated
     why: Quark's layers dequantize their weights at every step

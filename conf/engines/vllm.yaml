@@ -45,6 +45,30 @@ rules:  # The first rule that matches decides; no match means unsupported.
     support: unsupported
     why: dense FP8 layers need a GPU with FP8 arithmetic
 
+  # FP8 in blocks. The loader asks dense layers for compute capability 8.9, so Marlin serves only experts.
+  - {schemes: [fp8_block], gpus: [fp8], support: native}
+  - {schemes: [fp8_block], layers: dense, gpus: [cpu], support: weight-only, why: it needs AMX}
+  - {schemes: [fp8_block], layers: experts, gpus: [cuda], support: weight-only}
+  - schemes: [fp8_block]
+    layers: experts
+    gpus: [rocm]
+    support: emulated
+    why: this GPU has no FP8 arithmetic, so Triton converts the values in software
+  - schemes: [fp8_block]
+    support: unsupported
+    why: these layers need a GPU with FP8 arithmetic
+
+  # MXFP8. Its experts load from 0.33 on. On gfx950, a layer whose input does not divide by 128 may be held in BF16.
+  - {schemes: [mxfp8], gpus: [gfx950, sm100], support: native}
+  - {schemes: [mxfp8], gpus: [cuda], support: weight-only}
+  - schemes: [mxfp8]
+    gpus: [rocm]
+    support: emulated
+    why: this GPU has no MXFP8 arithmetic, so the weights are widened to BF16
+  - schemes: [mxfp8]
+    support: unsupported
+    why: there is no CPU kernel for MXFP8
+
   # INT8
   - schemes: [int8, ptpc_int8]
     layers: dense

@@ -14,12 +14,24 @@ class Scheme(Frozen):
     """How a layer is stored, and how its inputs are rounded. conf/schemes.yaml names each one."""
 
     weights: Literal["fp8_e4m3", "int8", "int4", "uint4", "fp4", "fp6_e2m3", "fp6_e3m2"]
-    per: Literal["tensor", "channel", "group"]
+    per: Literal["tensor", "channel", "group", "block"]
     group_size: int | None = None
     scale: Literal["float", "e8m0", "e5m3", "e4m3"] = "float"
     two_stage: bool = False
     activations: str | None = None
     static: bool = False
+
+    @property
+    def has_fp8_groups(self) -> bool:
+        """Whether its weights are FP8 with a scale for each group or block, to which we round without Quark."""
+        return self.weights == "fp8_e4m3" and self.per in ("group", "block")
+
+    @property
+    def rows_per_scale(self) -> int:
+        """The height of a block, or 1 in a scheme that has no blocks."""
+        if self.per == "block" and self.group_size:
+            return self.group_size
+        return 1
 
 
 class Gpu(Frozen):
@@ -72,6 +84,19 @@ class Serve(Frozen):
     """Variables that keep a server of our own starting on loopback, with no usage reports."""
 
 
+class Fp8Groups(Frozen):
+    """How an engine wants the layers in fp8_block and mxfp8."""
+
+    scale: Literal["weight_scale", "weight_scale_inv"] = "weight_scale"
+    """The end of the scales' name. They multiply under either."""
+    mxfp8_as_blocks: bool = False
+    """Whether the config must call MXFP8's groups blocks of one row."""
+    short_blocks: bool = True
+    """Whether a layer's last block may be short."""
+    lost_in: tuple[str, ...] = ()
+    """The types of language model whose loader drops these scales."""
+
+
 class Engine(Frozen):
     """A file in conf/engines/. What holds for one family alone is in that family's file."""
 
@@ -82,6 +107,7 @@ class Engine(Frozen):
     has_setup: bool = False
     """Whether `hyperquant setup` installs it."""
     rules: tuple[Rule, ...]
+    fp8_groups: Fp8Groups = Fp8Groups()
     kv_cache: tuple[Rule, ...] = ()
     attention: tuple[Rule, ...] = ()
     fuses_layers: bool = False

@@ -33,6 +33,8 @@ class Declaration:
     """Whether it rotates the residual stream, and so changes the embedding and the head too."""
     suits_two_stages: bool = False
     """Whether it suits schemes whose scales have scales of their own, such as nvfp4."""
+    rounds_with_quark: bool = False
+    """Whether it calls Quark's quantizers, which fp8_block and mxfp8 do not use."""
     unsuited_weights: tuple[str, ...] = ()
     """The types of weights that it cannot round to."""
 
@@ -40,6 +42,8 @@ class Declaration:
         """What the scheme has that this algorithm cannot work with, or None if it suits it."""
         if scheme.two_stage and not self.suits_two_stages:
             return "two stages of scales"
+        if scheme.has_fp8_groups and self.rounds_with_quark:
+            return "scales that Quark does not compute"
         if scheme.weights in self.unsuited_weights:
             return f"{scheme.weights} weights"
         return None

@@ -131,8 +131,12 @@ class Plan:
 
     @property
     def weights_key(self) -> str:
-        """A digest of the recipe's keys that affect the weights."""
-        return digest(self.recipe.model_dump_json(exclude={"description", "evaluation"}))
+        """A digest of the recipe's keys that affect the weights, and of the name that the engine gives their scales."""
+        settings = self.recipe.model_dump_json(exclude={"description", "evaluation"})
+        for name in (self.recipe.scheme, *self.recipe.layers.values()):
+            if name in catalog.schemes() and catalog.schemes()[name].has_fp8_groups:
+                return digest([settings, catalog.engine(self.request.engine).fp8_groups.scale])
+        return digest(settings)
 
     def fit_on(self, tp: int) -> Fit:
         """Estimates how the export would fit this many of the request's GPUs."""

@@ -10,6 +10,7 @@ from hyperquant.core.errors import Problem, some
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.family import InEngine, in_engine
 from hyperquant.model.layer import Layer
+from hyperquant.planning.block_rows import pieces_of
 from hyperquant.planning.selection import Selection
 from hyperquant.schemes.storage import width_multiples
 
@@ -49,18 +50,24 @@ def check(subject: Subject) -> Iterator[Problem]:
     if set(subject.schemes.values()) <= catalog.schemes().keys():
         yield from _widths(subject)
         yield from _heads(subject)
+        yield from _lost_scales(subject)
+        yield from _short_blocks(subject)
     yield from _head_and_routers(subject)
     yield from _cache_scales(subject)
 
 
-def misfit(layer: Layer, scheme: str, tp: int) -> str | None:
-    """Why the scheme's groups or packed words do not divide the layer, or one of its shards. None if they do."""
+def misfit(model: Checkpoint, layer: Layer, scheme: str, tp: int) -> str | None:
+    """Why the scheme's groups, blocks or packed words do not divide the layer or its shards. None if they do."""
     row_multiple, column_multiple = width_multiples(catalog.schemes()[scheme])
     row_shards, column_shards = _shards(layer, tp)
-    sides = (
+    sides = [
         ("input", layer.columns, column_shards, column_multiple),
         ("output", layer.rows, row_shards, row_multiple),
-    )
+    ]
+    block_height = catalog.schemes()[scheme].rows_per_scale
+    if block_height > 1:
+        for piece in pieces_of(model, layer, row_shards, tp):
+            sides.append((piece.title, piece.rows, piece.shards, block_height))
     for side, width, shards, multiple in sides:
         if width % multiple:
             return f"the {side} width {width} does not divide by {multiple}"
@@ -116,7 +123,7 @@ def _fused_layers(subject: Subject) -> Iterator[Problem]:
 def _widths(subject: Subject) -> Iterator[Problem]:
     misfits = defaultdict(list)
     for layer, scheme in subject.schemes.items():
-        reason = misfit(layer, scheme, subject.tp)
+        reason = misfit(subject.model, layer, scheme, subject.tp)
         if reason:
             misfits[scheme, reason].append(layer)
 
@@ -136,11 +143,36 @@ def _widths(subject: Subject) -> Iterator[Problem]:
 def _other_group_size(subject: Subject, scheme: str) -> str | None:
     """A scheme with the same type of weights, whose groups divide every layer."""
     weights = catalog.schemes()[scheme].weights
+    if weights == "fp8_e4m3":
+        # It fits any width, and runs on more GPUs than FP8 in smaller groups does.
+        return "ptpc_fp8"
     for name, other in catalog.schemes().items():
         is_alike = other.weights == weights and other.group_size
-        if is_alike and not any(misfit(layer, name, subject.tp) for layer in subject.schemes):
+        if is_alike and not any(misfit(subject.model, layer, name, subject.tp) for layer in subject.schemes):
             return name
     return None
+
+
+def _lost_scales(subject: Subject) -> Iterator[Problem]:
+    model_type = subject.model.setting("model_type")
+    if model_type not in subject.engine.fp8_groups.lost_in:
+        return
+    for scheme in dict.fromkeys(subject.schemes.values()):
+        if catalog.schemes()[scheme].has_fp8_groups:
+            message = f"{subject.engine.title}'s loader for {model_type} drops the scales of {scheme}, with no error."
+            yield Problem("recipe.scheme", message, "Use ptpc_fp8, or engine=vllm.")
+
+
+def _short_blocks(subject: Subject) -> Iterator[Problem]:
+    if subject.engine.fp8_groups.short_blocks:
+        return
+    short = []
+    for layer, scheme in subject.schemes.items():
+        if layer.rows % catalog.schemes()[scheme].rows_per_scale:
+            short.append(layer.name)
+    if short:
+        message = f"{subject.engine.title} cannot load a layer whose last block is short: {some(short, 1)}."
+        yield Problem("recipe.scheme", message, "Use ptpc_fp8, or engine=vllm.")
 
 
 def _heads(subject: Subject) -> Iterator[Problem]:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from hyperquant.config import catalog
 from hyperquant.core.errors import some
 from hyperquant.model.layer import Layer
 from hyperquant.planning.plan import Plan
@@ -13,7 +14,7 @@ from hyperquant.quantize.algorithms import load_algorithm
 from hyperquant.quantize.calibration import Calibration
 from hyperquant.quantize.journal import Journal
 from hyperquant.quantize.quantized import QuantizedBlock, QuantizedLayer
-from hyperquant.quantize.quark_adapter import fp8
+from hyperquant.quantize.quark_adapter import fp8, fp8_groups
 from hyperquant.quantize.quark_adapter.rounding import attention_scale, round_layers
 from hyperquant.quantize.ranges import Ranges
 from hyperquant.runtime.context import JobContext
@@ -106,21 +107,27 @@ class Executor:
         if self._round_weights:
             return self._round_with(self._round_weights, schemes), {}
 
+        in_fp8_groups = {}
         in_one_step = {}
         by_quark = {}
         for layer, scheme in schemes.items():
-            if fp8.can_round(self.skeleton, layer, scheme) and not self._plan.learns_from_text:
+            if catalog.schemes()[scheme].has_fp8_groups:
+                in_fp8_groups[layer] = scheme
+            elif fp8.can_round(self.skeleton, layer, scheme) and not self._plan.learns_from_text:
                 in_one_step[layer] = scheme
             else:
                 by_quark[layer] = scheme
         # The algorithms need Quark's layers in place, so Quark decides when the block is calibrated. It happens once.
         calibrate = cache(partial(self._calibration.run, block, schemes))
+        fp8_groups.add_quantizers(self.skeleton, in_fp8_groups)
         layers = []
         if by_quark:
             layers += round_layers(self.skeleton, block, by_quark, calibrate)
         if in_one_step:
             layers += fp8.round_to_fp8(self.skeleton, in_one_step, calibrate())
-        return layers, self._attention_scales(calibrate())
+        ranges = calibrate()
+        layers += fp8_groups.round_layers(self.skeleton, in_fp8_groups, catalog.engine(self._plan.request.engine))
+        return layers, self._attention_scales(ranges)
 
     def _round_with(self, round_weights: RoundWeights, schemes: Mapping[Layer, str]) -> list[QuantizedLayer]:
         layers = []

@@ -6,6 +6,7 @@ from functools import cache
 import torch
 
 from hyperquant.config.catalog import Scheme
+from hyperquant.schemes.storage import scale_suffix_in
 
 EXPONENT_AND_MANTISSA_BITS = {"fp4": (2, 1), "fp6_e2m3": (2, 3), "fp6_e3m2": (3, 2), "e5m3": (5, 3)}
 NIBBLE_OF_POSITION = {"reorder": (0, 4, 1, 5, 2, 6, 3, 7), "order": tuple(range(8))}
@@ -17,7 +18,9 @@ def dequantize(scheme: Scheme, stored: Mapping[str, torch.Tensor], packing: str 
     `packing` is the order of 4-bit integers within a word, which the checkpoint's config declares.
     """
     weight = stored["weight"]
-    scale = decode_scale(stored["weight_scale"], scheme.scale)
+    scale = decode_scale(stored[scale_suffix_in(stored) or "weight_scale"], scheme.scale)
+    if scheme.per == "block":
+        return _times_block_scales(_fp8_over_256(weight), scale * 256, scheme.rows_per_scale)
     zero_point = stored.get("weight_zero_point")
     if scheme.two_stage:
         scale = scale * stored["weight_scale_2"].float()
@@ -65,6 +68,14 @@ def _nibbles(words: torch.Tensor, kind: str, packing: str) -> torch.Tensor:
         # Extend the sign from the fourth bit.
         codes = (codes ^ 8) - 8
     return codes.float()
+
+
+def _times_block_scales(values: torch.Tensor, scales: torch.Tensor, size: int) -> torch.Tensor:
+    """The blocks are squares of this size, apart from the last of each row and column, which may be short."""
+    row_of_blocks = values.split(size)
+    for rows, scales_of_blocks in zip(row_of_blocks, scales.reshape(len(row_of_blocks), -1), strict=True):
+        rows.mul_(scales_of_blocks.repeat_interleave(size)[: values.shape[1]])
+    return values
 
 
 def _fp6_codes(weight: torch.Tensor) -> torch.Tensor:

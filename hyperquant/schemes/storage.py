@@ -1,17 +1,33 @@
 """The tensors in which Quark stores a quantized layer."""
 
-from hyperquant.config.catalog import Scheme
+import math
+from collections.abc import Container
+
+from hyperquant.config.catalog import Engine, Scheme
 from hyperquant.model.checkpoint import Tensor
 from hyperquant.model.layer import Layer
+
+WEIGHT_SCALES = ("weight_scale", "weight_scale_inv")
+"""The two ends that the name of a layer's weight scales can have."""
 
 _SCALE_DTYPES = {"e8m0": "U8", "e5m3": "U8", "e4m3": "F8_E4M3"}
 
 
-def stored_tensors(scheme: Scheme, rows: int, columns: int, float_dtype: str) -> dict[str, Tensor]:
+def stored_tensors(
+    scheme: Scheme, rows: int, columns: int, float_dtype: str, scale_name: str = "weight_scale"
+) -> dict[str, Tensor]:
     """Returns each tensor of a layer of this shape, apart from its bias, by the last word of its name.
 
-    `float_dtype` is the type of the scales, wherever the scheme leaves that open.
+    `float_dtype` is the type of the scales, wherever the scheme leaves that open. Only FP8 in groups or blocks
+    has a choice of `scale_name`.
     """
+    if scheme.has_fp8_groups:
+        assert scheme.group_size is not None
+        # The last block of a row or a column may be short.
+        blocks = (math.ceil(rows / scheme.rows_per_scale), math.ceil(columns / scheme.group_size))
+        scales = Tensor(_SCALE_DTYPES.get(scheme.scale, "F32"), blocks)
+        return {"weight": Tensor("F8_E4M3", (rows, columns)), scale_name: scales}
+
     if scheme.two_stage or (scheme.weights, scheme.per) == ("int8", "tensor"):
         float_dtype = "F32"
     groups = columns // (scheme.group_size or columns)
@@ -58,6 +74,21 @@ def stored_tensors(scheme: Scheme, rows: int, columns: int, float_dtype: str) ->
         if scheme.activations == "int8":
             tensors["input_zero_point"] = Tensor("I8", ())
     return tensors
+
+
+def scale_suffix(scheme: Scheme, engine: Engine) -> str:
+    """Returns the end of the name under which the engine reads the weight scales of a layer in this scheme."""
+    if scheme.has_fp8_groups:
+        return engine.fp8_groups.scale
+    return "weight_scale"
+
+
+def scale_suffix_in(suffixes: Container[str]) -> str | None:
+    """Returns the one among the ends of a layer's names that is its weight scales', or None if it has no scales."""
+    for suffix in WEIGHT_SCALES:
+        if suffix in suffixes:
+            return suffix
+    return None
 
 
 def is_written(layer: Layer, scheme: Scheme, suffix: str) -> bool:

@@ -11,10 +11,13 @@ def test_each_shipped_file_opens_with_a_command_that_runs(file, cli, model, text
     assert program == "hyperquant"
     assert any(word.endswith(f"={file.stem}") for word in words)
     model_type = "granitemoehybrid" if "granite" in file.stem else "mistral"
+    source = model(model_type)
+    if file.stem == "fp8_block":
+        source = model(model_type, num_key_value_heads=4)  # k and v must fill a block.
     if file.stem.startswith("gguf"):
         # These need llama.cpp, so they are run by `make test-engines`.
-        assert cli("plan", *words, f"model={model(model_type)}").code == 0
+        assert cli("plan", *words, f"model={source}").code == 0
         return
-    done = cli(*words, f"model={model(model_type)}", *text, "recipe.evaluation.tasks=[]")
+    done = cli(*words, f"model={source}", *text, "recipe.evaluation.tasks=[]")
     assert done.code == 0, done.err
     assert "KL divergence" in done.out

@@ -15,6 +15,8 @@ from hyperquant.planning.matrix import rule_for
     ("scheme", "expected"),
     [
         ("fp8", "UUNNNUUNNN"),
+        ("fp8_block", "UUNNNUUNNN"),
+        ("mxfp8", "EEEENWWWWN"),
         ("ptpc_int8", "NNNNNNNNNU"),
         ("uint4_wo_64", "WWWWWWWWWW"),
         ("mxfp4", "EEEENWWWWN"),

@@ -21,7 +21,9 @@ from hyperquant.runtime.devices import fast_cpu_linear
 
 # transformers is the one engine that takes nearly every scheme.
 NO_ENGINE_LOADS = {"int4_fp8"}
-SCHEMES = sorted(catalog.schemes().keys() - NO_ENGINE_LOADS)
+# test_fp8_groups.py has these.
+QUARK_CANNOT_MAKE = {"fp8_block", "mxfp8"}
+SCHEMES = sorted(catalog.schemes().keys() - NO_ENGINE_LOADS - QUARK_CANNOT_MAKE)
 
 
 def words_for(scheme):

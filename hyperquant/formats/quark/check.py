@@ -18,6 +18,7 @@ from hyperquant.model.folder import survey
 from hyperquant.model.layer import Layer
 from hyperquant.planning import matrix, rules
 from hyperquant.planning.selection import Selection
+from hyperquant.schemes.storage import scale_suffix, scale_suffix_in
 
 _NEED_A_SOURCE = (
     "that no tensor is lost, beyond what the index and the config show",
@@ -86,6 +87,8 @@ def _engine_faults(contents: Contents, engine: Engine, tp: int, gpu: Gpu | None)
             fix = "Quantize it again with hyperquant, which writes the loader's names."
             yield Problem(some(rejected, 2), message, fix)
 
+    yield from _misnamed_scales(contents, engine)
+
     if gpu is None:
         return
     for scheme, kind in sorted(selection.used_schemes):
@@ -93,6 +96,18 @@ def _engine_faults(contents: Contents, engine: Engine, tp: int, gpu: Gpu | None)
         if rule.support == "unsupported":
             message = f"{scheme} in {kind} layers is unsupported on {gpu.name}: {rule.why}."
             yield Problem(engine.title, message, f"See what runs there with `hyperquant plan gpu={gpu.name} model=…`.")
+
+
+def _misnamed_scales(contents: Contents, engine: Engine) -> Iterator[Problem]:
+    misnamed = []
+    for layer in contents.quantized:
+        suffix = scale_suffix_in(layer.tensors)
+        if suffix and layer.scheme and layer.scheme.has_fp8_groups and suffix != scale_suffix(layer.scheme, engine):
+            misnamed.append(f"{layer.name}.{suffix}")
+    if misnamed:
+        message = f"{engine.title} reads these scales as {engine.fp8_groups.scale}."
+        fix = f"Quantize it again with engine={engine.name}, or name the engine that it was made for with --engine."
+        yield Problem(some(misnamed, 1), message, fix)
 
 
 def _declared_selection(contents: Contents) -> tuple[tuple[Layer, ...], Selection]:

@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 from hyperquant.config import catalog
-from hyperquant.config.schema import Request
 from hyperquant.core.conf import read_conf
 from hyperquant.core.errors import Problem, RequestError
 from hyperquant.formats.quark.sizes import export_bytes, layer_bytes
@@ -46,17 +45,18 @@ def _decision(plan: Plan, layers: tuple[Layer, ...]) -> Decision:
 
     options = []
     for line in lines:
-        scheme = _first_that_suits(plan.request, layers, line, is_asked_for=bool(goal.schemes))
+        scheme = _first_that_suits(plan, layers, line, is_asked_for=bool(goal.schemes))
         if scheme:
             options.append(Option(scheme, _bytes(plan, layers, scheme), dict.fromkeys(layers, scheme)))
     options.append(Option(None, _bytes(plan, layers, None), {}))
     return Decision(layers, tuple(options))
 
 
-def _first_that_suits(request: Request, layers: tuple[Layer, ...], line: list[str], is_asked_for: bool) -> str | None:
+def _first_that_suits(plan: Plan, layers: tuple[Layer, ...], line: list[str], is_asked_for: bool) -> str | None:
+    request = plan.request
     emulated = None
     for scheme in line:
-        if any(rules.misfit(layer, scheme, request.tp) for layer in layers):
+        if any(rules.misfit(plan.source, layer, scheme, request.tp) for layer in layers):
             continue
         rule = matrix.rule_for(catalog.engine(request.engine), request.gpu, scheme, layers[0].kind)
         # A rule with a caveat is taken only if the goal asks for its scheme.
@@ -68,4 +68,4 @@ def _first_that_suits(request: Request, layers: tuple[Layer, ...], line: list[st
 
 
 def _bytes(plan: Plan, layers: tuple[Layer, ...], scheme: str | None) -> int:
-    return sum(layer_bytes(layer, scheme, plan.source.dtype) for layer in layers)
+    return sum(layer_bytes(plan, layer, scheme) for layer in layers)

@@ -11,7 +11,7 @@ from hyperquant.model.anatomy import Anatomy, anatomy_of
 from hyperquant.model.checkpoint import Checkpoint, Tensor, bits_of
 from hyperquant.model.layer import Layer
 from hyperquant.model.names import common_name
-from hyperquant.schemes.storage import stored_tensors
+from hyperquant.schemes.storage import scale_suffix_in, stored_tensors
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,8 @@ class Quantized:
         """Returns the tensors that the layer's scheme calls for, or none if the scheme is unknown."""
         if self.scheme is None:
             return {}
-        return stored_tensors(self.scheme, self.shape[0], self.shape[1], "F32")
+        scale_name = scale_suffix_in(self.tensors) or "weight_scale"
+        return stored_tensors(self.scheme, self.shape[0], self.shape[1], "F32", scale_name)
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ class Contents:
     def plain(self) -> list[Layer]:
         """The export's layers that hold ordinary floats."""
         layers = anatomy_of(self.export).layers
-        return [layer for layer in layers if "weight_scale" not in self.modules.get(layer.name, {})]
+        return [layer for layer in layers if not scale_suffix_in(self.modules.get(layer.name, {}))]
 
     @cached_property
     def quantized(self) -> list[Quantized]:
@@ -107,4 +108,4 @@ def _holds_quantized_matrix(tensors: dict[str, Tensor]) -> bool:
     weight = tensors.get("weight")
     if weight is None or len(weight.shape) != 2:
         return False
-    return "weight_scale" in tensors or bits_of(weight.dtype) == 8 or weight.dtype == "I32"
+    return scale_suffix_in(tensors) is not None or bits_of(weight.dtype) == 8 or weight.dtype == "I32"

@@ -13,6 +13,8 @@ from hyperquant.config.catalog import Scheme
 
 _RESCALING = {"awq", "smooth", "autosmoothquant"}
 _ROTATING = {"rotation", "quarot"}
+# The blocks that we know, by their rows, their columns and whether their scales are E8M0.
+_FP8_BLOCKS = {(128, 128, False): ("block", 128, "float"), (1, 32, True): ("group", 32, "e8m0")}
 
 
 @dataclass(frozen=True)
@@ -107,13 +109,20 @@ def scheme_of(layer_config: dict[str, Any]) -> Scheme | None:
     group_size = None
     if main["qscheme"] == "per_group":
         group_size = main["group_size"]
+    per = main["qscheme"].removeprefix("per_")
+    if per == "block":
+        is_e8m0 = main.get("scale_type") == "float8_e8m0fnu"
+        layout = _FP8_BLOCKS.get((*(main.get("block_size") or ()), is_e8m0))
+        if layout is None or main["dtype"] != "fp8_e4m3":
+            return None
+        per, group_size, scale = layout
     activations = None
     if activation_stages:
         activations = activation_stages[0]["dtype"]
     try:
         return Scheme(
             weights=main["dtype"],
-            per=main["qscheme"].removeprefix("per_"),
+            per=per,
             group_size=group_size,
             scale=scale,
             two_stage=len(weight_stages) > 1,

@@ -7,6 +7,7 @@ from hyperquant.formats.quark.unpacked import unpacked
 from hyperquant.formats.summary import Summary, in_groups
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.locate import open_model
+from hyperquant.schemes.storage import WEIGHT_SCALES
 
 
 def summarize(name: str) -> Summary:
@@ -47,7 +48,7 @@ def _quantization(model: Checkpoint) -> str | None:
     layers_by_scheme = Counter[str]()
     for name in model.tensors:
         layer, _, suffix = name.rpartition(".")
-        if suffix == "weight_scale":
+        if suffix in WEIGHT_SCALES:
             layers_by_scheme[name_of(scheme_of(declared.layer_config(layer))) or "another scheme"] += 1
     parts = [f"{scheme} in {count} layers" for scheme, count in layers_by_scheme.most_common()]
     if config.get("export", {}).get("kv_cache_group"):

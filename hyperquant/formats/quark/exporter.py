@@ -22,8 +22,9 @@ from hyperquant.runtime.reader import Values
 from hyperquant.runtime.reload import Decoder
 from hyperquant.runtime.skeleton import Skeleton
 from hyperquant.schemes.dequantize import dequantize
+from hyperquant.schemes.storage import WEIGHT_SCALES, scale_suffix_in
 
-_SUFFIXES = ("weight", "weight_scale", "weight_scale_2", "weight_zero_point", "input_scale", "input_scale_2")
+_SUFFIXES = ("weight", *WEIGHT_SCALES, "weight_scale_2", "weight_zero_point", "input_scale", "input_scale_2")
 
 
 class QuarkExporter(ShardExporter):
@@ -66,13 +67,16 @@ class _QuarkDecoder(Decoder):
         for suffix in _SUFFIXES:
             if f"{layer.name}.{suffix}" in values:
                 stored[suffix] = values[f"{layer.name}.{suffix}"]
-        if "weight_scale" in stored:
+        if scale_suffix_in(stored):
             config = self._declared.layer_config(layer.name)
             scheme = scheme_of(config)
             assert scheme is not None
             values[layer.weight_name] = dequantize(scheme, stored).to(skeleton.dtype)
-            input_scale = stored.get("input_scale", stored.get("input_scale_2"))
-            activations.round_inputs(skeleton.module(layer), config, input_scale, device)
+            if scheme.has_fp8_groups:
+                activations.round_inputs_in_fp8_groups(skeleton.module(layer), scheme)
+            else:
+                input_scale = stored.get("input_scale", stored.get("input_scale_2"))
+                activations.round_inputs(skeleton.module(layer), config, input_scale, device)
 
         output_scale = values.get(f"{layer.name}.output_scale")
         if output_scale is not None:

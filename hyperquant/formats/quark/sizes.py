@@ -1,25 +1,28 @@
 """Predicts the size of a Quark checkpoint, and of one layer in it."""
 
+from functools import partial
+
 from hyperquant.config import catalog
 from hyperquant.formats import shard_sizes
 from hyperquant.model.checkpoint import Tensor
 from hyperquant.model.layer import Layer
 from hyperquant.planning.plan import Plan
-from hyperquant.schemes.storage import is_written, stored_tensors
+from hyperquant.schemes.storage import is_written, scale_suffix, stored_tensors
 
 
 def export_bytes(plan: Plan) -> int:
     """The size of the export's shards."""
-    return shard_sizes.file_bytes(shard_sizes.export_tensors(plan, stored_as))
+    return shard_sizes.file_bytes(shard_sizes.export_tensors(plan, partial(stored_as, plan)))
 
 
-def layer_bytes(layer: Layer, scheme: str | None, dtype: str) -> int:
-    """The layer's share of that. With no scheme it stays in `dtype`."""
-    return shard_sizes.file_bytes(shard_sizes.layer_tensors(layer, scheme, dtype, stored_as))
+def layer_bytes(plan: Plan, layer: Layer, scheme: str | None) -> int:
+    """The layer's share of that. With no scheme it stays in the source's type."""
+    return shard_sizes.file_bytes(shard_sizes.layer_tensors(layer, scheme, plan.source.dtype, partial(stored_as, plan)))
 
 
-def stored_as(layer: Layer, scheme_name: str, dtype: str) -> dict[str, Tensor]:
+def stored_as(plan: Plan, layer: Layer, scheme_name: str, dtype: str) -> dict[str, Tensor]:
     """The headers of the tensors that we write for the layer, by the end of their names."""
     scheme = catalog.schemes()[scheme_name]
-    tensors = stored_tensors(scheme, layer.rows, layer.columns, dtype)
+    scale_name = scale_suffix(scheme, catalog.engine(plan.request.engine))
+    tensors = stored_tensors(scheme, layer.rows, layer.columns, dtype, scale_name)
     return {suffix: tensor for suffix, tensor in tensors.items() if is_written(layer, scheme, suffix)}

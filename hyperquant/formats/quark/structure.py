@@ -8,7 +8,7 @@ from hyperquant.formats.quark.contents import Contents, Quantized
 from hyperquant.model.anatomy import anatomy_of
 from hyperquant.model.checkpoint import FLOATS, Tensor
 from hyperquant.model.names import common_name, usual_end
-from hyperquant.schemes.storage import is_optional
+from hyperquant.schemes.storage import is_optional, scale_suffix_in
 
 
 def check_structure(contents: Contents) -> Iterator[Problem]:
@@ -32,7 +32,8 @@ def layout_faults(layer: Quantized) -> Iterator[Problem]:
 
 
 def _agree(found: Tensor, expected: Tensor) -> bool:
-    same_kind = found.dtype == expected.dtype or {found.dtype, expected.dtype} <= set(FLOATS)
+    types = {found.dtype, expected.dtype}
+    same_kind = len(types) == 1 or types <= set(FLOATS) or types == {"U8", "F8_E8M0"}
     return same_kind and _squeezed_shape(found) == _squeezed_shape(expected)
 
 
@@ -50,7 +51,7 @@ def _missing_output_scales(contents: Contents) -> Iterator[Problem]:
     for module, tensors in contents.modules.items():
         if module in outside_language_model or "weight" not in tensors or "output_scale" in tensors:
             continue
-        quantizes_output = "weight_scale" in tensors and declared.layer_config(module).get("output_tensors")
+        quantizes_output = scale_suffix_in(tensors) and declared.layer_config(module).get("output_tensors")
         if declared.caches(module) or quantizes_output:
             yield Problem(f"{module}.output_scale", "This KV-cache or attention scale is missing.", REQUANTIZE)
 
@@ -78,7 +79,7 @@ def _lost_tensors(contents: Contents) -> Iterator[Problem]:
 def _gaps(contents: Contents) -> Iterator[Problem]:
     """The losses that show without a source. The source may have had them too."""
     for module, tensors in contents.modules.items():
-        if "weight_scale" in tensors and "weight" not in tensors:
+        if scale_suffix_in(tensors) and "weight" not in tensors:
             yield Problem(f"{module}.weight", "Its scale is there, but it is missing.", REQUANTIZE)
     anatomy = anatomy_of(contents.export)
     if anatomy.embedding is None:

@@ -16,7 +16,7 @@ from hyperquant.formats.quark.structure import layout_faults
 from hyperquant.runtime.reader import is_sound, read_tensors, weight_of
 from hyperquant.schemes.dequantize import decode_scale, dequantize
 
-_SCALE = re.compile(r"(weight|input|output)_scale(_2)?$")
+_SCALE = re.compile(r"(weight|input|output)_scale(_2|_inv)?$")
 # The most that rounding can move a weight: a share of itself, plus a share of the largest weight under
 # the same scale. Each has room for the BF16 arithmetic in which Quark rounds.
 _ROUNDING = {
@@ -28,6 +28,8 @@ _ROUNDING = {
     "int4": (0.08, 0.08),
     "uint4": (0.02, 0.08),
 }
+# Other tools round an MXFP8 scale down, which clips values of up to 512 to 448.
+_MOST_CLIPPED_IN_MXFP8 = 0.13
 # GPTQ and its kin move weights on purpose, so only the whole layer is judged. Unrelated weights score 1.4.
 _MOST_ERROR_WITH_FEEDBACK = 0.8
 _CHUNK = 1 << 18
@@ -154,13 +156,17 @@ def _rescaled_like(weights: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
 def _compare(scheme: Scheme, weights: torch.Tensor, source: torch.Tensor) -> tuple[float, bool]:
     """The relative error, and whether any weight moved further than rounding can move it."""
     of_itself, of_largest = _ROUNDING[scheme.weights]
+    if scheme.has_fp8_groups and scheme.scale == "e8m0":
+        of_itself = _MOST_CLIPPED_IN_MXFP8
     low, high = _extremes(source)
     largest = max(abs(low), abs(high))
     # Scales have a limited range too, which costs the smallest groups their precision.
     least_underflow = 2**-16 if scheme.scale == "e5m3" else 2**-23
     underflow = max(largest * 2e-5, least_underflow)
 
-    width = scheme.group_size or source.shape[1]
+    width = source.shape[1]
+    if scheme.per == "group" and scheme.group_size:
+        width = scheme.group_size
     groups_in_a_chunk = max(1, _CHUNK // width)
     export_chunks = weights.view(-1, width).split(groups_in_a_chunk)
     source_chunks = source.reshape(-1, width).split(groups_in_a_chunk)
@@ -173,7 +179,7 @@ def _compare(scheme: Scheme, weights: torch.Tensor, source: torch.Tensor) -> tup
         size = original.abs_()
         squared_error += float(error.flatten() @ error.flatten())
         squared_source += float(size.flatten() @ size.flatten())
-        largest_under_scale = largest if scheme.per == "tensor" else size.amax(1)
+        largest_under_scale = largest if scheme.per in ("tensor", "block") else size.amax(1)
         allowed = of_largest * largest_under_scale + underflow
         worst = error.sub_(size, alpha=of_itself).amax(1)
         if (worst > allowed).any():

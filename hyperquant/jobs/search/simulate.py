@@ -6,7 +6,8 @@ import torch
 
 from hyperquant.config import catalog
 from hyperquant.quantize.grids import rounding_to
-from hyperquant.schemes.dequantize import magnitudes
+from hyperquant.schemes import fp8_groups
+from hyperquant.schemes.dequantize import dequantize, magnitudes
 
 _HALF_RANGES = {"int8": 127.5, "int4": 7.5, "fp8_e4m3": 448}
 _USUAL_BLOCK = 32
@@ -18,6 +19,9 @@ def squared_weight_error(weight: torch.Tensor, name: str, bits: Mapping[str, flo
     scheme = catalog.schemes().get(name)
     if scheme is None:
         return _squared_error_from_bits(weight, bits[name])
+    if scheme.has_fp8_groups:
+        codes, scales = fp8_groups.encode(scheme, weight, fp8_groups.weight_scales(scheme, weight))
+        return dequantize(scheme, {"weight": codes, "weight_scale": scales}).sub_(weight).square_()
     width = scheme.group_size or weight.shape[1]
     if scheme.per == "tensor":
         width = weight.numel()
@@ -43,7 +47,7 @@ def activation_format(name: str) -> tuple[str, int | None, bool] | None:
         return None
     if scheme.activations == "int8" and scheme.static:
         return scheme.activations, _ALL_TOKENS, False
-    if scheme.activations in ("int8", "fp8_e4m3"):
+    if scheme.activations in ("int8", "fp8_e4m3") and not scheme.has_fp8_groups:
         return scheme.activations, None, False
     return scheme.activations, scheme.group_size, scheme.scale == "e8m0"
 
@@ -72,7 +76,9 @@ def _error(values: torch.Tensor, kind: str, width: int, in_powers: bool) -> torc
     else:
         largest = _HALF_RANGES.get(kind) or float(magnitudes(kind)[-1])
         scale = (groups.abs().amax(1, keepdim=True) / largest).clamp(min=1e-30)
-        if in_powers:
+        if in_powers and kind == "fp8_e4m3":
+            scale = scale.log2().ceil().exp2()
+        elif in_powers:
             # As OCP's rule does, this lets the largest value overshoot a little.
             scale = (scale * 6 / 7).log2().ceil().exp2()
     rounded = rounding_to(kind)(torch.addcdiv(zero, groups, scale)).sub_(zero).mul_(scale)

@@ -10,6 +10,7 @@ DECLARATION = Declaration(
     paper="Quark's extension of SmoothQuant (Xiao et al., 2022), arXiv:2211.10438",
     needs_text=True,
     needs_family=True,
+    rounds_with_quark=True,
 )
 
 

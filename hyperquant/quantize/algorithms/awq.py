@@ -13,6 +13,7 @@ DECLARATION = Declaration(
     paper="AWQ: Activation-aware Weight Quantization (Lin et al., 2023), arXiv:2306.00978",
     needs_text=True,
     needs_family=True,
+    rounds_with_quark=True,
 )
 
 

@@ -14,6 +14,7 @@ DECLARATION = Declaration(
     needs_text=True,
     needs_hessians=True,
     needs_source_activations=True,
+    rounds_with_quark=True,
     unsuited_weights=("fp6_e2m3", "fp6_e3m2"),
 )
 

@@ -11,16 +11,24 @@ from quark.torch.quantization.config.config import QLayerConfig
 from quark.torch.quantization.model_transformation import prepare_for_attention_quant
 from torch import nn
 
+from hyperquant.config.catalog import Scheme
 from hyperquant.quantize.quark_adapter import specs
+from hyperquant.schemes.fp8_groups import round_activations
 
 
 def round_inputs(module: nn.Module, config: dict[str, Any], scale: torch.Tensor | None, device: torch.device) -> None:
     """Makes the module round its input, if its Quark `config` says so. `scale` is the static one, if there is one."""
     spec = QLayerConfig.from_dict(config).input_tensors
-    if not spec:
-        return
-    round_tokens = token_rounding(spec, scale, device)
+    if spec:
+        _hook_inputs(module, token_rounding(spec, scale, device))
 
+
+def round_inputs_in_fp8_groups(module: nn.Module, scheme: Scheme) -> None:
+    """Makes a module in fp8_block or mxfp8 round its input, with the engines' scales and not Quark's."""
+    _hook_inputs(module, partial(round_activations, scheme))
+
+
+def _hook_inputs(module: nn.Module, round_tokens: Callable[[torch.Tensor], torch.Tensor]) -> None:
     def round_first_argument(_module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
         return round_tokens(args[0]), *args[1:]
 

@@ -12,14 +12,18 @@ from quark.torch.quantization.config.config import (
     QLayerConfig,
 )
 
+from hyperquant.config import catalog
 from hyperquant.model.names import name_when_fused
 from hyperquant.planning.plan import Plan
+from hyperquant.quantize.quark_adapter import fp8_groups
 
 
 def scheme_config(scheme: str) -> Any:
     """A QConfig that gives the scheme to every layer."""
     if scheme == "ptpc_int8":
         return QConfig(global_quant_config=QLayerConfig(weight=_int8(0, False), input_tensors=_int8(1, True)))
+    if catalog.schemes()[scheme].has_fp8_groups:
+        return QConfig(global_quant_config=fp8_groups.layer_config(catalog.schemes()[scheme]))
     return LLMTemplate("any", kv_layers_name=[]).get_config(scheme, exclude_layers=[])
 
 
@@ -56,7 +60,10 @@ def quantization_config(plan: Plan, algorithm_configs: list[Any]) -> dict[str, A
         algo_config=algorithm_configs or None,
     )
     export = JsonExporterConfig(kv_cache_group=list(cached), min_kv_scale=recipe.min_kv_scale, pack_method="reorder")
-    return {**config.to_dict(), "export": asdict(export)}
+    declared = {**config.to_dict(), "export": asdict(export)}
+    if catalog.engine(plan.request.engine).fp8_groups.mxfp8_as_blocks:
+        fp8_groups.declare_mxfp8_as_blocks(declared)
+    return declared
 
 
 def _named_overrides(plan: Plan) -> dict[str, Any]:

@@ -1,0 +1,56 @@
+"""Where an engine cuts or joins the rows of a layer whose scales cover blocks of rows.
+
+A layer's last block may be short. But where rows are joined to another layer's, or shared among GPUs, each piece must
+hold whole blocks, since the scales are cut and joined with them.
+"""
+
+from typing import NamedTuple
+
+from hyperquant.model.checkpoint import Checkpoint
+from hyperquant.model.layer import Layer
+
+
+class Piece(NamedTuple):
+    """Rows that an engine loads as one, and the number of GPUs among which it shares them."""
+
+    title: str
+    rows: int
+    shards: int
+
+
+def pieces_of(model: Checkpoint, layer: Layer, shards: int, tp: int) -> list[Piece]:
+    """The pieces of the layer that must hold whole blocks. Of `tp` GPUs, `shards` usually share its rows."""
+    heads = model.setting("num_attention_heads") or 1
+    kv_heads = model.setting("num_key_value_heads") or heads
+    # With more GPUs than KV heads, the heads are copied.
+    kv_shards = min(tp, kv_heads)
+
+    if layer.role == "attention" and layer.projection in ("k", "v"):
+        return [Piece("output", layer.rows, kv_shards)]
+    if layer.role == "attention" and layer.projection == "qkv":
+        head_size = layer.rows // (heads + 2 * kv_heads)
+        return [Piece("q", heads * head_size, tp), Piece("k", kv_heads * head_size, kv_shards)]
+    if layer.projection == "gate_up":
+        return [Piece("gate", layer.rows // 2, tp)]
+    if layer.role == "mixer" and layer.projection == "input":
+        mamba = _mamba_pieces(model, layer, tp)
+        if mamba:
+            return mamba
+
+    # Latent attention's kv_a comes last in its fused layer.
+    is_joined = layer.fused_group is not None and layer.projection not in ("kv_a", "down")
+    if is_joined or shards > 1:
+        return [Piece("output", layer.rows, shards)]
+    return []
+
+
+def _mamba_pieces(model: Checkpoint, layer: Layer, tp: int) -> list[Piece]:
+    """Mamba 2 projects to its gate and x, which have one width, to B and C, which have another, and to dt."""
+    heads = model.setting("mamba_n_heads", "mamba_num_heads")
+    groups = model.setting("mamba_n_groups", "n_groups")
+    state_size = model.setting("mamba_d_state", "ssm_state_size")
+    if not (heads and groups and state_size):
+        return []
+    states = groups * state_size
+    inner = (layer.rows - 2 * states - heads) // 2
+    return [Piece("Mamba x", inner, tp), Piece("Mamba B", states, tp), Piece("Mamba dt", heads, tp)]
