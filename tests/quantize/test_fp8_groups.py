@@ -68,9 +68,9 @@ def test_the_engine_changes_no_number(scheme, quantized, experts):
     assert torch.equal(export_logits(for_vllm, SAMPLE), export_logits(for_sglang, SAMPLE))
 
 
-def test_sglang_is_told_that_every_mxfp8_layer_is_in_blocks_of_one_row(quantized, dense):
+def test_sglang_is_told_that_every_mxfp8_layer_is_in_blocks_of_one_row(quantized):
     words = ["engine=sglang", "recipe.kv_cache=fp8", "recipe.layers={*0.mlp:fp8_block}"]
-    config = config_of(quantized(dense, "recipe.scheme=mxfp8", *words).model_path)["quantization_config"]
+    config = config_of(quantized("gemma2", "recipe.scheme=mxfp8", *words).model_path)["quantization_config"]
     overrides = config["layer_quant_config"]
     for layer in (config["global_quant_config"], overrides["*k_proj"], config["kv_cache_quant_config"]["*v_proj"]):
         weight = layer["weight"]
