@@ -2,8 +2,6 @@
 
 from pathlib import Path
 
-import torch
-
 from hyperquant.config.compose import request_from
 from hyperquant.core.console import console
 from hyperquant.core.progress import Progress
@@ -49,7 +47,7 @@ def export_logits(result, sample):
 def reloaded_source(source):
     """Returns the unquantized model in this folder, to be run block by block."""
     plan = plan_of(source, "recipe=ptpc_fp8", "recipe.kv_cache=null")
-    return Reloaded(plan.source, Decoder(), plan, torch.device("cpu"))
+    return Reloaded(plan.source, Decoder(), plan, exporter_for(plan).context)
 
 
 def source_logits(source, sample):
