@@ -47,7 +47,11 @@ rules:  # The first rule that matches decides; no match means unsupported.
 
   # FP8 in blocks. The loader asks dense layers for compute capability 8.9, so Marlin serves only experts.
   - {schemes: [fp8_block], gpus: [fp8], support: native}
-  - {schemes: [fp8_block], layers: dense, gpus: [cpu], support: weight-only, why: it needs AMX}
+  - schemes: [fp8_block]
+    layers: dense
+    gpus: [cpu]
+    support: weight-only
+    why: it needs AMX, and in vLLM 0.32 it fails on a layer that has a bias
   - {schemes: [fp8_block], layers: experts, gpus: [cuda], support: weight-only}
   - schemes: [fp8_block]
     layers: experts

@@ -19,9 +19,14 @@ pytestmark = pytest.mark.engines
 TOKENS = [0, *range(200, 260)]
 WHOLE_BLOCKS = {"num_key_value_heads": 4}
 JOBS = {
-    "dense blocks": ("qwen2", WHOLE_BLOCKS, "fp8_block", []),
+    "dense blocks": ("mistral", WHOLE_BLOCKS, "fp8_block", []),
     "experts in blocks": ("mixtral", WHOLE_BLOCKS, "fp8_block", []),
-    "short blocks": ("llama", {"hidden_size": 192}, "ptpc_fp8", ["recipe.layers={*down_proj:fp8_block}"]),
+    "short blocks": (
+        "llama",
+        {"hidden_size": 192, "head_dim": 32},
+        "ptpc_fp8",
+        ["recipe.layers={*down_proj:fp8_block}"],
+    ),
     "dense mxfp8": ("qwen2", {}, "mxfp8", []),
     "both, with a cache": ("qwen2", {}, "mxfp8", ["recipe.layers={*mlp:fp8_block}", "recipe.kv_cache=fp8"]),
     "experts in mxfp8": ("mixtral", {}, "mxfp8", []),
