@@ -20,6 +20,7 @@ from hyperquant.core.files import is_partial, remove_partial_files, write_whole
 from hyperquant.core.locations import absolute
 from hyperquant.core.result import Result
 from hyperquant.core.run_files import LOG, MODEL, RECIPE, REPORT, RESULT, SCORES, read_result
+from hyperquant.jobs.provenance import changed_in_export
 
 _WORK = ".unfinished"
 _REPLACED = ".replaced"
@@ -64,13 +65,19 @@ class RunFolder:
             folder = cls(path)
             with suppress(OSError, RequestError):
                 result = folder.published_result()
-                lacks_benchmark = request.bench.enabled and result.speed is None
-                is_unfinished = result.model_path and (result.status == "failed" or lacks_benchmark)
-                if is_unfinished and folder.model.is_dir() and result.job_key and result.job_key == key():
+                if folder.model.is_dir() and _can_go_on(request, result) and result.job_key == key():
+                    if changed_in_export(result, folder.model):
+                        continue
                     # The lock is held by a run that is still going.
                     with FileLock(path / _LOCK, timeout=0):
                         return folder
         return None
+
+    def finish_publishing(self) -> None:
+        """Moves into place what a job was moving when it was killed."""
+        if (self.path / _REPLACED).exists():
+            with explaining_os_errors(self.path), FileLock(self.path / _LOCK, timeout=0):
+                self._finish_or_undo_replacing()
 
     def published_result(self) -> Result:
         """The result that belongs to `model/`, even if a kill came between moving the one and the other."""
@@ -182,6 +189,15 @@ class RunFolder:
                 if RESULT not in names or read_result(self.path).status == "failed":
                     names -= {LOG, *_A_RUN}
         return names - {_WORK, _REPLACED, _LOCK}
+
+
+def _can_go_on(request: Request, result: Result) -> bool:
+    if result.unfinished == "benchmark":
+        return request.bench.enabled
+    if result.unfinished == "evaluation":
+        return True
+    # After a real failure the model may be at fault, so it is kept only where the job would else be refused.
+    return result.status == "failed" and request.output_dir is not None and not request.overwrite
 
 
 def servable(model: Path) -> Path:

@@ -1,4 +1,4 @@
-"""Makes sure that a finished run's source and export are still those that it verified."""
+"""Tells whether a finished run's source and export are still those that it verified."""
 
 from pathlib import Path
 
@@ -9,6 +9,7 @@ from hyperquant.model.files import is_for_people
 from hyperquant.model.identity import checksums, checksums_in
 
 NAME_THE_SOURCE = "Name the model that it was made from with recipe.model=, or quantize the new one."
+NO_CHECKSUMS = "This run is of version 0.2 and has no checksums, so a change to its source may go unnoticed."
 
 
 def export_checksums(model: Path) -> dict[str, str]:
@@ -20,19 +21,24 @@ def export_checksums(model: Path) -> dict[str, str]:
     return checksums_in(model, files)
 
 
-def require_same_files(result: Result, source: Checkpoint, model: Path) -> None:
-    """Raises RequestError if the run's result has checksums, and the source or the export in `model` has others."""
+def require_same_source(result: Result, source: Checkpoint) -> None:
+    """Raises RequestError if the run's result has checksums of its source, and this one has others."""
     if not result.source_checksums:
         return
     changed = _changed_files(result.source_checksums, checksums(source), source)
     if changed:
         message = f"{source.name} is not the source of this run: {some(changed)} changed since it was quantized."
         raise RequestError(Problem("model", message, NAME_THE_SOURCE))
+
+
+def changed_in_export(result: Result, model: Path) -> tuple[str, ...]:
+    """The files in the folder `model` that have changed since they were verified, and any weights that were added."""
+    if not result.export_checksums:
+        return ()
     now = export_checksums(model)
     changed = [file for file, then in result.export_checksums.items() if now.get(file) != then]
-    if changed:
-        message = f"{some(changed)} changed since the export was verified, so its results no longer hold."
-        raise RequestError(Problem(str(model), message, "Restore it, or run the job again with overwrite=true."))
+    added = [file for file in now if file not in result.export_checksums and file.endswith(".safetensors")]
+    return (*changed, *added)
 
 
 def _changed_files(then: dict[str, str], now: dict[str, str], source: Checkpoint) -> list[str]:

@@ -16,7 +16,8 @@ from hyperquant.formats.exporter import Exporter
 from hyperquant.jobs.folder import weight_bytes
 from hyperquant.jobs.job import FaultyExport, Job
 from hyperquant.jobs.keys import job_key
-from hyperquant.jobs.provenance import NAME_THE_SOURCE, export_checksums, require_same_files
+from hyperquant.jobs.poor_text import plan_for_text
+from hyperquant.jobs.provenance import NAME_THE_SOURCE, NO_CHECKSUMS, export_checksums, require_same_source
 from hyperquant.model.files import is_for_people
 from hyperquant.model.identity import checksums
 from hyperquant.model.soundness import files_left_out
@@ -49,7 +50,7 @@ def _run_stages(job: Job, plan: Plan, corpora: dict[Purpose, Corpus]) -> None:
         exporter = export_format.exporter(context, plan)
         evaluator = Evaluator(context, tasks)
         if job.result.model_path:
-            _require_same_source(job, exporter)
+            _check_source_of_finished_run(job, exporter)
         calibration = _samples(job, context, corpora.get("calibration"))
         held_out = _samples(job, context, corpora.get("evaluation"))
         # Sampled chats of any two texts open alike.
@@ -59,6 +60,9 @@ def _run_stages(job: Job, plan: Plan, corpora: dict[Purpose, Corpus]) -> None:
         if job.result.model_path is None:
             _note_source(job, plan)
             job.folder.begin_work(plan.weights_key, search_beside=plan.request.output_dir is None)
+            if calibration:
+                plan = context.plan = plan_for_text(job, plan, calibration, context.tokenizer)
+                exporter = export_format.exporter(context, plan)
             if plan.choices:
                 exporter = _search(job, context, evaluator, calibration, held_out)
                 held_out = []  # The search has measured the fidelity.
@@ -67,7 +71,7 @@ def _run_stages(job: Job, plan: Plan, corpora: dict[Purpose, Corpus]) -> None:
             job.note(export_checksums=export_checksums(job.folder.draft))
             _note_peak(job, context)
             job.publish()
-        job.note(text_only=plan.anatomy.has_tower)
+        job.note(evidence_is_text_only=plan.anatomy.has_tower)
         _evaluate(job, evaluator, exporter, held_out)
 
 
@@ -103,14 +107,14 @@ def _note_peak(job: Job, context: JobContext) -> None:
         job.note(largest_activation=largest or None)
 
 
-def _require_same_source(job: Job, exporter: Exporter) -> None:
+def _check_source_of_finished_run(job: Job, exporter: Exporter) -> None:
     source = exporter.plan.source
-    require_same_files(job.result, source, job.folder.model)
+    require_same_source(job.result, source)
     if job.result.source_checksums:
         return
-    # Runs of version 0.2 have no checksums, but an export that is near its source shows the same.
+    # Runs of version 0.2 have no checksums, but an export that is far from its source gives most changes away.
+    job.progress.say(NO_CHECKSUMS)
     if not exporter.can_verify_later:
-        job.progress.warn("This run has no checksums, so it is not known whether its source has changed since.")
         return
     with job.progress.stage("Comparing the export with the source"):
         faults = [fault for fault in exporter.verify(job.folder.model).faults if not is_for_people(fault.where)]
@@ -133,7 +137,7 @@ def _search(
         exporter = format_named(plan.recipe.format.name).exporter(context, plan)
         job.request = plan.request
         job.note(scheme=plan.recipe.scheme, calibration=Calibrated())
-        _make(job, exporter, calibration if plan.needs_calibration else [], folder)
+        _make(job, exporter, calibration, folder)
         if held_out:
             job.note(fidelity=evaluator.fidelity(exporter, folder, held_out))
         return Made(exporter, job.request, job.result)
@@ -146,6 +150,8 @@ def _search(
 
 
 def _make(job: Job, exporter: Exporter, samples: list[Sample], folder: Path) -> None:
+    if not exporter.plan.needs_calibration:
+        samples = []
     with fast_cpu_linear():
         _quantize(job, exporter, samples, folder)
     _verify(job, exporter, folder)
@@ -211,4 +217,5 @@ def _evaluate(job: Job, evaluator: Evaluator, exporter: Exporter, samples: list[
     _note_peak(job, exporter.context)
     job.advise()
     job.folder.add_scores(evaluator.scores)
+    job.note(unfinished="benchmark" if job.request.bench.enabled else None)
     job.record(recovery=rows, status="gate_missed" if missed else "done", error="\n".join(missed) or None)

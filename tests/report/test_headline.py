@@ -137,6 +137,7 @@ def test_activations_past_fp16_are_a_warning_on_a_gpu_without_bf16(factors, seen
     if "recipe=int4_gptq" in seen_in:
         words = ["model=source", *text[:2], "recipe.evaluation.text=null"]
     assert ("served in FP16" in cli(*seen_in, *words, "gpu=t4", "output_dir=t4").err) == bool(factors)
+    assert ("overflow the FP16" in Path("t4/model/README.md").read_text()) == bool(factors)
     if len(factors) == 1:
         assert "FP16" not in cli(*seen_in, *words, "gpu=mi210", "output_dir=mi210").err
         assert json.loads(Path("mi210/result.json").read_text())["largest_activation"] > 65504

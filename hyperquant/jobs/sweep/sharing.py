@@ -43,7 +43,7 @@ def reuse_export(
             recovery=earlier.recovery,
             layer_errors=earlier.layer_errors,
             texts=earlier.texts,
-            text_only=earlier.text_only,
+            evidence_is_text_only=earlier.evidence_is_text_only,
             largest_activation=earlier.largest_activation,
             files_left_out=earlier.files_left_out,
             source_checksums=earlier.source_checksums,
@@ -51,7 +51,7 @@ def reuse_export(
         )
         job.publish()
         job.advise()
-        job.record(status=earlier.status, error=earlier.error, shares_export_with=str(original.path))
+        job.record(status=earlier.status, error=earlier.error, unfinished=None, shares_export_with=str(original.path))
     return job.result
 
 
