@@ -76,7 +76,7 @@ def _first_that_suits(plan: Plan, layers: tuple[Layer, ...], line: list[str], is
     engine = catalog.engine(request.engine)
     emulated = None
     for scheme in line:
-        if any(rules.misfit(layer, scheme, request.tp) for layer in layers):
+        if any(rules.misfit(plan.source, layer, scheme, request.tp) for layer in layers):
             continue
         if any(rules.mamba_misfit(plan.source, layer, scheme, engine, request.tp) for layer in layers):
             continue
@@ -92,4 +92,4 @@ def _first_that_suits(plan: Plan, layers: tuple[Layer, ...], line: list[str], is
 
 
 def _bytes(plan: Plan, layers: tuple[Layer, ...], scheme: str | None) -> int:
-    return sum(layer_bytes(layer, scheme, plan.source.dtype) for layer in layers)
+    return sum(layer_bytes(plan, layer, scheme) for layer in layers)
