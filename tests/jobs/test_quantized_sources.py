@@ -55,7 +55,7 @@ def assert_same_job(of_release, of_expansion):
 @pytest.mark.parametrize(
     ("family", "storage", "recipe"),
     [
-        ("deepseek_v3", "block_fp8", "mxfp4"),
+        ("deepseek_v3", "block_fp8", "mxfp4_moe"),
         ("qwen3_5_moe", "block_fp8", "ptpc_fp8"),
         ("mistral3", "per_tensor_fp8", "fp8"),
         ("gpt_oss", "gpt_oss", "ptpc_fp8"),
