@@ -16,4 +16,6 @@ parts:
     norm: post_attention_layernorm
     layers: {router: router}
 engines:
+  vllm:
+    rejected_expert_schemes: ["int4_wo_*", "uint4_wo_*"]  # Its loader cannot reshape their tensors.
   sglang: {splits_qkv: true}

@@ -10,7 +10,7 @@ from hyperquant.model import names
 from hyperquant.model.checkpoint import FLOATS, Checkpoint
 from hyperquant.model.family import Family, function_in
 from hyperquant.model.guess import guess_function, guess_projection
-from hyperquant.model.layer import Function, Layer, Projection
+from hyperquant.model.layer import Layer, LayerFunction, Projection
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Anatomy:
         pieces = []
         for projection, first_row in first_rows.items():
             name = f"{qkv.parent}.{names.usual_leaf('attention', projection)}"
-            function = Function("attention", projection)
+            function = LayerFunction("attention", projection)
             pieces.append(Layer(name, qkv.tensor, rows, qkv.columns, function, qkv.block, within=(qkv, first_row)))
         return pieces
 
@@ -134,7 +134,7 @@ def anatomy_of(checkpoint: Checkpoint) -> Anatomy:
     embedding = _token_embedding(checkpoint, outside)
     if embedding and not any(layer.role == "head" for layer in layers):
         rows, columns = checkpoint.tensors[embedding].shape
-        layers.append(Layer(names.usual_end("head"), embedding, rows, columns, Function("head")))
+        layers.append(Layer(names.usual_end("head"), embedding, rows, columns, LayerFunction("head")))
 
     def position(layer: Layer) -> int:
         if layer.block is None:
@@ -158,7 +158,7 @@ class _LayerFinder:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._tensors = checkpoint.tensors
         self._family = checkpoint.family
-        self._functions: dict[str, Function] = {}
+        self._functions: dict[str, LayerFunction] = {}
         self._blocks_sharing_kv = range(0)
         if self._family and self._family.blocks_sharing_kv and checkpoint.block_count:
             sharing = checkpoint.setting(self._family.blocks_sharing_kv) or 0
@@ -171,11 +171,11 @@ class _LayerFinder:
             function = self._function_in_block(module)
             # Releases hold these all the same, but nothing reads them.
             if block in self._blocks_sharing_kv and function.projection in ("k", "v"):
-                function = Function("other")
+                function = LayerFunction("other")
         elif names.pattern("head").search(module):
-            function = Function("head")
+            function = LayerFunction("head")
         else:
-            function = Function("other", guess_projection(module))
+            function = LayerFunction("other", guess_projection(module))
         return Layer(module, tensor, rows, columns, function, block, names.expert_in(module))
 
     def stacked_layers(self, tensor: str, block: int) -> list[Layer]:
@@ -210,7 +210,7 @@ class _LayerFinder:
                 layers.append(Layer(module, tensor, rows, columns, function, block, expert, *place))
         return layers
 
-    def _function_in_block(self, module: str) -> Function:
+    def _function_in_block(self, module: str) -> LayerFunction:
         # Blocks and experts repeat, and a large model has tens of thousands of layers.
         key = names.as_pattern(module)
         if key not in self._functions:
@@ -218,7 +218,7 @@ class _LayerFinder:
             self._functions[key] = self._look_up(path)
         return self._functions[key]
 
-    def _look_up(self, path: str) -> Function:
+    def _look_up(self, path: str) -> LayerFunction:
         if self._family is None:
             return guess_function(path)
         listed = function_in(self._family.parts, path)

@@ -5,7 +5,7 @@ from typing import Any
 
 from hyperquant.config.base import Frozen
 from hyperquant.core.conf import names_in, read_conf
-from hyperquant.model.layer import MIXER_ROLES, Function, Projection, Role
+from hyperquant.model.layer import MIXER_ROLES, LayerFunction, Projection, Role
 
 _NOT_INHERITED = ("title", "model_types", "checked_on", "engines")
 
@@ -21,14 +21,14 @@ class Part(Frozen):
     fed_by: dict[Projection, Projection] = {}
     fused: tuple[tuple[Projection, ...], ...] = ()
 
-    def function_of(self, role: Role, layer: str) -> Function:
+    def function_of(self, role: Role, layer: str) -> LayerFunction:
         """What the layer of this name, which the part lists, does."""
         projection = self.layers[layer]
         reads_residual = layer not in self.reads and projection not in ("output", "down")
         norm = self.reads.get(layer)
         if reads_residual:
             norm = self.norm
-        return Function(
+        return LayerFunction(
             role,
             projection,
             norm,
@@ -102,7 +102,7 @@ class Family(Frozen):
         return None
 
 
-def function_in(parts: dict[Role, Part], path: str) -> Function | None:
+def function_in(parts: dict[Role, Part], path: str) -> LayerFunction | None:
     """What the layer at this path inside a block does, or None if no part lists it."""
     for role, part in parts.items():
         for layer in part.layers:

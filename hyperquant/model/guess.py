@@ -4,11 +4,11 @@ import re
 from dataclasses import replace
 
 from hyperquant.model.family import function_in, fused_with
-from hyperquant.model.layer import Function, Projection, Role
+from hyperquant.model.layer import LayerFunction, Projection, Role
 from hyperquant.model.names import of_any_model, usual_parts
 
 
-def guess_function(path: str) -> Function:
+def guess_function(path: str) -> LayerFunction:
     """What the layer at this path inside a block probably does. It names no norm, since none is known."""
     usual = function_in(usual_parts(), path)
     if usual:
@@ -16,7 +16,7 @@ def guess_function(path: str) -> Function:
     projection = guess_projection(path)
     fused = fused_with(projection, of_any_model("guesses")["fused"])
     reads_residual = projection not in ("output", "down")
-    return Function(_guess_role(path), projection, fused=fused, known_from="guess", reads_residual=reads_residual)
+    return LayerFunction(_guess_role(path), projection, fused=fused, known_from="guess", reads_residual=reads_residual)
 
 
 def guess_projection(name: str) -> Projection:

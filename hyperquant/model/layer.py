@@ -19,7 +19,7 @@ MIXER_ROLES = ("attention", "mixer")
 
 
 @dataclass(frozen=True)
-class Function:
+class LayerFunction:
     """What a layer does in its block. It is the same in every block and every expert."""
 
     role: Role
@@ -63,7 +63,7 @@ class Layer:
     """The tensor that holds its weights in the source."""
     rows: int = field(compare=False)
     columns: int = field(compare=False)
-    function: Function = field(compare=False)
+    function: LayerFunction = field(compare=False)
     block: int | None = field(default=None, compare=False)
     expert: Expert | None = field(default=None, compare=False)
     first_row: int | None = field(default=None, compare=False)

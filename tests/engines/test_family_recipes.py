@@ -22,7 +22,7 @@ def test_the_main_recipes_give_a_verified_export_near_the_source(case, quantized
     name, changes = CASES[case]
     source = save_family(tmp_path / name, name, **changes)
     for recipe, most_kl in {"fp8": 0.1, "ptpc_fp8": 0.1, "int4_gptq": 0.2, "mxfp4_gptq": 0.5}.items():
-        if (name, recipe) in (("deepseek_v4", "fp8"), ("gpt_oss", "int4_gptq")):
+        if (name, recipe) in (("deepseek_v4", "fp8"), ("gpt_oss", "int4_gptq"), ("llama4", "int4_gptq")):
             continue  # vLLM cannot load it, so the plan refuses it.
         assert 0 < quantized(source, recipe=recipe).fidelity.kl < most_kl
 

@@ -40,12 +40,12 @@ for name in ("qwen3_5", "qwen3_5_moe", "qwen3_next"):
 # vLLM has no class for this language model's type.
 del MODELS["mistral4"]
 
-REFUSED = [("deepseek_v4", "fp8"), ("gpt_oss", "nvfp4"), ("gpt_oss", "uint4_wo_32")]
+REFUSED = [("deepseek_v4", "fp8"), ("gpt_oss", "nvfp4"), ("gpt_oss", "uint4_wo_32"), ("llama4", "uint4_wo_32")]
 DISAGREES = {
-    "deepseek_v2": "vLLM is 0.09 nats from us where quantization changes 0.04, for no known reason",
-    "gpt_neox": "vLLM is 0.29 nats from us where quantization changes 0.02, for no known reason",
-    "lfm2": "vLLM is 0.18 nats from us where quantization changes 0.05, for no known reason",
-    "lfm2_moe": "vLLM is 0.20 nats from us where quantization changes 0.07, for no known reason",
+    "deepseek_v2": "this vLLM is 0.08 nats from transformers on the unquantized source too",
+    "gpt_neox": "this vLLM is 0.28 nats from transformers on the unquantized source too",
+    "lfm2": "this vLLM is 0.18 nats from transformers on the unquantized source too",
+    "lfm2_moe": "this vLLM is 0.19 nats from transformers on the unquantized source too",
     "llama4": "vLLM stops with an error",
 }
 NO_CPU_KERNEL = {
@@ -165,8 +165,6 @@ def assert_every_tensor_has_a_parameter(tensors, modules):
 def test_vllm_picks_the_scheme_that_we_wrote_and_loads_every_tensor(family, case, source, vllm, tmp_path):
     if (family, case) in REFUSED:
         pytest.skip("the plan refuses it")
-    if (family, case) == ("llama4", "uint4_wo_32"):
-        pytest.xfail("vLLM's loader cannot reshape these tensors, and the plan does not refuse them yet")
     if case == "fp8":
         words = ["recipe=fp8"]
     elif case in ("even", "odd"):

@@ -4,7 +4,7 @@ import pytest
 from helpers import text_of
 
 from hyperquant.model.folder import read_folder
-from hyperquant.model.layer import Function, Layer
+from hyperquant.model.layer import Layer, LayerFunction
 from hyperquant.planning.rules import misfit
 
 NO_KV = "recipe.kv_cache=null"
@@ -14,23 +14,23 @@ BLOCKS = ("recipe.scheme=fp8_block", NO_KV)
 @pytest.mark.parametrize(
     ("function", "rows", "columns", "tp", "reason"),
     [
-        (Function("mlp", "down"), 576, 256, 2, None),
-        (Function("mlp", "down"), 576, 384, 2, "input width 384, which is 192 a shard"),
-        (Function("mlp", "down"), 128, 576, 1, "input width 576"),
-        (Function("mlp", "up"), 192, 128, 1, None),
-        (Function("mlp", "up"), 384, 128, 2, "output width 384, which is 192 a shard"),
-        (Function("mlp", "gate", fused=("gate", "up")), 192, 128, 1, "output width 192"),
-        (Function("mlp", "gate_up"), 384, 128, 1, "gate width 192"),
-        (Function("mlp", "gate_up"), 512, 128, 2, None),
-        (Function("attention", "kv_a", fused=("q_a", "kv_a")), 576, 128, 4, None),
-        (Function("attention", "q_a", fused=("q_a", "kv_a")), 192, 128, 1, "output width 192"),
-        (Function("attention", "q_a", fused=("q_a", "kv_a")), 128, 128, 4, None),
+        (LayerFunction("mlp", "down"), 576, 256, 2, None),
+        (LayerFunction("mlp", "down"), 576, 384, 2, "input width 384, which is 192 a shard"),
+        (LayerFunction("mlp", "down"), 128, 576, 1, "input width 576"),
+        (LayerFunction("mlp", "up"), 192, 128, 1, None),
+        (LayerFunction("mlp", "up"), 384, 128, 2, "output width 384, which is 192 a shard"),
+        (LayerFunction("mlp", "gate", fused=("gate", "up")), 192, 128, 1, "output width 192"),
+        (LayerFunction("mlp", "gate_up"), 384, 128, 1, "gate width 192"),
+        (LayerFunction("mlp", "gate_up"), 512, 128, 2, None),
+        (LayerFunction("attention", "kv_a", fused=("q_a", "kv_a")), 576, 128, 4, None),
+        (LayerFunction("attention", "q_a", fused=("q_a", "kv_a")), 192, 128, 1, "output width 192"),
+        (LayerFunction("attention", "q_a", fused=("q_a", "kv_a")), 128, 128, 4, None),
         # The model has four heads, and two for keys and values.
-        (Function("attention", "k"), 128, 128, 1, None),
-        (Function("attention", "k"), 128, 128, 2, "output width 128, which is 64 a shard"),
-        (Function("attention", "v"), 256, 128, 4, None),
-        (Function("attention", "qkv"), 256, 128, 1, "k width 64"),
-        (Function("attention", "qkv"), 1024, 128, 4, None),
+        (LayerFunction("attention", "k"), 128, 128, 1, None),
+        (LayerFunction("attention", "k"), 128, 128, 2, "output width 128, which is 64 a shard"),
+        (LayerFunction("attention", "v"), 256, 128, 4, None),
+        (LayerFunction("attention", "qkv"), 256, 128, 1, "k width 64"),
+        (LayerFunction("attention", "qkv"), 1024, 128, 4, None),
     ],
 )
 def test_only_a_last_block_that_is_neither_cut_nor_joined_may_be_short(function, rows, columns, tp, reason, model):

@@ -10,7 +10,7 @@ from hyperquant.core.conf import read_conf
 from hyperquant.core.errors import Problem, some
 from hyperquant.model.anatomy import Anatomy
 from hyperquant.model.checkpoint import Checkpoint
-from hyperquant.model.layer import Function, Layer
+from hyperquant.model.layer import Layer, LayerFunction
 from hyperquant.planning.plan import Plan
 from hyperquant.planning.selection import Selection
 
@@ -145,7 +145,7 @@ class GgufLayout:
             return self.anatomy.head
         name = str(self.anatomy.embedding)
         rows, columns = self.source.tensors[name].shape
-        return Layer(name.removesuffix(".weight"), name, rows, columns, Function("other"))
+        return Layer(name.removesuffix(".weight"), name, rows, columns, LayerFunction("other"))
 
     def _tensor_names(self, layer: Layer) -> list[str]:
         if layer == self._embedding:

@@ -7,7 +7,7 @@ from typing import Any
 from hyperquant.config.catalog import Engine, Scheme
 from hyperquant.core.errors import Problem, some
 from hyperquant.formats.quark.contents import Contents
-from hyperquant.formats.quark.declaration import Declaration, name_of, scheme_of
+from hyperquant.formats.quark.declaration import QuarkConfig, name_of, scheme_of
 from hyperquant.model.anatomy import Anatomy
 from hyperquant.model.engine_names import EngineNames, module_of, stacked_experts_among
 from hyperquant.model.layer import Layer
@@ -79,7 +79,7 @@ def _one_of_each_module(layers: Iterable[Layer]) -> Iterable[Layer]:
     return first.values()
 
 
-def _loaded_as(declared: Declaration, engine_names: EngineNames, layer: Layer) -> str:
+def _loaded_as(declared: QuarkConfig, engine_names: EngineNames, layer: Layer) -> str:
     if layer.expert:
         is_excluded = declared.excludes_experts(engine_names.name_of(layer))
         configs = [declared.experts_config(engine_names.name_of(layer))]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from hyperquant.config.catalog import Scheme
-from hyperquant.formats.quark.declaration import Declaration, scheme_of
+from hyperquant.formats.quark.declaration import QuarkConfig, scheme_of
 from hyperquant.formats.quark.unpacked import unpacked
 from hyperquant.model.anatomy import Anatomy, anatomy_of
 from hyperquant.model.checkpoint import Checkpoint, Tensor, bits_of
@@ -44,9 +44,9 @@ class Contents:
     """Our exports keep every file byte for byte; other tools save some through transformers."""
 
     @cached_property
-    def declared(self) -> Declaration:
+    def declared(self) -> QuarkConfig:
         """What the export's `quantization_config` declares."""
-        return Declaration(self.export.config["quantization_config"])
+        return QuarkConfig(self.export.config["quantization_config"])
 
     @cached_property
     def source_anatomy(self) -> Anatomy | None:

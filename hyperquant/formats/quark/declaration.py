@@ -18,7 +18,7 @@ _FP8_BLOCKS = {(128, 128, False): ("block", 128, "float"), (1, 32, True): ("grou
 
 
 @dataclass(frozen=True)
-class Declaration:
+class QuarkConfig:
     """Answers questions about `config`, the `quantization_config` of a Quark checkpoint."""
 
     config: dict[str, Any]

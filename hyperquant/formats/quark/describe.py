@@ -3,7 +3,7 @@
 from collections import Counter
 
 from hyperquant.core.errors import RequestError
-from hyperquant.formats.quark.declaration import Declaration, name_of, scheme_of
+from hyperquant.formats.quark.declaration import QuarkConfig, name_of, scheme_of
 from hyperquant.formats.quark.unpacked import unpacked
 from hyperquant.formats.summary import Summary, in_groups
 from hyperquant.model.checkpoint import Checkpoint
@@ -53,7 +53,7 @@ def _quantization(model: Checkpoint) -> str | None:
     if config.get("quant_method") != "quark":
         return str(config.get("quant_method"))
 
-    declared = Declaration(config)
+    declared = QuarkConfig(config)
     layers_by_scheme = Counter[str]()
     for name in model.tensors:
         layer, _, suffix = name.rpartition(".")

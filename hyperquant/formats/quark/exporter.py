@@ -9,10 +9,13 @@ import torch
 from hyperquant.config import catalog
 from hyperquant.core.errors import Problem
 from hyperquant.formats.findings import Verification
+from hyperquant.formats.quark.as_loaded import misread_layers, unshared_scales
 from hyperquant.formats.quark.contents import Contents
-from hyperquant.formats.quark.declaration import Declaration, scheme_of
+from hyperquant.formats.quark.declaration import QuarkConfig, scheme_of
+from hyperquant.formats.quark.unpacked import unpacked
 from hyperquant.formats.quark.verify import verify
 from hyperquant.formats.shards import ShardExporter
+from hyperquant.model.anatomy import anatomy_of
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.folder import survey
 from hyperquant.model.layer import Layer
@@ -37,13 +40,19 @@ class QuarkExporter(ShardExporter):
         return specs.quantization_config(self.plan, algorithm_configs)
 
     def decoder(self, export: Checkpoint) -> Decoder:
-        return _QuarkDecoder(Declaration(export.config["quantization_config"]))
+        return _QuarkDecoder(QuarkConfig(export.config["quantization_config"]))
 
     def verify(self, folder: Path) -> Verification:
         export, damage = survey(folder)
         contents = Contents(export, self.plan.source, is_ours=True)
         found = verify(contents)
-        return Verification((*damage, *found.faults, *self._departures_from_plan(contents)), found.layer_errors)
+        faults = [*damage, *found.faults, *self._departures_from_plan(contents)]
+        engine = catalog.engine(self.plan.request.engine)
+        if engine.fuses_layers and not faults:
+            anatomy = anatomy_of(unpacked(export))
+            faults += misread_layers(contents, anatomy, engine)
+            faults += unshared_scales(contents, anatomy, engine)
+        return Verification(tuple(faults), found.layer_errors)
 
     def _departures_from_plan(self, contents: Contents) -> Iterator[Problem]:
         planned = {layer.name: catalog.schemes()[name] for layer, name in self.plan.selection.schemes.items()}
@@ -56,7 +65,7 @@ class QuarkExporter(ShardExporter):
 class _QuarkDecoder(Decoder):
     """Weights are decoded once, as they are loaded. Quark's quantizers round the activations as they pass."""
 
-    def __init__(self, declared: Declaration) -> None:
+    def __init__(self, declared: QuarkConfig) -> None:
         self._declared = declared
         # Only the eager implementation ever holds the probabilities.
         if declared.quantizes_attention:

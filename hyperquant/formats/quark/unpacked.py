@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 
 from hyperquant.config.catalog import Scheme
-from hyperquant.formats.quark.declaration import Declaration, scheme_of
+from hyperquant.formats.quark.declaration import QuarkConfig, scheme_of
 from hyperquant.model.checkpoint import Checkpoint, Tensor
 from hyperquant.schemes.storage import bits
 
@@ -20,7 +20,7 @@ def unpacked(checkpoint: Checkpoint) -> Checkpoint:
         return checkpoint
     declared = None
     if config.get("quant_method") == "quark":
-        declared = Declaration(config)
+        declared = QuarkConfig(config)
 
     tensors = {}
     for name, tensor in checkpoint.tensors.items():

@@ -10,7 +10,7 @@ from tiny_families import save_family
 
 from hyperquant.config import catalog
 from hyperquant.formats.quark.check import check_checkpoint
-from hyperquant.formats.quark.declaration import Declaration, name_of, scheme_of
+from hyperquant.formats.quark.declaration import QuarkConfig, name_of, scheme_of
 from hyperquant.quantize.quark_adapter.specs import quantization_config
 
 pytestmark = pytest.mark.slow
@@ -104,7 +104,7 @@ def test_the_layers_on_which_vllm_ignores_overrides_get_the_global_scheme(export
 
     def as_overrides(config):
         config = config["quantization_config"]
-        declared = Declaration(config)
+        declared = QuarkConfig(config)
         assert name_of(scheme_of(declared.global_config)) == "ptpc_int8"
         usual = declared.layer_config("model.layers.0.mlp.down_proj")
         config["layer_quant_config"] = dict.fromkeys(["*qkv_proj", "*gate_up_proj"], declared.global_config)
