@@ -21,7 +21,7 @@ test-fast: .venv/installed
 
 test-engines: .venv/installed .venv-vllm/installed .venv-guidellm/installed
 	$(BIN)/hyperquant setup llamacpp
-	$(BIN)/pytest -m engines tests/engines
+	$(BIN)/pytest -m engines
 
 # Tests with each dependency at the lowest version that pyproject.toml allows. torch's build for this takes several GB.
 test-lowest:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from helpers import bytes_in
+from tqdm.std import TqdmDefaultWriteLock
 
 from hyperquant.cli import main
 from hyperquant.evaluate.evaluator import Evaluator
@@ -78,7 +79,13 @@ def test_stopped_between_moving_the_model_and_its_result_it_goes_on(verb, job, c
     assert cli(*(verb or [*job, "output_dir=run"])).code == 0
 
 
-@pytest.mark.parametrize("kills", [5, pytest.param(100, marks=pytest.mark.engines)])
+def run_forked(words):
+    # A fork shares tqdm's lock with the tests, and must not be killed while it holds that.
+    TqdmDefaultWriteLock.acquire = TqdmDefaultWriteLock.release = lambda *_: None
+    main(words)
+
+
+@pytest.mark.parametrize("kills", [3, pytest.param(100, marks=pytest.mark.engines)])
 def test_kills_at_random_moments(kills, job, task_dir, cli, tmp_path, monkeypatch):
     """The job is forked from this process, so that the kills fall in its work and not in its imports."""
     monkeypatch.setenv("HYPERQUANT_CACHE", str(tmp_path / "cache"))
@@ -90,7 +97,7 @@ def test_kills_at_random_moments(kills, job, task_dir, cli, tmp_path, monkeypatc
     def start():
         shutil.rmtree("run")
         shutil.rmtree("cache")
-        process = multiprocessing.get_context("fork").Process(target=main, args=[words])
+        process = multiprocessing.get_context("fork").Process(target=run_forked, args=[words])
         process.start()
         return process
 

@@ -88,7 +88,7 @@ def test_stopped_work_is_not_taken_up_for_an_engine_that_names_its_scales_otherw
 
     assert len(keys("recipe.layers={*mlp:fp8_block}")) == 2
     assert len(keys("recipe.scheme=mxfp8")) == 2
-    assert len(keys()) == 1
+    assert len(keys("recipe.kv_cache=null")) == 1
 
 
 def test_the_table_of_schemes_lists_both(plan, model):
