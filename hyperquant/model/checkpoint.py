@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
-from hyperquant.model.family import Family, family_of_model
+from hyperquant.model.family import Family, InEngine, family_of, family_of_model
 from hyperquant.model.files import CONFIG, is_for_people, is_for_serving, remote_code
 
 FLOATS = ("BF16", "F16", "F32")
@@ -116,6 +116,13 @@ class Checkpoint:
     def family(self) -> Family | None:
         """The family of its language model, if one has a file."""
         return family_of_model(self.config.get("model_type"), self._text_config.get("model_type"))
+
+    def in_engine(self, engine: str) -> InEngine:
+        """What is known of this engine's code for the model or, failing that, for the language model inside it."""
+        for family in (family_of(self.model_type), self.family):
+            if family and engine in family.engines:
+                return family.engines[engine]
+        return InEngine()
 
     @property
     def model_type(self) -> str:

@@ -13,7 +13,6 @@ from hyperquant.config.catalog import Engine
 from hyperquant.core.conf import names_in
 from hyperquant.model import names
 from hyperquant.model.checkpoint import Checkpoint
-from hyperquant.model.family import in_engine
 from hyperquant.model.layer import Layer
 
 
@@ -22,7 +21,7 @@ class EngineNames:
 
     def __init__(self, model: Checkpoint, engine: Engine) -> None:
         self._model = model
-        self._facts = in_engine(model.model_type, engine.name)
+        self._facts = model.in_engine(engine.name)
         self._splits_qkv = engine.splits_qkv or self._facts.splits_qkv
 
     def name_of(self, layer: Layer) -> str:

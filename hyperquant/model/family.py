@@ -152,14 +152,6 @@ def family_of_model(model_type: object, text_model_type: object) -> Family | Non
     return language.model_copy(update={"projectors": ()})
 
 
-def in_engine(model_type: str, engine: str) -> InEngine:
-    """What is known of this engine's code for this model type."""
-    family = family_of(model_type)
-    if family and engine in family.engines:
-        return family.engines[engine]
-    return InEngine()
-
-
 def _with_inherited_keys(name: str) -> dict[str, Any]:
     """A part replaces the part of the same role. An engine has other code for each family, so its facts stay behind."""
     own = dict(read_conf(f"families/{name}"))

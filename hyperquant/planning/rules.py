@@ -10,7 +10,7 @@ from hyperquant.config.catalog import Engine
 from hyperquant.core.errors import Problem, some
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.engine_names import EngineNames, global_scheme
-from hyperquant.model.family import InEngine, in_engine
+from hyperquant.model.family import InEngine
 from hyperquant.model.layer import Layer
 from hyperquant.planning.block_rows import pieces_of
 from hyperquant.planning.selection import Selection
@@ -43,7 +43,7 @@ class Subject:
     @property
     def family_facts(self) -> InEngine:
         """How the engine's code for this model differs from its code for others."""
-        return in_engine(self.model.model_type, self.engine.name)
+        return self.model.in_engine(self.engine.name)
 
 
 def check(subject: Subject) -> Iterator[Problem]:
@@ -107,7 +107,7 @@ def mamba_misfit(model: Checkpoint, layer: Layer, scheme: str, engine: Engine, t
 
 def rejects_experts(model: Checkpoint, scheme: str, engine: Engine) -> bool:
     """Whether the engine cannot load this model's experts in a scheme in which it loads other models'."""
-    patterns = in_engine(model.model_type, engine.name).rejected_expert_schemes
+    patterns = model.in_engine(engine.name).rejected_expert_schemes
     return any(fnmatchcase(scheme, pattern) for pattern in patterns)
 
 

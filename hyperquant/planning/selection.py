@@ -211,7 +211,9 @@ def _nothing_included(recipe: Recipe) -> Problem:
     fix = "To quantize all of its layers, set 'recipe.include_layers=[]'."
     if recipe.scheme in recipes.available():
         fix = f"To quantize all of its layers, use recipe={recipe.scheme}."
-    return Problem("recipe.include_layers", f"This model has no {' and no '.join(recipe.include_layers)}.", fix)
+    return Problem(
+        "recipe.include_layers", f"This model has no {' and no '.join(recipe.include_layers)} to quantize.", fix
+    )
 
 
 def _attention_operands(

@@ -8,6 +8,8 @@ import tiny
 import torch
 from helpers import config_of, edit_tensors, tensors_in
 
+from hyperquant.model.checkpoint import Checkpoint
+
 FP8 = torch.float8_e4m3fn
 
 
@@ -93,3 +95,10 @@ def test_a_template_in_the_recipe_names_the_kv_layers(quantized):
     result = quantized("llama", "recipe.template.kv_layers=[*.k_proj]", "engine=transformers")
     scales = [name for name in tensors_in(result.model_path) if "output_scale" in name]
     assert len(scales) == 2
+
+
+def test_a_wrapper_with_no_facts_of_its_own_has_those_of_its_language_model():
+    inner = {"model_type": "granitemoehybrid"}
+    wrapped = Checkpoint("wrapped", {"model_type": "some_new_wrapper", "text_config": inner}, {}, ())
+    assert wrapped.in_engine("vllm").renamed
+    assert wrapped.in_engine("vllm") == Checkpoint("plain", inner, {}, ()).in_engine("vllm")

@@ -14,7 +14,6 @@ from hyperquant.formats.quark.unpacked import unpacked
 from hyperquant.formats.quark.verify import verify
 from hyperquant.model.anatomy import Anatomy, anatomy_of
 from hyperquant.model.checkpoint import Checkpoint
-from hyperquant.model.family import in_engine
 from hyperquant.model.folder import survey
 from hyperquant.model.layer import Layer
 from hyperquant.planning import matrix, rules
@@ -86,7 +85,7 @@ def _engine_faults(contents: Contents, engine: Engine, tp: int, gpu: Gpu | None)
         yield from misread_layers(contents, anatomy, engine)
         yield from unshared_scales(contents, anatomy, engine)
 
-    for pattern in in_engine(export.model_type, engine.name).rejected_tensors:
+    for pattern in export.in_engine(engine.name).rejected_tensors:
         rejected = matching(export.tensors, pattern)
         if rejected:
             message = f"{engine.title}'s loader for {export.model_type} does not know this name."
