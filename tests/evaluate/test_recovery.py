@@ -84,6 +84,7 @@ def test_the_interval_for_answers_covers_the_truth_95_times_in_100(count, chance
 
 
 @pytest.mark.slow
+@pytest.mark.engines
 def test_the_interval_for_perplexity_covers_the_truth_95_times_in_100():
     randomness, covered = numpy.random.default_rng(0), []
     for _ in range(200):

@@ -144,7 +144,9 @@ def test_a_full_disk_harms_no_earlier_result_and_leaves_no_half_model(job, cli):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("stop", "code"), [(signal.SIGKILL, -9), (signal.SIGINT, 130)])
+@pytest.mark.parametrize(
+    ("stop", "code"), [pytest.param(signal.SIGKILL, -9, marks=pytest.mark.engines), (signal.SIGINT, 130)]
+)
 def test_a_stopped_run_leaves_no_model_and_can_be_run_again(stop, code, job, cli, model):
     words = [*job, f"model={model('llama', num_hidden_layers=24)}", "output_dir=run"]
     # A shell's background job ignores Ctrl-C, and so would its children.

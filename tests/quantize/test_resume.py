@@ -43,7 +43,9 @@ def interrupted(cli, monkeypatch):
     return run
 
 
-@pytest.mark.parametrize("algorithm", ["null", "[rotation,gptq]", "[awq,gptaq]"])
+@pytest.mark.parametrize(
+    "algorithm", ["null", "[rotation,gptq]", pytest.param("[awq,gptaq]", marks=pytest.mark.engines)]
+)
 def test_it_ends_with_the_same_bytes_wherever_it_was_stopped(algorithm, job, cli, interrupted):
     words = [*job, f"recipe.algorithm={algorithm}"]
     assert RESUMED not in cli(*words, "output_dir=unbroken").err

@@ -49,10 +49,12 @@ def misread_layers(contents: Contents, anatomy: Anatomy, engine: Engine) -> Iter
 
 def unshared_scales(contents: Contents, anatomy: Anatomy, engine: Engine) -> Iterator[Problem]:
     """Yields a fault if NVFP4 layers that the engine runs as one have different second scales. It keeps only one."""
+    # In int4_fp8 the tensor of that name has a scale for each row, and engines keep them all.
+    in_nvfp4 = {layer.name for layer in contents.quantized if name_of(layer.scheme) == "nvfp4"}
     groups = defaultdict(list)
     for layer in anatomy.layers:
         name = f"{layer.name}.weight_scale_2"
-        if name not in contents.export.tensors:
+        if layer.name not in in_nvfp4 or name not in contents.export.tensors:
             continue
         if layer.is_dense and layer.fused_group:
             groups[layer.parent, layer.fused_group.title].append(name)

@@ -85,6 +85,7 @@ def test_a_killed_job_and_a_wrong_one_do_not_stop_the_others(sweep, cli):
 @pytest.mark.parametrize(
     "launcher", [["hydra/launcher=parallel", "hydra.launcher.n_jobs=2"], ["hydra/launcher=submitit_local"]]
 )
+@pytest.mark.engines
 def test_parallel_jobs_share_one_cache(launcher, sweep, tmp_path):
     words = [
         *sweep,
@@ -130,6 +131,7 @@ def test_a_mistake_stops_a_sweep_before_it_starts(word, sweep, cli):
 
 
 @pytest.mark.slow
+@pytest.mark.engines
 def test_jobs_with_one_goal_each_record_the_recipe_that_was_made(sweep, cli):
     assert cli(*sweep, "recipe=auto", "gpu=mi355x", "recipe.goal.max_kl=0.002", "bench.seed=0,1").code == 0
     assert all(result["search"] for result in results().values())
@@ -137,6 +139,7 @@ def test_jobs_with_one_goal_each_record_the_recipe_that_was_made(sweep, cli):
 
 
 @pytest.mark.slow
+@pytest.mark.engines
 def test_jobs_that_name_other_programs_share_nothing(sweep, cli):
     assert cli(*sweep, "recipe=ptpc_fp8", "gpu=mi355x", "llamacpp_dir=old,new").code == 0
     assert [result["shares_export_with"] for result in results().values()] == [None, None]
