@@ -17,7 +17,7 @@ test-fast: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
-	$(BIN)/pytest -n 2 --dist worksteal -m "not slow and not engines"
+	$(BIN)/pytest -n 2 --dist worksteal -m "not slow and not engines" --ignore tests/engines --ignore tests/contracts
 
 test-engines: .venv/installed .venv-vllm/installed .venv-guidellm/installed
 	$(BIN)/hyperquant setup llamacpp

@@ -74,6 +74,7 @@ def test_a_wrong_request_is_json_too(word, plan, model):
         ("safetensors", "nf4", ["transformers"]),
     ],
 )
+@pytest.mark.slow
 def test_an_engine_is_given_only_a_format_that_it_loads(kind, scheme, loaded_by, engine, plan, model):
     words = [f"recipe.scheme={scheme}", f"recipe.export.format={kind}"]
     verdict = plan(*words, f"engine={engine}", "gpu=cpu", "allow_emulated=true", f"model={model()}")

@@ -128,6 +128,7 @@ def test_a_recipe_as_people_save_it(content):
         pytest.param("a: [" + "1," * 20_000 + "]", "10,000 values", id="many"),
     ],
 )
+@pytest.mark.slow
 def test_what_a_recipe_may_not_do(content, reason):
     with pytest.raises(RequestError, match=reason):
         recipe_from(f"scheme: fp8\n{content}")

@@ -70,6 +70,7 @@ def test_phrasings(text, expected):
         ("fp8 kv_cache", "names no scheme"),
     ],
 )
+@pytest.mark.slow
 def test_nothing_is_dropped(text, reason):
     with pytest.raises(RequestError, match=reason):
         understood(text)

@@ -15,6 +15,7 @@ def test_the_cause_is_the_first_error_in_a_log(line):
     assert cause_in(f"loading, with no error so far\nE main: {line}\nRuntimeError: exiting\n") == line
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_a_program_and_its_workers_even_if_they_ignore_it():
     def interrupted():
         with running(["sh", "-c", "(trap '' TERM; exec sleep 600) & echo $!; wait"]) as (process, printed):

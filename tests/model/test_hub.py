@@ -174,6 +174,7 @@ def test_offline_missing_weights_are_told_from_a_missing_model(hub, go_offline):
 
 @pytest.mark.parametrize("fault", EXPECTED)
 @pytest.mark.parametrize("path", ["/api/", "config.json", "index.json", SHARDS[1]])
+@pytest.mark.slow
 def test_a_fault_at_planning_is_reported_as_what_it_is(hub, fault, path):
     hub.fail(fault, path)
     with pytest.raises(RequestError) as error:
@@ -184,6 +185,7 @@ def test_a_fault_at_planning_is_reported_as_what_it_is(hub, fault, path):
 @pytest.mark.parametrize("fault", EXPECTED)
 @pytest.mark.parametrize("method", ["HEAD", "GET"])
 @pytest.mark.parametrize(("file", "get"), [(SHARDS[1], with_weights), ("tokenizer.json", folder_with_tokenizer)])
+@pytest.mark.slow
 def test_a_fault_in_a_download_is_reported_as_what_it_is(hub, fault, method, file, get):
     checkpoint = open_model(MODEL)
     hub.fail(fault, file, method)

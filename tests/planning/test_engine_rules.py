@@ -46,6 +46,7 @@ def source(tmp_path_factory):
         ),
     ],
 )
+@pytest.mark.slow
 def test_a_refusal_and_its_remedy(family, words, remedy, reason, source):
     assert reason in text_of(verdict_on(source(family), *words).refusals)
     kept = [word for word in words if word.partition("=")[0] != remedy.partition("=")[0]]

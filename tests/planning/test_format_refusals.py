@@ -35,6 +35,7 @@ ONNX = ("recipe.export.format=onnx", "recipe.kv_cache=null")
         ("llama", ["recipe=gguf_q8_0", "llamacpp_dir=."], "hyperquant setup llamacpp"),
     ],
 )
+@pytest.mark.slow
 def test_what_a_format_cannot_do_is_refused_before_anything_runs(model_type, words, reason, cli, model):
     done = cli("gpu=mi355x", f"model={model(model_type)}", *words)
     assert (done.code, reason in done.err) == (2, True), done.err

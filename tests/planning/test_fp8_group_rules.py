@@ -57,6 +57,7 @@ def test_only_a_last_block_that_is_neither_cut_nor_joined_may_be_short(function,
         ("qwen2", ["recipe.layers={*mlp:fp8_block}", "gpu=a100"], "fp8_block is unsupported on a100"),
     ],
 )
+@pytest.mark.slow
 def test_what_the_engine_would_not_load_is_refused(model_type, words, reason, verdict):
     assert reason in text_of(verdict(*words, model_type=model_type).refusals)
 

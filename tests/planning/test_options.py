@@ -23,6 +23,7 @@ def test_with_no_recipe_every_scheme_is_weighed(plan, cli):
 
 
 @pytest.mark.parametrize("gpu", names_in("gpu"))
+@pytest.mark.slow
 def test_the_recommended_command_is_supported(gpu, plan, model):
     advice = plan(f"gpu={gpu}", f"model={model()}")["advice"]
     assert plan(*shlex.split(advice.partition("hyperquant ")[2]))["supported"]

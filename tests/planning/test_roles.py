@@ -28,6 +28,7 @@ ATTENTION = {f"self_attn.{letter}_proj" for letter in "qkvo"}
         ("qwen3_moe", "router", {"mlp.gate"}),
     ],
 )
+@pytest.mark.slow
 def test_a_role_includes_its_layers_and_excludes_the_same(model_type, role, expected, model, plan):
     source = model(model_type)
     assert quantized_patterns(plan, source, f"recipe.include_layers=[{role}]").keys() == expected

@@ -30,6 +30,7 @@ from helpers import text_of
         ("mixtral", ["engine=transformers", "allow_emulated=true"], "fp8 for experts is unsupported"),
     ],
 )
+@pytest.mark.slow
 def test_what_the_engine_would_not_load_is_refused(model_type, words, reason, verdict):
     assert reason in text_of(verdict(*words, model_type=model_type).refusals)
 

@@ -31,6 +31,7 @@ from hyperquant.planning.verdict import judge_variant
         (["recipe.kv_cache=fp8", "recipe.attention=fp8"], "one scheme for all q projections"),
     ],
 )
+@pytest.mark.slow
 def test_a_goal_that_the_plan_can_rule_out_is_exit_2(words, reason, cli, model):
     done = cli("recipe=auto", "gpu=mi355x", f"model={model()}", *words)
     assert (done.code, reason in done.err) == (2, True), done.err

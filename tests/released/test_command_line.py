@@ -212,6 +212,7 @@ def test_every_recipe_key_is_taken_in_a_file(home, plan):
         ("schemes=[ptpc_fp8]", "schemes", ["ptpc_fp8"]),
     ],
 )
+@pytest.mark.slow
 def test_every_key_of_a_goal_is_taken(word, key, expected, plan):
     assert plan("recipe=auto", "params=7b", f"recipe.goal.{word}")["goal"][key] == expected
 

@@ -52,6 +52,7 @@ def test_it_grades_by_the_documented_tiers(kl, words, colour):
         ("recipe=gguf_q4_k_m gpu=t4", "gguf_q8_0"),
     ],
 )
+@pytest.mark.slow
 def test_the_recipe_to_try_is_another_that_runs_on_that_gpu(words, better):
     assert recipe_to_try(request_from(words.split())) == better
 

@@ -62,6 +62,7 @@ def test_rows_are_streamed_from_the_hub(hub, suffix):
 
 @pytest.mark.parametrize("fault", EXPECTED)
 @pytest.mark.parametrize(("path", "suffix"), [("", "jsonl"), ("train.", "jsonl"), ("train.", "parquet")])
+@pytest.mark.slow
 def test_a_fault_is_reported_as_what_it_is(hub, fault, path, suffix):
     hub.publish(NAME, files(suffix))
     hub.fail(fault, path)
