@@ -4,7 +4,6 @@ We download by commit, and the hub's client then does not note which branch that
 that, and the tensors' headers, which are all that a plan needs.
 """
 
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -32,10 +31,8 @@ def remember(checkpoint: Checkpoint, revision: str | None) -> None:
     if checkpoint.revision and not REGEX_COMMIT_HASH.fullmatch(branch):
         newest_first = [checkpoint.revision, *branches.get(branch, [])]
         branches[branch] = list(dict.fromkeys(newest_first))
-    # A cache that cannot be written only costs a later run offline.
-    with suppress(OSError):
-        cache.store("hub-facts", [checkpoint.name, checkpoint.revision], facts)
-        cache.store("hub-branches", checkpoint.name, branches)
+    cache.store("hub-facts", [checkpoint.name, checkpoint.revision], facts)
+    cache.store("hub-branches", checkpoint.name, branches)
 
 
 def find(model: str, revision: str | None) -> Checkpoint | None:

@@ -1,6 +1,5 @@
 """Finds where a source's files, config and tensor headers disagree. runtime/source_check.py goes on from here."""
 
-from collections import Counter
 from collections.abc import Iterator
 
 from hyperquant.core.errors import Problem, some
@@ -102,12 +101,12 @@ def warnings_about(source: Checkpoint) -> Iterator[str]:
 def files_left_out(source: Checkpoint) -> list[str]:
     """The source's files that are neither read nor kept. A folder is named once, and hidden files not at all."""
     used = {INDEX, *source.defining_files, *source.auxiliary_files}
-    left = Counter[str]()
+    left = []
     for file in source.files:
         folder, slash, _ = file.partition("/")
         if file not in used and not file.startswith("."):
-            left[folder + slash] += 1
-    return list(left)
+            left.append(folder + slash)
+    return list(dict.fromkeys(left))
 
 
 def _has_other_shards(source: Checkpoint) -> bool:
