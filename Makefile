@@ -54,3 +54,9 @@ test-lowest:
 	$(PYTHON) -m venv .venv-llmcompressor
 	.venv-llmcompressor/bin/pip install --quiet torch==2.13.0 transformers==5.16.1 llmcompressor==0.15.0
 	touch $@
+
+.venv-autoround/installed:
+	@echo "Installing AutoRound into .venv-autoround. This takes a few minutes."
+	$(PYTHON) -m venv .venv-autoround
+	.venv-autoround/bin/pip install --quiet torch==2.13.0 transformers==5.16.1 auto-round==0.16.1 compressed-tensors==0.20.1
+	touch $@

@@ -1,0 +1,201 @@
+"""A rival's most accurate model in one format, and its logits. accuracy.py runs this, in the rival's own venv.
+
+FOLDER holds job.json. This adds model/, logits/TEXT-SAMPLE.pt and cpu_seconds.json.
+"""
+
+import argparse
+import json
+import os
+import sys
+from pathlib import Path
+
+import torch
+from torch.overrides import TorchFunctionMode
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+ROUTERS = ("router", "gate", "shared_expert_gate")
+
+
+def cpu_seconds():
+    """The CPU time so far of this process and of its finished children."""
+    return sum(os.times()[:4])
+
+
+def unquantized_layers(model):
+    """The names of the head and the routers."""
+    names = []
+    for name, _ in model.named_modules():
+        if name == "lm_head" or set(name.split(".")) & set(ROUTERS):
+            names.append(name)
+    return names
+
+
+class LlmCompressor:
+    """Smoothing, then a Hadamard transform for MXFP4, then GPTQ in activation order on searched scales."""
+
+    def __init__(self, scheme, smoothing, hadamard, observer):
+        from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme, preset_name_to_scheme
+        from llmcompressor import oneshot
+        from llmcompressor.modifiers.gptq import GPTQModifier
+        from llmcompressor.modifiers.transform import AWQModifier, QuIPModifier, SmoothQuantModifier
+        from llmcompressor.pipelines.cache import IntermediatesCache
+
+        if not torch.accelerator.is_available():
+            # Its AWQ pins memory for faster copies to a GPU, which fails where there is none.
+            IntermediatesCache.pin_memory = lambda *_: None
+
+        if scheme == "uint4_wo_32":
+            weights = QuantizationArgs(num_bits=4, type="int", symmetric=False, strategy="group", group_size=32)
+            layers = QuantizationScheme(targets=["Linear"], weights=weights)
+        else:
+            layers = preset_name_to_scheme(scheme.upper(), ["Linear"])
+        layers.weights.observer = observer
+        ignore = ["lm_head", rf"re:.*\.({'|'.join(ROUTERS)})(\..*)?$"]
+
+        self.oneshot = oneshot
+        self.recipe = []
+        if smoothing == "awq":
+            self.recipe.append(AWQModifier(duo_scaling="both"))
+        if smoothing == "smoothquant":
+            self.recipe.append(SmoothQuantModifier(smoothing_strength=0.5))
+        if hadamard:
+            self.recipe.append(
+                QuIPModifier(rotations=["v"], transform_type="hadamard", transform_block_size=32, ignore=ignore)
+            )
+        self.recipe.append(GPTQModifier(config_groups={"all": layers}, ignore=ignore, actorder="static"))
+
+    def quantize(self, model, tokenizer, windows):
+        rows = [{"input_ids": window, "attention_mask": torch.ones_like(window)} for window in windows]
+        self.oneshot(model=model, processor=tokenizer, recipe=self.recipe, dataset=torch.utils.data.DataLoader(rows))
+        self.model = model
+        return model
+
+    def save(self, folder):
+        self.model.save_pretrained(folder, save_compressed=True)
+
+
+class AutoRound:
+    """Rounding and clipping, learned block by block with signed gradients."""
+
+    def __init__(self, scheme, iters, alg_ext, neuqi, hadamard):
+        import auto_round
+
+        self.entry = auto_round.AutoRound
+        self.settings = {"scheme": scheme.upper(), "enable_neuqi": neuqi}
+        self.format = "llm_compressor"
+        if scheme == "uint4_wo_32":
+            self.settings |= {"scheme": "W4A16", "group_size": 32, "sym": False}
+            self.format = "auto_awq"  # Its own format fails to pack asymmetric 4-bit weights.
+        if hadamard:
+            self.format = "auto_round"
+        if iters is not None:
+            self.settings["iters"] = iters
+        if iters != 0:
+            self.settings["enable_alg_ext"] = alg_ext
+        if iters == 50:
+            self.settings["lr"] = 5e-3  # As its README recommends.
+        if hadamard:
+            self.settings["rotation_config"] = {"hadamard_type": "hadamard", "backend": "transform", "block_size": 32}
+
+    def quantize(self, model, tokenizer, windows):
+        batch_size = min(8, len(windows))
+        batches = [{"input_ids": ids, "attention_mask": torch.ones_like(ids)} for ids in windows.split(batch_size)]
+        self.tuner = self.entry(
+            model,
+            tokenizer,
+            dataset=batches,
+            nsamples=len(windows),
+            seqlen=windows.shape[1],
+            batch_size=batch_size,
+            ignore_layers=",".join(unquantized_layers(model)),
+            device_map="cpu",
+            low_cpu_mem_usage=False,
+            enable_torch_compile=False,
+            **self.settings,
+        )
+        return self.tuner.quantize()[0]
+
+    def save(self, folder):
+        self.tuner.save_quantized(str(folder), format=self.format)
+
+
+class RoundingCheck(TorchFunctionMode):
+    """Counts the weights that a forward pass multiplies with, and those among them that are not in the format."""
+
+    def __init__(self, scheme):
+        super().__init__()
+        self.scheme = scheme
+        self.rounded = 0
+        self.wide = 0
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is torch.nn.functional.linear:
+            inputs, weight = args[:2]
+            if self.scheme == "uint4_wo_32":
+                is_rounded = most_values(weight, 32) <= 16
+            else:
+                # FP4 has eight magnitudes, and a scale serves at least 16 values.
+                is_rounded = most_values(weight.abs(), 16) <= 8 and most_values(inputs.abs(), 16) <= 8
+            if is_rounded:
+                self.rounded += 1
+            elif weight.shape != (32, 32):  # A Hadamard matrix.
+                self.wide += 1
+        return function(*args, **(kwargs or {}))
+
+
+def most_values(tensor, group_size):
+    """The largest number of distinct values in any of the tensor's first groups."""
+    groups = tensor.reshape(-1, group_size)[:1024].float().sort().values
+    if len(groups) == 0:
+        return 0
+    return int((groups.diff() != 0).sum(1).max()) + 1
+
+
+def require_rounding(model, scheme, ids):
+    """Exits if a layer besides the head and the routers runs on unrounded weights or, in FP4, activations."""
+    allowed = 0
+    for name in unquantized_layers(model):
+        allowed += hasattr(model.get_submodule(name), "weight")
+    with RoundingCheck(scheme) as check:
+        model(ids[None], use_cache=False)
+    if check.wide > allowed or not check.rounded:
+        sys.exit(f"{check.wide} layers do not run in {scheme}, and {check.rounded} do. Only {allowed} may stay wide.")
+
+
+@torch.no_grad()
+def write_logits(model, job, folder):
+    """Runs the quantized model on each held-out sample, and saves one file for each."""
+    folder.mkdir()
+    model.eval()
+    require_rounding(model, job["scheme"], torch.tensor(job["held_out"][0][0][:32]))
+    for text, samples in enumerate(job["held_out"]):
+        for index, sample in enumerate(samples):
+            logits = model(torch.tensor([sample]), use_cache=False).logits[0]
+            torch.save(logits, folder / f"{text}-{index}.pt")
+
+
+def main(folder):
+    """Does the job in this folder. The clock runs for loading, quantizing and saving."""
+    job = json.loads((folder / "job.json").read_text())
+    rival = {"llm-compressor": LlmCompressor, "autoround": AutoRound}[job["rival"]](job["scheme"], **job["options"])
+    torch.manual_seed(0)
+
+    started = cpu_seconds()
+    model = AutoModelForCausalLM.from_pretrained(job["model"], dtype="auto")
+    tokenizer = AutoTokenizer.from_pretrained(job["model"])
+    model = rival.quantize(model, tokenizer, torch.tensor(job["calibration"]))
+    seconds = cpu_seconds() - started
+
+    # Saving packs the weights in place, so the model has to run first.
+    write_logits(model, job, folder / "logits")
+
+    started = cpu_seconds()
+    rival.save(folder / "model")
+    seconds += cpu_seconds() - started
+    (folder / "cpu_seconds.json").write_text(json.dumps(seconds))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    main(parser.parse_args().folder)
