@@ -3,7 +3,8 @@
 stages:
   rotation: [rotation]
   smoothing: [smoothquant, autosmoothquant, awq, balance]
+  online_rotation: [online_rotation]
   scale_search: [clip]
-  error_feedback: [gptq, gptaq, qronos]
+  error_feedback: [gptq, gptaq, qronos, two_sided]
 
-aliases: {quarot: rotation}
+aliases: {quarot: rotation, yaqa: two_sided}

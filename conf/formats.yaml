@@ -24,8 +24,9 @@ quark:
   advice: one of the schemes that `hyperquant list` shows.
   recipes: {"*int4*": int4_gptq, ptpc_int8: ptpc_int8, mxfp4: mxfp4, "*": ptpc_fp8}
   more_faithful:
-    mxfp4_gptq: [mxfp4]
-    int4_gptq: ["*int4*", "*fp4*"]
+    mxfp4_tuned: [mxfp4]
+    nvfp4_tuned: [nvfp4]
+    int4_tuned: ["*int4*", "*fp4*"]
     ptpc_fp8: [fp8, "*int*", "*fp4*", "*fp6*"]
     ptpc_int8: [int8, "*int4*", "*fp4*", "*fp6*"]
   size_margin: 1.0002
@@ -39,7 +40,7 @@ nf4:
   in_words: [nf4]
   advice: nf4 for every layer that is not excluded.
   recipes: {nf4: nf4}
-  more_faithful: {int4_gptq: [nf4]}
+  more_faithful: {int4_tuned: [nf4]}
   lacks: [algorithm, kv_cache]
   needs: bitsandbytes
   maker: bitsandbytes

@@ -64,7 +64,12 @@ def engine_table(engine):
     for cells, schemes in schemes_by_cells.items():
         rows.append([", ".join(schemes), *cells])
 
-    for title, rules in (("FP8 KV cache", engine.kv_cache), ("FP8 attention", engine.attention)):
+    features = {
+        "FP8 KV cache": engine.kv_cache,
+        "FP8 attention": engine.attention,
+        "Online rotation": engine.online_rotation,
+    }
+    for title, rules in features.items():
         row = [title]
         for gpu in gpus:
             row.append(letter(first_match(rules, gpu)))

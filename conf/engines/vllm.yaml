@@ -168,3 +168,8 @@ attention:  # Loads only together with the FP8 KV cache. No backend reads prob_o
     why: the default backend keeps queries at 16 bits, so pass --attention-backend TRITON_ATTN
   - support: unsupported
     why: FP8 attention needs a GPU with FP8 arithmetic
+
+online_rotation:  # Read from quark.py and quantization/input_hadamard.py. It takes dense layers with MXFP4 weights.
+  - {gpus: [gfx950], support: native, why: it loads in vLLM from 0.34 on}
+  - {gpus: [rocm, cuda], support: native, why: "it loads in vLLM from 0.34 on, and here each rotation is a step of its own"}
+  - {support: unsupported, why: there is no CPU kernel for MXFP4}

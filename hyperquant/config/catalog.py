@@ -110,6 +110,7 @@ class Engine(Frozen):
     fp8_groups: Fp8Groups = Fp8Groups()
     kv_cache: tuple[Rule, ...] = ()
     attention: tuple[Rule, ...] = ()
+    online_rotation: tuple[Rule, ...] = ()
     fuses_layers: bool = False
     splits_qkv: bool = True
     """Whether it looks up q, k and v in a checkpoint's config one by one, and not by the name of its fused layer."""

@@ -120,6 +120,9 @@ class Goal(Frozen):
     max_gb: Annotated[Amount, Field(gt=0, le=1e6)] | None = None
     quality: Annotated[str, one_of("quality", read_conf("search")["qualities"])] | None = None
     schemes: Annotated[tuple[SchemeName, ...], Listed] = ()
+    effort: Annotated[str, one_of("effort", read_conf("search")["efforts"])] | None = Field(
+        default=None, exclude_if=operator.not_
+    )
 
     @property
     def kl_limit(self) -> float | None:

@@ -42,8 +42,9 @@ class ShardExporter(Exporter):
         progress = self.context.progress
         blocks = len(self.plan.anatomy.blocks)
         shards = [f"model-{number:05}-of-{blocks + 1:05}.safetensors" for number in range(1, blocks + 2)]
+        progress.current_stage = "Quantizing"
+        executor = Executor(self.plan, batches, self.context, folder, self.round_weights)
         with progress.stage("Quantizing", len(shards)) as step:
-            executor = Executor(self.plan, batches, self.context, folder, self.round_weights)
             if executor.first_block:
                 progress.say(f"Going on from an earlier run, which finished {executor.first_block} of {blocks} blocks.")
             for _ in range(executor.first_block):

@@ -24,6 +24,8 @@ class Declaration:
     """Whether it holds a square matrix for each layer's input."""
     needs_source_activations: bool = False
     """Whether it also sees what the unquantized model would feed each block."""
+    needs_gradients: bool = False
+    """Whether it is given the gradient at each block's output, for which the text goes through the source and back."""
     needs_family: bool = False
     """Whether it moves factors between layers, for which a file in conf/families/ must say how they connect."""
     is_optional: bool = False
@@ -32,8 +34,12 @@ class Declaration:
     """A later algorithm that it only prepares for."""
     rotates: bool = False
     """Whether it rotates the residual stream, and so changes the embedding and the head too."""
+    rotates_inputs: bool = False
+    """Whether the engine must rotate layers' inputs for it. It is left out, with a warning, where none can."""
     suits_two_stages: bool = False
-    """Whether it suits schemes whose scales have scales of their own, such as nvfp4."""
+    """Whether it suits all schemes whose scales have scales of their own."""
+    suits_nvfp4: bool = False
+    """Whether it suits that one of them."""
     rounds_with_quark: bool = False
     """Whether it calls Quark's quantizers, which fp8_block and mxfp8 do not use."""
     unsuited_weights: tuple[str, ...] = ()
@@ -41,7 +47,8 @@ class Declaration:
 
     def why_unsuited(self, scheme: Scheme) -> str | None:
         """What the scheme has that this algorithm cannot work with, or None if it suits it."""
-        if scheme.two_stage and not self.suits_two_stages:
+        suits_its_stages = self.suits_two_stages or (self.suits_nvfp4 and scheme.weights == "fp4")
+        if scheme.two_stage and not suits_its_stages:
             return "two stages of scales"
         if scheme.has_fp8_groups and self.rounds_with_quark:
             return "scales that Quark does not compute"
@@ -84,7 +91,7 @@ def check_model(recipe: Recipe, source: Checkpoint, anatomy: Anatomy, declaratio
     """Yields a problem for each of the recipe's algorithms that cannot run on this model."""
     for_any_model = []
     for name, declaration in declarations.items():
-        if not declaration.needs_family and not declaration.needs_algorithm:
+        if not (declaration.needs_family or declaration.needs_algorithm or declaration.rotates_inputs):
             for_any_model.append(name)
     for name in recipe.algorithm:
         obstacle = _obstacle(declarations[name], source, anatomy)

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from hyperquant.config import catalog
-from hyperquant.config.schema import Export, Request
+from hyperquant.config.schema import Export, Recipe, Request
+from hyperquant.core.conf import read_conf
 from hyperquant.core.errors import Problem, RequestError
 from hyperquant.core.units import in_bytes
 from hyperquant.model.anatomy import Anatomy
@@ -22,7 +23,7 @@ _ROOM_FOR_ROUNDING = 1.0006
 
 def prepared(request: Request, capabilities: Capabilities) -> Request:
     """The request in the format of its engine, if that has one of its own. Raises RequestError for a senseless goal."""
-    recipe = request.recipe
+    recipe = _with_effort(request.recipe)
     entry = catalog.format_of_engine(request.engine)
     if entry != catalog.default_format() and entry.size_margin:
         recipe = recipe.model_copy(update={"export": Export(format=entry.export)})
@@ -58,6 +59,20 @@ def choices_for(
         message = f"None of its schemes runs well for this model on {request.gpu.name} with {request.engine}."
         return None, [Problem(_KEY, message, "See those that do with `hyperquant plan gpu=… model=…`.")]
     return replace(choices, most_bytes=_most_bytes(choices, source, anatomy)), []
+
+
+def _with_effort(recipe: Recipe) -> Recipe:
+    """The recipe with the algorithms that its goal's effort stands for, if it names one."""
+    assert recipe.goal is not None
+    if recipe.goal.effort is None:
+        return recipe
+    efforts = read_conf("search")["efforts"]
+    if list(recipe.algorithm) not in efforts.values():
+        message = (
+            f"An effort stands for a list of algorithms, and the recipe has its own: {', '.join(recipe.algorithm)}."
+        )
+        raise RequestError(Problem(f"{_KEY}.effort", message, "Keep one of the two."))
+    return recipe.model_copy(update={"algorithm": tuple(efforts[recipe.goal.effort])})
 
 
 def _mistakes(request: Request, capabilities: Capabilities) -> Iterator[Problem]:

@@ -11,13 +11,15 @@ import psutil
 from hyperquant.core.errors import Problem
 from hyperquant.core.locations import absolute
 from hyperquant.core.units import in_bytes
-from hyperquant.model.checkpoint import Checkpoint
+from hyperquant.model.checkpoint import Checkpoint, bits_of
+from hyperquant.model.layer import Layer
 from hyperquant.planning.formats import missing_tools
 from hyperquant.planning.plan import Plan
 from hyperquant.text.sources import SELF
 
 _LIBRARIES_BYTES = 700_000_000
 _OTHER_FILES_BYTES = 50_000_000
+_ROWS_IN_A_BAND = 640
 _GPU_DRIVERS = ("/dev/kfd", "/dev/nvidiactl", "/dev/dxg")
 
 
@@ -30,6 +32,9 @@ class Needs:
     download_bytes: int
     problems: tuple[Problem, ...]
     """Why this machine cannot do the job, though another could."""
+    forward_passes: int = 0
+    backward_passes: int = 0
+    """How often the calibration text goes through each block."""
 
 
 def estimate_needs(plan: Plan) -> Needs:
@@ -41,7 +46,7 @@ def estimate_needs(plan: Plan) -> Needs:
     if sampled or recipe.evaluation.tasks or recipe.format.whole_model:
         working_bytes = max(working_bytes, source.tensor_bytes)
 
-    disk = _export_disk_bytes(plan) + _OTHER_FILES_BYTES
+    disk = _export_disk_bytes(plan) + _gradient_disk_bytes(plan) + _OTHER_FILES_BYTES
     if not source.file_format:
         disk += recipe.format.source_copies * source.tensor_bytes
     download, hub_cache = _download(source)
@@ -53,7 +58,7 @@ def estimate_needs(plan: Plan) -> Needs:
         amounts = f"{in_bytes(source.tensor_bytes)}, of {in_bytes(installed)}"
         fix = f"Name a data set: {' '.join(f'{key}=wikitext' for key in sampled)}."
         problems.append(Problem("model", f"`self` text needs the whole model in memory: {amounts}.", fix))
-    return Needs(_LIBRARIES_BYTES + working_bytes, disk, download, tuple(problems))
+    return Needs(_LIBRARIES_BYTES + working_bytes, disk, download, tuple(problems), *_passes(plan))
 
 
 def _keys_of_sampled_text(plan: Plan) -> list[str]:
@@ -82,6 +87,30 @@ def _export_disk_bytes(plan: Plan) -> int:
     return max(trials, inputs)
 
 
+def _gradient_disk_bytes(plan: Plan) -> int:
+    """Each block's input, whose place its gradient then takes."""
+    if not plan.needs_gradients:
+        return 0
+    tokens = plan.recipe.calibration.samples * plan.recipe.calibration.seq_len
+    width: int = plan.source.setting("hidden_size") or 0
+    return (len(plan.anatomy.blocks) + 1) * tokens * width * bits_of(plan.source.dtype) // 8
+
+
+def _passes(plan: Plan) -> tuple[int, int]:
+    """Forward and backward. They are the least that there can be, since Quark's own algorithms search with more."""
+    if not plan.needs_calibration:
+        return 0, 0
+    forward = 1
+    # One pass gives the moments of the layers' inputs to all algorithms that want them.
+    if any(algorithm.needs_text and not algorithm.needs_gradients for algorithm in plan.algorithms):
+        forward += 1
+    if any(algorithm.needs_source_activations for algorithm in plan.algorithms):
+        forward += 1
+    if plan.needs_gradients:
+        return forward + 3, 2
+    return forward, 0
+
+
 def _streaming_bytes(plan: Plan) -> int:
     """A block and its quantized copy, the ends, FP32 room for one layer, and the activations between blocks."""
     source = plan.source
@@ -101,6 +130,27 @@ def _streaming_bytes(plan: Plan) -> int:
         for layer in layers:
             hessians[layer.block, layer.leaf] += 4 * layer.columns**2
         total += 6 * max(hessians.values())
+    if plan.needs_gradients:
+        total += _gradient_memory_bytes(plan, layers)
+    return total
+
+
+def _gradient_memory_bytes(plan: Plan, layers: list[Layer]) -> int:
+    """A block's Fisher factors; and then a batch's activations and gradients, the logits', or the solver's copies."""
+    calibration = plan.recipe.calibration
+    tokens = min(calibration.batch_size, calibration.samples) * calibration.seq_len
+    factors = Counter[int | None]()
+    widths = Counter[int | None]()
+    for layer in layers:
+        factors[layer.block] += 4 * layer.rows * min(layer.rows, _ROWS_IN_A_BAND)
+        if layer.projection not in ("k", "v", "up"):  # These share the input factor of q or of gate.
+            factors[layer.block] += 4 * layer.columns**2
+        if not layer.expert or layer.expert.number < (plan.source.setting("num_experts_per_tok") or 1):
+            widths[layer.block] += layer.rows + layer.columns
+    in_a_batch = 12 * tokens * max(widths.values())
+    logits = 10 * min(tokens, 1024) * (plan.source.setting("vocab_size") or 0)
+    in_the_solver = max(48 * layer.elements + 24 * layer.columns**2 for layer in layers)
+    total: int = max(factors.values()) + max(in_a_batch, logits, in_the_solver)
     return total
 
 

@@ -16,6 +16,7 @@ from hyperquant.model.layer import Layer
 from hyperquant.planning.algorithms import Declaration, Declarations
 from hyperquant.planning.choices import Choices
 from hyperquant.planning.fit import Fit, estimate_fit, kv_cache_of
+from hyperquant.planning.online_rotation import rotatable_layers
 from hyperquant.planning.selection import Names, Selection
 
 
@@ -114,6 +115,31 @@ class Plan:
     @property
     def needs_hessians(self) -> bool:
         return any(algorithm.needs_hessians for algorithm in self.algorithms)
+
+    @property
+    def needs_gradients(self) -> bool:
+        return any(algorithm.needs_gradients for algorithm in self.algorithms)
+
+    @property
+    def feeds_errors_forward(self) -> bool:
+        """Whether an algorithm rounds the weights, and has later ones make up for each error."""
+        return not set(self.recipe.algorithm).isdisjoint(catalog.algorithm_stages()["error_feedback"])
+
+    @property
+    def rotates_inputs(self) -> bool:
+        return any(algorithm.rotates_inputs for algorithm in self.algorithms)
+
+    @cached_property
+    def rotated_inputs(self) -> frozenset[Layer]:
+        """The layers whose inputs the engine will rotate as it runs."""
+        if not self.rotates_inputs:
+            return frozenset()
+        return rotatable_layers(self.request, self.source, self.selection.schemes)
+
+    @property
+    def changes_loaded_blocks(self) -> bool:
+        """Whether an algorithm works on each block once it is loaded, in a way that depends on the layers' schemes."""
+        return self.learns_from_text or self.rotates_inputs
 
     @property
     def rotates(self) -> bool:

@@ -13,7 +13,7 @@ from hyperquant.model.family import family_of
 from hyperquant.model.locate import is_hub_id
 from hyperquant.model.names import as_pattern
 from hyperquant.model.soundness import warnings_about
-from hyperquant.planning import algorithms, formats, goal, matrix, rules
+from hyperquant.planning import algorithms, formats, goal, matrix, online_rotation, rules
 from hyperquant.planning.evaluation import evaluation_mistakes
 from hyperquant.planning.kv_scales import with_split_kv_layers, without_unread_kv_scales
 from hyperquant.planning.plan import Capabilities, Plan
@@ -113,7 +113,9 @@ def _judge_goal(request: Request, capabilities: Capabilities, verdict: Verdict) 
 
     assert verdict.plan is not None
     planned = verdict.plan.recipe
-    resolved = {"model": planned.model, "revision": planned.revision, "algorithm": planned.algorithm}
+    # Each trial leaves out the online rotation for itself, since that depends on the schemes.
+    for_trials, _ = algorithms.without_optional(request.recipe, source, anatomy, capabilities.algorithms)
+    resolved = {"model": planned.model, "revision": planned.revision, "algorithm": for_trials.algorithm}
     request = request.model_copy(update={"recipe": request.recipe.model_copy(update=resolved)})
     verdict.plan = replace(verdict.plan, choices=replace(choices, request=request))
 
@@ -150,11 +152,24 @@ def _judge_model(request: Request, source: Checkpoint, capabilities: Capabilitie
     verdict.warnings += warnings
     verdict.refusals += rules.check(rules.Subject(source, anatomy.layers, selection, engine, request.tp, recipe.scheme))
 
-    plan = _judge_fit(Plan(request, source, anatomy, selection, capabilities), verdict)
+    plan = _judge_online_rotation(Plan(request, source, anatomy, selection, capabilities), verdict)
+    plan = _judge_fit(plan, verdict)
     verdict.mistakes += formats.model_mistakes(plan)
     verdict.warnings += plan.format_rules.warnings(plan)
     verdict.warnings += size_warnings(plan)
     verdict.plan = plan
+
+
+def _judge_online_rotation(plan: Plan, verdict: Verdict) -> Plan:
+    """Gives the plan, without an algorithm that rotates inputs if the engine would load no layer with it."""
+    kept = []
+    for name, declaration in zip(plan.recipe.algorithm, plan.algorithms, strict=True):
+        if declaration.rotates_inputs:
+            verdict.warnings += online_rotation.notes(name, plan.request, plan.selection.schemes, plan.rotated_inputs)
+        if plan.rotated_inputs or not declaration.rotates_inputs:
+            kept.append(name)
+    recipe = plan.recipe.model_copy(update={"algorithm": tuple(kept)})
+    return replace(plan, request=plan.request.model_copy(update={"recipe": recipe}))
 
 
 def _guess_warnings(source: Checkpoint, anatomy: Anatomy) -> list[str]:

@@ -10,6 +10,7 @@ from hyperquant.model.identity import identity
 from hyperquant.model.layer import Layer
 from hyperquant.planning.plan import Plan
 from hyperquant.quantize.algorithms.base import Algorithm, Block
+from hyperquant.quantize.gradients import OutputGradients
 from hyperquant.quantize.ranges import Ranges
 from hyperquant.runtime.peak import ActivationPeak
 from hyperquant.runtime.skeleton import Skeleton
@@ -24,18 +25,25 @@ class Calibration:
     """Ranges do not depend on the scheme, so a job with no algorithm takes them from an earlier one if it can."""
 
     def __init__(
-        self, plan: Plan, skeleton: Skeleton, algorithms: list[Algorithm], batches: list[list[Sample]], device_name: str
+        self,
+        plan: Plan,
+        skeleton: Skeleton,
+        algorithms: list[Algorithm],
+        batches: list[list[Sample]],
+        device_name: str,
+        gradients: OutputGradients | None,
     ) -> None:
         self._plan = plan
         self._skeleton = skeleton
         self._algorithms = algorithms
+        self._gradients = gradients
         self._attention = plan.selection.kv_layers + plan.selection.q_layers
         self._idle_experts: list[str] = []
         self.rare_experts: list[str] = []
         """The experts that the algorithms left alone, since they saw too few tokens."""
 
         self._key = None
-        if batches and not plan.learns_from_text and plan.anatomy.head not in plan.selection.schemes:
+        if batches and not plan.changes_loaded_blocks and plan.anatomy.head not in plan.selection.schemes:
             self._key = [identity(plan.source), batches, plan.recipe.algorithm, device_name, cache.versions()]
         cached = self._cached_ranges()
         self._is_cached = cached is not None
@@ -92,8 +100,11 @@ class Calibration:
 
     def run(self, block: int | None, schemes: dict[Layer, str]) -> Ranges:
         """Runs the algorithms on a block, then the text through it, and returns its ranges. None is the head."""
-        if block is not None and schemes and self._plan.learns_from_text:
-            loaded = Block(self._plan, self._skeleton, block, self._stream, self._source_inputs)
+        if block is not None and schemes and self._plan.changes_loaded_blocks:
+            gradients = None
+            if self._gradients:
+                gradients = self._gradients.after_block(block)
+            loaded = Block(self._plan, self._skeleton, block, self._stream, self._source_inputs, gradients)
             self.rare_experts += loaded.rare_experts
             for algorithm in self._algorithms:
                 algorithm.apply(loaded)

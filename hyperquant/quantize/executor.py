@@ -9,9 +9,11 @@ import torch
 from hyperquant.config import catalog
 from hyperquant.core.errors import some
 from hyperquant.model.layer import Layer
+from hyperquant.planning import online_rotation
 from hyperquant.planning.plan import Plan
 from hyperquant.quantize.algorithms import load_algorithm
 from hyperquant.quantize.calibration import Calibration
+from hyperquant.quantize.gradients import OutputGradients
 from hyperquant.quantize.journal import Journal
 from hyperquant.quantize.quantized import QuantizedBlock, QuantizedLayer
 from hyperquant.quantize.quark_adapter import fp8, fp8_groups
@@ -19,8 +21,10 @@ from hyperquant.quantize.quark_adapter.rounding import attention_scale, round_la
 from hyperquant.quantize.ranges import Ranges
 from hyperquant.quantize.routing import LEAST_TOKENS
 from hyperquant.runtime.context import JobContext
-from hyperquant.runtime.reader import Values, read_blocks, read_tensors
+from hyperquant.runtime.reader import Values, read_block, read_blocks, read_tensors
 from hyperquant.runtime.skeleton import Skeleton
+from hyperquant.schemes import hadamard
+from hyperquant.schemes.storage import INPUT_ROTATION
 from hyperquant.text.tokens import Sample
 
 RoundWeights = Callable[[torch.Tensor], Values]
@@ -48,7 +52,10 @@ class Executor:
         self._round_weights = round_weights
         self.skeleton = Skeleton(plan, devices.first)
         self.algorithms = [load_algorithm(name)(plan, devices.first) for name in plan.recipe.algorithm]
-        self._calibration = Calibration(plan, self.skeleton, self.algorithms, batches, devices.name)
+        gradients = None
+        if plan.needs_gradients:
+            gradients = OutputGradients(plan, batches, context)
+        self._calibration = Calibration(plan, self.skeleton, self.algorithms, batches, devices.name, gradients)
 
         self._ends = read_tensors(plan.source, plan.anatomy.outside)
         for algorithm in self.algorithms:
@@ -62,6 +69,8 @@ class Executor:
             self.first_block = state["finished"]
         else:
             self._journal.forget()
+        if gradients:
+            gradients.measure(self.first_block, self._ends, self._read_transformed)
 
     @torch.no_grad()
     def blocks(self) -> Iterator[QuantizedBlock]:
@@ -91,9 +100,16 @@ class Executor:
                 "learn from, so they were rounded to nearest. Raise recipe.calibration.samples, or vary the text."
             )
 
-    def _quantize_block(self, index: int, values: Values) -> QuantizedBlock:
+    def _read_transformed(self, index: int) -> Values:
+        return self._transformed(index, read_block(self._plan.source, self._plan.anatomy, index))
+
+    def _transformed(self, index: int, values: Values) -> Values:
         for algorithm in self.algorithms:
             values = algorithm.transform_block(index, values)
+        return values
+
+    def _quantize_block(self, index: int, values: Values) -> QuantizedBlock:
+        values = self._transformed(index, values)
         self.skeleton.load_block(index, values)
         self._calibration.run_unquantized(index)
         layers, attention_scales = self._round(index)
@@ -134,6 +150,9 @@ class Executor:
             layers += fp8.round_to_fp8(self.skeleton, in_one_step, calibrate())
         ranges = calibrate()
         layers += fp8_groups.round_layers(self.skeleton, in_fp8_groups, catalog.engine(self._plan.request.engine))
+        for quantized in layers:
+            if quantized.layer in self._plan.rotated_inputs:
+                quantized.tensors[INPUT_ROTATION] = hadamard.sylvester(online_rotation.SIZE)
         return layers, self._attention_scales(ranges)
 
     def _round_with(self, round_weights: RoundWeights, schemes: Mapping[Layer, str]) -> list[QuantizedLayer]:

@@ -1,11 +1,13 @@
 """The values that a layer's weights can take: a type's own values, times a scale, shifted by a zero point."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
+from hyperquant.config.catalog import Scheme
+from hyperquant.quantize.quark_adapter import nvfp4
 from hyperquant.schemes.dequantize import EXPONENT_AND_MANTISSA_BITS, magnitudes
 
 Rounding = Callable[[torch.Tensor], torch.Tensor]
@@ -19,6 +21,8 @@ class Grid(NamedTuple):
 
     scale: torch.Tensor
     zero: torch.Tensor
+    second: float = 1
+    """nvfp4's scale for the whole layer. `scale` includes it."""
 
     @property
     def step(self) -> torch.Tensor:
@@ -26,13 +30,33 @@ class Grid(NamedTuple):
         return self.scale.float().clamp(min=torch.finfo(torch.float32).tiny)
 
 
-def observed_grid(linear: Any) -> Grid:
-    """The grid that spans the weights of one of Quark's layers. Its quantizer keeps it for the export."""
+def observed_grids(linears: Sequence[Any], scheme: Scheme) -> list[Grid]:
+    """For each of Quark's layers that read one input, the grid that spans its weights."""
+    grids = []
+    if scheme.two_stage:
+        second = nvfp4.second_scale([linear.weight for linear in linears])
+        for linear in linears:
+            scale = nvfp4.spanning_scales(linear.weight, scheme, second)
+            grids.append(Grid(scale, torch.zeros_like(scale), second))
+        return grids
+    for linear in linears:
+        quantizer = linear.weight_quantizer
+        quantizer.observe(linear.weight)
+        scale = _by_row(quantizer.scale, linear.out_features)
+        zero = _by_row(quantizer.zero_point.float(), linear.out_features)
+        grids.append(Grid(scale, zero.expand_as(scale)))
+    return grids
+
+
+def keep_grid(linear: Any, scheme: Scheme, grid: Grid) -> None:
+    """Has the layer exported on this grid, which is its observed one or another of that shape."""
     quantizer = linear.weight_quantizer
-    quantizer.observe(linear.weight)
-    scale = _by_row(quantizer.scale, linear.out_features)
-    zero = _by_row(quantizer.zero_point.float(), linear.out_features)
-    return Grid(scale, zero.expand_as(scale))
+    if scheme.two_stage:
+        nvfp4.keep_scales(linear, grid.scale, grid.second)
+    elif scheme.per != "tensor":
+        quantizer.scale = grid.scale.reshape_as(quantizer.scale).to(quantizer.scale.dtype)
+    if scheme.weights == "uint4":
+        quantizer.zero_point = grid.zero.reshape_as(quantizer.zero_point).to(quantizer.zero_point.dtype)
 
 
 def rounding_to(kind: str) -> Rounding:

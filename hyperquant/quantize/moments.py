@@ -25,7 +25,7 @@ def observe_moments(linears: Iterable[Any], run_block: Callable[[], None], whole
         if whole:
             if linear not in moments:
                 moments[linear] = tokens.new_zeros(linear.in_features, linear.in_features)
-            moments[linear].addmm_(tokens.T, tokens)
+            add_outer_products(moments[linear], tokens)
         else:
             if linear not in moments:
                 moments[linear] = tokens.new_zeros(linear.in_features)
@@ -36,6 +36,19 @@ def observe_moments(linears: Iterable[Any], run_block: Callable[[], None], whole
             hooks.enter_context(linear.register_forward_pre_hook(note_input))
         run_block()
     return moments
+
+
+def add_outer_products(total: torch.Tensor, tokens: torch.Tensor) -> None:
+    """Adds XᵀX to a matrix in FP32.
+
+    The tokens came from 16 bits, so the hardware may multiply them in 16 bits, which is faster. It sums in FP32.
+    """
+    usual = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("medium")
+    try:
+        total.addmm_(tokens.T, tokens)
+    finally:
+        torch.set_float32_matmul_precision(usual)
 
 
 def _weighted(inputs: torch.Tensor) -> torch.Tensor:

@@ -157,6 +157,11 @@ def _show_needs(out: Console, needs: Needs) -> None:
     if needs.download_bytes:
         amounts += f", and a download of {in_bytes(needs.download_bytes)}"
     out.print(f"\nMaking it needs about {amounts}.")
+    if needs.forward_passes:
+        passes = f"{needs.forward_passes} forward"
+        if needs.backward_passes:
+            passes += f" and {needs.backward_passes} backward"
+        out.print(f"Passes of the calibration text through each block: at least {passes}.")
     for problem in needs.problems:
         out.print(f"This machine cannot make it. {inert(problem.message)} {problem.fix}", style="yellow")
 

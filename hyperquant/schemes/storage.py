@@ -10,6 +10,9 @@ from hyperquant.model.layer import Layer
 WEIGHT_SCALES = ("weight_scale", "weight_scale_inv")
 """The two ends that the name of a layer's weight scales can have."""
 
+INPUT_ROTATION = "input_rotation"
+"""The end of the name of the matrix by which an engine rotates a layer's input."""
+
 _SCALE_DTYPES = {"e8m0": "U8", "e5m3": "U8", "e4m3": "F8_E4M3"}
 
 

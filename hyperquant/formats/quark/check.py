@@ -10,6 +10,7 @@ from hyperquant.formats.findings import CheckReport
 from hyperquant.formats.quark.as_loaded import misread_layers, unshared_scales
 from hyperquant.formats.quark.contents import Contents
 from hyperquant.formats.quark.declaration import name_of, scheme_of
+from hyperquant.formats.quark.online_rotation import unloadable_rotations
 from hyperquant.formats.quark.unpacked import unpacked
 from hyperquant.formats.quark.verify import verify
 from hyperquant.model.anatomy import Anatomy, anatomy_of
@@ -93,6 +94,7 @@ def _engine_faults(contents: Contents, engine: Engine, tp: int, gpu: Gpu | None)
             yield Problem(some(rejected, 2), message, fix)
 
     yield from _misnamed_scales(contents, engine)
+    yield from unloadable_rotations(contents, anatomy, engine)
 
     if gpu is None:
         return

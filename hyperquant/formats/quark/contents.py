@@ -11,7 +11,7 @@ from hyperquant.model.anatomy import Anatomy, anatomy_of
 from hyperquant.model.checkpoint import Checkpoint, Tensor, bits_of
 from hyperquant.model.layer import Layer
 from hyperquant.model.names import common_name
-from hyperquant.schemes.storage import scale_suffix_in, stored_tensors
+from hyperquant.schemes.storage import INPUT_ROTATION, scale_suffix_in, stored_tensors
 
 
 @dataclass(frozen=True)
@@ -92,6 +92,11 @@ class Contents:
             scheme = scheme_of(self.declared.layer_config(name))
             found.append(Quantized(name, scheme, tensors, source, shape))
         return found
+
+    @cached_property
+    def rotated_inputs(self) -> set[str]:
+        """The modules that hold a matrix by which their input is rotated."""
+        return {name for name, tensors in self.modules.items() if INPUT_ROTATION in tensors}
 
     def counterpart(self, source_name: str) -> str | None:
         """Returns the export's name for a source tensor (Quark may give it transformers'), or None if it is lost."""

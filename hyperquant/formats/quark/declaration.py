@@ -23,18 +23,34 @@ class QuarkConfig:
 
     config: dict[str, Any]
 
+    @property
+    def _algorithm_entries(self) -> list[dict[str, Any]]:
+        listed = self.config.get("algo_config") or []
+        if isinstance(listed, list):
+            return listed
+        return [listed]
+
     @cached_property
     def algorithms(self) -> set[str]:
         """The names of the algorithms that were applied."""
-        listed = self.config.get("algo_config") or []
-        if not isinstance(listed, list):
-            listed = [listed]
-        return {entry["name"] for entry in listed}
+        return {entry["name"] for entry in self._algorithm_entries}
 
-    @property
+    @cached_property
     def rotated(self) -> bool:
-        """Whether an algorithm rotated the weights, so that they no longer resemble the source's."""
-        return bool(self.algorithms & _ROTATING)
+        """Whether the weights were rotated in a way that the export does not record, and so cannot be undone."""
+        for entry in self._algorithm_entries:
+            is_only_online = entry.get("online_r1_rotation") and not entry.get("r2")
+            if entry["name"] in _ROTATING and not is_only_online:
+                return True
+        return False
+
+    @cached_property
+    def first_rotation(self) -> dict[str, Any] | None:
+        """The entry from which loaders learn that inputs are rotated, if there is one."""
+        for entry in self._algorithm_entries:
+            if entry["name"] == "rotation":
+                return entry
+        return None
 
     @property
     def rescaled(self) -> bool:

@@ -25,7 +25,7 @@ from hyperquant.runtime.reader import Values
 from hyperquant.runtime.reload import Decoder
 from hyperquant.runtime.skeleton import Skeleton
 from hyperquant.schemes.dequantize import dequantize
-from hyperquant.schemes.storage import WEIGHT_SCALES, scale_suffix_in
+from hyperquant.schemes.storage import INPUT_ROTATION, WEIGHT_SCALES, scale_suffix_in
 
 _SUFFIXES = ("weight", *WEIGHT_SCALES, "weight_scale_2", "weight_zero_point", "input_scale", "input_scale_2")
 
@@ -37,6 +37,8 @@ class QuarkExporter(ShardExporter):
             config = algorithm.quark_config()
             if config is not None:
                 algorithm_configs.append(config)
+        # Quark's importer reads only the first rotation.
+        algorithm_configs.sort(key=_is_not_online)
         return specs.quantization_config(self.plan, algorithm_configs)
 
     def decoder(self, export: Checkpoint) -> Decoder:
@@ -60,6 +62,12 @@ class QuarkExporter(ShardExporter):
         for name in sorted(planned.keys() | written.keys()):
             if planned.get(name) != written.get(name):
                 yield Problem(name, "It was not quantized as the recipe asks.", "Please report this.")
+        for name in sorted({layer.name for layer in self.plan.rotated_inputs} ^ contents.rotated_inputs):
+            yield Problem(name, "Its input is not rotated as the plan says.", "Please report this.")
+
+
+def _is_not_online(algorithm_config: Any) -> bool:
+    return getattr(algorithm_config, "online_config", None) is None
 
 
 class _QuarkDecoder(Decoder):
@@ -81,6 +89,9 @@ class _QuarkDecoder(Decoder):
             scheme = scheme_of(config)
             assert scheme is not None
             values[layer.weight_name] = dequantize(scheme, stored).to(skeleton.dtype)
+            rotation = values.get(f"{layer.name}.{INPUT_ROTATION}")
+            if rotation is not None:
+                activations.rotate_inputs(skeleton.module(layer), rotation)
             if scheme.has_fp8_groups:
                 activations.round_inputs_in_fp8_groups(skeleton.module(layer), scheme)
             else:

@@ -6,8 +6,9 @@ from hyperquant.config import catalog
 from hyperquant.formats import shard_sizes
 from hyperquant.model.checkpoint import Tensor
 from hyperquant.model.layer import Layer
+from hyperquant.planning.online_rotation import SIZE, is_mxfp4
 from hyperquant.planning.plan import Plan
-from hyperquant.schemes.storage import is_written, scale_suffix, stored_tensors
+from hyperquant.schemes.storage import INPUT_ROTATION, is_written, scale_suffix, stored_tensors
 
 
 def export_bytes(plan: Plan) -> int:
@@ -25,4 +26,6 @@ def stored_as(plan: Plan, layer: Layer, scheme_name: str, dtype: str) -> dict[st
     scheme = catalog.schemes()[scheme_name]
     scale_name = scale_suffix(scheme, catalog.engine(plan.request.engine))
     tensors = stored_tensors(scheme, layer.rows, layer.columns, dtype, scale_name)
+    if layer in plan.rotated_inputs and is_mxfp4(scheme_name):
+        tensors[INPUT_ROTATION] = Tensor("I8", (SIZE, SIZE))
     return {suffix: tensor for suffix, tensor in tensors.items() if is_written(layer, scheme, suffix)}

@@ -9,7 +9,7 @@ from hyperquant.model.checkpoint import Checkpoint, Tensor
 from hyperquant.schemes.storage import bits
 
 _PARAMETERS_OF_QUANTIZATION = re.compile(
-    r"[._](scales?|zero_point|qzeros|g_idx|weight_shape)(_2|_inv)?$|\.quant_|absmax$"
+    r"[._](scales?|zero_point|qzeros|g_idx|weight_shape|input_rotation)(_2|_inv)?$|\.quant_|absmax$"
 )
 
 

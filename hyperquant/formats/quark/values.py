@@ -14,7 +14,9 @@ from hyperquant.formats.findings import REQUANTIZE
 from hyperquant.formats.quark.contents import Contents, Quantized
 from hyperquant.formats.quark.structure import layout_faults
 from hyperquant.runtime.reader import is_sound, read_tensors, weight_of
+from hyperquant.schemes import hadamard
 from hyperquant.schemes.dequantize import decode_scale, dequantize
+from hyperquant.schemes.storage import INPUT_ROTATION
 
 _SCALE = re.compile(r"(weight|input|output)_scale(_2|_inv)?$")
 # The most that rounding can move a weight: a share of itself, plus a share of the largest weight under
@@ -124,6 +126,11 @@ def _weight_faults(
             continue
         stored = {suffix: values[f"{layer.name}.{suffix}"] for suffix in layer.tensors}
         weights = dequantize(layer.scheme, stored, declared.packing)
+        if INPUT_ROTATION in stored:
+            rotation = stored[INPUT_ROTATION]
+            if not hadamard.is_sylvester(rotation) or weights.shape[1] % len(rotation):
+                continue  # That is a fault of its own.
+            weights = hadamard.rotate(weights, rotation)
         if not weights.sum().isfinite():
             yield Problem(f"{layer.name}.weight", "It holds NaN or infinite weights.", REQUANTIZE)
         elif source and layer.source:

@@ -3,6 +3,7 @@
 from hyperquant.formats.findings import Verification
 from hyperquant.formats.kept_files import check_config, check_files
 from hyperquant.formats.quark.contents import Contents
+from hyperquant.formats.quark.online_rotation import rotation_faults
 from hyperquant.formats.quark.structure import check_structure
 from hyperquant.formats.quark.values import check_values
 
@@ -13,6 +14,7 @@ def verify(contents: Contents) -> Verification:
     if contents.source:
         faults += check_config(contents.export, contents.source, contents.is_ours, _has_own_head(contents))
     faults += check_structure(contents)
+    faults += rotation_faults(contents)
     value_faults, layer_errors = check_values(contents)
     return Verification((*faults, *value_faults), layer_errors)
 

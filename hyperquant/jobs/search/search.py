@@ -20,6 +20,7 @@ from hyperquant.model.layer import Layer
 from hyperquant.planning.choices import Choices, Picks, in_fused_groups
 from hyperquant.planning.plan import Plan
 from hyperquant.planning.verdict import judge_variant
+from hyperquant.runtime.backward import TOKENS_IN_A_BATCH
 from hyperquant.runtime.context import JobContext
 from hyperquant.runtime.devices import fast_cpu_linear
 from hyperquant.text.tokens import Sample, in_batches
@@ -31,7 +32,6 @@ _AIM = 0.95
 _NEAR_ENOUGH = 0.85
 # Once the goal is met, another trial must promise to be below this share of the size.
 _WORTH_A_TRIAL = 0.99
-_TOKENS_IN_A_BATCH = 1024
 _MOST_TOKENS = 32768
 
 
@@ -225,7 +225,7 @@ def _costs(context: JobContext, choices: Choices, samples: list[Sample], scratch
     length = max(len(sample) for sample in samples)
     # Half of the samples are enough to rank layers, and keep the cost within that of a few calibration passes.
     samples = samples[: max(1, min(len(samples) // 2, _MOST_TOKENS // length))]
-    batches = in_batches(samples, max(1, _TOKENS_IN_A_BATCH // length))
+    batches = in_batches(samples, max(1, TOKENS_IN_A_BATCH // length))
     wanted = defaultdict(set)
     for decision in choices.decisions:
         for option in decision.options:

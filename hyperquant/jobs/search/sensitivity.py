@@ -1,8 +1,7 @@
 """Estimates what each scheme would add to the KL divergence in each layer, from one pass forward and one back.
 
-Near the source, the divergence is half the squared error weighted by the Fisher information: the squared gradient of
-the log-likelihood of tokens drawn from the model's own predictions. One gradient serves every scheme. Weights' rounding
-errors are all but independent, so for them the diagonal is enough.
+One gradient gives the Fisher information for every scheme. Weights' rounding errors are all but independent, so for
+them its diagonal is enough.
 """
 
 from collections import defaultdict
@@ -13,18 +12,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.nn.functional import cross_entropy
-from torch.utils._pytree import tree_map_only
 
 from hyperquant.jobs.search import simulate
 from hyperquant.model.layer import Layer
 from hyperquant.model.scaling import scaling_groups
+from hyperquant.planning import online_rotation
 from hyperquant.planning.plan import Plan
 from hyperquant.planning.selection import UNDECIDED
 from hyperquant.quantize.algorithms.balance import balancing_factors, weight_power
+from hyperquant.runtime.backward import gradient_before, gradients_at_the_end
 from hyperquant.runtime.reader import read_block, read_tensors
 from hyperquant.runtime.skeleton import Skeleton
 from hyperquant.runtime.stream import Stream
+from hyperquant.schemes import hadamard
 from hyperquant.text.tokens import Sample
 
 Costs = dict[str, dict[str, float]]
@@ -63,59 +63,19 @@ def measure_costs(
         skeleton.drop_block(index)
         step()
 
-    gradients = _gradients_at_the_end(stream)
+    gradients = gradients_at_the_end(stream)
     costs: Costs = {}
     for index in reversed(blocks):
         stream.outputs = torch.load(scratch / str(index), device, weights_only=True)
         skeleton.load_block(index, read_block(plan.source, plan.anatomy, index))
         statistics = _BlockStatistics(plan, skeleton, index, wanted)
         with statistics:
-            for number, (args, kwargs) in enumerate(stream.calls(index)):
-                gradients[number] = _gradient_before(skeleton.blocks[index], args, kwargs, gradients[number])
+            for number, call in enumerate(stream.calls(index)):
+                gradients[number] = gradient_before(skeleton.blocks[index], call, gradients[number])
         costs.update(statistics.costs(tokens))
         skeleton.drop_block(index)
         step()
     return costs
-
-
-def _gradients_at_the_end(stream: Stream) -> list[torch.Tensor]:
-    """For each batch, the gradient at the last block's output, for tokens drawn from the model's own predictions."""
-    randomness = torch.Generator().manual_seed(0)
-    gradients: list[torch.Tensor] = []
-    stream.outputs = tree_map_only(torch.Tensor, _as_leaf, stream.outputs)
-    with torch.enable_grad():
-        for output, logits in zip(stream.outputs, stream.logits(), strict=True):
-            rows = logits.flatten(0, 1).float()
-            drawn = _draw_tokens(rows, randomness)
-            gradients += torch.autograd.grad(cross_entropy(rows, drawn, reduction="sum"), _hidden(output))
-    return gradients
-
-
-def _draw_tokens(logits: torch.Tensor, randomness: torch.Generator) -> torch.Tensor:
-    """One token for each row of logits."""
-    draws = torch.rand(len(logits), 1, generator=randomness).to(logits.device)
-    cumulative = logits.detach().softmax(-1).cumsum_(-1)
-    return torch.searchsorted(cumulative, draws)[:, 0].clamp(max=logits.shape[1] - 1)
-
-
-def _gradient_before(block: Any, args: tuple[Any, ...], kwargs: dict[str, Any], after: torch.Tensor) -> torch.Tensor:
-    """Runs the block again, and carries the gradient `after` it back to its input."""
-    kwargs = dict(kwargs)
-    hidden = _as_leaf(args[0] if args else kwargs.pop("hidden_states"))
-    with torch.enable_grad():
-        output = _hidden(block(hidden, *args[1:], **kwargs))
-        before: torch.Tensor = torch.autograd.grad(output, hidden, after)[0]
-    return before
-
-
-def _as_leaf(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().requires_grad_()
-
-
-def _hidden(output: Any) -> Any:
-    if isinstance(output, tuple):
-        return output[0]
-    return output
 
 
 class _BlockStatistics(ExitStack):
@@ -126,11 +86,16 @@ class _BlockStatistics(ExitStack):
         assert plan.choices is not None
         self._wanted = wanted
         self._bits = plan.choices.bits
-        self._share_of_weight_error = _LEFT_BY_GPTQ if plan.needs_hessians else 1
+        self._share_of_weight_error = _LEFT_BY_GPTQ if plan.feeds_errors_forward else 1
         self._modules = {}
         for layer in plan.anatomy.layers_in(index):
             if layer in wanted:
                 self._modules[layer] = skeleton.module(layer)
+
+        self._rotatable: frozenset[Layer] = frozenset()
+        if any(plan.capabilities.algorithms[name].rotates_inputs for name in plan.choices.request.recipe.algorithm):
+            as_mxfp4 = dict.fromkeys(self._modules, "mxfp4")
+            self._rotatable = online_rotation.rotatable_layers(plan.request, plan.source, as_mxfp4)
 
         self._fisher: dict[Layer, torch.Tensor] = {}
         self._input_power: dict[Layer, Any] = defaultdict(int)
@@ -174,7 +139,7 @@ class _BlockStatistics(ExitStack):
         sums = {}
         for scheme in self._wanted[layer]:
             weight_cost = fisher @ simulate.squared_weight_error(weight, scheme, self._bits).flatten()
-            input_cost = self._input_costs[layer, simulate.activation_format(scheme)]
+            input_cost = self._input_costs[layer, self._rounding_of_inputs(layer, scheme)]
             sums[scheme] = self._share_of_weight_error * weight_cost + input_cost
         return sums
 
@@ -207,13 +172,23 @@ class _BlockStatistics(ExitStack):
         factors = self._factors(layer, _power(tokens))
         balanced = tokens / factors
         slopes = gradient.flatten(0, -2) * factors
-        formats = {simulate.activation_format(scheme) for scheme in self._wanted[layer]}
-        for activation_format in formats:
+        for activation_format, is_rotated in {self._rounding_of_inputs(layer, name) for name in self._wanted[layer]}:
             if activation_format is None:
                 continue
+            if is_rotated:
+                matrix = hadamard.sylvester(online_rotation.SIZE)
+                errors = hadamard.rotate(
+                    simulate.input_error(hadamard.rotate(balanced, matrix), *activation_format), matrix
+                )
+            else:
+                errors = simulate.input_error(balanced, *activation_format)
             # A token's errors add up before they are squared: beside an outlier, all its values round to zero.
-            effects = torch.linalg.vecdot(slopes, simulate.input_error(balanced, *activation_format))
-            self._input_costs[layer, activation_format] += effects.square().sum()
+            effects = torch.linalg.vecdot(slopes, errors)
+            self._input_costs[layer, (activation_format, is_rotated)] += effects.square().sum()
+
+    def _rounding_of_inputs(self, layer: Layer, scheme: str) -> tuple[Any, bool]:
+        """The scheme's format for activations, and whether this layer's would be rotated first."""
+        return simulate.activation_format(scheme), layer in self._rotatable and online_rotation.is_mxfp4(scheme)
 
     def _watch_output(self, layer: Layer, _module: Any, args: tuple[torch.Tensor, ...], output: torch.Tensor) -> None:
         tokens = args[0].detach().flatten(0, -2)

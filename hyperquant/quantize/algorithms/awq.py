@@ -19,7 +19,7 @@ DECLARATION = Declaration(
 
 class Awq(Algorithm):
     def apply(self, block: Block) -> None:
-        if self.plan.needs_hessians:
+        if self.plan.feeds_errors_forward:
             # Error feedback follows, and it cannot make up for what has already been clipped and rounded away.
             processors.smooth(processors.AwqScalesAlone, self.quark_config(), block)
         else:

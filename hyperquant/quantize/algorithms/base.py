@@ -23,7 +23,13 @@ class Block:
     """A loaded block, with the calibration text waiting before it. The recipe's algorithms get it in turn."""
 
     def __init__(
-        self, plan: Plan, skeleton: Skeleton, index: int, stream: Stream, source_inputs: list[torch.Tensor]
+        self,
+        plan: Plan,
+        skeleton: Skeleton,
+        index: int,
+        stream: Stream,
+        source_inputs: list[torch.Tensor],
+        output_gradients: list[torch.Tensor] | None = None,
     ) -> None:
         self._plan = plan
         self.skeleton = skeleton
@@ -31,11 +37,15 @@ class Block:
         self.stream = stream
         self.source_inputs = source_inputs
         """What the unquantized model feeds this block, if an algorithm `needs_source_activations`."""
-        self.search_grid: Callable[[Any, Scheme, torch.Tensor], Grid] | None = None
-        """If an earlier algorithm has set it: given a linear layer and its columns' importance, a better grid."""
+        self.output_gradients = output_gradients or []
+        """The gradient at the unquantized block's output for each batch, if an algorithm `needs_gradients`."""
+        self.search_grid: Callable[[torch.Tensor, Scheme, Grid, torch.Tensor], Grid] | None = None
+        """If an earlier algorithm has set it, a search for a better grid than the one that spans a layer's weights."""
         quantized = [layer for layer in plan.anatomy.layers_in(index) if layer in plan.selection.schemes]
-        self.rare_experts = rarely_chosen_experts(skeleton, stream, index, quantized)
+        self.rare_experts: list[str] = []
         """The experts that see too few tokens to learn from. They are rounded to nearest."""
+        if plan.learns_from_text:
+            self.rare_experts = rarely_chosen_experts(skeleton, stream, index, quantized)
         self.layers: dict[Layer, str] = {}
         """The layers that an algorithm may change, each with the name of its scheme."""
         for layer in quantized:
@@ -71,6 +81,11 @@ class Block:
         return observe_moments(self.linears, partial(self.stream.run_hooks, self.index), self._plan.needs_hessians)
 
     @property
+    def has_moments(self) -> bool:
+        """Whether an earlier algorithm has had them observed."""
+        return "moments" in vars(self)
+
+    @property
     def scaling_groups(self) -> list[ScalingGroup]:
         """Where a factor can move from one module to the next. An algorithm that asks `needs_family`."""
         return scaling_groups(self._plan.anatomy.layers_in(self.index), self.layers)
@@ -92,7 +107,7 @@ class Algorithm:
         return values
 
     def apply(self, block: Block) -> None:
-        """Changes the block's weights in place, before they are rounded. Some algorithm must declare `needs_text`."""
+        """Changes the block's weights in place, before they are rounded."""
 
     def quark_config(self) -> Any:
         """Its entry in the export's config, which tells a checker how far the weights may be from the source's."""

@@ -4,18 +4,18 @@ Each group takes the grid with the least squared error, in which a column counts
 importance, so it is GPTQ that calls the search.
 """
 
-from typing import Any
-
 import torch
 
 from hyperquant.config.catalog import Scheme
 from hyperquant.planning.algorithms import Declaration
 from hyperquant.quantize.algorithms.base import Algorithm, Block
-from hyperquant.quantize.grids import Grid, observed_grid, rounding_to
+from hyperquant.quantize.candidate_grids import fp8_scales
+from hyperquant.quantize.grids import Grid, rounding_to
 
 DECLARATION = Declaration(
     paper="After the clipping search in AWQ (Lin et al., 2023), arXiv:2306.00978",
     needs_algorithm="gptq",
+    suits_nvfp4=True,
 )
 
 _SHARES_OF_THE_RANGE = (0.97, 0.94, 0.91, 0.88, 0.84, 0.8, 0.75)
@@ -26,20 +26,13 @@ class Clip(Algorithm):
         block.search_grid = search_grid
 
 
-def search_grid(linear: Any, scheme: Scheme, importance: torch.Tensor) -> Grid:
-    """The best grid for one of Quark's layers, whose quantizer keeps it for the export."""
-    widest = observed_grid(linear)
+def search_grid(weight: torch.Tensor, scheme: Scheme, widest: Grid, importance: torch.Tensor) -> Grid:
+    """The best grid for a layer's weights, given the one that spans them and each column's importance."""
     if scheme.per == "tensor":
         return widest
-    groups = linear.weight.float().view(*widest.scale.shape, -1)
+    groups = weight.float().view(*widest.scale.shape, -1)
     candidates = _candidates(scheme, groups, widest)
-    best = _best(candidates, scheme, groups, importance.view(groups.shape[1:]))
-
-    quantizer = linear.weight_quantizer
-    quantizer.scale = best.scale.view_as(quantizer.scale)
-    if scheme.weights == "uint4":
-        quantizer.zero_point = best.zero.view_as(quantizer.zero_point).to(quantizer.zero_point.dtype)
-    return best
+    return _best(candidates, scheme, groups, importance.view(groups.shape[1:]))
 
 
 def _candidates(scheme: Scheme, groups: torch.Tensor, widest: Grid) -> list[Grid]:
@@ -47,6 +40,9 @@ def _candidates(scheme: Scheme, groups: torch.Tensor, widest: Grid) -> list[Grid
     if scheme.scale == "e8m0":
         for factor in (0.5, 2):
             candidates.append(Grid(widest.scale * factor, widest.zero))
+    elif scheme.two_stage:
+        for scale in fp8_scales(widest.scale[:, None] / widest.second).unbind(1):
+            candidates.append(Grid(scale * widest.second, widest.zero))
     elif scheme.weights == "int4":
         for share in _SHARES_OF_THE_RANGE:
             candidates.append(Grid(widest.scale * share, widest.zero))
@@ -70,7 +66,7 @@ def _best(candidates: list[Grid], scheme: Scheme, groups: torch.Tensor, importan
     chosen = torch.stack(errors, dim=-1).argmin(-1, keepdim=True)
     scales = torch.stack([grid.scale for grid in candidates], dim=-1)
     zeros = torch.stack([grid.zero for grid in candidates], dim=-1)
-    return Grid(scales.gather(-1, chosen)[..., 0], zeros.gather(-1, chosen)[..., 0])
+    return Grid(scales.gather(-1, chosen)[..., 0], zeros.gather(-1, chosen)[..., 0], candidates[0].second)
 
 
 ALGORITHM = Clip

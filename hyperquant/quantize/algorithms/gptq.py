@@ -13,13 +13,14 @@ import torch
 from hyperquant.config.catalog import Scheme
 from hyperquant.planning.algorithms import Declaration
 from hyperquant.quantize.algorithms.base import Algorithm, Block
-from hyperquant.quantize.grids import Rounding, observed_grid, rounding_to
+from hyperquant.quantize.grids import Rounding, keep_grid, observed_grids, rounding_to
 from hyperquant.quantize.quark_adapter import algorithm_configs
 
 DECLARATION = Declaration(
     paper="GPTQ: Accurate Post-Training Quantization (Frantar et al., 2022), arXiv:2210.17323",
     needs_text=True,
     needs_hessians=True,
+    suits_nvfp4=True,
 )
 
 DAMPING = 0.05
@@ -95,11 +96,11 @@ def _grid_of(
     """The step and the zero point of each row's groups."""
     steps = []
     zeros = []
-    for linear in matrix:
+    for linear, widest in zip(matrix, observed_grids(matrix, scheme), strict=True):
+        grid = widest
         if block.search_grid:
-            grid = block.search_grid(linear, scheme, importance)
-        else:
-            grid = observed_grid(linear)
+            grid = block.search_grid(linear.weight, scheme, widest, importance)
+        keep_grid(linear, scheme, grid)
         steps.append(grid.step)
         zeros.append(grid.zero)
     return torch.cat(steps), torch.cat(zeros)

@@ -13,6 +13,7 @@ from torch import nn
 
 from hyperquant.config.catalog import Scheme
 from hyperquant.quantize.quark_adapter import specs
+from hyperquant.schemes import hadamard
 from hyperquant.schemes.fp8_groups import round_activations
 
 
@@ -26,6 +27,11 @@ def round_inputs(module: nn.Module, config: dict[str, Any], scale: torch.Tensor 
 def round_inputs_in_fp8_groups(module: nn.Module, scheme: Scheme) -> None:
     """Makes a module in fp8_block or mxfp8 round its input, with the engines' scales and not Quark's."""
     _hook_inputs(module, partial(round_activations, scheme))
+
+
+def rotate_inputs(module: nn.Module, matrix: torch.Tensor) -> None:
+    """Makes the module rotate its input by a stored Hadamard matrix. Hooks that are added later see it rotated."""
+    _hook_inputs(module, partial(hadamard.rotate, matrix=matrix))
 
 
 def _hook_inputs(module: nn.Module, round_tokens: Callable[[torch.Tensor], torch.Tensor]) -> None:

@@ -13,6 +13,15 @@ def rotation(size: int) -> Any:
     return quark.RotationConfig(scaling_layers=nowhere, rotation_size=size)
 
 
+def online_rotation(size: int, layers: list[str]) -> Any:
+    """The one config that names its layers. Quark's importer rotates their inputs."""
+    nowhere: dict[str, list[Any]] = {"first_layer": [], "middle_layers": [], "last_layer": []}
+    online = quark.OnlineRotationConfig(shared_parallel=False, online_rotation_layers=layers)
+    return quark.RotationConfig(
+        scaling_layers=nowhere, rotation_size=size, r1=True, online_r1_rotation=True, r2=False, online_config=online
+    )
+
+
 def smoothquant(alpha: float) -> Any:
     return quark.SmoothQuantConfig(model_decoder_layers=_BLOCKS, scaling_layers=[], alpha=alpha)
 

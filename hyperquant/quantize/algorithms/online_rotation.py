@@ -1,0 +1,62 @@
+"""Mixes each group of 32 input channels by a Hadamard matrix, so that no outlier takes up a group's whole range.
+
+The weights are stored rotated, and the engine rotates each layer's input as it runs. The plan says in which layers.
+"""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+
+from hyperquant.planning.algorithms import Declaration
+from hyperquant.planning.online_rotation import SIZE
+from hyperquant.quantize.algorithms.base import Algorithm, Block
+from hyperquant.quantize.quark_adapter import algorithm_configs
+from hyperquant.schemes import hadamard
+
+DECLARATION = Declaration(
+    paper="After MR-GPTQ (Egiazarian et al., 2025), arXiv:2509.23202",
+    rotates_inputs=True,
+    suits_two_stages=True,
+)
+
+
+class OnlineRotation(Algorithm):
+    def apply(self, block: Block) -> None:
+        rotate_input = _InputRotation()
+        linears = [block.skeleton.module(layer) for layer in block.layers if layer in self.plan.rotated_inputs]
+        for linear in linears:
+            linear.weight.data = hadamard.rotate(linear.weight, rotate_input.matrix)
+            linear.register_forward_pre_hook(rotate_input, prepend=True)
+        if block.has_moments and self.plan.needs_hessians:
+            _rotate_hessians(block.moments, linears, rotate_input.matrix)
+
+    def quark_config(self) -> Any:
+        return algorithm_configs.online_rotation(SIZE, sorted(layer.name for layer in self.plan.rotated_inputs))
+
+
+def _rotate_hessians(hessians: dict[Any, torch.Tensor], linears: list[Any], matrix: torch.Tensor) -> None:
+    """Layers that shared one go on sharing it, unless only some of them are rotated."""
+    readers_by_hessian = defaultdict(list)
+    for linear in linears:
+        if linear in hessians:
+            readers_by_hessian[id(hessians[linear])].append(linear)
+    for readers in readers_by_hessian.values():
+        rotated = hadamard.rotate(hadamard.rotate(hessians[readers[0]], matrix).T, matrix)
+        hessians.update(dict.fromkeys(readers, rotated))
+
+
+class _InputRotation:
+    """A hook. Layers that read one tensor go on reading one, which is how later algorithms know them."""
+
+    def __init__(self) -> None:
+        self.matrix = hadamard.sylvester(SIZE)
+        self._last: tuple[torch.Tensor, torch.Tensor] | None = None
+
+    def __call__(self, _linear: Any, args: tuple[torch.Tensor]) -> torch.Tensor:
+        if self._last is None or self._last[0] is not args[0]:
+            self._last = args[0], hadamard.rotate(args[0], self.matrix)
+        return self._last[1]
+
+
+ALGORITHM = OnlineRotation

@@ -1,0 +1,107 @@
+"""Error feedback along both rows and columns, weighted by what an error does to the model's predictions.
+
+GPTQ keeps each layer's output near the source's, as if all outputs and tokens mattered alike. This keeps the model's
+KL divergence low instead, which takes gradients. Each group's scale is searched for when its turn comes, so it needs
+no `clip`.
+"""
+
+import math
+from collections import defaultdict
+from functools import partial
+from typing import Any
+
+import torch
+
+from hyperquant.config.catalog import Scheme
+from hyperquant.planning.algorithms import Declaration
+from hyperquant.quantize.algorithms.base import Algorithm, Block
+from hyperquant.quantize.candidate_grids import candidate_grids
+from hyperquant.quantize.fisher import Factors, Matrix, observe_factors
+from hyperquant.quantize.grids import Grid, keep_grid, observed_grids, rounding_to
+from hyperquant.quantize.quark_adapter import algorithm_configs
+from hyperquant.quantize.two_sided_solver import Matrices, solve
+
+DECLARATION = Declaration(
+    paper="After YAQA: Model-Preserving Adaptive Rounding (Tseng et al., 2025), arXiv:2505.22988",
+    needs_text=True,
+    needs_gradients=True,
+    suits_nvfp4=True,
+)
+
+# Shares of the diagonal's mean that are added to it. Gradients are noisier than inputs, and vary more with the text.
+_INPUT_DAMPING = 0.01
+_OUTPUT_DAMPING = 0.3
+# Each entry of the diagonal also grows by this share of itself, and by more where there were few tokens.
+_LEAST_SHRINKAGE = 0.05
+_WIDTH_WITHOUT_GROUPS = 32
+_WEIGHTS_AT_ONCE = 1 << 22
+
+
+class TwoSided(Algorithm):
+    def apply(self, block: Block) -> None:
+        calls = block.stream.calls(block.index)
+        factors = observe_factors(block.linears, block.module, calls, block.output_gradients)
+        by_shape = defaultdict(list)
+        for matrix in factors:
+            rows = sum(linear.out_features for linear in matrix)
+            by_shape[block.linears[matrix[0]], rows, matrix[0].in_features].append(matrix)
+
+        for (scheme, rows, columns), matrices in by_shape.items():
+            at_once = max(1, _WEIGHTS_AT_ONCE // (columns * max(rows, columns)))
+            for start in range(0, len(matrices), at_once):
+                batch = {matrix: factors.pop(matrix) for matrix in matrices[start : start + at_once]}
+                _round_side_by_side(batch, scheme)
+
+    def quark_config(self) -> Any:
+        return algorithm_configs.gptq(_INPUT_DAMPING)
+
+
+def _round_side_by_side(factors: dict[Matrix, Factors], scheme: Scheme) -> None:
+    weights, input_factors, output_factors, scales, zeros, second_scales = [], [], [], [], [], []
+    for matrix, seen in factors.items():
+        widest = _widest_grid(matrix, scheme)
+        weights.append(torch.cat([linear.weight for linear in matrix]).float() / widest.second)
+        input_factors.append(_damped(seen.inputs, _INPUT_DAMPING, seen.tokens))
+        output_factors.append(_damped(seen.outputs, _OUTPUT_DAMPING, seen.tokens))
+        scales.append(widest.scale / widest.second)
+        zeros.append(widest.zero)
+        second_scales.append(widest.second)
+
+    dtype = matrix[0].weight.dtype
+    widest = Grid(torch.stack(scales), torch.stack(zeros))
+    matrices = Matrices(torch.stack(weights), torch.stack(input_factors), torch.stack(output_factors), widest)
+    rounded, best = solve(matrices, partial(candidate_grids, scheme, dtype), rounding_to(scheme.weights))
+
+    for number, (matrix, second) in enumerate(zip(factors, second_scales, strict=True)):
+        start = 0
+        for linear in matrix:
+            rows = (number, slice(start, start + linear.out_features))
+            start += linear.out_features
+            linear.weight.data = (rounded[rows] * second).to(dtype)
+            if scheme.per == "group":
+                keep_grid(linear, scheme, Grid(best.scale[rows] * second, best.zero[rows], second))
+
+
+def _damped(factor: torch.Tensor, damping: float, tokens: int) -> torch.Tensor:
+    """With few tokens for its size, most of what lies off the diagonal is chance. Rounding then nears the plain one."""
+    diagonal = factor.diagonal(0, -2, -1)
+    mean = diagonal.mean()
+    if not mean > 0:
+        diagonal.fill_(1)
+        return factor
+    factor /= mean
+    diagonal.mul_(1 + _LEAST_SHRINKAGE + factor.shape[-1] / tokens).add_(damping)
+    return factor
+
+
+def _widest_grid(matrix: Matrix, scheme: Scheme) -> Grid:
+    """The grid of each row's groups. A scheme without groups is solved in groups all the same."""
+    columns = matrix[0].in_features
+    groups = columns // (scheme.group_size or math.gcd(columns, _WIDTH_WITHOUT_GROUPS))
+    grids = observed_grids(matrix, scheme)
+    scale = torch.cat([grid.scale.float().expand(-1, groups) for grid in grids])
+    zero = torch.cat([grid.zero.expand(-1, groups) for grid in grids])
+    return Grid(scale, zero, grids[0].second)
+
+
+ALGORITHM = TwoSided

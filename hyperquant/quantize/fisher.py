@@ -1,0 +1,105 @@
+"""Each layer's Fisher information, as the Kronecker product of an input factor and an output factor."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from hyperquant.config.catalog import Scheme
+from hyperquant.quantize.moments import add_outer_products
+from hyperquant.quantize.two_sided_solver import STRIPS
+from hyperquant.runtime.backward import run_with_gradients
+from hyperquant.runtime.stream import Call
+
+Matrix = tuple[Any, ...]
+"""Linear layers that read one input and have one scheme. Their rows are stacked."""
+
+MOST_ROWS_IN_A_BAND = 640
+
+
+@dataclass
+class Factors:
+    """Sums over the tokens that a matrix has seen."""
+
+    inputs: torch.Tensor
+    """[columns, columns]."""
+    outputs: torch.Tensor
+    """[bands, rows in a band, rows in a band]. The whole factor would outweigh its layer, and gains little more."""
+    tokens: int = 0
+
+    def add(self, inputs: torch.Tensor, gradients: Iterable[torch.Tensor]) -> None:
+        """Takes in a batch's inputs, and the gradient at the output of each of the matrix's layers.
+
+        A token's true share is the product of its squared norms on the two sides. That lets a few tokens drown the
+        rest, and equal shares waste effort on tokens that do not matter. So it gets the root of its true share.
+        """
+        inputs = inputs.flatten(0, -2).float()
+        bands, band_rows, _ = self.outputs.shape
+        padded = inputs.new_zeros(len(inputs), bands * band_rows)
+        start = 0
+        for gradient in gradients:
+            padded[:, start : start + gradient.shape[-1]] = gradient.flatten(0, -2)
+            start += gradient.shape[-1]
+
+        input_norms = torch.linalg.vector_norm(inputs, dim=1, keepdim=True).clamp_(min=1e-15)
+        gradient_norms = torch.linalg.vector_norm(padded, dim=1, keepdim=True).clamp_(min=1e-15)
+        ratio = (gradient_norms / input_norms).sqrt_()
+        add_outer_products(self.inputs, inputs * ratio)
+        for total, band in zip(self.outputs, padded.div_(ratio).split(band_rows, 1), strict=True):
+            add_outer_products(total, band)
+        self.tokens += len(inputs)
+
+
+def observe_factors(
+    linears: Mapping[Any, Scheme], block: Any, calls: Iterable[Call], output_gradients: list[torch.Tensor]
+) -> dict[Matrix, Factors]:
+    """Runs each batch through the block and its gradient back. A layer that saw no token is left out."""
+    factors: dict[Matrix, Factors] = {}
+    passed: list[tuple[Any, torch.Tensor, torch.Tensor]] = []
+
+    def note_layer(linear: Any, args: tuple[torch.Tensor], output: torch.Tensor) -> None:
+        passed.append((linear, args[0], output))
+
+    with ExitStack() as hooks:
+        for linear in linears:
+            hooks.enter_context(linear.register_forward_hook(note_layer))
+        for call, after in zip(calls, output_gradients, strict=True):
+            _, block_output = run_with_gradients(block, call)
+            gradients = _gradients_at([output for _, _, output in passed], block_output, after)
+
+            readers: dict[tuple[int, Scheme], dict[Any, torch.Tensor]] = {}
+            inputs = {}
+            for (linear, layer_input, _), gradient in zip(passed, gradients, strict=True):
+                readers.setdefault((id(layer_input), linears[linear]), {})[linear] = gradient
+                inputs[linear] = layer_input.detach()
+            passed.clear()
+
+            for gradient_by_linear in readers.values():
+                matrix = tuple(gradient_by_linear)
+                if matrix not in factors:
+                    factors[matrix] = _no_tokens_yet(matrix)
+                factors[matrix].add(inputs[matrix[0]], gradient_by_linear.values())
+    return factors
+
+
+def _gradients_at(outputs: list[torch.Tensor], block_output: torch.Tensor, after: torch.Tensor) -> list[torch.Tensor]:
+    """Zero for a layer that only steers a choice, as an indexer does. All its tokens and rows then count alike."""
+    reached = [output for output in outputs if output.requires_grad]
+    found = {}
+    if reached:
+        gradients = torch.autograd.grad(block_output, reached, after, materialize_grads=True)
+        found = dict(zip(map(id, reached), gradients, strict=True))
+    return [found[id(output)] if output.requires_grad else torch.zeros_like(output) for output in outputs]
+
+
+def _no_tokens_yet(matrix: Matrix) -> Factors:
+    rows = sum(linear.out_features for linear in matrix)
+    columns = matrix[0].in_features
+    bands = -(-rows // MOST_ROWS_IN_A_BAND)
+    band_rows = -(-rows // (bands * STRIPS)) * STRIPS
+    device = matrix[0].weight.device
+    return Factors(
+        torch.zeros(columns, columns, device=device), torch.zeros(bands, band_rows, band_rows, device=device)
+    )

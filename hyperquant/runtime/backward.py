@@ -1,0 +1,68 @@
+"""Carries gradients back through a model, one block at a time.
+
+Their outer product is, on average, the model's Fisher information. Near the source, the KL divergence is half the
+squared error weighted by it, so these gradients say which errors matter. They need no labels.
+"""
+
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from hyperquant.runtime.stream import Call, Stream
+
+TOKENS_IN_A_BATCH = 1024
+"""A batch's logits and their gradient are the largest tensors here."""
+
+
+def gradients_at_the_end(stream: Stream) -> list[torch.Tensor]:
+    """For each batch of a stream that has run every block, the gradient at the last block's output."""
+    randomness = torch.Generator().manual_seed(0)
+    gradients: list[torch.Tensor] = []
+    stream.outputs = tree_map_only(torch.Tensor, _as_leaf, stream.outputs)
+    with torch.enable_grad():
+        for output, logits in zip(stream.outputs, stream.logits(), strict=True):
+            gradients += torch.autograd.grad(logits, hidden_of(output), random_gradient(logits.detach(), randomness))
+    return gradients
+
+
+def random_gradient(logits: torch.Tensor, randomness: torch.Generator) -> torch.Tensor:
+    """A gradient for the logits whose covariance is their Fisher information, diag(p) - ppᵀ.
+
+    The loss on a token drawn from p has such a gradient too. This one lets every token speak, each with a random sign,
+    so that less text gives the same estimate.
+    """
+    probabilities = logits.softmax(-1)
+    vocabulary = logits.shape[-1]
+    # Each position takes its own window of one row of signs, which is far quicker than drawing them all.
+    signs = 2 * torch.randint(2, (2 * vocabulary,), generator=randomness).to(logits) - 1
+    starts = torch.randint(vocabulary, logits.shape[:-1], generator=randomness).to(logits.device)
+    noise = signs.unfold(0, vocabulary, 1)[starts].mul_(probabilities.sqrt())
+    return noise.addcmul_(probabilities, noise.sum(-1, keepdim=True), value=-1)
+
+
+def run_with_gradients(block: Any, call: Call) -> tuple[torch.Tensor, torch.Tensor]:
+    """Runs a block so that gradients can pass through it. Returns its input and its output."""
+    args, kwargs = call
+    kwargs = dict(kwargs)
+    hidden = _as_leaf(args[0] if args else kwargs.pop("hidden_states"))
+    with torch.enable_grad():
+        return hidden, hidden_of(block(hidden, *args[1:], **kwargs))
+
+
+def gradient_before(block: Any, call: Call, after: torch.Tensor) -> torch.Tensor:
+    """Runs the block again, and carries the gradient `after` it back to its input."""
+    hidden, output = run_with_gradients(block, call)
+    before: torch.Tensor = torch.autograd.grad(output, hidden, after)[0]
+    return before
+
+
+def hidden_of(output: Any) -> Any:
+    """The residual stream in a block's output, which some blocks return with other things."""
+    if isinstance(output, tuple):
+        return output[0]
+    return output
+
+
+def _as_leaf(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().requires_grad_(tensor.is_floating_point())
