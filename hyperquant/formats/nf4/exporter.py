@@ -37,8 +37,11 @@ def _round(weight: torch.Tensor) -> Values:
 def _decode(layer: Layer, values: Values) -> torch.Tensor:
     packed = values[layer.weight_name]
     parts = {part: values[f"{layer.weight_name}.{part}"] for part in _PARTS}
-    weight: torch.Tensor = functional.dequantize_4bit(packed, functional.QuantState.from_dict(parts, packed.device))
-    return weight
+    state = functional.QuantState.from_dict(parts, packed.device)
+    # With AVX-512, bitsandbytes takes the wrong scale for a block that runs on into the next row.
+    state.shape = torch.Size([1, layer.elements])
+    weight: torch.Tensor = functional.dequantize_4bit(packed, state)
+    return weight.view(layer.rows, layer.columns)
 
 
 class _Nf4Decoder(Decoder):

@@ -40,3 +40,9 @@ def test_a_damaged_nf4_export_is_caught(damage, quantized, tmp_path):
     result = quantized("llama", "recipe.exclude_layers=[]", recipe="nf4")
     edit_tensors(shutil.copytree(result.model_path, tmp_path / "copy"), damage)
     assert len(exporter_of(result).verify(tmp_path / "copy").faults) == 1
+
+
+def test_blocks_that_run_on_into_the_next_row_are_decoded_with_their_own_scale(model, quantized):
+    result = quantized(model("llama", intermediate_size=96), recipe="nf4")
+    errors = exporter_of(result).verify(Path(result.model_path)).layer_errors
+    assert errors["model.layers.0.mlp.down_proj"] == pytest.approx(0.092, abs=0.005)
