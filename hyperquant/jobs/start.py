@@ -22,7 +22,7 @@ from hyperquant.planning.formats import engine_refusals
 from hyperquant.planning.needs import estimate_needs
 from hyperquant.planning.plan import Plan
 from hyperquant.planning.source import open_source
-from hyperquant.serve.bench import Benchmark
+from hyperquant.serve.bench import Benchmark, require_readable_scales
 from hyperquant.serve.command import serve_command
 from hyperquant.serve.server import describe_server, find_engine
 from hyperquant.text.sources import Corpus, Purpose, read_corpus, text_source
@@ -95,6 +95,7 @@ def bench_again(request: Request, earlier: Result, progress: Progress) -> Result
     refusals = engine_refusals(request)
     if refusals:
         raise RequestError(*refusals)
+    require_readable_scales(request, made_for=earlier.engine)
     job = Job(request, RunFolder(absolute(str(request.output_dir))), progress)
     job.continue_from(earlier)
     if job.result.model_path == earlier.model_path:

@@ -141,6 +141,19 @@ class Benchmark:
             return self._convert_source(source, Path(folder))
 
 
+def require_readable_scales(request: Request, made_for: str) -> None:
+    """Raises RequestError if the export was made for an engine that names its scales otherwise than this one does."""
+    engine = catalog.engine(request.engine)
+    own = catalog.engine(made_for)
+    if request.export_url or engine.fp8_groups.scale == own.fp8_groups.scale:
+        return
+    for name in (request.recipe.scheme, *request.recipe.layers.values()):
+        if name in catalog.schemes() and catalog.schemes()[name].has_fp8_groups:
+            message = f"This export was made for {own.title}, and {engine.title} would not find the scales of {name}."
+            fix = f"Use engine={own.name}, or quantize again with engine={engine.name}."
+            raise RequestError(Problem("engine", message, fix))
+
+
 def _loads_of(request: Request) -> list[Load]:
     """Returns a load for each combination of the sizes. A size that is given twice counts once."""
     options = request.bench

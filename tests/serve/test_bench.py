@@ -64,6 +64,18 @@ def test_a_wrong_benchmark_is_refused(words, reason, run, cli):
     assert (done.code, reason in done.err) == (2, True), done.err
 
 
+@pytest.mark.parametrize(
+    ("word", "made_for", "other"),
+    [("recipe.scheme=mxfp8", "vllm", "sglang"), ("recipe.layers={*mlp:fp8_block}", "sglang", "vllm")],
+)
+def test_an_export_whose_scales_have_the_other_engines_names_is_refused(word, made_for, other, quantized, cli):
+    folder = quantized("qwen2", word, f"engine={made_for}", recipe="ptpc_fp8").run_folder
+    words = ["bench", folder, "bench.input_len=32", "engine_path=./absent"]
+    done = cli(*words, f"engine={other}")
+    assert (done.code, "would not find the scales" in done.err) == (2, True), done.err
+    assert "There is no program" in cli(*words).err
+
+
 def test_a_job_or_a_sweep_that_could_not_end_with_its_benchmark_does_not_start(cli, model):
     words = ["recipe=ptpc_fp8", "gpu=mi355x", f"model={model()}", "bench.enabled=true", "bench.input_len=32"]
     assert cli(*words, "engine_path=./absent").code == cli("-m", *words, "engine_path=./absent").code == 2
