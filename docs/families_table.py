@@ -3,7 +3,8 @@
 from collections import defaultdict
 from pathlib import Path
 
-from hyperquant.report.families import FAMILY_COLUMNS, by_title, family_rows
+from hyperquant.config import catalog
+from hyperquant.report.families import ENGINE_GAP_COLUMNS, FAMILY_COLUMNS, by_title, engine_gap_rows, family_rows
 from hyperquant.report.text import markdown_table
 
 PAGE = Path(__file__).with_name("families.md")
@@ -28,14 +29,24 @@ def rotation_gaps(family):
 
 
 def unquantized_layers(family):
-    """Returns the layers that the family never quantizes as one text, if it has any."""
+    """Returns the layers that the family never quantizes as one text, and then those that an engine rules out."""
     names = []
     for part in family.parts.values():
         for layer in part.never_quantized:
             names.append(f"{part.module}.{layer}")
     if names:
-        return [", ".join(names)]
-    return []
+        return [", ".join(names), *unloadable_layers(family)]
+    return unloadable_layers(family)
+
+
+def unloadable_layers(family):
+    """Returns a text for each engine that loads some of the family's layers only unquantized."""
+    texts = []
+    for name, facts in family.engines.items():
+        if facts.only_unquantized:
+            patterns = ", ".join(f"`{pattern}`" for pattern in facts.only_unquantized)
+            texts.append(f"{patterns}, in a format that {catalog.engine(name).title} reads")
+    return texts
 
 
 def grouped_table(column, texts_of):
@@ -55,6 +66,8 @@ def page():
     parts = [
         f"## The {len(by_title())} families",
         markdown_table(FAMILY_COLUMNS, family_rows()),
+        "## Where the check in vLLM stops",
+        markdown_table(ENGINE_GAP_COLUMNS, engine_gap_rows()),
         "## Where smoothing stops",
         grouped_table("Reason", smoothing_gaps),
         "## Where rotation is refused",

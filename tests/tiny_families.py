@@ -228,13 +228,13 @@ FAMILIES = {
         _HEADS | _DEEPSEEK_EXPERTS | _DRAFT | {"attention_bias": True, "use_qk_norm": True},
         edits=(_add_draft_block,),
     ),
-    "glm4_moe_lite": Tiny("glm4_moe_lite", _LATENT),
+    "glm4_moe_lite": Tiny("glm4_moe_lite", _LATENT | _DRAFT, edits=(_add_draft_block,)),
     "glm_moe_dsa": Tiny(
         "glm_moe_dsa",
         _LATENT | _INDEXER | {"num_hidden_layers": 3, "index_topk_pattern": "FSF"} | _DRAFT,
         edits=(_add_draft_block,),
     ),
-    "gpt_neox": Tiny("gpt_neox"),
+    "gpt_neox": Tiny("gpt_neox", {"num_key_value_heads": 4}),
     "gpt_oss": Tiny("gpt_oss", _HEADS | {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 16}),
     "granitemoe": Tiny("granitemoe", _GRANITE),
     "granitemoehybrid": Tiny("granitemoehybrid", tiny.ARCHITECTURES["granitemoehybrid"]),
@@ -338,6 +338,7 @@ VARIANTS = {
         | {"num_kv_shared_layers": 0, "hidden_size_per_layer_input": 0},
     ),
     "nemotron_h with latent experts": ("nemotron_h", {"moe_latent_size": 64}),
+    "falcon_h1 with a gated norm": ("falcon_h1", {"mamba_rms_norm": True}),
     "deepseek_v32 with few keys": ("deepseek_v32", {"index_topk": 8}),
     "glm_moe_dsa with few keys": ("glm_moe_dsa", {"index_topk": 8}),
 }

@@ -1,13 +1,12 @@
 title: DeepSeek V2
 model_types: [deepseek_v2]
 extends: glm4_moe
-not_smoothed: >-
-  The router shares its norm with the experts, and must stay as it is. The rows of kv_b_proj alternate between keys and
-  values, so o_proj's factors are not moved there.
 parts:
   attention:
     module: self_attn
     norm: input_layernorm
     layers: {q_proj: q, q_a_proj: q_a, q_b_proj: q_b, kv_a_proj_with_mqa: kv_a, kv_b_proj: kv_b, o_proj: output}
     reads: {q_b_proj: self_attn.q_a_layernorm, kv_b_proj: self_attn.kv_a_layernorm}
+    fed_by: {output: kv_b}
+    feed: last_rows_of_each_head
     fused: [[q_a, kv_a]]

@@ -1,9 +1,11 @@
 title: DeepSeek V3.2
 model_types: [deepseek_v32]
 extends: deepseek_v2
+checked_in_vllm:
+  depth: matching
+  why: The CPU build has no kernel for sparse attention.
 not_smoothed: >-
-  The router, and the indexer's wk and weights_proj, must stay as they are, and so must the norms that they read. The
-  rows of kv_b_proj alternate between keys and values, so o_proj's factors are not moved there.
+  The router, and the indexer's wk and weights_proj, must stay as they are, and so must the norms that they read.
 parts:
   attention:
     module: self_attn
@@ -14,12 +16,14 @@ parts:
       kv_a_proj_with_mqa: kv_a
       kv_b_proj: kv_b
       o_proj: output
-      indexer.wq_b: other
+      indexer.wq_b: index_q
       indexer.wk: other
       indexer.weights_proj: other
     reads:
       {q_b_proj: self_attn.q_a_layernorm, indexer.wq_b: self_attn.q_a_layernorm, kv_b_proj: self_attn.kv_a_layernorm}
     never_quantized: [indexer.wk, indexer.weights_proj]  # Engines hold them in 16 bits.
+    fed_by: {output: kv_b}
+    feed: last_rows_of_each_head
     fused: [[q_a, kv_a]]
 engines:
   sglang:

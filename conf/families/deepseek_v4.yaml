@@ -1,5 +1,8 @@
 title: DeepSeek V4
 model_types: [deepseek_v4]
+checked_in_vllm:
+  depth: matching
+  why: The CPU build has no kernel for its attention, except in block FP8.
 final_norm: norm
 widened_norms_fail: true
 no_rotation: its hyper-connections mix several residual streams with weights that are not linear layers
@@ -18,7 +21,7 @@ parts:
       wo_b: output
       compressor.wkv: other
       compressor.wgate: other
-      indexer.wq_b: other
+      indexer.wq_b: index_q
       indexer.weights_proj: other
       indexer.compressor.wkv: other
       indexer.compressor.wgate: other

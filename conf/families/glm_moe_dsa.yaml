@@ -1,3 +1,7 @@
 title: GLM-5
 model_types: [glm_moe_dsa]
 extends: deepseek_v32
+checked_in_vllm:
+  depth: matching
+  why: The CPU build has no kernel for sparse attention.
+# SGLang's class for its MTP block translates the names in `exclude` by itself, so it needs no `also_excluded`.

@@ -1,14 +1,12 @@
 title: Granite 4.0 H
 model_types: [granitemoehybrid]
 extends: granitemoeshared
-not_smoothed: >-
-  The router shares its norm with the experts, and must stay as it is. The shared expert and Mamba's out_proj are left
-  alone.
 parts:
   mixer:
     module: mamba
     norm: input_layernorm
     layers: {in_proj: input, out_proj: output}
+    reads: {out_proj: mamba.norm}
 engines:
   vllm:
     renamed: {'\.mamba\.': .mixer.}

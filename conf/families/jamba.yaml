@@ -1,15 +1,18 @@
 title: Jamba
 model_types: [jamba]
 extends: llama
+checked_in_vllm:
+  depth: matching
+  why: The CPU build has no kernel for Mamba 1.
 final_norm: model.final_layernorm
-not_smoothed: The router shares its norm with the experts, and must stay as it is.
+not_smoothed: >-
+  The router shares its norm with the experts, and must stay as it is. Mamba 1 has no norm before x_proj or out_proj.
 parts:
   mixer:
     module: mamba
     norm: input_layernorm
     layers: {in_proj: input, x_proj: other, dt_proj: other, out_proj: output}
     reads: {x_proj: null, dt_proj: null}
-    never_quantized: [in_proj, x_proj, dt_proj, out_proj]  # vLLM's Mamba 1 takes no quantized layer.
   mlp: &mlp
     module: feed_forward
     norm: pre_ff_layernorm
@@ -22,4 +25,6 @@ parts:
     norm: pre_ff_layernorm
     layers: {router: router}
 engines:
-  vllm: {reads_kv_scales: false}
+  vllm:
+    reads_kv_scales: false
+    only_unquantized: ["*.mamba.*"]  # Its Mamba 1 takes no quantized layer.

@@ -1,7 +1,6 @@
 title: LFM2
 model_types: [lfm2]
 final_norm: model.embedding_norm
-not_smoothed: No norm comes before the convolution's out_proj.
 parts:
   attention:
     module: self_attn
@@ -13,6 +12,8 @@ parts:
     module: conv
     norm: operator_norm
     layers: {in_proj: input, out_proj: output}
+    fed_by: {output: input}
+    feed: middle_rows  # The gate that multiplies the convolution's output.
   mlp:
     module: feed_forward
     norm: ffn_norm

@@ -6,6 +6,8 @@ final_norm: model.norm
 checked_on: [HuggingFaceTB/SmolLM2-135M-Instruct]  # The released models that tests run. It is not inherited.
 # Other families also have these keys:
 #   extends             The family whose keys and parts hold where this file has none of its own.
+#   checked_in_vllm     The `depth` of the engine tests, and `why`, if they stop short of log-probabilities: matching,
+#                       or none. The tests and docs/families.md both read it. It is not inherited.
 #   norm_offset         1 if a norm multiplies by 1 + its weight.
 #   no_rotation         Why the residual stream cannot be rotated. no_rotation_with gives it for a key of config.json.
 #   not_smoothed        Which layers smoothing leaves out, and why.
@@ -17,6 +19,8 @@ checked_on: [HuggingFaceTB/SmolLM2-135M-Instruct]  # The released models that te
 # And their parts these:
 #   reads               For a layer that does not read the part's norm: the norm that it does read, or null.
 #   never_quantized     The layers that always stay as they are.
+#   feed                Which rows of the layer in `fed_by` are read: last_rows (the default, which may be all),
+#                       last_rows_of_each_head, middle_rows (the second third) or squared_rows (all, through relu2).
 
 parts:  # By role: attention, mixer, mlp, experts, shared_experts or router.
   attention:

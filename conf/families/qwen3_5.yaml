@@ -3,7 +3,8 @@ model_types: [qwen3_5, qwen3_5_text]
 extends: llama
 norm_offset: 1
 projectors: ["*visual.merger.linear_fc2"]
-not_smoothed: In linear attention all heads share the gains of the norm before out_proj.
+not_smoothed: >-
+  In linear attention all heads share the gains of the norm before out_proj, so a channel has no gain of its own.
 parts:
   mixer:
     module: linear_attn

@@ -5,7 +5,7 @@ from hyperquant.config import catalog, recipes
 from hyperquant.core.console import console
 from hyperquant.core.locations import SHIPPED_RECIPES
 from hyperquant.planning.matrix import rule_for
-from hyperquant.report.families import FAMILY_COLUMNS, HOW_CHECKED, family_rows
+from hyperquant.report.families import ENGINE_GAP_COLUMNS, FAMILY_COLUMNS, HOW_CHECKED, engine_gap_rows, family_rows
 from hyperquant.report.text import table
 
 
@@ -17,6 +17,8 @@ def main(words: list[str]) -> int:
     out = console()
     if arguments.what == "models":
         out.print(table(FAMILY_COLUMNS, family_rows()), soft_wrap=False)
+        out.print()
+        out.print(table(ENGINE_GAP_COLUMNS, engine_gap_rows()), soft_wrap=False)
         out.print()
         out.print(
             f"{HOW_CHECKED} docs/families.md says what is left out of smoothing and rotation, and why.", soft_wrap=False

@@ -158,6 +158,7 @@ class _LayerFinder:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._tensors = checkpoint.tensors
         self._family = checkpoint.family
+        self._activation = checkpoint.setting("mlp_hidden_act", "hidden_act")
         self._functions: dict[str, LayerFunction] = {}
         self._blocks_sharing_kv = range(0)
         if self._family and self._family.blocks_sharing_kv and checkpoint.block_count:
@@ -215,8 +216,17 @@ class _LayerFinder:
         key = names.as_pattern(module)
         if key not in self._functions:
             path = names.as_pattern(names.pattern("block").sub("", names.common_name(module)))
-            self._functions[key] = self._look_up(path)
+            self._functions[key] = self._as_built(self._look_up(path), module)
         return self._functions[key]
+
+    def _as_built(self, function: LayerFunction, module: str) -> LayerFunction:
+        """Not every model of a family has the norm or the activation through which its file would move a factor."""
+        if function.feed == "squared_rows" and self._activation != "relu2":
+            return replace(function, fed_by=None)
+        norm = f"{names.block_prefix(module)}{function.norm}.weight"
+        if function.norm and function.projection == "output" and norm not in self._tensors:
+            return replace(function, norm=None)
+        return function
 
     def _look_up(self, path: str) -> LayerFunction:
         if self._family is None:

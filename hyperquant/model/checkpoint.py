@@ -118,10 +118,10 @@ class Checkpoint:
         return family_of_model(self.config.get("model_type"), self._text_config.get("model_type"))
 
     def in_engine(self, engine: str) -> InEngine:
-        """What is known of this engine's code for the model or, failing that, for the language model inside it."""
-        for family in (family_of(self.model_type), self.family):
-            if family and engine in family.engines:
-                return family.engines[engine]
+        """What is known of this engine's code for the model, and for the language model inside it."""
+        family = self.family or family_of(self.model_type)
+        if family and engine in family.engines:
+            return family.engines[engine]
         return InEngine()
 
     @property

@@ -12,6 +12,7 @@ from hyperquant.config import catalog
 from hyperquant.config.catalog import Engine
 from hyperquant.core.conf import names_in
 from hyperquant.model import names
+from hyperquant.model.anatomy import Anatomy
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.layer import Layer
 
@@ -66,6 +67,10 @@ class EngineNames:
         """Whether the engine loads this layer only if it is quantized, whatever `exclude` says."""
         return _matches(layer, self._facts.no_exclusions)
 
+    def needs_unquantized(self, layer: Layer) -> bool:
+        """Whether the engine loads this layer only as it is in the source."""
+        return layer.function.never_quantized or _matches(layer, self._facts.only_unquantized)
+
     def ignores_override(self, layer: Layer) -> bool:
         """Whether the engine gives this layer the global scheme, whatever `layer_quant_config` says."""
         return _matches(layer, self._facts.no_overrides)
@@ -74,6 +79,15 @@ class EngineNames:
 def in_every_engine(model: Checkpoint) -> list[EngineNames]:
     """An export carries the names of all engines, so that it can move from one to another."""
     return [EngineNames(model, catalog.engine(name)) for name in names_in("engines")]
+
+
+def unquantized_for(anatomy: Anatomy, engines: Iterable[str]) -> set[Layer]:
+    """The layers that could be quantized, but that one of these engines would then not load."""
+    patterns: tuple[str, ...] = ()
+    for engine in engines:
+        if anatomy.family and engine in anatomy.family.engines:
+            patterns += anatomy.family.engines[engine].only_unquantized
+    return {layer for layer in anatomy.layers if _matches(layer, patterns)}
 
 
 def module_of(layer: Layer) -> str:

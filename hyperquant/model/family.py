@@ -1,13 +1,13 @@
 """A model family: what its file in conf/families/ says about its blocks and about the engines that serve it."""
 
 from functools import cache
-from typing import Any
+from typing import Any, Literal
 
 from hyperquant.config.base import Frozen
 from hyperquant.core.conf import names_in, read_conf
-from hyperquant.model.layer import MIXER_ROLES, LayerFunction, Projection, Role
+from hyperquant.model.layer import MIXER_ROLES, Feed, LayerFunction, Projection, Role
 
-_NOT_INHERITED = ("title", "model_types", "checked_on", "engines")
+_NOT_INHERITED = ("title", "model_types", "checked_on", "checked_in_vllm", "engines")
 
 
 class Part(Frozen):
@@ -19,6 +19,7 @@ class Part(Frozen):
     reads: dict[str, str | None] = {}
     never_quantized: tuple[str, ...] = ()
     fed_by: dict[Projection, Projection] = {}
+    feed: Feed = "last_rows"
     fused: tuple[tuple[Projection, ...], ...] = ()
 
     def function_of(self, role: Role, layer: str) -> LayerFunction:
@@ -36,6 +37,7 @@ class Part(Frozen):
             fused_with(projection, self.fused),
             reads_residual=reads_residual,
             never_quantized=layer in self.never_quantized,
+            feed=self.feed,
         )
 
 
@@ -65,6 +67,28 @@ class InEngine(Frozen):
     """Patterns of the layers that always get the global scheme, unless they are excluded."""
     no_exclusions: tuple[str, ...] = ()
     """Patterns of the layers that it loads only quantized."""
+    only_unquantized: tuple[str, ...] = ()
+    """Patterns of the layers that it never loads quantized. They stay as they are in each format that it reads."""
+
+    def together_with(self, other: "InEngine") -> "InEngine":
+        """These facts and the other's. Lists and mappings are joined, and a switch that the other sets is its own."""
+        joined = {}
+        for key in other.model_fields_set:
+            value = getattr(other, key)
+            if isinstance(value, dict):
+                value = getattr(self, key) | value
+            elif isinstance(value, tuple):
+                value = getattr(self, key) + value
+            joined[key] = value
+        return self.model_copy(update=joined)
+
+
+class EngineCheck(Frozen):
+    """How far the engine tests take a family's tiny model in vLLM. They read this, and so does the manual."""
+
+    depth: Literal["log-probabilities", "matching", "none"] = "log-probabilities"
+    why: str | None = None
+    """Why they go no further, where they stop short of the log-probabilities."""
 
 
 class Family(Frozen):
@@ -80,6 +104,7 @@ class Family(Frozen):
     blocks_sharing_kv: str | None = None
     qkv_in_order: bool = False
     checked_on: tuple[str, ...] = ()
+    checked_in_vllm: EngineCheck = EngineCheck()
     widened_norms_fail: bool = False
     not_smoothed: str | None = None
     no_rotation_with: dict[str, str] = {}
@@ -145,11 +170,21 @@ def family_of_model(model_type: object, text_model_type: object) -> Family | Non
     language = family_of(text_model_type)
     if language is None or whole is language:
         return language
+    # What feeds the language model is unknown, unless the whole's file says so.
+    own: dict[str, Any] = {"projectors": ()}
+    if whole:
+        own["engines"] = _engines_of_both(whole, language)
     if whole and whole.any_language_model:
-        own = {"title": whole.title, "model_types": whole.model_types, "projectors": whole.projectors}
-        return language.model_copy(update=own)
-    # What feeds the language model here is unknown.
-    return language.model_copy(update={"projectors": ()})
+        own |= {"title": whole.title, "model_types": whole.model_types, "projectors": whole.projectors}
+    return language.model_copy(update=own)
+
+
+def _engines_of_both(whole: Family, language: Family) -> dict[str, InEngine]:
+    """An engine builds the language model with that family's code, inside its code for the whole."""
+    engines = dict(language.engines)
+    for name, facts in whole.engines.items():
+        engines[name] = engines.get(name, InEngine()).together_with(facts)
+    return engines
 
 
 def _with_inherited_keys(name: str) -> dict[str, Any]:

@@ -7,13 +7,17 @@ Role = Literal["attention", "mixer", "mlp", "experts", "shared_experts", "router
 """The part of the model that a layer is in. A mixer is Mamba or linear attention; "other" is, say, a vision tower."""
 
 Projection = Literal[
-    "q", "k", "v", "qkv", "q_a", "q_b", "kv_a", "kv_b", "input", "z", "b", "a", "output",
+    "q", "k", "v", "qkv", "q_a", "q_b", "kv_a", "kv_b", "index_q", "input", "z", "b", "a", "output",
     "gate", "up", "gate_up", "down", "router", "shared_router", "other",
 ]  # fmt: skip
 """What a layer computes within its part. The four with _a and _b are those of latent attention.
 
+index_q gives the queries with which sparse attention picks its keys.
 z, b and a are the gates of linear attention, where they are layers of their own.
 """
+
+Feed = Literal["last_rows", "last_rows_of_each_head", "middle_rows", "squared_rows"]
+"""Which of a layer's rows the next layer reads, and how. conf/families/llama.yaml explains each."""
 
 MIXER_ROLES = ("attention", "mixer")
 
@@ -34,6 +38,8 @@ class LayerFunction:
     reads_residual: bool = True
     """Whether its norm is one of the residual stream, and not one within its part."""
     never_quantized: bool = False
+    feed: Feed = "last_rows"
+    """How the last layer of its part reads the layer that it is `fed_by`."""
 
 
 class Expert(NamedTuple):

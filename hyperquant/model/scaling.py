@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from hyperquant.model.layer import Layer
 
@@ -14,6 +15,43 @@ class ScalingGroup:
     feeder: Layer | str
     """A linear layer, or the name of a norm inside the block."""
     readers: tuple[Layer, ...]
+
+
+@dataclass(frozen=True)
+class FedRows:
+    """The rows of a linear layer that the next layer reads."""
+
+    rows: list[int]
+    """In the order of the reader's columns."""
+    heads: int = 1
+    copies: int = 1
+    """How many query heads read each of the `heads` of values. They must agree on its factors."""
+    power: int = 1
+    """The reader sees a row's factor to this power."""
+
+
+def fed_rows(feeder: Layer, reader: Layer, config: Any) -> FedRows:
+    """Which of the feeder's rows the reader's columns meet. `config` is transformers', of the language model."""
+    feed = reader.function.feed
+    if feed == "squared_rows":
+        return FedRows(list(range(feeder.rows)), power=2)
+    if feed == "middle_rows":
+        return FedRows(list(range(reader.columns, 2 * reader.columns)))
+    if feed == "last_rows_of_each_head":
+        head_rows = feeder.rows // config.num_attention_heads
+        value_rows = reader.columns // config.num_attention_heads
+        rows: list[int] = []
+        for end in range(head_rows, feeder.rows + 1, head_rows):
+            rows += range(end - value_rows, end)
+        return FedRows(rows)
+
+    if feeder.projection not in ("v", "qkv"):
+        return FedRows(list(range(feeder.rows - reader.columns, feeder.rows)))
+    value_rows = feeder.rows
+    if feeder.projection == "qkv":
+        value_rows = (feeder.rows - reader.columns) // 2
+    rows = list(range(feeder.rows - value_rows, feeder.rows))
+    return FedRows(rows, heads=config.num_key_value_heads, copies=reader.columns // value_rows)
 
 
 def scaling_groups(layers: list[Layer], schemes: Mapping[Layer, str]) -> list[ScalingGroup]:

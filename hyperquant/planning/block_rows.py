@@ -27,6 +27,9 @@ def pieces_of(model: Checkpoint, layer: Layer, shards: int, tp: int) -> list[Pie
 
     if layer.role == "attention" and layer.projection in ("k", "v"):
         return [Piece("output", layer.rows, kv_shards)]
+    if layer.projection == "qkv" and layer.function.feed == "last_rows_of_each_head":
+        # The rows of q, k and v alternate head by head, and an engine sorts them as it loads them.
+        return [Piece("head", layer.rows // (3 * heads), 1)]
     if layer.role == "attention" and layer.projection == "qkv":
         head_size = layer.rows // (heads + 2 * kv_heads)
         return [Piece("q", heads * head_size, tp), Piece("k", kv_heads * head_size, kv_shards)]

@@ -4,7 +4,7 @@ import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from operator import attrgetter
 
 from hyperquant.config.schema import Recipe, Request
@@ -56,6 +56,10 @@ class Choices:
     """The bits a weight of each type that is not in conf/schemes.yaml, from which its error is estimated."""
     most_bytes: int | None = None
     """What the goal and the GPU allow."""
+    without_overrides: frozenset[Layer] = frozenset()
+    """Layers on which the engine refuses an override, so that their scheme must be the recipe's own."""
+    settled_scheme: str | None = None
+    """The scheme that the recipe gives to some of those layers, if it does."""
 
     @property
     def kl_limit(self) -> float | None:
@@ -100,16 +104,16 @@ class Choices:
             groups_by_scheme[option.scheme].append(decision.layers)
             if option.scheme:
                 weights[option.scheme] += sum(layer.elements for layer in decision.layers)
-        # Reports name a model by this scheme, so it is the one that holds the most weights.
-        main = weights.most_common(1)[0][0]
+        # Reports name a model by this scheme, so it is the one that holds the most weights, if the engine allows.
+        main = self._scheme_without_override(picks) or weights.most_common(1)[0][0]
 
         excluded = list(base.exclude_layers)
         layers = {}
         for scheme, groups in groups_by_scheme.items():
             if scheme is None:
-                excluded += self._patterns(groups)
+                excluded += patterns_for(self.names, groups)
             elif scheme != main:
-                layers.update(dict.fromkeys(self._patterns(groups), scheme))
+                layers.update(dict.fromkeys(patterns_for(self.names, groups), scheme))
 
         limits = [limit for limit in (self.kl_limit, base.evaluation.max_kl) if limit is not None]
         settled = {
@@ -122,35 +126,79 @@ class Choices:
         }
         return base.model_copy(update=settled)
 
-    def _patterns(self, groups: list[tuple[Layer, ...]]) -> Iterator[str]:
-        """Few patterns that mean these layers and no others."""
-        meant: set[Layer] = set()
-        blocks: dict[tuple[str, str], list[int]] = defaultdict(list)
-        for layers in groups:
-            meant.update(layers)
-            for name in self._short_names(layers):
-                stack, block, path = _BLOCK_NUMBER.split(name, maxsplit=1)
-                blocks[stack, path].append(int(block))
-        for (stack, path), numbers in blocks.items():
-            in_every_block = f"{stack}*{path}"
-            if self.names.find_all([in_every_block]) <= meant:
-                yield in_every_block
+    def refusing_overrides_on(self, schemes: Mapping[Layer, str]) -> "Choices":
+        """The same, with one decision for all of these layers. Each has the recipe's scheme for it, or UNDECIDED."""
+        tied = []
+        decisions = []
+        for decision in self.decisions:
+            if schemes.keys().isdisjoint(decision.layers):
+                decisions.append(decision)
             else:
-                for pattern in _number_patterns(numbers):
-                    yield f"{stack}{pattern}{path}"
+                tied.append(decision)
+        settled = next(filter(None, schemes.values()), None)
+        if tied:
+            joined = _joined(tied, settled)
+            if not joined.options:
+                return self  # The plan says why the engine refuses any choice.
+            decisions.append(joined)
+        return replace(self, decisions=tuple(decisions), without_overrides=frozenset(schemes), settled_scheme=settled)
 
-    def _short_names(self, layers: tuple[Layer, ...]) -> list[str]:
-        """One pattern for a group of fused layers, if there is one that means no others; or else their names."""
-        first = layers[0]
-        if first.expert:
-            short = first.expert.module
+    def _scheme_without_override(self, picks: Picks) -> str | None:
+        for decision, option in zip(self.decisions, picks, strict=True):
+            if option.scheme and not self.without_overrides.isdisjoint(decision.layers):
+                return option.scheme
+        return self.settled_scheme
+
+
+def _joined(decisions: list[Decision], only_scheme: str | None) -> Decision:
+    """One decision in place of these, with the options that all of them have."""
+    layers: list[Layer] = []
+    options_by_scheme = defaultdict(list)
+    for decision in decisions:
+        layers += decision.layers
+        for option in decision.options:
+            options_by_scheme[option.scheme].append(option)
+    joined = []
+    for scheme, options in options_by_scheme.items():
+        is_allowed = only_scheme is None or scheme in (only_scheme, None)
+        if is_allowed and len(options) == len(decisions):
+            types: dict[Layer, str] = {}
+            for option in options:
+                types.update(option.types)
+            joined.append(Option(scheme, sum(option.bytes for option in options), types))
+    return Decision(tuple(layers), tuple(joined))
+
+
+def patterns_for(names: Names, groups: list[tuple[Layer, ...]]) -> Iterator[str]:
+    """Few patterns that mean these groups of layers and no others."""
+    meant: set[Layer] = set()
+    blocks: dict[tuple[str, str], list[int]] = defaultdict(list)
+    for layers in groups:
+        meant.update(layers)
+        for name in _short_names(names, layers):
+            stack, block, path = _BLOCK_NUMBER.split(name, maxsplit=1)
+            blocks[stack, path].append(int(block))
+    for (stack, path), numbers in blocks.items():
+        in_every_block = f"{stack}*{path}"
+        if names.find_all([in_every_block]) <= meant:
+            yield in_every_block
         else:
-            initials = "".join(sorted({layer.leaf[0] for layer in layers}))
-            ending = os.path.commonprefix([layer.leaf[::-1] for layer in layers])[::-1]  # noqa: RUF071 (no paths)
-            short = f"{first.parent}.[{initials}]*{ending}"
-        if len(layers) > 1 and self.names.find(short) == set(layers):
-            return [short]
-        return [layer.name for layer in layers]
+            for pattern in _number_patterns(numbers):
+                yield f"{stack}{pattern}{path}"
+
+
+def _short_names(names: Names, layers: tuple[Layer, ...]) -> list[str]:
+    """One pattern for a group of fused layers, if there is one that means no others; or else their names."""
+    first = layers[0]
+    if first.expert:
+        short = first.expert.module
+    else:
+        initials = "".join(sorted({layer.leaf[0] for layer in layers}))
+        ending = os.path.commonprefix([layer.leaf[::-1] for layer in layers])[::-1]  # noqa: RUF071 (no paths)
+        short = f"{first.parent}.[{initials}]*{ending}"
+    if len(layers) > 1 and names.find(short) == set(layers):
+        return [short]
+    return [layer.name for layer in layers]
 
 
 def in_fused_groups(layers: Iterable[Layer]) -> list[tuple[Layer, ...]]:

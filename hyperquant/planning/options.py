@@ -12,6 +12,7 @@ from hyperquant.model.anatomy import Anatomy, anatomy_of
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.planning import formats, matrix, rules
 from hyperquant.planning.fit import useful_context
+from hyperquant.planning.narrow_layers import narrow_layers
 from hyperquant.planning.plan import Capabilities, Plan
 from hyperquant.planning.selection import with_one_scheme
 from hyperquant.planning.source import gains_little, open_source, require_quantizable
@@ -64,7 +65,10 @@ def survey_options(request: Request, capabilities: Capabilities) -> Options:
                 recipe = Recipe(scheme=scheme, export=Export(format=entry.export))
                 context = request.context or useful_context(source)
                 asked = request.model_copy(update={"recipe": recipe, "engine": engine, "context": context})
-                options[scheme] = _option(Plan(asked, source, anatomy, with_one_scheme(anatomy, scheme), capabilities))
+                selection = with_one_scheme(anatomy, scheme, entry)
+                for layer in narrow_layers(asked, source, selection.schemes):
+                    del selection.schemes[layer]
+                options[scheme] = _option(Plan(asked, source, anatomy, selection, capabilities))
 
     recommended, advice = _recommendation(request, source, options)
     return Options(source.name, tuple(options.values()), recommended, advice)

@@ -111,6 +111,15 @@ def rejects_experts(model: Checkpoint, scheme: str, engine: Engine) -> bool:
     return any(fnmatchcase(scheme, pattern) for pattern in patterns)
 
 
+def rejects_input_scale(model: Checkpoint, layer: Layer, scheme: str, engine: Engine) -> bool:
+    """Whether the scheme gives this layer a static input scale, which the engine's code for the model dies on."""
+    facts = catalog.schemes()[scheme]
+    if not facts.static or facts.two_stage:
+        return False
+    patterns = model.in_engine(engine.name).rejected_tensors
+    return any(fnmatchcase(f"{layer.name}.input_scale", pattern) for pattern in patterns)
+
+
 def _copies_mamba_groups(model: Checkpoint, tp: int) -> bool:
     groups = model.setting("mamba_n_groups") or model.setting("n_groups")
     return isinstance(groups, int) and groups % tp != 0
@@ -159,7 +168,7 @@ def _unreachable_layers(subject: Subject) -> Iterator[Problem]:
         scheme = subject.schemes.get(layer)
         if scheme is None and engine_names.needs_quantized(layer):
             excluded.append(layer.name)
-        elif scheme is not None and layer.function.never_quantized:
+        elif scheme is not None and engine_names.needs_unquantized(layer):
             always_plain.append(layer.name)
         elif scheme is not None and engine_names.ignores_override(layer):
             examples[scheme] = f"{layer.name} is {scheme}"
@@ -195,13 +204,10 @@ def _mamba_groups(subject: Subject) -> Iterator[Problem]:
 
 
 def _input_scales(subject: Subject) -> Iterator[Problem]:
-    rejected = subject.family_facts.rejected_tensors
-    if not rejected:
+    if not subject.family_facts.rejected_tensors:
         return
     for layer, name in subject.schemes.items():
-        scheme = catalog.schemes()[name]
-        has_input_scale = scheme.static and not scheme.two_stage
-        if has_input_scale and any(fnmatchcase(f"{layer.name}.input_scale", pattern) for pattern in rejected):
+        if rejects_input_scale(subject.model, layer, name, subject.engine):
             message = f"{subject.engine.title} cannot load {name}'s input scales for {subject.model.model_type}."
             yield Problem("recipe.scheme", message, "Use a scheme with dynamic activations, such as ptpc_fp8.")
             return

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase, translate
 
 from hyperquant.config import recipes
-from hyperquant.config.catalog import LayerKind
+from hyperquant.config.catalog import FormatEntry, LayerKind
 from hyperquant.config.schema import Recipe
 from hyperquant.core.errors import Problem, nearest
 from hyperquant.model.anatomy import Anatomy
+from hyperquant.model.engine_names import unquantized_for
 from hyperquant.model.layer import Layer, Projection
 from hyperquant.model.names import as_pattern, common_name
 
@@ -164,26 +165,33 @@ def select(recipe: Recipe, anatomy: Anatomy, names: Names) -> tuple[Selection, l
     return Selection(schemes, kv_layers, q_layers, frozenset(excluded), keeps_embedding), problems
 
 
-def with_one_scheme(anatomy: Anatomy, scheme: str) -> Selection:
-    """The selection of a recipe that says nothing but its scheme."""
-    return Selection({layer: scheme for layer in anatomy.layers if layer.is_quantized_by_default})
+def with_one_scheme(anatomy: Anatomy, scheme: str, export_format: FormatEntry) -> Selection:
+    """The selection of a recipe that says nothing but its scheme and its format."""
+    unloadable = unquantized_for(anatomy, export_format.engines)
+    schemes = {}
+    for layer in anatomy.layers:
+        if layer.is_quantized_by_default and layer not in unloadable:
+            schemes[layer] = scheme
+    return Selection(schemes)
 
 
 def _schemes(
     recipe: Recipe, anatomy: Anatomy, names: Names, excluded: set[Layer]
 ) -> tuple[dict[Layer, str], list[Problem]]:
     assert recipe.scheme is not None
-    chosen = with_one_scheme(anatomy, recipe.scheme).schemes
+    unloadable = unquantized_for(anatomy, recipe.format.engines)
+    by_default = with_one_scheme(anatomy, recipe.scheme, recipe.format).schemes
+    chosen = dict(by_default)
     if recipe.include_layers:
         chosen = {}
         for pattern in recipe.include_layers:
-            chosen.update(dict.fromkeys(_to_quantize(pattern, names), recipe.scheme))
+            chosen.update(dict.fromkeys(_to_quantize(pattern, names) - unloadable, recipe.scheme))
         if not chosen:
-            return with_one_scheme(anatomy, recipe.scheme).schemes, [_nothing_included(recipe)]
+            return by_default, [_nothing_included(recipe)]
 
     problems = []
     for pattern, scheme in recipe.layers.items():
-        layers = _to_quantize(pattern, names) - excluded
+        layers = _to_quantize(pattern, names) - unloadable - excluded
         chosen.update(dict.fromkeys(layers, scheme))
         if not layers:
             message = (

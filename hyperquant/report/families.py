@@ -2,10 +2,14 @@
 
 from hyperquant.model.family import Family, families
 
-FAMILY_COLUMNS = ["Family", "model_type", "Smoothing", "Rotation", "Checked on"]
+FAMILY_COLUMNS = ["Family", "model_type", "Smoothing", "Rotation", "Checked on", "In vLLM"]
+ENGINE_GAP_COLUMNS = ["Family", "In vLLM", "Why"]
+_DEPTH_TITLES = {"log-probabilities": "log-probabilities", "matching": "matching only", "none": "not checked"}
 HOW_CHECKED = (
     "Each family is checked against transformers on a tiny model with random weights, and on any released model that "
-    "is named. A model of another type still runs, with a warning that its layers' roles are guessed."
+    "is named. In vLLM, matching means that each module gets the scheme that was written and each tensor a parameter; "
+    "log-probabilities means that, beyond this, an export predicts there what hyperquant measured. "
+    "A model of another type still runs, with a warning that its layers' roles are guessed."
 )
 
 
@@ -22,7 +26,18 @@ def family_rows() -> list[list[object]]:
         if family.not_smoothed:
             smoothing = "in part"
         checked_on = ", ".join(["a tiny model", *family.checked_on])
-        rows.append([family.title, ", ".join(family.model_types), smoothing, _rotation(family), checked_on])
+        in_vllm = _DEPTH_TITLES[family.checked_in_vllm.depth]
+        rows.append([family.title, ", ".join(family.model_types), smoothing, _rotation(family), checked_on, in_vllm])
+    return rows
+
+
+def engine_gap_rows() -> list[list[object]]:
+    """A row of ENGINE_GAP_COLUMNS for each family whose log-probabilities are not compared in vLLM."""
+    rows: list[list[object]] = []
+    for family in by_title():
+        check = family.checked_in_vllm
+        if check.depth != "log-probabilities":
+            rows.append([family.title, _DEPTH_TITLES[check.depth], check.why])
     return rows
 
 

@@ -17,6 +17,13 @@ def test_list_shows_recipes_and_gpus_and_keeps_descriptions_inert(cli):
 def test_list_models_shows_the_families(cli):
     done = cli("list", "models")
     assert done.code == 0
-    for expected in ("gpt_oss", "deepseek_v4", "a tiny model"):
+    for expected in (
+        "gpt_oss",
+        "deepseek_v4",
+        "a tiny model",
+        "log-probabilities",
+        "matching only",
+        "sparse attention",
+    ):
         assert expected in done.out
     assert cli("list", "modles").code == 2

@@ -25,7 +25,7 @@ from hyperquant.quantize.quark_adapter import algorithm_configs, specs, startup
 from quark.torch import ModelQuantizer, export_onnx
 from quark.torch.algorithm.awq.auto_smooth import AutoSmoothQuantProcessor
 from quark.torch.algorithm.awq.awq import AwqProcessor
-from quark.torch.algorithm.awq.scale import scale_ln_fcs
+from quark.torch.algorithm.awq.scale import scale_fc_fc, scale_ln_fcs
 from quark.torch.algorithm.gptaq.gptaq import GptaqProcessor
 from quark.torch.algorithm.qronos.qronos import QronosProcessor
 from quark.torch.algorithm.rotation.rotation_utils import get_rotation_matrix
@@ -294,6 +294,14 @@ def test_factors_move_out_of_a_norm_that_adds_one_to_its_gain():
     scale_ln_fcs(norm, [reader], torch.full([WIDTH], 4.0))
     torch.testing.assert_close(norm(hidden), normed / 4)
     torch.testing.assert_close(reader(norm(hidden)), output)
+
+
+def test_factors_move_out_of_a_layers_last_rows_whatever_they_compute():
+    """transforms.py"""
+    feeder = nn.Linear(8, 2 * WIDTH, bias=False)
+    before = feeder.weight.clone()
+    scale_fc_fc(feeder, nn.Linear(WIDTH, 8), torch.full([WIDTH], 4.0))
+    torch.testing.assert_close(feeder.weight, torch.cat([before[:WIDTH], before[WIDTH:] / 4]))
 
 
 @pytest.mark.slow

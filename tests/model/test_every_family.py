@@ -16,7 +16,10 @@ from family_runs import (
 from helpers import text_of
 from tiny_families import FAMILIES, IMAGE_TOKEN, VARIANTS, save_family
 
+from hyperquant.model.anatomy import anatomy_of
 from hyperquant.model.family import families
+from hyperquant.model.folder import read_folder
+from hyperquant.model.scaling import scaling_groups
 from hyperquant.runtime.source_check import check_architecture
 
 CASES = {name: (name, {}) for name in FAMILIES} | VARIANTS
@@ -74,8 +77,45 @@ def test_rotation_and_balance_leave_the_logits_or_the_file_says_why_they_cannot_
     logits, balanced = streamed(model.folder, *algorithms)
     assert_same_logits(logits, model.logits)
     assert balanced
-    if any(layer.weight_name not in balanced for layer in verdict.plan.selection.schemes if layer.role != "experts"):
-        assert model.family.not_smoothed
+
+
+def not_smoothed_in(folder):
+    """The names of the layers whose columns take no factor."""
+    anatomy = anatomy_of(read_folder(folder))
+    schemes = {layer: "fp8" for layer in anatomy.layers if layer.is_quantized_by_default}
+    left_out = set(schemes)
+    for block in range(len(anatomy.blocks)):
+        for group in scaling_groups(anatomy.layers_in(block), schemes):
+            left_out -= set(group.readers)
+    return {layer.name for layer in left_out}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FAMILIES)
+def test_the_file_gives_a_reason_if_and_only_if_smoothing_leaves_out_a_layer(name, source):
+    assert bool(not_smoothed_in(source(name).folder)) == bool(source(name).family.not_smoothed)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("case", "left_out"),
+    [
+        ("deepseek_v3", {"gate_proj", "up_proj"}),
+        ("falcon_h1", {"out_proj"}),
+        ("falcon_h1 with a gated norm", set()),
+        ("gpt_neox", {"dense_4h_to_h"}),
+        ("granitemoehybrid", {"gate_proj", "up_proj", "input_linear"}),
+        ("nemotron_h", {"up_proj"}),
+    ],
+)
+def test_smoothing_leaves_out_only_what_the_architecture_rules_out(case, left_out, source):
+    assert {name.rpartition(".")[2] for name in not_smoothed_in(source(case).folder)} == left_out
+
+
+@pytest.mark.slow
+def test_no_factor_passes_through_another_activation_than_the_squared_relu(tmp_path):
+    folder = save_family(tmp_path / "gelu", "nemotron", torch.float32, hidden_act="gelu")
+    assert_same_logits(streamed(folder, "balance")[0], transformers_logits(folder))
 
 
 def image_for(name):

@@ -8,6 +8,7 @@ import pytest
 import torch
 from family_runs import BATCHES, load_in_transformers, verdict_on
 from helpers import config_of, edit_json, edit_tensors, tensors_in, text_of
+from plans import exporter_for
 from tiny_families import VARIANTS, save_family
 
 pytestmark = pytest.mark.slow
@@ -67,6 +68,39 @@ def test_the_indexers_16_bit_layers_are_never_quantized(family):
     assert selected & {"wq_b", "wk", "weights_proj"} == {"wq_b"}
     asked = verdict_on(family("glm_moe_dsa"), "recipe.layers={*weights_proj:ptpc_fp8}")
     assert "is never quantized" in text_of(asked.mistakes)
+
+
+def test_a_search_leaves_the_indexer_as_it_is(family):
+    plan = verdict_on(family("glm_moe_dsa"), recipe="auto").plan
+    assert not any(".indexer." in layer.name for layer in plan.selection.schemes)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "has_mamba"), [("ptpc_fp8", False), ("auto", False), ("nf4", True), ("gguf_q8_0", True)]
+)
+def test_jambas_mamba_layers_stay_only_in_the_format_that_vllm_reads(recipe, has_mamba, family):
+    verdict = verdict_on(family("jamba"), "recipe.exclude_layers=[experts]", recipe=recipe)
+    assert verdict.reasons == []
+    assert any(layer.role == "mixer" for layer in verdict.plan.selection.schemes) == has_mamba
+
+
+@pytest.mark.parametrize(("name", "leaf"), [("jamba", "in_proj"), ("deepseek_v32", "wk")])
+def test_ggufs_size_counts_the_layers_that_other_engines_keep_in_16_bits(name, leaf, family):
+    plan = verdict_on(family(name), recipe="gguf_q8_0").plan
+    assert {kind for layer, kind in plan.format_rules.stored_schemes(plan).items() if layer.leaf == leaf} == {"Q8_0"}
+
+
+@pytest.mark.parametrize(
+    ("name", "entry"),
+    [
+        ("deepseek_v3", "model.layers.2"),
+        ("glm4_moe_lite", "re:model[.]decoder[.]"),
+        ("glm_moe_dsa", "model.layers.3.mlp.experts.0.down_proj"),
+    ],
+)
+def test_the_prediction_block_is_excluded_as_sglangs_class_for_it_wants(name, entry, family, tmp_path):
+    exporter_for(verdict_on(family(name)).plan).write([], tmp_path / "export")
+    assert entry in config_of(tmp_path / "export")["quantization_config"]["exclude"]
 
 
 @pytest.mark.parametrize(

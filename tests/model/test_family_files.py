@@ -49,3 +49,9 @@ def test_a_model_with_no_family_file_is_told_that_its_roles_are_guessed(model_ty
     answer = plan("recipe=ptpc_fp8", "gpu=mi300x", f"model={model(model_type)}")
     warning = f"no family file for the model type {model_type}, so the layers' roles are guessed"
     assert (answer["supported"], warning in " ".join(answer["warnings"])) == (True, is_guessed)
+
+
+def test_a_family_whose_check_in_vllm_stops_short_says_why():
+    for name, family in families().items():
+        check = family.checked_in_vllm
+        assert bool(check.why) == (check.depth != "log-probabilities"), name

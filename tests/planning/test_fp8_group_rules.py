@@ -3,6 +3,8 @@
 import pytest
 from helpers import text_of
 
+from hyperquant.model.checkpoint import Checkpoint
+from hyperquant.model.family import function_in
 from hyperquant.model.folder import read_folder
 from hyperquant.model.layer import Layer, LayerFunction
 from hyperquant.planning.rules import misfit
@@ -45,9 +47,13 @@ def test_only_a_last_block_that_is_neither_cut_nor_joined_may_be_short(function,
 @pytest.mark.parametrize(
     ("model_type", "words", "reason"),
     [
-        ("llama", BLOCKS, "the output width 64 does not divide by 128. Use ptpc_fp8, or exclude"),
+        (
+            "llama",
+            [*BLOCKS, "recipe.exclude_layers=[mlp]"],
+            "width 64 does not divide by 128. Use ptpc_fp8, or exclude",
+        ),
         ("qwen3_moe", [*BLOCKS, "recipe.exclude_layers=[*self_attn]"], "gate_proj and 15 more: the output width 64"),
-        ("granitemoehybrid", [*BLOCKS, "recipe.exclude_layers=[*self_attn]"], "the Mamba B width 16"),
+        ("granitemoehybrid", [*BLOCKS, "recipe.layers={mixer:fp8_block}"], "the Mamba B width 16"),
         ("llama", ["recipe.layers={*self_attn:fp8_block}"], "fp8_block does not fit"),
         ("llama", ["recipe.scheme=mxfp8", "engine=sglang"], "loader for llama drops the scales of mxfp8"),
         ("mistral", ["recipe.layers={*mlp:fp8_block}", "engine=sglang"], "drops the scales of fp8_block"),
@@ -60,6 +66,13 @@ def test_only_a_last_block_that_is_neither_cut_nor_joined_may_be_short(function,
 @pytest.mark.slow
 def test_what_the_engine_would_not_load_is_refused(model_type, words, reason, verdict):
     assert reason in text_of(verdict(*words, model_type=model_type).refusals)
+
+
+@pytest.mark.parametrize(("heads", "reason"), [(2, None), (4, "the head width 64 does not divide by 128")])
+def test_where_q_k_and_v_alternate_each_head_must_hold_whole_blocks(heads, reason):
+    model = Checkpoint("neox", {"model_type": "gpt_neox", "num_attention_heads": heads}, {}, ())
+    layer = Layer("layer", "layer.weight", 768, 256, function_in(model.family.parts, "attention.query_key_value"))
+    assert misfit(model, layer, "fp8_block", 1) == reason
 
 
 def test_a_group_of_mxfp8_must_divide_a_shard(verdict):
@@ -95,5 +108,6 @@ def test_stopped_work_is_not_taken_up_for_an_engine_that_names_its_scales_otherw
 def test_the_table_of_schemes_lists_both(plan, model):
     options = {option["scheme"]: option for option in plan("gpu=mi355x", f"model={model('llama')}")["options"]}
     assert (options["mxfp8"]["support"], options["mxfp8"]["obstacle"]) == ("native", None)
-    assert "does not divide by 128" in options["fp8_block"]["obstacle"]
-    assert options["fp8_block"]["export_bytes"] < options["ptpc_fp8"]["export_bytes"] < options["mxfp8"]["export_bytes"]
+    # Its attention is too narrow for blocks, and stays in 16 bits.
+    assert options["fp8_block"]["obstacle"] is None
+    assert options["ptpc_fp8"]["export_bytes"] < options["mxfp8"]["export_bytes"] < options["fp8_block"]["export_bytes"]

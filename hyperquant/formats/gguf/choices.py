@@ -20,7 +20,10 @@ def file_type_choices(plan: Plan, names: Names) -> Choices:
                 schemes[layer] = file_type
         layout = GgufLayout(plan.source, plan.anatomy, replace(plan.selection, schemes=schemes), file_type)
         if not any(layout.problems()):
-            in_blocks = {layer: kind for layer, kind in layout.types.items() if layer.block is not None}
+            in_blocks = {}
+            for layer, kind in layout.types.items():
+                if layer.block is not None and layer.can_be_quantized:
+                    in_blocks[layer] = kind
             options.append(Option(file_type, layout.bytes, in_blocks))
 
     layers = tuple(layer for layer in plan.selection.schemes if layer.block is not None)

@@ -76,8 +76,8 @@ class GgufLayout:
 
     @cached_property
     def types(self) -> dict[Layer, str]:
-        """The type of each layer that llama.cpp quantizes."""
-        layers = [layer for layer in self.anatomy.layers if layer.is_quantized_by_default or layer.role == "head"]
+        """The type of each layer that llama.cpp quantizes, whatever other engines keep in 16 bits."""
+        layers = [layer for layer in self.anatomy.layers if layer.is_dense or layer.role in ("experts", "head")]
         if self._embedding not in layers and not self.source.is_tied:
             layers.append(self._embedding)
         types = {}

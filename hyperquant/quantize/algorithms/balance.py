@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from hyperquant.model.layer import Layer
-from hyperquant.model.scaling import ScalingGroup
+from hyperquant.model.scaling import ScalingGroup, fed_rows
 from hyperquant.planning.algorithms import Declaration
 from hyperquant.quantize.algorithms.base import Algorithm, Block
 from hyperquant.quantize.quark_adapter import algorithm_configs, transforms
@@ -47,7 +47,7 @@ def _balance_group(block: Block, group: ScalingGroup) -> None:
         input_power = moment.diagonal()
 
     if isinstance(group.feeder, Layer):
-        factors = _move_from_layer(block, group.feeder, readers[0], input_power)
+        factors = _move_from_layer(block, group.feeder, group.readers[0], input_power)
     else:
         norm = block.module.get_submodule(block.skeleton.norm_in_block(group.readers[0]))
         factors = balancing_factors(input_power, weight_power(readers)).to(norm.weight.dtype)
@@ -62,26 +62,14 @@ def _balance_group(block: Block, group: ScalingGroup) -> None:
             moment.div_(factors.float().square())
 
 
-def _move_from_layer(block: Block, layer: Layer, reader: Any, input_power: torch.Tensor) -> torch.Tensor:
-    """Divides the layer's rows and multiplies the reader's columns. Returns the columns' factors."""
-    feeder = block.skeleton.module(layer)
-    # Several query heads read each head of values, so they must agree on its factors.
-    heads = 1
-    if layer.projection == "v":
-        heads = block.config.num_key_value_heads
-    copies = max(1, len(input_power) // len(feeder.weight))
-    inputs = input_power.view(heads, copies, -1).mean(1)
-    weights = weight_power([reader]).view(heads, copies, -1).mean(1)
-    row_factors = balancing_factors(inputs, weights).to(feeder.weight.dtype)
-
-    # In a fused gate and up, the last rows are the ones that multiply.
-    rows = slice(-row_factors.numel(), None)
-    feeder.weight[rows] /= row_factors.view(-1, 1)
-    if feeder.bias is not None:
-        feeder.bias[rows] /= row_factors.flatten()
-    column_factors = row_factors[:, None].expand(heads, copies, -1).flatten()
-    reader.weight *= column_factors
-    return column_factors
+def _move_from_layer(block: Block, feeder: Layer, reader: Layer, input_power: torch.Tensor) -> torch.Tensor:
+    """Divides the feeder's rows and multiplies the reader's columns. Returns the columns' factors."""
+    fed = fed_rows(feeder, reader, block.config)
+    linear = block.skeleton.module(reader)
+    inputs = input_power.view(fed.heads, fed.copies, -1).mean(1)
+    weights = weight_power([linear]).view(fed.heads, fed.copies, -1).mean(1)
+    factors = balancing_factors(inputs, weights)
+    return transforms.move_factors_from_layer(block.skeleton.module(feeder), fed, linear, factors)
 
 
 def weight_power(readers: Iterable[Any]) -> torch.Tensor:

@@ -15,7 +15,7 @@ from quark.torch.export.nn.modules.realquantizer import get_real_quantizer
 from torch import nn
 
 from hyperquant.model.layer import Layer
-from hyperquant.model.scaling import ScalingGroup
+from hyperquant.model.scaling import ScalingGroup, fed_rows
 from hyperquant.quantize.algorithms.base import Block
 from hyperquant.quantize.quark_adapter import specs, transforms
 
@@ -27,11 +27,15 @@ def smooth(processor: Any, config: Any, block: Block) -> None:
     """Runs one of the smoothing processors in this file on each of the block's scaling groups."""
     config.scaling_layers = []
     stand_ins = nn.ModuleList()
+    unusual_feeders = {}
     for group in block.scaling_groups:
         readers = [block.skeleton.path_in_block(layer) for layer in group.readers]
         entry = {"layers": readers, "inp": readers[0]}
         if isinstance(group.feeder, Layer):
             entry["prev_op"] = block.skeleton.path_in_block(group.feeder)
+            if group.readers[0].function.feed != "last_rows" or group.feeder.projection == "qkv":
+                feeder = block.skeleton.module(group.feeder)
+                unusual_feeders[feeder] = fed_rows(group.feeder, group.readers[0], block.config)
         else:
             entry["prev_op"] = block.skeleton.norm_in_block(group.readers[0])
             entry["module2inspect"] = readers[0].rpartition(".")[0]
@@ -41,7 +45,7 @@ def smooth(processor: Any, config: Any, block: Block) -> None:
         config.scaling_layers.append(entry)
     block.module.add_module(_STAND_INS, stand_ins)
     try:
-        with transforms.norms_with(block.norm_offset):
+        with transforms.norms_with(block.norm_offset), transforms.feeders_with(unusual_feeders):
             _run(processor, config, block)
     finally:
         delattr(block.module, _STAND_INS)

@@ -1,6 +1,6 @@
 """Quark's functions that change weights and leave the model's output as it is."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
@@ -8,6 +8,8 @@ from unittest.mock import patch
 import torch
 from quark.torch.algorithm.awq import scale
 from quark.torch.algorithm.rotation.rotation_utils import get_rotation_matrix, rotate_with_size
+
+from hyperquant.model.scaling import FedRows
 
 
 def hadamard_matrix(width: int, device: torch.device) -> Any:
@@ -27,6 +29,35 @@ def move_factors_from_norm(norm: Any, offset: float, readers: list[Any], factors
     """Divides the norm's gains, which are `offset` + its weight, and multiplies the readers' columns by the factors."""
     with norms_with(offset):
         scale.scale_ln_fcs(norm, readers, factors)
+
+
+def move_factors_from_layer(feeder: Any, fed: FedRows, reader: Any, factors: torch.Tensor) -> torch.Tensor:
+    """Moves one factor for each of the fed rows out of the feeder and into the reader. Returns the columns' factors."""
+    row_factors = (factors.flatten() ** (1 / fed.power)).to(feeder.weight.dtype)
+    feeder.weight[fed.rows] /= row_factors[:, None]
+    if feeder.bias is not None:
+        feeder.bias[fed.rows] /= row_factors
+    column_factors = (row_factors**fed.power).view(fed.heads, 1, -1).expand(-1, fed.copies, -1).flatten()
+    reader.weight *= column_factors
+    return column_factors
+
+
+@contextmanager
+def feeders_with(rows_of: Mapping[Any, FedRows]) -> Iterator[None]:
+    """Tells Quark which rows of these linear layers the next layer reads. It takes them to be the last ones."""
+    quarks_own = scale.scale_fc_fc
+
+    @torch.no_grad()
+    def move_factors(feeder: Any, reader: Any, factors: torch.Tensor, *heads: Any) -> None:
+        if feeder not in rows_of:
+            quarks_own(feeder, reader, factors, *heads)
+            return
+        fed = rows_of[feeder]
+        shared = factors.view(fed.heads, fed.copies, -1).amax(1)
+        move_factors_from_layer(feeder, fed, reader, shared.to(feeder.weight.device))
+
+    with patch.object(scale, "scale_fc_fc", move_factors):
+        yield
 
 
 @contextmanager

@@ -1,0 +1,71 @@
+"""The layers that a scheme's blocks do not fit. They stay in 16 bits, as in the makers' own FP8 releases."""
+
+from collections.abc import Mapping
+
+from hyperquant.config import catalog
+from hyperquant.config.schema import Recipe, Request
+from hyperquant.core.errors import some
+from hyperquant.model.anatomy import Anatomy
+from hyperquant.model.checkpoint import Checkpoint
+from hyperquant.model.engine_names import EngineNames
+from hyperquant.model.layer import Layer
+from hyperquant.model.names import as_pattern
+from hyperquant.planning.choices import in_fused_groups, patterns_for
+from hyperquant.planning.rules import misfit
+from hyperquant.planning.selection import Names, select
+
+# Beyond this share of the weights, the export would no longer be the one that was asked for.
+_MOST_LEFT = 0.5
+
+
+def narrow_layers(request: Request, source: Checkpoint, schemes: Mapping[Layer, str]) -> dict[Layer, str]:
+    """The layers among `schemes` to leave in 16 bits, each with the reason for it or for a layer fused with it.
+
+    There are none if they would be most of the weights, or if the engine needs one of them quantized. The engine's
+    rules then refuse the scheme.
+    """
+    scheme = str(request.recipe.scheme)
+    if not _has_blocks(scheme):
+        return {}
+    narrow = {}
+    for group in in_fused_groups(layer for layer in schemes if schemes[layer] == scheme):
+        for layer in group:
+            reason = misfit(source, layer, scheme, request.tp)
+            if reason:
+                narrow.update(dict.fromkeys(group, reason))
+                break
+
+    engine_names = EngineNames(source, catalog.engine(request.engine))
+    left = sum(layer.elements for layer in narrow)
+    if left > _MOST_LEFT * sum(layer.elements for layer in schemes) or any(map(engine_names.needs_quantized, narrow)):
+        return {}
+    return narrow
+
+
+def without_narrow_layers(
+    request: Request, source: Checkpoint, anatomy: Anatomy, names: Names
+) -> tuple[Recipe, list[str]]:
+    """The request's recipe with its narrow layers excluded, and a warning that names them.
+
+    If the recipe gives any of them the scheme by name, it stays as it is and is judged as it is.
+    """
+    recipe = request.recipe
+    if not _has_blocks(recipe.scheme):
+        return recipe, []
+    schemes = select(recipe, anatomy, names)[0].schemes
+    narrow = narrow_layers(request, source, schemes)
+    if not narrow or not names.find_all(recipe.layers).isdisjoint(narrow):
+        return recipe, []
+
+    share = sum(layer.elements for layer in narrow) / sum(layer.elements for layer in schemes)
+    kinds = dict.fromkeys(as_pattern(layer.name) for layer in narrow)
+    warning = (
+        f"{recipe.scheme} does not fit {some(kinds)}: {next(iter(narrow.values()))}. So they stay in 16 bits, which is "
+        f"{share:.1%} of the weights. To quantize them, give them a scheme such as ptpc_fp8 in recipe.layers."
+    )
+    excluded = (*recipe.exclude_layers, *patterns_for(names, in_fused_groups(narrow)))
+    return recipe.model_copy(update={"exclude_layers": excluded}), [warning]
+
+
+def _has_blocks(scheme: str | None) -> bool:
+    return scheme in catalog.schemes() and catalog.schemes()[scheme].rows_per_scale > 1
