@@ -9,9 +9,11 @@ from hyperquant.core.errors import Problem, RequestError
 from hyperquant.core.units import in_bytes
 from hyperquant.model.anatomy import Anatomy
 from hyperquant.model.checkpoint import Checkpoint
+from hyperquant.model.engine_names import in_every_engine
 from hyperquant.planning import algorithms
 from hyperquant.planning.choices import Choices
 from hyperquant.planning.fit import estimate_fit, kv_cache_of, useful_context
+from hyperquant.planning.kv_scales import without_unread_kv_scales
 from hyperquant.planning.plan import Capabilities, Plan
 from hyperquant.planning.selection import UNDECIDED, Names, select, without_idle_patterns
 
@@ -46,6 +48,7 @@ def choices_for(
     # What the recipe's own patterns settle is not for the search to decide.
     names = Names(anatomy)
     recipe, _ = without_idle_patterns(request.recipe, names)
+    recipe, _ = without_unread_kv_scales(recipe, anatomy, catalog.engine(request.engine))
     selection, mistakes = select(recipe.model_copy(update={"scheme": UNDECIDED}), anatomy, names)
     if mistakes:
         raise RequestError(*mistakes)
@@ -54,10 +57,37 @@ def choices_for(
 
     open_plan = Plan(request, source, anatomy, selection, capabilities)
     choices = open_plan.format_rules.choices(open_plan, names)
+    choices = _with_one_scheme_for_the_cache(_without_indexers(choices), open_plan)
     if not choices.schemes:
         message = f"None of its schemes runs well for this model on {request.gpu.name} with {request.engine}."
         return None, [Problem(_KEY, message, "See those that do with `hyperquant plan gpu=… model=…`.")]
     return replace(choices, most_bytes=_most_bytes(choices, source, anatomy)), []
+
+
+def _without_indexers(choices: Choices) -> Choices:
+    """No gradient reaches an indexer and short texts do not use it, so its errors would seem to cost nothing."""
+    decisions = []
+    for decision in choices.decisions:
+        unquantized = tuple(option for option in decision.options if option.scheme is None)
+        if unquantized and decision.layers[0].projection == "index_q":
+            decision = replace(decision, options=unquantized)
+        decisions.append(decision)
+    return replace(choices, decisions=tuple(decisions))
+
+
+def _with_one_scheme_for_the_cache(choices: Choices, plan: Plan) -> Choices:
+    """SGLang refuses KV-cache scales on a layer that has an override, so all such layers share the global scheme."""
+    engine = catalog.engine(plan.request.engine)
+    if engine.overrides_with_kv_cache or not plan.selection.kv_layers:
+        return choices
+    # The global scheme is also that of any layer on which an engine ignores overrides.
+    engines = in_every_engine(plan.source)
+    kv_layers = set(plan.selection.kv_layers)
+    tied = {}
+    for layer, scheme in plan.selection.schemes.items():
+        if layer in kv_layers or any(names.ignores_override(layer) for names in engines):
+            tied[layer] = scheme
+    return choices.refusing_overrides_on(tied)
 
 
 def _mistakes(request: Request, capabilities: Capabilities) -> Iterator[Problem]:

@@ -1,5 +1,6 @@
 """What recipe=auto may choose from, and the goals that it refuses."""
 
+import random
 from dataclasses import replace
 
 import pytest
@@ -104,3 +105,16 @@ def test_any_choice_is_a_recipe_that_the_plan_accepts_and_reads_back(deep_plan, 
         return sum(x.rows * x.columns for x, name in verdict.plan.selection.schemes.items() if name == scheme)
 
     assert weights_in(recipe.scheme) == max(map(weights_in, choices.schemes))
+
+
+@pytest.mark.parametrize("layers", ["{}", "{*.0.self_attn:ptpc_fp8}", "{attention:int4_wo_32}"])
+def test_no_choice_for_sglang_gives_an_override_to_a_layer_with_kv_scales(layers, model):
+    plan = search_plan_of(model(), "engine=sglang", "recipe.kv_cache=fp8", f"recipe.layers={layers}")
+    choices = plan.choices
+    randomness = random.Random(0)
+    for _ in range(12):
+        picks = [choices.smallest[0], *(randomness.choice(decision.options) for decision in choices.decisions[1:])]
+        recipe = choices.recipe(choices.request.recipe, picks)
+        verdict = judge_variant(choices.request.model_copy(update={"recipe": recipe}), plan)
+        assert (verdict.reasons, verdict.plan.recipe.kv_cache) == ([], "fp8")
+        assert verdict.plan.export_bytes == pytest.approx(choices.bytes_of(picks), rel=0.01)

@@ -109,7 +109,8 @@ def _gradient_before(block: Any, args: tuple[Any, ...], kwargs: dict[str, Any], 
 
 
 def _as_leaf(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().requires_grad_()
+    """A block may pass on integers too, such as the keys that its indexer picked."""
+    return tensor.detach().requires_grad_(tensor.is_floating_point())
 
 
 def _hidden(output: Any) -> Any:
@@ -195,6 +196,8 @@ class _BlockStatistics(ExitStack):
     def _watch_input(self, layer: Layer, _module: Any, args: tuple[torch.Tensor, ...]) -> Any:
         """Layers that read one tensor round it alike, so its cost is counted once, with their gradients summed."""
         inputs = args[0]
+        if not torch.is_grad_enabled():
+            return inputs  # As in an indexer, whose choice of keys has no gradient.
         if inputs is not self._last_input:
             tokens = inputs.detach().flatten(0, -2)
             self._last_input = inputs
@@ -216,8 +219,9 @@ class _BlockStatistics(ExitStack):
             self._input_costs[layer, activation_format] += effects.square().sum()
 
     def _watch_output(self, layer: Layer, _module: Any, args: tuple[torch.Tensor, ...], output: torch.Tensor) -> None:
-        tokens = args[0].detach().flatten(0, -2)
-        output.register_hook(partial(self._add_fisher, layer, tokens))
+        if output.requires_grad:
+            tokens = args[0].detach().flatten(0, -2)
+            output.register_hook(partial(self._add_fisher, layer, tokens))
 
     def _add_fisher(self, layer: Layer, tokens: torch.Tensor, gradient: torch.Tensor) -> None:
         squares = gradient.flatten(0, -2).float().square().T @ tokens.float().square()
