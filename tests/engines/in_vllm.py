@@ -27,8 +27,10 @@ def start(folder, tp=1):
     )
 
 
-def predict(folder, tokens, reply, tp=1):
+def predict(folder, tokens, reply, tp=1, rotary_in_torch=True):
     """The log-probability of each token of the prompt, and a greedy continuation."""
+    if rotary_in_torch:
+        vllm_modules.rotate_heads_in_torch()
     settings = SamplingParams(temperature=0, max_tokens=12, prompt_logprobs=0)
     [output] = start(folder, tp).generate({"prompt_token_ids": tokens}, settings)
     logprobs = [found[token].logprob for token, found in zip(tokens[1:], output.prompt_logprobs[1:], strict=True)]

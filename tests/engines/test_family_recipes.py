@@ -5,26 +5,102 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from family_runs import assert_same_logits, streamed, transformers_logits
-from helpers import tensors_in
+from family_runs import BATCHES, CPU, assert_same_logits, streamed, transformers_logits, verdict_on
+from helpers import tensors_in, text_of
 from plans import exporter_of
 from tiny_families import FAMILIES, VARIANTS, save_family
 
 import hyperquant
+from hyperquant.config import recipes
+from hyperquant.core.conf import read_conf
+from hyperquant.jobs.search.sensitivity import measure_costs
+from hyperquant.model.anatomy import anatomy_of
+from hyperquant.model.folder import read_folder
 
 pytestmark = pytest.mark.engines
 CASES = {name: (name, {}) for name in FAMILIES} | VARIANTS
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+GENERAL_RECIPES = [name for name in recipes.available() if not recipes.load(name)[0].get("model")]
+
+# Each recipe with the largest KL divergence that it may give.
+MAIN_RECIPES = {"fp8": 0.1, "ptpc_fp8": 0.1, "int4_gptq": 0.2, "mxfp4_gptq": 0.5}
+OTHER_RECIPES = {"ptpc_int8": 0.1, "fp8_block": 0.1, "mxfp8": 0.1, "int4_awq": 0.2, "nf4": 0.2}
+OTHER_RECIPES |= {"mxfp4": 0.5, "mxfp4_fp8": 0.5, "mxfp4_moe": 0.5}
+# Between them, these have every kind of attention, mixer, MLP and experts, and every way of storing them.
+STRUCTURES = ["deepseek_v32", "deepseek_v4", "falcon_h1", "gemma4", "gemma4 with experts", "gpt_neox", "gpt_oss"]
+STRUCTURES += ["granitemoehybrid", "jamba", "kimi_k25", "lfm2", "llama4", "nemotron_h with latent experts", "phi3"]
+STRUCTURES += ["qwen3_5", "qwen3_next"]
+
+REFUSALS = {
+    ("deepseek_v4", "fp8"): "input scales",
+    ("deepseek_v4", "mxfp4_fp8"): "input scales",
+    ("gpt_oss", "int4_awq"): "cannot load the experts",
+    ("gpt_oss", "int4_gptq"): "cannot load the experts",
+    ("llama4", "int4_awq"): "cannot load the experts",
+    ("llama4", "int4_gptq"): "cannot load the experts",
+    # Most of these tiny models' weights are in layers that are 64 wide.
+    ("gemma4 with experts", "fp8_block"): "does not divide by 128",
+    ("nemotron_h with latent experts", "fp8_block"): "does not divide by 128",
+    ("qwen3_moe", "fp8_block"): "does not divide by 128",
+}
+
+
+def refusal_of(case, recipe, source):
+    """Words from the reason for which the plan must refuse this recipe, or None if it must accept it."""
+    has_experts = any(layer.expert for layer in anatomy_of(read_folder(source)).layers)
+    if recipe == "mxfp4_moe" and not has_experts:
+        return "recipe=mxfp4"
+    if recipe == "nf4" and has_experts:
+        return "bitsandbytes replaces only linear layers"
+    return REFUSALS.get((case, recipe))
+
+
+def saved(case, folder):
+    name, changes = CASES[case]
+    return save_family(folder / name, name, **changes)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_plan_accepts_every_general_recipe_or_says_why_it_would_not_load(case, tmp_path):
+    source = saved(case, tmp_path)
+    for recipe in GENERAL_RECIPES:
+        reasons = text_of(verdict_on(source, recipe=recipe).reasons)
+        expected = refusal_of(case, recipe, source)
+        if expected:
+            assert expected in reasons, recipe
+        else:
+            assert reasons == "", recipe
+
+
+def assert_near_the_source(case, source, most_kl_of, quantized):
+    for recipe, most_kl in most_kl_of.items():
+        if not refusal_of(case, recipe, source):
+            assert 0 < quantized(source, recipe=recipe).fidelity.kl < most_kl, recipe
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_the_main_recipes_give_a_verified_export_near_the_source(case, quantized, tmp_path):
-    name, changes = CASES[case]
-    source = save_family(tmp_path / name, name, **changes)
-    for recipe, most_kl in {"fp8": 0.1, "ptpc_fp8": 0.1, "int4_gptq": 0.2, "mxfp4_gptq": 0.5}.items():
-        if (name, recipe) in (("deepseek_v4", "fp8"), ("gpt_oss", "int4_gptq"), ("llama4", "int4_gptq")):
-            continue  # vLLM cannot load it, so the plan refuses it.
-        assert 0 < quantized(source, recipe=recipe).fidelity.kl < most_kl
+    assert_near_the_source(case, saved(case, tmp_path), MAIN_RECIPES, quantized)
+
+
+@pytest.mark.parametrize("case", STRUCTURES)
+def test_the_other_recipes_give_a_verified_export_near_the_source(case, quantized, tmp_path):
+    assert_near_the_source(case, saved(case, tmp_path), OTHER_RECIPES, quantized)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_search_can_estimate_the_cost_of_every_layer(case, tmp_path):
+    plan = verdict_on(saved(case, tmp_path), recipe="auto").plan
+    wanted = {layer: ["ptpc_fp8"] for layer in plan.anatomy.layers if layer.is_quantized_by_default}
+    costs = measure_costs(plan, wanted, BATCHES[:1], CPU, tmp_path, lambda: None)
+    for layer in plan.selection.schemes:
+        assert layer.expert or costs[layer.name]["ptpc_fp8"] > 0, layer.name
+
+
+@pytest.mark.parametrize("case", STRUCTURES)
+def test_a_search_reaches_its_goal(case, quantized, tmp_path):
+    result = quantized(saved(case, tmp_path), recipe="auto")
+    assert 0 < result.fidelity.kl <= read_conf("search")["qualities"]["high"]
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -9,6 +9,7 @@ from pathlib import Path
 import gguf
 import pytest
 import transformers
+from tiny_families import save_family
 
 import hyperquant
 from hyperquant.config import catalog
@@ -94,6 +95,26 @@ def test_layers_and_exclusions_reach_the_file(model_type, convertible, quantized
     assert str(Path(result.run_folder)).encode() not in Path(result.model_path).read_bytes()
     beside = {path.name for path in Path(result.model_path).parent.iterdir() if path.suffix != ".gguf"}
     assert beside - {"README.source.md"} == {"LICENSE", "README.md"}
+
+
+@pytest.mark.parametrize("family", ["granitemoehybrid", "jamba", "lfm2_moe", "phi3", "qwen3_next"])
+def test_each_kind_of_block_converts_and_has_the_predicted_size(family, quantized, tmp_path):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM)
+    source = save_family(tmp_path / family, family, vocab_size=len(tokenizer), bos_token_id=1, eos_token_id=2)
+    tokenizer.save_pretrained(source)
+    result = quantized(source, recipe="gguf_q8_0")
+    assert 0 < result.fidelity.kl < 0.05
+
+    # The vocabulary's tables would hide an error in the blocks.
+    layout = layout_of(plan_of(source, "recipe.scheme=Q8_0"))
+    predicted = sum(
+        layer.elements for layer, kind in layout.types.items() if kind == "Q8_0" and layer.block is not None
+    )
+    found = 0
+    for tensor in gguf.GGUFReader(result.model_path).tensors:
+        if tensor.name.startswith(("blk.0.", "blk.1.")) and tensor.tensor_type.name == "Q8_0":
+            found += tensor.n_elements
+    assert found == predicted
 
 
 @pytest.mark.parametrize("kind", ["Q1_0", "TQ2_0", "IQ2_XXS", "Q2_K", "F16"])

@@ -5,7 +5,7 @@ from functools import cache
 
 import pytest
 import torch
-from helpers import edit_json, text_of
+from helpers import edit_json, edit_tensors, text_of
 from plans import exporter_for, plan_of
 from tiny_families import FAMILIES, VARIANTS, save_family
 
@@ -13,6 +13,7 @@ from hyperquant.config import catalog
 from hyperquant.formats.quark.check import check_checkpoint
 from hyperquant.formats.quark.declaration import name_of, scheme_of
 from hyperquant.model.engine_names import EngineNames, module_of
+from hyperquant.model.family import families
 from hyperquant.model.folder import read_folder
 from hyperquant.planning.choices import in_fused_groups
 
@@ -37,28 +38,13 @@ for name in ("deepseek_v2", "deepseek_v3", "glm4_moe_lite", "kimi_k25"):
     MODELS[name] = (name, LATENT_SIZES)
 for name in ("qwen3_5", "qwen3_5_moe", "qwen3_next"):
     MODELS[name] = (name, {"linear_key_head_dim": 128, "linear_value_head_dim": 128})
-# vLLM has no class for this language model's type.
-del MODELS["mistral4"]
+MODELS["llama4"] = ("llama4", {"attention_chunk_size": 128})
+
+# The families' files say how far each is checked, and the manual repeats it.
+MATCHED = [case for case, (name, _) in MODELS.items() if families()[name].checked_in_vllm.depth != "none"]
+COMPARED = [case for case, (name, _) in MODELS.items() if families()[name].checked_in_vllm.depth == "log-probabilities"]
 
 REFUSED = [("deepseek_v4", "fp8"), ("gpt_oss", "nvfp4"), ("gpt_oss", "uint4_wo_32"), ("llama4", "uint4_wo_32")]
-DISAGREES = {
-    "deepseek_v2": "this vLLM is 0.08 nats from transformers on the unquantized source too",
-    "gpt_neox": "this vLLM is 0.28 nats from transformers on the unquantized source too",
-    "lfm2": "this vLLM is 0.18 nats from transformers on the unquantized source too",
-    "lfm2_moe": "this vLLM is 0.19 nats from transformers on the unquantized source too",
-    "llama4": "vLLM stops with an error",
-}
-NO_CPU_KERNEL = {
-    "deepseek_v32": "sparse attention",
-    "deepseek_v4": "its attention, except in block FP8",
-    "glm_moe_dsa": "sparse attention",
-    "gpt_oss": "quantized experts, and no loader for unquantized ones",
-    "jamba": "Mamba 1",
-    "minimax_m2": "its router",
-    "nemotron_h": "experts without a gate",
-    "nemotron_h_latent": "experts without a gate",
-}
-"""The families that this vLLM builds and loads, but cannot run, and what it has no kernel for."""
 
 
 @pytest.fixture(scope="module")
@@ -66,13 +52,20 @@ def source(tmp_path_factory):
     @cache
     def make(family):
         name, changes = MODELS[family]
-        return save_family(tmp_path_factory.mktemp(family), name, **changes)
+        folder = save_family(tmp_path_factory.mktemp(family), name, **changes)
+        if name == "phimoe":
+            # vLLM's class loads the head's bias and never adds it.
+            edit_tensors(folder, lambda tensors: tensors["lm_head.bias"].zero_())
+        return folder
 
     return make
 
 
 def spell_as_released(config):
-    """vLLM reads these two configs only as their makers wrote them, and transformers saves them otherwise."""
+    """vLLM reads these configs only as their makers wrote them, and transformers saves them otherwise."""
+    if config["model_type"] == "phimoe":
+        # Under transformers' spelling, vLLM would run transformers' class and not its own.
+        config["architectures"] = ["PhiMoEForCausalLM"]
     if config["model_type"] == "deepseek_v4":
         for key in ("layer_types", "mlp_layer_types", "compress_rates", "rope_parameters"):
             del config[key]
@@ -160,7 +153,7 @@ def assert_every_tensor_has_a_parameter(tensors, modules):
     assert not empty, f"no tensor fills {empty}"
 
 
-@pytest.mark.parametrize("family", MODELS)
+@pytest.mark.parametrize("family", MATCHED)
 @pytest.mark.parametrize("case", ["even", "fp8", "odd", "nvfp4", "uint4_wo_32"])
 def test_vllm_picks_the_scheme_that_we_wrote_and_loads_every_tensor(family, case, source, vllm, tmp_path):
     if (family, case) in REFUSED:
@@ -190,15 +183,9 @@ def assert_vllm_predicts_what_we_measured(exporter, folder, vllm, tp=1):
     assert distance < 2 * effect
 
 
-@pytest.mark.parametrize("family", MODELS)
-def test_vllm_predicts_what_we_measured(family, source, vllm, tmp_path, request):
+@pytest.mark.parametrize("family", COMPARED)
+def test_vllm_predicts_what_we_measured(family, source, vllm, tmp_path):
     """Quantized experts have no CPU kernel, so they are excluded, and so is every third group of the rest."""
-    if family in NO_CPU_KERNEL:
-        pytest.skip(f"a CPU has no kernel for {NO_CPU_KERNEL[family]}")
-    if family == "kimi_k25":
-        pytest.skip("vLLM starts only with Kimi's own image processor, which the tiny model lacks")
-    if family in DISAGREES:
-        request.applymarker(pytest.mark.xfail(reason=DISAGREES[family]))
     excluded = {}
     for number, group in enumerate(groups_of(source(family))):
         if number % 3 == 1 or group[0].expert:
@@ -206,6 +193,12 @@ def test_vllm_predicts_what_we_measured(family, source, vllm, tmp_path, request)
     words = ["recipe=ptpc_fp8", f"recipe.exclude_layers=[{','.join(excluded)}]"]
     exporter = export(source(family), tmp_path / "export", *words)
     assert_vllm_predicts_what_we_measured(exporter, tmp_path / "export", vllm)
+
+
+@pytest.mark.parametrize("family", ["gemma4", "granitemoehybrid", "nemotron_h", "qwen3_5", "qwen3_next"])
+def test_fp8_block_loads_with_its_narrow_layers_in_16_bits(family, source, vllm, tmp_path):
+    exporter = export(source(family), tmp_path / "export", "recipe=fp8_block")
+    assert_vllm_loads_what_we_wrote(exporter.plan, tmp_path / "export", vllm)
 
 
 GRANITE = "granitemoehybrid"
@@ -245,3 +238,10 @@ def test_this_vllm_still_fuses_names_before_it_renames_kv_scales(source, vllm, t
     """When this fails, `rename_before_fusing` in vllm_modules.py can go, and its sentence in docs/verification.md."""
     export(source("gemma2"), tmp_path / "export", "recipe=fp8")
     assert "'QKVParallelLinear' object has no attribute" in vllm("load", tmp_path / "export")["error"]
+
+
+def test_this_vllms_rotary_kernel_is_still_wrong_for_lfm2(source, vllm):
+    """When this fails, `rotate_heads_in_torch` in vllm_modules.py can go, and its sentence in docs/verification.md."""
+    with_kernel = vllm("predict", source("lfm2"), tokens=TOKENS, rotary_in_torch=False)["logprobs"]
+    in_torch = vllm("predict", source("lfm2"), tokens=TOKENS)["logprobs"]
+    assert (torch.tensor(with_kernel) - torch.tensor(in_torch)).abs().mean() > 0.1

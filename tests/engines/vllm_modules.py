@@ -16,6 +16,7 @@ from vllm.distributed import ensure_model_parallel_initialized, init_distributed
 from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 from vllm.model_executor.layers.quantization.quark import quark, quark_moe, schemes
+from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.model_executor.models.utils import WeightsMapper
@@ -95,6 +96,18 @@ def do_without_a_gpu():
     FusedMoEConfig.__post_init__ = finish_without_a_gate
     unquantized_fused_moe_method.select_unquantized_moe_backend = lambda *_, **__: (MagicMock(), MagicMock())
     torch.cuda.Event = MagicMock
+
+
+def rotate_heads_in_torch():
+    """The CPU's rotary kernel is wrong where heads have an axis of their own. vLLM's PyTorch version takes those."""
+    with_kernel = RotaryEmbedding.forward_cpu
+
+    def forward_cpu(embedding, positions, query, key=None):
+        if query.dim() == 3:
+            return embedding.forward_native(positions, query, key)
+        return with_kernel(embedding, positions, query, key)
+
+    RotaryEmbedding.forward_cpu = forward_cpu
 
 
 def rename_before_fusing():
