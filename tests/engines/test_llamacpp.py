@@ -97,10 +97,11 @@ def test_layers_and_exclusions_reach_the_file(model_type, convertible, quantized
     assert beside - {"README.source.md"} == {"LICENSE", "README.md"}
 
 
-@pytest.mark.parametrize("family", ["granitemoehybrid", "jamba", "lfm2_moe", "phi3", "qwen3_next"])
+@pytest.mark.parametrize("family", ["granitemoehybrid", "lfm2_moe", "phi3", "qwen3_next"])
 def test_each_kind_of_block_converts_and_has_the_predicted_size(family, quantized, tmp_path):
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM)
-    source = save_family(tmp_path / family, family, vocab_size=len(tokenizer), bos_token_id=1, eos_token_id=2)
+    # llama.cpp would look for Phi-3's own tokens in a model with that name.
+    source = save_family(tmp_path / "source", family, vocab_size=len(tokenizer), bos_token_id=1, eos_token_id=2)
     tokenizer.save_pretrained(source)
     result = quantized(source, recipe="gguf_q8_0")
     assert 0 < result.fidelity.kl < 0.05

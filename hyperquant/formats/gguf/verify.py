@@ -46,7 +46,8 @@ def check_tensors(export: Path, source: Path, wanted_types: Mapping[str, str]) -
             message = f"It is {tensor.tensor_type.name}, but the recipe asks for {wanted_types[name]}."
             faults.append(Problem(name, message, REQUANTIZE))
         elif tensor.tensor_type == original.tensor_type:
-            if not numpy.array_equal(tensor.data.view(numpy.uint8), original.data.view(numpy.uint8)):
+            # llama-quantize drops a first axis of length 1, as in the norm of a Mamba that has one group.
+            if not numpy.array_equal(tensor.data.ravel().view(numpy.uint8), original.data.ravel().view(numpy.uint8)):
                 faults.append(Problem(name, "It is not quantized, yet it differs from the source's.", REQUANTIZE))
             elif not _is_finite(tensor):
                 faults.append(Problem(name, "It holds NaN or infinite values, as the source does.", "Mend the source."))

@@ -43,6 +43,14 @@ def test_a_fault_in_a_gguf_file_is_named(options, fault):
     assert [problem.where for problem in found.faults] == [fault] * bool(fault)
 
 
+def test_an_axis_of_length_one_may_be_dropped():
+    def as_one_group(tensors):
+        tensors["output_norm.weight"] = tensors["output_norm.weight"][None]
+
+    source = write_gguf("source.gguf", "F32", as_one_group)
+    assert check_tensors(write_gguf("export.gguf", "Q8_0"), source, {}).faults == ()
+
+
 @pytest.mark.slow
 def test_a_16_bit_gguf_file_is_a_source(cli):
     write_gguf("Source.GGUF", "BF16")
