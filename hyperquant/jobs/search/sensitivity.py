@@ -160,6 +160,8 @@ class _BlockStatistics(ExitStack):
     def _watch_input(self, layer: Layer, _module: Any, args: tuple[torch.Tensor, ...]) -> Any:
         """Layers that read one tensor round it alike, so its cost is counted once, with their gradients summed."""
         inputs = args[0]
+        if not torch.is_grad_enabled():
+            return inputs  # As in an indexer, whose choice of keys has no gradient.
         if inputs is not self._last_input:
             tokens = inputs.detach().flatten(0, -2)
             self._last_input = inputs
@@ -191,8 +193,9 @@ class _BlockStatistics(ExitStack):
         return simulate.activation_format(scheme), layer in self._rotatable and online_rotation.is_mxfp4(scheme)
 
     def _watch_output(self, layer: Layer, _module: Any, args: tuple[torch.Tensor, ...], output: torch.Tensor) -> None:
-        tokens = args[0].detach().flatten(0, -2)
-        output.register_hook(partial(self._add_fisher, layer, tokens))
+        if output.requires_grad:
+            tokens = args[0].detach().flatten(0, -2)
+            output.register_hook(partial(self._add_fisher, layer, tokens))
 
     def _add_fisher(self, layer: Layer, tokens: torch.Tensor, gradient: torch.Tensor) -> None:
         squares = gradient.flatten(0, -2).float().square().T @ tokens.float().square()
