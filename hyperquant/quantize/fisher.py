@@ -1,6 +1,7 @@
 """Each layer's Fisher information, as the Kronecker product of an input factor and an output factor."""
 
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -55,8 +56,22 @@ class Factors:
 def observe_factors(
     linears: Mapping[Any, Scheme], block: Any, calls: Iterable[Call], output_gradients: list[torch.Tensor]
 ) -> dict[Matrix, Factors]:
-    """Runs each batch through the block and its gradient back. A layer that saw no token is left out."""
+    """Each matrix's factors, from one pass forward and back. One that saw no token is left out."""
     factors: dict[Matrix, Factors] = {}
+    for matrix, inputs, gradients in pass_both_ways(linears, block, calls, output_gradients):
+        if matrix not in factors:
+            factors[matrix] = _no_tokens_yet(matrix)
+        factors[matrix].add(inputs, gradients)
+    return factors
+
+
+def pass_both_ways(
+    linears: Mapping[Any, Scheme], block: Any, calls: Iterable[Call], output_gradients: list[torch.Tensor]
+) -> Iterator[tuple[Matrix, torch.Tensor, list[torch.Tensor]]]:
+    """Runs each batch through the block, and its gradient back.
+
+    Yields each matrix that the batch reached, with its input and the gradient at each of its layers' outputs.
+    """
     passed: list[tuple[Any, torch.Tensor, torch.Tensor]] = []
 
     def note_layer(linear: Any, args: tuple[torch.Tensor], output: torch.Tensor) -> None:
@@ -69,19 +84,15 @@ def observe_factors(
             _, block_output = run_with_gradients(block, call)
             gradients = _gradients_at([output for _, _, output in passed], block_output, after)
 
-            readers: dict[tuple[int, Scheme], dict[Any, torch.Tensor]] = {}
+            readers: dict[tuple[int, Scheme], dict[Any, torch.Tensor]] = defaultdict(dict)
             inputs = {}
             for (linear, layer_input, _), gradient in zip(passed, gradients, strict=True):
-                readers.setdefault((id(layer_input), linears[linear]), {})[linear] = gradient
+                readers[id(layer_input), linears[linear]][linear] = gradient
                 inputs[linear] = layer_input.detach()
             passed.clear()
-
             for gradient_by_linear in readers.values():
                 matrix = tuple(gradient_by_linear)
-                if matrix not in factors:
-                    factors[matrix] = _no_tokens_yet(matrix)
-                factors[matrix].add(inputs[matrix[0]], gradient_by_linear.values())
-    return factors
+                yield matrix, inputs[matrix[0]], list(gradient_by_linear.values())
 
 
 def _gradients_at(outputs: list[torch.Tensor], block_output: torch.Tensor, after: torch.Tensor) -> list[torch.Tensor]:

@@ -44,7 +44,7 @@ def interrupted(cli, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "algorithm", ["null", "[rotation,gptq]", pytest.param("[awq,gptaq]", marks=pytest.mark.engines)]
+    "algorithm", ["null", "[rotation,gptq]", "two_sided", pytest.param("[awq,gptaq]", marks=pytest.mark.engines)]
 )
 def test_it_ends_with_the_same_bytes_wherever_it_was_stopped(algorithm, job, cli, interrupted):
     words = [*job, f"recipe.algorithm={algorithm}"]

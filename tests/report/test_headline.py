@@ -40,14 +40,15 @@ def test_it_grades_by_the_documented_tiers(kl, words, colour):
 @pytest.mark.parametrize(
     ("words", "better"),
     [
-        ("recipe=mxfp4 gpu=mi355x", "mxfp4_gptq"),
-        ("recipe=mxfp4_gptq gpu=mi355x", "int4_gptq"),
-        ("recipe=int4_awq gpu=mi300x", "int4_gptq"),
-        ("recipe=int4_gptq gpu=mi300x", "ptpc_fp8"),
-        ("recipe=int4_gptq gpu=mi210", "ptpc_int8"),
+        ("recipe=mxfp4 gpu=mi355x", "mxfp4_tuned"),
+        ("recipe=mxfp4_gptq gpu=mi355x", "mxfp4_tuned"),
+        ("recipe=mxfp4_tuned gpu=mi355x", "int4_tuned"),
+        ("recipe=int4_awq gpu=mi300x", "int4_tuned"),
+        ("recipe=int4_tuned gpu=mi300x", "ptpc_fp8"),
+        ("recipe=int4_tuned gpu=mi210", "ptpc_int8"),
         ("recipe=fp8 gpu=h100", "ptpc_fp8"),
         ("recipe=ptpc_fp8 gpu=h100", "auto"),
-        ("recipe=nf4 gpu=t4", "int4_gptq"),
+        ("recipe=nf4 gpu=t4", "int4_tuned"),
         ("recipe=gguf_q4_k_m gpu=t4 recipe.scheme=Q2_K", "gguf_q4_k_m"),
         ("recipe=gguf_q4_k_m gpu=t4", "gguf_q8_0"),
     ],
@@ -111,7 +112,7 @@ def test_a_poor_model_is_called_so_everywhere_and_exits_with_0(model, text, cli)
     assert done.code == 0
     for shown in (done.out, Path("run/report.html").read_text(), Path("run/model/README.md").read_text()):
         assert "fidelity is poor" in shown
-        assert "recipe=mxfp4_gptq" in shown
+        assert "recipe=mxfp4_tuned" in shown
         assert "Verified" not in shown
 
 

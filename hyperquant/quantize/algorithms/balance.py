@@ -45,13 +45,7 @@ def _balance_group(block: Block, group: ScalingGroup) -> None:
     input_power = moment
     if moment.dim() == 2:
         input_power = moment.diagonal()
-
-    if isinstance(group.feeder, Layer):
-        factors = _move_from_layer(block, group.feeder, group.readers[0], input_power)
-    else:
-        norm = block.module.get_submodule(block.skeleton.norm_in_block(group.readers[0]))
-        factors = balancing_factors(input_power, weight_power(readers)).to(norm.weight.dtype)
-        transforms.move_factors_from_norm(norm, block.norm_offset, readers, factors)
+    factors = move_factors(block, group, input_power, weight_power(readers))
 
     # Later algorithms need the moments of what the readers will now see.
     distinct = {id(block.moments[reader]): block.moments[reader] for reader in readers if reader in block.moments}
@@ -62,14 +56,21 @@ def _balance_group(block: Block, group: ScalingGroup) -> None:
             moment.div_(factors.float().square())
 
 
-def _move_from_layer(block: Block, feeder: Layer, reader: Layer, input_power: torch.Tensor) -> torch.Tensor:
-    """Divides the feeder's rows and multiplies the reader's columns. Returns the columns' factors."""
-    fed = fed_rows(feeder, reader, block.config)
-    linear = block.skeleton.module(reader)
-    inputs = input_power.view(fed.heads, fed.copies, -1).mean(1)
-    weights = weight_power([linear]).view(fed.heads, fed.copies, -1).mean(1)
-    factors = balancing_factors(inputs, weights)
-    return transforms.move_factors_from_layer(block.skeleton.module(feeder), fed, linear, factors)
+def move_factors(block: Block, group: ScalingGroup, inputs: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    """Balances each channel's power in the readers' `inputs` against that in their `weights`.
+
+    The feeder is divided by the factors, and the readers' columns are multiplied by them. Returns those of the columns.
+    """
+    readers = [block.skeleton.module(layer) for layer in group.readers]
+    if isinstance(group.feeder, Layer):
+        fed = fed_rows(group.feeder, group.readers[0], block.config)
+        by_head = (fed.heads, fed.copies, -1)
+        factors = balancing_factors(inputs.view(by_head).mean(1), weights.view(by_head).mean(1))
+        return transforms.move_factors_from_layer(block.skeleton.module(group.feeder), fed, readers[0], factors)
+    norm = block.module.get_submodule(block.skeleton.norm_in_block(group.readers[0]))
+    factors = balancing_factors(inputs, weights).to(norm.weight.dtype)
+    transforms.move_factors_from_norm(norm, block.norm_offset, readers, factors)
+    return factors
 
 
 def weight_power(readers: Iterable[Any]) -> torch.Tensor:

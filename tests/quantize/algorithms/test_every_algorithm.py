@@ -8,7 +8,8 @@ from plans import EIGHT_BIT, FOUR_BIT
 
 from hyperquant.config import catalog
 
-ALGORITHMS = ["[clip,gptq]" if name == "clip" else name for name in catalog.algorithms()]
+# The online rotation takes only MXFP4, and has tests of its own.
+ALGORITHMS = ["[clip,gptq]" if name == "clip" else name for name in catalog.algorithms() if name != "online_rotation"]
 
 
 def assert_it_changed_the_weights(algorithm, result, plain):
@@ -67,8 +68,8 @@ def test_algorithms_work_with_the_rarer_schemes(algorithm, scheme, quantized):
     assert result.fidelity.kl < 2 * plain.fidelity.kl
 
 
-@pytest.mark.parametrize("algorithm", ["rotation", "smoothquant", "balance"])
-def test_two_stage_schemes_take_the_algorithms_that_do_not_round(algorithm, quantized):
+@pytest.mark.parametrize("algorithm", ["rotation", "smoothquant", "balance", "gptq", "[clip,gptq]"])
+def test_algorithms_work_with_two_stages_of_scales(algorithm, quantized):
     result = quantized("llama", "recipe.scheme=nvfp4", f"recipe.algorithm={algorithm}")
     assert_it_changed_the_weights(algorithm, result, quantized("llama", "recipe.scheme=nvfp4"))
     assert result.fidelity.kl < 0.2

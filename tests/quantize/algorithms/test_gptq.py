@@ -10,6 +10,7 @@ from plans import FOUR_BIT
 from hyperquant.config import catalog
 from hyperquant.quantize.algorithms import load_algorithm
 from hyperquant.quantize.algorithms.clip import search_grid
+from hyperquant.quantize.grids import observed_grids
 
 
 def apply_gptq(linears, hessians, clip):
@@ -84,9 +85,11 @@ def test_clip_narrows_the_grid_only_where_the_largest_weight_matters_little():
     for importance_of_the_largest in (0, 1e6):
         layer = quarks_layer("int4_wo_128")
         layer.weight[:, 0] = 20
+        scheme = catalog.schemes()["int4_wo_128"]
+        [widest] = observed_grids([layer], scheme)
         importance = torch.ones(128)
         importance[0] = importance_of_the_largest
-        steps[importance_of_the_largest] = search_grid(layer, catalog.schemes()["int4_wo_128"], importance).step
+        steps[importance_of_the_largest] = search_grid(layer.weight, scheme, widest, importance).step
     assert (steps[0] < steps[1e6]).all()
 
 
