@@ -10,7 +10,8 @@ from hyperquant.core.errors import Problem, RunError
 from hyperquant.core.result import Fidelity
 from hyperquant.text.tokens import Sample
 
-_TOKENS_AT_ONCE = 64
+_LOGITS_IN_A_CPUS_CACHE = 1 << 18
+_TOKENS_AT_ONCE_ON_A_GPU = 64
 _MAX_LOSS = 700  # The exponential of much more overflows a float.
 
 
@@ -26,9 +27,12 @@ def measure_fidelity(
     for sample, source_logits, export_logits in zip(samples, source, export, strict=True):
         # The logits at each position predict the next token, so the last position has no target.
         targets = torch.tensor(sample[1:], device=source_logits.device)
-        source_chunks = source_logits[:-1].split(_TOKENS_AT_ONCE)
-        export_chunks = export_logits[:-1].split(_TOKENS_AT_ONCE)
-        target_chunks = targets.split(_TOKENS_AT_ONCE)
+        at_once = _TOKENS_AT_ONCE_ON_A_GPU
+        if source_logits.is_cpu:
+            at_once = max(1, _LOGITS_IN_A_CPUS_CACHE // source_logits.shape[-1])
+        source_chunks = source_logits[:-1].split(at_once)
+        export_chunks = export_logits[:-1].split(at_once)
+        target_chunks = targets.split(at_once)
         for source_chunk, export_chunk, target_chunk in zip(source_chunks, export_chunks, target_chunks, strict=True):
             totals += _sums(source_chunk, export_chunk, target_chunk).cpu()
 
@@ -53,11 +57,18 @@ def _sums(source_logits: torch.Tensor, export_logits: torch.Tensor, targets: tor
     # In BF16 these sums are about 1% off, which is as large as the effect being measured.
     source = source_logits.float().log_softmax(-1)
     export = export_logits.float().log_softmax(-1)
-    kl = (source.exp() * (source - export)).sum()
-    agreements = (source.argmax(-1) == export.argmax(-1)).sum()
+    agreements = (_likeliest(source) == _likeliest(export)).sum()
     source_loss = -source.gather(1, targets[:, None]).sum()
     export_loss = -export.gather(1, targets[:, None]).sum()
+    kl = -export.sub_(source).mul_(source.exp_()).sum()
     return torch.stack([kl, agreements, source_loss, export_loss])
+
+
+def _likeliest(log_probabilities: torch.Tensor) -> torch.Tensor:
+    # On a CPU, numpy's search is vectorized and torch's is not.
+    if log_probabilities.is_cpu:
+        return torch.from_numpy(log_probabilities.detach().numpy().argmax(-1))
+    return log_probabilities.argmax(-1)
 
 
 def _not_finite(role: str) -> RunError:

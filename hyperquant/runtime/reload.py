@@ -4,10 +4,12 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from io import BytesIO
+from operator import itemgetter
 from typing import Any
 
 import torch
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
+from torch.utils._pytree import tree_map_only
 
 from hyperquant.core import cache
 from hyperquant.model.checkpoint import Checkpoint
@@ -21,6 +23,8 @@ from hyperquant.runtime.reader import Values, read_by_layer
 from hyperquant.runtime.skeleton import Skeleton
 from hyperquant.runtime.stream import Stream
 from hyperquant.text.tokens import Sample
+
+_TOKENS_IN_A_BATCH = 1024
 
 
 class Decoder:
@@ -61,12 +65,13 @@ class Reloaded:
 
         With a key, the last block's outputs are cached, which are far smaller than the logits.
         """
+        # The head takes one sample at a time, since a batch's logits are large.
         stream = Stream(self._skeleton, [[sample] for sample in samples])
         self._load(None, self._skeleton.device)
         if cache_key is None:
-            self._run_blocks(stream, step)
+            stream.outputs = self._last_outputs(samples, step)
         else:
-            saved = cache.cached_bytes("outputs", cache_key, partial(self._run_and_save, stream, step))
+            saved = cache.cached_bytes("outputs", cache_key, partial(self._run_and_save, samples, step))
             stream.outputs = torch.load(BytesIO(saved), self._skeleton.device, weights_only=True)
         for logits in stream.logits():
             yield logits[0]
@@ -85,6 +90,20 @@ class Reloaded:
         use_generation_config(model, self._checkpoint)
         return model
 
+    def _last_outputs(self, samples: list[Sample], step: Callable[[], None]) -> list[Any]:
+        """The last block's output for each sample, as a batch of one."""
+        batches = _batches_of_equal_length(samples)
+        tokens = []
+        for batch in batches:
+            tokens.append([samples[number] for number in batch])
+        stream = Stream(self._skeleton, tokens)
+        self._run_blocks(stream, step)
+        outputs: list[Any] = [None] * len(samples)
+        for batch, output in zip(batches, stream.outputs, strict=True):
+            for row, number in enumerate(batch):
+                outputs[number] = tree_map_only(torch.Tensor, itemgetter(slice(row, row + 1)), output)
+        return outputs
+
     def _run_blocks(self, stream: Stream, step: Callable[[], None]) -> None:
         for index in range(len(self._anatomy.blocks)):
             self._load(index, self._skeleton.device)
@@ -100,10 +119,9 @@ class Reloaded:
             self._skeleton.drop_block(index)
             step()
 
-    def _run_and_save(self, stream: Stream, step: Callable[[], None]) -> bytes:
-        self._run_blocks(stream, step)
+    def _run_and_save(self, samples: list[Sample], step: Callable[[], None]) -> bytes:
         buffer = BytesIO()
-        torch.save(stream.outputs, buffer)
+        torch.save(self._last_outputs(samples, step), buffer)
         return buffer.getvalue()
 
     def _load(self, block: int | None, device: torch.device) -> None:
@@ -116,3 +134,16 @@ class Reloaded:
             self._skeleton.load_ends(values)
         else:
             self._skeleton.load_block(block, values, device)
+
+
+def _batches_of_equal_length(samples: list[Sample]) -> list[list[int]]:
+    """The samples' numbers, in batches that need no padding."""
+    batches = []
+    open_batches: dict[int, list[int]] = {}
+    for number, sample in enumerate(samples):
+        length = len(sample)
+        if length not in open_batches or (len(open_batches[length]) + 1) * length > _TOKENS_IN_A_BATCH:
+            open_batches[length] = []
+            batches.append(open_batches[length])
+        open_batches[length].append(number)
+    return batches

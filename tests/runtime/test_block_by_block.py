@@ -23,3 +23,13 @@ def test_a_long_mamba_chunk_is_shortened_and_changes_nothing(model):
     assert ours._skeleton.model.config.mamba_chunk_size == 32
     theirs = transformers.AutoModelForCausalLM.from_pretrained(source)(torch.tensor([sample])).logits[0]
     torch.testing.assert_close(next(ours.logits([sample], lambda: None)), theirs, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["llama", "granitemoehybrid"])
+def test_samples_that_share_a_batch_get_their_own_logits_in_their_own_order(family, model):
+    source = model(family, dtype=torch.float32)
+    samples = [[5, 6, 7], [8, 9], [10, 11, 12], [13, 14], [15, 16, 17, 18]]
+    together = list(reloaded_source(source).logits(samples, lambda: None))
+    for sample, logits in zip(samples, together, strict=True):
+        torch.testing.assert_close(logits, source_logits(source, sample), rtol=1e-4, atol=1e-4)

@@ -1,4 +1,4 @@
-"""Rounds activations with Quark's quantizers, as an engine would while it runs an export."""
+"""Rounds activations as an export's Quark config says, which is what an engine does while it runs the export."""
 
 from collections.abc import Callable
 from functools import partial
@@ -13,8 +13,10 @@ from torch import nn
 
 from hyperquant.config.catalog import Scheme
 from hyperquant.quantize.quark_adapter import specs
-from hyperquant.schemes import hadamard
+from hyperquant.schemes import hadamard, small_floats
 from hyperquant.schemes.fp8_groups import round_activations
+
+Rounding = Callable[[torch.Tensor], torch.Tensor]
 
 
 def round_inputs(module: nn.Module, config: dict[str, Any], scale: torch.Tensor | None, device: torch.device) -> None:
@@ -34,7 +36,7 @@ def rotate_inputs(module: nn.Module, matrix: torch.Tensor) -> None:
     _hook_inputs(module, partial(hadamard.rotate, matrix=matrix))
 
 
-def _hook_inputs(module: nn.Module, round_tokens: Callable[[torch.Tensor], torch.Tensor]) -> None:
+def _hook_inputs(module: nn.Module, round_tokens: Rounding) -> None:
     def round_first_argument(_module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
         return round_tokens(args[0]), *args[1:]
 
@@ -59,10 +61,27 @@ def round_probabilities(block: nn.Module, model_config: Any, scale: torch.Tensor
     prepare_for_attention_quant(as_a_model, config, partial(_quantizer, scale=scale, device=device))
 
 
-def token_rounding(
-    spec: Any, scale: torch.Tensor | None, device: torch.device
-) -> Callable[[torch.Tensor], torch.Tensor]:
-    """A function that rounds activations of any shape as Quark's `spec` says."""
+def token_rounding(spec: Any, scale: torch.Tensor | None, device: torch.device) -> Rounding:
+    """A function that rounds activations of any shape as Quark's `spec` says, by a quicker way where there is one."""
+    if scale is not None:
+        scale = scale.to(device, copy=True)
+    # Only NVFP4 rounds activations in two stages.
+    if isinstance(spec, list):
+        assert scale is not None
+        return partial(small_floats.round_to_nvfp4, second_scale=scale, group_size=spec[0].group_size)
+    kind = spec.dtype.value
+    per = spec.qscheme.value
+    if kind == "fp8_e4m3" and per == "per_tensor" and scale is not None:
+        return partial(small_floats.round_to_fp8, scale=scale)
+    if kind == "fp8_e4m3" and per == "per_channel":
+        return small_floats.round_tokens_to_fp8
+    if kind.startswith(("fp4", "fp6")) and spec.scale_format == "e8m0":
+        return partial(small_floats.round_to_mx, kind=kind, group_size=spec.group_size)
+    return quarks_rounding(spec, scale, device)
+
+
+def quarks_rounding(spec: Any, scale: torch.Tensor | None, device: torch.device) -> Rounding:
+    """A function that rounds activations of any shape with Quark's own quantizer for `spec`."""
     quantizer = _quantizer(spec, scale, device)
 
     def round_tokens(values: torch.Tensor) -> torch.Tensor:
