@@ -14,6 +14,7 @@ output_dir: null          # null makes a new folder under ./outputs
 overwrite: false
 on_unsupported: fail
 allow_emulated: false
+workers: null             # the processes that share the job, one for each GPU; null is one, or torchrun's number
 trust_remote_code: false
 
 # For evaluation and serving. These can run code or reach a server, so no recipe may set them.

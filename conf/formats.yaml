@@ -14,6 +14,7 @@
 #   reads_files    Whether such a file can be the source too.
 #   source_copies  The disk that its work files take, in copies of the source. With any, it takes no quantized source.
 #   whole_model    Whether writing it holds the whole model in memory.
+#   shares_work    Whether several workers can write it together.
 #   size_margin    How far a predicted size may be short. Without it, recipe=auto cannot search in this format.
 #   maker, tag     The library that the model card credits, and its tag on the hub.
 quark:
@@ -30,6 +31,7 @@ quark:
     ptpc_fp8: [fp8, "*int*", "*fp4*", "*fp6*"]
     ptpc_int8: [int8, "*int4*", "*fp4*", "*fp6*"]
   size_margin: 1.0002
+  shares_work: true
   maker: AMD Quark
   tag: quark
 nf4:
@@ -43,6 +45,7 @@ nf4:
   more_faithful: {int4_tuned: [nf4]}
   lacks: [algorithm, kv_cache]
   needs: bitsandbytes
+  shares_work: true
   maker: bitsandbytes
   tag: bitsandbytes
 gguf:
@@ -73,5 +76,6 @@ onnx:
   suffix: .onnx
   source_copies: 3
   whole_model: true
+  shares_work: true
   maker: AMD Quark
   tag: quark

@@ -87,7 +87,13 @@ def _run_block(plan, skeleton, stream, index, algorithms):
         values = algorithm.transform_block(index, values)
     before = {name: value.clone() for name, value in values.items()}
     skeleton.load_block(index, values)
-    block = Block(plan, skeleton, index, stream, [])
+    block = Block(
+        plan,
+        skeleton,
+        index,
+        stream,
+        [layer for layer in plan.anatomy.layers_in(index) if layer in plan.selection.schemes],
+    )
     changed = set()
 
     def transform_and_run():

@@ -1,8 +1,14 @@
 """hyperquant recipe=… gpu=…"""
 
+import os
+from pathlib import Path
+
 from hyperquant.config.compose import request_from
+from hyperquant.config.schema import Request
 from hyperquant.core.console import console
+from hyperquant.core.log import libraries_logged_to
 from hyperquant.core.progress import Progress
+from hyperquant.jobs.launch import Place, place_in_launcher
 from hyperquant.jobs.start import run_job
 from hyperquant.report.terminal import show_result, show_understood
 
@@ -10,7 +16,27 @@ from hyperquant.report.terminal import show_result, show_understood
 def main(words: list[str]) -> int:
     """Runs the job that the overrides in `words` describe, prints its result, and returns the exit code."""
     request = request_from(words)
+    progress = Progress(console(stderr=True))
+    place = place_in_launcher(request)
+    if place:
+        return _as_one_of_several(request, progress, place)
     show_understood(console(), request)
-    result = run_job(request, Progress(console(stderr=True)))
+    result = run_job(request, progress)
+    show_result(console(), result)
+    return result.exit_code
+
+
+def _as_one_of_several(request: Request, progress: Progress, place: Place) -> int:
+    """Under torchrun or Slurm. Only the first worker prints, and its exit code is the job's."""
+    with libraries_logged_to(Path(os.devnull), progress.console):
+        from hyperquant.jobs.worker import Leader, follow
+
+        if place.rank > 0:
+            follow(place)
+            return 0
+    show_understood(console(), request)
+    leader = Leader(place)
+    with leader.joined():
+        result = run_job(request.model_copy(update={"workers": place.count}), progress, leader)
     show_result(console(), result)
     return result.exit_code

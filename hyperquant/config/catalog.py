@@ -144,6 +144,7 @@ class FormatEntry(Frozen):
     reads_files: bool = False
     source_copies: int = 0
     whole_model: bool = False
+    shares_work: bool = False
     size_margin: float | None = None
     maker: str
     tag: str

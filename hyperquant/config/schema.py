@@ -188,6 +188,7 @@ class Settings(Frozen):
     overwrite: bool
     on_unsupported: Annotated[str, one_of("choice", ["fail", "skip"])]
     allow_emulated: bool
+    workers: Annotated[Count, Field(le=1024)] | None
     trust_remote_code: bool
     task_dir: Text | None
     source_url: Text | None

@@ -2,6 +2,7 @@
 
 import json
 from abc import abstractmethod
+from collections import deque
 from collections.abc import Iterator
 from copy import deepcopy
 from pathlib import Path
@@ -44,6 +45,9 @@ class ShardExporter(Exporter):
         shards = [f"model-{number:05}-of-{blocks + 1:05}.safetensors" for number in range(1, blocks + 2)]
         progress.current_stage = "Quantizing"
         executor = Executor(self.plan, batches, self.context, folder, self.round_weights)
+        if not self.context.workers.is_first:
+            deque(executor.blocks(), maxlen=0)
+            return
         with progress.stage("Quantizing", len(shards)) as step:
             if executor.first_block:
                 progress.say(f"Going on from an earlier run, which finished {executor.first_block} of {blocks} blocks.")

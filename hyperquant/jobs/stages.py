@@ -18,6 +18,7 @@ from hyperquant.jobs.job import FaultyExport, Job
 from hyperquant.jobs.keys import job_key
 from hyperquant.jobs.poor_text import plan_for_text
 from hyperquant.jobs.provenance import NAME_THE_SOURCE, NO_CHECKSUMS, export_checksums, require_same_source
+from hyperquant.jobs.worker import Leader
 from hyperquant.model.files import is_for_people
 from hyperquant.model.identity import checksums
 from hyperquant.model.soundness import files_left_out
@@ -36,13 +37,13 @@ _TOKENS_COMPARED = 32
 _TOKENS_SHOWN = 96
 
 
-def run_stages(job: Job, plan: Plan, corpora: dict[Purpose, Corpus]) -> None:
+def run_stages(job: Job, plan: Plan, corpora: dict[Purpose, Corpus], leader: Leader) -> None:
     """Makes the plan's model and evaluates it. A job that has its model already is only evaluated."""
     with callers_state():
-        _run_stages(job, plan, corpora)
+        _run_stages(job, plan, corpora, leader)
 
 
-def _run_stages(job: Job, plan: Plan, corpora: dict[Purpose, Corpus]) -> None:
+def _run_stages(job: Job, plan: Plan, corpora: dict[Purpose, Corpus], leader: Leader) -> None:
     tasks = _load_tasks(job)
     export_format = format_named(plan.recipe.format.name)
     with JobContext(plan, job.progress, job.folder.work, export_format.run_source) as context:
@@ -63,14 +64,17 @@ def _run_stages(job: Job, plan: Plan, corpora: dict[Purpose, Corpus]) -> None:
             if calibration:
                 plan = context.plan = plan_for_text(job, plan, calibration, context.tokenizer)
                 exporter = export_format.exporter(context, plan)
+            if plan.worker_count == 1:
+                leader.dismiss()
             if plan.choices:
-                exporter = _search(job, context, evaluator, calibration, held_out)
+                exporter = _search(job, leader, context, evaluator, calibration, held_out)
                 held_out = []  # The search has measured the fidelity.
             else:
-                _make(job, exporter, calibration, job.folder.draft)
+                _make(job, leader, exporter, calibration, job.folder.draft)
             job.note(export_checksums=export_checksums(job.folder.draft))
             _note_peak(job, context)
             job.publish()
+        leader.dismiss()
         job.note(evidence_is_text_only=plan.anatomy.has_tower)
         _evaluate(job, evaluator, exporter, held_out)
 
@@ -128,7 +132,12 @@ def _openings(samples: list[Sample]) -> set[tuple[int, ...]]:
 
 
 def _search(
-    job: Job, context: JobContext, evaluator: Evaluator, calibration: list[Sample], held_out: list[Sample]
+    job: Job,
+    leader: Leader,
+    context: JobContext,
+    evaluator: Evaluator,
+    calibration: list[Sample],
+    held_out: list[Sample],
 ) -> Exporter:
     """Leaves the best model that it made as the draft, already measured."""
     from hyperquant.jobs.search.search import Made, run_search
@@ -137,7 +146,7 @@ def _search(
         exporter = format_named(plan.recipe.format.name).exporter(context, plan)
         job.request = plan.request
         job.note(scheme=plan.recipe.scheme, calibration=Calibrated())
-        _make(job, exporter, calibration, folder)
+        _make(job, leader, exporter, calibration, folder)
         if held_out:
             job.note(fidelity=evaluator.fidelity(exporter, folder, held_out))
         return Made(exporter, job.request, job.result)
@@ -149,12 +158,12 @@ def _search(
     return best.exporter
 
 
-def _make(job: Job, exporter: Exporter, samples: list[Sample], folder: Path) -> None:
+def _make(job: Job, leader: Leader, exporter: Exporter, samples: list[Sample], folder: Path) -> None:
     if not exporter.plan.needs_calibration:
         samples = []
     with fast_cpu_linear():
-        _quantize(job, exporter, samples, folder)
-    _verify(job, exporter, folder)
+        _quantize(job, leader, exporter, samples, folder)
+    _verify(job, leader, exporter, folder)
 
 
 def _load_tasks(job: Job) -> "Tasks | None":
@@ -166,7 +175,7 @@ def _load_tasks(job: Job) -> "Tasks | None":
         return load_tasks(job.request)
 
 
-def _quantize(job: Job, exporter: Exporter, samples: list[Sample], folder: Path) -> None:
+def _quantize(job: Job, leader: Leader, exporter: Exporter, samples: list[Sample], folder: Path) -> None:
     plan = exporter.plan
     calibration = plan.recipe.calibration
     if plan.learns_from_text:
@@ -178,10 +187,12 @@ def _quantize(job: Job, exporter: Exporter, samples: list[Sample], folder: Path)
     while True:
         batches = tokens.in_batches(samples, batch_size)
         try:
-            return exporter.write(batches, folder)
+            leader.call(exporter, "write", batches, folder)
+            return
         except (RuntimeError, MemoryError) as error:
             batch_size = max(map(len, batches), default=0) // 2
-            if batch_size == 0 or not needs_smaller_batch(error):
+            # Other workers would be left in the middle of a block.
+            if batch_size == 0 or leader.workers.count > 1 or not needs_smaller_batch(error):
                 raise
         job.progress.warn(f"Calibration ran out of memory, so it goes on with batches of {batch_size}.")
         # The run's recipe must say what was done, to give the same bytes again.
@@ -189,9 +200,9 @@ def _quantize(job: Job, exporter: Exporter, samples: list[Sample], folder: Path)
         job.request = job.request.model_copy(update={"recipe": plan.recipe.model_copy(update=smaller)})
 
 
-def _verify(job: Job, exporter: Exporter, folder: Path) -> None:
+def _verify(job: Job, leader: Leader, exporter: Exporter, folder: Path) -> None:
     with job.progress.stage("Verifying"):
-        verification = exporter.verify(folder)
+        verification = leader.call(exporter, "verify", folder)
         if verification.faults:
             raise FaultyExport(*verification.faults)
     job.note(

@@ -1,7 +1,9 @@
 """One job, from a request to its result. Nothing heavy is imported until the request is known to be good."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from functools import cache, partial
+from typing import TYPE_CHECKING
 
 from hyperquant.config import recipes
 from hyperquant.config.schema import Recipe, Request
@@ -14,6 +16,7 @@ from hyperquant.core.run_files import RECIPE, read_result
 from hyperquant.jobs.folder import RunFolder, servable
 from hyperquant.jobs.job import Job
 from hyperquant.jobs.keys import job_key
+from hyperquant.jobs.launch import started_here
 from hyperquant.jobs.planner import capabilities, judge
 from hyperquant.jobs.provenance import NO_CHECKSUMS, require_same_source
 from hyperquant.model.locate import is_hub_id, with_weights
@@ -27,9 +30,15 @@ from hyperquant.serve.command import serve_command
 from hyperquant.serve.server import describe_server, find_engine
 from hyperquant.text.sources import Corpus, Purpose, read_corpus, text_source
 
+if TYPE_CHECKING:
+    from hyperquant.jobs.worker import Leader
 
-def run_job(request: Request, progress: Progress) -> Result:
-    """Does the job and returns its result. Raises RequestError if nothing was run, and RunError if the run failed."""
+
+def run_job(request: Request, progress: Progress, leader: "Leader | None" = None) -> Result:
+    """Does the job and returns its result. Raises RequestError if nothing was run, and RunError if the run failed.
+
+    `leader` is given if a launcher has started the other workers. Otherwise the job starts any that it needs.
+    """
     if request.params:
         raise RequestError(Problem("params", "It is for `hyperquant plan`: a job needs a real model.", "Use model=."))
     verdict = judge(request)
@@ -61,7 +70,7 @@ def run_job(request: Request, progress: Progress) -> Result:
     purposes: list[Purpose] = ["evaluation"]
     if plan.needs_calibration:
         purposes = ["calibration", "evaluation"]
-    _run_stages(job, plan, purposes, verdict.warnings)
+    _run_stages(job, plan, purposes, verdict.warnings, leader)
     if benchmark:
         _bench(job, benchmark)
     return job.result
@@ -137,15 +146,26 @@ def _bench(job: Job, benchmark: Benchmark) -> Result:
     return job.result
 
 
-def _run_stages(job: Job, plan: Plan, purposes: list[Purpose], warnings: list[str]) -> Result:
+def _run_stages(
+    job: Job, plan: Plan, purposes: list[Purpose], warnings: list[str], leader: "Leader | None" = None
+) -> Result:
     corpora = _read_corpora(plan, purposes)
     with job.folder.claimed(job.request), libraries_logged_to(job.folder.log, job.progress.console):
         for warning in warnings:
             job.progress.warn(warning)
         try:
-            with job.progress.stage("Importing torch and Quark"):
-                from hyperquant.jobs.stages import run_stages
-            run_stages(job, plan, corpora)
+            with ExitStack() as cleanup:
+                place = None
+                # They are started first, so that they import torch while this process does.
+                if leader is None and plan.worker_count > 1 and job.result.model_path is None:
+                    place = cleanup.enter_context(started_here(plan.worker_count))
+                with job.progress.stage("Importing torch and Quark"):
+                    from hyperquant.jobs import stages, worker
+
+                    if leader is None:
+                        leader = worker.Leader(place)
+                        cleanup.enter_context(leader.joined())
+                stages.run_stages(job, plan, corpora, leader)
         except BaseException as error:
             raise job.fail(error) from error
         return job.result

@@ -142,6 +142,23 @@ class Plan:
         return self.learns_from_text or self.rotates_inputs
 
     @property
+    def unshared_part(self) -> str | None:
+        """The format or algorithm that keeps workers from sharing this job, if there is one."""
+        if not self.recipe.format.shares_work:
+            return self.recipe.format.title
+        for name, algorithm in zip(self.recipe.algorithm, self.algorithms, strict=True):
+            if not algorithm.can_be_shared:
+                return name
+        return None
+
+    @property
+    def worker_count(self) -> int:
+        """The processes that will write the export."""
+        if self.unshared_part:
+            return 1
+        return self.request.workers or 1
+
+    @property
     def rotates(self) -> bool:
         return any(algorithm.rotates for algorithm in self.algorithms)
 

@@ -157,6 +157,8 @@ def _judge_model(request: Request, source: Checkpoint, capabilities: Capabilitie
     verdict.mistakes += formats.model_mistakes(plan)
     verdict.warnings += plan.format_rules.warnings(plan)
     verdict.warnings += size_warnings(plan)
+    if plan.worker_count < (request.workers or 1):
+        verdict.warnings.append(f"Workers cannot share {plan.unshared_part}, so one of them does the whole job.")
     verdict.plan = plan
 
 

@@ -1,5 +1,6 @@
 """Carries the calibration text through the blocks, runs the algorithms on each, and gives its activation ranges."""
 
+import math
 from typing import Any
 
 import torch
@@ -12,6 +13,9 @@ from hyperquant.planning.plan import Plan
 from hyperquant.quantize.algorithms.base import Algorithm, Block
 from hyperquant.quantize.gradients import OutputGradients
 from hyperquant.quantize.ranges import Ranges
+from hyperquant.quantize.routing import rarely_chosen_experts
+from hyperquant.quantize.shares import SampleShare, in_groups, owners_of
+from hyperquant.runtime.context import JobContext
 from hyperquant.runtime.peak import ActivationPeak
 from hyperquant.runtime.skeleton import Skeleton
 from hyperquant.runtime.stream import Stream
@@ -30,13 +34,14 @@ class Calibration:
         skeleton: Skeleton,
         algorithms: list[Algorithm],
         batches: list[list[Sample]],
-        device_name: str,
+        context: JobContext,
         gradients: OutputGradients | None,
     ) -> None:
         self._plan = plan
         self._skeleton = skeleton
         self._algorithms = algorithms
         self._gradients = gradients
+        self._workers = context.workers
         self._attention = plan.selection.kv_layers + plan.selection.q_layers
         self._idle_experts: list[str] = []
         self.rare_experts: list[str] = []
@@ -44,12 +49,14 @@ class Calibration:
 
         self._key = None
         if batches and not plan.changes_loaded_blocks and plan.anatomy.head not in plan.selection.schemes:
-            self._key = [identity(plan.source), batches, plan.recipe.algorithm, device_name, cache.versions()]
-        cached = self._cached_ranges()
+            self._key = [identity(plan.source), batches, plan.recipe.algorithm, context.devices.name, cache.versions()]
+        cached = self._workers.from_first(self._cached_ranges)
         self._is_cached = cached is not None
         self._seen: Seen = cached or {"inputs": {}, "outputs": {}, "blocks": {}}
 
-        self._stream = Stream(skeleton, [] if self._is_cached else batches)
+        self._observes = bool(batches) and not self._is_cached
+        self._share = SampleShare(batches if self._observes else [], self._workers, may_cut=plan.learns_from_text)
+        self._stream = Stream(skeleton, self._share.batches)
         needs_source = any(algorithm.needs_source_activations for algorithm in plan.algorithms)
         self._source_stream = Stream(skeleton, batches if needs_source else [])
         self._source_inputs: list[torch.Tensor] = []
@@ -69,10 +76,10 @@ class Calibration:
         return largest
 
     def state(self) -> dict[str, Any]:
-        """All that `restore` needs to go on with the next block."""
+        """All that `restore` needs to go on with the next block. Only the first worker gets it whole."""
         return {
-            "outputs": [self._stream.outputs, self._source_stream.outputs],
-            "shared": [self._stream.shared, self._source_stream.shared],
+            "outputs": [self._share.join(self._stream.outputs), self._source_stream.outputs],
+            "shared": [self._share.join(self._stream.shared), self._source_stream.shared],
             "seen": self._seen,
             "idle_experts": self._idle_experts,
             "rare_experts": self.rare_experts,
@@ -87,9 +94,11 @@ class Calibration:
         self._idle_experts = state["idle_experts"]
         self.rare_experts = state.get("rare_experts", [])
         if not self._is_cached:
-            self._stream.outputs, self._source_stream.outputs = state["outputs"]
+            outputs, self._source_stream.outputs = state["outputs"]
+            self._stream.outputs = self._share.take(outputs, self._skeleton.device)
             if "shared" in state:
-                self._stream.shared, self._source_stream.shared = state["shared"]
+                shared, self._source_stream.shared = state["shared"]
+                self._stream.shared = self._share.take(shared, self._skeleton.device)
             self._seen = state["seen"]
         return True
 
@@ -101,15 +110,9 @@ class Calibration:
     def run(self, block: int | None, schemes: dict[Layer, str]) -> Ranges:
         """Runs the algorithms on a block, then the text through it, and returns its ranges. None is the head."""
         if block is not None and schemes and self._plan.changes_loaded_blocks:
-            gradients = None
-            if self._gradients:
-                gradients = self._gradients.after_block(block)
-            loaded = Block(self._plan, self._skeleton, block, self._stream, self._source_inputs, gradients)
-            self.rare_experts += loaded.rare_experts
-            for algorithm in self._algorithms:
-                algorithm.apply(loaded)
+            self._apply_algorithms(block, schemes)
         attention = [layer for layer in self._attention if layer.block == block]
-        if self._stream.outputs:
+        if self._observes:
             self._observe(block, attention)
 
         calibrated = []
@@ -123,8 +126,32 @@ class Calibration:
 
     def store_ranges(self) -> None:
         """Keeps the whole model's ranges for later jobs."""
-        if self._key and not self._is_cached:
+        if self._key and not self._is_cached and self._workers.is_first:
             cache.store("ranges", self._key, self._seen)
+
+    def _apply_algorithms(self, index: int, schemes: dict[Layer, str]) -> None:
+        workers = self._workers
+        device = self._skeleton.device
+        rare = set()
+        if self._plan.learns_from_text:
+            found = rarely_chosen_experts(self._skeleton, self._stream, index, schemes, workers)
+            self.rare_experts += found
+            rare = set(found)
+        layers = [layer for layer in schemes if layer.role != "router" and layer.parent not in rare]
+        gradients = []
+        if self._gradients:
+            gradients = self._share.take(self._gradients.after_block(index), device)
+
+        owners = owners_of(schemes, workers)
+        for group in in_groups(self._plan, layers, workers, device):
+            block = Block(self._plan, self._skeleton, index, self._stream, group, workers, owners)
+            block.source_inputs = self._source_inputs
+            block.output_gradients = gradients
+            for algorithm in self._algorithms:
+                algorithm.apply(block)
+            if self._plan.feeds_errors_forward:
+                for linear, owner in block.owners.items():
+                    linear.weight.data = workers.copy_from(owner, linear.weight.data)
 
     def _cached_ranges(self) -> Seen | None:
         if self._key is None:
@@ -146,21 +173,24 @@ class Calibration:
                     pass
             else:
                 self._stream.advance(block)
+        mine = {"inputs": _as_numbers(ranges.inputs), "outputs": _as_numbers(ranges.outputs), "blocks": {}}
         if block is not None:
             peak = ActivationPeak()
             for output in self._stream.outputs:
                 peak.see(output)
-            self._seen["blocks"][str(block)] = [-peak.value, peak.value]
-        self._note("inputs", ranges.inputs)
-        self._note("outputs", ranges.outputs)
+            mine["blocks"][str(block)] = [-peak.value, peak.value]
+        for theirs in self._workers.from_all(mine):
+            self._widen(theirs)
 
-    def _note(self, side: str, ranges: dict[Layer, torch.Tensor]) -> None:
-        if not ranges:
-            return
-        # A GPU is waited for once for all layers.
-        extremes = torch.stack(list(ranges.values())).tolist()
-        for layer, least_and_greatest in zip(ranges, extremes, strict=True):
-            self._seen[side][layer.name] = least_and_greatest
+    def _widen(self, more: Seen) -> None:
+        for side, ranges in more.items():
+            for name, extremes in ranges.items():
+                both = [*extremes, *self._seen[side].get(name, ())]
+                # min and max may pass over a NaN, which verification must see.
+                if not any(map(math.isnan, both)):
+                    self._seen[side][name] = [min(both), max(both)]
+                else:
+                    self._seen[side][name] = [math.nan, math.nan]
 
     def _as_tensors(self, side: str, layers: list[Layer]) -> dict[Layer, torch.Tensor]:
         seen = self._seen[side]
@@ -171,3 +201,11 @@ class Calibration:
                     seen[layer.name], dtype=self._skeleton.dtype, device=self._skeleton.device
                 )
         return tensors
+
+
+def _as_numbers(ranges: dict[Layer, torch.Tensor]) -> dict[str, list[float]]:
+    """A GPU is waited for once for all layers."""
+    if not ranges:
+        return {}
+    extremes = torch.stack(list(ranges.values())).tolist()
+    return {layer.name: least_and_greatest for layer, least_and_greatest in zip(ranges, extremes, strict=True)}

@@ -20,6 +20,7 @@ from hyperquant.quantize.quark_adapter import fp8, fp8_groups
 from hyperquant.quantize.quark_adapter.rounding import attention_scale, round_layers
 from hyperquant.quantize.ranges import Ranges
 from hyperquant.quantize.routing import LEAST_TOKENS
+from hyperquant.quantize.shares import owners_of
 from hyperquant.runtime.context import JobContext
 from hyperquant.runtime.reader import Values, read_block, read_blocks, read_tensors
 from hyperquant.runtime.skeleton import Skeleton
@@ -35,6 +36,7 @@ class Executor:
     """Quantizes the plan's source, calibrated on `batches`.
 
     `folder` is where the caller writes the blocks. If a stopped job left some there, this one goes on after them.
+    Where workers share the job, each has an executor, and only the first one's blocks hold the quantized layers.
     """
 
     def __init__(
@@ -48,6 +50,7 @@ class Executor:
         devices = context.devices
         self._plan = plan
         self._context = context
+        self._workers = context.workers
         self._folder = folder
         self._round_weights = round_weights
         self.skeleton = Skeleton(plan, devices.first)
@@ -55,7 +58,7 @@ class Executor:
         gradients = None
         if plan.needs_gradients:
             gradients = OutputGradients(plan, batches, context)
-        self._calibration = Calibration(plan, self.skeleton, self.algorithms, batches, devices.name, gradients)
+        self._calibration = Calibration(plan, self.skeleton, self.algorithms, batches, context, gradients)
 
         self._ends = read_tensors(plan.source, plan.anatomy.outside)
         for algorithm in self.algorithms:
@@ -64,10 +67,10 @@ class Executor:
 
         self._journal = Journal(plan, batches, devices.name, folder)
         self.first_block = 0
-        state = self._journal.recall(devices.first, context.progress)
+        state = self._workers.from_first(partial(self._journal.recall, devices.first, context.progress))
         if state and self._calibration.restore(state):
             self.first_block = state["finished"]
-        else:
+        elif self._workers.is_first:
             self._journal.forget()
         if gradients:
             gradients.measure(self.first_block, self._ends, self._read_transformed)
@@ -80,7 +83,9 @@ class Executor:
         sources = read_blocks(plan.source, plan.anatomy, self.first_block, ahead=on_a_gpu)
         for index in range(self.first_block, len(plan.anatomy.blocks)):
             yield self._quantize_block(index, next(sources))
-            self._journal.save(self._folder.glob("[!.]*"), finished=index + 1, **self._calibration.state())
+            state = self._calibration.state()
+            if self._workers.is_first:
+                self._journal.save(self._folder.glob("[!.]*"), finished=index + 1, **state)
         yield self._quantize_ends()
         self._calibration.store_ranges()
         self._context.peak.note(self._calibration.largest_activation)
@@ -113,7 +118,9 @@ class Executor:
         self.skeleton.load_block(index, values)
         self._calibration.run_unquantized(index)
         layers, attention_scales = self._round(index)
-        unquantized = self._unquantized(index, values, layers)
+        unquantized = {}
+        if self._workers.is_first:
+            unquantized = self._unquantized(index, values, layers)
         self.skeleton.drop_block(index)
         return QuantizedBlock(index, layers, attention_scales, unquantized)
 
@@ -127,13 +134,15 @@ class Executor:
         """The block's quantized layers, and its scales for attention. None stands for the head."""
         chosen = self._plan.selection.schemes
         schemes = {layer: chosen[layer] for layer in self._plan.anatomy.layers_in(block) if layer in chosen}
+        owners = owners_of(schemes, self._workers)
+        mine = {layer: scheme for layer, scheme in schemes.items() if owners[layer] == self._workers.rank}
         if self._round_weights:
-            return self._round_with(self._round_weights, schemes), {}
+            return self._gathered(self._round_with(self._round_weights, mine)), {}
 
         in_fp8_groups = {}
         in_one_step = {}
         by_quark = {}
-        for layer, scheme in schemes.items():
+        for layer, scheme in mine.items():
             if catalog.schemes()[scheme].has_fp8_groups:
                 in_fp8_groups[layer] = scheme
             elif fp8.can_round(self.skeleton, layer, scheme) and not self._plan.learns_from_text:
@@ -153,7 +162,13 @@ class Executor:
         for quantized in layers:
             if quantized.layer in self._plan.rotated_inputs:
                 quantized.tensors[INPUT_ROTATION] = hadamard.sylvester(online_rotation.SIZE)
-        return layers, self._attention_scales(ranges)
+        return self._gathered(layers), self._attention_scales(ranges)
+
+    def _gathered(self, mine: list[QuantizedLayer]) -> list[QuantizedLayer]:
+        layers = []
+        for theirs in self._workers.to_first(mine):
+            layers += theirs
+        return layers
 
     def _round_with(self, round_weights: RoundWeights, schemes: Mapping[Layer, str]) -> list[QuantizedLayer]:
         layers = []

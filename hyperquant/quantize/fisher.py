@@ -1,14 +1,15 @@
 """Each layer's Fisher information, as the Kronecker product of an input factor and an output factor."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 
-from hyperquant.config.catalog import Scheme
+from hyperquant.planning.statistics import MOST_ROWS_IN_A_BAND
 from hyperquant.quantize.moments import add_outer_products
 from hyperquant.quantize.two_sided_solver import STRIPS
 from hyperquant.runtime.backward import run_with_gradients
@@ -16,8 +17,6 @@ from hyperquant.runtime.stream import Call
 
 Matrix = tuple[Any, ...]
 """Linear layers that read one input and have one scheme. Their rows are stacked."""
-
-MOST_ROWS_IN_A_BAND = 640
 
 
 @dataclass
@@ -28,7 +27,7 @@ class Factors:
     """[columns, columns]."""
     outputs: torch.Tensor
     """[bands, rows in a band, rows in a band]. The whole factor would outweigh its layer, and gains little more."""
-    tokens: int = 0
+    tokens: torch.Tensor
 
     def add(self, inputs: torch.Tensor, gradients: Iterable[torch.Tensor]) -> None:
         """Takes in a batch's inputs, and the gradient at the output of each of the matrix's layers.
@@ -54,7 +53,7 @@ class Factors:
 
 
 def observe_factors(
-    linears: Mapping[Any, Scheme], block: Any, calls: Iterable[Call], output_gradients: list[torch.Tensor]
+    linears: Mapping[Any, Hashable], block: Any, calls: Iterable[Call], output_gradients: list[torch.Tensor]
 ) -> dict[Matrix, Factors]:
     """Each matrix's factors, from one pass forward and back. One that saw no token is left out."""
     factors: dict[Matrix, Factors] = {}
@@ -66,11 +65,12 @@ def observe_factors(
 
 
 def pass_both_ways(
-    linears: Mapping[Any, Scheme], block: Any, calls: Iterable[Call], output_gradients: list[torch.Tensor]
+    linears: Mapping[Any, Hashable], block: Any, calls: Iterable[Call], output_gradients: list[torch.Tensor]
 ) -> Iterator[tuple[Matrix, torch.Tensor, list[torch.Tensor]]]:
     """Runs each batch through the block, and its gradient back.
 
-    Yields each matrix that the batch reached, with its input and the gradient at each of its layers' outputs.
+    Yields each matrix that the batch reached, with its input and the gradient at each of its layers' outputs. Layers
+    are one matrix only if they have the same value in `linears`, such as their scheme.
     """
     passed: list[tuple[Any, torch.Tensor, torch.Tensor]] = []
 
@@ -84,7 +84,7 @@ def pass_both_ways(
             _, block_output = run_with_gradients(block, call)
             gradients = _gradients_at([output for _, _, output in passed], block_output, after)
 
-            readers: dict[tuple[int, Scheme], dict[Any, torch.Tensor]] = defaultdict(dict)
+            readers: dict[tuple[int, Hashable], dict[Any, torch.Tensor]] = defaultdict(dict)
             inputs = {}
             for (linear, layer_input, _), gradient in zip(passed, gradients, strict=True):
                 readers[id(layer_input), linears[linear]][linear] = gradient
@@ -110,7 +110,5 @@ def _no_tokens_yet(matrix: Matrix) -> Factors:
     columns = matrix[0].in_features
     bands = -(-rows // MOST_ROWS_IN_A_BAND)
     band_rows = -(-rows // (bands * STRIPS)) * STRIPS
-    device = matrix[0].weight.device
-    return Factors(
-        torch.zeros(columns, columns, device=device), torch.zeros(bands, band_rows, band_rows, device=device)
-    )
+    zeros = partial(torch.zeros, device=matrix[0].weight.device)
+    return Factors(zeros(columns, columns), zeros(bands, band_rows, band_rows), zeros(1))

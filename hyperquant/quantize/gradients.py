@@ -6,8 +6,8 @@ the place of each input. Only one block is in memory, and a job that was stopped
 
 import shutil
 from collections.abc import Callable
+from functools import partial
 from io import BytesIO
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from hyperquant.core import cache
 from hyperquant.core.files import read_checked, write_checked
 from hyperquant.model.identity import identity
 from hyperquant.planning.plan import Plan
+from hyperquant.quantize.shares import SampleShare
 from hyperquant.runtime import backward
 from hyperquant.runtime.context import JobContext
 from hyperquant.runtime.reader import Values
@@ -35,7 +36,19 @@ class OutputGradients:
         self._samples: list[Sample] = []
         for batch in batches:
             self._samples += batch
-        key = [identity(plan.source), self._samples, plan.rotates, context.devices.name, cache.versions()]
+        self._workers = context.workers
+        self._device = context.devices.first
+        size = min(max(self._batch_sizes), backward.TOKENS_IN_A_BATCH // len(self._samples[0]))
+        self._small_batch = max(1, size)
+        self._share = SampleShare(in_batches(self._samples, self._small_batch), self._workers, may_cut=True)
+        key = [
+            identity(plan.source),
+            self._samples,
+            self._small_batch,
+            plan.rotates,
+            context.devices.name,
+            cache.versions(),
+        ]
         self._folder = context.scratch / "gradients" / cache.digest(key)
 
     def after_block(self, index: int) -> list[torch.Tensor]:
@@ -45,33 +58,39 @@ class OutputGradients:
     @torch.no_grad()
     def measure(self, first_block: int, ends: Values, values_of_block: Callable[[int], Values]) -> None:
         """Makes sure that the gradients of `first_block` and all later ones are on disk."""
-        missing = [index for index in range(first_block, self._blocks) if not self._has(f"gradient-{index}")]
-        if not missing:
+        forward, back = self._workers.from_first(partial(self._work_to_do, first_block))
+        if not back:
             return
-        if not self._folder.exists():
-            shutil.rmtree(self._folder.parent, ignore_errors=True)
-            self._folder.mkdir(parents=True)
-        skeleton = Skeleton(self._plan, self._context.devices.first)
+        skeleton = Skeleton(self._plan, self._device)
         skeleton.load_ends(ends)
-        batch_size = min(max(self._batch_sizes), backward.TOKENS_IN_A_BATCH // len(self._samples[0]))
-        stream = Stream(skeleton, in_batches(self._samples, max(1, batch_size)))
+        stream = Stream(skeleton, self._share.batches)
 
-        # A block's gradient comes from the input of the block after it.
-        to_run = self._blocks_to_run({index + 1 for index in missing})
-        with self._context.progress.stage("Measuring gradients", len(to_run) + len(missing)) as step:
-            for index in to_run:
+        with self._context.progress.stage("Measuring gradients", len(forward) + len(back)) as step:
+            for index in forward:
                 self._go_to(stream, index)
                 skeleton.load_block(index, values_of_block(index))
                 stream.advance(index)
                 skeleton.drop_block(index)
-                self._save(f"input-{index + 1}", [stream.outputs, stream.shared])
+                self._save(
+                    f"input-{index + 1}", self._share.join(list(zip(stream.outputs, stream.shared, strict=True)))
+                )
                 step()
-            for index in reversed(missing):
+            for index in back:
                 self._go_to(stream, index + 1)
-                gradients = self._gradients_before(index + 1, skeleton, stream, values_of_block)
-                self._save(f"gradient-{index}", torch.cat(gradients))
-                (self._folder / f"input-{index + 1}").unlink()
+                gradients = self._share.join(self._gradients_before(index + 1, skeleton, stream, values_of_block))
+                if self._workers.is_first:
+                    self._save(f"gradient-{index}", torch.cat([gradient.cpu() for gradient in gradients]))
+                    (self._folder / f"input-{index + 1}").unlink()
                 step()
+
+    def _work_to_do(self, first_block: int) -> tuple[list[int], list[int]]:
+        """The blocks to run forward, and then those whose gradients are to be found, each in order."""
+        if not self._folder.exists():
+            shutil.rmtree(self._folder.parent, ignore_errors=True)
+            self._folder.mkdir(parents=True)
+        missing = [index for index in range(first_block, self._blocks) if not self._has(f"gradient-{index}")]
+        # A block's gradient comes from the input of the block after it.
+        return self._blocks_to_run({index + 1 for index in missing}), missing[::-1]
 
     def _blocks_to_run(self, wanted_inputs: set[int]) -> list[int]:
         """The blocks through which the text must go, in order, for these blocks' inputs to be on disk."""
@@ -86,7 +105,9 @@ class OutputGradients:
     def _go_to(self, stream: Stream, block: int) -> None:
         """The first block's input is the embedding, which the stream makes itself."""
         if block > 0:
-            stream.outputs, stream.shared = self._load(f"input-{block}")
+            mine = self._share.take(self._load(f"input-{block}"), self._device)
+            stream.outputs = [output for output, _ in mine]
+            stream.shared = [shared for _, shared in mine]
 
     def _gradients_before(
         self, block: int, skeleton: Skeleton, stream: Stream, values_of_block: Callable[[int], Values]
@@ -94,9 +115,9 @@ class OutputGradients:
         if block == self._blocks:
             return backward.gradients_at_the_end(stream)
         skeleton.load_block(block, values_of_block(block))
-        remaining = self._load(f"gradient-{block}")
+        mine = self._share.take(self._load(f"gradient-{block}").split(self._small_batch), self._device)
         gradients = []
-        for call, after in zip(stream.calls(block), remaining.split(stream.batch_sizes), strict=True):
+        for call, after in zip(stream.calls(block), mine, strict=True):
             gradients.append(backward.gradient_before(skeleton.blocks[block], call, after))
         skeleton.drop_block(block)
         return gradients
@@ -105,13 +126,16 @@ class OutputGradients:
         return read_checked(self._folder / name) is not None
 
     def _save(self, name: str, content: Any) -> None:
-        buffer = BytesIO()
-        torch.save(content, buffer)
-        write_checked(self._folder / name, buffer.getvalue())
+        if self._workers.is_first:
+            buffer = BytesIO()
+            torch.save(content, buffer)
+            write_checked(self._folder / name, buffer.getvalue())
 
     def _load(self, name: str) -> Any:
-        path: Path = self._folder / name
-        data = read_checked(path)
-        if data is None:
-            raise OSError(f"{path} was changed or deleted while the job ran")
-        return torch.load(BytesIO(data), self._context.devices.first, weights_only=True)
+        def read() -> Any:
+            data = read_checked(self._folder / name)
+            if data is None:
+                raise OSError(f"{self._folder / name} was changed or deleted while the job ran")
+            return torch.load(BytesIO(data), "cpu", weights_only=True)
+
+        return self._workers.from_first(read)

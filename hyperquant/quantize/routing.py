@@ -10,11 +10,14 @@ import torch
 from hyperquant.model.layer import Layer
 from hyperquant.runtime.skeleton import Skeleton
 from hyperquant.runtime.stream import Stream
+from hyperquant.runtime.workers import Workers
 
 LEAST_TOKENS = 32
 
 
-def rarely_chosen_experts(skeleton: Skeleton, stream: Stream, block: int, layers: Iterable[Layer]) -> list[str]:
+def rarely_chosen_experts(
+    skeleton: Skeleton, stream: Stream, block: int, layers: Iterable[Layer], workers: Workers
+) -> list[str]:
     """The names of the experts among a loaded block's `layers` that get fewer than LEAST_TOKENS.
 
     Tokens with the very same activations, such as the opening of every chat, count once.
@@ -34,6 +37,9 @@ def rarely_chosen_experts(skeleton: Skeleton, stream: Stream, block: int, layers
             skeleton.blocks[block](*args, **kwargs)
             if min(map(len, seen.values())) >= LEAST_TOKENS:
                 break
+    for theirs in workers.from_all(seen):
+        for expert, tokens in theirs.items():
+            seen[expert] = seen[expert] | tokens
     return [expert for expert, tokens in seen.items() if len(tokens) < LEAST_TOKENS]
 
 

@@ -13,6 +13,7 @@ from hyperquant.runtime.devices import choose_devices, fast_cpu_linear, free_gpu
 from hyperquant.runtime.peak import ActivationPeak
 from hyperquant.runtime.sampling import RunSource, TextSampler
 from hyperquant.runtime.source_check import check_architecture, check_values
+from hyperquant.runtime.workers import ALONE, Workers
 from hyperquant.text.sources import SELF, Corpus
 from hyperquant.text.tokens import Sample, template_warnings, tokenize
 
@@ -25,8 +26,17 @@ class JobContext(ExitStack):
     `scratch` is a folder for work files. `run_source` is used only for a source that is one file.
     """
 
-    def __init__(self, plan: Plan, progress: Progress, scratch: Path, run_source: RunSource) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        progress: Progress,
+        scratch: Path,
+        run_source: RunSource,
+        workers: Workers = ALONE,
+        gpu_number: int = 0,
+    ) -> None:
         super().__init__()
+        self.workers = workers
         self.progress = progress
         self.scratch = scratch
         self.prepared: set[Path] = set()
@@ -36,6 +46,12 @@ class JobContext(ExitStack):
         self.devices = choose_devices(plan.recipe.device)
         self.peak = ActivationPeak()
         self._tokenizer = None
+        if not workers.is_first:
+            # The first worker has fetched and checked the source.
+            self.plan = plan
+            if self.devices.first.type == "cuda":
+                self.devices = choose_devices(f"cuda:{gpu_number}")
+            return
         if not plan.source.file_format:
             with progress.stage("Checking the source's architecture"):
                 self._tokenizer = check_architecture(plan, progress)

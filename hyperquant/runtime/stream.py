@@ -34,10 +34,6 @@ class Stream:
         self.shared: list[dict[str, Any]] = [{} for _ in batches]
         """For each batch, what the blocks so far have left for later ones beside their output."""
 
-    @property
-    def batch_sizes(self) -> list[int]:
-        return [len(batch) for batch in self._batches]
-
     def calls(self, block: int) -> Iterator[Call]:
         """Yields the arguments that the model gives to this block, for each batch."""
         for batch, output, shared in zip(self._batches, self.outputs, self.shared, strict=True):

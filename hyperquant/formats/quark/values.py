@@ -14,6 +14,7 @@ from hyperquant.formats.findings import REQUANTIZE
 from hyperquant.formats.quark.contents import Contents, Quantized
 from hyperquant.formats.quark.structure import layout_faults
 from hyperquant.runtime.reader import is_sound, read_tensors, weight_of
+from hyperquant.runtime.workers import ALONE, Workers
 from hyperquant.schemes import hadamard
 from hyperquant.schemes.dequantize import decode_scale, dequantize
 from hyperquant.schemes.storage import INPUT_ROTATION
@@ -37,32 +38,44 @@ _MOST_ERROR_WITH_FEEDBACK = 0.8
 _CHUNK = 1 << 18
 
 
-def check_values(contents: Contents) -> tuple[list[Problem], dict[str, float]]:
-    """Reads all of the export's tensors and returns the faults in their values.
+def check_values(contents: Contents, workers: Workers = ALONE) -> tuple[list[Problem], dict[str, float]]:
+    """Reads all of the export's tensors and returns the faults in their values. The workers take its blocks in turn.
 
     Also returns the relative error of each layer whose weights can be compared with the source's.
     """
-    faults: list[Problem] = []
-    errors: dict[str, float] = {}
     quantized = {layer.name: layer for layer in contents.quantized}
-    for modules in _by_block(contents.modules):
-        values = read_tensors(contents.export, _tensor_names(contents, modules))
-        with_bad_scales = set()
-        for fault in _scale_faults(contents, quantized, values):
-            faults.append(fault)
-            with_bad_scales.add(fault.where.rpartition(".")[0])
-        for name, value in values.items():
-            is_quantized = name.removesuffix(".weight") in quantized or _SCALE.search(name)
-            if not is_quantized and not is_sound(value):
-                faults.append(Problem(name, "It holds NaN or infinite values.", REQUANTIZE))
-        layers = []
-        for module in modules:
-            if module in quantized and module not in with_bad_scales:
-                layers.append(quantized[module])
-        faults += _weight_faults(contents, layers, values, errors)
+    mine: list[Problem] = []
+    my_errors: dict[str, float] = {}
+    for modules in workers.share_of(_by_block(contents.modules)):
+        mine += _block_faults(contents, quantized, modules, my_errors)
         return_freed_memory()
-    faults += _changed_tensors(contents)
-    return faults, errors
+    mine += _changed_tensors(contents, workers)
+
+    faults = []
+    errors = {}
+    for their_faults, their_errors in workers.from_all((mine, my_errors)):
+        faults += their_faults
+        errors |= their_errors
+    return faults, {name: errors[name] for name in quantized if name in errors}
+
+
+def _block_faults(
+    contents: Contents, quantized: Mapping[str, Quantized], modules: list[str], errors: dict[str, float]
+) -> Iterator[Problem]:
+    values = read_tensors(contents.export, _tensor_names(contents, modules))
+    with_bad_scales = set()
+    for fault in _scale_faults(contents, quantized, values):
+        yield fault
+        with_bad_scales.add(fault.where.rpartition(".")[0])
+    for name, value in values.items():
+        is_quantized = name.removesuffix(".weight") in quantized or _SCALE.search(name)
+        if not is_quantized and not is_sound(value):
+            yield Problem(name, "It holds NaN or infinite values.", REQUANTIZE)
+    layers = []
+    for module in modules:
+        if module in quantized and module not in with_bad_scales:
+            layers.append(quantized[module])
+    yield from _weight_faults(contents, layers, values, errors)
 
 
 def _tensor_names(contents: Contents, modules: list[str]) -> list[str]:
@@ -194,7 +207,7 @@ def _compare(scheme: Scheme, weights: torch.Tensor, source: torch.Tensor) -> tup
     return math.sqrt(squared_error / (squared_source or 1)), beyond_rounding
 
 
-def _changed_tensors(contents: Contents) -> Iterator[Problem]:
+def _changed_tensors(contents: Contents, workers: Workers) -> Iterator[Problem]:
     source = contents.source
     declared = contents.declared
     if source is None:
@@ -206,7 +219,7 @@ def _changed_tensors(contents: Contents) -> Iterator[Problem]:
         if export_name and export_name not in quantized:
             export_names[name] = export_name
 
-    for names in _by_block(export_names):
+    for names in workers.share_of(_by_block(export_names)):
         source_values = read_tensors(source, names)
         export_values = read_tensors(contents.export, [export_names[name] for name in names])
         for name in names:

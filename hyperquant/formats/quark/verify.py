@@ -6,16 +6,17 @@ from hyperquant.formats.quark.contents import Contents
 from hyperquant.formats.quark.online_rotation import rotation_faults
 from hyperquant.formats.quark.structure import check_structure
 from hyperquant.formats.quark.values import check_values
+from hyperquant.runtime.workers import ALONE, Workers
 
 
-def verify(contents: Contents) -> Verification:
+def verify(contents: Contents, workers: Workers = ALONE) -> Verification:
     """Checks the export's files, config, tensor layout and values, and returns all the faults found."""
     faults = list(check_files(contents.export, contents.source, contents.is_ours))
     if contents.source:
         faults += check_config(contents.export, contents.source, contents.is_ours, _has_own_head(contents))
     faults += check_structure(contents)
     faults += rotation_faults(contents)
-    value_faults, layer_errors = check_values(contents)
+    value_faults, layer_errors = check_values(contents, workers)
     return Verification((*faults, *value_faults), layer_errors)
 
 

@@ -21,6 +21,7 @@ DECLARATION = Declaration(
     needs_family=True,
     is_optional=True,
     suits_two_stages=True,
+    can_be_shared=True,
 )
 
 # Relative to the mean. A channel that the calibration text left all but silent may not always be so.

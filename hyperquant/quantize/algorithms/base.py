@@ -1,6 +1,7 @@
 """What an algorithm is, and what it is given to work on."""
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from functools import cached_property, partial
 from typing import Any
 
@@ -13,14 +14,17 @@ from hyperquant.model.scaling import ScalingGroup, scaling_groups
 from hyperquant.planning.plan import Plan
 from hyperquant.quantize.grids import Grid
 from hyperquant.quantize.moments import observe_moments
-from hyperquant.quantize.routing import rarely_chosen_experts
 from hyperquant.runtime.reader import Values
 from hyperquant.runtime.skeleton import Skeleton
 from hyperquant.runtime.stream import Stream
+from hyperquant.runtime.workers import ALONE, Workers
 
 
 class Block:
-    """A loaded block, with the calibration text waiting before it. The recipe's algorithms get it in turn."""
+    """A loaded block, with the calibration text waiting before it. The recipe's algorithms get it in turn.
+
+    Where workers share the job, the stream holds this worker's samples, and `owners` says who rounds each layer.
+    """
 
     def __init__(
         self,
@@ -28,29 +32,24 @@ class Block:
         skeleton: Skeleton,
         index: int,
         stream: Stream,
-        source_inputs: list[torch.Tensor],
-        output_gradients: list[torch.Tensor] | None = None,
+        layers: list[Layer],
+        workers: Workers = ALONE,
+        owners: Mapping[Layer, int] | None = None,
     ) -> None:
         self._plan = plan
         self.skeleton = skeleton
         self.index = index
         self.stream = stream
-        self.source_inputs = source_inputs
+        self.layers = {layer: plan.selection.schemes[layer] for layer in layers}
+        """The layers that an algorithm may change, each with the name of its scheme."""
+        self._workers = workers
+        self._owners = owners or dict.fromkeys(layers, workers.rank)
+        self.source_inputs: list[torch.Tensor] = []
         """What the unquantized model feeds this block, if an algorithm `needs_source_activations`."""
-        self.output_gradients = output_gradients or []
+        self.output_gradients: list[torch.Tensor] = []
         """The gradient at the unquantized block's output for each batch, if an algorithm `needs_gradients`."""
         self.search_grid: Callable[[torch.Tensor, Scheme, Grid, torch.Tensor], Grid] | None = None
         """If an earlier algorithm has set it, a search for a better grid than the one that spans a layer's weights."""
-        quantized = [layer for layer in plan.anatomy.layers_in(index) if layer in plan.selection.schemes]
-        self.rare_experts: list[str] = []
-        """The experts that see too few tokens to learn from. They are rounded to nearest."""
-        if plan.learns_from_text:
-            self.rare_experts = rarely_chosen_experts(skeleton, stream, index, quantized)
-        self.layers: dict[Layer, str] = {}
-        """The layers that an algorithm may change, each with the name of its scheme."""
-        for layer in quantized:
-            if layer.role != "router" and layer.parent not in self.rare_experts:
-                self.layers[layer] = plan.selection.schemes[layer]
 
     @property
     def module(self) -> Any:
@@ -73,12 +72,36 @@ class Block:
         return {self.skeleton.module(layer): catalog.schemes()[name] for layer, name in self.layers.items()}
 
     @cached_property
+    def owners(self) -> dict[Any, int]:
+        """For each of `linears`, the rank of the worker that rounds it."""
+        return {self.skeleton.module(layer): self._owners[layer] for layer in self.layers}
+
+    def is_mine(self, linear: Any) -> bool:
+        """Whether this worker is the one to round it. The others are given the result afterwards."""
+        return self.owners[linear] == self._workers.rank
+
+    @cached_property
     def moments(self) -> dict[Any, torch.Tensor]:
         """For each of `linears` that saw a token, its input's XᵀX if an algorithm `needs_hessians`, else the diagonal.
 
         They are observed once, so an algorithm that changes a layer's input must update them.
         """
-        return observe_moments(self.linears, partial(self.stream.run_hooks, self.index), self._plan.needs_hessians)
+        seen = observe_moments(self.linears, partial(self.stream.run_hooks, self.index), self._plan.needs_hessians)
+        readers = defaultdict(list)
+        for linear, moment in seen.items():
+            readers[id(moment)].append(linear)
+        moments = {}
+        for linears, moment in self.add_up({tuple(each): seen[each[0]] for each in readers.values()}).items():
+            moments.update(dict.fromkeys(linears, moment))
+        return moments
+
+    def add_up(self, sums: Mapping[tuple[Any, ...], torch.Tensor]) -> dict[tuple[Any, ...], torch.Tensor]:
+        """Turns sums over this worker's samples into sums over all. Each is that of some of `linears`."""
+        linears = list(self.linears)
+        number_of = {linear: number for number, linear in enumerate(linears)}
+        by_numbers = {tuple(map(number_of.__getitem__, key)): value for key, value in sums.items()}
+        totals = self._workers.add_up(by_numbers, self.skeleton.device)
+        return {tuple(map(linears.__getitem__, numbers)): total for numbers, total in totals.items()}
 
     @property
     def has_moments(self) -> bool:

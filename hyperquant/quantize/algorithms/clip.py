@@ -16,6 +16,7 @@ DECLARATION = Declaration(
     paper="After the clipping search in AWQ (Lin et al., 2023), arXiv:2306.00978",
     needs_algorithm="gptq",
     suits_nvfp4=True,
+    can_be_shared=True,
 )
 
 _SHARES_OF_THE_RANGE = (0.97, 0.94, 0.91, 0.88, 0.84, 0.8, 0.75)

@@ -15,17 +15,18 @@ from hyperquant.planning.algorithms import Declaration
 from hyperquant.quantize.algorithms.base import Algorithm, Block
 from hyperquant.quantize.grids import Rounding, keep_grid, observed_grids, rounding_to
 from hyperquant.quantize.quark_adapter import algorithm_configs
+from hyperquant.quantize.shares import matrices_at_once
 
 DECLARATION = Declaration(
     paper="GPTQ: Accurate Post-Training Quantization (Frantar et al., 2022), arXiv:2210.17323",
     needs_text=True,
     needs_hessians=True,
     suits_nvfp4=True,
+    can_be_shared=True,
 )
 
 DAMPING = 0.05
 _COLUMNS_AT_ONCE = 64
-_WEIGHTS_AT_ONCE = 1 << 23
 
 Matrix = list[Any]
 """Linear layers that read one input and have one scheme. Their rows are stacked."""
@@ -34,7 +35,7 @@ Matrix = list[Any]
 class Gptq(Algorithm):
     def apply(self, block: Block) -> None:
         for (scheme, rows, columns), matrices in _matrices_by_shape(block).items():
-            at_once = max(1, _WEIGHTS_AT_ONCE // (columns * max(rows, columns)))
+            at_once = matrices_at_once(rows, columns, self.device)
             for start in range(0, len(matrices), at_once):
                 _round_side_by_side(block, matrices[start : start + at_once], scheme)
 
@@ -46,7 +47,7 @@ def _matrices_by_shape(block: Block) -> dict[tuple[Scheme, int, int], list[Matri
     """A layer that saw no token is left out, to be rounded to nearest."""
     by_input = defaultdict(list)
     for linear, scheme in block.linears.items():
-        if linear in block.moments:
+        if linear in block.moments and block.is_mine(linear):
             by_input[id(block.moments[linear]), scheme].append(linear)
     by_shape = defaultdict(list)
     for (_, scheme), matrix in by_input.items():

@@ -8,8 +8,6 @@ for the gradient, and has all tokens count alike.
 import math
 from typing import Any
 
-import torch
-
 from hyperquant.planning.algorithms import Declaration
 from hyperquant.quantize.algorithms.balance import move_factors, weight_power
 from hyperquant.quantize.algorithms.base import Algorithm, Block
@@ -23,6 +21,7 @@ DECLARATION = Declaration(
     needs_family=True,
     is_optional=True,
     suits_two_stages=True,
+    can_be_shared=True,
 )
 
 _GROUP = 32

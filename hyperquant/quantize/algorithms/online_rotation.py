@@ -18,6 +18,7 @@ DECLARATION = Declaration(
     paper="After MR-GPTQ (Egiazarian et al., 2025), arXiv:2509.23202",
     rotates_inputs=True,
     suits_two_stages=True,
+    can_be_shared=True,
 )
 
 

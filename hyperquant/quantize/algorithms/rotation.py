@@ -19,6 +19,7 @@ DECLARATION = Declaration(
     needs_family=True,
     rotates=True,
     suits_two_stages=True,
+    can_be_shared=True,
 )
 
 _ROWS_AT_ONCE = 8192

@@ -19,6 +19,7 @@ from hyperquant.quantize.candidate_grids import candidate_grids
 from hyperquant.quantize.fisher import Factors, Matrix, observe_factors
 from hyperquant.quantize.grids import Grid, keep_grid, observed_grids, rounding_to
 from hyperquant.quantize.quark_adapter import algorithm_configs
+from hyperquant.quantize.shares import matrices_at_once
 from hyperquant.quantize.two_sided_solver import Matrices, solve
 
 DECLARATION = Declaration(
@@ -26,6 +27,7 @@ DECLARATION = Declaration(
     needs_text=True,
     needs_gradients=True,
     suits_nvfp4=True,
+    can_be_shared=True,
 )
 
 # Shares of the diagonal's mean that are added to it. Gradients are noisier than inputs, and vary more with the text.
@@ -34,26 +36,35 @@ _OUTPUT_DAMPING = 0.3
 # Each entry of the diagonal also grows by this share of itself, and by more where there were few tokens.
 _LEAST_SHRINKAGE = 0.05
 _WIDTH_WITHOUT_GROUPS = 32
-_WEIGHTS_AT_ONCE = 1 << 22
 
 
 class TwoSided(Algorithm):
     def apply(self, block: Block) -> None:
-        calls = block.stream.calls(block.index)
-        factors = observe_factors(block.linears, block.module, calls, block.output_gradients)
+        factors = _my_factors(block)
         by_shape = defaultdict(list)
         for matrix in factors:
             rows = sum(linear.out_features for linear in matrix)
             by_shape[block.linears[matrix[0]], rows, matrix[0].in_features].append(matrix)
 
         for (scheme, rows, columns), matrices in by_shape.items():
-            at_once = max(1, _WEIGHTS_AT_ONCE // (columns * max(rows, columns)))
+            at_once = matrices_at_once(rows, columns, self.device)
             for start in range(0, len(matrices), at_once):
                 batch = {matrix: factors.pop(matrix) for matrix in matrices[start : start + at_once]}
                 _round_side_by_side(batch, scheme)
 
     def quark_config(self) -> Any:
         return algorithm_configs.gptq(_INPUT_DAMPING)
+
+
+def _my_factors(block: Block) -> dict[Matrix, Factors]:
+    """Those of the matrices that this worker rounds, over every worker's samples."""
+    kinds = {linear: (scheme, block.owners[linear]) for linear, scheme in block.linears.items()}
+    seen = observe_factors(kinds, block.module, block.stream.calls(block.index), block.output_gradients)
+    inputs = block.add_up({matrix: factors.inputs for matrix, factors in seen.items()})
+    outputs = block.add_up({matrix: factors.outputs for matrix, factors in seen.items()})
+    tokens = block.add_up({matrix: factors.tokens for matrix, factors in seen.items()})
+    mine = [matrix for matrix in inputs if block.is_mine(matrix[0])]
+    return {matrix: Factors(inputs[matrix], outputs[matrix], tokens[matrix]) for matrix in mine}
 
 
 def _round_side_by_side(factors: dict[Matrix, Factors], scheme: Scheme) -> None:
@@ -82,7 +93,7 @@ def _round_side_by_side(factors: dict[Matrix, Factors], scheme: Scheme) -> None:
                 keep_grid(linear, scheme, Grid(best.scale[rows] * second, best.zero[rows], second))
 
 
-def _damped(factor: torch.Tensor, damping: float, tokens: int) -> torch.Tensor:
+def _damped(factor: torch.Tensor, damping: float, tokens: torch.Tensor) -> torch.Tensor:
     """With few tokens for its size, most of what lies off the diagonal is chance. Rounding then nears the plain one."""
     diagonal = factor.diagonal(0, -2, -1)
     mean = diagonal.mean()

@@ -1,0 +1,208 @@
+"""The first worker runs the job, and tells the others when to help it write or verify an export."""
+
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from io import StringIO
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+from hyperquant.core import process
+
+if __name__ == "__main__":
+    process.is_ours = True
+
+import hyperquant.quantize.quark_adapter  # noqa: F401 (first, since it imports torch with the garbage collector paused)
+
+# isort: split
+import torch
+from rich.console import Console
+from torch import distributed
+
+from hyperquant.core.errors import Problem, RequestError, RunError
+from hyperquant.core.memory import reuse_freed_memory
+from hyperquant.core.progress import Progress
+from hyperquant.formats import format_named
+from hyperquant.formats.exporter import Exporter
+from hyperquant.jobs.launch import LOOPBACK, Place, how_a_worker_ended
+from hyperquant.planning.plan import Plan
+from hyperquant.runtime.context import JobContext
+from hyperquant.runtime.devices import fast_cpu_linear
+from hyperquant.runtime.workers import ALONE, Workers
+
+# The others wait while the first fetches the model or measures it. A worker's death is noticed at once all the same.
+_LONGEST_WAIT = timedelta(days=7)
+_GO_ON = "The same command goes on from the last finished block, with any number of workers."
+
+
+class _Task(NamedTuple):
+    """A call of an exporter's method, for every worker to make."""
+
+    plan: Plan
+    scratch: Path
+    method: str
+    arguments: tuple[Any, ...]
+
+
+class Leader:
+    """The first worker's hold on the others. With no `place` it has none, and does all the work itself."""
+
+    def __init__(self, place: Place | None) -> None:
+        self._place = place
+        self.workers = ALONE
+        self._others_are_waiting = False
+
+    @contextmanager
+    def joined(self) -> Iterator[None]:
+        """Meets the other workers, and lets them go afterwards if that has not been done."""
+        if self._place is None:
+            yield
+            return
+        for worker in self._place.started:
+            assert worker.stdout is not None
+            if not worker.stdout.readline():
+                raise RunError(Problem("workers", f"{how_a_worker_ended(self._place)} It had not yet started."))
+        with _in_process_group(self._place, is_local=bool(self._place.started)) as self.workers:
+            self._others_are_waiting = True
+            try:
+                yield
+            finally:
+                self.dismiss()
+
+    def dismiss(self) -> None:
+        """Ends the other workers, which frees their GPUs."""
+        if self._others_are_waiting and self._place and not self._place.started:
+            self.workers.from_first(lambda: None)
+        if self._place:
+            for worker in self._place.started:
+                worker.kill()
+        self._others_are_waiting = False
+        self.workers = ALONE
+
+    def call(self, exporter: Exporter, method: str, *arguments: Any) -> Any:
+        """Has all workers call this method of their exporters, and returns what the first one gets."""
+        if self.workers.count == 1 or self._place is None:
+            return getattr(exporter, method)(*arguments)
+        context = exporter.context
+        self._others_are_waiting = False
+        context.workers = self.workers
+        try:
+            self.workers.from_first(lambda: _Task(exporter.plan, context.scratch, method, arguments))
+            _require_ready(self.workers.from_all(None))
+            with _share_of_the_cores(self._place):
+                result = getattr(exporter, method)(*arguments)
+        except RuntimeError as error:
+            if not _is_from_an_exchange(error):
+                raise
+            cause = how_a_worker_ended(self._place) or "Another worker has ended."
+            raise RunError(Problem("workers", cause, _GO_ON)) from error
+        finally:
+            context.workers = ALONE
+        self._others_are_waiting = True
+        return result
+
+
+def follow(place: Place, is_local: bool = False) -> None:
+    """Does what the first worker asks, until it is dismissed. Raises RunError if another worker ends too soon."""
+    quiet = Progress(Console(file=StringIO()))
+    with _in_process_group(place, is_local) as workers, _share_of_the_cores(place), fast_cpu_linear():
+        try:
+            while True:
+                task: _Task | None = workers.from_first(lambda: None)
+                if task is None:
+                    return
+                _require_ready(workers.from_all(_obstacle(task, place)))
+                export_format = format_named(task.plan.recipe.format.name)
+                run_source = export_format.run_source
+                with JobContext(task.plan, quiet, task.scratch, run_source, workers, place.local_rank) as context:
+                    getattr(export_format.exporter(context, task.plan), task.method)(*task.arguments)
+        except RuntimeError as error:
+            if not _is_from_an_exchange(error):
+                raise
+            raise RunError(Problem(f"worker {place.rank}", "Another worker has ended.", _GO_ON)) from error
+
+
+def _obstacle(task: _Task, place: Place) -> Problem | None:
+    """Why this worker cannot do the task on its machine, if it cannot."""
+    for folder in (task.plan.source.path("."), task.scratch):
+        if not folder.is_dir():
+            fix = "Put the model, or HF_HOME, and output_dir on a file system that all machines share."
+            return Problem("workers", f"Worker {place.rank} does not see {folder}.", fix)
+    gpus = torch.cuda.device_count()
+    if task.plan.recipe.device != "cpu" and 0 < gpus <= place.local_rank:
+        message = f"Worker {place.rank} needs a GPU of its own, but torch sees only {gpus} on its machine."
+        return Problem("workers", message, "Use one worker for each GPU, and let each see all of its machine's.")
+    return None
+
+
+def _require_ready(obstacles: list[Problem | None]) -> None:
+    for obstacle in obstacles:
+        if obstacle:
+            raise RequestError(obstacle)
+
+
+def _is_from_an_exchange(error: BaseException) -> bool:
+    """gloo has no type of its own for a connection that was lost."""
+    frames = traceback.extract_tb(error.__traceback__)
+    return Path(frames[-1].filename).is_relative_to(Path(distributed.__file__).parent)
+
+
+@contextmanager
+def _in_process_group(place: Place, is_local: bool) -> Iterator[Workers]:
+    if distributed.is_initialized():
+        message = "This process has a torch.distributed group of its own."
+        raise RequestError(Problem("workers", message, "Run the hyperquant command, or leave workers out."))
+    backend = "gloo"
+    if torch.cuda.device_count() > place.local_rank:
+        backend = "cpu:gloo,cuda:nccl"  # On ROCm, that is RCCL.
+        torch.cuda.set_device(place.local_rank)
+    usual_hook = sys.excepthook
+    with patch.dict(os.environ, LOOPBACK if is_local else {}):
+        distributed.init_process_group(
+            backend, place.meeting_point, _LONGEST_WAIT, world_size=place.count, rank=place.rank
+        )
+        try:
+            yield Workers(place.rank, place.count)
+        finally:
+            distributed.destroy_process_group()
+            sys.excepthook = usual_hook
+
+
+@contextmanager
+def _share_of_the_cores(place: Place) -> Iterator[None]:
+    """Launchers set OMP_NUM_THREADS or bind each worker to its cores. Our own workers divide them, unless it is set."""
+    usual = torch.get_num_threads()
+    if "OMP_NUM_THREADS" not in os.environ and (place.started or __name__ == "__main__"):
+        torch.set_num_threads(max(1, usual // place.count))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(usual)
+
+
+def _end_with_the_first_worker() -> None:
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(0)
+
+
+def _main(rank: str, count: str, meeting_point: str) -> None:
+    """The program of a worker that `started_here` has started."""
+    reuse_freed_memory()
+    threading.Thread(target=_end_with_the_first_worker, daemon=True).start()
+    print("ready", flush=True)
+    # Nobody reads that pipe any more, so what libraries print goes to the log.
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    try:
+        follow(Place(int(rank), int(count), int(rank), meeting_point), is_local=True)
+    except RunError as error:
+        print(error, file=sys.stderr)
+        sys.exit(error.exit_code)
+
+
+if __name__ == "__main__":
+    _main(*sys.argv[1:])

@@ -1,0 +1,138 @@
+"""How the work on a block is divided: samples and layers among the workers, and experts into groups that fit."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import psutil
+import torch
+from torch.utils._pytree import tree_map, tree_map_only
+
+from hyperquant.config import catalog
+from hyperquant.model.layer import Layer
+from hyperquant.planning.plan import Plan
+from hyperquant.planning.statistics import MOST_BYTES_FOR_A_GROUP, statistics_bytes
+from hyperquant.runtime.workers import Workers
+from hyperquant.text.tokens import Sample
+
+_WEIGHTS_IN_A_CPUS_CACHE = 1 << 22
+# A solver holds about sixteen copies of its weights, in FP32.
+_BYTES_FOR_SOLVING_A_WEIGHT = 64
+
+
+class SampleShare:
+    """One worker's part of some batches. What is stored is always whole, so any number of workers can go on from it.
+
+    A batch is cut only if `may_cut` and the batches would not go round evenly, since that can change a last bit.
+    """
+
+    def __init__(self, batches: list[list[Sample]], workers: Workers, may_cut: bool) -> None:
+        self._workers = workers
+        self._parts: list[tuple[int, slice]] = []
+        uneven = len(batches) % workers.count if may_cut else 0
+        for number, batch in enumerate(batches):
+            if number >= len(batches) - uneven:
+                start = len(batch) * workers.rank // workers.count
+                end = len(batch) * (workers.rank + 1) // workers.count
+                if start < end:
+                    self._parts.append((number, slice(start, end)))
+            elif number % workers.count == workers.rank:
+                self._parts.append((number, slice(None)))
+        self.batches = [batches[number][samples] for number, samples in self._parts]
+
+    def take(self, whole: list[Any], device: torch.device) -> list[Any]:
+        """This worker's part of values for every batch, whose tensors have a row for each sample."""
+        parts = []
+        for number, samples in self._parts:
+            parts.append(_rows_of(whole[number], samples, device))
+        return parts
+
+    def join(self, parts: list[Any]) -> list[Any]:
+        """Undoes `take`, for the first worker. The others get an empty list."""
+        if self._workers.count == 1:
+            return parts
+        pieces = defaultdict(list)
+        for theirs in self._workers.to_first(list(zip(self._parts, parts, strict=True))):
+            for (number, _), part in theirs:
+                pieces[number].append(part)
+        return [tree_map(_joined, *pieces[number]) for number in sorted(pieces)]
+
+
+def _rows_of(value: Any, samples: slice, device: torch.device) -> Any:
+    return tree_map_only(torch.Tensor, lambda tensor: tensor[samples].to(device), value)
+
+
+def _joined(*pieces: Any) -> Any:
+    if isinstance(pieces[0], torch.Tensor):
+        return torch.cat([piece.cpu() for piece in pieces])
+    return pieces[0]
+
+
+def owners_of(schemes: Mapping[Layer, str], workers: Workers) -> dict[Layer, int]:
+    """The rank of the worker that solves and packs each layer. Layers that may share a scale stay together."""
+    units: dict[Any, list[Layer]] = defaultdict(list)
+    for layer, name in schemes.items():
+        scheme = catalog.schemes().get(name)
+        # In two stages of scales, all of a block's experts have one scale for their inputs.
+        if layer.expert and not (scheme and scheme.two_stage):
+            units[layer.parent].append(layer)
+        else:
+            units[layer.fused_group or layer].append(layer)
+
+    owners = {}
+    loads = [0] * workers.count
+    for unit in sorted(units.values(), key=_work_on, reverse=True):
+        # The first worker also writes the files, so it is the last to be given more.
+        rank = min(reversed(range(workers.count)), key=loads.__getitem__)
+        loads[rank] += _work_on(unit)
+        owners.update(dict.fromkeys(unit, rank))
+    return owners
+
+
+def _work_on(layers: list[Layer]) -> int:
+    """Roughly: rounding the weights, and factoring a Hessian."""
+    return sum(layer.elements for layer in layers) + layers[0].columns ** 2
+
+
+def in_groups(plan: Plan, layers: list[Layer], workers: Workers, device: torch.device) -> list[list[Layer]]:
+    """The layers, in groups whose Hessians or Fisher factors fit the free memory. Each group costs a pass.
+
+    The layers outside the experts come last, so that the experts see the same inputs however they are grouped.
+    """
+    experts = defaultdict(list)
+    others = []
+    for layer in layers:
+        if layer.expert:
+            experts[layer.parent].append(layer)
+        else:
+            others.append(layer)
+    if not experts or plan.unshared_part:
+        return [list(layers)]
+
+    room = min(MOST_BYTES_FOR_A_GROUP, *workers.from_all(free_bytes(device) // (2 * workers.count)))
+    groups: list[list[Layer]] = [[]]
+    used = 0
+    for unit in (*experts.values(), others):
+        needed = statistics_bytes(plan, unit)
+        if groups[-1] and used + needed > room:
+            groups.append([])
+            used = 0
+        groups[-1] += unit
+        used += needed
+    return groups
+
+
+def free_bytes(device: torch.device) -> int:
+    """The memory that this process could still take on the device."""
+    if device.type == "cuda":
+        held_but_unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + held_but_unused
+    return int(psutil.virtual_memory().available)
+
+
+def matrices_at_once(rows: int, columns: int, device: torch.device) -> int:
+    """How many matrices of this shape a solver takes side by side: enough to fill a GPU, or a CPU's cache."""
+    weights = _WEIGHTS_IN_A_CPUS_CACHE
+    if device.type == "cuda":
+        weights = free_bytes(device) // _BYTES_FOR_SOLVING_A_WEIGHT
+    return max(1, weights // (columns * max(rows, columns)))

@@ -1,0 +1,102 @@
+"""The processes that share one job, and the ways in which they exchange what they have found.
+
+All of them run the same code, and must make the same exchanges in the same order. The first one writes every file.
+"""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from io import BytesIO
+from typing import Any, TypeVar
+
+import torch
+from torch import distributed
+
+Value = TypeVar("Value")
+Key = TypeVar("Key", bound=Hashable)
+
+
+@dataclass(frozen=True)
+class Workers:
+    """One worker's view of them all. A worker that is alone exchanges nothing, and needs no process group."""
+
+    rank: int = 0
+    count: int = 1
+
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0
+
+    def share_of(self, items: Sequence[Value]) -> Sequence[Value]:
+        """This worker's items, of those that all take in turn."""
+        return items[self.rank :: self.count]
+
+    def from_all(self, value: Value) -> list[Value]:
+        """Every worker's value, in the order of their ranks."""
+        if self.count == 1:
+            return [value]
+        packed: list[Any] = [None] * self.count
+        distributed.all_gather_object(packed, _pack(value))
+        return [_unpack(data) for data in packed]
+
+    def to_first(self, value: Value) -> list[Value]:
+        """The same for the first worker, with the others' tensors on the CPU. The others get an empty list."""
+        if self.count == 1:
+            return [value]
+        if not self.is_first:
+            distributed.gather_object(_pack(value))
+            return []
+        packed: list[Any] = [None] * self.count
+        distributed.gather_object(None, packed)
+        return [value, *map(_unpack, packed[1:])]
+
+    def from_first(self, find: Callable[[], Value]) -> Value:
+        """What `find` returns to the first worker, which alone calls it. The others get its tensors on the CPU."""
+        if self.count == 1:
+            return find()
+        if self.is_first:
+            value = find()
+            distributed.broadcast_object_list([_pack(value)])
+            return value
+        packed: list[Any] = [None]
+        distributed.broadcast_object_list(packed)
+        received: Value = _unpack(packed[0])
+        return received
+
+    def add_up(self, tensors: Mapping[Key, torch.Tensor], device: torch.device) -> dict[Key, torch.Tensor]:
+        """Each FP32 tensor's sum over all workers, in place. A worker that lacks a key adds zeros."""
+        if self.count == 1:
+            return dict(tensors)
+        shapes: dict[Key, torch.Size] = {}
+        for theirs in self.from_all({key: tensor.shape for key, tensor in tensors.items()}):
+            shapes |= theirs
+        sums = {}
+        for key, shape in shapes.items():
+            if key in tensors:
+                sums[key] = tensors[key]
+            else:
+                sums[key] = torch.zeros(shape, device=device)
+            distributed.all_reduce(sums[key])
+        return sums
+
+    def copy_from(self, rank: int, tensor: torch.Tensor) -> torch.Tensor:
+        """The tensor as the worker of this rank has it. All must have one of its shape and type."""
+        if self.count == 1:
+            return tensor
+        # The others' may be a view on the source's file.
+        copy = tensor.clone(memory_format=torch.contiguous_format)
+        distributed.broadcast(copy, rank)
+        return copy
+
+
+ALONE = Workers()
+
+
+def _pack(value: Any) -> bytes:
+    """Plain pickling cannot read FP8 tensors back, and would put a tensor on its sender's GPU."""
+    buffer = BytesIO()
+    torch.save(value, buffer)
+    return buffer.getvalue()
+
+
+def _unpack(data: bytes) -> Any:
+    return torch.load(BytesIO(data), "cpu", weights_only=False)
