@@ -9,6 +9,7 @@ from pathlib import Path
 import gguf
 import pytest
 import transformers
+from helpers import edit_json
 from tiny_families import save_family
 
 import hyperquant
@@ -23,6 +24,11 @@ from hyperquant.serve.server import complete, describe_server, serving
 pytestmark = pytest.mark.engines
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 Q4 = "gguf_q4_k_m"
+# The converter finds the attention blocks only by the keys and words of the releases, which transformers does not save.
+AS_RELEASED = {
+    "granitemoehybrid": {"layer_types": ["mamba", "attention"]},
+    "qwen3_next": {"full_attention_interval": 2},
+}
 
 
 @pytest.fixture(scope="session")
@@ -97,12 +103,22 @@ def test_layers_and_exclusions_reach_the_file(model_type, convertible, quantized
     assert beside - {"README.source.md"} == {"LICENSE", "README.md"}
 
 
-@pytest.mark.parametrize("family", ["granitemoehybrid", "lfm2_moe", "phi3", "qwen3_next"])
+CANNOT_LOAD_MTP = pytest.mark.xfail(
+    raises=hyperquant.RunError,
+    strict=True,
+    reason="setup's converter writes an MTP block that its programs do not know",
+)
+
+
+@pytest.mark.parametrize(
+    "family", ["granitemoehybrid", "lfm2_moe", "phi3", pytest.param("qwen3_next", marks=CANNOT_LOAD_MTP)]
+)
 def test_each_kind_of_block_converts_and_has_the_predicted_size(family, quantized, tmp_path):
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM)
     # llama.cpp would look for Phi-3's own tokens in a model with that name.
     source = save_family(tmp_path / "source", family, vocab_size=len(tokenizer), bos_token_id=1, eos_token_id=2)
     tokenizer.save_pretrained(source)
+    edit_json(source / "config.json", lambda config: config.update(AS_RELEASED.get(family, {})))
     result = quantized(source, recipe="gguf_q8_0")
     assert 0 < result.fidelity.kl < 0.05
 
