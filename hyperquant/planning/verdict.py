@@ -16,6 +16,7 @@ from hyperquant.model.soundness import warnings_about
 from hyperquant.planning import algorithms, formats, goal, matrix, online_rotation, rules
 from hyperquant.planning.evaluation import evaluation_mistakes
 from hyperquant.planning.kv_scales import with_split_kv_layers, without_unread_kv_scales
+from hyperquant.planning.narrow_layers import without_narrow_layers
 from hyperquant.planning.plan import Capabilities, Plan
 from hyperquant.planning.selection import Names, select, without_idle_patterns
 from hyperquant.planning.source import (
@@ -142,6 +143,8 @@ def _judge_model(request: Request, source: Checkpoint, capabilities: Capabilitie
     else:
         verdict.mistakes += idle
     recipe = recipe.model_copy(update={"model": source.name, "revision": source.revision})
+    recipe, warnings = without_narrow_layers(request.model_copy(update={"recipe": recipe}), source, anatomy, names)
+    verdict.warnings += warnings
     request = request.model_copy(update={"recipe": recipe})
 
     selection, mistakes = select(recipe, anatomy, names)

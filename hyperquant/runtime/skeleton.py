@@ -120,8 +120,13 @@ class Skeleton:
         _require_loaded(missing)
 
     def drop_block(self, index: int) -> None:
-        """Frees a block's weights."""
-        self.blocks[index].to("meta")
+        """Frees a block's weights. The buffers that it computed itself stay, since no checkpoint has them."""
+        block = self.blocks[index]
+        stored = block.state_dict()
+        computed = {name: buffer for name, buffer in block.named_buffers() if name not in stored}
+        block.to("meta")
+        for name, buffer in computed.items():
+            self._assign(f"{self._stack}.{index}.{name}", buffer)
         return_freed_memory()
 
     def _find_stack(self, anatomy: Anatomy) -> str:

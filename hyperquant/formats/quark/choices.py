@@ -80,6 +80,8 @@ def _first_that_suits(plan: Plan, layers: tuple[Layer, ...], line: list[str], is
             continue
         if any(rules.mamba_misfit(plan.source, layer, scheme, engine, request.tp) for layer in layers):
             continue
+        if rules.rejects_input_scale(plan.source, layers[0], scheme, engine):
+            continue
         if layers[0].kind == "experts" and rules.rejects_experts(plan.source, scheme, engine):
             continue
         rule = matrix.rule_for(engine, request.gpu, scheme, layers[0].kind)

@@ -103,5 +103,6 @@ class _QuarkDecoder(Decoder):
             for module in skeleton.attention_operands(layer):
                 activations.round_outputs(module, output_scale, device)
             scale = values.pop(f"{layer.parent}.prob_output_scale", None)
-            if scale is not None and layer.block is not None:
-                activations.round_probabilities(skeleton.blocks[layer.block], skeleton.model.config, scale, device)
+            if scale is not None:
+                attention = skeleton.model.get_submodule(skeleton.path(layer).rpartition(".")[0])
+                activations.round_probabilities(attention, skeleton.model.config, scale, device)

@@ -51,9 +51,10 @@ def round_outputs(module: nn.Module, scale: torch.Tensor, device: torch.device) 
     module.register_forward_hook(round_output)
 
 
-def round_probabilities(block: nn.Module, model_config: Any, scale: torch.Tensor, device: torch.device) -> None:
-    """Makes the block's attention round its probabilities to FP8. It must be the eager implementation."""
-    as_a_model: Any = nn.ModuleList([block])
+def round_probabilities(attention: nn.Module, model_config: Any, scale: torch.Tensor, device: torch.device) -> None:
+    """Makes an attention module round its probabilities to FP8. It must be the eager implementation."""
+    # Quark finds attention by its name, which in Nemotron-H is `mixer`.
+    as_a_model: Any = nn.ModuleDict({"attention": attention})
     as_a_model.config = model_config
     config = SimpleNamespace(softmax_quant_spec=specs.attention_spec())
     prepare_for_attention_quant(as_a_model, config, partial(_quantizer, scale=scale, device=device))
