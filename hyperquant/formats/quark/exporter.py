@@ -47,7 +47,7 @@ class QuarkExporter(ShardExporter):
     def verify(self, folder: Path) -> Verification:
         export, damage = survey(folder)
         contents = Contents(export, self.plan.source, is_ours=True)
-        found = verify(contents)
+        found = verify(contents, self.context.workers)
         faults = [*damage, *found.faults, *self._departures_from_plan(contents)]
         engine = catalog.engine(self.plan.request.engine)
         if engine.fuses_layers and not faults:
@@ -103,5 +103,6 @@ class _QuarkDecoder(Decoder):
             for module in skeleton.attention_operands(layer):
                 activations.round_outputs(module, output_scale, device)
             scale = values.pop(f"{layer.parent}.prob_output_scale", None)
-            if scale is not None and layer.block is not None:
-                activations.round_probabilities(skeleton.blocks[layer.block], skeleton.model.config, scale, device)
+            if scale is not None:
+                attention = skeleton.model.get_submodule(skeleton.path(layer).rpartition(".")[0])
+                activations.round_probabilities(attention, skeleton.model.config, scale, device)
