@@ -15,6 +15,7 @@ NIBBLE_OF_POSITION = {"reorder": (0, 4, 1, 5, 2, 6, 3, 7), "order": tuple(range(
 def dequantize(scheme: Scheme, stored: Mapping[str, torch.Tensor], packing: str = "reorder") -> torch.Tensor:
     """Returns a layer's weights in FP32, from its tensors as `storage.stored_tensors` names them.
 
+    They are decoded on the device that holds the tensors, and a GPU is never waited for.
     `packing` is the order of 4-bit integers within a word, which the checkpoint's config declares.
     """
     weight = stored["weight"]
@@ -38,7 +39,7 @@ def dequantize(scheme: Scheme, stored: Mapping[str, torch.Tensor], packing: str 
     elif scheme.weights == "fp4":
         values = fp4_values(weight)
     elif scheme.weights.startswith("fp6"):
-        values = _look_up(_signed(scheme.weights), _fp6_codes(weight)).flatten(1)
+        values = _look_up(_signed(scheme.weights, weight.device), _fp6_codes(weight)).flatten(1)
     elif scheme.weights == "fp8_e4m3":
         values = _fp8_over_256(weight)
         scale = scale * 256
@@ -57,13 +58,13 @@ def decode_scale(scale: torch.Tensor, encoding: str) -> torch.Tensor:
     if scale.dtype != torch.uint8:
         return scale.float()
     if encoding == "e5m3":
-        return _look_up(magnitudes("e5m3"), scale)
+        return _look_up(_unsigned("e5m3", scale.device), scale)
     return scale.view(torch.float8_e8m0fnu).float()
 
 
 def fp4_values(pairs: torch.Tensor) -> torch.Tensor:
     """Returns in FP32 a matrix whose bytes each hold two E2M1 values, the first in the low bits."""
-    return _look_up(_fp4_pairs(), pairs.view(torch.uint8)).flatten(1)
+    return _look_up(_fp4_pairs(pairs.device), pairs.view(torch.uint8)).flatten(1)
 
 
 def fp8_values(codes: torch.Tensor) -> torch.Tensor:
@@ -71,9 +72,14 @@ def fp8_values(codes: torch.Tensor) -> torch.Tensor:
     return _fp8_over_256(codes).mul_(256)
 
 
+@cache
+def nibble_shifts(packing: str, device: torch.device) -> torch.Tensor:
+    """Returns the first bit of each of a word's eight 4-bit integers."""
+    return 4 * torch.tensor(NIBBLE_OF_POSITION[packing], dtype=torch.int32, device=device)
+
+
 def _nibbles(words: torch.Tensor, kind: str, packing: str) -> torch.Tensor:
-    shifts = 4 * torch.tensor(NIBBLE_OF_POSITION[packing], dtype=torch.int32)
-    codes = ((words.unsqueeze(-1) >> shifts) & 15).flatten(-2)
+    codes = ((words.unsqueeze(-1) >> nibble_shifts(packing, words.device)) & 15).flatten(-2)
     if kind != "uint4":
         # Extend the sign from the fourth bit.
         codes = (codes ^ 8) - 8
@@ -111,20 +117,26 @@ def magnitudes(kind: str) -> torch.Tensor:
     return values
 
 
-def _signed(kind: str) -> torch.Tensor:
-    return torch.cat([magnitudes(kind), -magnitudes(kind)])
+@cache
+def _unsigned(kind: str, device: torch.device) -> torch.Tensor:
+    return magnitudes(kind).to(device)
+
+
+@cache
+def _signed(kind: str, device: torch.device) -> torch.Tensor:
+    return torch.cat([magnitudes(kind), -magnitudes(kind)]).to(device)
 
 
 def _fp8_over_256(weight: torch.Tensor) -> torch.Tensor:
-    """torch converts FP8 one value at a time. Its bits, moved into an FP16, are right for all but NaN."""
+    """On a CPU, torch converts FP8 one value at a time. Its bits, moved into an FP16, are right for all but NaN."""
     codes = weight.view(torch.int8)
-    if (codes & 127).amax() == 127:
+    if not weight.is_cpu or (codes & 127).amax() == 127:
         return weight.float() / 256
     return codes.short().mul_(128).bitwise_and_(~0x4000).view(torch.float16).float()
 
 
 @cache
-def _fp4_pairs() -> torch.Tensor:
+def _fp4_pairs(device: torch.device) -> torch.Tensor:
     """The two values that each byte stands for, the low nibble first."""
-    byte = torch.arange(256)
-    return _signed("fp4")[torch.stack([byte & 15, byte >> 4], dim=1)]
+    byte = torch.arange(256, device=device)
+    return _signed("fp4", device)[torch.stack([byte & 15, byte >> 4], dim=1)]

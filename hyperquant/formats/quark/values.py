@@ -35,19 +35,24 @@ _ROUNDING = {
 _MOST_CLIPPED_IN_MXFP8 = 0.13
 # GPTQ and its kin move weights on purpose, so only the whole layer is judged. Unrelated weights score 1.4.
 _MOST_ERROR_WITH_FEEDBACK = 0.8
-_CHUNK = 1 << 18
+_WEIGHTS_IN_A_CPUS_CACHE = 1 << 18
+_WEIGHTS_THAT_FILL_A_GPU = 1 << 26
 
 
-def check_values(contents: Contents, workers: Workers = ALONE) -> tuple[list[Problem], dict[str, float]]:
+def check_values(
+    contents: Contents, device: torch.device, workers: Workers = ALONE
+) -> tuple[list[Problem], dict[str, float]]:
     """Reads all of the export's tensors and returns the faults in their values. The workers take its blocks in turn.
 
     Also returns the relative error of each layer whose weights can be compared with the source's.
+    The quantized layers go to `device` one at a time, and it is waited for twice in a block. The other tensors are
+    only scanned, which takes no longer than sending them would.
     """
     quantized = {layer.name: layer for layer in contents.quantized}
     mine: list[Problem] = []
     my_errors: dict[str, float] = {}
     for modules in workers.share_of(_by_block(contents.modules)):
-        mine += _block_faults(contents, quantized, modules, my_errors)
+        mine += _block_faults(contents, quantized, modules, device, my_errors)
         return_freed_memory()
     mine += _changed_tensors(contents, workers)
 
@@ -60,11 +65,15 @@ def check_values(contents: Contents, workers: Workers = ALONE) -> tuple[list[Pro
 
 
 def _block_faults(
-    contents: Contents, quantized: Mapping[str, Quantized], modules: list[str], errors: dict[str, float]
+    contents: Contents,
+    quantized: Mapping[str, Quantized],
+    modules: list[str],
+    device: torch.device,
+    errors: dict[str, float],
 ) -> Iterator[Problem]:
     values = read_tensors(contents.export, _tensor_names(contents, modules))
     with_bad_scales = set()
-    for fault in _scale_faults(contents, quantized, values):
+    for fault in _scale_faults(contents, quantized, values, device):
         yield fault
         with_bad_scales.add(fault.where.rpartition(".")[0])
     for name, value in values.items():
@@ -75,7 +84,7 @@ def _block_faults(
     for module in modules:
         if module in quantized and module not in with_bad_scales:
             layers.append(quantized[module])
-    yield from _weight_faults(contents, layers, values, errors)
+    yield from _weight_faults(contents, layers, values, device, errors)
 
 
 def _tensor_names(contents: Contents, modules: list[str]) -> list[str]:
@@ -95,8 +104,9 @@ def _by_block(names: Iterable[str]) -> list[list[str]]:
 
 
 def _scale_faults(
-    contents: Contents, quantized: Mapping[str, Quantized], values: Mapping[str, torch.Tensor]
+    contents: Contents, quantized: Mapping[str, Quantized], values: Mapping[str, torch.Tensor], device: torch.device
 ) -> Iterator[Problem]:
+    extremes = {}
     for name, stored in values.items():
         if not _SCALE.search(name) or (contents.source and name in contents.source.tensors):
             continue
@@ -104,7 +114,10 @@ def _scale_faults(
         encoding = "e8m0"
         if layer and layer.scheme:
             encoding = layer.scheme.scale
-        low, high = _extremes(decode_scale(stored, encoding))
+        extremes[name] = torch.stack(decode_scale(_sent(stored, device), encoding).aminmax())
+
+    for name, (low, high) in _as_numbers(extremes).items():
+        stored = values[name]
         limit = math.inf
         if stored.element_size() > 1:
             # On gfx942 the engines double FP8 scales, in the type that they are stored in.
@@ -123,7 +136,11 @@ def _scale_faults(
 
 
 def _weight_faults(
-    contents: Contents, layers: list[Quantized], values: Mapping[str, torch.Tensor], errors: dict[str, float]
+    contents: Contents,
+    layers: list[Quantized],
+    values: Mapping[str, torch.Tensor],
+    device: torch.device,
+    errors: dict[str, float],
 ) -> Iterator[Problem]:
     """Also records each layer's relative error in `errors`."""
     declared = contents.declared
@@ -134,77 +151,94 @@ def _weight_faults(
     if source:
         originals = read_tensors(source, {layer.source.tensor for layer in layers if layer.source})
 
+    measures = {}
+    compared = set()
     for layer in layers:
-        if layer.scheme is None or any(layout_faults(layer)):
+        weights = _decoded(layer, values, declared.packing, device)
+        if weights is None or layer.scheme is None:
             continue
-        stored = {suffix: values[f"{layer.name}.{suffix}"] for suffix in layer.tensors}
-        weights = dequantize(layer.scheme, stored, declared.packing)
-        if INPUT_ROTATION in stored:
-            rotation = stored[INPUT_ROTATION]
-            if not hadamard.is_sylvester(rotation) or weights.shape[1] % len(rotation):
-                continue  # That is a fault of its own.
-            weights = hadamard.rotate(weights, rotation)
-        if not weights.sum().isfinite():
-            yield Problem(f"{layer.name}.weight", "It holds NaN or infinite weights.", REQUANTIZE)
-        elif source and layer.source:
-            original = weight_of(layer.source, originals)
+        comparison = weights.new_zeros(3)
+        if source and layer.source:
+            original = _sent(weight_of(layer.source, originals), device)
             if declared.rescaled:
                 original = _rescaled_like(weights, original)
-            error, beyond_rounding = _compare(layer.scheme, weights, original)
-            errors[layer.name] = error
+            comparison = _compare(layer.scheme, weights, original)
+            compared.add(layer.name)
+        measures[layer.name] = torch.cat([weights.sum()[None], comparison]).double()
+
+    for name, (total, squared_error, squared_source, beyond_rounding) in _as_numbers(measures).items():
+        if not math.isfinite(total):
+            yield Problem(f"{name}.weight", "It holds NaN or infinite weights.", REQUANTIZE)
+        elif name in compared:
+            error = math.sqrt(squared_error / (squared_source or 1))
+            errors[name] = error
             if declared.algorithms:
                 is_too_far = error > _MOST_ERROR_WITH_FEEDBACK
             else:
-                is_too_far = beyond_rounding
+                is_too_far = beyond_rounding > 0
             if is_too_far:
                 message = f"It is further from the source than rounding explains (relative error {error:.2f})."
-                yield Problem(f"{layer.name}.weight", message, "Check that this is its source, or quantize again.")
+                yield Problem(f"{name}.weight", message, "Check that this is its source, or quantize again.")
+
+
+def _decoded(
+    layer: Quantized, values: Mapping[str, torch.Tensor], packing: str, device: torch.device
+) -> torch.Tensor | None:
+    """The layer's weights on the device, with any rotation undone. None if another check has a fault for it."""
+    if layer.scheme is None or any(layout_faults(layer)):
+        return None
+    stored = {suffix: _sent(values[f"{layer.name}.{suffix}"], device) for suffix in layer.tensors}
+    weights = dequantize(layer.scheme, stored, packing)
+    if INPUT_ROTATION not in stored:
+        return weights
+    rotation = values[f"{layer.name}.{INPUT_ROTATION}"]
+    if not hadamard.is_sylvester(rotation) or weights.shape[1] % len(rotation):
+        return None
+    return hadamard.rotate(weights, stored[INPUT_ROTATION])
 
 
 def _rescaled_like(weights: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
     """Smoothing gives each row and column a factor that the export does not record, so their norms are matched."""
     scaled = source.to(torch.float32, copy=True)
-    if not weights.any():
-        return scaled
     for axis in (0, 1, 0, 1):
         export_norms = torch.linalg.vector_norm(weights, dim=axis, keepdim=True)
         source_norms = torch.linalg.vector_norm(scaled, dim=axis, keepdim=True)
-        scaled *= (export_norms / source_norms).nan_to_num_(1, 1)
+        factors = (export_norms / source_norms).nan_to_num_(1, 1)
+        # Weights that are all zero would match any source.
+        scaled *= torch.where(export_norms.any(), factors, 1)
     return scaled
 
 
-def _compare(scheme: Scheme, weights: torch.Tensor, source: torch.Tensor) -> tuple[float, bool]:
-    """The relative error, and whether any weight moved further than rounding can move it."""
+def _compare(scheme: Scheme, weights: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    """Three sums: the squared error, the squared source, and the groups with a weight beyond rounding's reach."""
     of_itself, of_largest = _ROUNDING[scheme.weights]
     if scheme.has_fp8_groups and scheme.scale == "e8m0":
         of_itself = _MOST_CLIPPED_IN_MXFP8
-    low, high = _extremes(source)
-    largest = max(abs(low), abs(high))
+    low, high = source.aminmax()
+    largest = torch.maximum(-low, high).float()
     # Scales have a limited range too, which costs the smallest groups their precision.
     least_underflow = 2**-16 if scheme.scale == "e5m3" else 2**-23
-    underflow = max(largest * 2e-5, least_underflow)
+    underflow = (largest * 2e-5).clamp(min=least_underflow)
 
     width = source.shape[1]
     if scheme.per == "group" and scheme.group_size:
         width = scheme.group_size
-    groups_in_a_chunk = max(1, _CHUNK // width)
+    weights_in_a_chunk = _WEIGHTS_IN_A_CPUS_CACHE if weights.is_cpu else _WEIGHTS_THAT_FILL_A_GPU
+    groups_in_a_chunk = max(1, weights_in_a_chunk // width)
     export_chunks = weights.view(-1, width).split(groups_in_a_chunk)
     source_chunks = source.reshape(-1, width).split(groups_in_a_chunk)
-    squared_error = 0.0
-    squared_source = 0.0
-    beyond_rounding = False
+    sums = weights.new_zeros(3, dtype=torch.float64)
     for export_chunk, source_chunk in zip(export_chunks, source_chunks, strict=True):
         original = source_chunk.to(torch.float32, copy=True)
         error = (export_chunk - original).abs_()
         size = original.abs_()
-        squared_error += float(error.flatten() @ error.flatten())
-        squared_source += float(size.flatten() @ size.flatten())
+        squared_error = error.flatten() @ error.flatten()
+        squared_source = size.flatten() @ size.flatten()
         largest_under_scale = largest if scheme.per in ("tensor", "block") else size.amax(1)
         allowed = of_largest * largest_under_scale + underflow
         worst = error.sub_(size, alpha=of_itself).amax(1)
-        if (worst > allowed).any():
-            beyond_rounding = True
-    return math.sqrt(squared_error / (squared_source or 1)), beyond_rounding
+        sums += torch.stack([squared_error, squared_source, (worst > allowed).sum(dtype=torch.float32)])
+    return sums
 
 
 def _changed_tensors(contents: Contents, workers: Workers) -> Iterator[Problem]:
@@ -234,9 +268,15 @@ def _changed_tensors(contents: Contents, workers: Workers) -> Iterator[Problem]:
                 yield Problem(export_name, "It is not quantized, yet it differs from the source's.", REQUANTIZE)
 
 
-def _extremes(tensor: torch.Tensor) -> tuple[float, float]:
-    low, high = tensor.aminmax()
-    return float(low), float(high)
+def _sent(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    return tensor.to(device, non_blocking=True)
+
+
+def _as_numbers(rows: Mapping[str, torch.Tensor]) -> dict[str, list[float]]:
+    """A GPU is waited for once for all the rows."""
+    if not rows:
+        return {}
+    return dict(zip(rows, torch.stack(list(rows.values())).tolist(), strict=True))
 
 
 def _bytes(tensor: torch.Tensor) -> torch.Tensor:

@@ -8,7 +8,7 @@ from unittest.mock import patch
 import torch
 from quark.torch.utils.pack import Pack_4_bits
 
-from hyperquant.schemes.dequantize import NIBBLE_OF_POSITION
+from hyperquant.schemes.dequantize import nibble_shifts
 
 _quarks_pack = Pack_4_bits.pack
 
@@ -26,5 +26,4 @@ def _pack(packer: Any, values: torch.Tensor, reorder: bool = True) -> Any:
     # The plan has made sure that the width divides by eight.
     codes = packer.transpose(values).int().unflatten(1, (-1, 8)) & 15
     packing = "reorder" if reorder else "order"
-    nibbles = torch.tensor(NIBBLE_OF_POSITION[packing], dtype=torch.int32, device=values.device)
-    return (codes << (4 * nibbles)).sum(-1, dtype=torch.int32)
+    return (codes << nibble_shifts(packing, values.device)).sum(-1, dtype=torch.int32)
