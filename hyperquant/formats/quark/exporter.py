@@ -47,7 +47,7 @@ class QuarkExporter(ShardExporter):
     def verify(self, folder: Path) -> Verification:
         export, damage = survey(folder)
         contents = Contents(export, self.plan.source, is_ours=True)
-        found = verify(contents, self.context.workers)
+        found = verify(contents, self.context.workers, self.context.devices.first)
         faults = [*damage, *found.faults, *self._departures_from_plan(contents)]
         engine = catalog.engine(self.plan.request.engine)
         if engine.fuses_layers and not faults:
