@@ -5,6 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from hyperquant.core.errors import Problem, RequestError
 from hyperquant.core.progress import Progress
 from hyperquant.model.locate import with_weights
@@ -46,11 +48,16 @@ class JobContext(ExitStack):
         self.devices = choose_devices(plan.recipe.device)
         self.peak = ActivationPeak()
         self._tokenizer = None
+        if self.devices.first.type == "cuda":
+            if workers.is_first:
+                self.callback(torch.cuda.set_device, torch.cuda.current_device())
+            else:
+                self.devices = choose_devices(f"cuda:{gpu_number}")
+            # NCCL and parts of Quark use the current GPU, whichever one holds their tensors.
+            torch.cuda.set_device(self.devices.first)
         if not workers.is_first:
             # The first worker has fetched and checked the source.
             self.plan = plan
-            if self.devices.first.type == "cuda":
-                self.devices = choose_devices(f"cuda:{gpu_number}")
             return
         if not plan.source.file_format:
             with progress.stage("Checking the source's architecture"):
