@@ -45,6 +45,7 @@ class _Task(NamedTuple):
 
     plan: Plan
     scratch: Path
+    on_gpus: bool
     method: str
     arguments: tuple[Any, ...]
 
@@ -90,11 +91,12 @@ class Leader:
             return getattr(exporter, method)(*arguments)
         context = exporter.context
         self._others_are_waiting = False
-        context.workers = self.workers
+        device = context.devices.first
+        task = _Task(exporter.plan, context.scratch, device.type == "cuda", method, arguments)
         try:
-            self.workers.from_first(lambda: _Task(exporter.plan, context.scratch, method, arguments))
-            _require_ready(self.workers.from_all(None))
-            with _share_of_the_cores(self._place):
+            self.workers.from_first(lambda: task)
+            _require_ready(self.workers.from_all(_shared_gpu(device, self._place)))
+            with self.workers.on(device) as context.workers, _share_of_the_cores(self._place):
                 result = getattr(exporter, method)(*arguments)
         except RuntimeError as error:
             if not _is_from_an_exchange(error):
@@ -119,7 +121,10 @@ def follow(place: Place, is_local: bool = False) -> None:
                 _require_ready(workers.from_all(_obstacle(task, place)))
                 export_format = format_named(task.plan.recipe.format.name)
                 run_source = export_format.run_source
-                with JobContext(task.plan, quiet, task.scratch, run_source, workers, place.local_rank) as context:
+                with (
+                    JobContext(task.plan, quiet, task.scratch, run_source, workers, place.local_rank) as context,
+                    workers.on(context.devices.first) as context.workers,
+                ):
                     getattr(export_format.exporter(context, task.plan), task.method)(*task.arguments)
         except RuntimeError as error:
             if not _is_from_an_exchange(error):
@@ -134,9 +139,20 @@ def _obstacle(task: _Task, place: Place) -> Problem | None:
             fix = "Put the model, or HF_HOME, and output_dir on a file system that all machines share."
             return Problem("workers", f"Worker {place.rank} does not see {folder}.", fix)
     gpus = torch.cuda.device_count()
-    if task.plan.recipe.device != "cpu" and 0 < gpus <= place.local_rank:
+    if gpus and not task.on_gpus and task.plan.recipe.device != "cpu":
+        message = f"Worker {place.rank} has a GPU, but the first worker has none."
+        return Problem("workers", message, "Give every worker a GPU, or use recipe.device=cpu.")
+    if task.on_gpus and gpus <= place.local_rank:
         message = f"Worker {place.rank} needs a GPU of its own, but torch sees only {gpus} on its machine."
         return Problem("workers", message, "Use one worker for each GPU, and let each see all of its machine's.")
+    return None
+
+
+def _shared_gpu(device: torch.device, place: Place) -> Problem | None:
+    """The others each take the GPU of their own number, and NCCL refuses two workers on one."""
+    if device.type == "cuda" and device.index != place.local_rank:
+        message = f"It is {device}, but {place.count} workers each take the GPU of their own number."
+        return Problem("recipe.device", message, "Leave it out, and choose the GPUs with CUDA_VISIBLE_DEVICES.")
     return None
 
 
@@ -157,14 +173,10 @@ def _in_process_group(place: Place, is_local: bool) -> Iterator[Workers]:
     if distributed.is_initialized():
         message = "This process has a torch.distributed group of its own."
         raise RequestError(Problem("workers", message, "Run the hyperquant command, or leave workers out."))
-    backend = "gloo"
-    if torch.cuda.device_count() > place.local_rank:
-        backend = "cpu:gloo,cuda:nccl"  # On ROCm, that is RCCL.
-        torch.cuda.set_device(place.local_rank)
     usual_hook = sys.excepthook
     with patch.dict(os.environ, LOOPBACK if is_local else {}):
         distributed.init_process_group(
-            backend, place.meeting_point, _LONGEST_WAIT, world_size=place.count, rank=place.rank
+            "gloo", place.meeting_point, _LONGEST_WAIT, world_size=place.count, rank=place.rank
         )
         try:
             yield Workers(place.rank, place.count)

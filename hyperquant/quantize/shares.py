@@ -109,7 +109,9 @@ def in_groups(plan: Plan, layers: list[Layer], workers: Workers, device: torch.d
     if not experts or plan.unshared_part:
         return [list(layers)]
 
-    room = min(MOST_BYTES_FOR_A_GROUP, *workers.from_all(free_bytes(device) // (2 * workers.count)))
+    # Each worker has a GPU to itself, but they may all share the main memory.
+    sharing = workers.count if device.type == "cpu" else 1
+    room = min(MOST_BYTES_FOR_A_GROUP, *workers.from_all(free_bytes(device) // (2 * sharing)))
     groups: list[list[Layer]] = [[]]
     used = 0
     for unit in (*experts.values(), others):

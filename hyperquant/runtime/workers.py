@@ -3,8 +3,10 @@
 All of them run the same code, and must make the same exchanges in the same order. The first one writes every file.
 """
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from datetime import timedelta
 from io import BytesIO
 from typing import Any, TypeVar
 
@@ -14,6 +16,9 @@ from torch import distributed
 Value = TypeVar("Value")
 Key = TypeVar("Key", bound=Hashable)
 
+# The workers meet before each exchange between GPUs, so only one that ends in the midst of it can use this up.
+_LONGEST_WAIT_FOR_A_GPU = timedelta(minutes=20)
+
 
 @dataclass(frozen=True)
 class Workers:
@@ -21,10 +26,28 @@ class Workers:
 
     rank: int = 0
     count: int = 1
+    gpu_group: Any = None
+    """The process group for tensors on GPUs. All else goes through the default group, which is gloo's."""
 
     @property
     def is_first(self) -> bool:
         return self.rank == 0
+
+    @contextmanager
+    def on(self, device: torch.device) -> Iterator["Workers"]:
+        """These workers, able to exchange tensors on their devices. All of them must enter and leave it together."""
+        if device.type != "cuda":
+            yield self
+            return
+        # On ROCm, that is RCCL. The group lasts only this long, since closing one can wait for every member.
+        group = distributed.new_group(backend="nccl", timeout=_LONGEST_WAIT_FOR_A_GPU)
+        try:
+            yield replace(self, gpu_group=group)
+        except BaseException:
+            group.abort()
+            raise
+        finally:
+            distributed.destroy_process_group(group)
 
     def share_of(self, items: Sequence[Value]) -> Sequence[Value]:
         """This worker's items, of those that all take in turn."""
@@ -63,7 +86,7 @@ class Workers:
         return received
 
     def add_up(self, tensors: Mapping[Key, torch.Tensor], device: torch.device) -> dict[Key, torch.Tensor]:
-        """Each FP32 tensor's sum over all workers, in place. A worker that lacks a key adds zeros."""
+        """Each FP32 tensor's sum over all workers, which may overwrite it. A worker that lacks a key adds zeros."""
         if self.count == 1:
             return dict(tensors)
         shapes: dict[Key, torch.Size] = {}
@@ -72,10 +95,12 @@ class Workers:
         sums = {}
         for key, shape in shapes.items():
             if key in tensors:
-                sums[key] = tensors[key]
+                sums[key] = tensors[key].contiguous()
             else:
                 sums[key] = torch.zeros(shape, device=device)
-            distributed.all_reduce(sums[key])
+        self._meet()
+        for total in sums.values():
+            distributed.all_reduce(total, group=self.gpu_group)
         return sums
 
     def copy_from(self, rank: int, tensor: torch.Tensor) -> torch.Tensor:
@@ -84,8 +109,14 @@ class Workers:
             return tensor
         # The others' may be a view on the source's file.
         copy = tensor.clone(memory_format=torch.contiguous_format)
-        distributed.broadcast(copy, rank)
+        self._meet()
+        distributed.broadcast(copy, rank, group=self.gpu_group)
         return copy
+
+    def _meet(self) -> None:
+        """NCCL waits in silence for a worker that has ended, as for want of memory, where gloo fails at once."""
+        if self.gpu_group is not None:
+            distributed.all_reduce(torch.zeros(1))
 
 
 ALONE = Workers()
