@@ -24,7 +24,7 @@ DECLARATION = Declaration(
 
 class OnlineRotation(Algorithm):
     def apply(self, block: Block) -> None:
-        rotate_input = _InputRotation()
+        rotate_input = _InputRotation(self.device)
         linears = [block.skeleton.module(layer) for layer in block.layers if layer in self.plan.rotated_inputs]
         for linear in linears:
             linear.weight.data = hadamard.rotate(linear.weight, rotate_input.matrix)
@@ -50,8 +50,8 @@ def _rotate_hessians(hessians: dict[Any, torch.Tensor], linears: list[Any], matr
 class _InputRotation:
     """A hook. Layers that read one tensor go on reading one, which is how later algorithms know them."""
 
-    def __init__(self) -> None:
-        self.matrix = hadamard.sylvester(SIZE)
+    def __init__(self, device: torch.device) -> None:
+        self.matrix = hadamard.sylvester(SIZE).to(device)
         self._last: tuple[torch.Tensor, torch.Tensor] | None = None
 
     def __call__(self, _linear: Any, args: tuple[torch.Tensor]) -> torch.Tensor:

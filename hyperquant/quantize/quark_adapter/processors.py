@@ -163,9 +163,9 @@ class AutoSmoothQuant(AutoSmoothQuantProcessor):  # type: ignore[misc]
     def pseudo_quantize_tensor(
         self, values: torch.Tensor, linear: Any, get_scale_zp: bool = False, is_weight: bool = True
     ) -> Any:
-        """Quark's shortcut for MXFP4 exists only for GPUs."""
+        """Quark's shortcut for MXFP4 is a kernel that exists only for GPUs. This rounds alike on every device."""
         quantizer = linear._weight_quantizer if is_weight else linear._input_quantizer
-        if values.is_cpu and quantizer is not None and quantizer.quant_spec.is_ocp_mxfp4():
+        if quantizer is not None and quantizer.quant_spec.is_ocp_mxfp4():
             rounding = get_real_quantizer(specs.layer_config("mxfp4").input_tensors, None, device=values.device)
             return rounding(values).to(values.dtype)
         return super().pseudo_quantize_tensor(values, linear, get_scale_zp, is_weight)
