@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: demo test test-fast test-engines test-lowest
+.PHONY: demo test test-fast test-engines test-gpu test-lowest
 
 demo: .venv/installed
 	$(BIN)/hyperquant recipe=fp8 gpu=mi355x model=HuggingFaceTB/SmolLM2-135M-Instruct recipe.device=cpu
@@ -22,6 +23,18 @@ test-fast: .venv/installed
 test-engines: .venv/installed .venv-vllm/installed .venv-guidellm/installed
 	$(BIN)/hyperquant setup llamacpp
 	$(BIN)/pytest -m engines
+
+# The report is printed however the checks end. What the jobs themselves print goes to the log.
+test-gpu:
+	@$(PYTHON) tests/gpu_install.py .venv-gpu
+	@echo "Running the checks. outputs/gpu-report.txt gains a line for each, and outputs/gpu-log.txt has the details."
+	@rm -f outputs/gpu-report.txt; \
+		.venv-gpu/bin/python tests/gpu_check.py --report outputs/gpu-report.txt --model "$(MODEL)" \
+			> outputs/gpu-log.txt 2>&1; \
+		status=$$?; \
+		echo; cat outputs/gpu-report.txt || tail -n 30 outputs/gpu-log.txt; \
+		echo; echo "Exit code $$status. Please send back these lines, and outputs/gpu-log.txt if the code is not 0."; \
+		exit $$status
 
 # Tests with each dependency at the lowest version that pyproject.toml allows. torch's build for this takes several GB.
 test-lowest:

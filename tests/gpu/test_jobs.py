@@ -1,0 +1,62 @@
+"""Whole jobs on stand-in GPUs. Those compute as the CPU does, so a job must give the CPU's very bytes."""
+
+import pytest
+import torch
+from gpu_check import JOBS_FOR_TWO_GPUS, LONGER_JOBS, QUICK_JOBS, Job, compare
+from stand_in_device import stand_in_gpus
+from tiny_families import FAMILIES, save_family
+
+from hyperquant.config import catalog
+from hyperquant.core.errors import RequestError, RunError
+from hyperquant.runtime.skeleton import Skeleton
+
+pytestmark = pytest.mark.slow
+LONG = pytest.mark.engines
+JOBS = QUICK_JOBS | LONGER_JOBS | JOBS_FOR_TWO_GPUS
+
+
+def require_the_cpus_result(job, folder, source):
+    with stand_in_gpus(2):
+        found = compare(job, folder / "runs", source)
+    # Workers add up their Hessians in another order.
+    if job.workers == 1 or job.recipe == "fp8":
+        assert found.same_bytes
+        assert found.gpu_kl == pytest.approx(found.cpu_kl, rel=0.01)
+
+
+@pytest.mark.parametrize("name", [name if name in QUICK_JOBS else pytest.param(name, marks=LONG) for name in JOBS])
+def test_a_job_gives_the_cpus_result(name, model, tmp_path):
+    require_the_cpus_result(JOBS[name], tmp_path, model(JOBS[name].model))
+
+
+@LONG
+@pytest.mark.parametrize("scheme", catalog.schemes())
+def test_every_scheme_gives_the_cpus_result(scheme, model, tmp_path):
+    require_the_cpus_result(Job("llama", "fp8", (f"recipe.scheme={scheme}",)), tmp_path, model())
+
+
+@LONG
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_gives_the_cpus_result(family, tmp_path):
+    save_family(tmp_path / "source", family)
+    require_the_cpus_result(Job(family, "ptpc_fp8"), tmp_path, tmp_path / "source")
+
+
+def test_a_block_left_on_the_cpu_fails_the_job(model, tmp_path, monkeypatch):
+    load_block = Skeleton.load_block
+
+    def load_on_the_cpu(skeleton, index, values, _device=None):
+        load_block(skeleton, index, values, torch.device("cpu"))
+
+    monkeypatch.setattr(Skeleton, "load_block", load_on_the_cpu)
+    with stand_in_gpus(), pytest.raises(RunError, match="Expected all tensors to be on the same device"):
+        compare(Job("llama", "fp8"), tmp_path / "runs", model())
+
+
+@LONG
+@pytest.mark.parametrize(
+    ("gpus", "device", "cause"), [(1, "auto", "needs a GPU of its own"), (2, "cuda:1", "GPU of their own number")]
+)
+def test_two_workers_never_share_a_gpu(gpus, device, cause, model, tmp_path):
+    with stand_in_gpus(gpus), pytest.raises(RequestError, match=cause):
+        compare(Job("llama", "fp8", (f"recipe.device={device}",), workers=2), tmp_path / "runs", model())
