@@ -24,6 +24,11 @@ _log = logging.getLogger(__name__)
 
 def read_hub(model: str, revision: str | None) -> Checkpoint:
     """Return the facts of the hub model `model` at `revision`, from the cache if the hub cannot answer."""
+    # A commit never changes, so the hub has nothing to add to one that has been downloaded.
+    if revision in hub_cache.commits(model):
+        downloaded = hub_cache.find(model, revision)
+        if downloaded and downloaded.folder:
+            return downloaded
     try:
         checkpoint = _read_online(model, revision)
     except errors.RevisionNotFoundError as error:

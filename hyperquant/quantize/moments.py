@@ -8,6 +8,7 @@ import torch
 
 _FIRST_TOKEN_WEIGHT = 4
 _LEAST_NORM = 0.25
+_NARROWEST_HALF = 384
 
 
 def observe_moments(linears: Iterable[Any], run_block: Callable[[], None], whole: bool) -> dict[Any, torch.Tensor]:
@@ -29,7 +30,7 @@ def observe_moments(linears: Iterable[Any], run_block: Callable[[], None], whole
         else:
             if linear not in moments:
                 moments[linear] = tokens.new_zeros(linear.in_features)
-            moments[linear] += tokens.square().sum(0)
+            moments[linear] += tokens.square_().sum(0)
 
     with ExitStack() as hooks:
         for linear in linears:
@@ -46,9 +47,23 @@ def add_outer_products(total: torch.Tensor, tokens: torch.Tensor) -> None:
     usual = torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision("medium")
     try:
-        total.addmm_(tokens.T, tokens)
+        _add_by_halves(total, tokens)
     finally:
         torch.set_float32_matmul_precision(usual)
+
+
+def _add_by_halves(total: torch.Tensor, tokens: torch.Tensor) -> None:
+    """XᵀX is symmetric, so of a wide one's two off-diagonal blocks only one is computed."""
+    half = len(total) // 2
+    if half < _NARROWEST_HALF:
+        total.addmm_(tokens.T, tokens)
+        return
+    left, right = tokens[:, :half], tokens[:, half:]
+    _add_by_halves(total[:half, :half], left)
+    _add_by_halves(total[half:, half:], right)
+    crossed = left.T @ right
+    total[:half, half:] += crossed
+    total[half:, :half] += crossed.T
 
 
 def _weighted(inputs: torch.Tensor) -> torch.Tensor:
@@ -56,9 +71,10 @@ def _weighted(inputs: torch.Tensor) -> torch.Tensor:
 
     A sample's first token counts more. Every later token attends to it, and 4-bit models that get it wrong collapse.
     """
-    norms = torch.linalg.vector_norm(inputs, dim=-1, keepdim=True, dtype=torch.float32)
+    tokens = inputs.to(torch.float32, copy=True)
+    norms = torch.linalg.vector_norm(tokens, dim=-1, keepdim=True)
     weights = 1 / norms.clamp(min=_LEAST_NORM * norms.median() + 1e-12)
     # An expert's tokens come without their positions.
     if inputs.dim() == 3:
         weights[:, 0] *= _FIRST_TOKEN_WEIGHT
-    return torch.mul(inputs, weights).flatten(0, -2)
+    return tokens.mul_(weights).flatten(0, -2)

@@ -93,6 +93,12 @@ def test_the_cache_stands_in_for_a_hub_that_cannot_answer_and_says_so(hub, fault
     assert f"read from the cache, at commit {hub.commit}" in caplog.text
 
 
+def test_a_commit_that_was_downloaded_needs_no_hub(hub):
+    online = download()
+    hub.fail("no revision")
+    assert download(hub.commit) == online
+
+
 def test_the_cache_does_not_hide_a_refusal(hub):
     download()
     hub.fail("private")

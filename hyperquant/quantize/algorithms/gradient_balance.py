@@ -6,12 +6,13 @@ for the gradient, and has all tokens count alike.
 """
 
 import math
+from collections import defaultdict
 from typing import Any
 
 from hyperquant.planning.algorithms import Declaration
-from hyperquant.quantize.algorithms.balance import move_factors, weight_power
+from hyperquant.quantize.algorithms.balance import balancing_factors, move_factors, weight_power
 from hyperquant.quantize.algorithms.base import Algorithm, Block
-from hyperquant.quantize.fisher import pass_both_ways
+from hyperquant.quantize.fisher import Matrix, pass_both_ways
 from hyperquant.quantize.quark_adapter import algorithm_configs
 
 DECLARATION = Declaration(
@@ -24,47 +25,70 @@ DECLARATION = Declaration(
     can_be_shared=True,
 )
 
-_GROUP = 32
+_WIDEST_GROUP = 32
 _ROUNDS = 6
-_SHARE_OF_THE_GRADIENTS = 0.6
+# The rest goes to the factors that suit the weights' own rounding.
+_SHARE_FOR_ACTIVATIONS = 0.6
+_TINY = 1e-30
 
 
 class GradientBalance(Algorithm):
     def apply(self, block: Block) -> None:
-        products: dict[Any, Any] = {}
-        powers: dict[Any, Any] = {}
-        calls = block.stream.calls(block.index)
-        for matrix, inputs, gradients in pass_both_ways(block.linears, block.module, calls, block.output_gradients):
-            at_input = sum(gradient @ linear.weight for linear, gradient in zip(matrix, gradients, strict=True))
-            x = inputs.flatten(0, -2).float().square_()
-            g = at_input.flatten(0, -2).float().square_()
-            width = math.gcd(x.shape[1], _GROUP)
-            product = x.unflatten(1, (-1, width)).permute(1, 2, 0) @ g.unflatten(1, (-1, width)).transpose(0, 1)
-            power = (g.sum(1) / x.sum(1).clamp(min=1e-30)).sqrt() @ x
-            for linear in matrix:
-                products[linear] = products.get(linear, 0) + product
-                powers[linear] = powers.get(linear, 0) + power
-
+        losses, input_powers = _observe(block)
+        # A layer's rows are scaled for its readers' sake before its own columns are weighed.
         for group in reversed(block.scaling_groups):
             readers = [block.skeleton.module(layer) for layer in group.readers]
-            if readers[0] not in products:
-                continue
-            product = products[readers[0]]
-            product = product / product.mean().clamp(min=1e-30) + 1e-6
-            x0 = powers[readers[0]] + 1e-30
-            w0 = weight_power(readers) + 1e-30
-            x0, w0 = x0 / x0.mean(), w0 / w0.mean()
-            squares = (x0.clamp(min=1e-4) / w0.clamp(min=1e-4)).sqrt().view(len(product), -1, 1)
-            for _ in range(_ROUNDS):
-                inputs = product @ squares
-                slopes = product.mT @ (1 / squares)
-                squares = (inputs / slopes).sqrt()
-            inputs, slopes = inputs.flatten(), slopes.flatten()
-            a = _SHARE_OF_THE_GRADIENTS
-            move_factors(block, group, inputs**a * x0 ** (1 - a), slopes**a * w0 ** (1 - a))
+            if readers[0] not in losses:
+                continue  # An expert that saw no token.
+            inputs = input_powers[readers[0]]
+            weights = weight_power(readers)
+            noise, slopes = _powers_at_the_least(losses[readers[0]], balancing_factors(inputs, weights))
+            move_factors(block, group, _blend(noise, inputs), _blend(slopes, weights))
 
     def quark_config(self) -> Any:
         return algorithm_configs.smoothquant(alpha=0.5)
+
+
+def _observe(block: Block) -> tuple[dict[Any, torch.Tensor], dict[Any, torch.Tensor]]:
+    """By layer: for each group of channels, the sum over tokens of x² times g² for all pairs; and each channel's x²."""
+    losses: dict[Matrix, Any] = defaultdict(int)
+    powers: dict[Matrix, Any] = defaultdict(int)
+    calls = block.stream.calls(block.index)
+    for matrix, inputs, gradients in pass_both_ways(block.linears, block.module, calls, block.output_gradients):
+        at_the_input = torch.zeros_like(inputs)
+        for linear, gradient in zip(matrix, gradients, strict=True):
+            at_the_input += gradient @ linear.weight
+        x_squared = inputs.flatten(0, -2).to(torch.float32, copy=True).square_()
+        g_squared = at_the_input.flatten(0, -2).float().square_()
+        by_group = (-1, math.gcd(inputs.shape[-1], block.linears[matrix[0]].group_size or 0, _WIDEST_GROUP))
+        x_by_group = x_squared.unflatten(1, by_group).permute(1, 2, 0)
+        losses[matrix] += x_by_group @ g_squared.unflatten(1, by_group).transpose(0, 1)
+        # Tokens count as they do in the Fisher factors.
+        powers[matrix] += (g_squared.sum(1) / (x_squared.sum(1) + _TINY) + _TINY).sqrt() @ x_squared
+    return _by_layer(block.add_up(losses)), _by_layer(block.add_up(powers))
+
+
+def _by_layer(sums: dict[Matrix, torch.Tensor]) -> dict[Any, torch.Tensor]:
+    """Each over its own mean, since only the proportions matter."""
+    by_layer = {}
+    for matrix, total in sums.items():
+        by_layer.update(dict.fromkeys(matrix, total / (total.mean() + _TINY) + 1e-6))
+    return by_layer
+
+
+def _powers_at_the_least(loss: torch.Tensor, factors: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """What each channel's input and gradient add to the loss, with the group's other factors at their best."""
+    squares = factors.square().view(len(loss), -1, 1)
+    for _ in range(_ROUNDS):
+        noise = loss @ squares
+        slopes = loss.mT @ squares.reciprocal()
+        squares = (noise / slopes).sqrt()
+    return noise.flatten(), slopes.flatten()
+
+
+def _blend(for_activations: torch.Tensor, for_weights: torch.Tensor) -> torch.Tensor:
+    blended: torch.Tensor = for_activations**_SHARE_FOR_ACTIVATIONS * for_weights ** (1 - _SHARE_FOR_ACTIVATIONS)
+    return blended
 
 
 ALGORITHM = GradientBalance
