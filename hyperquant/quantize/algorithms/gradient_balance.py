@@ -9,6 +9,8 @@ import math
 from collections import defaultdict
 from typing import Any
 
+import torch
+
 from hyperquant.planning.algorithms import Declaration
 from hyperquant.quantize.algorithms.balance import balancing_factors, move_factors, weight_power
 from hyperquant.quantize.algorithms.base import Algorithm, Block
