@@ -1,6 +1,7 @@
 """hyperquant beside plain Quark, llm-compressor and the floor: whole processes, in turn, with cold caches.
 
     python benchmarks/speed.py DOCUMENTS.jsonl HELD_OUT.txt [fp8] [moe] [large] [gptq] [sweep] [scaling] [search]
+        [default] [workers]
 
 llm-compressor needs its own venv: `make .venv-llmcompressor/installed`.
 """
@@ -9,15 +10,17 @@ import argparse
 import json
 import os
 import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from dataclasses import dataclass
-from functools import cache
+from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
-from huggingface_hub import snapshot_download
+from hyperquant.model.locate import open_model, with_weights
 
 HERE = Path(__file__).parent
 HYPERQUANT = [sys.executable, "-m", "hyperquant"]
@@ -64,7 +67,6 @@ def ours(label, model, *words, texts=None, seq_len=512, held_out=None):
     return measure(label, lambda folder: [*HYPERQUANT, *words, *common, f"output_dir={folder}/out"], held_out)
 
 
-@cache
 def rival(name, model, scheme, *flags, texts=None, seq_len=512):
     python = HERE.parent / ".venv-llmcompressor/bin/python" if name == "llm_compressor" else sys.executable
     flags += ("--texts", texts, "--seq-len", seq_len) if texts else ()
@@ -86,11 +88,20 @@ def documents(count, words_each=None):
 
 def fetched(model):
     """Its weights are read once, or whoever runs first would pay for the disk and the others would not."""
-    folder = snapshot_download(model, allow_patterns=["*.json", "*.safetensors", "*.txt", "README.md"])
+    folder = with_weights(open_model(model)).folder
     for path in Path(folder).glob("*.safetensors"):
         with path.open("rb") as weights, Path(os.devnull).open("wb") as nowhere:
             shutil.copyfileobj(weights, nowhere)
-    return model
+    return folder
+
+
+def paired(first, second):
+    """The median, over pairs of runs, of the first's time over the second's; and the second's last cost."""
+    ratios = []
+    for _ in range(arguments.pairs):
+        slow, quick = first(), second()
+        ratios.append(slow.seconds / quick.seconds)
+    return statistics.median(ratios), quick
 
 
 def fp8():
@@ -104,9 +115,9 @@ def fp8():
 
 def moe():
     model = fetched(GRANITE)
-    cost = ours("hyperquant", model, "recipe=ptpc_fp8")
-    for name in ("quark", "llm_compressor"):
-        yield f"{rival(name, model, 'ptpc_fp8').seconds / cost.seconds:.2f} times as fast as {name}"
+    theirs = partial(rival, "llm_compressor", model, "ptpc_fp8")
+    ratio, cost = paired(theirs, partial(ours, "hyperquant", model, "recipe=ptpc_fp8"))
+    yield f"{ratio:.2f} times as fast as llm_compressor"
     yield f"a peak of {cost.peak_gb:.2f} GB"
 
 
@@ -118,10 +129,29 @@ def large():
 
 def gptq():
     model, texts = fetched(SMOLLM), documents(16, words_each=600)
-    cost = ours("hyperquant", model, "recipe=int4_gptq", texts=texts, held_out=arguments.held_out)
-    theirs = rival("llm_compressor", model, "uint4_wo_32", "--gptq", texts=texts)
-    yield f"{theirs.cpu_seconds / cost.cpu_seconds:.2f} times as fast as llm_compressor, in CPU seconds"
+    theirs = partial(rival, "llm_compressor", model, "uint4_wo_32", "--gptq", texts=texts)
+    mine = partial(ours, "hyperquant", model, "recipe=int4_gptq", texts=texts, held_out=arguments.held_out)
+    ratio, cost = paired(theirs, mine)
+    yield f"{ratio:.2f} times as fast as llm_compressor"
     yield f"a KL divergence of {cost.kl:.4f}"
+
+
+def default():
+    """The README's job, with its evidence, against the same job with a file of text and no evaluation."""
+    model = fetched(SMOLLM)
+    words = [*HYPERQUANT, "recipe=fp8", "gpu=mi355x", f"model={model}"]
+    as_typed = partial(measure, "as typed", lambda folder: [*words, f"output_dir={folder}/out"])
+    bare = partial(ours, "a file, no evaluation", model, "recipe=fp8", texts=documents(16), seq_len=128)
+    yield f"{paired(as_typed, bare)[0]:.2f} times the time of the bare job"
+
+
+def workers():
+    model = fetched(SMOLLM)
+    for recipe, texts in (("fp8", documents(128)), ("int4_gptq", documents(16, words_each=600))):
+        one = partial(ours, f"{recipe}, one worker", model, f"recipe={recipe}", texts=texts)
+        two = partial(ours, f"{recipe}, two workers", model, f"recipe={recipe}", "workers=2", texts=texts)
+        with patch.dict(os.environ, OMP_NUM_THREADS="1"):
+            yield f"{recipe}: two workers of one thread are {paired(one, two)[0]:.2f} times as fast as one"
 
 
 def sweep():
@@ -163,11 +193,12 @@ def seeded(name, blocks, width, inner):
     return scratch / name
 
 
-JOBS = {job.__name__: job for job in (fp8, moe, large, gptq, sweep, scaling, search)}
+JOBS = {job.__name__: job for job in (fp8, moe, large, gptq, sweep, scaling, search, default, workers)}
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("documents", type=Path)
 parser.add_argument("held_out", type=Path, help="other text, for the KL divergence after GPTQ")
 parser.add_argument("--count", type=int, default=64, help="how many documents the jobs fp8 and sweep calibrate on")
+parser.add_argument("--pairs", type=int, default=3, help="of runs, for the jobs moe, gptq, default and workers")
 parser.add_argument("jobs", nargs="*", default=list(JOBS), metavar="JOB")
 arguments = parser.parse_intermixed_args()
 with tempfile.TemporaryDirectory() as name:
