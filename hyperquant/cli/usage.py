@@ -34,6 +34,7 @@ Keys:
   overwrite=false           replace an earlier result in output_dir
   on_unsupported=fail       skip: exit with 0 and give the source as the model to serve
   allow_emulated=false      accept a scheme that the GPU only simulates
+  workers=1                 share the job among this many processes, one for each GPU
   trust_remote_code=false   run the model's own Python code
   bench.enabled=false       end the job with `bench`
   llamacpp_dir=DIR          your own llama.cpp
