@@ -5,7 +5,7 @@ qualities: {low: 0.25, medium: 0.1, high: 0.05, maximum: 0.02}
 efforts:
   low: []
   medium: [balance, clip, gptq]
-  high: [balance, online_rotation, two_sided]
+  high: [gradient_balance, online_rotation, two_sided]
 
 # What it chooses among, unless the goal names schemes. From each line it takes the first that suits a layer, since
 # the others have the same size and more error.

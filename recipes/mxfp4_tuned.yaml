@@ -1,5 +1,5 @@
 # hyperquant recipe=mxfp4_tuned gpu=mi355x model=HuggingFaceTB/SmolLM2-135M-Instruct
 description: MXFP4 weights and activations, rotated and rounded with gradients for the least error
 scheme: mxfp4
-algorithm: [balance, online_rotation, two_sided]
+algorithm: [gradient_balance, online_rotation, two_sided]
 calibration: {dataset: self, samples: 64, seq_len: 256}
