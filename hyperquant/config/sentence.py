@@ -23,9 +23,7 @@ _EXAMPLES = (
 
 # The parts that rules are built from.
 _TO = r"(?: ?[=:] ?| (?:in |to |is |of )?)"
-_AT_AN_END = r"(first|last)(?:(?:: ?| )(\d{1,6}))?"
-_LAYER_NAME = rf"{_AT_AN_END}(?: blocks?)?|(?:shared|routed) experts?|[\w.*?\[\]-]+"
-_LAYER = rf"(?:all )?(?P<layer>{_LAYER_NAME})(?: (?:layers?|modules?|projections?))?"
+_LAYER = r"(?:all )?(?P<layer>[\w.*?\[\]-]+)(?: (?:layers?|modules?|projections?))?"
 _KV_CACHE = r"(?:kv[ _-]?cache|kv)(?: scheme)?"
 _WHOLE_MODEL = r"(?:global(?:ly)?(?: scheme)?|scheme|model|everything)"
 _SCALE = r"(?P<scale>\d*\.?\d+(?:e-?\d+)?)"
@@ -73,7 +71,6 @@ def read_sentence(text: str) -> tuple[dict[str, Any], list[Problem]]:
     # Algorithms work in one order only, whatever the order of the clauses.
     if "algorithm" in recipe:
         recipe["algorithm"].sort(key=_place_in_order)
-    _add_implied_roles(recipe)
     return recipe, problems
 
 
@@ -183,46 +180,24 @@ def _read_max_gap(match: re.Match[str]) -> Found:
     return {"evaluation.max_gap": share}
 
 
-def _layer_words() -> dict[str, list[str]]:
-    """Return the roles that each everyday word for a layer stands for."""
+def _layer_words() -> dict[str, str]:
+    """Return the module name that each everyday word for a layer stands for."""
     return dict(read_conf("families/_words"))
 
 
-def _is_surely_a_layer(words: str) -> bool:
-    match = re.fullmatch(_LAYER, words, re.I)
-    if match is None:
-        return False
-    name = match["layer"]
-    return bool(re.search(r"[_.*]", name)) or not _layer_pattern(name).startswith("*")
+def _is_surely_a_layer(word: str) -> bool:
+    if re.search(r"[_.*]", word):
+        return True
+    layer_words = _layer_words()
+    return word.lower() in layer_words or word.lower() in layer_words.values()
 
 
 def _layer_pattern(word: str) -> str:
-    """A role's word means that role. Any other bare name means every module that has it as its last word."""
+    """A bare name means every module that has it as its last word."""
     if "*" in word:
         return word
     name = word.lower()
-    if name in _layer_words():
-        return _layer_words()[name][0]
-    at_an_end = re.fullmatch(rf"{_AT_AN_END}(?: blocks?)?", name)
-    if at_an_end:
-        return f"{at_an_end[1]}:{at_an_end[2] or 1}"
-    return f"*{name}"
-
-
-def _add_implied_roles(recipe: dict[str, Any]) -> None:
-    """Where a word stands for further roles, they get what it gets, unless a clause names them itself."""
-    named = {*recipe.get("layers", ()), *recipe.get("exclude_layers", ())}
-    for pattern in list(recipe.get("exclude_layers", ())):
-        recipe["exclude_layers"] += _implied_by(pattern, named)
-    if "layers" in recipe:
-        layers = {}
-        for pattern, scheme in recipe["layers"].items():
-            layers.update(dict.fromkeys([pattern, *_implied_by(pattern, named)], scheme))
-        recipe["layers"] = layers
-
-
-def _implied_by(pattern: str, named: set[str]) -> list[str]:
-    return [role for role in _layer_words().get(pattern, []) if role not in named]
+    return f"*{_layer_words().get(name, name)}"
 
 
 def _place_in_order(algorithm: str) -> int:

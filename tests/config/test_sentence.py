@@ -3,8 +3,6 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from plans import plan_of
-from tiny_families import save_family
 
 from hyperquant import RequestError
 from hyperquant.config.compose import request_from
@@ -40,19 +38,7 @@ def test_clauses_combine_in_any_order(clauses, separator):
         ("fp8 with an FP8 KV cache and fp8 attention", {"kv_cache": "fp8", "attention": "fp8"}),
         ("scheme=fp8, kv cache: fp8", {"kv_cache": "fp8"}),
         ("fp8, exclude lm_head, *router.* and down_proj", {"exclude_layers": ["*lm_head", "*router.*", "*down_proj"]}),
-        (
-            "fp8, mxfp4 for the mlp layers, attention in int8",
-            {"layers": {"mlp": "mxfp4", "experts": "mxfp4", "shared_experts": "mxfp4", "attention": "int8"}},
-        ),
-        (
-            "fp8, routed experts in mxfp4, MLPs in int8, exclude the shared expert",
-            {"layers": {"experts": "mxfp4", "mlp": "int8"}, "exclude_layers": ["shared_experts"]},
-        ),
-        (
-            "fp8, exclude the first 2 layers, last block, mixers and head",
-            {"exclude_layers": ["first:2", "last:1", "mixer", "head"]},
-        ),
-        ("fp8, last:3 in int8", {"layers": {"last:3": "int8"}}),
+        ("fp8, mxfp4 for the mlp layers, attention in int8", {"layers": {"*mlp": "mxfp4", "*self_attn": "int8"}}),
         ("fp8, gptq and quarot", {"algorithm": ["rotation", "gptq"]}),
         (
             "fp8, 1,024 samples of pileval, seq_len 512",
@@ -117,13 +103,3 @@ def test_the_recipe_is_shown_and_run(cli, model, text):
 def test_other_formats_are_named_by_their_scheme():
     assert understood("quantize to NF4") == {"scheme": "nf4"}
     assert understood("gguf q4_k_m") == understood("Q4_K_M") == {"scheme": "Q4_K_M", "export": {"format": "gguf"}}
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["gpt_neox", "nemotron_h", "llama4"])
-def test_words_find_layers_by_their_role_whatever_a_family_calls_them(name, tmp_path):
-    source = save_family(tmp_path / name, name)
-    plan = plan_of(source, "quantize=ptpc_fp8, mlp in mxfp4, exclude attention")
-    expected = {"attention": None, "mixer": "ptpc_fp8", "mlp": "mxfp4", "experts": "mxfp4", "shared_experts": "mxfp4"}
-    for layer in plan.anatomy.layers:
-        assert plan.selection.schemes.get(layer) == expected.get(layer.role), layer.name
