@@ -90,7 +90,7 @@ def _rules() -> list[Rule]:
     table = read_conf("schemes")
     scheme = _one_of("scheme", [*table["schemes"], *table["aliases"]])
     algorithm = _one_of("algorithm", [*catalog.algorithms(), *catalog.algorithm_aliases()])
-    named_dataset = _one_of("source", ["self", *catalog.datasets()])
+    named_dataset = _one_of("source", ["general", "self", *catalog.datasets()])
     samples = f"(?P<samples>{_COUNT})"
     counted_samples = rf"(?:calibrated? (?:on )?)?{samples} (?:calibration )?samples"
     return [

@@ -6,7 +6,7 @@ from typing import Any
 from hyperquant.config.schema import Request
 from hyperquant.jobs.job import Job
 from hyperquant.planning.plan import Plan
-from hyperquant.text.sources import SELF
+from hyperquant.text.sources import GENERAL, SELF
 from hyperquant.text.tokens import Sample, in_equal_windows
 from hyperquant.text.variety import least_variety, repeated_share, variety
 
@@ -87,6 +87,6 @@ def _what_rests_on_text(plan: Plan) -> list[str]:
 
 def _advice(plan: Plan) -> str:
     amount = "recipe.calibration.samples and recipe.calibration.seq_len"
-    if plan.recipe.calibration.dataset == SELF:
+    if plan.recipe.calibration.dataset in (GENERAL, SELF):
         return f"Raise {amount}, or set recipe.calibration.dataset to varied text."
-    return f"Set recipe.calibration.dataset to self or to varied text, and see that {amount} take enough of it."
+    return f"Set recipe.calibration.dataset to general or to varied text, and see that {amount} take enough of it."

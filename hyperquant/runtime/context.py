@@ -13,7 +13,8 @@ from hyperquant.runtime.devices import choose_devices, fast_cpu_linear, free_gpu
 from hyperquant.runtime.peak import ActivationPeak
 from hyperquant.runtime.sampling import RunSource, TextSampler
 from hyperquant.runtime.source_check import check_architecture, check_values
-from hyperquant.text.sources import SELF, Corpus
+from hyperquant.text import general
+from hyperquant.text.sources import GENERAL, SELF, Corpus
 from hyperquant.text.tokens import Sample, template_warnings, tokenize
 
 _CONTEXT_OF_A_TOKENIZER = 64
@@ -66,6 +67,12 @@ class JobContext(ExitStack):
                 samples = sampler.sample(source)
             free_gpu_memory()
             return samples
+        if source.name == GENERAL:
+            mixture = general.mix(source, self.tokenizer)
+            self._require_known_tokens(source.name, mixture.samples)
+            for warning in mixture.warnings:
+                self.progress.warn(warning)
+            return mixture.samples
         samples = tokenize(corpus, self.tokenizer)
         self._require_known_tokens(source.name, samples)
         for warning in (*corpus.warnings, *template_warnings(corpus, self.tokenizer)):

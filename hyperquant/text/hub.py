@@ -49,7 +49,7 @@ def stream_rows(source: TextSource, named: NamedDataset | None) -> Iterator[Any]
 
 def _explain(error: Exception, path: str, key: str) -> Problem:
     """Return why the data set `path`, which the recipe names under `key`, cannot be had."""
-    other_text = f"a local file ({key}=my.jsonl), or text from the model itself ({key}=self)"
+    other_text = f"a local file ({key}=my.jsonl), or the built-in text ({key}=general)"
     fault = hub_fault(error) or _ask_the_hub(path)
     if fault:
         message = f"The data set {path} cannot be reached: {fault.cause}."

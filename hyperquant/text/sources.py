@@ -16,6 +16,7 @@ from hyperquant.text import files, rows
 from hyperquant.text.notes import Notes
 from hyperquant.text.rows import Document
 
+GENERAL = "general"
 SELF = "self"
 Purpose = Literal["calibration", "evaluation"]
 _NAME_KEYS: dict[Purpose, str] = {"calibration": "dataset", "evaluation": "text"}
@@ -28,7 +29,7 @@ _CHARACTERS_PER_TOKEN = 12
 
 @dataclass(frozen=True)
 class TextSource:
-    """Where the text for one purpose comes from (a file, a data set or `self`), and how much of it to take."""
+    """Where the text for one purpose comes from (a file, a data set, `general` or `self`), and how much to take."""
 
     purpose: Purpose
     name: str
@@ -84,7 +85,11 @@ def resolve_text(recipe: Recipe) -> tuple[Recipe, list[Problem]]:
             problems += error.problems
 
     if recipe.evaluation.perplexity:
-        perplexity_text = _resolve_perplexity_text(recipe.evaluation.perplexity)
+        perplexity_text = None
+        try:
+            perplexity_text = _resolve_perplexity_text(recipe.evaluation.perplexity)
+        except RequestError as error:
+            problems += error.problems
         evaluation = recipe.evaluation.model_copy(update={"perplexity": perplexity_text})
         recipe = recipe.model_copy(update={"evaluation": evaluation})
     return recipe, problems
@@ -93,9 +98,9 @@ def resolve_text(recipe: Recipe) -> tuple[Recipe, list[Problem]]:
 def read_corpus(source: TextSource) -> Corpus:
     """Read as many documents from a resolved source as its samples need, or raise RequestError if it has none.
 
-    `self` has no documents until the model is loaded.
+    `general` and `self` have no documents, since their samples depend on the model.
     """
-    if source.name == SELF:
+    if source.name in (GENERAL, SELF):
         return Corpus(source)
     path = Path(source.name)
     named = catalog.datasets().get(source.name)
@@ -125,12 +130,12 @@ def read_corpus(source: TextSource) -> Corpus:
     if corpus.column:
         message = f"{source.name} holds no text in {corpus.column}."
         raise RequestError(Problem(source.key, message, f"Choose another column with {notes.column_key}=NAME."))
-    raise RequestError(Problem(source.key, f"{source.name} holds no text.", "Name another source, or self."))
+    raise RequestError(Problem(source.key, f"{source.name} holds no text.", "Name another source, or general."))
 
 
 def _resolve(source: TextSource) -> str:
     """Return a known name in lower case, a file's absolute path, or a hub id as it was typed."""
-    known = [SELF, *catalog.datasets()]
+    known = [GENERAL, SELF, *catalog.datasets()]
     if source.name.lower() in known:
         return source.name.lower()
 
@@ -155,6 +160,9 @@ def _resolve(source: TextSource) -> str:
 def _resolve_perplexity_text(name: str) -> str:
     if name.lower() == "wikitext":
         return "wikitext"
+    if name.lower() in (GENERAL, SELF):
+        fix = f"Name wikitext or a .txt file. With recipe.evaluation.text={name.lower()}, fidelity has its perplexity."
+        raise RequestError(Problem("recipe.evaluation.perplexity", f"{name} is not one running text.", fix))
     return str(absolute(name))
 
 

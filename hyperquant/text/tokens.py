@@ -13,6 +13,11 @@ from hyperquant.text.template import TEMPLATE_DATE, Template, apply_template
 
 Sample = list[int]
 
+_USUAL_CHARACTERS_PER_TOKEN = 8
+# Cutting a text changes the tokens beside the cut, so it is made this far from those that are used.
+_SPARE_TOKENS = 512
+_MOST_TOKENS_COUNTED = 32_768
+
 
 def tokenize(corpus: Corpus, tokenizer: Any) -> list[Sample]:
     """Return the corpus as samples of at most `seq_len` token ids, or raise RunError if none is usable."""
@@ -23,7 +28,7 @@ def tokenize(corpus: Corpus, tokenizer: Any) -> list[Sample]:
     # A single token predicts nothing.
     usable = [sample for sample in samples if len(sample) > 1]
     if not usable:
-        fix = "Use a longer text, or self."
+        fix = "Use a longer text, or general."
         raise RunError(Problem(corpus.source.key, "No sample is longer than one token.", fix))
     return usable
 
@@ -40,13 +45,14 @@ def template_warnings(corpus: Corpus, tokenizer: Any) -> list[str]:
     rows_by_kind = defaultdict(list)
     rows_cut_early = []
     longest_preamble = 0
+    most_counted = max(source.choice.seq_len, _MOST_TOKENS_COUNTED)
     for document in corpus.documents:
         conversation = _as_fed(document, template)
         if isinstance(conversation, str):
             continue
         for kind in template.ignored(conversation):
             rows_by_kind[kind].append(conversation.row)
-        preamble = len(_written_tokens(template.preamble(conversation), tokenizer))
+        preamble = len(_first_tokens(template.preamble(conversation), tokenizer, most_counted))
         if preamble >= source.choice.seq_len:
             rows_cut_early.append(conversation.row)
             longest_preamble = max(longest_preamble, preamble)
@@ -58,9 +64,12 @@ def template_warnings(corpus: Corpus, tokenizer: Any) -> list[str]:
             "them. If you serve with another template, save that one with the model's tokenizer."
         )
     if rows_cut_early:
+        amount = f"up to {longest_preamble:,} tokens"
+        if longest_preamble == most_counted:
+            amount = f"{longest_preamble:,} tokens or more"
         warnings.append(
             f"{in_rows(source.short_name, rows_cut_early)}: The sample ends before the user's first words, because "
-            f"the system prompt and tools take up to {longest_preamble:,} tokens. "
+            f"the system prompt and tools take {amount}. "
             f"Raise recipe.{source.purpose}.seq_len from {source.choice.seq_len} to well above that."
         )
     return warnings
@@ -81,7 +90,12 @@ def chat_tokens(chat: Chat, tokenizer: Any, open_reply: bool = False, date: date
     """
     if date is None:
         date = datetime.now()
-    return _written_tokens(apply_template(chat, tokenizer, open_reply, date), tokenizer)
+    return written_tokens(apply_template(chat, tokenizer, open_reply, date), tokenizer)
+
+
+def written_tokens(text: str, tokenizer: Any) -> Sample:
+    """Return the token ids of a text with no BOS token added, since a template writes its own."""
+    return list(tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
 
 def in_equal_windows(samples: list[Sample]) -> list[Sample]:
@@ -132,9 +146,11 @@ def _one_sample_per_document(corpus: Corpus, tokenizer: Any) -> list[Sample]:
     for document in corpus.documents:
         fed = _as_fed(document, template)
         if isinstance(fed, str):
-            samples.append(tokenizer.encode(fed, truncation=True, max_length=source.choice.seq_len))
+            keeps_end = getattr(tokenizer, "truncation_side", None) == "left"
+            used = _enough_of(fed, tokenizer, source.choice.seq_len, keeps_end)
+            samples.append(tokenizer.encode(used, truncation=True, max_length=source.choice.seq_len))
         elif template:
-            samples.append(_written_tokens(template.write(fed), tokenizer)[: source.choice.seq_len])
+            samples.append(_first_tokens(template.write(fed), tokenizer, source.choice.seq_len))
         else:
             message = "It holds chats, but the model has no chat template."
             raise RunError(Problem(source.key, message, "Use plain text."))
@@ -158,6 +174,22 @@ def _as_fed(document: Document, template: Template | None) -> Document:
     return document
 
 
-def _written_tokens(text: str, tokenizer: Any) -> Sample:
-    # The template has written the BOS token already.
-    return list(tokenizer.encode(text, add_special_tokens=False, verbose=False))
+def _first_tokens(text: str, tokenizer: Any, count: int) -> Sample:
+    return written_tokens(_enough_of(text, tokenizer, count), tokenizer)[:count]
+
+
+def _enough_of(text: str, tokenizer: Any, count: int, keeps_end: bool = False) -> str:
+    """Return a start of the text that has the same first `count` tokens, or an end that has the same last ones.
+
+    A tokenizer takes hundreds of bytes for each character, even of what it then truncates.
+    """
+    needed = count + _SPARE_TOKENS
+    length = needed * _USUAL_CHARACTERS_PER_TOKEN
+    while length < len(text):
+        part = text[:length]
+        if keeps_end:
+            part = text[-length:]
+        if len(written_tokens(part, tokenizer)) >= needed:
+            return part
+        length *= 2
+    return text
