@@ -26,13 +26,13 @@ from hyperquant.report import wording
 from hyperquant.runtime.context import JobContext
 from hyperquant.runtime.devices import fast_cpu_linear
 from hyperquant.text import tokens
-from hyperquant.text.sources import SELF, Corpus, Purpose
+from hyperquant.text.overlap import was_calibrated_on
+from hyperquant.text.sources import Corpus, Purpose
 from hyperquant.text.tokens import Sample
 
 if TYPE_CHECKING:
     from hyperquant.evaluate.tasks import Tasks
 
-_TOKENS_COMPARED = 32
 _TOKENS_SHOWN = 96
 
 
@@ -53,8 +53,7 @@ def _run_stages(job: Job, plan: Plan, corpora: dict[Purpose, Corpus]) -> None:
             _check_source_of_finished_run(job, exporter)
         calibration = _samples(job, context, corpora.get("calibration"))
         held_out = _samples(job, context, corpora.get("evaluation"))
-        # Sampled chats of any two texts open alike.
-        if plan.recipe.calibration.dataset != SELF and _openings(calibration) & _openings(held_out):
+        if was_calibrated_on(plan.recipe, calibration, held_out):
             job.progress.warn("The evaluation text was also calibrated on, so the fidelity may look better than it is.")
 
         if job.result.model_path is None:
@@ -121,10 +120,6 @@ def _check_source_of_finished_run(job: Job, exporter: Exporter) -> None:
     if faults:
         message = f"{source.name} and this run's export no longer match. {faults[0].where}: {faults[0].message}"
         raise RequestError(Problem("model", message, NAME_THE_SOURCE))
-
-
-def _openings(samples: list[Sample]) -> set[tuple[int, ...]]:
-    return {tuple(sample[:_TOKENS_COMPARED]) for sample in samples}
 
 
 def _search(
