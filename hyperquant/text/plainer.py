@@ -12,13 +12,13 @@ from hyperquant.text.template import Template
 
 def richest_form(chat: Conversation, template: Template) -> Conversation | None:
     """Return the chat with as few changes as let the template write all of it, or None if no form does."""
-    spelled_out = _with_tools_in_words(chat)
-    for form in (chat, _without_system_role(chat), spelled_out, _without_system_role(spelled_out)):
-        try:
-            if not template.ignored(form):
-                return form
-        except RunError:
-            continue
+    for with_tools in (chat, _with_calls_in_words(chat), _with_tools_in_words(chat)):
+        for form in (with_tools, _without_system_role(with_tools)):
+            try:
+                if not template.ignored(form):
+                    return form
+            except RunError:
+                continue
     return None
 
 
@@ -30,20 +30,28 @@ def as_plain_text(chat: Conversation) -> str:
     return "\n\n".join(turns)
 
 
+def _with_calls_in_words(chat: Conversation) -> Conversation:
+    """Each tool call becomes JSON in the assistant's own words."""
+    messages = []
+    for message in chat.messages:
+        if "tool_calls" in message:
+            calls = [json.dumps(call["function"], ensure_ascii=False) for call in message["tool_calls"]]
+            message = {"role": "assistant", "content": "\n".join(calls)}
+        messages.append(message)
+    return Conversation(messages, chat.tools)
+
+
 def _with_tools_in_words(chat: Conversation) -> Conversation:
-    """The tools become JSON in the system prompt, their calls the assistant's words, and their replies the user's."""
+    """Besides the calls, the tools become JSON in the system prompt, and their replies the user's words."""
     if not chat.tools:
         return chat
     instructions = []
     turns = []
-    for message in chat.messages:
+    for message in _with_calls_in_words(chat).messages:
         if message["role"] == "system":
             instructions.append(message["content"])
         elif message["role"] == "tool":
             turns.append({"role": "user", "content": message["content"]})
-        elif "tool_calls" in message:
-            calls = [json.dumps(call["function"], ensure_ascii=False) for call in message["tool_calls"]]
-            turns.append({"role": "assistant", "content": "\n".join(calls)})
         else:
             turns.append(message)
     instructions.append("You can call these functions:")

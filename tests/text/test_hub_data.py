@@ -72,7 +72,7 @@ def test_a_fault_is_reported_as_what_it_is(hub, fault, path, suffix):
     cause, next_step = EXPECTED[fault]
     assert cause in problem.message
     assert next_step in problem.fix
-    assert "recipe.calibration.dataset=self" in problem.fix
+    assert "recipe.calibration.dataset=general" in problem.fix
 
 
 @pytest.mark.parametrize("fault", ["429", "503"])

@@ -32,7 +32,7 @@ def test_a_data_set_out_of_reach_names_the_two_ways_out(name, model):
     done = command(*words, env=os.environ | {"HF_HUB_OFFLINE": "1"})
     assert done.returncode == 2
     assert "local file" in done.stderr
-    assert "recipe.calibration.dataset=self" in done.stderr
+    assert "recipe.calibration.dataset=general" in done.stderr
     assert not Path("outputs").exists()
 
 

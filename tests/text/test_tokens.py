@@ -68,3 +68,34 @@ def test_the_tokens_really_fed_are_recorded_and_the_batch_size_changes_nothing(q
 
 def test_too_few_samples_is_a_warning(quantized):
     assert "only 8 of the 50" in quantized("llama", "recipe.calibration.samples=50").warnings[0]
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+@pytest.mark.parametrize("unit", ["the old mill grinds. ", "水车 ", "stone", " ", "1234567"])
+def test_a_long_row_gives_the_tokens_of_its_whole_text(unit, side, corpus):
+    tokenizer = tiny.make_tokenizer()
+    tokenizer.truncation_side = side
+    text = "By " + unit * (12_000 // len(unit)) + "water."
+    chat = [{"role": "user", "content": text}]
+    plain, written = tokens.tokenize(corpus("a.jsonl", [{"text": text}, chat], seq_len=64), tokenizer)
+    assert plain == tokenizer.encode(text, truncation=True, max_length=64)
+    assert written == tokens.chat_tokens(chat, tokenizer)[:64]
+
+
+@pytest.mark.parametrize("role", [None, "user", "system"])
+def test_only_the_start_of_a_long_row_is_tokenized(role, corpus, monkeypatch):
+    tokenizer, lengths = tiny.make_tokenizer(), []
+    encode = tokenizer.encode
+
+    def measured(text, **options):
+        lengths.append(len(text))
+        return encode(text, **options)
+
+    monkeypatch.setattr(tokenizer, "encode", measured)
+    text = "the old mill grinds. " * 50_000
+    row = {"messages": [{"role": role, "content": text}, *CHAT]} if role else {"text": text}
+    long = corpus("a.jsonl", [row])
+    assert len(tokens.tokenize(long, tokenizer)[0]) == 256
+    warnings = tokens.template_warnings(long, tokenizer)
+    assert ["32,768 tokens or more" in warning for warning in warnings] == ([True] if role == "system" else [])
+    assert max(lengths) < (300_000 if role == "system" else 10_000)
