@@ -125,7 +125,7 @@ def test_the_narrowest_and_widest_types_pass_verification(kind, convertible, qua
     assert result.size.export_bytes == pytest.approx(plan_of(source, f"recipe.scheme={kind}").export_bytes, rel=0.03)
 
 
-def test_a_gguf_source_gives_the_same_weights_and_its_own_text(convertible, quantized, text, tmp_path):
+def test_a_gguf_source_gives_the_same_weights_and_needs_no_data_set(convertible, quantized, text, tmp_path):
     plan = plan_of(convertible())
     source = tmp_path / "source.gguf"
     LlamaCpp(plan.request).convert(plan.source, source)
@@ -134,8 +134,10 @@ def test_a_gguf_source_gives_the_same_weights_and_its_own_text(convertible, quan
     assert all((a.data == b.data).all() for a, b in zip(*tensors, strict=True))
     assert ours.fidelity.kl == pytest.approx(theirs.fidelity.kl, rel=0.3)
     short = [f"recipe.{part}.{key}" for part in ("calibration", "evaluation") for key in ("samples=2", "seq_len=64")]
-    result = hyperquant.run(Q4, "t4", model=source, overrides=short)
-    assert (result.calibration.tokens, result.fidelity.kl > 0) == (128, True)
+    for name in ("general", "self"):
+        words = [*short, f"recipe.calibration.dataset={name}", f"recipe.evaluation.text={name}"]
+        result = hyperquant.run(Q4, "t4", model=source, overrides=words)
+        assert (result.calibration.tokens, result.fidelity.kl > 0) == (128, True)
 
 
 def test_a_tokenizer_that_llamacpp_reads_otherwise_is_caught(convertible, cli, text):

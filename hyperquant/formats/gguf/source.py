@@ -21,6 +21,7 @@ class ServedModel:
         self._client = client
         properties = client.get("/props").raise_for_status().json()
         self.chat_template = properties["chat_template"]
+        self._named_tokens = {"bos_token": properties["bos_token"], "eos_token": properties["eos_token"]}
         self.vocab_size = client.get("/v1/models").raise_for_status().json()["data"][0]["meta"]["n_vocab"]
         self.bos_token_id = next(iter(self.encode(properties["bos_token"], add_special_tokens=False)), None)
         self.all_special_ids = self.encode(properties["bos_token"] + properties["eos_token"], add_special_tokens=False)
@@ -32,7 +33,10 @@ class ServedModel:
         kept = [token for token in ids if not (skip_special_tokens and token in self.all_special_ids)]
         return str(self._post("/detokenize", tokens=kept)["content"])
 
-    def apply_chat_template(self, chat: Any, tools: Any = None, **_: Any) -> str:
+    def apply_chat_template(self, chat: Any, tools: Any = None, **variables: Any) -> str:
+        # The server would print today's date.
+        if "strftime_now" in self.chat_template or "date_string" in self.chat_template:
+            return self._written_here(chat, tools, variables)
         body = {"messages": chat}
         if tools:
             body["tools"] = tools
@@ -46,6 +50,12 @@ class ServedModel:
             samples.append(opening + self._post("/completion", prompt=opening, **wanted, **unbent)["tokens"])
             step()
         return samples
+
+    def _written_here(self, chat: Any, tools: Any, variables: dict[str, Any]) -> str:
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        variables = self._named_tokens | variables
+        return str(render_jinja_template([chat], tools, chat_template=self.chat_template, **variables)[0][0])
 
     def _post(self, path: str, **body: Any) -> Any:
         return self._client.post(path, json=body).raise_for_status().json()
