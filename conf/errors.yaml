@@ -66,7 +66,7 @@
   stage: loading
   cause: The weights do not fit in memory.
   fix: >-
-    Only `self` text needs the whole model: name a data set in recipe.calibration.dataset and recipe.evaluation.text.
+    Only `self` text needs the whole model: set recipe.calibration.dataset and recipe.evaluation.text to general.
     Or set recipe.device=all, or recipe.device=cpu.
 - pattern: out of memory|OutOfMemory|can't allocate memory|Cannot allocate memory|\bMemoryError
   stage: calibration

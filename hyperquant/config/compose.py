@@ -13,7 +13,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from hyperquant.config import overrides, recipes
 from hyperquant.config.schema import Recipe, Request, Settings
-from hyperquant.config.sentence import read_sentence
+from hyperquant.config.sentence import default_texts, read_sentence
 from hyperquant.config.validation import without_mistakes
 from hyperquant.core.conf import names_in
 from hyperquant.core.errors import Problem, RequestError, first_line, suggest
@@ -92,6 +92,8 @@ def _recipe_data(name: str, sentence: str) -> tuple[dict[str, Any], list[Problem
     file_mistakes: list[Problem] = []
     if name:
         from_file, file_mistakes = recipes.load(name)
+    elif sentence:
+        from_file = default_texts()
     from_sentence, not_understood = read_sentence(sentence)
     from_sentence, wrong_values = without_mistakes(Recipe, from_sentence, "quantize")
     if "exclude_layers" in from_sentence:

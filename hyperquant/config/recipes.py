@@ -146,7 +146,8 @@ def _with_paths_from(folder: Path, data: dict[str, Any]) -> dict[str, Any]:
     """A recipe travels with its text files, so a path that exists beside it means that file."""
     for section_name, key in _FILE_KEYS:
         name = data.get(section_name, {}).get(key)
-        if not isinstance(name, str):
+        # A bare word, such as general, names a source even beside a file of that name.
+        if not isinstance(name, str) or name.isalpha():
             continue
         path = absolute(name, folder)
         if os.path.isfile(path):  # noqa: PTH113

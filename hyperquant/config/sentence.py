@@ -77,6 +77,11 @@ def read_sentence(text: str) -> tuple[dict[str, Any], list[Problem]]:
     return recipe, problems
 
 
+def default_texts() -> dict[str, Any]:
+    """Return the recipe keys that a request in words starts from, if it extends no recipe."""
+    return {"calibration": {"dataset": "general"}, "evaluation": {"text": "general"}}
+
+
 def _read_clause(rules: list[Rule], words: str) -> Found | None:
     for pattern, read in rules:
         match = re.fullmatch(pattern, words, re.I)

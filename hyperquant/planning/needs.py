@@ -15,7 +15,7 @@ from hyperquant.model.checkpoint import Checkpoint, bits_of
 from hyperquant.model.layer import Layer
 from hyperquant.planning.formats import missing_tools
 from hyperquant.planning.plan import Plan
-from hyperquant.text.sources import SELF
+from hyperquant.text.sources import GENERAL, SELF
 
 _LIBRARIES_BYTES = 700_000_000
 _OTHER_FILES_BYTES = 50_000_000
@@ -56,7 +56,7 @@ def estimate_needs(plan: Plan) -> Needs:
     installed = psutil.virtual_memory().total
     if sampled and _runs_on_cpu(plan) and source.tensor_bytes > installed:
         amounts = f"{in_bytes(source.tensor_bytes)}, of {in_bytes(installed)}"
-        fix = f"Name a data set: {' '.join(f'{key}=wikitext' for key in sampled)}."
+        fix = f"Use the built-in text: {' '.join(f'{key}={GENERAL}' for key in sampled)}."
         problems.append(Problem("model", f"`self` text needs the whole model in memory: {amounts}.", fix))
     return Needs(_LIBRARIES_BYTES + working_bytes, disk, download, tuple(problems), *_passes(plan))
 

@@ -118,6 +118,8 @@ def measured_on(result: Result) -> str:
     name = str(result.fidelity.text)
     if name == "self":
         name = "the source's own text"
+    elif name == "general":
+        name = "the built-in text"
     elif name.startswith("/"):
         name = Path(name).name
     return f"Measured on {result.fidelity.tokens:,} tokens of {name}."

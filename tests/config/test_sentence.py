@@ -12,7 +12,13 @@ from hyperquant.config.compose import request_from
 
 def understood(text, *words):
     recipe = request_from([f"quantize={text}", "gpu=mi300x", *words]).recipe
-    return recipe.model_dump(mode="json", exclude_defaults=True)
+    keys = recipe.model_dump(mode="json", exclude_defaults=True)
+    for section, key in (("calibration", "dataset"), ("evaluation", "text")):
+        if keys[section][key] == "general":
+            del keys[section][key]
+        if not keys[section]:
+            del keys[section]
+    return keys
 
 
 CLAUSES = {

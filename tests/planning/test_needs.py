@@ -18,11 +18,11 @@ def test_too_little_disk_stops_a_job_before_it_starts(cli, model, monkeypatch):
     assert "This machine cannot make it" in cli("plan", *words).out
 
 
-def test_self_text_for_a_model_beyond_memory_names_a_data_set(plan):
+def test_self_text_for_a_model_beyond_memory_names_the_built_in_text(plan):
     words = ["recipe=fp8", "gpu=mi355x", "tp=16", "params=3t", "recipe.device=cpu"]
-    sampled = plan(*words)["this_machine"]
-    assert "recipe.calibration.dataset=wikitext" in sampled["problems"][-1]["fix"]
-    read = plan(*words, "recipe.calibration.dataset=wikitext", "recipe.evaluation.text=null")["this_machine"]
+    sampled = plan(*words, "recipe.calibration.dataset=self", "recipe.evaluation.text=self")["this_machine"]
+    assert "recipe.calibration.dataset=general recipe.evaluation.text=general" in sampled["problems"][-1]["fix"]
+    read = plan(*words)["this_machine"]
     assert read["memory_bytes"] < sampled["memory_bytes"] / 20
 
 
