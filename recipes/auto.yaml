@@ -2,4 +2,5 @@
 description: The best mixture of schemes for a goal; by default, the smallest of high quality
 goal: {}
 algorithm: [balance, clip, gptq]
-calibration: {dataset: self, samples: 32, seq_len: 256}
+calibration: {dataset: general, samples: 32, seq_len: 256}
+evaluation: {text: general}

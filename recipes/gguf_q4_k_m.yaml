@@ -2,4 +2,5 @@
 description: A GGUF file in Q4_K_M, with an importance matrix, for llama.cpp
 scheme: Q4_K_M
 export: {format: gguf}
-calibration: {dataset: self, samples: 16, seq_len: 256}
+calibration: {dataset: general, samples: 16, seq_len: 256}
+evaluation: {text: general}

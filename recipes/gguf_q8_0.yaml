@@ -2,3 +2,5 @@
 description: A GGUF file in Q8_0, for llama.cpp; needs no calibration
 scheme: Q8_0
 export: {format: gguf}
+calibration: {dataset: general}
+evaluation: {text: general}

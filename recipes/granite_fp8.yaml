@@ -7,4 +7,5 @@ min_kv_scale: 0.01
 exclude_layers: ["*router.*", "*lm_head*"]
 calibration: {dataset: pileval, samples: 128, seq_len: 512, batch_size: 16}
 evaluation:
+  text: general
   tasks: [gsm8k, ifeval]

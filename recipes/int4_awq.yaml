@@ -2,4 +2,5 @@
 description: 4-bit integer weights in groups of 32, scaled and clipped by AWQ
 scheme: uint4_wo_32
 algorithm: awq
-calibration: {dataset: self, samples: 16, seq_len: 128}
+calibration: {dataset: general, samples: 16, seq_len: 128}
+evaluation: {text: general}

@@ -2,4 +2,5 @@
 description: 4-bit integer weights in groups of 32, with searched scales, corrected by GPTQ
 scheme: uint4_wo_32
 algorithm: [balance, clip, gptq]
-calibration: {dataset: self, samples: 32, seq_len: 256}
+calibration: {dataset: general, samples: 32, seq_len: 256}
+evaluation: {text: general}

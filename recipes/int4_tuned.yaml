@@ -2,4 +2,5 @@
 description: 4-bit integer weights in groups of 32, rounded with gradients for the least error
 scheme: uint4_wo_32
 algorithm: [balance, two_sided]
-calibration: {dataset: self, samples: 64, seq_len: 256}
+calibration: {dataset: general, samples: 64, seq_len: 256}
+evaluation: {text: general}

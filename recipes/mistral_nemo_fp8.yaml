@@ -5,4 +5,5 @@ scheme: fp8
 kv_cache: fp8
 calibration: {dataset: pileval, samples: 128, seq_len: 512}
 evaluation:
+  text: general
   tasks: [openllm]

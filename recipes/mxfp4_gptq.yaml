@@ -2,4 +2,4 @@
 description: MXFP4 weights and activations, with half the error for a calibration
 extends: mxfp4
 algorithm: [balance, clip, gptq]
-calibration: {dataset: self, samples: 64, seq_len: 256}
+calibration: {dataset: general, samples: 64, seq_len: 256}

@@ -2,3 +2,5 @@
 description: The routed experts in MXFP4, and all else as it is; needs no calibration
 scheme: mxfp4
 include_layers: [experts]
+calibration: {dataset: general}
+evaluation: {text: general}

@@ -2,4 +2,5 @@
 description: MXFP4 weights and activations, rotated and rounded with gradients for the least error
 scheme: mxfp4
 algorithm: [balance, online_rotation, two_sided]
-calibration: {dataset: self, samples: 64, seq_len: 256}
+calibration: {dataset: general, samples: 64, seq_len: 256}
+evaluation: {text: general}

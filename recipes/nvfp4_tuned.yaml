@@ -2,4 +2,5 @@
 description: NVFP4 weights and activations, rounded with gradients for the least error
 scheme: nvfp4
 algorithm: [balance, two_sided]
-calibration: {dataset: self, samples: 64, seq_len: 256}
+calibration: {dataset: general, samples: 64, seq_len: 256}
+evaluation: {text: general}

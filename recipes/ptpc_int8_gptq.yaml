@@ -2,4 +2,4 @@
 description: INT8 weights and activations, balanced and corrected by GPTQ
 extends: ptpc_int8
 algorithm: [balance, gptq]
-calibration: {dataset: self, samples: 32, seq_len: 256}
+calibration: {dataset: general, samples: 32, seq_len: 256}

@@ -16,14 +16,15 @@ REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @pytest.mark.slow
-def test_the_wheel_runs_the_main_job_from_another_folder(model, text, tmp_path):
+def test_the_wheel_runs_the_main_job_from_another_folder(model, tmp_path):
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall("site")
     script = "import hyperquant.cli as cli; assert '/site/' in cli.__file__; raise SystemExit(cli.main())"
-    words = ["recipe=fp8", "gpu=mi300x", f"model={model()}", *text, "output_dir=run"]
+    words = ["recipe=fp8", "gpu=mi300x", f"model={model()}", "output_dir=run"]
     subprocess.run([sys.executable, "-c", script, *words], env=os.environ | {"PYTHONPATH": "site"}, check=True)
     assert Path("run/model/config.json").exists()
+    assert "model-written" in Path("site/hyperquant/conf/general/README.md").read_text()
 
 
 @pytest.mark.slow

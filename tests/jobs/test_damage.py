@@ -33,7 +33,8 @@ def job(model, tmp_path, monkeypatch):
     sizes = [
         f"recipe.{purpose}.{key}" for purpose in ("calibration", "evaluation") for key in ("samples=4", "seq_len=12")
     ]
-    return ["recipe=fp8", "gpu=mi355x", f"model={model()}", *sizes]
+    texts = ["recipe.calibration.dataset=self", "recipe.evaluation.text=self"]
+    return ["recipe=fp8", "gpu=mi355x", f"model={model()}", *sizes, *texts]
 
 
 @pytest.mark.parametrize("damage", [truncate, zero_a_page, lambda path: path.write_bytes(b"")])

@@ -32,6 +32,7 @@ def result_in(folder):
         ["recipe=granite_fp8", "recipe.evaluation.tasks=[]"],
         ["recipe=int4_gptq"],
         ["recipe.calibration.dataset=self"],
+        ["recipe.calibration.dataset=general"],
     ],
 )
 def test_a_runs_recipe_gives_the_same_bytes_from_elsewhere(words, job, cli, tmp_path, monkeypatch):
