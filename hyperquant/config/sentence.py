@@ -74,6 +74,11 @@ def read_sentence(text: str) -> tuple[dict[str, Any], list[Problem]]:
     return recipe, problems
 
 
+def default_texts() -> dict[str, Any]:
+    """Return the recipe keys that a request in words starts from, if it extends no recipe."""
+    return {"calibration": {"dataset": "general"}, "evaluation": {"text": "general"}}
+
+
 def _read_clause(rules: list[Rule], words: str) -> Found | None:
     for pattern, read in rules:
         match = re.fullmatch(pattern, words, re.I)
@@ -87,7 +92,7 @@ def _rules() -> list[Rule]:
     table = read_conf("schemes")
     scheme = _one_of("scheme", [*table["schemes"], *table["aliases"]])
     algorithm = _one_of("algorithm", [*catalog.algorithms(), *catalog.algorithm_aliases()])
-    named_dataset = _one_of("source", ["self", *catalog.datasets()])
+    named_dataset = _one_of("source", ["general", "self", *catalog.datasets()])
     samples = f"(?P<samples>{_COUNT})"
     counted_samples = rf"(?:calibrated? (?:on )?)?{samples} (?:calibration )?samples"
     return [
