@@ -76,6 +76,5 @@ onnx:
   suffix: .onnx
   source_copies: 3
   whole_model: true
-  shares_work: true
   maker: AMD Quark
   tag: quark

@@ -170,6 +170,6 @@ attention:  # Loads only together with the FP8 KV cache. No backend reads prob_o
     why: FP8 attention needs a GPU with FP8 arithmetic
 
 online_rotation:  # Read from quark.py and quantization/input_hadamard.py. It takes dense layers with MXFP4 weights.
-  - {gpus: [gfx950], support: native, why: it loads in vLLM from 0.34 on}
-  - {gpus: [rocm, cuda], support: native, why: "it loads in vLLM from 0.34 on, and here each rotation is a step of its own"}
+  - {gpus: [gfx950], support: native, why: the export needs vLLM 0.34 or later and an AITER that has the fused rotation}
+  - {gpus: [rocm, cuda], support: native, why: the export needs vLLM 0.34 or later}
   - {support: unsupported, why: there is no CPU kernel for MXFP4}

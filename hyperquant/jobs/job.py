@@ -175,6 +175,9 @@ def _recipe_file(request: Request) -> str:
         words.append(f"context={request.context}")
     if request.task_dir:
         words.append(f"task_dir={absolute(request.task_dir)}")
+    # With an algorithm, their number bears on the bytes.
+    if (request.workers or 1) > 1 and request.recipe.algorithm:
+        words.append(f"workers={request.workers}")
     if request.allow_emulated:
         words.append("allow_emulated=true")
     if request.trust_remote_code:

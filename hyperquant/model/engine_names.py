@@ -71,6 +71,11 @@ class EngineNames:
         """Whether the engine loads this layer only as it is in the source."""
         return layer.function.never_quantized or _matches(layer, self._facts.only_unquantized)
 
+    def finds_rotation(self, layer: Layer) -> bool:
+        """Whether the engine finds this layer's online rotation, for which it knows only the checkpoint's name."""
+        has_own_name = self.names_of(layer) == [layer.name] and not self.ignores_override(layer)
+        return has_own_name and not _matches(layer, self._facts.no_input_rotation)
+
     def ignores_override(self, layer: Layer) -> bool:
         """Whether the engine gives this layer the global scheme, whatever `layer_quant_config` says."""
         return _matches(layer, self._facts.no_overrides)

@@ -65,6 +65,8 @@ class InEngine(Frozen):
     """Whether it looks for overrides on gate and on up, though the checkpoint holds them as one layer."""
     no_overrides: tuple[str, ...] = ()
     """Patterns of the layers that always get the global scheme, unless they are excluded."""
+    no_input_rotation: tuple[str, ...] = ()
+    """Patterns of the layers whose online rotation it would not find."""
     no_exclusions: tuple[str, ...] = ()
     """Patterns of the layers that it loads only quantized."""
     only_unquantized: tuple[str, ...] = ()

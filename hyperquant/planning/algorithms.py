@@ -39,7 +39,7 @@ class Declaration:
     suits_two_stages: bool = False
     """Whether it suits all schemes whose scales have scales of their own."""
     suits_nvfp4: bool = False
-    """Whether it suits that one of them."""
+    """Whether it suits nvfp4, though not int4_fp8."""
     rounds_with_quark: bool = False
     """Whether it calls Quark's quantizers, which fp8_block and mxfp8 do not use."""
     can_be_shared: bool = False

@@ -38,12 +38,12 @@ def is_mxfp4(scheme_name: str | None) -> bool:
 def takes_rotation(layer: Layer, engine_names: EngineNames) -> bool:
     """Whether the engine would find this layer's rotation, and apply it.
 
-    It looks for a rotation under the checkpoint's name alone. It may make a shared expert one more routed expert, and
-    it folds latent attention's kv_b into other products. It cuts and joins a mixer's weights by code of their own.
+    It may make a shared expert one more routed expert, and it folds latent attention's kv_b into other products. It
+    cuts and joins a mixer's weights by code of their own.
     """
     if layer.role not in ("attention", "mlp") or layer.projection in ("kv_b", "other"):
         return False
-    return engine_names.names_of(layer) == [layer.name] and not engine_names.ignores_override(layer)
+    return engine_names.finds_rotation(layer)
 
 
 def notes(name: str, request: Request, schemes: Mapping[Layer, str], rotated: frozenset[Layer]) -> list[str]:
@@ -57,7 +57,7 @@ def notes(name: str, request: Request, schemes: Mapping[Layer, str], rotated: fr
 
     sentences = []
     if rule.why:
-        sentences.append(f"The export has {name}: {rule.why}.")
+        sentences.append(f"Wherever {name} is used, {rule.why}.")
     left_out = {}
     for layer, scheme in schemes.items():
         if is_mxfp4(scheme) and layer not in rotated:

@@ -142,9 +142,13 @@ class Benchmark:
 
 
 def require_readable_scales(request: Request, made_for: str) -> None:
-    """Raises RequestError if the export was made for an engine that names its scales otherwise than this one does."""
+    """Raises RequestError if the export was made for an engine that names its scales otherwise, or rotates inputs."""
     engine = catalog.engine(request.engine)
     own = catalog.engine(made_for)
+    is_rotated = not set(request.recipe.algorithm).isdisjoint(catalog.algorithm_stages()["online_rotation"])
+    if is_rotated and not engine.online_rotation and not request.export_url:
+        message = f"This export needs its inputs rotated, which {engine.title} does not do."
+        raise RequestError(Problem("engine", message, f"Use engine={own.name}, or quantize again for {engine.title}."))
     if request.export_url or engine.fp8_groups.scale == own.fp8_groups.scale:
         return
     for name in (request.recipe.scheme, *request.recipe.layers.values()):

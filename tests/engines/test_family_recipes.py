@@ -23,7 +23,7 @@ SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 GENERAL_RECIPES = [name for name in recipes.available() if not recipes.load(name)[0].get("model")]
 
 # Each recipe with the largest KL divergence that it may give.
-MAIN_RECIPES = {"fp8": 0.1, "ptpc_fp8": 0.1, "int4_gptq": 0.2, "mxfp4_gptq": 0.5}
+MAIN_RECIPES = {"fp8": 0.1, "ptpc_fp8": 0.1, "int4_gptq": 0.2, "mxfp4_gptq": 0.5, "mxfp4_tuned": 0.5}
 OTHER_RECIPES = {"ptpc_int8": 0.1, "fp8_block": 0.1, "mxfp8": 0.1, "int4_awq": 0.2, "nf4": 0.2}
 OTHER_RECIPES |= {"mxfp4": 0.5, "mxfp4_fp8": 0.5, "mxfp4_moe": 0.5}
 # Between them, these have every kind of attention, mixer, MLP and experts, and every way of storing them.

@@ -130,9 +130,13 @@ def test_a_launchers_processes_keep_their_own_jobs_unless_asked(monkeypatch):
         place_in_launcher(request_from(["recipe=fp8", "gpu=h100", "workers=2"]))
 
 
-def test_the_plan_says_what_workers_cannot_share(plan, model):
-    answer = plan("recipe=int4_awq", "gpu=h100", f"model={model()}", "workers=2")
-    assert "Workers cannot share awq, so one of them does the whole job." in answer["warnings"]
+@pytest.mark.parametrize(
+    ("words", "part"),
+    [("recipe=int4_awq", "awq"), ("recipe=gguf_q8_0", "GGUF"), ("quantize=int8 recipe.export.format=onnx", "ONNX")],
+)
+def test_the_plan_says_what_workers_cannot_share(words, part, plan, model):
+    answer = plan(*words.split(), "gpu=cpu", f"model={model()}", "workers=2")
+    assert f"Workers cannot share {part}, so one of them does the whole job." in answer["warnings"]
 
 
 @pytest.mark.parametrize("may_cut", [False, True])

@@ -76,6 +76,12 @@ def test_an_export_whose_scales_have_the_other_engines_names_is_refused(word, ma
     assert "There is no program" in cli(*words).err
 
 
+def test_a_rotated_export_is_not_benchmarked_in_an_engine_that_does_not_rotate(quantized, cli):
+    folder = quantized("llama", "recipe.algorithm=online_rotation", recipe="mxfp4").run_folder
+    done = cli("bench", folder, "engine=sglang", "engine_path=./absent")
+    assert (done.code, "needs its inputs rotated" in done.err) == (2, True), done.err
+
+
 def test_a_job_or_a_sweep_that_could_not_end_with_its_benchmark_does_not_start(cli, model):
     words = ["recipe=ptpc_fp8", "gpu=mi355x", f"model={model()}", "bench.enabled=true", "bench.input_len=32"]
     assert cli(*words, "engine_path=./absent").code == cli("-m", *words, "engine_path=./absent").code == 2

@@ -44,8 +44,10 @@ class GradientBalance(Algorithm):
                 continue  # An expert that saw no token.
             inputs = input_powers[readers[0]]
             weights = weight_power(readers)
-            noise, slopes = _powers_at_the_least(losses[readers[0]], balancing_factors(inputs, weights))
-            move_factors(block, group, _blend(noise, inputs), _blend(slopes, weights))
+            input_power, gradient_power = _alternating_minimization(
+                losses[readers[0]], balancing_factors(inputs, weights)
+            )
+            move_factors(block, group, _blend(input_power, inputs), _blend(gradient_power, weights))
 
     def quark_config(self) -> Any:
         return algorithm_configs.smoothquant(alpha=0.5)
@@ -78,14 +80,14 @@ def _by_layer(sums: dict[Matrix, torch.Tensor]) -> dict[Any, torch.Tensor]:
     return by_layer
 
 
-def _powers_at_the_least(loss: torch.Tensor, factors: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def _alternating_minimization(loss: torch.Tensor, factors: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """What each channel's input and gradient add to the loss, with the group's other factors at their best."""
     squares = factors.square().view(len(loss), -1, 1)
     for _ in range(_ROUNDS):
-        noise = loss @ squares
-        slopes = loss.mT @ squares.reciprocal()
-        squares = (noise / slopes).sqrt()
-    return noise.flatten(), slopes.flatten()
+        input_power = loss @ squares
+        gradient_power = loss.mT @ squares.reciprocal()
+        squares = (input_power / gradient_power).sqrt()
+    return input_power.flatten(), gradient_power.flatten()
 
 
 def _blend(for_activations: torch.Tensor, for_weights: torch.Tensor) -> torch.Tensor:
