@@ -13,6 +13,12 @@
   cause: torch or transformers is not installed.
   fix: Install hyperquant again with its dependencies, as its README says.
 - pattern: >-
+    (CUDA|ROCM)_HOME environment variable is not set|(nvcc|hipcc)'?:? (command )?not found|No such file or directory:
+    '[^']*(nvcc|hipcc)'|builds its kernels with (nvcc|hipcc)
+  stage: set-up
+  cause: Where torch sees a GPU, Quark needs nvcc or hipcc to build its kernels.
+  fix: Install the CUDA toolkit or ROCm's HIP SDK. `hyperquant doctor` names the version.
+- pattern: >-
     Ninja is required|Error building extension|(c|g|clang)\+\+'?:? (command )?not found|\['which', '[^']*\+\+'\]|No such
     file or directory: '[^']*\+\+'|Failed to find C(\+\+)? compiler|InvalidCxxCompiler|kernel (compile error|build failed)|JIT
     compil\w+ (failed|error)
@@ -62,12 +68,28 @@
   cause: The model's tokenizer files are missing, or need sentencepiece.
   fix: Copy tokenizer.json and tokenizer_config.json into the folder given as model=, or run `pip install sentencepiece`.
 - pattern: out of memory|OutOfMemory|can't allocate memory|Cannot allocate memory|\bMemoryError
+  during: in whole_model|in _load\n.*load_whole\(source
+  stage: evaluation
+  cause: The whole model, which tasks need in transformers, does not fit in memory.
+  fix: Use more GPUs, or serve both models and run `hyperquant evaluate RUN recipe.evaluation.backend=server`.
+- pattern: out of memory|OutOfMemory|can't allocate memory|Cannot allocate memory|\bMemoryError
   during: from_pretrained|load_block|load_ends|Loading (checkpoint|weights)(?![\s\S]*calibrat)|while loading
   stage: loading
   cause: The weights do not fit in memory.
   fix: >-
     Only `self` text needs the whole model: name a data set in recipe.calibration.dataset and recipe.evaluation.text.
     Or set recipe.device=all, or recipe.device=cpu.
+- pattern: out of memory|OutOfMemory|can't allocate memory|Cannot allocate memory|\bMemoryError
+  during: in score_task
+  stage: evaluation
+  cause: A task's activations do not fit in memory, even for one prompt at a time.
+  needs_smaller_batch: true
+  fix: Use more GPUs, lower recipe.evaluation.num_fewshot, or set recipe.evaluation.backend=vllm.
+- pattern: out of memory|OutOfMemory|can't allocate memory|Cannot allocate memory|\bMemoryError
+  during: in measure_fidelity
+  stage: evaluation
+  cause: The activations do not fit in memory.
+  fix: Lower recipe.evaluation.seq_len or recipe.evaluation.samples.
 - pattern: out of memory|OutOfMemory|can't allocate memory|Cannot allocate memory|\bMemoryError
   stage: calibration
   cause: The activations do not fit in memory.

@@ -8,3 +8,5 @@ exclude_layers: ["*router.*", "*lm_head*"]
 calibration: {dataset: pileval, samples: 128, seq_len: 512, batch_size: 16}
 evaluation:
   tasks: [gsm8k, ifeval]
+  chat_template: null  # IFEval gets the chat template, and GSM8K does not.
+  backend: auto        # vLLM if it is installed and can serve both models here, and else transformers.

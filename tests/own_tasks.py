@@ -51,6 +51,7 @@ def write_tasks(folder):
         "doubled": choice | {"doc_to_text": "<s><s>{{start}}"},
         "no_data": choice | {"dataset_kwargs": {"data_files": {"test": str(folder / "missing.jsonl")}}},
     }
+    tasks["small_ifeval"] = tasks["write"]
     for name, task in tasks.items():
         (folder / f"{name}.yaml").write_text(yaml.safe_dump({"task": name, **data, **task}))
     group = {

@@ -90,9 +90,10 @@ class Evaluation(TextChoice):
     tasks: Names = ()
     limit: Count | None = None
     num_fewshot: Annotated[int, Field(strict=True, ge=0, le=1000)] | None = None
-    chat_template: bool = False
+    chat_template: bool | None = None
+    """None leaves it to each task."""
     batch_size: Count | None = None
-    backend: Annotated[str, one_of("backend", ["transformers", "vllm", "server"])] = "transformers"
+    backend: Annotated[str, one_of("backend", ["auto", "transformers", "vllm", "server"])] = "auto"
     perplexity: Annotated[Text | None, OffIsNull] = None
     max_gap: Annotated[Amount, Field(le=1)] | None = 0.03
     max_kl: Amount | None = None

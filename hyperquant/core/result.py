@@ -72,6 +72,11 @@ class Recovery(Record):
     missed: bool = False
     verdict: Literal["kept", "lost", "unsure"] | None = None
     """Where the whole interval lies against the gate."""
+    backend: str | None = None
+    """Where both models ran the task. It is None for perplexity, and in older results."""
+    chat_template: bool | None = None
+    batch_size: int | None = None
+    """Only a task that ran in transformers has one."""
 
     @property
     def label(self) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 from lm_eval.models.huggingface import HFLM
 from lm_eval.models.openai_completions import LocalCompletionsAPI
 
+from hyperquant.config.schema import Evaluation
 from hyperquant.core.errors import Problem, RunError
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.text.tokens import opening_tokens
@@ -22,8 +23,8 @@ class RecordsTokens:
     add_bos_token: bool | None
     _seen: set[bytes]
 
-    def start_task(self) -> None:
-        """Forgets the prompts of the task before."""
+    def start_task(self, options: Evaluation) -> None:
+        """Forgets the prompts of the task before, and takes the options of the next."""
         self._seen = set()
 
     def fed_digest(self) -> str:
@@ -50,6 +51,10 @@ class RecordsTokens:
 class InProcess(RecordsTokens, HFLM):  # type: ignore[misc]
     """A transformers model that runs in this process."""
 
+    def start_task(self, options: Evaluation) -> None:
+        super().start_task(options)
+        self.batch_size_per_gpu = options.batch_size or 1
+
     def _model_call(self, inps: Any, *args: Any, **kwargs: Any) -> Any:
         # A row of one token is padded with zeros, which may be the BOS token's id.
         self._record_tokens(_without_trailing_zeros(row) for row in inps.tolist())
@@ -66,7 +71,7 @@ class InProcess(RecordsTokens, HFLM):  # type: ignore[misc]
 class Served(RecordsTokens, LocalCompletionsAPI):  # type: ignore[misc]
     """A model behind a server. It is sent token ids, so the server's own tokenizer and template play no part."""
 
-    def __init__(self, url: str, name: str, context: int, source: Checkpoint, chat: bool, trust: bool) -> None:
+    def __init__(self, url: str, name: str, context: int, source: Checkpoint, trust: bool) -> None:
         super().__init__(
             base_url=f"{url}/completions",
             model=name,
@@ -77,7 +82,10 @@ class Served(RecordsTokens, LocalCompletionsAPI):  # type: ignore[misc]
             num_concurrent=_REQUESTS_AT_ONCE,
             timeout=_SECONDS_FOR_A_REQUEST,
         )
-        self.add_bos_token = bool(opening_tokens(self.tokenizer)) and not chat
+
+    def start_task(self, options: Evaluation) -> None:
+        super().start_task(options)
+        self.add_bos_token = bool(opening_tokens(self.tokenizer)) and not options.chat_template
 
     def _create_payload(self, messages: Any, *args: Any, **kwargs: Any) -> Any:
         self._record_tokens(list(row) for row in messages)

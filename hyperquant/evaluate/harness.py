@@ -36,14 +36,14 @@ def score_task(model: RecordsTokens, name: str, task: Any, options: Evaluation) 
     numpy.random.seed(_LM_EVALS_SEED)
     torch.manual_seed(_LM_EVALS_SEED)
     task.set_fewshot_seed(_LM_EVALS_SEED)
-    model.start_task()
+    model.start_task(options)
     results = lm_eval.evaluator.evaluate(
         model,
         {"tasks": {name: task}},
         limit=options.limit,
         bootstrap_iters=0,
-        apply_chat_template=options.chat_template,
-        fewshot_as_multiturn=options.chat_template,
+        apply_chat_template=bool(options.chat_template),
+        fewshot_as_multiturn=bool(options.chat_template),
         confirm_run_unsafe_code=True,
     )
     samples = []

@@ -3,14 +3,12 @@
 import json
 import os
 import platform
-import re
 import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib import metadata
-from pathlib import Path
 from typing import Any, Literal
 
 from packaging.requirements import Requirement
@@ -20,10 +18,12 @@ from hyperquant.core.conf import names_in
 from hyperquant.core.diagnosis import diagnose
 from hyperquant.core.errors import shorten
 from hyperquant.core.units import in_bytes
+from hyperquant.planning.local_gpus import DRIVERS, matching_profile, unused_drivers
 from hyperquant.serve.server import how_to_install, usual_program
 
 _TORCH_PROBE = """
 import json, torch
+from hyperquant.runtime.gpu_compiler import missing_gpu_compiler
 gpus = []
 for index in range(torch.cuda.device_count()):
     found = torch.cuda.get_device_properties(index)
@@ -31,7 +31,11 @@ for index in range(torch.cuda.device_count()):
     torch.ones(1, device=index).sum().item()
     free, total = torch.cuda.mem_get_info(index)
     gpus.append({"name": found.name, "arch": arch, "free": free, "total": total})
-print(json.dumps({"version": torch.__version__, "rocm": torch.version.hip, "cuda": torch.version.cuda, "gpus": gpus}))
+found = {"version": torch.__version__, "rocm": torch.version.hip, "cuda": torch.version.cuda, "gpus": gpus}
+problem = missing_gpu_compiler()
+if problem:
+    found["no_compiler"] = [problem.where, problem.fix]
+print(json.dumps(found))
 """
 _QUARK_PROBE = """
 import hyperquant.core.process
@@ -40,7 +44,6 @@ import hyperquant.quantize.quark_adapter
 print("{}")
 """
 _PROBE_SECONDS = 900
-_DRIVERS = {"rocm": ("ROCm", Path("/dev/kfd")), "cuda": ("CUDA", Path("/dev/nvidiactl"))}
 
 
 @dataclass(frozen=True)
@@ -63,39 +66,27 @@ def check_machine() -> Iterator[Finding]:
     torch = _probe("torch", _TORCH_PROBE)
     if isinstance(torch, Finding):
         yield torch
-        yield _check_quark(torch_works=False)
+        yield _check_quark(obstacle="torch fails")
     else:
         yield from torch_findings(torch)
-        yield _check_quark(torch_works=True)
+        if "no_compiler" in torch:
+            yield _check_quark(obstacle="it cannot build its kernels")
+        else:
+            yield _check_quark(obstacle=None)
 
     yield from _check_engines()
 
 
 def torch_findings(torch: dict[str, Any]) -> Iterator[Finding]:
-    """Takes what the torch probe printed, and yields a finding on torch's build and one on each GPU."""
+    """Takes what the torch probe printed, and yields findings on its build, each GPU and their compiler."""
     yield _check_torch_build(torch)
     if not torch["gpus"]:
         yield Finding("GPU", "note", "torch sees none, so jobs run on the CPU; any gpu= can still be the target")
     for index, gpu in enumerate(torch["gpus"]):
         yield _check_gpu(index, gpu)
-
-
-def matching_profile(name: str, arch: str, memory_bytes: int) -> str | None:
-    """Returns the profile that the GPU is named for, or else the one of its architecture nearest in memory."""
-    plain_name = re.sub(r"\W", "", name.lower())
-    same_arch = []
-    same_name = []
-    for profile in catalog.gpus():
-        if profile.arch == arch:
-            same_arch.append(profile)
-            if profile.name in plain_name:
-                same_name.append(profile)
-    candidates = same_name or same_arch
-    if not candidates:
-        return None
-    memory_gib = memory_bytes / 2**30
-    nearest = min(candidates, key=lambda profile: abs((profile.memory_gb or 0) - memory_gib))
-    return nearest.name
+    if "no_compiler" in torch:
+        compiler, fix = torch["no_compiler"]
+        yield Finding(compiler, "problem", "not found, and Quark needs it where torch sees a GPU", fix)
 
 
 def _check_compiler() -> Finding:
@@ -107,19 +98,16 @@ def _check_compiler() -> Finding:
 def _check_torch_build(torch: dict[str, Any]) -> Finding:
     """It is a problem if torch sees no GPU while the machine has a driver that this build cannot use."""
     build = "CPU"
-    for key, (title, _) in _DRIVERS.items():
+    for key, (title, _) in DRIVERS.items():
         if torch[key]:
             build = f"{title} {torch[key]}"
             break
-    unused_drivers = []
-    for key, (title, device_file) in _DRIVERS.items():
-        if device_file.exists() and not torch[key]:
-            unused_drivers.append(title)
+    unused = unused_drivers(torch)
 
     detail = f"{torch['version']}, {build} build"
-    if torch["gpus"] or not unused_drivers:
+    if torch["gpus"] or not unused:
         return Finding("torch", "ok", detail)
-    fix = f"This machine has a {' and a '.join(unused_drivers)} driver: install that build of torch, from pytorch.org."
+    fix = f"This machine has a {' and a '.join(unused)} driver: install that build of torch, from pytorch.org."
     return Finding("torch", "problem", detail, fix)
 
 
@@ -134,12 +122,12 @@ def _check_gpu(index: int, gpu: dict[str, Any]) -> Finding:
     return _ok_or_problem(f"GPU {index}", gpu["free"] > gpu["total"] / 10, detail, fix)
 
 
-def _check_quark(torch_works: bool) -> Finding:
+def _check_quark(obstacle: str | None) -> Finding:
     version = _check_version("amd-quark")
     if version.status != "ok":
         return version
-    if not torch_works:
-        return Finding("amd-quark", "note", f"{version.detail}, not tried because torch fails")
+    if obstacle:
+        return Finding("amd-quark", "note", f"{version.detail}, not tried because {obstacle}")
     outcome = _probe("amd-quark", _QUARK_PROBE)
     if isinstance(outcome, Finding):
         return outcome

@@ -1,4 +1,4 @@
-"""What is wrong with the evaluation that a request asks for."""
+"""What is wrong with the evaluation that a request asks for, and what its tasks need."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -6,6 +6,12 @@ from pathlib import Path
 from hyperquant.config.schema import Request
 from hyperquant.core.errors import Problem
 from hyperquant.core.locations import absolute
+from hyperquant.planning.fit import kv_cache_of
+from hyperquant.planning.plan import Plan
+
+_LARGEST_BATCH = 64
+_TOKENS_IN_A_PROMPT = 1024
+_USABLE_SHARE = 0.9
 
 
 def evaluation_mistakes(request: Request) -> Iterator[Problem]:
@@ -38,3 +44,37 @@ def backend_mistakes(request: Request, is_made: bool) -> list[Problem]:
         fix = "Make the model with no tasks, serve it, then use `hyperquant evaluate RUN source_url=… export_url=…`."
         return [Problem(key, "It needs running servers for the source and the export.", fix)]
     return []
+
+
+def is_meant_for_chat(task: str) -> bool:
+    """Whether a task's prompts are a user's words, which a model follows only inside its chat template."""
+    return "ifeval" in task.lower()
+
+
+def whole_model_bytes(plan: Plan) -> int:
+    """The memory of the weights while transformers runs tasks. The export is decoded, so it takes as much."""
+    return sum(tensor.bytes for tensor in plan.source.tensors.values())
+
+
+def prompt_bytes(plan: Plan) -> int:
+    """Estimates the memory that each prompt in a batch of tasks takes in transformers."""
+    source = plan.source
+    hidden = source.setting("hidden_size") or 0
+    # A token's logits and their logarithms, and about 16 hidden states.
+    for_a_token = 2 * 2 * (source.setting("vocab_size") or 0) + 16 * 2 * hidden
+    if plan.anatomy.blocks_with_state:
+        # Without Mamba's own kernels, the scan holds about three FP32 copies of the state for every token.
+        inner = (source.setting("mamba_expand", "expand") or 2) * hidden
+        for_a_token += 3 * 4 * inner * (source.setting("mamba_d_state", "ssm_state_size", "state_size") or 0)
+    kv_cache = kv_cache_of(source, plan.anatomy, tp=1, in_fp8=False)
+    # The answer may be as long as the prompt.
+    return int(for_a_token * _TOKENS_IN_A_PROMPT + kv_cache.bytes_at(2 * _TOKENS_IN_A_PROMPT))
+
+
+def task_batch_size(plan: Plan, gpu_bytes: int, gpus: int) -> int:
+    """The largest power of two, up to 64, of prompts that should fit on each GPU beside its share of the weights."""
+    room = gpu_bytes * _USABLE_SHARE - whole_model_bytes(plan) / gpus
+    size = _LARGEST_BATCH
+    while size > 1 and size * prompt_bytes(plan) > room:
+        size //= 2
+    return size

@@ -66,6 +66,7 @@ def _results_section(result: Result) -> list[str]:
     if recovery:
         header, rows = wording.recovery_table(recovery)
         parts.append(markdown_table(header, rows))
+        parts.append(in_markdown(wording.task_method(result)))
     return parts
 
 

@@ -66,6 +66,8 @@ def _show_measurements(out: Console, result: Result) -> None:
     if recovery:
         header, rows = wording.recovery_table(recovery)
         out.print("", table(header, rows, numeric_from=1), soft_wrap=False)
+    if wording.task_method(result):
+        out.print(inert(wording.task_method(result)), style="dim")
     if result.speed:
         header, rows = wording.speed_table(result.speed)
         out.print("", table(header, rows, numeric_from=2), soft_wrap=False)

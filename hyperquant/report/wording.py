@@ -9,6 +9,7 @@ from hyperquant.core.units import in_bytes
 from hyperquant.planning.advice import WEAK_TIERS, fidelity_tier
 from hyperquant.report.text import without_empty_columns
 
+_BACKENDS = {"vllm": "vLLM", "server": "the given servers"}
 _RECOVERY_HEADER = ["metric", "source", "quantized", "recovery", "95% interval", "lost", "gained", "samples", "gate"]
 _SPEED_HEADER = [
     "in → out, streams",
@@ -126,6 +127,23 @@ def measured_on(result: Result) -> str:
 def shown_recovery(result: Result) -> list[Recovery]:
     """Returns the recoveries that reports show. A group's tasks are only in result.json."""
     return [row for row in result.recovery if row.group is None]
+
+
+def task_method(result: Result) -> str:
+    """Returns sentences that say where each task ran and which had the chat template, or "" if that is not known."""
+    tasks_by_place: dict[str, dict[str, None]] = {}
+    with_template: dict[str, None] = {}
+    for row in shown_recovery(result):
+        if row.backend:
+            tasks_by_place.setdefault(_BACKENDS.get(row.backend, row.backend), {})[row.task] = None
+        if row.chat_template:
+            with_template[row.task] = None
+    sentences = []
+    for place, tasks in tasks_by_place.items():
+        sentences.append(f"Scored in {place}: {some(tasks, 6)}.")
+    if with_template:
+        sentences.append(f"With the chat template: {some(with_template, 6)}.")
+    return " ".join(sentences)
 
 
 def recovery_table(rows: list[Recovery]) -> tuple[list[str], list[list[object]]]:

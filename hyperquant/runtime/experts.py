@@ -1,10 +1,12 @@
 """A block's experts as separate linear layers. transformers stacks them, and a stack cannot be quantized in parts."""
 
 import inspect
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import nn
+from transformers.integrations.moe import grouped_mm_experts_forward
 
 from hyperquant.model.names import usual_leaf
 
@@ -12,6 +14,11 @@ _GATE = usual_leaf("experts", "gate")
 _UP = usual_leaf("experts", "up")
 _GATE_UP = usual_leaf("experts", "gate_up")
 _DOWN = usual_leaf("experts", "down")
+# torch's grouped product needs rows that start at multiples of 16 bytes.
+_ALIGNED_VALUES = 8
+
+Rounding = Callable[[torch.Tensor], torch.Tensor]
+"""Takes a layer's input, and returns it as an engine would round it."""
 
 
 def split_stacked_experts(model: Any, keep_gate_up_whole: bool = False) -> None:
@@ -24,6 +31,33 @@ def split_stacked_experts(model: Any, keep_gate_up_whole: bool = False) -> None:
             model.set_submodule(name, _RoutedExperts(module, keep_gate_up_whole))
         else:
             model.set_submodule(name, _ExpertsWithScaledInputs(module, keep_gate_up_whole))
+
+
+def group_experts(block: nn.Module, roundings: Mapping[nn.Module, Rounding]) -> None:
+    """Stacks a loaded block's experts again, so that two grouped products take the place of a loop over them.
+
+    `roundings` are those of the linear layers' inputs. The layers and their hooks are gone afterwards, so this is
+    only for running a finished model. Experts that cannot be grouped stay as they are.
+    """
+    for name, module in list(block.named_modules()):
+        if isinstance(module, _RoutedExperts) and _can_be_grouped(module, roundings):
+            block.set_submodule(name, _GroupedExperts(module, roundings))
+
+
+def _can_be_grouped(experts: nn.Module, roundings: Mapping[nn.Module, Rounding]) -> bool:
+    of_tokens = set()
+    of_inner = set()
+    for expert in experts.children():
+        for leaf, linear in expert.named_children():
+            if not isinstance(linear, nn.Linear):
+                continue
+            if linear.in_features % _ALIGNED_VALUES or linear.out_features % _ALIGNED_VALUES:
+                return False
+            if leaf == _DOWN:
+                of_inner.add(roundings.get(linear))
+            else:
+                of_tokens.add(roundings.get(linear))
+    return len(of_tokens) == 1 and len(of_inner) == 1
 
 
 class _Experts(nn.Module):
@@ -96,3 +130,46 @@ class _ExpertsWithScaledInputs(_Experts):
             if len(routed):
                 output[number, routed] = self._run(getattr(self, str(number)), tokens[routed])
         return output.flatten(0, 1)
+
+
+class _GroupedExperts(nn.Module):
+    """Has the attributes that transformers' grouped path reads. It takes the weights away from `experts`."""
+
+    is_transposed = False
+
+    def __init__(self, experts: _RoutedExperts, roundings: Mapping[nn.Module, Rounding]) -> None:
+        super().__init__()
+        self.num_experts = experts.num_experts
+        each = [experts.get_submodule(str(number)) for number in range(self.num_experts)]
+        readers = [leaf for leaf in (_GATE_UP, _GATE, _UP) if hasattr(each[0], leaf)]
+        self.has_gate = readers != [_UP]
+        self.has_bias = getattr(each[0], _DOWN).bias is not None
+        self._gate = experts._gate
+        self._activation = experts._activation
+        self._round_tokens = roundings.get(getattr(each[0], readers[0]), torch.Tensor.contiguous)
+        self._round_inner = roundings.get(getattr(each[0], _DOWN), torch.Tensor.contiguous)
+        self._stack(_GATE_UP if self.has_gate else _UP, each, readers)
+        self._stack(_DOWN, each, [_DOWN])
+
+    def _stack(self, name: str, experts: list[nn.Module], leaves: list[str]) -> None:
+        weights = []
+        biases = []
+        for expert in experts:
+            for leaf in leaves:
+                linear = getattr(expert, leaf)
+                weights.append(linear.weight)
+                biases.append(linear.bias)
+                delattr(expert, leaf)
+        self.register_buffer(name, torch.stack(weights).view(len(experts), -1, weights[0].shape[1]))
+        if self.has_bias:
+            self.register_buffer(f"{name}_bias", torch.stack(biases).view(len(experts), -1))
+
+    def forward(self, hidden: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor) -> Any:
+        return grouped_mm_experts_forward(self, self._round_tokens(hidden), top_k_index, top_k_weights)
+
+    def _apply_gate(self, gate_and_up: torch.Tensor) -> torch.Tensor:
+        return self._round_inner(self._gate(gate_and_up))
+
+    def act_fn(self, up: torch.Tensor) -> torch.Tensor:
+        """Takes the place of `_apply_gate` in experts that have no gate."""
+        return self._round_inner(self._activation(up))

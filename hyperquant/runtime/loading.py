@@ -1,5 +1,7 @@
 """Loads a checkpoint's config and tokenizer with transformers. Remote code runs only if the user said so."""
 
+import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any
@@ -39,8 +41,13 @@ def read_tokenizer(checkpoint: Checkpoint, trust: bool) -> Any:
     return transformers.AutoTokenizer.from_pretrained(checkpoint.path("."), trust_remote_code=trust, **options)
 
 
-def load_whole(source: Checkpoint, devices: Devices, trust: bool, **options: Any) -> Any:
-    """transformers' own model of a source, spread over the devices. It gets `options` too."""
+def load_whole(
+    source: Checkpoint, devices: Devices, trust: bool, warn: Callable[[str], None] = warnings.warn, **options: Any
+) -> Any:
+    """transformers' own model of a source, spread over the devices. It gets `options` too.
+
+    `warn` is told if a part of it does not fit the GPUs.
+    """
     config = read_config(source, trust)
     with init_empty_weights():
         architecture = type(model_class(config).from_config(config, trust_remote_code=trust))
@@ -52,6 +59,12 @@ def load_whole(source: Checkpoint, devices: Devices, trust: bool, **options: Any
         **devices.placement(),
         **options,
     )
+    places = list(getattr(model, "hf_device_map", {}).values())
+    if devices.first.type != "cpu" and (model.device.type == "cpu" or "cpu" in places or "disk" in places):
+        warn(
+            "The whole source does not fit the free memory of this job's GPUs, so some of it stays in main memory, "
+            "which is many times slower. Free the GPUs, or use more of them."
+        )
     if source.family and source.family.widened_norms_fail:
         for name, parameter in model.named_parameters():
             if name.endswith("norm.weight"):

@@ -1,6 +1,6 @@
 """Turns an export, or its source, into a model that computes what an engine would."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 from io import BytesIO
@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
+from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from hyperquant.core import cache
@@ -18,6 +19,7 @@ from hyperquant.model.names import block_prefix
 from hyperquant.planning.plan import Plan
 from hyperquant.runtime.context import JobContext
 from hyperquant.runtime.devices import Devices
+from hyperquant.runtime.experts import Rounding, group_experts
 from hyperquant.runtime.loading import use_generation_config
 from hyperquant.runtime.reader import Values, read_by_layer
 from hyperquant.runtime.skeleton import Skeleton
@@ -34,7 +36,11 @@ class Decoder:
     """The implementation of attention that transformers must use, if it matters."""
 
     def decode(self, skeleton: Skeleton, layer: Layer, values: Values, device: torch.device) -> None:
-        """Puts the layer's weights into `values`, and adds any hooks that round its activations."""
+        """Puts the layer's weights into `values`, and adds any hooks that round its outputs."""
+
+    def input_roundings(self, layers: Sequence[Layer], values: Values, device: torch.device) -> dict[Layer, Rounding]:
+        """For those of one block's layers whose input an engine would round or rotate, the function that does so."""
+        return {}
 
 
 class Reloaded:
@@ -81,7 +87,7 @@ class Reloaded:
         self._load(None, self._skeleton.device)
         for index, block in enumerate(self._skeleton.blocks):
             device = devices.all[index * len(devices.all) // len(self._skeleton.blocks)]
-            self._load(index, device)
+            group_experts(block, self._load(index, device))
             if device != self._skeleton.device:
                 add_hook_to_module(block, AlignDevicesHook(device, io_same_device=True, skip_keys=["past_key_values"]))
         model = self._skeleton.model
@@ -124,9 +130,15 @@ class Reloaded:
         torch.save(self._last_outputs(samples, step), buffer)
         return buffer.getvalue()
 
-    def _load(self, block: int | None, device: torch.device) -> None:
+    def _load(self, block: int | None, device: torch.device) -> dict[nn.Module, Rounding]:
+        """Returns the roundings that it has put before the linear layers."""
         layers = self._anatomy.layers_in(block)
         values = read_by_layer(self._checkpoint, self._names[block], layers)
+        roundings = {}
+        for layer, rounding in self._decoder.input_roundings(layers, values, device).items():
+            module = self._skeleton.module(layer)
+            module.register_forward_pre_hook(partial(_round_first_argument, rounding))
+            roundings[module] = rounding
         for layer in layers:
             for piece in (layer, *self._anatomy.keys_and_values_in(layer)):
                 self._decoder.decode(self._skeleton, piece, values, device)
@@ -134,6 +146,11 @@ class Reloaded:
             self._skeleton.load_ends(values)
         else:
             self._skeleton.load_block(block, values, device)
+        return roundings
+
+
+def _round_first_argument(rounding: Rounding, _module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    return rounding(args[0]), *args[1:]
 
 
 def _batches_of_equal_length(samples: list[Sample]) -> list[list[int]]:

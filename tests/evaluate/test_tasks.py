@@ -7,15 +7,23 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import tiny
 import torch
 import transformers
 from helpers import command, edit_tensors, tensors_in
+from plans import plan_of
 
-from hyperquant import RunError
+from hyperquant import RequestError, RunError
+from hyperquant.config.schema import Evaluation
+from hyperquant.evaluate.backends import InProcess, Served
 from hyperquant.evaluate.harness import _paired
+from hyperquant.evaluate.scorer import Scorer
+from hyperquant.model.folder import read_folder
+from hyperquant.runtime.devices import choose_devices
+from hyperquant.runtime.loading import load_whole
 
 
 @pytest.fixture
@@ -225,6 +233,107 @@ def test_a_server_that_does_not_start_gives_its_cause(job, cli):
     Path("engine").chmod(0o755)
     done = cli(*job, *tasks("pick", backend="vllm"), "engine_path=./engine")
     assert (done.code, "ValueError: too little memory" in done.err) == (3, True)
+
+
+@pytest.mark.slow
+def test_a_vllm_that_was_not_asked_for_and_does_not_start_gives_way_with_a_warning(job, cli, monkeypatch):
+    Path("engine").write_text("#!/bin/sh\necho 'ValueError: too little memory'; exit 1")
+    Path("engine").chmod(0o755)
+    monkeypatch.setattr("hyperquant.evaluate.scorer.why_not_vllm", lambda *_: None)
+    done = cli(*job, *tasks("pick", limit=2, max_gap="null"), "engine_path=./engine")
+    assert done.code == 0, done.err
+    assert any("too little memory" in warning for warning in read()["warnings"])
+    assert read()["recovery"][0]["backend"] == "transformers"
+    for said in (done.out, Path("run/report.html").read_text(), Path("run/model/README.md").read_text()):
+        assert "Scored in transformers: pick." in said
+
+    assert cli("evaluate", "run", job[-2], *tasks("pick", backend="transformers"), "engine_path=./engine").code == 0
+    assert "vLLM" not in cli("evaluate", "run", job[-2], "engine_path=./engine").err
+
+
+@pytest.mark.slow
+def test_ifeval_alone_gets_the_chat_template_unless_the_recipe_says_otherwise(job, cli):
+    def prompts():
+        scores = read("scores.json")["source"]
+        return scores["write"]["token_digest"], scores["small_ifeval"]["token_digest"]
+
+    done = cli(*job, *tasks("write", "small_ifeval", limit=2, max_gap="null"))
+    assert "With the chat template: small_ifeval." in done.out
+    assert {(row["task"], row["chat_template"]) for row in read()["recovery"]} == {
+        ("write", False),
+        ("small_ifeval", True),
+    }
+    plain, chat = prompts()
+    assert plain != chat
+    done = cli("evaluate", "run", job[-2], "recipe.evaluation.chat_template=false")
+    assert "meant to be run with a chat template" in done.err
+    assert prompts() == (plain, plain)
+    cli("evaluate", "run", job[-2], "recipe.evaluation.chat_template=true")
+    assert prompts() == (chat, chat)
+
+
+def test_a_server_gets_a_bos_token_for_each_task_that_has_no_template(model):
+    source = read_folder(model())
+    served = Served("http://127.0.0.1:1/v1", "model", 128, source, trust=False)
+    for has_template in (False, True, False):
+        served.start_task(Evaluation(chat_template=has_template))
+        assert (served.tok_encode("the mill")[0] == served.tokenizer.bos_token_id) != has_template
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("short_of_memory", ["source", "export"])
+def test_a_batch_that_is_too_large_is_halved_for_both_models(short_of_memory, job, cli, monkeypatch):
+    largest = {}
+    room = {"source": 8, "export": 8, short_of_memory: 2}
+    call = InProcess._model_call
+
+    def call_if_it_fits(self, rows):
+        role = "export" if "tie_weights" in vars(self.model) else "source"
+        if len(rows) > room[role]:
+            raise torch.OutOfMemoryError("HIP out of memory. Tried to allocate 2.00 GiB.")
+        largest[role] = self.batch_size
+        return call(self, rows)
+
+    monkeypatch.setattr(InProcess, "_model_call", call_if_it_fits)
+    words = tasks("pick", limit={"source": 13, "export": 14}[short_of_memory], batch_size=8, max_gap="null")
+    assert cli(*job, *words).code == 0
+    assert largest == {"source": 2, "export": 2}
+    assert read()["recovery"][0]["batch_size"] == 2
+    assert (
+        f"The {short_of_memory} ran out of memory on pick, so both models take it in batches of 2."
+        in read()["warnings"]
+    )
+
+    largest.clear()
+    assert cli("evaluate", "run", job[-2], "recipe.evaluation.batch_size=2").code == 0
+    assert largest == {"export": 2}
+
+    room["export"] = 0
+    done = cli("evaluate", "run", job[-2], "recipe.evaluation.batch_size=1")
+    assert (done.code, "even for one prompt" in done.err) == (3, True)
+
+
+def test_tasks_are_refused_before_quantizing_if_the_model_cannot_fit_the_gpus(model):
+    plan = plan_of(model(), "recipe=fp8", "recipe.evaluation.backend=transformers")
+    needed = sum(tensor.nbytes for tensor in tensors_in(model()).values())
+
+    def scorer_with(free):
+        devices = SimpleNamespace(first=torch.device("cuda", 0), free_bytes=lambda: free)
+        return Scorer(SimpleNamespace(plan=plan, progress=None, devices=devices), SimpleNamespace(tasks={}), [])
+
+    scorer_with(needed + 1)
+    with pytest.raises(RequestError, match="whole model in 16 bits"):
+        scorer_with(needed - 1)
+
+
+@pytest.mark.slow
+def test_a_source_that_is_left_in_main_memory_is_warned_of(model):
+    warnings = []
+    full_gpu = SimpleNamespace(first=torch.device("cuda", 0), placement=lambda: {"device_map": "cpu"})
+    load_whole(read_folder(model()), choose_devices("cpu"), False, warnings.append)
+    assert warnings == []
+    load_whole(read_folder(model()), full_gpu, False, warnings.append)
+    assert "stays in main memory" in warnings[0]
 
 
 @pytest.mark.slow

@@ -6,7 +6,8 @@ import os
 import pytest
 from helpers import ROOT, command
 
-from hyperquant.jobs.doctor import matching_profile, torch_findings
+from hyperquant.jobs.doctor import torch_findings
+from hyperquant.planning.local_gpus import matching_profile
 
 
 def statuses(**variables):

@@ -7,7 +7,7 @@ import tiny
 import torch
 import transformers
 
-from hyperquant.runtime.experts import split_stacked_experts
+from hyperquant.runtime.experts import group_experts, split_stacked_experts
 
 # gpt_oss has biases, transposed stacks and a gate of its own; nemotron_h has no gate.
 KINDS = {
@@ -58,3 +58,27 @@ def test_split_experts_compute_what_transformers_stack_does(model_type):
     call = torch.randn(40, 128), chosen, torch.rand(40, 2)
     assert isinstance(holder.experts.get_submodule("3.down_proj"), torch.nn.Linear)
     torch.testing.assert_close(holder.experts(*call), stacked(*call))
+
+
+@pytest.mark.parametrize("model_type", KINDS)
+@pytest.mark.parametrize("share_a_rounding", [True, False])
+def test_grouped_experts_compute_what_the_loop_does_with_the_same_roundings(model_type, share_a_rounding):
+    torch.manual_seed(0)
+    stacked = stacked_experts(model_type)
+    holder = torch.nn.ModuleDict({"experts": copy.deepcopy(stacked)})
+    split_stacked_experts(holder)
+    holder.experts.load_state_dict(tensors_of_each_expert(stacked), assign=True)
+    roundings = {}
+    for name, module in holder.named_modules():
+        if name.endswith("_proj"):
+            roundings[module] = torch.tanh if name.endswith("down_proj") else torch.round
+            module.register_forward_pre_hook(lambda module, args: roundings[module](*args))
+    if not share_a_rounding:
+        roundings[holder.get_submodule("experts.2.down_proj")] = torch.sin
+
+    call = torch.randn(40, 128), torch.tensor([0, 2, 3])[torch.rand(40, 3).argsort()[:, :2]], torch.rand(40, 2)
+    with torch.no_grad():
+        looped = holder.experts(*call)
+        group_experts(holder, roundings)
+        torch.testing.assert_close(holder.experts(*call), looped, rtol=1e-4, atol=1e-4)
+    assert hasattr(holder.experts, "0") != share_a_rounding

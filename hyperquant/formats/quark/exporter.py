@@ -4,30 +4,22 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from hyperquant.config import catalog
 from hyperquant.core.errors import Problem
 from hyperquant.formats.findings import Verification
 from hyperquant.formats.quark.as_loaded import misread_layers, unshared_scales
 from hyperquant.formats.quark.contents import Contents
-from hyperquant.formats.quark.declaration import QuarkConfig, scheme_of
+from hyperquant.formats.quark.declaration import QuarkConfig
+from hyperquant.formats.quark.decoder import QuarkDecoder
 from hyperquant.formats.quark.unpacked import unpacked
 from hyperquant.formats.quark.verify import verify
 from hyperquant.formats.shards import ShardExporter
 from hyperquant.model.anatomy import anatomy_of
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.folder import survey
-from hyperquant.model.layer import Layer
 from hyperquant.quantize.executor import Executor
-from hyperquant.quantize.quark_adapter import activations, specs
-from hyperquant.runtime.reader import Values
+from hyperquant.quantize.quark_adapter import specs
 from hyperquant.runtime.reload import Decoder
-from hyperquant.runtime.skeleton import Skeleton
-from hyperquant.schemes.dequantize import dequantize
-from hyperquant.schemes.storage import INPUT_ROTATION, WEIGHT_SCALES, scale_suffix_in
-
-_SUFFIXES = ("weight", *WEIGHT_SCALES, "weight_scale_2", "weight_zero_point", "input_scale", "input_scale_2")
 
 
 class QuarkExporter(ShardExporter):
@@ -42,7 +34,7 @@ class QuarkExporter(ShardExporter):
         return specs.quantization_config(self.plan, algorithm_configs)
 
     def decoder(self, export: Checkpoint) -> Decoder:
-        return _QuarkDecoder(QuarkConfig(export.config["quantization_config"]))
+        return QuarkDecoder(QuarkConfig(export.config["quantization_config"]))
 
     def verify(self, folder: Path) -> Verification:
         export, damage = survey(folder)
@@ -68,41 +60,3 @@ class QuarkExporter(ShardExporter):
 
 def _is_not_online(algorithm_config: Any) -> bool:
     return getattr(algorithm_config, "online_config", None) is None
-
-
-class _QuarkDecoder(Decoder):
-    """Weights are decoded once, as they are loaded. Quark's quantizers round the activations as they pass."""
-
-    def __init__(self, declared: QuarkConfig) -> None:
-        self._declared = declared
-        # Only the eager implementation ever holds the probabilities.
-        if declared.quantizes_attention:
-            self.attention = "eager"
-
-    def decode(self, skeleton: Skeleton, layer: Layer, values: Values, device: torch.device) -> None:
-        stored = {}
-        for suffix in _SUFFIXES:
-            if f"{layer.name}.{suffix}" in values:
-                stored[suffix] = values[f"{layer.name}.{suffix}"]
-        if scale_suffix_in(stored):
-            config = self._declared.layer_config(layer.name)
-            scheme = scheme_of(config)
-            assert scheme is not None
-            values[layer.weight_name] = dequantize(scheme, stored).to(skeleton.dtype)
-            rotation = values.get(f"{layer.name}.{INPUT_ROTATION}")
-            if rotation is not None:
-                activations.rotate_inputs(skeleton.module(layer), rotation)
-            if scheme.has_fp8_groups:
-                activations.round_inputs_in_fp8_groups(skeleton.module(layer), scheme)
-            else:
-                input_scale = stored.get("input_scale", stored.get("input_scale_2"))
-                activations.round_inputs(skeleton.module(layer), config, input_scale, device)
-
-        output_scale = values.get(f"{layer.name}.output_scale")
-        if output_scale is not None:
-            for module in skeleton.attention_operands(layer):
-                activations.round_outputs(module, output_scale, device)
-            scale = values.pop(f"{layer.parent}.prob_output_scale", None)
-            if scale is not None:
-                attention = skeleton.model.get_submodule(skeleton.path(layer).rpartition(".")[0])
-                activations.round_probabilities(attention, skeleton.model.config, scale, device)

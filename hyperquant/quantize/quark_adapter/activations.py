@@ -1,6 +1,5 @@
 """Rounds activations as an export's Quark config says, which is what an engine does while it runs the export."""
 
-from collections.abc import Callable
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -13,34 +12,40 @@ from torch import nn
 
 from hyperquant.config.catalog import Scheme
 from hyperquant.quantize.quark_adapter import specs
+from hyperquant.runtime.experts import Rounding
 from hyperquant.schemes import hadamard, small_floats
 from hyperquant.schemes.fp8_groups import round_activations
 
-Rounding = Callable[[torch.Tensor], torch.Tensor]
 
+def input_rounding(
+    scheme: Scheme,
+    config: dict[str, Any],
+    scale: torch.Tensor | None,
+    rotation: torch.Tensor | None,
+    device: torch.device,
+) -> Rounding | None:
+    """What an engine does to the input of a layer with this Quark `config`, or None if it does nothing.
 
-def round_inputs(module: nn.Module, config: dict[str, Any], scale: torch.Tensor | None, device: torch.device) -> None:
-    """Makes the module round its input, if its Quark `config` says so. `scale` is the static one, if there is one."""
+    `scale` is the layer's static input scale and `rotation` its stored Hadamard matrix, if it has them.
+    """
     spec = QLayerConfig.from_dict(config).input_tensors
-    if spec:
-        _hook_inputs(module, token_rounding(spec, scale, device))
+    rounding: Rounding | None = None
+    if scheme.has_fp8_groups:
+        # These take the engines' scales, not Quark's.
+        rounding = partial(round_activations, scheme)
+    elif spec:
+        rounding = token_rounding(spec, scale, device)
+    if rotation is None:
+        return rounding
+    matrix = rotation.to(device, copy=True)
 
+    def rotate_and_round(values: torch.Tensor) -> torch.Tensor:
+        rotated = hadamard.rotate(values, matrix)
+        if rounding is None:
+            return rotated
+        return rounding(rotated)
 
-def round_inputs_in_fp8_groups(module: nn.Module, scheme: Scheme) -> None:
-    """Makes a module in fp8_block or mxfp8 round its input, with the engines' scales and not Quark's."""
-    _hook_inputs(module, partial(round_activations, scheme))
-
-
-def rotate_inputs(module: nn.Module, matrix: torch.Tensor) -> None:
-    """Makes the module rotate its input by a stored Hadamard matrix. Hooks that are added later see it rotated."""
-    _hook_inputs(module, partial(hadamard.rotate, matrix=matrix))
-
-
-def _hook_inputs(module: nn.Module, round_tokens: Rounding) -> None:
-    def round_first_argument(_module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        return round_tokens(args[0]), *args[1:]
-
-    module.register_forward_pre_hook(round_first_argument)
+    return rotate_and_round
 
 
 def round_outputs(module: nn.Module, scale: torch.Tensor, device: torch.device) -> None:

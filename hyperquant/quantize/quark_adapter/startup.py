@@ -16,17 +16,26 @@ from filelock import FileLock
 from platformdirs import user_cache_path
 
 from hyperquant.core import process
+from hyperquant.core.errors import RequestError
 
 # Each imports a large library for functions that a job never calls.
 _EXTRAS = ("quark.torch.export.onnx", "quark.torch.export.gguf_export.api", "quark.torch.utils.llm.data_preparation")
 
 
 def import_quark() -> None:
-    """Imports `quark.torch` unless it is imported already. Call it before any other import from Quark."""
+    """Imports `quark.torch` unless it is imported already. Call it before any other import from Quark.
+
+    Raises RequestError if the machine has a GPU, and no compiler for it.
+    """
     if "quark.torch" in sys.modules:
         return
     with _collector_paused():
         torch = import_module("torch")
+        from hyperquant.runtime.gpu_compiler import missing_gpu_compiler
+
+        problem = missing_gpu_compiler()
+        if problem:
+            raise RequestError(problem)
         root = Path(os.environ.get("TORCH_EXTENSIONS_DIR") or user_cache_path("torch_extensions"))
         builds = root / f"hyperquant-{sys.implementation.cache_tag}-torch{torch.__version__}"
         settings = {
