@@ -190,7 +190,7 @@ def _read_corpora(plan: Plan, purposes: list[Purpose]) -> dict[Purpose, Corpus]:
 def _backend_problems(request: Request, is_made: bool) -> Sequence[Problem]:
     options = request.recipe.evaluation
     mistakes = backend_mistakes(request, is_made)
-    if mistakes or not options.tasks or options.backend == "transformers":
+    if mistakes or not options.tasks or options.backend in ("auto", "transformers"):
         return mistakes
     try:
         for url in filter(None, (request.source_url, request.export_url)):

@@ -9,7 +9,7 @@ from hyperquant.core.errors import Problem, RequestError
 from hyperquant.core.progress import Progress
 from hyperquant.model.locate import with_weights
 from hyperquant.planning.plan import Plan
-from hyperquant.runtime.devices import choose_devices, fast_cpu_linear, free_gpu_memory
+from hyperquant.runtime.devices import choose_devices, fast_cpu_linear, free_gpu_memory, unused_gpu_warning
 from hyperquant.runtime.peak import ActivationPeak
 from hyperquant.runtime.sampling import RunSource, TextSampler
 from hyperquant.runtime.source_check import check_architecture, check_values
@@ -52,6 +52,9 @@ class JobContext(ExitStack):
             if self.devices.first.type == "cuda":
                 self.devices = choose_devices(f"cuda:{gpu_number}")
             return
+        warning = unused_gpu_warning(plan.recipe.device)
+        if warning:
+            progress.warn(warning)
         if not plan.source.file_format:
             with progress.stage("Checking the source's architecture"):
                 self._tokenizer = check_architecture(plan, progress)

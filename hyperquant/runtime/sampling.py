@@ -57,7 +57,7 @@ class TextSampler:
         starts = range(0, len(openings), _BATCH)
         samples = []
         with self.progress.stage(stage, len(starts) * (length - 1)) as step:
-            model = _load(self.plan.source, self.devices, self.plan.request.trust_remote_code)
+            model = _load(self.plan.source, self.devices, self.plan.request.trust_remote_code, self.progress.warn)
             generator = torch.Generator().manual_seed(seed)
             for start in starts:
                 chooser = _Chooser(openings[start : start + _BATCH], len(self.tokenizer), generator, step)
@@ -83,12 +83,12 @@ def _opening(number: int, source: TextSource, tokenizer: Any, randomness: random
     return [*opening_tokens(tokenizer), randomness.choice(common)]
 
 
-def _load(checkpoint: Checkpoint, devices: Devices, trust: bool) -> Any:
+def _load(checkpoint: Checkpoint, devices: Devices, trust: bool, warn: Callable[[str], None]) -> Any:
     # On a CPU, only the eager experts go through the fast matrix product.
     options = {}
     if devices.first.type == "cpu":
         options["experts_implementation"] = "eager"
-    model = load_whole(checkpoint, devices, trust, **options)
+    model = load_whole(checkpoint, devices, trust, warn, **options)
     # The model's own settings would stop at its end token, or bend the distribution.
     model.generation_config = transformers.GenerationConfig()
     return model
