@@ -50,12 +50,10 @@ class JobContext(ExitStack):
         self.peak = ActivationPeak()
         self._tokenizer = None
         if self.devices.first.type == "cuda":
-            if workers.is_first:
-                self.callback(torch.cuda.set_device, torch.cuda.current_device())
-            else:
+            if not workers.is_first:
                 self.devices = choose_devices(f"cuda:{gpu_number}")
             # NCCL and parts of Quark use the current GPU, whichever one holds their tensors.
-            torch.cuda.set_device(self.devices.first)
+            self.enter_context(torch.cuda.device(self.devices.first))
         if not workers.is_first:
             # The first worker has fetched and checked the source.
             self.plan = plan
