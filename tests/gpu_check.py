@@ -95,25 +95,28 @@ class Mismatch(Exception):
     """The job finished on the GPU, but not as on the CPU."""
 
 
+def run_job(job: Job, folder: Path, source: Path | str) -> hyperquant.Result:
+    """Runs the job on `source`, with its text and its output in a new `folder`."""
+    folder.mkdir(parents=True)
+    words = [*_text(job, folder), "allow_emulated=true", f"workers={job.workers}", *job.overrides]
+    run = partial(hyperquant.run, job.recipe, "mi355x", model=source, output_dir=folder / "run", overrides=words)
+    if job.is_resumed:
+        return _stop_and_resume(run)
+    return run()
+
+
 def compare(job: Job, folder: Path, source: Path | str) -> Comparison:
     """Runs the job on `source` in a new `folder`, on the GPU and on the CPU. Raises Mismatch if they disagree."""
-    folder.mkdir()
-    words = [*_text(job, folder), "allow_emulated=true", *job.overrides]
-
-    def run(name, *more):
-        return hyperquant.run(job.recipe, "mi355x", model=source, output_dir=folder / name, overrides=[*words, *more])
-
     gpus = range(torch.cuda.device_count())
     for gpu in gpus:
         torch.cuda.mem_get_info(gpu)  # Until a GPU is first used, it has no statistics to reset.
         torch.cuda.reset_peak_memory_stats(gpu)
     held_before = sum(map(torch.cuda.memory_allocated, gpus))
     start = time.perf_counter()
-    run_on_gpu = partial(run, "gpu", f"workers={job.workers}")
-    on_gpu = _stop_and_resume(run_on_gpu) if job.is_resumed else run_on_gpu()
+    on_gpu = run_job(job, folder / "gpu", source)
     middle = time.perf_counter()
     peak = sum(map(torch.cuda.max_memory_allocated, gpus)) - held_before
-    on_cpu = run("cpu", "recipe.device=cpu")
+    on_cpu = run_job(Job(job.model, job.recipe, (*job.overrides, "recipe.device=cpu")), folder / "cpu", source)
     seconds = middle - start, time.perf_counter() - middle
 
     found = Comparison(_weights(on_gpu) == _weights(on_cpu), on_gpu.fidelity.kl, on_cpu.fidelity.kl, *seconds, peak)

@@ -13,6 +13,7 @@ import subprocess
 import sys
 from collections import Counter
 from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
@@ -246,8 +247,9 @@ def stand_in_gpus(count=1):
     """While it lasts, torch sees this many GPUs, in this thread and in a job's workers. Yields the StandIn."""
     gpus = StandIn(count)
 
-    def set_device(device):
-        gpus.current = gpus.resolved(device).index
+    def exchange_device(index):
+        previous, gpus.current = gpus.current, index
+        return previous
 
     def reset_peak(_device=None):
         gpus.bytes_taken = 0
@@ -256,9 +258,11 @@ def stand_in_gpus(count=1):
     answers = {
         "device_count": lambda: count,
         "current_device": lambda: gpus.current,
-        "set_device": set_device,
+        "_exchange_device": exchange_device,
+        "_maybe_exchange_device": exchange_device,
         "synchronize": lambda *_: None,
         "get_device_name": lambda *_: NAME,
+        "get_device_properties": lambda *_: SimpleNamespace(name=NAME, major=9, minor=0, total_memory=_MEMORY),
         "get_device_capability": lambda *_: (9, 0),
         "is_current_stream_capturing": lambda: False,
         "mem_get_info": lambda *_: (_MEMORY, _MEMORY),

@@ -211,6 +211,8 @@ def _main(rank: str, count: str, meeting_point: str) -> None:
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     try:
         follow(Place(int(rank), int(count), int(rank), meeting_point), is_local=True)
+    except RequestError as error:
+        sys.exit(error.exit_code)  # The first worker has the same error, and shows it.
     except RunError as error:
         print(error, file=sys.stderr)
         sys.exit(error.exit_code)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from gpu_check import Job, run_job
 from helpers import edit_tensors
 from stand_in_device import CPU, stand_in_gpus
 
@@ -21,9 +22,11 @@ def test_the_command_uses_a_gpu_and_waits_for_it_twice_in_a_block(quantized, mod
     assert gpus.waits == 2 * 2
 
 
-def test_a_job_on_the_cpu_leaves_the_gpu_alone(quantized):
+@pytest.mark.slow
+def test_a_job_on_the_cpu_leaves_the_gpu_alone(model, tmp_path):
+    job = Job("llama", "fp8_block", ("recipe.device=cpu",))
     with stand_in_gpus() as gpus:
-        assert quantized("llama", "recipe.device=cpu", recipe="fp8_block").layer_errors
+        assert run_job(job, tmp_path / "cpu", model(num_hidden_layers=1)).layer_errors
     assert gpus.bytes_taken == 0
 
 
