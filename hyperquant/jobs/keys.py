@@ -26,13 +26,7 @@ def export_key(
     if request.task_dir and recipe.evaluation.tasks:
         file_digests += cache.task_digests(absolute(request.task_dir))
 
-    dumped = recipe.model_dump(mode="json")
-    # Without tasks these defaults have no effect, and stored sweeps have keys that were made with the earlier ones.
-    if not recipe.evaluation.tasks:
-        dumped["evaluation"]["chat_template"] = bool(recipe.evaluation.chat_template)
-        if recipe.evaluation.backend == "auto":
-            dumped["evaluation"]["backend"] = "transformers"
-    settings = [dumped, request.engine, request.tp, request.engine_args]
+    settings = [recipe.model_dump(mode="json"), request.engine, request.tp, request.engine_args]
     if recipe.goal:
         # What meets a goal depends on the GPU.
         settings += [request.gpu.model_dump(mode="json"), request.context, request.allow_emulated]

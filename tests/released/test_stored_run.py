@@ -197,6 +197,8 @@ def test_a_users_recipe_gives_the_same_bytes_from_python(home):
     assert_same_export(home / "again/model", home / "run/model")
     expected = recipe_in(home / "run")
     expected["evaluation"]["tasks"] = []
+    # The user's recipe sets neither, and their defaults now leave the choice to the task and the machine.
+    expected["evaluation"] |= {"chat_template": None, "backend": "auto"}
     assert_holds(recipe_in(home / "again"), expected)
 
 
