@@ -24,6 +24,7 @@ import torch
 from helpers import ROOT
 
 import hyperquant
+from hyperquant.runtime.gpu_compiler import missing_gpu_compiler
 
 _LIBRARIES = ("hyperquant", "torch", "amd-quark", "transformers", "accelerate")
 _MOST_SECONDS_FOR_A_CHECK = 1800
@@ -251,6 +252,10 @@ def main(words: list[str]) -> int:
             write(f"No GPU: torch {torch.__version__} sees none, so nothing was checked.\n")
             return 1
         write("\n".join(describe_machine()) + "\n\n")
+        problem = missing_gpu_compiler()
+        if problem:
+            write(f"Nothing was checked. {problem}\n")
+            return 1
         with patch.dict(os.environ, HYPERQUANT_CACHE=f"{work}/cache"):
             failed = run_checks({name: jobs[name] for name in arguments.only}, arguments.model, Path(work), write)
         write(f"\nChecks that failed: {failed}\n")

@@ -125,7 +125,7 @@ class _Order:
         """From [count, rows, columns] to [groups, STRIPS, count, width, height]. Rows that are added hold zeros."""
         padded = functional.pad(values, (0, 0, 0, self._rows.shape[1] - self._row_count))
         ordered = _permuted(padded, self._rows, columns)
-        tiles = ordered.unflatten(2, (self.groups.shape[1], -1)).unflatten(1, (STRIPS, -1))
+        tiles: torch.Tensor = ordered.unflatten(2, (self.groups.shape[1], -1)).unflatten(1, (STRIPS, -1))
         return tiles.permute(3, 1, 0, 4, 2).contiguous()
 
     def from_tiles(self, tiles: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
@@ -155,9 +155,9 @@ class _Feedback:
         backwards = order.columns.flip(1)
         lower = torch.linalg.cholesky_ex(_permuted(matrices.input_factor, backwards, backwards)).L.flip(1, 2).mT
         by_group = (count, groups, order.width, groups, order.width)
-        self._within = lower.reshape(by_group).diagonal(0, 1, 3).movedim(-1, 0).contiguous()
+        self._within: torch.Tensor = lower.reshape(by_group).diagonal(0, 1, 3).movedim(-1, 0).contiguous()
         taken = lower / lower.diagonal(0, 1, 2)[..., None]
-        self._of_columns = taken.unflatten(1, (groups, -1)).transpose(0, 1).contiguous()
+        self._of_columns: torch.Tensor = taken.unflatten(1, (groups, -1)).transpose(0, 1).contiguous()
 
         # The same for rows, but a strip at a time: the rows of one strip are rounded together.
         lower = torch.linalg.cholesky_ex(_permuted(matrices.output_factor, order.within_bands, order.within_bands)).L
@@ -168,7 +168,7 @@ class _Feedback:
             of_rows.append(torch.linalg.solve_triangular(own, strip, upper=False, left=False))
         self._of_rows = torch.stack(of_rows)
 
-        self._errors = lower.new_zeros(STRIPS, count, columns, order.bands * share)
+        self._errors: torch.Tensor = lower.new_zeros(STRIPS, count, columns, order.bands * share)
         self._left_over = lower.new_zeros(groups, count, order.bands, order.width, band_rows)
         """Each row's error, less what its own later columns will make up for. Later rows see to that."""
 
@@ -181,7 +181,7 @@ class _Feedback:
         return self._of_columns[groups, ..., done] @ self._errors[strips, :, done]
 
     def from_earlier_rows(self, groups: slice, strips: slice) -> torch.Tensor:
-        by_band = self._left_over[groups] @ self._of_rows[strips]
+        by_band: torch.Tensor = self._left_over[groups] @ self._of_rows[strips]
         return by_band.transpose(2, 3).flatten(3)
 
     def add_errors(self, offset: int, groups: slice, errors: torch.Tensor, from_columns: torch.Tensor) -> None:

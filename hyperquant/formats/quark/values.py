@@ -57,7 +57,7 @@ def check_values(
     mine += _changed_tensors(contents, workers)
 
     faults = []
-    errors = {}
+    errors: dict[str, float] = {}
     for their_faults, their_errors in workers.from_all((mine, my_errors)):
         faults += their_faults
         errors |= their_errors
