@@ -50,6 +50,7 @@ QUICK_JOBS = {
 }
 LONGER_JOBS = {
     "mxfp8": Job("llama", "mxfp8"),
+    "int8": Job("llama", "fp8", ("recipe.scheme=int8",)),
     "ptpc_int8": Job("llama", "ptpc_int8"),
     "mxfp4, experts": Job("qwen3_moe", "mxfp4"),
     "int4_gptq, experts": Job("qwen3_moe", "int4_gptq"),

@@ -69,6 +69,9 @@ class StandIn(TorchFunctionMode):
             function = functional.linear
         if name == "histc" and _device_of(args[0]) != CPU:
             function = _histogram_of_any_type
+        if getattr(function, "_qualified_op_name", "") == "quark::fake_quantize_per_tensor_affine":
+            # That kernel exists only for GPUs. This is what Quark calls on a CPU, with no rounding mode.
+            function, args = torch.ops.torch_guard.fake_quantize_per_tensor_affine_guard, args[:5]
 
         device = _device_of_operands(name, args, kwargs)
         if kwargs.get("device") is not None:

@@ -15,6 +15,8 @@ from hyperquant.runtime.workers import Workers
 pytestmark = pytest.mark.slow
 LONG = pytest.mark.engines
 JOBS = QUICK_JOBS | LONGER_JOBS | JOBS_FOR_TWO_GPUS
+# vLLM loads no dense layer in these, so their jobs are refused.
+NOT_SERVED = ("uint4_wo_per_channel", "int4_wo_per_channel", "int4_wa_64", "int4_fp8", "amdfp4", "amdfp4_g32")
 
 
 def require_the_cpus_result(job, folder, source):
@@ -53,7 +55,7 @@ def test_tasks_are_scored_with_the_blocks_on_two_gpus(model, task_dir, tmp_path)
 
 
 @LONG
-@pytest.mark.parametrize("scheme", catalog.schemes())
+@pytest.mark.parametrize("scheme", [name for name in catalog.schemes() if name not in NOT_SERVED])
 def test_every_scheme_gives_the_cpus_result(scheme, model, tmp_path):
     require_the_cpus_result(Job("llama", "fp8", (f"recipe.scheme={scheme}",)), tmp_path, model())
 
