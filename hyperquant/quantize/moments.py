@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from hyperquant.runtime.devices import padded_for_a_cpu
+
 _FIRST_TOKEN_WEIGHT = 4
 _LEAST_NORM = 0.25
 _NARROWEST_HALF = 384
@@ -47,7 +49,7 @@ def add_outer_products(total: torch.Tensor, tokens: torch.Tensor) -> None:
     usual = torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision("medium")
     try:
-        _add_by_halves(total, tokens)
+        _add_by_halves(total, padded_for_a_cpu(tokens))
     finally:
         torch.set_float32_matmul_precision(usual)
 

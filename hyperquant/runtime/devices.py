@@ -97,13 +97,28 @@ def free_gpu_memory() -> None:
     torch.cuda.empty_cache()
 
 
+def padded_for_a_cpu(rows: torch.Tensor) -> torch.Tensor:
+    """The matrix with rows of zeros, up to a round number. oneDNN compiles a kernel for each new size, which is slow."""
+    missing = -len(rows) % _FEW_ROWS
+    if not rows.is_cpu or missing == 0:
+        return rows
+    return torch.cat([rows, rows.new_zeros(missing, rows.shape[1])])
+
+
 @contextmanager
 def fast_cpu_linear() -> Iterator[None]:
-    """Multiplies 16-bit matrices in FP32 on CPUs that have no instructions for them.
+    """Speeds up a CPU's products of 16-bit matrices.
 
-    torch's own fallback also sums in FP32 and rounds once at the end, but is several times slower.
+    A CPU with no instructions for them multiplies in FP32. torch's own fallback also sums in FP32 and rounds once at
+    the end, but is several times slower. Any other CPU is given an expert's tokens in one of a few sizes.
     """
     native = functional.linear
+
+    def in_few_sizes(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+        # Only experts are given their tokens as one matrix.
+        if x.dim() != 2 or x.element_size() != 2 or len(x) <= 2:
+            return native(x, weight, bias)
+        return native(padded_for_a_cpu(x), weight, bias)[: len(x)]
 
     def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
         # For a row or two, widening the weights would cost more than it saves.
@@ -130,6 +145,8 @@ def fast_cpu_linear() -> Iterator[None]:
     emulated = torch.cpu._is_avx512_supported() and not torch.cpu._is_avx512_bf16_supported()
     if emulated or not torch.ops.mkldnn._is_mkldnn_bf16_supported():
         functional.linear = linear  # type: ignore[assignment]
+    else:
+        functional.linear = in_few_sizes  # type: ignore[assignment]
     try:
         yield
     finally:

@@ -9,10 +9,10 @@ import torch
 from hyperquant.runtime.devices import fast_cpu_linear
 
 
-@pytest.mark.parametrize("rows", [1, 5, 200])
+@pytest.mark.parametrize("rows", [(1, 1), (1, 5), (1, 200), (5,), (200,)])
 def test_the_fast_cpu_product_is_the_rounded_exact_one(rows):
-    torch.manual_seed(rows)
-    x, weight, bias = (torch.randn(*shape).bfloat16() for shape in ((1, rows, 512), (3000, 512), (3000,)))
+    torch.manual_seed(0)
+    x, weight, bias = (torch.randn(*shape).bfloat16() for shape in ((*rows, 512), (3000, 512), (3000,)))
     with fast_cpu_linear():
         product = torch.nn.functional.linear(x, weight, bias)
     exact = torch.nn.functional.linear(x.double(), weight.double(), bias.double())
