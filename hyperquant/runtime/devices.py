@@ -98,7 +98,7 @@ def free_gpu_memory() -> None:
 
 
 def padded_for_a_cpu(rows: torch.Tensor) -> torch.Tensor:
-    """The matrix with rows of zeros, up to a round number. oneDNN compiles a kernel for each new size, which is slow."""
+    """Adds rows of zeros, up to a round number. oneDNN compiles a kernel for each new size, which is slow."""
     missing = -len(rows) % _FEW_ROWS
     if not rows.is_cpu or missing == 0:
         return rows
