@@ -72,7 +72,7 @@ class Executor:
         if gradients:
             gradients.measure(self.first_block, self._ends, self._read_transformed)
 
-    @torch.no_grad()
+    # With torch.no_grad() on it, this generator would keep each block in memory until the next is done.
     def blocks(self) -> Iterator[QuantizedBlock]:
         """Yields each block from `first_block` on. A block counts as finished once the next is asked for."""
         plan = self._plan
@@ -108,6 +108,7 @@ class Executor:
             values = algorithm.transform_block(index, values)
         return values
 
+    @torch.no_grad()
     def _quantize_block(self, index: int, values: Values) -> QuantizedBlock:
         values = self._transformed(index, values)
         self.skeleton.load_block(index, values)
@@ -117,6 +118,7 @@ class Executor:
         self.skeleton.drop_block(index)
         return QuantizedBlock(index, layers, attention_scales, unquantized)
 
+    @torch.no_grad()
     def _quantize_ends(self) -> QuantizedBlock:
         layers: list[QuantizedLayer] = []
         if self._plan.anatomy.head in self._plan.selection.schemes:

@@ -3,6 +3,7 @@
 import errno
 import os
 import shutil
+import weakref
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ from helpers import bytes_in, edit_tensors
 from tiny_families import save_family
 
 from hyperquant.formats import shards
+from hyperquant.quantize.executor import Executor
 from hyperquant.quantize.journal import Journal
 from hyperquant.runtime.stream import Stream
 
@@ -112,3 +114,19 @@ def test_another_scheme_takes_the_ranges_from_the_cache_and_gets_the_same_bytes(
     shutil.rmtree("cache")
     assert RESUMED not in cli(*job, "recipe=mxfp4_fp8", "output_dir=alone").err
     assert bytes_in("shared/model") == bytes_in("alone/model")
+
+
+def test_a_finished_block_is_freed_before_the_next_is_quantized(job, cli, monkeypatch):
+    quantize_block = Executor._quantize_block
+    finished = []
+    still_held = []
+
+    def watched(*arguments):
+        still_held.extend(block().number for block in finished if block())
+        block = quantize_block(*arguments)
+        finished.append(weakref.ref(block))
+        return block
+
+    monkeypatch.setattr(Executor, "_quantize_block", watched)
+    assert cli(*job).code == 0
+    assert (len(finished), still_held) == (3, [])
