@@ -22,17 +22,21 @@ from hyperquant.planning.formats import engine_refusals
 from hyperquant.planning.needs import estimate_needs
 from hyperquant.planning.plan import Plan
 from hyperquant.planning.source import open_source
+from hyperquant.planning.verdict import Verdict
 from hyperquant.serve.bench import Benchmark, require_readable_scales
 from hyperquant.serve.command import serve_command
 from hyperquant.serve.server import describe_server, find_engine
 from hyperquant.text.sources import Corpus, Purpose, read_corpus, text_source
 
 
-def run_job(request: Request, progress: Progress) -> Result:
-    """Does the job and returns its result. Raises RequestError if nothing was run, and RunError if the run failed."""
+def run_job(request: Request, progress: Progress, verdict: Verdict | None = None) -> Result:
+    """Does the job and returns its result. Raises RequestError if nothing was run, and RunError if the run failed.
+
+    A caller that has judged the request already gives its `verdict`.
+    """
     if request.params:
         raise RequestError(Problem("params", "It is for `hyperquant plan`: a job needs a real model.", "Use model=."))
-    verdict = judge(request)
+    verdict = verdict or judge(request)
     skips = bool(verdict.refusals) and request.on_unsupported == "skip"
     problems = list(verdict.mistakes)
     if not skips:
