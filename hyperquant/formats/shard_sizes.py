@@ -12,18 +12,30 @@ StoredAs = Callable[[Layer, str, str], Mapping[str, Tensor]]
 """Given a layer, its scheme and the source's type, a format's tensors for it, by the end of their names."""
 
 
-def export_tensors(plan: Plan, stored_as: StoredAs) -> dict[str, Tensor]:
-    """The headers of all tensors that the export will hold, by name."""
+def export_bytes(plan: Plan, stored_as: StoredAs) -> int:
+    """The size of the export's shards: the source's, with what is written anew in place of what it replaces."""
+    source = plan.source
     schemes = plan.selection.schemes
-    replaced = {layer.tensor for layer in schemes} - {plan.anatomy.embedding}
-    tensors = {name: tensor for name, tensor in plan.source.tensors.items() if name not in replaced}
+    rewritten = set(schemes)
+    if plan.anatomy.head and plan.unties_head:
+        rewritten.add(plan.anatomy.head)
+    replaced = {layer.tensor for layer in rewritten} - {plan.anatomy.embedding}
+
+    total = source.tensor_bytes + source.name_bytes + len(source.tensors) * _HEADER_BYTES_BESIDE_THE_NAME
+    stacks = set()
     for layer in plan.anatomy.layers:
-        if layer.stacked_bias and layer.tensor in replaced:
-            tensors.pop(layer.stacked_bias, None)
-            tensors[layer.bias_name] = Tensor(plan.source.tensors[layer.stacked_bias].dtype, (layer.rows,))
-        if layer in schemes or layer.tensor in replaced or (layer.role == "head" and plan.unties_head):
-            tensors.update(layer_tensors(layer, schemes.get(layer), plan.source.dtype, stored_as))
-    return tensors
+        if layer not in rewritten and layer.tensor not in replaced:
+            continue
+        written = layer_tensors(layer, schemes.get(layer), source.dtype, stored_as)
+        if layer.stacked_bias:
+            written[layer.bias_name] = Tensor(source.tensors[layer.stacked_bias].dtype, (layer.rows,))
+            stacks.add(layer.stacked_bias)
+        total += layer.copies * file_bytes(written)
+        if layer.is_stacked:
+            stacks.add(layer.tensor)
+        elif layer.tensor in replaced:
+            total -= layer.copies * file_bytes({layer.tensor: source.tensors[layer.tensor]})
+    return total - file_bytes({name: source.tensors[name] for name in stacks})
 
 
 def layer_tensors(layer: Layer, scheme: str | None, dtype: str, stored_as: StoredAs) -> dict[str, Tensor]:

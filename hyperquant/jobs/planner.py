@@ -4,6 +4,7 @@ from hyperquant.config.schema import Request
 from hyperquant.formats import all_formats
 from hyperquant.planning import verdict
 from hyperquant.planning.plan import Capabilities
+from hyperquant.planning.source import OpenModels
 from hyperquant.quantize.algorithms import declarations
 
 
@@ -12,6 +13,6 @@ def capabilities() -> Capabilities:
     return Capabilities(all_formats(), declarations())
 
 
-def judge(request: Request) -> verdict.Verdict:
-    """The plan for a request, and every reason against it."""
-    return verdict.judge(request, capabilities())
+def judge(request: Request, models: OpenModels | None = None) -> verdict.Verdict:
+    """The plan for a request, and every reason against it. Requests that are given the same `models` share them."""
+    return verdict.judge(request, capabilities(), models or OpenModels())

@@ -1,6 +1,7 @@
 """Finds a model's blocks and linear layers, from its family and from the names and shapes of its tensors."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -29,6 +30,9 @@ class Anatomy:
     """Tensors of many experts in a layout that we cannot cut into layers."""
     stored_blocks: int
     """How many blocks the tensors' names count, without a prediction head. Those beyond the config's lie `outside`."""
+    parameters_in_blocks: int
+    blocks_with_state: int
+    """How many blocks keep a state of fixed size, as Mamba does."""
 
     @cached_property
     def head(self) -> Layer | None:
@@ -66,11 +70,6 @@ class Anatomy:
     def guessed_layers(self) -> list[Layer]:
         """The layers of the blocks that no family's file lists."""
         return [layer for layer in self.layers if layer.block is not None and layer.function.known_from != "family"]
-
-    @property
-    def blocks_with_state(self) -> int:
-        """How many blocks keep a state of fixed size, as Mamba does."""
-        return sum(_has_tensor(block, "state") for block in self.blocks)
 
     @property
     def has_tower(self) -> bool:
@@ -149,6 +148,8 @@ def anatomy_of(checkpoint: Checkpoint) -> Anatomy:
         embedding=embedding,
         unsplittable=tuple(unsplittable),
         stored_blocks=_count_blocks(numbers),
+        parameters_in_blocks=checkpoint.parameters - sum(checkpoint.tensors[name].elements for name in outside),
+        blocks_with_state=sum(_has_tensor(block, "state") for block in blocks),
     )
 
 
@@ -259,8 +260,8 @@ def _stacked_ending(tensor: str) -> str | None:
     return None
 
 
-def _has_tensor(tensors: tuple[str, ...], kind: str) -> bool:
-    return any(names.pattern(kind).search(name) for name in tensors)
+def _has_tensor(tensors: Iterable[str], kind: str) -> bool:
+    return any(map(names.pattern(kind).search, tensors))
 
 
 def _block_numbers(checkpoint: Checkpoint) -> dict[str, int]:

@@ -4,7 +4,7 @@ import math
 import re
 from collections import Counter
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,6 +14,7 @@ from hyperquant.model.files import CONFIG, is_for_people, is_for_serving, remote
 FLOATS = ("BF16", "F16", "F32")
 
 
+@cache
 def bits_of(dtype: str) -> int:
     """Bits in one element of a safetensors dtype such as BF16 or F8_E4M3."""
     match = re.search(r"\d+", dtype)
@@ -180,6 +181,11 @@ class Checkpoint:
     @cached_property
     def tensor_bytes(self) -> int:
         return sum(tensor.bytes for tensor in self.tensors.values())
+
+    @cached_property
+    def name_bytes(self) -> int:
+        """The length of all of its tensors' names together."""
+        return sum(map(len, self.tensors))
 
     @cached_property
     def parameters(self) -> int:

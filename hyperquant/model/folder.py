@@ -1,6 +1,7 @@
 """Reads a checkpoint's facts from a folder."""
 
 import json
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +35,10 @@ def survey(folder: Path) -> tuple[Checkpoint, list[Problem]]:
     # transformers takes the single file first, so an index beside it is what an earlier save left.
     if INDEX in files and SINGLE_FILE not in files:
         weight_map = _read_weight_map(folder / INDEX)
-    shards = sorted(set(weight_map.values()))
+    listed_in = defaultdict(list)
+    for name, shard in weight_map.items():
+        listed_in[shard].append(name)
+    shards = sorted(listed_in)
     if not shards:
         shards = [SINGLE_FILE]
 
@@ -53,8 +57,8 @@ def survey(folder: Path) -> tuple[Checkpoint, list[Problem]]:
             damage.append(Problem(shard, f"It is truncated or damaged ({first_line(error)}).", _COPY_AGAIN))
             continue
         tensors.update(header)
-        for name, listed_shard in weight_map.items():
-            if listed_shard == shard and name not in header:
+        for name in listed_in[shard]:
+            if name not in header:
                 message = f"The index lists this tensor, but it is missing from {shard}."
                 damage.append(Problem(name, message, _COPY_AGAIN))
     config = read_json(folder / CONFIG)

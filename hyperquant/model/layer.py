@@ -80,6 +80,8 @@ class Layer:
     """The tensor that holds all experts' biases for it, if there is one."""
     within: "tuple[Layer, int] | None" = field(default=None, compare=False)
     """For keys or values that have no layer of their own: the layer that computes them, and their first row in it."""
+    copies: int = field(default=1, compare=False)
+    """In a condensed plan, how many experts' layers this one stands for, itself among them."""
 
     @property
     def role(self) -> Role:

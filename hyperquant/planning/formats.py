@@ -52,7 +52,7 @@ def model_mistakes(plan: Plan) -> Iterator[Problem]:
         title = plan.recipe.format.title
         message = f"{title} is made from an unquantized copy on disk, and {plan.source.name} is a quantized model."
         yield Problem("model", message, "Start from a BF16 or FP16 model, or use a recipe that writes safetensors.")
-    yield from plan.format_rules.problems(plan)
+    yield from plan.format_rules.problems(plan.condensed)
     if plan.source.file_format not in (None, plan.recipe.format.name):
         entry = catalog.formats()[str(plan.source.file_format)]
         fix = f"Use recipe={entry.recipes['*']}, or safetensors."

@@ -16,7 +16,8 @@ from hyperquant.planning.choices import Choices
 from hyperquant.planning.fit import estimate_fit, kv_cache_of, useful_context
 from hyperquant.planning.kv_scales import without_unread_kv_scales
 from hyperquant.planning.plan import Capabilities, Plan
-from hyperquant.planning.selection import UNDECIDED, Names, select, without_idle_patterns
+from hyperquant.planning.selection import UNDECIDED, without_idle_patterns
+from hyperquant.planning.source import OpenModel
 
 _KEY = "recipe.goal"
 # Keeps an advised size above the least one when it is rounded to four digits.
@@ -38,26 +39,25 @@ def prepared(request: Request, capabilities: Capabilities) -> Request:
     return request
 
 
-def choices_for(
-    request: Request, source: Checkpoint, anatomy: Anatomy, capabilities: Capabilities
-) -> tuple[Choices | None, list[Problem]]:
+def choices_for(request: Request, model: OpenModel, capabilities: Capabilities) -> tuple[Choices | None, list[Problem]]:
     """The choices, or why this GPU has none. Raises RequestError for a mistake in the request."""
+    source = model.source
+    anatomy = model.anatomy
     if source.file_format:
         fix = f"Name a {catalog.formats()[source.file_format].title} type instead."
         raise RequestError(Problem("model", "A search needs the model in safetensors.", fix))
 
     # What the recipe's own patterns settle is not for the search to decide.
-    names = Names(anatomy)
-    recipe, _ = without_idle_patterns(request.recipe, names)
+    recipe, _ = without_idle_patterns(request.recipe, model.names)
     recipe, _ = without_unread_kv_scales(recipe, anatomy, catalog.engine(request.engine))
-    selection, mistakes = select(recipe.model_copy(update={"scheme": UNDECIDED}), anatomy, names)
+    selection, mistakes = model.select(recipe.model_copy(update={"scheme": UNDECIDED}))
     if mistakes:
         raise RequestError(*mistakes)
     if UNDECIDED not in selection.schemes.values():
         raise RequestError(Problem("recipe.layers", "It leaves the search nothing.", "Remove some."))
 
     open_plan = Plan(request, source, anatomy, selection, capabilities)
-    choices = open_plan.format_rules.choices(open_plan, names)
+    choices = open_plan.format_rules.choices(open_plan, model.names)
     choices = _with_one_scheme_for_the_cache(_without_indexers(choices), open_plan)
     if not choices.schemes:
         message = f"None of its schemes runs well for this model on {request.gpu.name} with {request.engine}."

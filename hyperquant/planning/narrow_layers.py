@@ -11,6 +11,7 @@ from hyperquant.model.engine_names import EngineNames
 from hyperquant.model.layer import Layer
 from hyperquant.model.names import as_pattern
 from hyperquant.planning.choices import in_fused_groups, patterns_for
+from hyperquant.planning.condensed import condensed_layers, weights_in
 from hyperquant.planning.rules import misfit
 from hyperquant.planning.selection import Names, select
 
@@ -29,15 +30,14 @@ def narrow_layers(request: Request, source: Checkpoint, schemes: Mapping[Layer, 
         return {}
     narrow = {}
     for group in in_fused_groups(layer for layer in schemes if schemes[layer] == scheme):
-        for layer in group:
+        for layer in condensed_layers(group):
             reason = misfit(source, layer, scheme, request.tp)
             if reason:
                 narrow.update(dict.fromkeys(group, reason))
                 break
 
     engine_names = EngineNames(source, catalog.engine(request.engine))
-    left = sum(layer.elements for layer in narrow)
-    if left > _MOST_LEFT * sum(layer.elements for layer in schemes) or any(map(engine_names.needs_quantized, narrow)):
+    if weights_in(narrow) > _MOST_LEFT * weights_in(schemes) or any(map(engine_names.needs_quantized, narrow)):
         return {}
     return narrow
 
@@ -57,7 +57,7 @@ def without_narrow_layers(
     if not narrow or not names.find_all(recipe.layers).isdisjoint(narrow):
         return recipe, []
 
-    share = sum(layer.elements for layer in narrow) / sum(layer.elements for layer in schemes)
+    share = weights_in(narrow) / weights_in(schemes)
     kinds = dict.fromkeys(as_pattern(layer.name) for layer in narrow)
     warning = (
         f"{recipe.scheme} does not fit {some(kinds)}: {next(iter(narrow.values()))}. So they stay in 16 bits, which is "

@@ -6,21 +6,21 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
-
 from hyperquant.core.errors import Problem
 from hyperquant.core.locations import absolute
 from hyperquant.core.units import in_bytes
 from hyperquant.model.checkpoint import Checkpoint, bits_of
-from hyperquant.model.layer import Layer
 from hyperquant.planning.formats import missing_tools
+from hyperquant.planning.machine import Machine, this_machine
+from hyperquant.planning.memory import GPU_RUNTIME_BYTES, LIBRARIES_BYTES, streaming_peaks, task_bytes
 from hyperquant.planning.plan import Plan
 from hyperquant.text.sources import SELF
 
-_LIBRARIES_BYTES = 700_000_000
 _OTHER_FILES_BYTES = 50_000_000
-_ROWS_IN_A_BAND = 640
-_GPU_DRIVERS = ("/dev/kfd", "/dev/nvidiactl", "/dev/dxg")
+_SCORE_ON_SERVERS = (
+    "Make the model with no tasks, serve it and its source on other GPUs, and then use "
+    "`hyperquant evaluate RUN recipe.evaluation.backend=server source_url=… export_url=…`."
+)
 
 
 @dataclass(frozen=True)
@@ -35,30 +35,96 @@ class Needs:
     forward_passes: int = 0
     backward_passes: int = 0
     """How often the calibration text goes through each block."""
+    gpu_memory_bytes: int | None = None
+    """On one GPU, for the work that goes a block at a time. It is None if the job runs on the CPU."""
+    whole_model_bytes: int = 0
+    """For tasks and `self` text: on all GPUs together or, if the job runs on the CPU, as part of `memory_bytes`."""
+    gpus: tuple[int, ...] = ()
+    """The memory of each GPU that the job would use, where that is known."""
+    warnings: tuple[Problem, ...] = ()
+    """What will probably not fit. These rest on estimates, so they do not stop the job."""
 
 
 def estimate_needs(plan: Plan) -> Needs:
     """Estimates the plan's needs, and compares them with this machine."""
     recipe = plan.recipe
     source = plan.source
+    machine = this_machine(recipe.device)
+    peaks = streaming_peaks(plan, machine.uses_gpu)
+    memory = LIBRARIES_BYTES + peaks.memory_bytes
+    if recipe.format.whole_model:
+        memory = max(memory, LIBRARIES_BYTES + source.tensor_bytes)
+    gpu_memory = None
+    if peaks.gpu_bytes is not None:
+        gpu_memory = GPU_RUNTIME_BYTES + peaks.gpu_bytes
+    warnings = _streaming_warnings(memory, gpu_memory, machine)
+
+    whole_model = 0
     sampled = _keys_of_sampled_text(plan)
-    working_bytes = _streaming_bytes(plan)
-    if sampled or recipe.evaluation.tasks or recipe.format.whole_model:
-        working_bytes = max(working_bytes, source.tensor_bytes)
+    if sampled:
+        whole_model = source.tensor_bytes
+    if recipe.evaluation.tasks and recipe.evaluation.backend != "server":
+        whole_model = task_bytes(source, plan.condensed.anatomy)
+        warnings += task_warnings(whole_model, machine)
+    if not machine.uses_gpu:
+        memory = max(memory, LIBRARIES_BYTES + whole_model)
 
     disk = _export_disk_bytes(plan) + _gradient_disk_bytes(plan) + _OTHER_FILES_BYTES
     if not source.file_format:
         disk += recipe.format.source_copies * source.tensor_bytes
     download, hub_cache = _download(source)
-
     problems = _disk_problems({absolute(plan.request.output_dir or "outputs"): disk, hub_cache: download})
     problems += missing_tools(plan)
-    installed = psutil.virtual_memory().total
-    if sampled and _runs_on_cpu(plan) and source.tensor_bytes > installed:
-        amounts = f"{in_bytes(source.tensor_bytes)}, of {in_bytes(installed)}"
-        fix = f"Name a data set: {' '.join(f'{key}=wikitext' for key in sampled)}."
-        problems.append(Problem("model", f"`self` text needs the whole model in memory: {amounts}.", fix))
-    return Needs(_LIBRARIES_BYTES + working_bytes, disk, download, tuple(problems), *_passes(plan))
+    problems += _sampling_problems(sampled, source, machine)
+    forward, backward = _passes(plan)
+    return Needs(
+        memory_bytes=memory,
+        disk_bytes=disk,
+        download_bytes=download,
+        problems=tuple(problems),
+        forward_passes=forward,
+        backward_passes=backward,
+        gpu_memory_bytes=gpu_memory,
+        whole_model_bytes=whole_model,
+        gpus=machine.gpus,
+        warnings=tuple(warnings),
+    )
+
+
+def task_warnings(needed: int, machine: Machine) -> list[Problem]:
+    """The warning, if there is one, that tasks which need these bytes cannot be scored on this machine."""
+    room = machine.memory_bytes - LIBRARIES_BYTES
+    has = f"this machine has {in_bytes(machine.memory_bytes)}"
+    if machine.uses_gpu:
+        room = sum(machine.gpus) - len(machine.gpus) * GPU_RUNTIME_BYTES
+        has = f"this machine's GPUs have {in_bytes(sum(machine.gpus))}"
+    if needed <= room or (machine.uses_gpu and not machine.gpus):
+        return []
+    message = f"Scoring tasks holds the whole model, in about {in_bytes(needed)}, and {has}."
+    return [Problem("recipe.evaluation.tasks", message, _SCORE_ON_SERVERS)]
+
+
+def _streaming_warnings(memory: int, gpu_memory: int | None, machine: Machine) -> list[Problem]:
+    warnings = []
+    if memory > machine.memory_bytes:
+        amounts = f"about {in_bytes(memory)} of memory, and this machine has {in_bytes(machine.memory_bytes)}"
+        fix = "Use a larger machine, a smaller recipe.calibration.batch_size, or a recipe with no algorithm."
+        warnings.append(Problem("model", f"Quantizing needs {amounts}.", fix))
+    if gpu_memory and machine.gpus and gpu_memory > machine.gpus[0]:
+        amounts = f"about {in_bytes(gpu_memory)} on one GPU, which has {in_bytes(machine.gpus[0])}"
+        fix = "Use a larger GPU, a smaller recipe.calibration.batch_size, or recipe.device=cpu."
+        warnings.append(Problem("recipe.device", f"Quantizing needs {amounts}.", fix))
+    return warnings
+
+
+def _sampling_problems(keys: list[str], source: Checkpoint, machine: Machine) -> list[Problem]:
+    """What does not fit the GPUs stays in main memory."""
+    room = machine.memory_bytes + sum(machine.gpus)
+    if not keys or source.tensor_bytes <= room or (machine.uses_gpu and not machine.gpus):
+        return []
+    amounts = f"{in_bytes(source.tensor_bytes)}, of {in_bytes(room)}"
+    fix = f"Name a data set: {' '.join(f'{key}=wikitext' for key in keys)}."
+    return [Problem("model", f"`self` text needs the whole model in memory: {amounts}.", fix)]
 
 
 def _keys_of_sampled_text(plan: Plan) -> list[str]:
@@ -68,10 +134,6 @@ def _keys_of_sampled_text(plan: Plan) -> list[str]:
     if plan.recipe.evaluation.text == SELF:
         keys.append("recipe.evaluation.text")
     return keys
-
-
-def _runs_on_cpu(plan: Plan) -> bool:
-    return plan.recipe.device == "cpu" or not any(Path(driver).exists() for driver in _GPU_DRIVERS)
 
 
 def _export_disk_bytes(plan: Plan) -> int:
@@ -109,53 +171,6 @@ def _passes(plan: Plan) -> tuple[int, int]:
     if plan.needs_gradients:
         return forward + 3, 2
     return forward, 0
-
-
-def _streaming_bytes(plan: Plan) -> int:
-    """A block and its quantized copy, the ends, FP32 room for one layer, and the activations between blocks."""
-    source = plan.source
-    layers = [layer for layer in plan.anatomy.layers if layer.block is not None]
-    largest_block = max(_bytes_of(source, names) for names in plan.anatomy.blocks)
-    largest_layer = max(layer.elements for layer in layers)
-    total = 2 * largest_block + _bytes_of(source, plan.anatomy.outside) + 12 * largest_layer
-
-    if plan.needs_calibration:
-        calibration = plan.recipe.calibration
-        widest = max(max(layer.rows, layer.columns) for layer in layers)
-        between_blocks = calibration.samples * (source.setting("hidden_size") or widest)
-        in_a_batch = 4 * min(calibration.batch_size, calibration.samples) * widest
-        total += 2 * calibration.seq_len * (between_blocks + in_a_batch)
-    if plan.needs_hessians:
-        hessians = Counter[tuple[int | None, str]]()
-        for layer in layers:
-            hessians[layer.block, layer.leaf] += 4 * layer.columns**2
-        total += 6 * max(hessians.values())
-    if plan.needs_gradients:
-        total += _gradient_memory_bytes(plan, layers)
-    return total
-
-
-def _gradient_memory_bytes(plan: Plan, layers: list[Layer]) -> int:
-    """A block's Fisher factors; and then a batch's activations and gradients, the logits', or the solver's copies."""
-    calibration = plan.recipe.calibration
-    tokens = min(calibration.batch_size, calibration.samples) * calibration.seq_len
-    factors = Counter[int | None]()
-    widths = Counter[int | None]()
-    for layer in layers:
-        factors[layer.block] += 4 * layer.rows * min(layer.rows, _ROWS_IN_A_BAND)
-        if layer.projection not in ("k", "v", "up"):  # These share the input factor of q or of gate.
-            factors[layer.block] += 4 * layer.columns**2
-        if not layer.expert or layer.expert.number < (plan.source.setting("num_experts_per_tok") or 1):
-            widths[layer.block] += layer.rows + layer.columns
-    in_a_batch = 12 * tokens * max(widths.values())
-    logits = 10 * min(tokens, 1024) * (plan.source.setting("vocab_size") or 0)
-    in_the_solver = max(48 * layer.elements + 24 * layer.columns**2 for layer in layers)
-    total: int = max(factors.values()) + max(in_a_batch, logits, in_the_solver)
-    return total
-
-
-def _bytes_of(source: Checkpoint, names: tuple[str, ...]) -> int:
-    return sum(source.tensors[name].bytes for name in names)
 
 
 def _download(source: Checkpoint) -> tuple[int, Path]:

@@ -1,21 +1,26 @@
 """With no recipe: every scheme for a model and a GPU, and the one to take."""
 
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
 from hyperquant.config import catalog, recipes
 from hyperquant.config.catalog import FormatEntry, Support
 from hyperquant.config.schema import Export, Recipe, Request
 from hyperquant.core.conf import read_conf
-from hyperquant.model.anatomy import Anatomy, anatomy_of
+from hyperquant.core.errors import Problem
+from hyperquant.model.anatomy import Anatomy
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.planning import formats, matrix, rules
+from hyperquant.planning.condensed import condensed_layers, weights_in
 from hyperquant.planning.fit import useful_context
+from hyperquant.planning.machine import this_machine
+from hyperquant.planning.memory import task_bytes
 from hyperquant.planning.narrow_layers import narrow_layers
+from hyperquant.planning.needs import task_warnings
 from hyperquant.planning.plan import Capabilities, Plan
 from hyperquant.planning.selection import with_one_scheme
-from hyperquant.planning.source import gains_little, open_source, require_quantizable
+from hyperquant.planning.source import OpenModels, gains_little
 
 _WORST_FIRST: tuple[Support, ...] = ("unsupported", "emulated", "weight-only", "native")
 
@@ -45,13 +50,17 @@ class Options:
     options: tuple[Option, ...]
     recommended: str | None
     advice: str
+    task_memory_bytes: int
+    """What scoring tasks would need, in any scheme, since the source is scored too."""
+    task_warnings: tuple[Problem, ...]
+    """If that is more than this machine has, what to do."""
 
 
 def survey_options(request: Request, capabilities: Capabilities) -> Options:
     """Plans the request's model in every scheme, and recommends the most faithful that runs well and fits."""
-    source = open_source(request, capabilities)
-    anatomy = anatomy_of(source)
-    require_quantizable(source, anatomy)
+    model = OpenModels().open(request, capabilities)
+    source = model.source
+    anatomy = replace(model.anatomy, layers=condensed_layers(model.anatomy.layers))
     entries = [entry for entry in catalog.formats().values() if formats.takes_storage(entry, source)]
     if source.file_format:
         entries = [catalog.formats()[source.file_format]]
@@ -71,7 +80,9 @@ def survey_options(request: Request, capabilities: Capabilities) -> Options:
                 options[scheme] = _option(Plan(asked, source, anatomy, selection, capabilities))
 
     recommended, advice = _recommendation(request, source, options)
-    return Options(source.name, tuple(options.values()), recommended, advice)
+    for_tasks = task_bytes(source, anatomy)
+    warnings = task_warnings(for_tasks, this_machine(request.recipe.device))
+    return Options(source.name, tuple(options.values()), recommended, advice, for_tasks, tuple(warnings))
 
 
 def _engine_to_list(entry: FormatEntry, asked_for: str) -> str | None:
@@ -114,7 +125,7 @@ def _share_read_per_token(source: Checkpoint, anatomy: Anatomy) -> float:
     """A token reads one row of the embedding, and only the experts that it is routed to."""
     experts = source.setting("num_local_experts", "num_experts", "n_routed_experts") or 1
     idle_share = 1 - (source.setting("num_experts_per_tok") or experts) / experts
-    unread = idle_share * sum(layer.elements for layer in anatomy.layers if layer.role == "experts")
+    unread = idle_share * weights_in(layer for layer in anatomy.layers if layer.role == "experts")
     if anatomy.embedding and not anatomy.head_is_embedding:
         unread += source.tensors[anatomy.embedding].elements
     return float(1 - unread / source.parameters)

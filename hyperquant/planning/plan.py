@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -15,13 +15,17 @@ from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.layer import Layer
 from hyperquant.planning.algorithms import Declaration, Declarations
 from hyperquant.planning.choices import Choices
+from hyperquant.planning.condensed import condensed_layers, selection_among
 from hyperquant.planning.fit import Fit, estimate_fit, kv_cache_of
 from hyperquant.planning.online_rotation import rotatable_layers
 from hyperquant.planning.selection import Names, Selection
 
 
 class FormatRules(ABC):
-    """What a format can say without reading a weight. Its other methods are in formats/base.py."""
+    """What a format can say without reading a weight. Its other methods are in formats/base.py.
+
+    A plan that it is given may be `condensed`, so each layer counts as often as its `copies` says.
+    """
 
     @abstractmethod
     def export_bytes(self, plan: "Plan") -> int:
@@ -89,6 +93,13 @@ class Plan:
         if self.choices:
             return self.choices.request
         return self.request
+
+    @cached_property
+    def condensed(self) -> "Plan":
+        """The same plan for rules and sizes, in which one expert stands for all that are like it. It cannot be run."""
+        layers = condensed_layers(self.anatomy.layers, self.selection)
+        anatomy = replace(self.anatomy, layers=layers)
+        return replace(self, anatomy=anatomy, selection=selection_among(layers, self.selection))
 
     @property
     def format_rules(self) -> FormatRules:
@@ -175,4 +186,4 @@ class Plan:
 
     @cached_property
     def export_bytes(self) -> int:
-        return self.format_rules.export_bytes(self)
+        return self.format_rules.export_bytes(self.condensed)

@@ -13,6 +13,7 @@ from hyperquant.model.engine_names import EngineNames, global_scheme
 from hyperquant.model.family import InEngine
 from hyperquant.model.layer import Layer
 from hyperquant.planning.block_rows import pieces_of
+from hyperquant.planning.condensed import name_one_of
 from hyperquant.planning.selection import Selection
 from hyperquant.schemes.storage import width_multiples
 
@@ -30,6 +31,7 @@ class Subject:
 
     model: Checkpoint
     layers: tuple[Layer, ...]
+    """They may be condensed, if the selection is too."""
     selection: Selection
     engine: Engine
     tp: int
@@ -167,18 +169,19 @@ def _unreachable_layers(subject: Subject) -> Iterator[Problem]:
     for layer in subject.layers:
         scheme = subject.schemes.get(layer)
         if scheme is None and engine_names.needs_quantized(layer):
-            excluded.append(layer.name)
+            excluded.append(layer)
         elif scheme is not None and engine_names.needs_unquantized(layer):
-            always_plain.append(layer.name)
+            always_plain.append(layer)
         elif scheme is not None and engine_names.ignores_override(layer):
             examples[scheme] = f"{layer.name} is {scheme}"
             patterns[layer.leaf] = f"*{layer.leaf}"
 
     if excluded:
-        message = f"{engine} cannot load a quantized {subject.model.model_type} with {some(excluded, 1)} unquantized."
+        model_type = subject.model.model_type
+        message = f"{engine} cannot load a quantized {model_type} with {name_one_of(excluded)} unquantized."
         yield Problem("recipe.exclude_layers", message, "Quantize them too, or choose another engine.")
     if always_plain:
-        message = f"{engine} loads {some(always_plain, 1)} only unquantized."
+        message = f"{engine} loads {name_one_of(always_plain)} only unquantized."
         yield Problem("recipe.layers", message, "Exclude them.")
     if len(examples) > 1:
         message = (
@@ -236,7 +239,7 @@ def _widths(subject: Subject) -> Iterator[Problem]:
             fixes.append("choose another tp")
         fixes.append(f"exclude '*{layers[0].leaf}'")
         fix = ", or ".join(fixes)
-        message = f"{scheme} does not fit {some((layer.name for layer in layers), 1)}: {reason}."
+        message = f"{scheme} does not fit {name_one_of(layers)}: {reason}."
         yield Problem("recipe.scheme", message, f"{fix[0].upper()}{fix[1:]}.")
 
 
@@ -269,9 +272,9 @@ def _short_blocks(subject: Subject) -> Iterator[Problem]:
     short = []
     for layer, scheme in subject.schemes.items():
         if layer.rows % catalog.schemes()[scheme].rows_per_scale:
-            short.append(layer.name)
+            short.append(layer)
     if short:
-        message = f"{subject.engine.title} cannot load a layer whose last block is short: {some(short, 1)}."
+        message = f"{subject.engine.title} cannot load a layer whose last block is short: {name_one_of(short)}."
         yield Problem("recipe.scheme", message, "Use ptpc_fp8, or engine=vllm.")
 
 

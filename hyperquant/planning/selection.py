@@ -1,10 +1,13 @@
 """Decides which layers get which scheme."""
 
 import re
+import sys
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase, translate
+from functools import cached_property
 
 from hyperquant.config import recipes
 from hyperquant.config.catalog import FormatEntry, LayerKind
@@ -20,6 +23,7 @@ UNDECIDED = ""
 
 ROLE_WORDS = ("attention", "mixer", "mlp", "experts", "shared_experts", "router", "head")
 _BLOCKS_AT_AN_END = re.compile(r"(first|last): ?(\d{1,6})", re.IGNORECASE)
+_WILDCARD = re.compile(r"[*?[]")
 
 # The projections whose outputs attention reads. They are tried in turn, and the first that the model has are taken.
 _KV_PROJECTIONS: tuple[tuple[Projection, ...], ...] = (("k", "v"), ("qkv",), ("kv_b",))
@@ -52,35 +56,13 @@ class Names:
 
     def __init__(self, anatomy: Anatomy) -> None:
         self._anatomy = anatomy
-        self._layers: dict[str, list[Layer]] = defaultdict(list)
-        for tensors in (anatomy.outside, *anatomy.blocks):
-            for tensor in tensors:
-                for name in _with_parents(tensor):
-                    self._layers.setdefault(name, [])
-        for layer in anatomy.layers:
-            # A tied head has no tensor of its own: a pattern for the embedding does not mean the head.
-            names = {*_with_parents(layer.weight_name), *_with_parents(common_name(layer.weight_name))}
-            if layer.is_stacked:
-                names.update(_with_parents(layer.tensor))
-            for name in names:
-                self._layers[name].append(layer)
+        self._found: dict[str, frozenset[Layer] | None] = {}
 
-    def find(self, pattern: str) -> set[Layer] | None:
+    def find(self, pattern: str) -> frozenset[Layer] | None:
         """The layers meant, which may be none (as for a norm); None if no name matches at all."""
-        if pattern in self._layers:
-            return set(self._layers[pattern])
-        if pattern.lower() in ROLE_WORDS:
-            return {layer for layer in self._anatomy.layers if layer.role == pattern.lower()}
-        at_an_end = _BLOCKS_AT_AN_END.fullmatch(pattern)
-        if at_an_end:
-            return self._in_blocks(at_an_end[1].lower(), int(at_an_end[2]))
-        matched = list(filter(re.compile(translate(pattern)).match, self._layers))
-        if not matched:
-            return None
-        layers = set()
-        for name in matched:
-            layers.update(self._layers[name])
-        return layers
+        if pattern not in self._found:
+            self._found[pattern] = self._search(pattern)
+        return self._found[pattern]
 
     def find_all(self, patterns: Iterable[str]) -> set[Layer]:
         """The layers that any of the patterns means."""
@@ -95,7 +77,9 @@ class Names:
         role = nearest(word, ROLE_WORDS, cutoff=0.8)
         if role:
             return f"Did you mean the role {role[0]}, with no * around it?"
-        shapes = {as_pattern(name) for name, layers in self._layers.items() if layers}
+        shapes = set()
+        for shape in {as_pattern(name) for name, layers in self._layers.items() if layers}:
+            shapes.update(_with_parents(shape))
         by_tail = {}
         for name in sorted(shapes):
             if not name.endswith((".weight", "*")):
@@ -103,6 +87,55 @@ class Names:
                 by_tail[".".join(tail).lower()] = name
         close = [by_tail[tail] for tail in nearest(word, by_tail, count=3, cutoff=0)]
         return f"The nearest layers are {', '.join(close)}."
+
+    @cached_property
+    def _layers(self) -> dict[str, list[Layer]]:
+        """The layers under each whole name of a tensor or a weight."""
+        layers: dict[str, list[Layer]] = defaultdict(list)
+        for tensors in (self._anatomy.outside, *self._anatomy.blocks):
+            for tensor in tensors:
+                layers[tensor] = []
+        for layer in self._anatomy.layers:
+            # A tied head has no tensor of its own: a pattern for the embedding does not mean the head.
+            names = {layer.weight_name, common_name(layer.weight_name)}
+            if layer.is_stacked:
+                names.add(layer.tensor)
+            for name in names:
+                layers[name].append(layer)
+        return layers
+
+    @cached_property
+    def _sorted_names(self) -> list[str]:
+        return sorted(self._layers)
+
+    def _search(self, pattern: str) -> frozenset[Layer] | None:
+        matched = self._starting_with(f"{pattern}.")
+        if pattern in self._layers:
+            matched.append(pattern)
+        if not matched:
+            if pattern.lower() in ROLE_WORDS:
+                return frozenset(layer for layer in self._anatomy.layers if layer.role == pattern.lower())
+            at_an_end = _BLOCKS_AT_AN_END.fullmatch(pattern)
+            if at_an_end:
+                return frozenset(self._in_blocks(at_an_end[1].lower(), int(at_an_end[2])))
+            matched = self._matching(pattern)
+        if not matched:
+            return None
+        layers = set()
+        for name in matched:
+            layers.update(self._layers[name])
+        return frozenset(layers)
+
+    def _matching(self, pattern: str) -> list[str]:
+        """A search's recipe has patterns for each block, so each is tried only on the names that start as it does."""
+        candidates = self._starting_with(_WILDCARD.split(pattern)[0])
+        as_the_name = re.compile(translate(pattern))
+        as_a_parent = re.compile(translate(f"{pattern}.*"))
+        return [*filter(as_the_name.match, candidates), *filter(as_a_parent.match, candidates)]
+
+    def _starting_with(self, prefix: str) -> list[str]:
+        names = self._sorted_names
+        return names[bisect_left(names, prefix) : bisect_left(names, prefix + chr(sys.maxunicode))]
 
     def _in_blocks(self, end: str, count: int) -> set[Layer]:
         blocks = list(range(len(self._anatomy.blocks)))

@@ -1,25 +1,65 @@
 """Opens the model that a request names, and says whether it can be quantized at all."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
 
 from hyperquant.config import catalog
-from hyperquant.config.schema import Request
+from hyperquant.config.schema import Recipe, Request
 from hyperquant.core.errors import Problem, RequestError, some
 from hyperquant.core.locations import absolute
 from hyperquant.core.units import in_bytes
-from hyperquant.model.anatomy import Anatomy
+from hyperquant.model.anatomy import Anatomy, anatomy_of
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.expansion import expanded
 from hyperquant.model.locate import open_model
 from hyperquant.model.soundness import disagreements, storage_problems
 from hyperquant.model.stand_in import stand_in
 from hyperquant.planning.plan import Capabilities, Plan
+from hyperquant.planning.selection import Names, Selection, select
 
 TRUST_THE_CODE = "Read its .py files, then add trust_remote_code=true to the command."
 # Two schemes with the same bits differ by up to a few hundredths, in their scales and in the layers that they leave.
 _SHARE_WORTH_MAKING = 0.95
+
+
+@dataclass(frozen=True)
+class OpenModel:
+    """A model that can be quantized. It remembers what one plan has found out, for the next."""
+
+    source: Checkpoint
+    anatomy: Anatomy
+    _selections: dict[str, tuple[Selection, list[Problem]]] = field(default_factory=dict)
+
+    @cached_property
+    def names(self) -> Names:
+        return Names(self.anatomy)
+
+    def select(self, recipe: Recipe) -> tuple[Selection, list[Problem]]:
+        """The scheme that the recipe gives to each layer, and the mistakes in its patterns."""
+        key = recipe.model_dump_json(exclude={"description", "algorithm", "calibration", "evaluation"})
+        if key not in self._selections:
+            self._selections[key] = select(recipe, self.anatomy, self.names)
+        return self._selections[key]
+
+
+class OpenModels:
+    """Opens each model once, however many requests name it."""
+
+    def __init__(self) -> None:
+        self._models: dict[tuple[object, ...], OpenModel] = {}
+
+    def open(self, request: Request, capabilities: Capabilities) -> OpenModel:
+        """The request's model. Raises RequestError if it cannot be read, or if no recipe could quantize it."""
+        key = (request.params, request.model, request.recipe.model, request.recipe.revision)
+        if key not in self._models:
+            source = open_source(request, capabilities)
+            anatomy = anatomy_of(source)
+            _require_quantizable(source, anatomy)
+            self._models[key] = OpenModel(source, anatomy)
+        return self._models[key]
 
 
 def open_source(request: Request, capabilities: Capabilities) -> Checkpoint:
@@ -49,7 +89,7 @@ def needs_remote_code(source: Checkpoint) -> bool:
     return not any(f'("{source.model_type}", ' in file.read_text(encoding="utf-8") for file in names)
 
 
-def require_quantizable(source: Checkpoint, anatomy: Anatomy) -> None:
+def _require_quantizable(source: Checkpoint, anatomy: Anatomy) -> None:
     """Raises RequestError for a model that no recipe could quantize."""
 
     def refuse(message: str, fix: str) -> None:

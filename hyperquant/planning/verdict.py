@@ -7,7 +7,7 @@ from hyperquant.config.catalog import LayerKind
 from hyperquant.config.schema import Request
 from hyperquant.core.errors import Problem, RequestError, some
 from hyperquant.core.units import in_gib
-from hyperquant.model.anatomy import Anatomy, anatomy_of
+from hyperquant.model.anatomy import Anatomy
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.family import family_of
 from hyperquant.model.locate import is_hub_id
@@ -17,14 +17,8 @@ from hyperquant.planning import algorithms, formats, goal, matrix, online_rotati
 from hyperquant.planning.evaluation import evaluation_mistakes
 from hyperquant.planning.kv_scales import with_split_kv_layers, without_unread_kv_scales
 from hyperquant.planning.plan import Capabilities, Plan
-from hyperquant.planning.selection import Names, select, without_idle_patterns
-from hyperquant.planning.source import (
-    TRUST_THE_CODE,
-    needs_remote_code,
-    open_source,
-    require_quantizable,
-    size_warnings,
-)
+from hyperquant.planning.selection import without_idle_patterns
+from hyperquant.planning.source import TRUST_THE_CODE, OpenModel, OpenModels, needs_remote_code, size_warnings
 from hyperquant.text.sources import resolve_text
 
 _SHORTEST_USEFUL_CONTEXT = 1024
@@ -46,8 +40,8 @@ class Verdict:
         return self.mistakes + self.refusals
 
 
-def judge(request: Request, capabilities: Capabilities) -> Verdict:
-    """Opens the request's model, with no weights read, and gathers all that speaks against the job."""
+def judge(request: Request, capabilities: Capabilities, models: OpenModels) -> Verdict:
+    """Opens the request's model among `models`, with no weights read, and gathers all that speaks against the job."""
     recipe, mistakes = resolve_text(request.recipe)
     request = request.model_copy(update={"recipe": recipe})
     verdict = Verdict(list(mistakes))
@@ -55,7 +49,7 @@ def judge(request: Request, capabilities: Capabilities) -> Verdict:
     verdict.mistakes += evaluation_mistakes(request)
     if recipe.goal:
         try:
-            _judge_goal(request, capabilities, verdict)
+            _judge_goal(request, capabilities, models, verdict)
         except RequestError as error:
             verdict.mistakes += error.problems
         return verdict
@@ -69,7 +63,7 @@ def judge(request: Request, capabilities: Capabilities) -> Verdict:
     if verdict.refusals and request.on_unsupported == "skip" and is_hub_id(recipe.model or ""):
         return verdict
     try:
-        _judge_model(request, open_source(request, capabilities), capabilities, verdict)
+        _judge_model(request, models.open(request, capabilities), capabilities, verdict)
     except RequestError as error:
         verdict.mistakes += error.problems
     return verdict
@@ -78,7 +72,7 @@ def judge(request: Request, capabilities: Capabilities) -> Verdict:
 def judge_variant(request: Request, plan: Plan) -> Verdict:
     """Judges another resolved request for the model that `plan` has open."""
     verdict = Verdict()
-    _judge_model(request, plan.source, plan.capabilities, verdict)
+    _judge_model(request, OpenModel(plan.source, plan.anatomy), plan.capabilities, verdict)
     return verdict
 
 
@@ -98,37 +92,35 @@ def _judge_support(request: Request, used: set[tuple[str, LayerKind]]) -> tuple[
     return of_format or of_schemes, warnings
 
 
-def _judge_goal(request: Request, capabilities: Capabilities, verdict: Verdict) -> None:
+def _judge_goal(request: Request, capabilities: Capabilities, models: OpenModels, verdict: Verdict) -> None:
     """If the smallest choice passes, there is something to search among."""
     request = goal.prepared(request, capabilities)
-    source = open_source(request, capabilities)
-    anatomy = anatomy_of(source)
-    require_quantizable(source, anatomy)
-    choices, verdict.refusals = goal.choices_for(request, source, anatomy, capabilities)
+    model = models.open(request, capabilities)
+    choices, verdict.refusals = goal.choices_for(request, model, capabilities)
     if choices is None:
         return
     smallest = choices.recipe(request.recipe, choices.smallest)
     verdict.mistakes += formats.recipe_mistakes(smallest)
-    _judge_model(request.model_copy(update={"recipe": smallest}), source, capabilities, verdict)
+    _judge_model(request.model_copy(update={"recipe": smallest}), model, capabilities, verdict)
 
     assert verdict.plan is not None
     planned = verdict.plan.recipe
     # Each trial leaves out the online rotation for itself, since that depends on the schemes.
-    for_trials, _ = algorithms.without_optional(request.recipe, source, anatomy, capabilities.algorithms)
+    for_trials, _ = algorithms.without_optional(request.recipe, model.source, model.anatomy, capabilities.algorithms)
     resolved = {"model": planned.model, "revision": planned.revision, "algorithm": for_trials.algorithm}
     request = request.model_copy(update={"recipe": request.recipe.model_copy(update=resolved)})
     verdict.plan = replace(verdict.plan, choices=replace(choices, request=request))
 
 
-def _judge_model(request: Request, source: Checkpoint, capabilities: Capabilities, verdict: Verdict) -> None:
-    anatomy = anatomy_of(source)
-    require_quantizable(source, anatomy)
+def _judge_model(request: Request, model: OpenModel, capabilities: Capabilities, verdict: Verdict) -> None:
+    source = model.source
+    anatomy = model.anatomy
     if needs_remote_code(source) and not request.trust_remote_code:
         verdict.mistakes.append(Problem("model", f"{source.name} needs its own Python code to run.", TRUST_THE_CODE))
     verdict.warnings += warnings_about(source)
     verdict.warnings += _guess_warnings(source, anatomy)
 
-    names = Names(anatomy)
+    names = model.names
     recipe, warnings = algorithms.without_optional(request.recipe, source, anatomy, capabilities.algorithms)
     verdict.warnings += warnings
     verdict.warnings += algorithms.model_warnings(recipe, anatomy, capabilities.algorithms)
@@ -144,18 +136,22 @@ def _judge_model(request: Request, source: Checkpoint, capabilities: Capabilitie
     recipe = recipe.model_copy(update={"model": source.name, "revision": source.revision})
     request = request.model_copy(update={"recipe": recipe})
 
-    selection, mistakes = select(recipe, anatomy, names)
+    selection, mistakes = model.select(recipe)
     selection = with_split_kv_layers(selection, anatomy, engine)
     verdict.mistakes += mistakes
     verdict.mistakes += algorithms.check_model(recipe, source, anatomy, capabilities.algorithms)
-    verdict.refusals, warnings = _judge_support(request, selection.used_schemes)
+    plan = Plan(request, source, anatomy, selection, capabilities)
+    condensed = plan.condensed
+    verdict.refusals, warnings = _judge_support(request, condensed.selection.used_schemes)
     verdict.warnings += warnings
-    verdict.refusals += rules.check(rules.Subject(source, anatomy.layers, selection, engine, request.tp, recipe.scheme))
+    subject = rules.Subject(source, condensed.anatomy.layers, condensed.selection, engine, request.tp, recipe.scheme)
+    verdict.refusals += rules.check(subject)
 
-    plan = _judge_online_rotation(Plan(request, source, anatomy, selection, capabilities), verdict)
+    if plan.rotates_inputs:
+        plan = _judge_online_rotation(plan, verdict)
     plan = _judge_fit(plan, verdict)
     verdict.mistakes += formats.model_mistakes(plan)
-    verdict.warnings += plan.format_rules.warnings(plan)
+    verdict.warnings += plan.format_rules.warnings(plan.condensed)
     verdict.warnings += size_warnings(plan)
     verdict.plan = plan
 

@@ -86,6 +86,9 @@ def show_options(out: Console, request: Request, survey: Options) -> None:
     out.print(
         "Contexts assume a 16-bit KV cache. `plan` with a recipe gives every reason and the full fit.", style="dim"
     )
+    if not survey.task_warnings:
+        out.print(f"Scoring tasks would hold the whole model, in about {in_bytes(survey.task_memory_bytes)}.")
+    _show_warnings(out, survey.task_warnings)
     out.print(f"\nRecommendation: {inert(survey.advice)}", style="bold")
 
 
@@ -157,6 +160,11 @@ def _show_needs(out: Console, needs: Needs) -> None:
     if needs.download_bytes:
         amounts += f", and a download of {in_bytes(needs.download_bytes)}"
     out.print(f"\nMaking it needs about {amounts}.")
+    if needs.gpu_memory_bytes:
+        amounts = f"{in_bytes(needs.gpu_memory_bytes)} on one GPU"
+        if needs.whole_model_bytes:
+            amounts += f", and {in_bytes(needs.whole_model_bytes)} on all GPUs together for tasks or `self` text"
+        out.print(f"It runs on a GPU, and needs about {amounts}.")
     if needs.forward_passes:
         passes = f"{needs.forward_passes} forward"
         if needs.backward_passes:
@@ -164,14 +172,21 @@ def _show_needs(out: Console, needs: Needs) -> None:
         out.print(f"Passes of the calibration text through each block: at least {passes}.")
     for problem in needs.problems:
         out.print(f"This machine cannot make it. {inert(problem.message)} {problem.fix}", style="yellow")
+    _show_warnings(out, needs.warnings)
+
+
+def _show_warnings(out: Console, warnings: tuple[Problem, ...]) -> None:
+    for warning in warnings:
+        out.print(f"warning {warning.message} {warning.fix}", style="yellow")
 
 
 def _layer_counts(plan: Plan) -> Counter[tuple[str, str | None]]:
     """Counts the layers by name pattern and scheme. An excluded layer's scheme is None."""
-    schemes = plan.format_rules.stored_schemes(plan)
+    condensed = plan.condensed
+    schemes = plan.format_rules.stored_schemes(condensed)
     counts: Counter[tuple[str, str | None]] = Counter()
-    for layer in dict.fromkeys([*plan.anatomy.layers, *schemes]):
-        counts[as_pattern(layer.name), schemes.get(layer)] += 1
+    for layer in dict.fromkeys([*condensed.anatomy.layers, *schemes]):
+        counts[as_pattern(layer.name), schemes.get(layer)] += layer.copies
     return counts
 
 

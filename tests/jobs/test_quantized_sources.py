@@ -156,7 +156,7 @@ def test_the_plan_gives_the_stored_size_and_warns_if_little_is_gained(storage, w
     of_expansion = plan(*words, "gpu=mi355x", f"model={expansion}")
     assert planned["code"] == 0
     assert planned["size"] == of_expansion["size"] | {"source_bytes": bytes_of(tensors_in(source))}
-    assert planned["this_machine"] == of_expansion["this_machine"]
+    assert planned["this_machine"]["disk_bytes"] == of_expansion["this_machine"]["disk_bytes"]
     added = [sentence for sentence in planned["warnings"] if sentence not in of_expansion["warnings"]]
     assert len(added) == bool(warning)
     assert all(warning in sentence and STORAGES[storage].title in sentence for sentence in added)

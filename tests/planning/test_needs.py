@@ -3,8 +3,12 @@
 import shutil
 from pathlib import Path
 
+import pytest
+from frontier import AS_RELEASED, write_model
 from plans import FOUR_BIT, plan_of
 
+from hyperquant.planning import needs, options
+from hyperquant.planning.machine import Machine
 from hyperquant.planning.needs import estimate_needs
 
 
@@ -30,10 +34,73 @@ def needs_of(source, *words):
     return estimate_needs(plan_of(source, "recipe.calibration.dataset=wikitext", "recipe.evaluation.text=null", *words))
 
 
-def test_error_feedback_needs_room_for_six_of_the_largest_hessian(model):
-    smoothing = needs_of(model(), *FOUR_BIT, "recipe.algorithm=awq")
-    feedback = needs_of(model(), *FOUR_BIT, "recipe.algorithm=gptq")
-    assert feedback.memory_bytes - smoothing.memory_bytes == 6 * 4 * 256**2
+@pytest.mark.parametrize(
+    ("experts", "width", "more"), [(2, 7168, 4 * (7168**2 + 2048**2)), (40, 7168, 0), (1, 50176, 0)]
+)
+def test_hessians_count_for_a_group_of_experts_of_at_most_8_gb(experts, width, more, tmp_path):
+    def for_hessians(count):
+        sizes = {"num_hidden_layers": 1, "first_k_dense_replace": 0, "n_routed_experts": count, "hidden_size": width}
+        words = [write_model(tmp_path / str(count), **sizes), "gpu.memory_gb=null", *FOUR_BIT]
+        feedback = needs_of(*words, "recipe.algorithm=gptq")
+        return feedback.memory_bytes - needs_of(*words, "recipe.algorithm=awq").memory_bytes
+
+    assert for_hessians(experts + 1) - for_hessians(experts) == more
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", ["cpu", "cuda:0"])
+@pytest.mark.parametrize("storage", [{}, AS_RELEASED], ids=["bf16", "released"])
+def test_the_default_job_on_deepseek_v3s_blocks_needs_under_100_gb(storage, device, tmp_path):
+    # Memory does not depend on the number of blocks.
+    source = write_model(tmp_path / "model", num_hidden_layers=4, **storage)
+    text = ["recipe.calibration.dataset=wikitext", "recipe.evaluation.text=wikitext"]
+    needed = estimate_needs(plan_of(source, "recipe=fp8", f"recipe.device={device}", *text))
+    block_and_export = 34.5e9
+    assert block_and_export < needed.memory_bytes < 100e9
+    assert device == "cpu" or block_and_export < needed.gpu_memory_bytes < 80e9
+
+
+@pytest.fixture
+def on(monkeypatch):
+    """on(64, 24, 24) plans for a machine with that many GB of memory, and on each GPU."""
+
+    def use(memory, *gpus):
+        machine = Machine(memory * 10**9, bool(gpus), tuple(gb * 10**9 for gb in gpus))
+        for module in (needs, options):
+            monkeypatch.setattr(module, "this_machine", lambda _: machine)
+
+    return use
+
+
+@pytest.mark.parametrize(
+    ("machine", "words", "too_large"),
+    [
+        ((64,), [], []),
+        ((4,), [], ["model"]),
+        ((64, 24), [], []),
+        ((64, 4, 24), [], ["recipe.device"]),
+        ((64,), ["recipe.evaluation.tasks=[gsm8k]"], ["recipe.evaluation.tasks"]),
+        ((512, 80), ["recipe.evaluation.tasks=[gsm8k]"], ["recipe.evaluation.tasks"]),
+        ((64, 80, 80), ["recipe.evaluation.tasks=[gsm8k]"], []),
+        ((64,), ["recipe.evaluation.tasks=[gsm8k]", "recipe.evaluation.backend=server"], []),
+    ],
+)
+def test_what_will_not_fit_this_machine_is_a_warning(machine, words, too_large, on, plan):
+    on(*machine)
+    needed = plan("recipe=ptpc_fp8", "gpu=mi355x", "params=70b", "recipe.evaluation.text=null", *words)["this_machine"]
+    assert [warning["where"] for warning in needed["warnings"]] == too_large
+    assert (needed["gpu_memory_bytes"] is not None) == (len(machine) > 1)
+
+
+def test_the_text_gives_gpu_memory_and_says_where_to_score_tasks(on, cli):
+    on(512, 80)
+    words = ["plan", "gpu=mi355x", "params=70b"]
+    with_recipe = cli(*words, "recipe=ptpc_fp8", "recipe.evaluation.tasks=[gsm8k]")
+    assert "GB on one GPU, and 142.1 GB on all GPUs together" in with_recipe.out
+    for done in (with_recipe, cli(*words)):
+        assert (done.code, "recipe.evaluation.backend=server" in done.out) == (0, True)
+    on(512, 80, 80)
+    assert "Scoring tasks would hold the whole model, in about 142.1 GB." in cli(*words).out
 
 
 def test_tasks_need_the_whole_model_in_memory(plan):

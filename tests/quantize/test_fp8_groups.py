@@ -12,7 +12,7 @@ from plans import export_logits, plan_of, source_logits
 
 from hyperquant.config import catalog
 from hyperquant.formats.quark.sizes import stored_as
-from hyperquant.formats.shard_sizes import export_tensors
+from hyperquant.formats.shard_sizes import layer_tensors
 from hyperquant.model.folder import read_folder
 from hyperquant.schemes.dequantize import dequantize
 
@@ -48,7 +48,9 @@ def test_an_export_is_what_the_plan_predicts_and_suits_only_its_engine(scheme, e
     assert 0 < result.fidelity.kl < 0.01
 
     plan = plan_of(experts, f"recipe={scheme}", f"engine={engine}")
-    predicted = export_tensors(plan, lambda *layer: stored_as(plan, *layer))
+    predicted = dict(plan.source.tensors)
+    for layer in plan.selection.schemes:
+        predicted.update(layer_tensors(layer, scheme, "BF16", lambda *layer: stored_as(plan, *layer)))
     assert {name: (tensor.dtype, tensor.shape) for name, tensor in written.items()} == {
         name: (tensor.dtype, tensor.shape) for name, tensor in predicted.items()
     }

@@ -11,6 +11,7 @@ from hyperquant.core.errors import Problem, some
 from hyperquant.model.anatomy import Anatomy
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.layer import Layer, LayerFunction
+from hyperquant.planning.condensed import name_one_of, weights_in
 from hyperquant.planning.plan import Plan
 from hyperquant.planning.selection import Selection
 
@@ -91,12 +92,10 @@ class GgufLayout:
         """The predicted size of the file."""
         bits = 0.0
         for layer, kind in self.types.items():
-            bits += layer.elements * bits_of(kind.replace(_REFUSED, "F16"))
+            bits += layer.copies * layer.elements * bits_of(kind.replace(_REFUSED, "F16"))
         # Norms, routers and the like are kept in FP32.
-        quantized = {layer.tensor for layer in self.types}
-        for names in self.anatomy.blocks:
-            for name in set(names) - quantized:
-                bits += 32 * self.source.tensors[name].elements
+        quantized = weights_in(layer for layer in self.types if layer.block is not None)
+        bits += 32 * (self.anatomy.parameters_in_blocks - quantized)
         return int(bits / 8) + _TOKENIZER_BYTES_PER_TOKEN * int(self.source.setting("vocab_size") or 0)
 
     @property
@@ -107,16 +106,16 @@ class GgufLayout:
 
     def problems(self) -> Iterator[Problem]:
         """Yields each reason why llama.cpp cannot make this file."""
-        misfits = [layer.name for layer, kind in self.types.items() if kind == _REFUSED]
+        misfits = [layer for layer, kind in self.types.items() if kind == _REFUSED]
         if misfits:
-            message = f"{self.file_type}'s blocks do not divide the rows of {some(misfits, 1)}."
+            message = f"{self.file_type}'s blocks do not divide the rows of {name_one_of(misfits)}."
             yield Problem("recipe.scheme", message, "Choose another type.")
         if self.requested_types and bits_of(base_type(self.file_type)) >= 16:
             message = f"llama.cpp gives every layer of a file in {self.file_type} that type."
             yield Problem(_KEY, message, "Remove layers and exclude_layers, or choose Q8_0.")
-        unknown = [layer.name for layer in self.requested_types if not self._tensor_names(layer)]
+        unknown = [layer for layer in self.requested_types if not self._tensor_names(layer)]
         if unknown:
-            message = f"It is not known which GGUF tensor holds {some(unknown, 1)}."
+            message = f"It is not known which GGUF tensor holds {name_one_of(unknown)}."
             yield Problem(_KEY, message, "Leave it out of layers and exclude_layers.")
 
         requests_by_tensor = defaultdict(set)
@@ -135,7 +134,7 @@ class GgufLayout:
             if self.types.get(layer, requested) != requested:
                 changed.append(layer)
         if changed:
-            names = some((layer.name for layer in changed), 1)
+            names = name_one_of(changed)
             requested = self.requested_types[changed[0]]
             yield f"{requested}'s blocks do not divide the rows of {names}, which get {self.types[changed[0]]}."
 
@@ -158,7 +157,7 @@ class GgufLayout:
         base = base_type(self.file_type)
         if bits_of(base) >= 16:
             return base
-        by_kind = self._types_in_block(layer.block or 0)
+        by_kind = self._types_by_block[layer.block or 0]
         if layer.role == "head":
             if type_that_fits(base, layer.columns) != base:
                 return "Q8_0"
@@ -168,6 +167,10 @@ class GgufLayout:
         if layer.role == "experts" and "experts" in by_kind:
             return by_kind["experts"]
         return by_kind.get(_in_gguf(layer).get("kind", ""), base)
+
+    @cached_property
+    def _types_by_block(self) -> list[dict[str, str]]:
+        return [self._types_in_block(block) for block in range(len(self.anatomy.blocks))]
 
     def _types_in_block(self, block: int) -> dict[str, str]:
         """The kinds of tensor that do not get the base type. conf/gguf.yaml explains the conditions."""

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 class Nf4(Format):
     def export_bytes(self, plan: Plan) -> int:
-        return shard_sizes.file_bytes(shard_sizes.export_tensors(plan, _stored_as))
+        return shard_sizes.export_bytes(plan, _stored_as)
 
     def exporter(self, context: "JobContext", plan: Plan) -> "Exporter":
         from hyperquant.formats.nf4.exporter import Nf4Exporter

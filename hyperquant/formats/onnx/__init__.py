@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from hyperquant.core.errors import Problem
 from hyperquant.core.units import in_bytes
 from hyperquant.formats.base import Format
+from hyperquant.planning.condensed import weights_in
 from hyperquant.planning.fit import kv_cache_of
 from hyperquant.planning.plan import Plan
 
@@ -19,7 +20,7 @@ _LARGEST_PROTOBUF = 2**31 - 2**26
 class Onnx(Format):
     def export_bytes(self, plan: Plan) -> int:
         """What is not quantized is FP32."""
-        quantized = sum(layer.elements for layer in plan.selection.schemes)
+        quantized = weights_in(plan.selection.schemes)
         return quantized + 4 * (_weights_in_graph(plan) - quantized)
 
     def problems(self, plan: Plan) -> Iterator[Problem]:

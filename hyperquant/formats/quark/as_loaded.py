@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from hyperquant.config import catalog
 from hyperquant.config.catalog import Engine, Scheme
 from hyperquant.core.errors import Problem, some
 from hyperquant.formats.quark.contents import Contents
@@ -11,7 +12,6 @@ from hyperquant.formats.quark.declaration import QuarkConfig, name_of, scheme_of
 from hyperquant.model.anatomy import Anatomy
 from hyperquant.model.engine_names import EngineNames, module_of, stacked_experts_among
 from hyperquant.model.layer import Layer
-from hyperquant.runtime.reader import read_tensors
 
 _FIX = "Quantize it again with hyperquant, which writes the engine's names too."
 _UNQUANTIZED = "unquantized"
@@ -23,12 +23,14 @@ def misread_layers(contents: Contents, anatomy: Anatomy, engine: Engine) -> Iter
     `anatomy` is that of the export. A layer that the engine knows by its own name is judged in structure.py.
     """
     engine_names = EngineNames(contents.export, engine)
-    stored = {layer.name: _title(layer.scheme) for layer in contents.quantized}
+    stored = {layer.name: layer.scheme for layer in contents.quantized}
     misread = defaultdict(list)
     for layer in _one_of_each_module(anatomy.layers):
         if engine_names.override_names(layer) == [layer.name] and not engine_names.ignores_override(layer):
             continue
-        written = stored.get(layer.name, _UNQUANTIZED)
+        written = _UNQUANTIZED
+        if layer.name in stored:
+            written = _title(stored[layer.name])
         loaded = _loaded_as(contents.declared, engine_names, layer)
         if loaded != written:
             misread[written, loaded].append(layer)
@@ -50,7 +52,10 @@ def misread_layers(contents: Contents, anatomy: Anatomy, engine: Engine) -> Iter
 def unshared_scales(contents: Contents, anatomy: Anatomy, engine: Engine) -> Iterator[Problem]:
     """Yields a fault if NVFP4 layers that the engine runs as one have different second scales. It keeps only one."""
     # In int4_fp8 the tensor of that name has a scale for each row, and engines keep them all.
-    in_nvfp4 = {layer.name for layer in contents.quantized if name_of(layer.scheme) == "nvfp4"}
+    from hyperquant.runtime.reader import read_tensors  # It imports torch, which the checks of headers do without.
+
+    nvfp4 = catalog.schemes()["nvfp4"]
+    in_nvfp4 = {layer.name for layer in contents.quantized if layer.scheme == nvfp4}
     groups = defaultdict(list)
     for layer in anatomy.layers:
         name = f"{layer.name}.weight_scale_2"
@@ -61,11 +66,16 @@ def unshared_scales(contents: Contents, anatomy: Anatomy, engine: Engine) -> Ite
         elif layer.expert and not layer.writes_residual:
             groups[layer.parent, "an expert's gate and up"].append(name)
 
+    # Opening a shard means reading its whole header, so all scales are read at once.
+    present = {file for file in contents.export.weight_files if contents.export.path(file).is_file()}
+    readable = []
+    for names in groups.values():
+        readable += [name for name in names if contents.export.tensors[name].file in present]
+    scales = read_tensors(contents.export, readable)
+
     unshared: dict[str, list[str]] = defaultdict(list)
     for (_, title), names in groups.items():
-        if not all(contents.export.path(contents.export.tensors[name].file).is_file() for name in names):
-            continue
-        values = {tuple(scale.flatten().tolist()) for scale in read_tensors(contents.export, names).values()}
+        values = {tuple(scales[name].flatten().tolist()) for name in names if name in scales}
         if len(values) > 1:
             unshared[title] += names
     for title, names in unshared.items():

@@ -5,11 +5,12 @@ from dataclasses import replace
 from hyperquant.config import catalog
 from hyperquant.core.conf import read_conf
 from hyperquant.core.errors import Problem, RequestError
-from hyperquant.formats.quark.sizes import export_bytes, layer_bytes
+from hyperquant.formats.quark.sizes import layer_bytes
 from hyperquant.model.engine_names import EngineNames
 from hyperquant.model.layer import Layer
 from hyperquant.planning import matrix, rules
 from hyperquant.planning.choices import Choices, Decision, Option, in_fused_groups
+from hyperquant.planning.condensed import condensed_layers
 from hyperquant.planning.plan import Plan
 from hyperquant.planning.selection import UNDECIDED, Names
 
@@ -34,7 +35,7 @@ def scheme_choices(plan: Plan, names: Names) -> Choices:
         settled.update(decision.smallest.types)
         decided_bytes += decision.smallest.bytes
     smallest = replace(plan, selection=replace(plan.selection, schemes=settled))
-    return Choices(plan.request, names, decisions, other_bytes=export_bytes(smallest) - decided_bytes)
+    return Choices(plan.request, names, decisions, other_bytes=smallest.export_bytes - decided_bytes)
 
 
 def _with_one_scheme(plan: Plan, layers: list[Layer]) -> list[tuple[Layer, ...]]:
@@ -60,14 +61,15 @@ def _decision(plan: Plan, layers: tuple[Layer, ...]) -> Decision:
     if goal.schemes:
         lines = [[scheme] for scheme in dict.fromkeys(goal.schemes)]
 
+    condensed = condensed_layers(layers)
     options = []
     for line in lines:
-        scheme = _first_that_suits(plan, layers, line, is_asked_for=bool(goal.schemes))
+        scheme = _first_that_suits(plan, condensed, line, is_asked_for=bool(goal.schemes))
         if scheme:
-            options.append(Option(scheme, _bytes(plan, layers, scheme), dict.fromkeys(layers, scheme)))
+            options.append(Option(scheme, _bytes(plan, condensed, scheme), dict.fromkeys(layers, scheme)))
     engine_names = EngineNames(plan.source, catalog.engine(plan.request.engine))
-    if not options or not any(engine_names.needs_quantized(layer) for layer in layers):
-        options.append(Option(None, _bytes(plan, layers, None), {}))
+    if not options or not any(engine_names.needs_quantized(layer) for layer in condensed):
+        options.append(Option(None, _bytes(plan, condensed, None), {}))
     return Decision(layers, tuple(options))
 
 

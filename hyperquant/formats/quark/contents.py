@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from hyperquant.config.catalog import Scheme
-from hyperquant.formats.quark.declaration import QuarkConfig, scheme_of
+from hyperquant.formats.quark.declaration import QuarkConfig
 from hyperquant.formats.quark.unpacked import unpacked
 from hyperquant.model.anatomy import Anatomy, anatomy_of
 from hyperquant.model.checkpoint import Checkpoint, Tensor, bits_of
@@ -56,6 +56,16 @@ class Contents:
         return anatomy_of(self.source)
 
     @cached_property
+    def anatomy(self) -> Anatomy:
+        """The export's layers and blocks, with each matrix in the shape that it had before quantization."""
+        return anatomy_of(self._unpacked)
+
+    @cached_property
+    def stored_anatomy(self) -> Anatomy:
+        """The export's blocks, and only those layers that hold floats."""
+        return anatomy_of(self.export)
+
+    @cached_property
     def modules(self) -> dict[str, dict[str, Tensor]]:
         """The export's tensors, by module and then by the last word of the name."""
         modules: dict[str, dict[str, Tensor]] = defaultdict(dict)
@@ -67,7 +77,7 @@ class Contents:
     @cached_property
     def plain(self) -> list[Layer]:
         """The export's layers that hold ordinary floats."""
-        layers = anatomy_of(self.export).layers
+        layers = self.stored_anatomy.layers
         return [layer for layer in layers if not scale_suffix_in(self.modules.get(layer.name, {}))]
 
     @cached_property
@@ -77,7 +87,6 @@ class Contents:
         if self.source_anatomy:
             for layer in self.source_anatomy.layers:
                 source_layers[common_name(layer.name)] = layer
-        unpacked_tensors = unpacked(self.export).tensors
 
         found = []
         for name, tensors in self.modules.items():
@@ -88,9 +97,8 @@ class Contents:
             if source:
                 shape = (source.rows, source.columns)
             else:
-                shape = unpacked_tensors[f"{name}.weight"].shape
-            scheme = scheme_of(self.declared.layer_config(name))
-            found.append(Quantized(name, scheme, tensors, source, shape))
+                shape = self._unpacked.tensors[f"{name}.weight"].shape
+            found.append(Quantized(name, self.declared.layer_scheme(name), tensors, source, shape))
         return found
 
     @cached_property
@@ -103,6 +111,10 @@ class Contents:
         if source_name in self.export.tensors:
             return source_name
         return self._renamed.get(common_name(source_name))
+
+    @cached_property
+    def _unpacked(self) -> Checkpoint:
+        return unpacked(self.export)
 
     @cached_property
     def _renamed(self) -> dict[str, str]:

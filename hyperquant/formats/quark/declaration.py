@@ -1,7 +1,7 @@
 """What a checkpoint's `quantization_config` declares, read as the engines read it."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Any
@@ -22,6 +22,7 @@ class QuarkConfig:
     """Answers questions about `config`, the `quantization_config` of a Quark checkpoint."""
 
     config: dict[str, Any]
+    _schemes: dict[str | None, Scheme | None] = field(default_factory=dict, compare=False)
 
     @property
     def _algorithm_entries(self) -> list[dict[str, Any]]:
@@ -88,13 +89,10 @@ class QuarkConfig:
 
     def layer_config(self, layer: str) -> dict[str, Any]:
         """Returns the named layer's own Quark config, or else the first matching pattern's, or else the global one."""
-        overrides = self.config.get("layer_quant_config") or {}
-        if layer in overrides:
-            return dict(overrides[layer])
-        for pattern in self._layer_patterns:
-            if fnmatchcase(layer, pattern):
-                return dict(overrides[pattern])
-        return self.global_config
+        entry = self._entry_for(layer)
+        if entry is None:
+            return self.global_config
+        return dict(self._overrides[entry])
 
     @property
     def global_config(self) -> dict[str, Any]:
@@ -107,10 +105,39 @@ class QuarkConfig:
 
     def experts_config(self, module: str) -> dict[str, Any]:
         """Returns the Quark config of this module of all experts, for which that of any of its layers may stand."""
-        for key, config in (self.config.get("layer_quant_config") or {}).items():
-            if key.startswith(f"{module}.") and "*" not in key:
-                return dict(config)
-        return self.layer_config(module)
+        return self.layer_config(self._first_entry_within.get(module, module))
+
+    def layer_scheme(self, layer: str) -> Scheme | None:
+        """Returns how the named layer is declared to be stored, or None for a format that we do not know."""
+        entry = self._entry_for(layer)
+        if entry not in self._schemes:
+            self._schemes[entry] = scheme_of(self.layer_config(layer))
+        return self._schemes[entry]
+
+    def _entry_for(self, layer: str) -> str | None:
+        if layer in self._overrides:
+            return layer
+        for pattern in self._layer_patterns:
+            if fnmatchcase(layer, pattern):
+                return pattern
+        return None
+
+    @property
+    def _overrides(self) -> dict[str, Any]:
+        return self.config.get("layer_quant_config") or {}
+
+    @cached_property
+    def _first_entry_within(self) -> dict[str, str]:
+        """For each module, the first of the overrides that names a layer inside it."""
+        first: dict[str, str] = {}
+        for key in self._overrides:
+            if "*" in key:
+                continue
+            module = key
+            while "." in module:
+                module = module.rpartition(".")[0]
+                first.setdefault(module, key)
+        return first
 
     @cached_property
     def _modules_with_excluded_experts(self) -> set[str]:
@@ -118,7 +145,7 @@ class QuarkConfig:
 
     @cached_property
     def _layer_patterns(self) -> list[str]:
-        return [key for key in self.config.get("layer_quant_config") or {} if "*" in key]
+        return [key for key in self._overrides if "*" in key]
 
     @cached_property
     def _excluded_names(self) -> set[str]:

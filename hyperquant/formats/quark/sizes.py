@@ -13,12 +13,13 @@ from hyperquant.schemes.storage import INPUT_ROTATION, is_written, scale_suffix,
 
 def export_bytes(plan: Plan) -> int:
     """The size of the export's shards."""
-    return shard_sizes.file_bytes(shard_sizes.export_tensors(plan, partial(stored_as, plan)))
+    return shard_sizes.export_bytes(plan, partial(stored_as, plan))
 
 
 def layer_bytes(plan: Plan, layer: Layer, scheme: str | None) -> int:
-    """The layer's share of that. With no scheme it stays in the source's type."""
-    return shard_sizes.file_bytes(shard_sizes.layer_tensors(layer, scheme, plan.source.dtype, partial(stored_as, plan)))
+    """The share in that of the layer, and of all that it stands for. With no scheme it stays in the source's type."""
+    tensors = shard_sizes.layer_tensors(layer, scheme, plan.source.dtype, partial(stored_as, plan))
+    return layer.copies * shard_sizes.file_bytes(tensors)
 
 
 def stored_as(plan: Plan, layer: Layer, scheme_name: str, dtype: str) -> dict[str, Tensor]:

@@ -5,8 +5,6 @@ from collections.abc import Iterator
 from hyperquant.core.errors import Problem
 from hyperquant.formats.findings import REQUANTIZE
 from hyperquant.formats.quark.contents import Contents, Quantized
-from hyperquant.formats.quark.unpacked import unpacked
-from hyperquant.model.anatomy import anatomy_of
 from hyperquant.model.checkpoint import FLOATS, Tensor
 from hyperquant.model.names import common_name, usual_end
 from hyperquant.schemes.storage import is_optional, scale_suffix_in
@@ -55,7 +53,7 @@ def _missing_output_scales(contents: Contents) -> Iterator[Problem]:
         quantizes_output = scale_suffix_in(tensors) and declared.layer_config(module).get("output_tensors")
         if declared.caches(module) or quantizes_output:
             yield Problem(f"{module}.output_scale", "This KV-cache or attention scale is missing.", REQUANTIZE)
-    anatomy = anatomy_of(unpacked(contents.export))
+    anatomy = contents.anatomy
     for layer in anatomy.layers:
         for piece in anatomy.keys_and_values_in(layer):
             # Quark's own exports of such a model declare the whole layer, and its pattern may match a piece too.
@@ -93,7 +91,7 @@ def _gaps(contents: Contents) -> Iterator[Problem]:
     for module, tensors in contents.modules.items():
         if scale_suffix_in(tensors) and "weight" not in tensors:
             yield Problem(f"{module}.weight", "Its scale is there, but it is missing.", REQUANTIZE)
-    anatomy = anatomy_of(contents.export)
+    anatomy = contents.stored_anatomy
     if anatomy.embedding is None:
         yield Problem(usual_end("embedding"), "The embedding is missing.", REQUANTIZE)
     elif (

@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 
 from hyperquant.config.catalog import Scheme
-from hyperquant.formats.quark.declaration import QuarkConfig, scheme_of
+from hyperquant.formats.quark.declaration import QuarkConfig
 from hyperquant.model.checkpoint import Checkpoint, Tensor
 from hyperquant.schemes.storage import bits
 
@@ -22,6 +22,7 @@ def unpacked(checkpoint: Checkpoint) -> Checkpoint:
     if config.get("quant_method") == "quark":
         declared = QuarkConfig(config)
 
+    other_bits = _bits_in_other_formats(config)
     tensors = {}
     for name, tensor in checkpoint.tensors.items():
         if _PARAMETERS_OF_QUANTIZATION.search(name):
@@ -30,18 +31,18 @@ def unpacked(checkpoint: Checkpoint) -> Checkpoint:
         if len(tensor.shape) == 2 and suffix in ("weight", "qweight", "weight_packed"):
             scheme = None
             if declared:
-                scheme = scheme_of(declared.layer_config(module))
-            tensors[f"{module}.weight"] = Tensor("BF16", _unpacked_shape(tensor, scheme, config), tensor.file)
+                scheme = declared.layer_scheme(module)
+            tensors[f"{module}.weight"] = Tensor("BF16", _unpacked_shape(tensor, scheme, other_bits), tensor.file)
         else:
             tensors[name] = tensor
     return replace(checkpoint, tensors=tensors)
 
 
-def _unpacked_shape(weight: Tensor, scheme: Scheme | None, config: dict[str, object]) -> tuple[int, int]:
+def _unpacked_shape(weight: Tensor, scheme: Scheme | None, other_bits: int) -> tuple[int, int]:
     rows, columns = weight.shape
     if weight.dtype == "I32":
         if scheme is None:
-            return rows, columns * (32 // _bits_in_other_formats(config))
+            return rows, columns * (32 // other_bits)
         columns *= 32 // bits(scheme)
         if scheme.per == "group":
             # Quark stores grouped integers transposed.
@@ -56,7 +57,7 @@ def _unpacked_shape(weight: Tensor, scheme: Scheme | None, config: dict[str, obj
 
 def _bits_in_other_formats(config: dict[str, object]) -> int:
     """GPTQ and AWQ say `bits`, and compressed-tensors `num_bits`."""
-    match = re.search(r"'(?:num_)?bits': (\d+)", str({**config, "input_activations": None}))
+    match = re.search(r"'(?:num_)?bits': (\d+)", str({**config, "input_activations": None, "layer_quant_config": None}))
     if match is None:
         return 4
     return int(match[1])

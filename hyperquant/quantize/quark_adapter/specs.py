@@ -1,6 +1,7 @@
 """Quark's description of each scheme, and the `quantization_config` that engines read."""
 
 from dataclasses import asdict, replace
+from functools import cache
 from typing import Any
 
 from quark.torch import LLMTemplate
@@ -80,14 +81,17 @@ def _named_overrides(plan: Plan, main: str) -> dict[str, Any]:
     """The config of each layer whose scheme is not the main one, under its own name and under the engines'."""
     selection = plan.selection
     engines = in_every_engine(plan.source)
+    kv_layers = set(selection.kv_layers)
+    q_layers = set(selection.q_layers)
+    config_of = cache(layer_config)
     own = {}
     fused = {}
     in_engines = {}
     for layer, scheme in selection.schemes.items():
-        if scheme == main or layer in selection.q_layers:
+        if scheme == main or layer in q_layers:
             continue
-        own[layer.name] = layer_config(scheme)
-        if layer in selection.kv_layers:
+        own[layer.name] = config_of(scheme)
+        if layer in kv_layers:
             own[layer.name] = _with_output(scheme)
         # SGLang looks most models' q, k and v up under the name of its fused layer.
         fused_name = name_when_fused(layer)

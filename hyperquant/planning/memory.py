@@ -1,0 +1,180 @@
+"""Estimates the peak memory of a job. benchmarks/memory.py compares the figures for a CPU with real peaks."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from hyperquant.config import catalog
+from hyperquant.model.anatomy import Anatomy
+from hyperquant.model.checkpoint import Checkpoint
+from hyperquant.model.layer import Layer
+from hyperquant.planning.fit import full_context, kv_cache_of
+from hyperquant.planning.plan import Plan
+
+LIBRARIES_BYTES = 650_000_000
+GPU_RUNTIME_BYTES = 1_500_000_000
+GROUP_OF_EXPERTS_BYTES = 8_000_000_000
+"""The most that the Hessians or Fisher factors of one group of experts take, unless one expert's take more."""
+
+_ROWS_IN_A_BAND = 640
+_TASK_TOKENS = 4096
+_SHARE_AN_INPUT = ("k", "v", "up", "kv_a")
+"""These read what q, gate or q_a reads, and so share its matrix."""
+
+
+@dataclass(frozen=True)
+class Peaks:
+    """The most that a job holds at once while it goes a block at a time, beside the libraries."""
+
+    memory_bytes: int
+    gpu_bytes: int | None
+
+
+def streaming_peaks(plan: Plan, on_gpu: bool) -> Peaks:
+    """The peaks over quantizing, verifying and measuring fidelity."""
+    source = plan.source
+    anatomy = plan.anatomy
+    layers = [layer for layer in plan.condensed.anatomy.layers if layer.block is not None]
+    names = max(anatomy.blocks, key=lambda block: _bytes_of(source, block))
+    block = _bytes_of(source, names)
+    codes = _code_bytes(source, names)
+    packed = _packed_bytes(plan, block)
+    ends = _end_bytes(source, anatomy)
+    one_layer = 12 * max(layer.elements for layer in layers)
+
+    working = packed + one_layer + _calibration_bytes(plan, layers)
+    if _copies_the_block(plan):
+        working += block
+    # The source's ends stay loaded while the export's blocks are decoded.
+    measuring = 0
+    if plan.recipe.evaluation.text or plan.recipe.evaluation.perplexity:
+        measuring = 2 * ends + block + packed + _fidelity_bytes(plan)
+
+    # All that lies outside the blocks is copied, and then compared with the source. It may be a whole block, for
+    # multi-token prediction. What is expanded of it stays in memory while the blocks are quantized.
+    outside = _bytes_of(source, anatomy.outside)
+    comparing = 2 * outside - ends + _code_bytes(source, anatomy.outside)
+    held = ends + _bytes_of(source, source.encoded_weights.keys() & set(anatomy.outside))
+    if on_gpu:
+        # The next block is read ahead, from its mapped file into memory.
+        reading = held + 2 * block + (codes or block)
+        return Peaks(max(reading, comparing), max(ends + block + working, measuring))
+    return Peaks(max(held + block + max(codes, working), measuring, comparing), None)
+
+
+def task_bytes(source: Checkpoint, anatomy: Anatomy) -> int:
+    """What scoring tasks holds: the whole source, and later the export, with one sequence's cache and logits."""
+    tokens = min(full_context(source), _TASK_TOKENS)
+    cache = kv_cache_of(source, anatomy, 1, in_fp8=False).bytes_at(tokens)
+    logits: int = 6 * tokens * (source.setting("vocab_size") or 0)
+    return source.tensor_bytes + cache + logits
+
+
+def _bytes_of(source: Checkpoint, names: Iterable[str]) -> int:
+    return sum(source.tensors[name].bytes for name in names)
+
+
+def _code_bytes(source: Checkpoint, names: Iterable[str]) -> int:
+    """What is read in order to expand these tensors of a quantized source."""
+    total = 0
+    for name in names:
+        if name in source.encoded_weights:
+            total += source.stored_tensors[source.encoded_weights[name].codes].bytes
+    return total
+
+
+def _end_bytes(source: Checkpoint, anatomy: Anatomy) -> int:
+    """The embedding and the head."""
+    assert anatomy.embedding is not None
+    assert anatomy.head is not None
+    return _bytes_of(source, {anatomy.embedding, anatomy.head.tensor})
+
+
+def _packed_bytes(plan: Plan, block_bytes: int) -> int:
+    """A block's share of the export. A search may try any scheme, of up to a byte a weight."""
+    source = plan.source
+    outside = _bytes_of(source, plan.anatomy.outside)
+    share = (plan.export_bytes - outside) / (source.tensor_bytes - outside)
+    if plan.choices:
+        share = max(share, 0.5)
+    return int(block_bytes * max(share, 0))
+
+
+def _copies_the_block(plan: Plan) -> bool:
+    """Only plain FP8 is rounded straight from the source's weights."""
+    if plan.algorithms or plan.choices:
+        return True
+    for name in set(plan.condensed.selection.schemes.values()):
+        if name in catalog.schemes() and catalog.schemes()[name].weights != "fp8_e4m3":
+            return True
+    return False
+
+
+def _fidelity_bytes(plan: Plan) -> int:
+    """The activations between blocks, and one sample's logits from both models."""
+    evaluation = plan.recipe.evaluation
+    between_blocks = 4 * evaluation.samples * (plan.source.setting("hidden_size") or 0)
+    logits: int = 8 * (plan.source.setting("vocab_size") or 0)
+    total: int = evaluation.seq_len * (between_blocks + logits)
+    return total
+
+
+def _calibration_bytes(plan: Plan, layers: list[Layer]) -> int:
+    """The activations between blocks and in a batch, and what the algorithms learn from them."""
+    if not plan.needs_calibration:
+        return 0
+    calibration = plan.recipe.calibration
+    widest = max(max(layer.rows, layer.columns) for layer in layers)
+    between_blocks: int = calibration.samples * (plan.source.setting("hidden_size") or widest)
+    in_a_batch = 4 * min(calibration.batch_size, calibration.samples) * widest
+    total = 2 * calibration.seq_len * (between_blocks + in_a_batch)
+    if plan.needs_hessians:
+        in_the_solver = max(16 * layer.elements + 24 * layer.columns**2 for layer in layers)
+        total += _held_at_once(layers, _hessian_bytes) + in_the_solver
+    if plan.needs_gradients:
+        total += _held_at_once(layers, _fisher_bytes) + _gradient_bytes(plan, layers)
+    return total
+
+
+def _hessian_bytes(layer: Layer) -> int:
+    if layer.projection in _SHARE_AN_INPUT or layer.role == "router":
+        return 0
+    return 4 * layer.columns**2
+
+
+def _fisher_bytes(layer: Layer) -> int:
+    return _hessian_bytes(layer) + 4 * layer.rows * min(layer.rows, _ROWS_IN_A_BAND)
+
+
+def _held_at_once(layers: list[Layer], bytes_for: Callable[[Layer], int]) -> int:
+    """The most over all blocks, for a block's dense layers and one group of its experts."""
+    dense = Counter[int | None]()
+    all_experts = Counter[int | None]()
+    one_expert: dict[int | None, dict[str, int]] = defaultdict(dict)
+    for layer in layers:
+        if layer.expert:
+            all_experts[layer.block] += layer.copies * bytes_for(layer)
+            one_expert[layer.block][layer.expert.leaf] = bytes_for(layer)
+        else:
+            dense[layer.block] += bytes_for(layer)
+    most = 0
+    for block in dense.keys() | all_experts.keys():
+        group = max(min(all_experts[block], GROUP_OF_EXPERTS_BYTES), sum(one_expert[block].values()))
+        most = max(most, dense[block] + group)
+    return most
+
+
+def _gradient_bytes(plan: Plan, layers: list[Layer]) -> int:
+    """A batch's activations and gradients, the logits', or the solver's copies."""
+    calibration = plan.recipe.calibration
+    tokens = min(calibration.batch_size, calibration.samples) * calibration.seq_len
+    widths = Counter[int | None]()
+    for layer in layers:
+        if layer.expert is None:
+            widths[layer.block] += layer.rows + layer.columns
+        elif layer.expert.number == 0:
+            widths[layer.block] += (plan.source.setting("num_experts_per_tok") or 1) * (layer.rows + layer.columns)
+    in_a_batch = 12 * tokens * max(widths.values())
+    logits: int = 10 * min(tokens, 1024) * (plan.source.setting("vocab_size") or 0)
+    in_the_solver = max(48 * layer.elements + 24 * layer.columns**2 for layer in layers)
+    return max(in_a_batch, logits, in_the_solver)
