@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from hyperquant.config.catalog import Engine, Gpu
 from hyperquant.config.schema import Request
+from hyperquant.core.errors import Problem
 from hyperquant.core.progress import Progress
 from hyperquant.formats.findings import CheckReport
 from hyperquant.formats.summary import Summary
@@ -36,6 +37,10 @@ class Format(FormatRules):
     ) -> CheckReport | None:
         """For `hyperquant verify`: the faults of a checkpoint made by anyone, or None if it is not in this format."""
         return None
+
+    def misread_layers(self, folder: Path, engine: Engine) -> list[Problem]:
+        """The layers of an export that the engine would load otherwise than they are stored. Only headers are read."""
+        return []
 
     def set_up(self, progress: Progress) -> list[Path]:
         """For an engine that `has_setup`: installs its programs, and returns where they are."""

@@ -8,10 +8,12 @@ from hyperquant.config.catalog import Engine, Gpu
 from hyperquant.core.errors import Problem
 from hyperquant.formats.base import Format
 from hyperquant.formats.findings import CheckReport
-from hyperquant.formats.quark import choices, describe
+from hyperquant.formats.quark import as_loaded, choices, describe
+from hyperquant.formats.quark.contents import Contents
 from hyperquant.formats.quark.sizes import export_bytes
 from hyperquant.formats.summary import Summary
 from hyperquant.model.checkpoint import Checkpoint
+from hyperquant.model.folder import survey
 from hyperquant.planning.choices import Choices
 from hyperquant.planning.plan import Plan
 from hyperquant.planning.selection import Names
@@ -39,6 +41,13 @@ class Quark(Format):
 
     def describe(self, model: str) -> Summary:
         return describe.summarize(model)
+
+    def misread_layers(self, folder: Path, engine: Engine) -> list[Problem]:
+        export, _ = survey(folder)
+        if not engine.fuses_layers or "quantization_config" not in export.config:
+            return []
+        contents = Contents(export, None)
+        return list(as_loaded.misread_layers(contents, contents.anatomy, engine))
 
     def check(
         self, folder: Path, source: Checkpoint | None, engine: Engine, tp: int, gpu: Gpu | None
