@@ -24,9 +24,11 @@ from hyperquant.jobs.start import run_job
 from hyperquant.jobs.sweep.child import Child
 from hyperquant.jobs.sweep.grid import SweepJob, expand
 from hyperquant.jobs.sweep.launch import Launcher
+from hyperquant.jobs.sweep.old_exports import can_be_reused
 from hyperquant.jobs.sweep.records import RECORDS_FOLDER, Records
 from hyperquant.jobs.sweep.sharing import reuse_export
 from hyperquant.planning.plan import Plan
+from hyperquant.planning.source import OpenModels
 from hyperquant.planning.verdict import Verdict
 from hyperquant.report.comparison import Row, compare
 from hyperquant.report.page import comparison_page
@@ -66,6 +68,7 @@ class Sweep:
             self.folder = absolute(output_dir)
         self.report = self.folder / REPORT
         self._records = Records(self.folder)
+        self._models = OpenModels()
         self._out = out
 
         launcher_settings = {}
@@ -101,7 +104,7 @@ class Sweep:
     def _plan(self, job: SweepJob) -> _Run:
         path = self.folder / job.name
         request = job.request.model_copy(update={"output_dir": str(path)})
-        return _Run(job, request, judge(request), RunFolder(path))
+        return _Run(job, request, judge(request, self._models), RunFolder(path))
 
     def _group_by_export(self, runs: list[_Run]) -> list[list[_Run]]:
         """Ends the jobs that cannot run, and returns the others in groups that can share one export."""
@@ -110,7 +113,7 @@ class Sweep:
             try:
                 if run.verdict.reasons or run.verdict.plan is None:
                     # The job does no work: it records its skip, or raises its mistakes.
-                    self._finish(run, run_job(_overwriting_a_skip(run), Progress(self._out)))
+                    self._finish(run, run_job(_overwriting_a_skip(run), Progress(self._out), run.verdict))
                     continue
                 if run.request.bench.enabled:
                     # This refuses a benchmark that cannot run, before any model is made.
@@ -126,7 +129,7 @@ class Sweep:
     def _resume_or_reserve(self, run: _Run, plan: Plan) -> None:
         """Takes the job's earlier result if it was made by this plan. Otherwise its folder must be free."""
         name = run.job.name
-        if run.folder.model.exists() and self._records.key_matches(name, plan):
+        if run.folder.model.exists() and self._records.key_matches(name, plan) and can_be_reused(run.folder, plan):
             with suppress(RequestError):
                 earlier = read_result(run.folder.path)
                 if earlier.status in ("done", "gate_missed"):
