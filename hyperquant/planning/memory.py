@@ -1,7 +1,7 @@
 """Estimates the peak memory of a job. benchmarks/memory.py compares the figures for a CPU with real peaks."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from hyperquant.config import catalog
@@ -10,16 +10,14 @@ from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.layer import Layer
 from hyperquant.planning.fit import full_context, kv_cache_of
 from hyperquant.planning.plan import Plan
+from hyperquant.planning.statistics import MOST_BYTES_FOR_A_GROUP, statistics_bytes
 
 LIBRARIES_BYTES = 650_000_000
 GPU_RUNTIME_BYTES = 1_500_000_000
-GROUP_OF_EXPERTS_BYTES = 8_000_000_000
-"""The most that the Hessians or Fisher factors of one group of experts take, unless one expert's take more."""
 
-_ROWS_IN_A_BAND = 640
 _TASK_TOKENS = 4096
-_SHARE_AN_INPUT = ("k", "v", "up", "kv_a")
-"""These read what q, gate or q_a reads, and so share its matrix."""
+_SIDE_BY_SIDE_BYTES = 350_000_000
+"""Small matrices are solved side by side, up to about this."""
 
 
 @dataclass(frozen=True)
@@ -128,38 +126,29 @@ def _calibration_bytes(plan: Plan, layers: list[Layer]) -> int:
     between_blocks: int = calibration.samples * (plan.source.setting("hidden_size") or widest)
     in_a_batch = 4 * min(calibration.batch_size, calibration.samples) * widest
     total = 2 * calibration.seq_len * (between_blocks + in_a_batch)
+    total += _statistics_held(plan, layers)
     if plan.needs_hessians:
-        in_the_solver = max(16 * layer.elements + 24 * layer.columns**2 for layer in layers)
-        total += _held_at_once(layers, _hessian_bytes) + in_the_solver
+        total += max(_SIDE_BY_SIDE_BYTES, *(16 * layer.elements + 24 * layer.columns**2 for layer in layers))
     if plan.needs_gradients:
-        total += _held_at_once(layers, _fisher_bytes) + _gradient_bytes(plan, layers)
+        total += _gradient_bytes(plan, layers)
     return total
 
 
-def _hessian_bytes(layer: Layer) -> int:
-    if layer.projection in _SHARE_AN_INPUT or layer.role == "router":
-        return 0
-    return 4 * layer.columns**2
-
-
-def _fisher_bytes(layer: Layer) -> int:
-    return _hessian_bytes(layer) + 4 * layer.rows * min(layer.rows, _ROWS_IN_A_BAND)
-
-
-def _held_at_once(layers: list[Layer], bytes_for: Callable[[Layer], int]) -> int:
-    """The most over all blocks, for a block's dense layers and one group of its experts."""
+def _statistics_held(plan: Plan, layers: list[Layer]) -> int:
+    """The Hessians or Fisher factors of a block's dense layers and of one group of its experts, at their largest."""
     dense = Counter[int | None]()
     all_experts = Counter[int | None]()
     one_expert: dict[int | None, dict[str, int]] = defaultdict(dict)
     for layer in layers:
+        size = statistics_bytes(plan, [layer])
         if layer.expert:
-            all_experts[layer.block] += layer.copies * bytes_for(layer)
-            one_expert[layer.block][layer.expert.leaf] = bytes_for(layer)
+            all_experts[layer.block] += layer.copies * size
+            one_expert[layer.block][layer.expert.leaf] = size
         else:
-            dense[layer.block] += bytes_for(layer)
+            dense[layer.block] += size
     most = 0
     for block in dense.keys() | all_experts.keys():
-        group = max(min(all_experts[block], GROUP_OF_EXPERTS_BYTES), sum(one_expert[block].values()))
+        group = max(min(all_experts[block], MOST_BYTES_FOR_A_GROUP), sum(one_expert[block].values()))
         most = max(most, dense[block] + group)
     return most
 

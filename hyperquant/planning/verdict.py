@@ -16,6 +16,7 @@ from hyperquant.model.soundness import warnings_about
 from hyperquant.planning import algorithms, formats, goal, matrix, online_rotation, rules
 from hyperquant.planning.evaluation import evaluation_mistakes
 from hyperquant.planning.kv_scales import with_split_kv_layers, without_unread_kv_scales
+from hyperquant.planning.narrow_layers import without_narrow_layers
 from hyperquant.planning.plan import Capabilities, Plan
 from hyperquant.planning.selection import without_idle_patterns
 from hyperquant.planning.source import TRUST_THE_CODE, OpenModel, OpenModels, needs_remote_code, size_warnings
@@ -134,6 +135,8 @@ def _judge_model(request: Request, model: OpenModel, capabilities: Capabilities,
     else:
         verdict.mistakes += idle
     recipe = recipe.model_copy(update={"model": source.name, "revision": source.revision})
+    recipe, warnings = without_narrow_layers(request.model_copy(update={"recipe": recipe}), source, anatomy, names)
+    verdict.warnings += warnings
     request = request.model_copy(update={"recipe": recipe})
 
     selection, mistakes = model.select(recipe)
@@ -153,6 +156,8 @@ def _judge_model(request: Request, model: OpenModel, capabilities: Capabilities,
     verdict.mistakes += formats.model_mistakes(plan)
     verdict.warnings += plan.format_rules.warnings(plan.condensed)
     verdict.warnings += size_warnings(plan)
+    if plan.worker_count < (request.workers or 1):
+        verdict.warnings.append(f"Workers cannot share {plan.unshared_part}, so one of them does the whole job.")
     verdict.plan = plan
 
 

@@ -113,7 +113,7 @@ class Sweep:
             try:
                 if run.verdict.reasons or run.verdict.plan is None:
                     # The job does no work: it records its skip, or raises its mistakes.
-                    self._finish(run, run_job(_overwriting_a_skip(run), Progress(self._out), run.verdict))
+                    self._finish(run, run_job(_overwriting_a_skip(run), Progress(self._out), verdict=run.verdict))
                     continue
                 if run.request.bench.enabled:
                     # This refuses a benchmark that cannot run, before any model is made.
