@@ -16,7 +16,7 @@ LIBRARIES_BYTES = 650_000_000
 GPU_RUNTIME_BYTES = 1_500_000_000
 
 _TASK_TOKENS = 4096
-_SIDE_BY_SIDE_BYTES = 350_000_000
+_SIDE_BY_SIDE_BYTES = 250_000_000
 """Small matrices are solved side by side, up to about this."""
 
 
@@ -136,19 +136,23 @@ def _calibration_bytes(plan: Plan, layers: list[Layer]) -> int:
 
 def _statistics_held(plan: Plan, layers: list[Layer]) -> int:
     """The Hessians or Fisher factors of a block's dense layers and of one group of its experts, at their largest."""
+    modules = defaultdict(list)
+    for layer in layers:
+        modules[layer.parent].append(layer)
     dense = Counter[int | None]()
     all_experts = Counter[int | None]()
-    one_expert: dict[int | None, dict[str, int]] = defaultdict(dict)
-    for layer in layers:
-        size = statistics_bytes(plan, [layer])
-        if layer.expert:
-            all_experts[layer.block] += layer.copies * size
-            one_expert[layer.block][layer.expert.leaf] = size
+    one_expert = Counter[int | None]()
+    for module in modules.values():
+        first = module[0]
+        size = statistics_bytes(plan, module)
+        if first.expert:
+            all_experts[first.block] += first.copies * size
+            one_expert[first.block] = max(one_expert[first.block], size)
         else:
-            dense[layer.block] += size
+            dense[first.block] += size
     most = 0
     for block in dense.keys() | all_experts.keys():
-        group = max(min(all_experts[block], MOST_BYTES_FOR_A_GROUP), sum(one_expert[block].values()))
+        group = max(min(all_experts[block], MOST_BYTES_FOR_A_GROUP), one_expert[block])
         most = max(most, dense[block] + group)
     return most
 

@@ -1,6 +1,6 @@
 """The memory that algorithms take for what they learn of each layer: Hessians, or Fisher factors."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from hyperquant.model.layer import Layer
 from hyperquant.planning.plan import Plan
@@ -11,13 +11,14 @@ MOST_ROWS_IN_A_BAND = 640
 """A Fisher matrix's output factor is kept only for bands of rows along its diagonal."""
 
 
-def statistics_bytes(plan: Plan, layers: Iterable[Layer]) -> int:
+def statistics_bytes(plan: Plan, layers: Sequence[Layer]) -> int:
     """What the plan's algorithms hold for these layers of one block, in FP32."""
     if not (plan.needs_hessians or plan.needs_gradients):
         return 0
+    gated = {layer.parent for layer in layers if layer.projection == "gate"}
     values = 0
     for layer in layers:
-        if layer.projection not in ("k", "v") and (layer.projection != "up" or not layer.function.fused):
+        if layer.projection not in ("k", "v") and (layer.projection != "up" or layer.parent not in gated):
             values += layer.columns**2  # The others share that of q or of gate.
         if plan.needs_gradients:
             values += layer.rows * min(layer.rows, MOST_ROWS_IN_A_BAND)
