@@ -44,7 +44,6 @@ JOBS = [
     ("blocks of 0.8 GB", "fp8"),
     ("blocks of 0.6 GB, from FP8", "fp8"),
     ("blocks of 0.2 GB", "int4_gptq"),
-    ("blocks of 0.2 GB", "mxfp4"),
 ]
 
 

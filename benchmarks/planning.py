@@ -32,7 +32,7 @@ PLANS = {
     "roles and patterns": [
         "recipe=mxfp4",
         "recipe.layers={attention:ptpc_fp8,*.1?.mlp.experts:ptpc_fp8}",
-        "recipe.exclude_layers=[shared_experts,*.mlp.experts.*_bias,*layers.0.*]",
+        "recipe.exclude_layers=[shared_experts,*layers.0.*]",
     ],
     "auto": ["recipe=auto"],
 }

@@ -196,7 +196,7 @@ def _short_names(names: Names, layers: tuple[Layer, ...]) -> list[str]:
         initials = "".join(sorted({layer.leaf[0] for layer in layers}))
         ending = os.path.commonprefix([layer.leaf[::-1] for layer in layers])[::-1]  # noqa: RUF071 (no paths)
         short = f"{first.parent}.[{initials}]*{ending}"
-    if len(layers) > 1 and names.find(short) == set(layers):
+    if len(layers) > 1 and names.find(short) == frozenset(layers):
         return [short]
     return [layer.name for layer in layers]
 

@@ -16,6 +16,9 @@ LIBRARIES_BYTES = 650_000_000
 GPU_RUNTIME_BYTES = 1_500_000_000
 
 _TASK_TOKENS = 4096
+_GAPS_IN_THE_HEAP = 0.75
+"""The share of a temporary tensor that stays unused after a lasting one has been made from it."""
+_EXPANDED_AT_ONCE_BYTES = 1 << 20
 _SIDE_BY_SIDE_BYTES = 250_000_000
 """Small matrices are solved side by side, up to about this."""
 
@@ -47,12 +50,16 @@ def streaming_peaks(plan: Plan, on_gpu: bool) -> Peaks:
     measuring = 0
     if plan.recipe.evaluation.text or plan.recipe.evaluation.perplexity:
         measuring = 2 * ends + block + packed + _fidelity_bytes(plan)
+        if not on_gpu:
+            # Decoding leaves gaps in the heap, and only the rows that are used of an embedding are read.
+            measuring += int(_GAPS_IN_THE_HEAP * block) - ends // 2
 
     # All that lies outside the blocks is copied, and then compared with the source. It may be a whole block, for
     # multi-token prediction. What is expanded of it stays in memory while the blocks are quantized.
     outside = _bytes_of(source, anatomy.outside)
     comparing = 2 * outside - ends + _code_bytes(source, anatomy.outside)
     held = ends + _bytes_of(source, source.encoded_weights.keys() & set(anatomy.outside))
+    held += _expansion_gaps(source, (*names, *anatomy.outside))
     if on_gpu:
         # The next block is read ahead, from its mapped file into memory.
         reading = held + 2 * block + (codes or block)
@@ -79,6 +86,15 @@ def _code_bytes(source: Checkpoint, names: Iterable[str]) -> int:
         if name in source.encoded_weights:
             total += source.stored_tensors[source.encoded_weights[name].codes].bytes
     return total
+
+
+def _expansion_gaps(source: Checkpoint, names: Iterable[str]) -> int:
+    """A weight is expanded in small pieces, so it leaves a gap of one piece at most."""
+    total = 0
+    for name in names:
+        if name in source.encoded_weights:
+            total += min(source.tensors[name].bytes, _EXPANDED_AT_ONCE_BYTES)
+    return int(_GAPS_IN_THE_HEAP * total)
 
 
 def _end_bytes(source: Checkpoint, anatomy: Anatomy) -> int:

@@ -58,7 +58,7 @@ def notes(name: str, request: Request, schemes: Mapping[Layer, str], rotated: fr
     sentences = []
     if rule.why:
         sentences.append(f"The export has {name}: {rule.why}.")
-    left_out = {}
+    left_out: dict[str, None] = {}
     for layer, scheme in schemes.items():
         if is_mxfp4(scheme) and layer not in rotated:
             left_out[as_pattern(layer.name)] = None
