@@ -19,7 +19,7 @@ _TASK_TOKENS = 4096
 _GAPS_IN_THE_HEAP = 0.75
 """The share of a temporary tensor that stays unused after a lasting one has been made from it."""
 _EXPANDED_AT_ONCE_BYTES = 1 << 20
-_SIDE_BY_SIDE_BYTES = 250_000_000
+_SIDE_BY_SIDE_BYTES = 500_000_000
 """Small matrices are solved side by side, up to about this."""
 
 

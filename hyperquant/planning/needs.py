@@ -14,7 +14,7 @@ from hyperquant.planning.formats import missing_tools
 from hyperquant.planning.machine import Machine, this_machine
 from hyperquant.planning.memory import GPU_RUNTIME_BYTES, LIBRARIES_BYTES, streaming_peaks, task_bytes
 from hyperquant.planning.plan import Plan
-from hyperquant.text.sources import SELF
+from hyperquant.text.sources import GENERAL, SELF
 
 _OTHER_FILES_BYTES = 50_000_000
 _SCORE_ON_SERVERS = (
@@ -123,7 +123,7 @@ def _sampling_problems(keys: list[str], source: Checkpoint, machine: Machine) ->
     if not keys or source.tensor_bytes <= room or (machine.uses_gpu and not machine.gpus):
         return []
     amounts = f"{in_bytes(source.tensor_bytes)}, of {in_bytes(room)}"
-    fix = f"Name a data set: {' '.join(f'{key}=wikitext' for key in keys)}."
+    fix = f"Use the built-in text: {' '.join(f'{key}={GENERAL}' for key in keys)}."
     return [Problem("model", f"`self` text needs the whole model in memory: {amounts}.", fix)]
 
 

@@ -22,11 +22,11 @@ def test_too_little_disk_stops_a_job_before_it_starts(cli, model, monkeypatch):
     assert "This machine cannot make it" in cli("plan", *words).out
 
 
-def test_self_text_for_a_model_beyond_memory_names_a_data_set(plan):
+def test_self_text_for_a_model_beyond_memory_names_the_built_in_text(plan):
     words = ["recipe=fp8", "gpu=mi355x", "tp=16", "params=3t", "recipe.device=cpu"]
-    sampled = plan(*words)["this_machine"]
-    assert "recipe.calibration.dataset=wikitext" in sampled["problems"][-1]["fix"]
-    read = plan(*words, "recipe.calibration.dataset=wikitext", "recipe.evaluation.text=null")["this_machine"]
+    sampled = plan(*words, "recipe.calibration.dataset=self", "recipe.evaluation.text=self")["this_machine"]
+    assert "recipe.calibration.dataset=general recipe.evaluation.text=general" in sampled["problems"][-1]["fix"]
+    read = plan(*words)["this_machine"]
     assert read["memory_bytes"] < sampled["memory_bytes"] / 20
 
 
@@ -53,8 +53,7 @@ def test_hessians_count_for_a_group_of_experts_of_at_most_8_gb(experts, width, m
 def test_the_default_job_on_deepseek_v3s_blocks_needs_under_100_gb(storage, device, tmp_path):
     # Memory does not depend on the number of blocks.
     source = write_model(tmp_path / "model", num_hidden_layers=4, **storage)
-    text = ["recipe.calibration.dataset=wikitext", "recipe.evaluation.text=wikitext"]
-    needed = estimate_needs(plan_of(source, "recipe=fp8", f"recipe.device={device}", *text))
+    needed = estimate_needs(plan_of(source, "recipe=fp8", f"recipe.device={device}"))
     block_and_export = 34.5e9
     assert block_and_export < needed.memory_bytes < 100e9
     assert device == "cpu" or block_and_export < needed.gpu_memory_bytes < 80e9
