@@ -10,10 +10,12 @@ import psutil
 import torch
 from torch.nn import functional
 
+from hyperquant.config import catalog
 from hyperquant.core.errors import Problem, RequestError
+from hyperquant.planning.local_gpus import matching_profile, unused_drivers
 
 _FEW_ROWS = 64
-_SHARE_FOR_WEIGHTS = 0.8
+_SHARE_FOR_WEIGHTS = 0.9
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,28 @@ class Devices:
         if self.first.type == "cpu":
             return "cpu"
         return torch.cuda.get_device_name(self.first)
+
+    def profile(self) -> catalog.Gpu | None:
+        """The profile that describes these GPUs, or None for the CPU and for a GPU that has none."""
+        if self.first.type != "cuda":
+            return None
+        found = torch.cuda.get_device_properties(self.first)
+        arch = f"sm{found.major}{found.minor}"
+        if torch.version.hip:
+            arch = found.gcnArchName.partition(":")[0]
+        name = matching_profile(found.name, arch, found.total_memory)
+        for gpu in catalog.gpus():
+            if gpu.name == name:
+                return gpu.model_copy(update={"memory_gb": found.total_memory / 2**30, "reserved_share": 0})
+        return None
+
+    def memory_bytes(self) -> int:
+        """The memory of the smallest of these GPUs."""
+        return min(torch.cuda.mem_get_info(gpu)[1] for gpu in self.all)
+
+    def free_bytes(self) -> int:
+        """The free memory of all of these GPUs together."""
+        return sum(torch.cuda.mem_get_info(gpu)[0] for gpu in self.all)
 
     def placement(self) -> dict[str, Any]:
         """For work that needs the whole model: spread over the GPUs, with what does not fit in main memory."""
@@ -56,19 +80,45 @@ def choose_devices(wanted: str) -> Devices:
     raise RequestError(Problem("recipe.device", message, "Use recipe.device=cpu, or install torch for your GPU."))
 
 
+def unused_gpu_warning(wanted: str) -> str | None:
+    """A sentence, if recipe.device=auto means the CPU only because torch is not built for this machine's GPU."""
+    drivers = unused_drivers({"rocm": torch.version.hip, "cuda": torch.version.cuda})
+    if wanted != "auto" or torch.cuda.device_count() or not drivers:
+        return None
+    return (
+        f"The job runs on the CPU: this machine has a {drivers[0]} driver, but torch {torch.__version__} is not built "
+        "for it. Install that build of torch, or set recipe.device=cpu."
+    )
+
+
 def free_gpu_memory() -> None:
     """torch keeps what it has once used, which an engine or one of llama.cpp's programs could then not have."""
     gc.collect()
     torch.cuda.empty_cache()
 
 
+def padded_for_a_cpu(rows: torch.Tensor) -> torch.Tensor:
+    """The matrix with rows of zeros, up to a round number. oneDNN compiles a kernel for each new size, which is slow."""
+    missing = -len(rows) % _FEW_ROWS
+    if not rows.is_cpu or missing == 0:
+        return rows
+    return torch.cat([rows, rows.new_zeros(missing, rows.shape[1])])
+
+
 @contextmanager
 def fast_cpu_linear() -> Iterator[None]:
-    """Multiplies 16-bit matrices in FP32 on CPUs that have no instructions for them.
+    """Speeds up a CPU's products of 16-bit matrices.
 
-    torch's own fallback also sums in FP32 and rounds once at the end, but is several times slower.
+    A CPU with no instructions for them multiplies in FP32. torch's own fallback also sums in FP32 and rounds once at
+    the end, but is several times slower. Any other CPU is given an expert's tokens in one of a few sizes.
     """
     native = functional.linear
+
+    def in_few_sizes(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+        # Only experts are given their tokens as one matrix.
+        if x.dim() != 2 or x.element_size() != 2 or len(x) <= 2:
+            return native(x, weight, bias)
+        return native(padded_for_a_cpu(x), weight, bias)[: len(x)]
 
     def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
         # For a row or two, widening the weights would cost more than it saves.
@@ -95,6 +145,8 @@ def fast_cpu_linear() -> Iterator[None]:
     emulated = torch.cpu._is_avx512_supported() and not torch.cpu._is_avx512_bf16_supported()
     if emulated or not torch.ops.mkldnn._is_mkldnn_bf16_supported():
         functional.linear = linear  # type: ignore[assignment]
+    else:
+        functional.linear = in_few_sizes  # type: ignore[assignment]
     try:
         yield
     finally:
