@@ -8,14 +8,13 @@ from hyperquant.config import catalog
 from hyperquant.model.anatomy import Anatomy
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.layer import Layer
-from hyperquant.planning.fit import full_context, kv_cache_of
+from hyperquant.planning.evaluation import prompt_bytes, whole_model_bytes
 from hyperquant.planning.plan import Plan
 from hyperquant.planning.statistics import MOST_BYTES_FOR_A_GROUP, statistics_bytes
 
 LIBRARIES_BYTES = 650_000_000
 GPU_RUNTIME_BYTES = 1_500_000_000
 
-_TASK_TOKENS = 4096
 _GAPS_IN_THE_HEAP = 0.75
 """The share of a temporary tensor that stays unused after a lasting one has been made from it."""
 _EXPANDED_AT_ONCE_BYTES = 1 << 20
@@ -67,12 +66,9 @@ def streaming_peaks(plan: Plan, on_gpu: bool) -> Peaks:
     return Peaks(max(held + block + max(codes, working), measuring, comparing), None)
 
 
-def task_bytes(source: Checkpoint, anatomy: Anatomy) -> int:
-    """What scoring tasks holds: the whole source, and later the export, with one sequence's cache and logits."""
-    tokens = min(full_context(source), _TASK_TOKENS)
-    cache = kv_cache_of(source, anatomy, 1, in_fp8=False).bytes_at(tokens)
-    logits: int = 6 * tokens * (source.setting("vocab_size") or 0)
-    return source.tensor_bytes + cache + logits
+def task_bytes(plan: Plan) -> int:
+    """The least that scoring tasks holds: the whole source, and later the export, with a batch of one prompt."""
+    return whole_model_bytes(plan) + prompt_bytes(plan)
 
 
 def _bytes_of(source: Checkpoint, names: Iterable[str]) -> int:

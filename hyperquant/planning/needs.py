@@ -64,7 +64,7 @@ def estimate_needs(plan: Plan) -> Needs:
     if sampled:
         whole_model = source.tensor_bytes
     if recipe.evaluation.tasks and recipe.evaluation.backend != "server":
-        whole_model = task_bytes(source, plan.condensed.anatomy)
+        whole_model = task_bytes(plan)
         warnings += task_warnings(whole_model, machine)
     if not machine.uses_gpu:
         memory = max(memory, LIBRARIES_BYTES + whole_model)

@@ -19,7 +19,7 @@ from hyperquant.planning.memory import task_bytes
 from hyperquant.planning.narrow_layers import narrow_layers
 from hyperquant.planning.needs import task_warnings
 from hyperquant.planning.plan import Capabilities, Plan
-from hyperquant.planning.selection import with_one_scheme
+from hyperquant.planning.selection import Selection, with_one_scheme
 from hyperquant.planning.source import OpenModels, gains_little
 
 _WORST_FIRST: tuple[Support, ...] = ("unsupported", "emulated", "weight-only", "native")
@@ -80,7 +80,7 @@ def survey_options(request: Request, capabilities: Capabilities) -> Options:
                 options[scheme] = _option(Plan(asked, source, anatomy, selection, capabilities))
 
     recommended, advice = _recommendation(request, source, options)
-    for_tasks = task_bytes(source, anatomy)
+    for_tasks = task_bytes(Plan(request, source, anatomy, Selection({}), capabilities))
     warnings = task_warnings(for_tasks, this_machine(request.recipe.device))
     return Options(source.name, tuple(options.values()), recommended, advice, for_tasks, tuple(warnings))
 

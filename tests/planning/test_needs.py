@@ -95,11 +95,11 @@ def test_the_text_gives_gpu_memory_and_says_where_to_score_tasks(on, cli):
     on(512, 80)
     words = ["plan", "gpu=mi355x", "params=70b"]
     with_recipe = cli(*words, "recipe=ptpc_fp8", "recipe.evaluation.tasks=[gsm8k]")
-    assert "GB on one GPU, and 142.4 GB on all GPUs together" in with_recipe.out
+    assert "GB on one GPU, and 141.5 GB on all GPUs together" in with_recipe.out
     for done in (with_recipe, cli(*words)):
         assert (done.code, "recipe.evaluation.backend=server" in done.out) == (0, True)
     on(512, 80, 80)
-    assert "Scoring tasks would hold the whole model, in about 142.4 GB." in cli(*words).out
+    assert "Scoring tasks would hold the whole model, in about 141.5 GB." in cli(*words).out
 
 
 def test_tasks_need_the_whole_model_in_memory(plan):
