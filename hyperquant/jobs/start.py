@@ -48,6 +48,7 @@ def run_job(
     verdict = verdict or judge(request)
     skips = bool(verdict.refusals) and request.on_unsupported == "skip"
     problems = list(verdict.mistakes)
+    warnings = list(verdict.warnings)
     if not skips:
         problems += verdict.refusals
     if verdict.plan and not skips and not problems:
@@ -55,7 +56,9 @@ def run_job(
         if stopped:
             return _go_on(verdict.plan, stopped, progress)
     if verdict.plan and not skips:
-        problems += [*estimate_needs(verdict.plan).problems, *_backend_problems(request, is_made=False)]
+        needs = estimate_needs(verdict.plan)
+        warnings += map(str, needs.warnings)
+        problems += [*needs.problems, *_backend_problems(request, is_made=False)]
     try:
         folder = RunFolder.for_request(request)
     except RequestError as error:
@@ -74,7 +77,7 @@ def run_job(
     purposes: list[Purpose] = ["evaluation"]
     if plan.needs_calibration:
         purposes = ["calibration", "evaluation"]
-    _run_stages(job, plan, purposes, verdict.warnings, leader)
+    _run_stages(job, plan, purposes, warnings, leader)
     if benchmark:
         _bench(job, benchmark)
     return job.result

@@ -1,6 +1,7 @@
 """The first worker runs the job, and tells the others when to help it write or verify an export."""
 
 import os
+import signal
 import sys
 import threading
 import traceback
@@ -24,7 +25,7 @@ import torch
 from rich.console import Console
 from torch import distributed
 
-from hyperquant.core.errors import Problem, RequestError, RunError
+from hyperquant.core.errors import Problem, RequestError, RunError, first_line
 from hyperquant.core.memory import reuse_freed_memory
 from hyperquant.core.progress import Progress
 from hyperquant.formats import format_named
@@ -37,6 +38,7 @@ from hyperquant.runtime.workers import ALONE, Workers
 
 # The others wait while the first fetches the model or measures it. A worker's death is noticed at once all the same.
 _LONGEST_WAIT = timedelta(days=7)
+_LONGEST_WAIT_TO_MEET = timedelta(minutes=15)
 _GO_ON = "The same command goes on from the last finished block, with any number of workers."
 
 
@@ -175,14 +177,26 @@ def _in_process_group(place: Place, is_local: bool) -> Iterator[Workers]:
         raise RequestError(Problem("workers", message, "Run the hyperquant command, or leave workers out."))
     usual_hook = sys.excepthook
     with patch.dict(os.environ, LOOPBACK if is_local else {}):
-        distributed.init_process_group(
-            "gloo", place.meeting_point, _LONGEST_WAIT, world_size=place.count, rank=place.rank
-        )
+        store = _meet(place)
+        distributed.init_process_group("gloo", None, _LONGEST_WAIT, place.count, place.rank, store)
         try:
             yield Workers(place.rank, place.count)
         finally:
             distributed.destroy_process_group()
             sys.excepthook = usual_hook
+
+
+def _meet(place: Place) -> Any:
+    """The workers' common store, once all of them have come to it."""
+    try:
+        found = distributed.rendezvous(place.meeting_point, place.rank, place.count, timeout=_LONGEST_WAIT_TO_MEET)
+        store = distributed.PrefixStore("hyperquant", next(found)[0])
+        store.set(f"worker {place.rank}", "here")
+        store.wait([f"worker {rank}" for rank in range(place.count)], _LONGEST_WAIT_TO_MEET)
+    except RuntimeError as error:
+        message = f"Not all {place.count} workers have started: {first_line(error)}."
+        raise RunError(Problem("workers", message, "Look at what the others have printed.")) from error
+    return store
 
 
 @contextmanager
@@ -199,7 +213,7 @@ def _share_of_the_cores(place: Place) -> Iterator[None]:
 
 def _end_with_the_first_worker() -> None:
     os.read(sys.stdin.fileno(), 1)
-    os._exit(0)
+    os.kill(os.getpid(), signal.SIGKILL)
 
 
 def _main(rank: str, count: str, meeting_point: str) -> None:

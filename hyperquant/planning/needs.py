@@ -168,9 +168,11 @@ def _passes(plan: Plan) -> tuple[int, int]:
         forward += 1
     if any(algorithm.needs_source_activations for algorithm in plan.algorithms):
         forward += 1
-    if plan.needs_gradients:
-        return forward + 3, 2
-    return forward, 0
+    if not plan.needs_gradients:
+        return forward, 0
+    # The gradients take a pass forward and one both ways. Each algorithm that uses them takes one more.
+    both_ways = 1 + sum(algorithm.needs_gradients for algorithm in plan.algorithms)
+    return forward + 1 + both_ways, both_ways
 
 
 def _download(source: Checkpoint) -> tuple[int, Path]:

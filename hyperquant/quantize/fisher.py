@@ -88,11 +88,10 @@ def pass_both_ways(
             inputs = {}
             for (linear, layer_input, _), gradient in zip(passed, gradients, strict=True):
                 readers[id(layer_input), linears[linear]][linear] = gradient
-                inputs[linear] = layer_input.detach()
+                inputs[id(layer_input)] = layer_input.detach()
             passed.clear()
-            for gradient_by_linear in readers.values():
-                matrix = tuple(gradient_by_linear)
-                yield matrix, inputs[matrix[0]], list(gradient_by_linear.values())
+            for (input_id, _), gradient_by_linear in readers.items():
+                yield tuple(gradient_by_linear), inputs[input_id], list(gradient_by_linear.values())
 
 
 def _gradients_at(outputs: list[torch.Tensor], block_output: torch.Tensor, after: torch.Tensor) -> list[torch.Tensor]:

@@ -26,7 +26,7 @@ from hyperquant.text.tokens import Sample, in_batches
 
 
 class OutputGradients:
-    """Those of `batches`, whose samples have one length. No scheme bears on them, so a search's trials share them."""
+    """Each block's output gradient for `batches` of one length, kept on disk. A search's trials all share them."""
 
     def __init__(self, plan: Plan, batches: list[list[Sample]], context: JobContext) -> None:
         self._plan = plan

@@ -29,9 +29,12 @@ class SampleShare:
     def __init__(self, batches: list[list[Sample]], workers: Workers, may_cut: bool) -> None:
         self._workers = workers
         self._parts: list[tuple[int, slice]] = []
-        uneven = len(batches) % workers.count if may_cut else 0
+        # Whole batches are dealt in turn. Those that are left over are split by sample.
+        leftover_batches = 0
+        if may_cut:
+            leftover_batches = len(batches) % workers.count
         for number, batch in enumerate(batches):
-            if number >= len(batches) - uneven:
+            if number >= len(batches) - leftover_batches:
                 start = len(batch) * workers.rank // workers.count
                 end = len(batch) * (workers.rank + 1) // workers.count
                 if start < end:

@@ -1,4 +1,4 @@
-"""Rounds matrices so that tr(O·E·I·Eᵀ) is small, where E is the error, I the input factor and O the output factor.
+"""Rounds matrices so that tr(G·E·H·Eᵀ) is small, where E is the error, H the input factor and G the output factor.
 
 As in GPTQ, a column's error is made up for by the later columns. A row's error is likewise made up for by later rows.
 One weight at a time would be slow, so a matrix is cut into tiles: a group of columns in a strip of rows. A tile waits
@@ -151,9 +151,11 @@ class _Feedback:
         self._bands = order.bands
         self._width = order.width
 
-        # I = LᵀL for a lower triangular L, whose row j says how much of each earlier column's error column j takes.
+        # H = LᵀL for a lower triangular L, whose row j says how much of each earlier column's error column j takes.
         backwards = order.columns.flip(1)
-        lower = torch.linalg.cholesky_ex(_permuted(matrices.input_factor, backwards, backwards)).L.flip(1, 2).mT
+        # Cholesky gives LLᵀ. On the reversed matrix, and reversed again, it gives the transpose of the L that we want.
+        reversed_factor = _permuted(matrices.input_factor, backwards, backwards)
+        lower = torch.linalg.cholesky_ex(reversed_factor).L.flip(1, 2).mT
         by_group = (count, groups, order.width, groups, order.width)
         self._within: torch.Tensor = lower.reshape(by_group).diagonal(0, 1, 3).movedim(-1, 0).contiguous()
         taken = lower / lower.diagonal(0, 1, 2)[..., None]

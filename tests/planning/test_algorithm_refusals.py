@@ -12,7 +12,8 @@ from hyperquant import RequestError
         ("gemma2", ["recipe.algorithm=rotation"], "rotation has no config"),
         ("llama", ["recipe.algorithm=clip"], r"Write \[clip, gptq"),
         ("llama", ["recipe.algorithm=[gptq,awq]"], "would undo another"),
-        ("llama", ["recipe.algorithm=gptq", "recipe.scheme=nvfp4"], "two stages"),
+        ("llama", ["recipe.algorithm=awq", "recipe.scheme=nvfp4"], "two stages"),
+        ("llama", ["recipe.algorithm=two_sided", "recipe.scheme=int4_fp8"], "two stages"),
         ("llama", ["recipe.algorithm=gptaq", "recipe.scheme=mxfp6_e2m3"], "cannot round to mxfp6"),
     ],
 )

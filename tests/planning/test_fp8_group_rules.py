@@ -92,7 +92,7 @@ def test_a_short_block_loads_in_vllm_but_not_in_transformers(verdict):
 def test_the_algorithms_that_round_with_quark_are_refused(algorithm, scheme, verdict):
     found = text_of(verdict(f"recipe.layers={{*mlp:{scheme}}}", f"recipe.algorithm={algorithm}").mistakes)
     assert f"{algorithm} cannot round to {scheme}" in found
-    assert "Use rotation, smoothquant, balance, clip, gptq" in found
+    assert "Use rotation, smoothquant, balance, gradient_balance, online_rotation, clip, gptq, two_sided" in found
 
 
 def test_stopped_work_is_not_taken_up_for_an_engine_that_names_its_scales_otherwise(verdict):

@@ -24,7 +24,7 @@ from hyperquant.planning.verdict import judge_variant
         (["recipe.scheme=fp8"], "A goal chooses it"),
         (["recipe.goal.schemes=[mxfp4]", "gpu=mi300x"], "None of its schemes runs well"),
         (["recipe.goal.schemes=[Q4_0]"], "cannot be written"),
-        (["recipe.goal.schemes=[nvfp4]", "gpu=b200"], "two stages"),
+        (["recipe.goal.schemes=[nvfp4]", "gpu=b200", "recipe.algorithm=awq"], "two stages"),
         (["recipe.evaluation.text=null"], "no text to measure"),
         (["recipe.export.format=onnx"], "no search for onnx"),
         (["gpu.memory_gb=0.5"], "does not fit"),

@@ -106,6 +106,11 @@ class Contents:
         """The modules that hold a matrix by which their input is rotated."""
         return {name for name, tensors in self.modules.items() if INPUT_ROTATION in tensors}
 
+    @cached_property
+    def shared_rotations(self) -> list[str]:
+        """The tensors in which some of Quark's own exports hold one such matrix for many layers."""
+        return [name for name in self.export.tensors if f"shared_{INPUT_ROTATION}_" in name]
+
     def counterpart(self, source_name: str) -> str | None:
         """Returns the export's name for a source tensor (Quark may give it transformers'), or None if it is lost."""
         if source_name in self.export.tensors:

@@ -40,7 +40,7 @@ class QuarkConfig:
     def rotated(self) -> bool:
         """Whether the weights were rotated in a way that the export does not record, and so cannot be undone."""
         for entry in self._algorithm_entries:
-            is_only_online = entry.get("online_r1_rotation") and not entry.get("r2")
+            is_only_online = entry.get("online_r1_rotation") and not (entry.get("r2") or entry.get("trainable"))
             if entry["name"] in _ROTATING and not is_only_online:
                 return True
         return False

@@ -23,16 +23,23 @@ def rotation_faults(contents: Contents) -> Iterator[Problem]:
     stored = contents.rotated_inputs
     entry = contents.declared.first_rotation or {}
     named = set((entry.get("online_config") or {}).get("online_rotation_layers") or ())
-    if named - stored:
+    if named - stored and not contents.shared_rotations:
         where = some((f"{name}.{INPUT_ROTATION}" for name in sorted(named - stored)), 2)
         yield Problem(where, "The config rotates this layer's input, but its matrix is missing.", REQUANTIZE)
-    # Where the config names no layer, Quark's importer works them out from the rest of the entry.
-    is_ours_or_named = named or contents.is_ours or not entry
-    if stored - named and is_ours_or_named:
+    # Where another tool's config names no layer, Quark's importer works them out from the rest of the entry.
+    must_be_named = named or contents.is_ours or not entry
+    if stored - named and must_be_named:
         message = "Its weights are rotated, but the config does not say to rotate its input."
         yield Problem(some(sorted(stored - named), 2), message, REQUANTIZE)
+    if contents.is_ours:
+        yield from _other_matrices(contents)
 
-    for name, matrix in read_tensors(contents.export, [f"{name}.{INPUT_ROTATION}" for name in sorted(stored)]).items():
+
+def _other_matrices(contents: Contents) -> Iterator[Problem]:
+    """Quark also writes trained matrices and ones of other sizes, which only its own importer applies."""
+    entry = contents.declared.first_rotation or {}
+    names = [f"{name}.{INPUT_ROTATION}" for name in sorted(contents.rotated_inputs)]
+    for name, matrix in read_tensors(contents.export, names).items():
         size = entry.get("rotation_size") or len(matrix)
         if matrix.dtype != torch.int8 or not is_sylvester(matrix) or len(matrix) != size:
             message = f"It is not Sylvester's Hadamard matrix of size {size} in INT8, the only one that engines apply."
@@ -42,13 +49,16 @@ def rotation_faults(contents: Contents) -> Iterator[Problem]:
 def unloadable_rotations(contents: Contents, anatomy: Anatomy, engine: Engine) -> Iterator[Problem]:
     """Yields a fault if the engine cannot rotate these layers' inputs. `anatomy` is that of the export."""
     stored = contents.rotated_inputs
+    fix = f"Quantize it again with engine={engine.name}."
+    if contents.shared_rotations:
+        yield Problem(some(contents.shared_rotations), f"{engine.title} reads only each layer's own rotation.", fix)
     if not stored:
         return
-    fix = f"Quantize it again with engine={engine.name}."
     if not engine.online_rotation:
         yield Problem(some(sorted(stored), 2), f"Its input must be rotated, which {engine.title} does not do.", fix)
         return
 
+    yield from _other_matrices(contents)
     engine_names = EngineNames(contents.export, engine)
     schemes = {layer.name: name_of(layer.scheme) for layer in contents.quantized}
     refused = []

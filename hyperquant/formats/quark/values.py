@@ -145,7 +145,7 @@ def _weight_faults(
     """Also records each layer's relative error in `errors`."""
     declared = contents.declared
     source = contents.source
-    if declared.rotated:
+    if declared.rotated or contents.shared_rotations:
         source = None
     originals = {}
     if source:

@@ -29,6 +29,7 @@ class OnlineRotation(Algorithm):
         for linear in linears:
             linear.weight.data = hadamard.rotate(linear.weight, rotate_input.matrix)
             linear.register_forward_pre_hook(rotate_input, prepend=True)
+        block.module.register_forward_hook(rotate_input.forget)
         if block.has_moments and self.plan.needs_hessians:
             _rotate_hessians(block.moments, linears, rotate_input.matrix)
 
@@ -58,6 +59,10 @@ class _InputRotation:
         if self._last is None or self._last[0] is not args[0]:
             self._last = args[0], hadamard.rotate(args[0], self.matrix)
         return self._last[1]
+
+    def forget(self, *_hook_arguments: Any) -> None:
+        """The hooks outlive their block's weights, and must not keep a batch's activations."""
+        self._last = None
 
 
 ALGORITHM = OnlineRotation

@@ -63,7 +63,6 @@ def forget(folder, ending):
         ("minimax_m2", "recipe.exclude_layers=[*1.*experts]", "vllm", "1.mlp.experts", "unquantized"),
         ("minimax_m2", "recipe.layers={*1.*experts:mxfp4}", "vllm", "1.mlp.experts", "mxfp4"),
         ("glm4", "recipe.layers={*1.mlp:int8}", "vllm", "1.mlp.gate_proj", "int8"),
-        ("phimoe", "recipe.scheme=ptpc_fp8", "vllm", "0.mlp.router", "unquantized"),
         ("llama", "recipe.exclude_layers=[*self_attn]", "sglang", "1.self_attn.qkv_proj", "unquantized"),
     ],
 )

@@ -105,6 +105,18 @@ def test_verification_finds_a_rotation_that_is_lost_or_wrong(change, fault, quan
     assert fault in text_of(check_checkpoint(folder, source, catalog.engine("vllm"), 1, None).faults)
 
 
+def test_quarks_own_shared_matrix_is_an_engines_limit_and_no_damage(quantized, model, tmp_path):
+    folder = shutil.copytree(quantized("llama", recipe="mxfp4_tuned").model_path, tmp_path / "export")
+
+    def share(tensors):
+        for name in rotated_in(folder):
+            tensors["model.shared_input_rotation_32"] = tensors.pop(f"{name}.input_rotation")
+
+    edit_tensors(folder, share)
+    [fault] = check_checkpoint(folder, read_folder(model()), catalog.engine("vllm"), 1, None).faults
+    assert fault.message == "vLLM reads only each layer's own rotation."
+
+
 def test_verify_says_that_sglang_cannot_serve_it(quantized, cli):
     done = cli("verify", quantized("llama", recipe="mxfp4_tuned").model_path, "--engine", "sglang")
     assert done.code != 0
