@@ -24,6 +24,7 @@ import hyperquant.quantize.quark_adapter  # noqa: F401 (first, since it imports 
 import torch
 from rich.console import Console
 from torch import distributed
+from torch.distributed.rendezvous import rendezvous
 
 from hyperquant.core.errors import Problem, RequestError, RunError, first_line
 from hyperquant.core.memory import reuse_freed_memory
@@ -189,8 +190,8 @@ def _in_process_group(place: Place, is_local: bool) -> Iterator[Workers]:
 def _meet(place: Place) -> Any:
     """The workers' common store, once all of them have come to it."""
     try:
-        found = distributed.rendezvous(place.meeting_point, place.rank, place.count, timeout=_LONGEST_WAIT_TO_MEET)
-        store = distributed.PrefixStore("hyperquant", next(found)[0])
+        found = rendezvous(place.meeting_point, place.rank, place.count, timeout=_LONGEST_WAIT_TO_MEET)
+        store = distributed.PrefixStore("hyperquant", next(found)[0])  # type: ignore[attr-defined]
         store.set(f"worker {place.rank}", "here")
         store.wait([f"worker {rank}" for rank in range(place.count)], _LONGEST_WAIT_TO_MEET)
     except RuntimeError as error:
