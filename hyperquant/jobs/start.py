@@ -25,6 +25,7 @@ from hyperquant.planning.formats import engine_refusals
 from hyperquant.planning.needs import estimate_needs
 from hyperquant.planning.plan import Plan
 from hyperquant.planning.source import open_source
+from hyperquant.planning.verdict import Verdict
 from hyperquant.serve.bench import Benchmark, require_readable_scales
 from hyperquant.serve.command import serve_command
 from hyperquant.serve.server import describe_server, find_engine
@@ -34,16 +35,20 @@ if TYPE_CHECKING:
     from hyperquant.jobs.worker import Leader
 
 
-def run_job(request: Request, progress: Progress, leader: "Leader | None" = None) -> Result:
+def run_job(
+    request: Request, progress: Progress, leader: "Leader | None" = None, verdict: Verdict | None = None
+) -> Result:
     """Does the job and returns its result. Raises RequestError if nothing was run, and RunError if the run failed.
 
     `leader` is given if a launcher has started the other workers. Otherwise the job starts any that it needs.
+    A caller that has judged the request already gives its `verdict`.
     """
     if request.params:
         raise RequestError(Problem("params", "It is for `hyperquant plan`: a job needs a real model.", "Use model=."))
-    verdict = judge(request)
+    verdict = verdict or judge(request)
     skips = bool(verdict.refusals) and request.on_unsupported == "skip"
     problems = list(verdict.mistakes)
+    warnings = list(verdict.warnings)
     if not skips:
         problems += verdict.refusals
     if verdict.plan and not skips and not problems:
@@ -51,7 +56,9 @@ def run_job(request: Request, progress: Progress, leader: "Leader | None" = None
         if stopped:
             return _go_on(verdict.plan, stopped, progress)
     if verdict.plan and not skips:
-        problems += [*estimate_needs(verdict.plan).problems, *_backend_problems(request, is_made=False)]
+        needs = estimate_needs(verdict.plan)
+        warnings += map(str, needs.warnings)
+        problems += [*needs.problems, *_backend_problems(request, is_made=False)]
     try:
         folder = RunFolder.for_request(request)
     except RequestError as error:
@@ -70,7 +77,7 @@ def run_job(request: Request, progress: Progress, leader: "Leader | None" = None
     purposes: list[Purpose] = ["evaluation"]
     if plan.needs_calibration:
         purposes = ["calibration", "evaluation"]
-    _run_stages(job, plan, purposes, verdict.warnings, leader)
+    _run_stages(job, plan, purposes, warnings, leader)
     if benchmark:
         _bench(job, benchmark)
     return job.result
