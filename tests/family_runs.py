@@ -24,8 +24,8 @@ class _BeforeRounding(Exception):
     pass
 
 
-def verdict_on(folder, *words, recipe="ptpc_fp8"):
-    return judge(request_from([f"recipe={recipe}", "gpu=mi355x", f"model={folder}", *words]))
+def verdict_on(folder, *words, recipe="ptpc_fp8", gpu="mi355x"):
+    return judge(request_from([f"recipe={recipe}", f"gpu={gpu}", f"model={folder}", *words]))
 
 
 def load_in_transformers(folder):

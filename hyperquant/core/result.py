@@ -72,10 +72,10 @@ class Recovery(Record):
     missed: bool = False
     verdict: Literal["kept", "lost", "unsure"] | None = None
     """Where the whole interval lies against the gate."""
-    backend: str | None = None
+    backend: str | None = Field(default=None, exclude_if=lambda name: name is None)
     """Where both models ran the task. It is None for perplexity, and in older results."""
-    chat_template: bool | None = None
-    batch_size: int | None = None
+    chat_template: bool | None = Field(default=None, exclude_if=lambda is_used: is_used is None)
+    batch_size: int | None = Field(default=None, exclude_if=lambda size: size is None)
     """Only a task that ran in transformers has one."""
 
     @property

@@ -31,11 +31,15 @@ STRUCTURES = ["deepseek_v32", "deepseek_v4", "falcon_h1", "gemma4", "gemma4 with
 STRUCTURES += ["granitemoehybrid", "jamba", "kimi_k25", "lfm2", "llama4", "nemotron_h with latent experts", "phi3"]
 STRUCTURES += ["qwen3_5", "qwen3_next"]
 
+GPUS = {"nvfp4_tuned": "b200"}
 REFUSALS = {
     ("deepseek_v4", "fp8"): "input scales",
     ("deepseek_v4", "mxfp4_fp8"): "input scales",
     ("gpt_oss", "int4_awq"): "cannot load the experts",
     ("gpt_oss", "int4_gptq"): "cannot load the experts",
+    ("gpt_oss", "int4_tuned"): "cannot load the experts",
+    ("gpt_oss", "nvfp4_tuned"): "cannot load the experts",
+    ("llama4", "int4_tuned"): "cannot load the experts",
     ("llama4", "int4_awq"): "cannot load the experts",
     ("llama4", "int4_gptq"): "cannot load the experts",
     # Most of these tiny models' weights are in layers that are 64 wide.
@@ -64,7 +68,7 @@ def saved(case, folder):
 def test_the_plan_accepts_every_general_recipe_or_says_why_it_would_not_load(case, tmp_path):
     source = saved(case, tmp_path)
     for recipe in GENERAL_RECIPES:
-        reasons = text_of(verdict_on(source, recipe=recipe).reasons)
+        reasons = text_of(verdict_on(source, recipe=recipe, gpu=GPUS.get(recipe, "mi355x")).reasons)
         expected = refusal_of(case, recipe, source)
         if expected:
             assert expected in reasons, recipe
