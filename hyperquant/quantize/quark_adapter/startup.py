@@ -47,8 +47,11 @@ def import_quark() -> None:
             # The count reads every weight again, waits for the GPU, and means nothing for a calibration by extremes.
             "QUARK_COUNT_OBSERVED_SAMPLES": "0",
         }
-        with _sole_builder(builds), patch.dict(os.environ, settings), _without_model_survey(), _without_extras():
-            import_module("quark.torch")
+        with _without_extras():
+            # Workers take turns to import Quark, so the slowest part of that is done beforehand, side by side.
+            import_module("transformers.modeling_utils")
+            with _sole_builder(builds), patch.dict(os.environ, settings), _without_model_survey():
+                import_module("quark.torch")
 
 
 @contextmanager
