@@ -4,15 +4,13 @@ from contextlib import suppress
 
 import torch
 import transformers
+from unrounded import block_of, with_ends_loaded
 
 from hyperquant.config.compose import request_from
 from hyperquant.jobs.planner import judge
-from hyperquant.quantize.algorithms import load_algorithm
-from hyperquant.quantize.algorithms.base import Block
 from hyperquant.quantize.quark_adapter.rounding import round_layers
 from hyperquant.runtime.loading import model_class
-from hyperquant.runtime.reader import read_block, read_tensors
-from hyperquant.runtime.skeleton import Skeleton
+from hyperquant.runtime.reader import read_block
 from hyperquant.runtime.stream import Stream
 
 CPU = torch.device("cpu")
@@ -71,12 +69,7 @@ def _start(folder, algorithm_names):
     verdict = verdict_on(folder, f"recipe.algorithm=[{','.join(planned)}]", "recipe.scheme=uint4_wo_32")
     assert verdict.mistakes == []
     plan = verdict.plan
-    algorithms = [load_algorithm(name)(plan, CPU) for name in algorithm_names]
-    skeleton = Skeleton(plan, CPU)
-    ends = read_tensors(plan.source, plan.anatomy.outside)
-    for algorithm in algorithms:
-        ends = algorithm.transform_ends(ends)
-    skeleton.load_ends(ends)
+    algorithms, skeleton, _ = with_ends_loaded(plan, algorithm_names)
     return plan, algorithms, skeleton
 
 
@@ -87,13 +80,7 @@ def _run_block(plan, skeleton, stream, index, algorithms):
         values = algorithm.transform_block(index, values)
     before = {name: value.clone() for name, value in values.items()}
     skeleton.load_block(index, values)
-    block = Block(
-        plan,
-        skeleton,
-        index,
-        stream,
-        [layer for layer in plan.anatomy.layers_in(index) if layer in plan.selection.schemes],
-    )
+    block = block_of(plan, skeleton, index, stream)
     changed = set()
 
     def transform_and_run():

@@ -15,17 +15,30 @@ SAMPLE = [0, *range(260, 320)]
 CPU = torch.device("cpu")
 
 
-@torch.no_grad()
-def run_unrounded(source, *algorithm_names):
-    """Returns the logits for SAMPLE, the weights by layer and the tensors outside the blocks, after the algorithms."""
-    names = ",".join(algorithm_names)
-    plan = plan_of(source, "recipe=ptpc_fp8", "recipe.kv_cache=null", f"recipe.algorithm=[{names}]")
+def with_ends_loaded(plan, algorithm_names):
+    """Returns the algorithms, a skeleton that holds the ends as they have transformed them, and those ends."""
     algorithms = [load_algorithm(name)(plan, CPU) for name in algorithm_names]
     skeleton = Skeleton(plan, CPU)
     ends = read_tensors(plan.source, plan.anatomy.outside)
     for algorithm in algorithms:
         ends = algorithm.transform_ends(ends)
     skeleton.load_ends(ends)
+    return algorithms, skeleton, ends
+
+
+def block_of(plan, skeleton, index, stream):
+    """Returns a loaded block in which the algorithms may change every quantized layer."""
+    layers = [layer for layer in plan.anatomy.layers_in(index) if layer in plan.selection.schemes]
+    assert layers
+    return Block(plan, skeleton, index, stream, layers)
+
+
+@torch.no_grad()
+def run_unrounded(source, *algorithm_names):
+    """Returns the logits for SAMPLE, the weights by layer and the tensors outside the blocks, after the algorithms."""
+    names = ",".join(algorithm_names)
+    plan = plan_of(source, "recipe=ptpc_fp8", "recipe.kv_cache=null", f"recipe.algorithm=[{names}]")
+    algorithms, skeleton, ends = with_ends_loaded(plan, algorithm_names)
 
     stream = Stream(skeleton, [[SAMPLE]])
     weights = {}
@@ -33,7 +46,7 @@ def run_unrounded(source, *algorithm_names):
         for algorithm in algorithms:
             values = algorithm.transform_block(index, values)
         skeleton.load_block(index, values)
-        block = Block(plan, skeleton, index, stream, [])
+        block = block_of(plan, skeleton, index, stream)
         for algorithm in algorithms:
             algorithm.apply(block)
         for layer in block.layers:
