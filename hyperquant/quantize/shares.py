@@ -12,6 +12,7 @@ from hyperquant.config import catalog
 from hyperquant.model.layer import Layer
 from hyperquant.planning.plan import Plan
 from hyperquant.planning.statistics import MOST_BYTES_FOR_A_GROUP, statistics_bytes
+from hyperquant.runtime.stream import joined
 from hyperquant.runtime.workers import Workers
 from hyperquant.text.tokens import Sample
 
@@ -57,18 +58,12 @@ class SampleShare:
         pieces = defaultdict(list)
         for theirs in self._workers.to_first(list(zip(self._parts, parts, strict=True))):
             for (number, _), part in theirs:
-                pieces[number].append(part)
-        return [tree_map(_joined, *pieces[number]) for number in sorted(pieces)]
+                pieces[number].append(tree_map_only(torch.Tensor, torch.Tensor.cpu, part))
+        return [tree_map(joined, *pieces[number]) for number in sorted(pieces)]
 
 
 def _rows_of(value: Any, samples: slice, device: torch.device) -> Any:
     return tree_map_only(torch.Tensor, lambda tensor: tensor[samples].to(device), value)
-
-
-def _joined(*pieces: Any) -> Any:
-    if isinstance(pieces[0], torch.Tensor):
-        return torch.cat([piece.cpu() for piece in pieces])
-    return pieces[0]
 
 
 def owners_of(schemes: Mapping[Layer, str], workers: Workers) -> dict[Layer, int]:

@@ -51,7 +51,7 @@ class Stream:
 
     def call_for_all_samples(self, block: int) -> Call:
         """The block's arguments for all batches as one."""
-        batch, output, shared = tree_map(_joined, *zip(self._batches, self.outputs, self.shared, strict=True))
+        batch, output, shared = tree_map(joined, *zip(self._batches, self.outputs, self.shared, strict=True))
         return self._call(batch, output, shared, block)
 
     def samples_share_arguments(self, block: int) -> bool:
@@ -100,7 +100,8 @@ class Stream:
                 del vars(block)["forward"]
 
 
-def _joined(*pieces: Any) -> Any:
+def joined(*pieces: Any) -> Any:
+    """One leaf of several batches' values, as that of a single batch. What is no tensor is the same in all."""
     if isinstance(pieces[0], torch.Tensor):
         return torch.cat(pieces)
     return pieces[0]
