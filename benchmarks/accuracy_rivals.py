@@ -14,11 +14,19 @@ from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 ROUTERS = ("router", "gate", "shared_expert_gate")
+NATIVE_LINEAR = torch.nn.functional.linear
 
 
 def cpu_seconds():
     """The CPU time so far of this process and of its finished children."""
     return sum(os.times()[:4])
+
+
+def linear_in_fp32(inputs, weight, bias=None):
+    """hyperquant multiplies so on a CPU with no BF16 instructions, where torch's own fallback is far slower."""
+    if bias is not None:
+        bias = bias.float()
+    return NATIVE_LINEAR(inputs.float(), weight.float(), bias).to(inputs.dtype)
 
 
 def unquantized_layers(model):
@@ -129,7 +137,7 @@ class RoundingCheck(TorchFunctionMode):
         self.wide = 0
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
-        if function is torch.nn.functional.linear:
+        if function is NATIVE_LINEAR:
             inputs, weight = args[:2]
             if self.scheme == "uint4_wo_32":
                 is_rounded = most_values(weight, 32) <= 16
@@ -179,6 +187,8 @@ def main(folder):
     job = json.loads((folder / "job.json").read_text())
     rival = {"llm-compressor": LlmCompressor, "autoround": AutoRound}[job["rival"]](job["scheme"], **job["options"])
     torch.manual_seed(0)
+    if not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        torch.nn.functional.linear = linear_in_fp32
 
     started = cpu_seconds()
     model = AutoModelForCausalLM.from_pretrained(job["model"], dtype="auto")
