@@ -51,7 +51,7 @@ def estimate_needs(plan: Plan) -> Needs:
     source = plan.source
     machine = this_machine(recipe.device)
     peaks = streaming_peaks(plan, machine.uses_gpu)
-    memory = LIBRARIES_BYTES + peaks.memory_bytes
+    memory = _workers_here(plan, machine) * (LIBRARIES_BYTES + peaks.memory_bytes)
     if recipe.format.whole_model:
         memory = max(memory, LIBRARIES_BYTES + source.tensor_bytes)
     gpu_memory = None
@@ -104,11 +104,18 @@ def task_warnings(needed: int, machine: Machine) -> list[Problem]:
     return [Problem("recipe.evaluation.tasks", message, _SCORE_ON_SERVERS)]
 
 
+def _workers_here(plan: Plan, machine: Machine) -> int:
+    """Each holds a whole block. Those beyond this machine's GPUs must be on other machines."""
+    if machine.gpus:
+        return min(plan.worker_count, len(machine.gpus))
+    return plan.worker_count
+
+
 def _streaming_warnings(memory: int, gpu_memory: int | None, machine: Machine) -> list[Problem]:
     warnings = []
     if memory > machine.memory_bytes:
         amounts = f"about {in_bytes(memory)} of memory, and this machine has {in_bytes(machine.memory_bytes)}"
-        fix = "Use a larger machine, a smaller recipe.calibration.batch_size, or a recipe with no algorithm."
+        fix = "Use a larger machine, fewer workers, a smaller recipe.calibration.batch_size, or a recipe with no algorithm."
         warnings.append(Problem("model", f"Quantizing needs {amounts}.", fix))
     if gpu_memory and machine.gpus and gpu_memory > machine.gpus[0]:
         amounts = f"about {in_bytes(gpu_memory)} on one GPU, which has {in_bytes(machine.gpus[0])}"

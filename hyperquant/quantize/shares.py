@@ -30,7 +30,8 @@ class SampleShare:
     def __init__(self, batches: list[list[Sample]], workers: Workers, may_cut: bool) -> None:
         self._workers = workers
         self._parts: list[tuple[int, slice]] = []
-        # Whole batches are dealt in turn. Those that are left over are split by sample.
+        # Each whole batch goes to the worker with the fewest tokens so far. Those left over are split by sample.
+        tokens = [0] * workers.count
         leftover_batches = 0
         if may_cut:
             leftover_batches = len(batches) % workers.count
@@ -40,8 +41,11 @@ class SampleShare:
                 end = len(batch) * (workers.rank + 1) // workers.count
                 if start < end:
                     self._parts.append((number, slice(start, end)))
-            elif number % workers.count == workers.rank:
-                self._parts.append((number, slice(None)))
+            else:
+                rank = tokens.index(min(tokens))
+                tokens[rank] += sum(map(len, batch))
+                if rank == workers.rank:
+                    self._parts.append((number, slice(None)))
         self.batches = [batches[number][samples] for number, samples in self._parts]
 
     def take(self, whole: list[Any], device: torch.device) -> list[Any]:

@@ -153,6 +153,13 @@ def test_every_sample_goes_to_one_worker(count, may_cut):
     assert sorted(taken) == [[number] for number in range(10)]
 
 
+def test_workers_get_as_many_tokens_each_from_batches_of_unequal_size():
+    batches = [[[0] * 8] * 4, [[0] * 8], [[0] * 6] * 2, [[0] * 4] * 3]
+    for rank in range(2):
+        share = shares.SampleShare(batches, Workers(rank, 2), may_cut=False)
+        assert sum(len(batch) * len(batch[0]) for batch in share.batches) == 32
+
+
 @pytest.mark.parametrize(("scheme", "owners_of_experts"), [("fp8", 3), ("nvfp4", 1)])
 def test_layers_that_share_a_scale_have_one_owner(scheme, owners_of_experts, model):
     plan = plan_of(model("granitemoe"), "recipe=fp8", f"recipe.scheme={scheme}", "allow_emulated=true")

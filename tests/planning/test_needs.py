@@ -102,6 +102,13 @@ def test_the_text_gives_gpu_memory_and_says_where_to_score_tasks(on, cli):
     assert "Scoring tasks would hold the whole model, in about 141.5 GB." in cli(*words).out
 
 
+@pytest.mark.parametrize(("gpus", "here"), [((), 4), ((80, 80), 2), ((80,) * 8, 4)])
+def test_each_worker_on_this_machine_needs_memory(gpus, here, on, model):
+    on(500, *gpus)
+    alone = needs_of(model(), "recipe=fp8")
+    assert needs_of(model(), "recipe=fp8", "workers=4").memory_bytes == here * alone.memory_bytes
+
+
 def test_tasks_need_the_whole_model_in_memory(plan):
     words = ["recipe=ptpc_fp8", "gpu=mi355x", "params=70b", "recipe.evaluation.text=null"]
     assert plan(*words)["this_machine"]["memory_bytes"] < 20e9
