@@ -10,11 +10,13 @@ import sys
 from pathlib import Path
 
 import torch
+from torch.nn import functional
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 ROUTERS = ("router", "gate", "shared_expert_gate")
-NATIVE_LINEAR = torch.nn.functional.linear
+NATIVE_LINEAR = functional.linear
 
 
 def cpu_seconds():
@@ -22,11 +24,18 @@ def cpu_seconds():
     return sum(os.times()[:4])
 
 
-def linear_in_fp32(inputs, weight, bias=None):
+def in_fp32(function):
     """hyperquant multiplies so on a CPU with no BF16 instructions, where torch's own fallback is far slower."""
-    if bias is not None:
-        bias = bias.float()
-    return NATIVE_LINEAR(inputs.float(), weight.float(), bias).to(inputs.dtype)
+
+    def widened(first, *args, **options):
+        args, options = tree_map_only(torch.Tensor, _widen, (args, options))
+        return function(first.float(), *args, **options).to(first.dtype)
+
+    return widened
+
+
+def _widen(tensor):
+    return tensor.float() if tensor.is_floating_point() else tensor
 
 
 def unquantized_layers(model):
@@ -188,7 +197,8 @@ def main(folder):
     rival = {"llm-compressor": LlmCompressor, "autoround": AutoRound}[job["rival"]](job["scheme"], **job["options"])
     torch.manual_seed(0)
     if not torch.ops.mkldnn._is_mkldnn_bf16_supported():
-        torch.nn.functional.linear = linear_in_fp32
+        functional.linear = in_fp32(functional.linear)
+        functional.scaled_dot_product_attention = in_fp32(functional.scaled_dot_product_attention)
 
     started = cpu_seconds()
     model = AutoModelForCausalLM.from_pretrained(job["model"], dtype="auto")

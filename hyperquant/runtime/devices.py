@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
+from unittest.mock import patch
 
 import psutil
 import torch
@@ -113,6 +114,7 @@ def fast_cpu_linear() -> Iterator[None]:
     the end, but is several times slower. Any other CPU is given an expert's tokens in one of a few sizes.
     """
     native = functional.linear
+    native_attention = functional.scaled_dot_product_attention
 
     def in_few_sizes(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
         # Only experts are given their tokens as one matrix.
@@ -141,13 +143,28 @@ def fast_cpu_linear() -> Iterator[None]:
             result[:, piece] = product
         return result.view(*x.shape[:-1], -1)
 
+    def attention(query: torch.Tensor, *args: Any, **options: Any) -> torch.Tensor:
+        # Only its backward pass is slow in 16 bits.
+        if not (query.is_cpu and query.requires_grad):
+            return native_attention(query, *args, **options)
+        widened = {name: _in_fp32(value) for name, value in options.items()}
+        return native_attention(query.float(), *map(_in_fp32, args), **widened).to(query.dtype)
+
+    if _has_bf16_instructions():
+        replacements = patch.multiple(functional, linear=in_few_sizes)
+    else:
+        replacements = patch.multiple(functional, linear=linear, scaled_dot_product_attention=attention)
+    with replacements:
+        yield
+
+
+def _has_bf16_instructions() -> bool:
     # oneDNN claims BF16 on any CPU with AVX-512, and emulates it on the older ones.
     emulated = torch.cpu._is_avx512_supported() and not torch.cpu._is_avx512_bf16_supported()
-    if emulated or not torch.ops.mkldnn._is_mkldnn_bf16_supported():
-        functional.linear = linear  # type: ignore[assignment]
-    else:
-        functional.linear = in_few_sizes  # type: ignore[assignment]
-    try:
-        yield
-    finally:
-        functional.linear = native
+    return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported()) and not emulated
+
+
+def _in_fp32(value: Any) -> Any:
+    if isinstance(value, torch.Tensor) and value.is_floating_point():
+        return value.float()
+    return value

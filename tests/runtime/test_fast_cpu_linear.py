@@ -5,7 +5,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
+import hyperquant
+from hyperquant.runtime import devices
 from hyperquant.runtime.devices import fast_cpu_linear
 
 
@@ -28,3 +31,29 @@ def test_the_fast_cpu_product_is_taken_where_the_cpu_has_no_bf16():
     with fast_cpu_linear():
         assert torch.nn.functional.linear is not native
     assert torch.nn.functional.linear is native
+
+
+class NarrowProducts(TorchDispatchMode):
+    """Collects the operations on matrices of 16-bit values that such a CPU is slow at."""
+
+    SLOW = ("mm", "addmm", "bmm", "_scaled_dot_product_flash_attention_for_cpu_backward")
+
+    def __init__(self):
+        super().__init__()
+        self.found = set()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        name = function.overloadpacket.__name__
+        if name in self.SLOW and args[1].element_size() == 2 and len(args[0].flatten(0, -2)) > 2:
+            self.found.add(name)
+        return function(*args, **(kwargs or {}))
+
+
+@pytest.mark.slow
+def test_a_job_with_gradients_makes_no_slow_product_on_a_cpu_without_bf16(model, text, monkeypatch):
+    monkeypatch.setattr(devices, "_has_bf16_instructions", lambda: False)
+    source = model()
+    with NarrowProducts() as products:
+        result = hyperquant.run("mxfp4_tuned", "mi355x", model=source, overrides=text)
+    assert "Measuring gradients" in result.seconds
+    assert products.found == set()

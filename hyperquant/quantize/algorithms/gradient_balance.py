@@ -61,7 +61,7 @@ def _observe(block: Block) -> tuple[dict[Any, torch.Tensor], dict[Any, torch.Ten
     for matrix, inputs, gradients in pass_both_ways(block.linears, block.module, calls, block.output_gradients):
         at_the_input = torch.zeros_like(inputs)
         for linear, gradient in zip(matrix, gradients, strict=True):
-            at_the_input += gradient @ linear.weight
+            at_the_input += torch.nn.functional.linear(gradient, linear.weight.T)
         x_squared = inputs.flatten(0, -2).to(torch.float32, copy=True).square_()
         g_squared = at_the_input.flatten(0, -2).float().square_()
         by_group = (-1, math.gcd(inputs.shape[-1], block.linears[matrix[0]].group_size or 0, _WIDEST_GROUP))
