@@ -115,7 +115,7 @@ def _streaming_warnings(memory: int, gpu_memory: int | None, machine: Machine) -
     warnings = []
     if memory > machine.memory_bytes:
         amounts = f"about {in_bytes(memory)} of memory, and this machine has {in_bytes(machine.memory_bytes)}"
-        fix = "Use a larger machine, fewer workers, a smaller recipe.calibration.batch_size, or a recipe with no algorithm."
+        fix = "Use a larger machine, fewer workers, a smaller recipe.calibration.batch_size, or no algorithm."
         warnings.append(Problem("model", f"Quantizing needs {amounts}.", fix))
     if gpu_memory and machine.gpus and gpu_memory > machine.gpus[0]:
         amounts = f"about {in_bytes(gpu_memory)} on one GPU, which has {in_bytes(machine.gpus[0])}"
