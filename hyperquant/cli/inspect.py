@@ -1,6 +1,6 @@
 """hyperquant inspect ID|DIR|FILE.gguf [--json]"""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from textwrap import shorten
 
 from hyperquant.cli.arguments import parser_for, print_json
@@ -13,6 +13,8 @@ from hyperquant.formats.summary import Summary
 from hyperquant.jobs.folder import servable
 from hyperquant.model.files import CONFIG
 from hyperquant.report.text import table
+
+_ADAPTER = "PEFT adapter"
 
 
 def main(words: list[str]) -> int:
@@ -33,6 +35,8 @@ def _summary_of(name: str) -> Summary:
     # The default format comes last, since it describes any model in safetensors.
     for export_format in reversed(all_formats().values()):
         summary = export_format.describe(model)
+        if summary and "peft_type" in summary.metadata:
+            return replace(summary, format=_ADAPTER, architecture=None)
         if summary:
             return summary
     raise AssertionError(f"No format describes {model}")
@@ -79,6 +83,13 @@ def _fact_rows(summary: Summary) -> list[list[object]]:
         "bits a weight": summary.bits_per_weight,
         "size": in_bytes(summary.size_bytes),
     }
+    if summary.format == _ADAPTER:
+        facts = {
+            "kind": str(summary.metadata["peft_type"]),
+            "base": summary.metadata.get("base_model_name_or_path"),
+            "parameters": summary.parameters,
+            "size": in_bytes(summary.size_bytes),
+        }
     rows: list[list[object]] = []
     for name, value in facts.items():
         if value is None:

@@ -2,6 +2,7 @@
 
 from hyperquant.config.schema import Request
 from hyperquant.core.errors import RequestError
+from hyperquant.planning.adapters import NOT_ON_DISK
 from hyperquant.planning.fit import estimate_fit, kv_cache_of
 from hyperquant.planning.plan import Plan
 from hyperquant.planning.verdict import judge_variant
@@ -14,6 +15,8 @@ def why_not_vllm(plan: Plan, devices: Devices) -> str | None:
     request = plan.request
     if request.engine != "vllm":
         return "The export is made for another engine."
+    if plan.source.merge:
+        return NOT_ON_DISK
     try:
         find_engine(request)
     except RequestError as error:

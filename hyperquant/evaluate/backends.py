@@ -75,7 +75,7 @@ class Served(RecordsTokens, LocalCompletionsAPI):  # type: ignore[misc]
         super().__init__(
             base_url=f"{url}/completions",
             model=name,
-            tokenizer=str(source.folder),
+            tokenizer=str(source.path(".")),
             tokenizer_backend="huggingface",
             trust_remote_code=trust,
             max_length=context,

@@ -8,8 +8,17 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Literal
 
+from hyperquant.model.change import Change
 from hyperquant.model.family import Family, InEngine, family_of, family_of_model
-from hyperquant.model.files import CONFIG, is_for_people, is_for_serving, remote_code
+from hyperquant.model.files import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    holds_only_an_adapter,
+    is_for_people,
+    is_for_serving,
+    remote_code,
+)
+from hyperquant.model.linked_folder import linked_folder
 
 FLOATS = ("BF16", "F16", "F32")
 
@@ -81,6 +90,26 @@ class Storage:
 
 
 @dataclass(frozen=True)
+class Merge:
+    """What a merged model is made of."""
+
+    adapter: "Checkpoint"
+    base: "Checkpoint"
+    changes: dict[str, Change]
+    """By their names in the merged model, the tensors that are not the base's."""
+    adapters_files: dict[str, str]
+    """By their names in the merged model, the files that are not the base's."""
+    updates_tied_matrix: bool
+    """Whether an update is to the embedding or the head, while the two are one matrix."""
+
+    def path(self, file: str) -> Path:
+        """Where one of the merged model's files lies, in the adapter's folder or in the base's."""
+        if file in self.adapters_files:
+            return self.adapter.path(self.adapters_files[file])
+        return self.base.path(file)
+
+
+@dataclass(frozen=True)
 class Checkpoint:
     """A model's config, files and tensor headers. Making one reads no weights."""
 
@@ -96,11 +125,35 @@ class Checkpoint:
     """For a model that is one file and not transformers' folder, the name of the format that reads it."""
     storage: Storage | None = None
     """For a quantized source. `config` and `tensors` are then those of its expansion: see model/expansion/."""
+    merge: Merge | None = None
+    """For an adapter with its base. `config`, `tensors` and `files` are then the merged model's: see model/adapter/."""
 
     def path(self, file: str) -> Path:
-        """Where one of its files lies on this machine."""
+        """Where one of its files lies on this machine. A merged model's own folder, ".", holds no weights."""
         assert self.folder is not None, "the checkpoint has not been downloaded"
-        return self.folder / file
+        if self.merge is None:
+            return self.folder / file
+        if file in (".", CONFIG):
+            return linked_folder(self.config, {name: self.merge.path(name) for name in self.auxiliary_files}) / file
+        return self.merge.path(file)
+
+    @property
+    def is_adapter(self) -> bool:
+        """Whether it is an adapter by itself. `config` is then its adapter_config.json."""
+        return holds_only_an_adapter(self.files)
+
+    @property
+    def parts(self) -> tuple["Checkpoint", ...]:
+        """The folders or repositories that it is read from: an adapter and its base, or else itself."""
+        if self.merge:
+            return self.merge.adapter, self.merge.base
+        return (self,)
+
+    @property
+    def config_file(self) -> str:
+        if self.is_adapter:
+            return ADAPTER_CONFIG
+        return CONFIG
 
     def setting(self, *keys: str) -> Any:
         """The value of the first of these config keys that is set, or None. The language model's own come first."""
@@ -145,6 +198,8 @@ class Checkpoint:
         """The files beside the weights that an export keeps. conf/kept_files.yaml says which."""
         if self.file_format:
             return []
+        if self.merge:
+            return [file for file in self.files if file != CONFIG]
         kept = [file for file in self.files if is_for_serving(file) or is_for_people(file)]
         return kept + remote_code(self.files, self.folder)
 
@@ -153,11 +208,13 @@ class Checkpoint:
         """The files that decide what the model computes."""
         if self.file_format:
             return self.weight_files
-        return [CONFIG, *self.weight_files]
+        return [self.config_file, *self.weight_files]
 
     @property
     def stored_tensors(self) -> dict[str, Tensor]:
-        """The tensors as its files hold them."""
+        """The tensors as its files hold them. For a merged model, they are the base's."""
+        if self.merge:
+            return self.merge.base.stored_tensors
         if self.storage:
             return self.storage.tensors
         return self.tensors
@@ -169,10 +226,14 @@ class Checkpoint:
             return self.storage.weights
         return {}
 
+    def is_computed(self, name: str) -> bool:
+        """Whether this tensor is expanded or merged as it is read, and so lies in no file."""
+        return name in self.encoded_weights or (self.merge is not None and name in self.merge.changes)
+
     @cached_property
     def stored_bytes(self) -> int:
         """The size of its tensors in its files. `tensor_bytes` is their size once they are read."""
-        return sum(tensor.bytes for tensor in self.stored_tensors.values())
+        return sum(tensor.bytes for tensor in self.stored_tensors.values()) + self._growth
 
     @cached_property
     def weight_files(self) -> list[str]:
@@ -201,7 +262,14 @@ class Checkpoint:
 
     def bytes_on_disk(self) -> int:
         """The size of its weight files, headers included."""
-        return sum(self.path(file).stat().st_size for file in self.weight_files)
+        return sum(self.path(file).stat().st_size for file in self.weight_files) + self._growth
+
+    @property
+    def _growth(self) -> int:
+        """The bytes that a merged model has beyond its base's, for added tokens or a head of its own."""
+        if self.merge is None:
+            return 0
+        return self.tensor_bytes - self.merge.base.tensor_bytes
 
     @property
     def _text_config(self) -> dict[str, Any]:

@@ -12,6 +12,10 @@ from hyperquant.core.conf import read_conf
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
+ADAPTER_CONFIG = "adapter_config.json"
+PICKLED_ADAPTER = "adapter_model.bin"
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", PICKLED_ADAPTER)
+"""peft reads the first of these that is there."""
 CARD = "README.md"
 SOURCE_CARD = "README.source.md"
 """Where an export keeps the source's card, since it has one of its own."""
@@ -20,6 +24,12 @@ _OTHER_WEIGHTS = re.compile(r"\.(safetensors|bin|pt|pth|ckpt|h5|msgpack|gguf|onn
 # In an auto_map, as in "modeling_x.XModel". A class from another repository has that one's name and -- before it.
 _NAMED_CLASS = re.compile(r'"(\w+)\.\w+"')
 _RELATIVE_IMPORT = re.compile(rb"^\s*from\s+\.(\w*)\s+import\s+([\w, ]*)", re.MULTILINE)
+
+
+def holds_only_an_adapter(files: Collection[str]) -> bool:
+    """Whether these are an adapter's files, with no whole model's weights among them."""
+    whole_model = (SINGLE_FILE, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
+    return ADAPTER_CONFIG in files and not any(file in files for file in whole_model)
 
 
 def is_vocabulary(file: str) -> bool:

@@ -2,6 +2,7 @@
 
 import json
 from collections import defaultdict
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +10,49 @@ from safetensors import SafetensorError, safe_open
 
 from hyperquant.core.errors import Problem, RequestError, first_line
 from hyperquant.model.checkpoint import Checkpoint, Tensor
-from hyperquant.model.files import CONFIG, INDEX, SINGLE_FILE
-from hyperquant.model.soundness import MERGE_THE_ADAPTER
+from hyperquant.model.files import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    CONFIG,
+    INDEX,
+    PICKLED_ADAPTER,
+    SINGLE_FILE,
+    holds_only_an_adapter,
+)
 
 _COPY_AGAIN = "Download or copy the model again."
+
+
+def read_model_or_adapter(folder: Path) -> Checkpoint:
+    """Like read_folder, but the folder may hold an adapter instead."""
+    if not (folder / ADAPTER_CONFIG).is_file():
+        return read_folder(folder)
+    files = _list_files(folder)
+    if not holds_only_an_adapter(files):
+        return read_folder(folder)
+    tensors = read_adapter_header(folder, adapter_weights(str(folder), files))
+    return Checkpoint(str(folder), read_json(folder / ADAPTER_CONFIG), tensors, files, folder=folder)
+
+
+def adapter_weights(adapter: str, files: Collection[str]) -> str:
+    """Return the one of an adapter's files that holds its tensors, or raise RequestError."""
+    for file in ADAPTER_WEIGHTS:
+        if file in files:
+            return file
+    raise RequestError(Problem(adapter, f"It has an {ADAPTER_CONFIG}, but no {ADAPTER_WEIGHTS[0]}.", _COPY_AGAIN))
+
+
+def read_adapter_header(folder: Path, file: str) -> dict[str, Tensor]:
+    """Like read_header, for either kind of an adapter's file. Raises RequestError if it is damaged."""
+    from hyperquant.model.pickled import read_pickled_header
+
+    try:
+        if file == PICKLED_ADAPTER:
+            return read_pickled_header(folder, file)
+        return read_header(folder, file)
+    except (SafetensorError, OSError, ValueError) as error:
+        message = f"It is damaged, or is not a file of tensors ({first_line(error)})."
+        raise RequestError(Problem(str(folder / file), message, _COPY_AGAIN)) from error
 
 
 def read_folder(folder: Path) -> Checkpoint:
@@ -26,8 +66,9 @@ def read_folder(folder: Path) -> Checkpoint:
 def survey(folder: Path) -> tuple[Checkpoint, list[Problem]]:
     """Return all that can be read from `folder`, and a problem for each missing or damaged shard or tensor."""
     if not (folder / CONFIG).is_file():
-        if (folder / "adapter_config.json").is_file():
-            raise RequestError(Problem(str(folder), "It is a LoRA adapter, and no whole model.", MERGE_THE_ADAPTER))
+        if (folder / ADAPTER_CONFIG).is_file():
+            fix = "Name a whole model here. To quantize an adapter, give it a folder without other weights."
+            raise RequestError(Problem(str(folder), "It is a LoRA adapter, and no whole model.", fix))
         fix = "Name the folder that holds config.json and the .safetensors files."
         raise RequestError(Problem(str(folder), "It has no config.json.", fix))
     files = _list_files(folder)

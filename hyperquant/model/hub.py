@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub as hub
 from huggingface_hub import errors
@@ -15,8 +16,8 @@ from hyperquant.core.errors import HyperquantError, Problem, RequestError, RunEr
 from hyperquant.core.hub_faults import NOT_THE_HUB, OFFLINE, TIMEOUT_SECONDS, HubFault, hub_fault
 from hyperquant.model import hub_cache
 from hyperquant.model.checkpoint import Checkpoint, Tensor
-from hyperquant.model.files import CONFIG, INDEX, SINGLE_FILE
-from hyperquant.model.folder import no_weights, read_folder, read_json
+from hyperquant.model.files import ADAPTER_CONFIG, CONFIG, INDEX, PICKLED_ADAPTER, SINGLE_FILE, holds_only_an_adapter
+from hyperquant.model.folder import adapter_weights, no_weights, read_adapter_header, read_json, read_model_or_adapter
 
 _FILES_AT_ONCE = 8
 _log = logging.getLogger(__name__)
@@ -27,7 +28,7 @@ def read_hub(model: str, revision: str | None) -> Checkpoint:
     # A commit never changes, so the hub has nothing to add to one that has been downloaded.
     if revision in hub_cache.commits(model):
         downloaded = hub_cache.find(model, revision)
-        if downloaded and downloaded.folder:
+        if downloaded and downloaded.folder and not hub_cache.may_lack_files(downloaded):
             return downloaded
     try:
         checkpoint = _read_online(model, revision)
@@ -62,10 +63,11 @@ def download(checkpoint: Checkpoint) -> Checkpoint:
     Only the safetensors files are fetched: many repositories also hold the weights in other formats.
     """
     weights = list(checkpoint.weight_files)
-    if weights != [SINGLE_FILE]:
+    if weights != [SINGLE_FILE] and not checkpoint.is_adapter:
         weights.append(INDEX)
     folder = fetch(checkpoint, *weights)
-    return replace(read_folder(folder), name=checkpoint.name, revision=checkpoint.revision, files=checkpoint.files)
+    downloaded = read_model_or_adapter(folder)
+    return replace(downloaded, name=checkpoint.name, revision=checkpoint.revision, files=checkpoint.files)
 
 
 def fetch(checkpoint: Checkpoint, *weights: str) -> Path:
@@ -73,7 +75,7 @@ def fetch(checkpoint: Checkpoint, *weights: str) -> Path:
 
     A file that is in the cache costs no request.
     """
-    small_files = [CONFIG, *checkpoint.auxiliary_files]
+    small_files = [checkpoint.config_file, *checkpoint.auxiliary_files]
     try:
         paths = _download_files(checkpoint, small_files)
         # The weights come last, so that a snapshot with all its weights also has its tokenizer.
@@ -100,6 +102,8 @@ def _download_files(checkpoint: Checkpoint, files: Sequence[str]) -> list[str]:
 def _read_online(model: str, revision: str | None) -> Checkpoint:
     info = hub.model_info(model, revision=revision, timeout=TIMEOUT_SECONDS)
     files = tuple(sorted(sibling.rfilename for sibling in info.siblings or ()))
+    if holds_only_an_adapter(files):
+        return _read_adapter(Checkpoint(model, {}, {}, files, info.sha))
     if INDEX not in files and SINGLE_FILE not in files:
         raise RequestError(no_weights(model))
     if CONFIG not in files:
@@ -114,15 +118,30 @@ def _read_online(model: str, revision: str | None) -> Checkpoint:
         raise RequestError(no_weights(model)) from error
     tensors = {}
     for file, header in metadata.files_metadata.items():
-        for name, tensor in header.tensors.items():
-            tensors[name] = Tensor(tensor.dtype, tuple(tensor.shape), file)
+        tensors.update(_tensors_in(header, file))
     return Checkpoint(model, config, tensors, files, info.sha)
+
+
+def _read_adapter(listed: Checkpoint) -> Checkpoint:
+    """Adds its config and its tensors' headers to an adapter of which only the files' names are known."""
+    file = adapter_weights(listed.name, listed.files)
+    config = read_json(Path(hub.hf_hub_download(listed.name, ADAPTER_CONFIG, revision=listed.revision)))
+    if file == PICKLED_ADAPTER:  # It has no header that could be read by itself.
+        return replace(listed, config=config, tensors=read_adapter_header(fetch(listed, file), file))
+    header = hub.parse_safetensors_file_metadata(listed.name, file, revision=listed.revision, timeout=TIMEOUT_SECONDS)
+    return replace(listed, config=config, tensors=_tensors_in(header, file))
+
+
+def _tensors_in(header: Any, file: str) -> dict[str, Tensor]:
+    return {name: Tensor(tensor.dtype, tuple(tensor.shape), file) for name, tensor in header.tensors.items()}
 
 
 def _read_cached(model: str, revision: str | None, fault: HubFault) -> Checkpoint:
     """Return the model's facts from the cache, or raise RequestError that names `fault` and what the cache lacks."""
     checkpoint = hub_cache.find(model, revision)
     if checkpoint:
+        if hub_cache.may_lack_files(checkpoint):
+            _log.warning("The cache holds no tokenizer of %s, so its base's is used: %s.", model, fault.cause)
         if fault != OFFLINE:
             _log.warning("%s is read from the cache, at commit %s: %s.", model, checkpoint.revision, fault.cause)
         return checkpoint

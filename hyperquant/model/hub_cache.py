@@ -13,8 +13,8 @@ from huggingface_hub.file_download import REGEX_COMMIT_HASH, repo_folder_name
 from hyperquant.core import cache
 from hyperquant.core.errors import RequestError
 from hyperquant.model.checkpoint import Checkpoint, Tensor
-from hyperquant.model.files import CONFIG
-from hyperquant.model.folder import read_folder
+from hyperquant.model.files import ADAPTER_CONFIG, CONFIG, is_vocabulary
+from hyperquant.model.folder import read_model_or_adapter
 
 _MAIN = "main"
 
@@ -52,6 +52,13 @@ def find(model: str, revision: str | None) -> Checkpoint | None:
     return None
 
 
+def may_lack_files(downloaded: Checkpoint) -> bool:
+    """Return whether it is an adapter of which another program, as peft does, may have left out the tokenizer."""
+    if not downloaded.is_adapter or any(map(is_vocabulary, downloaded.files)):
+        return False
+    return cache.recall("hub-facts", [downloaded.name, downloaded.revision]) is None
+
+
 def commits(model: str) -> list[str]:
     """Return the commits of `model` of which the hub's cache holds any file."""
     return sorted(snapshot.name for snapshot in _repository(model).glob("snapshots/*"))
@@ -67,9 +74,10 @@ def _candidates(model: str, revision: str) -> list[str]:
     branches = _branches(model)
     candidates = list(branches.get(revision, []))
     # This finds a commit's own hash, and a branch that another program downloaded.
-    config = try_to_load_from_cache(model, CONFIG, revision=revision)
-    if isinstance(config, str):
-        candidates.append(Path(config).parent.name)
+    for file in (CONFIG, ADAPTER_CONFIG):
+        config = try_to_load_from_cache(model, file, revision=revision)
+        if isinstance(config, str):
+            candidates.append(Path(config).parent.name)
     if candidates or revision != _MAIN:
         return candidates
 
@@ -96,9 +104,15 @@ def _branches(model: str) -> dict[str, list[str]]:
 def _read_snapshot(model: str, commit: str) -> Checkpoint | None:
     """Return the model at `commit`, or None unless the hub's cache holds all its weights."""
     try:
-        checkpoint = read_folder(_repository(model) / "snapshots" / commit)
+        checkpoint = read_model_or_adapter(_repository(model) / "snapshots" / commit)
     except RequestError:
         return None
+    # A model without its tokenizer is refused later, but an adapter would be given its base's.
+    facts = cache.recall("hub-facts", [model, commit])
+    if checkpoint.is_adapter and facts:
+        listed = replace(checkpoint, files=tuple(facts["files"]), folder=None)
+        if not set(listed.auxiliary_files) <= set(checkpoint.files):
+            return None
     return replace(checkpoint, name=model, revision=commit)
 
 

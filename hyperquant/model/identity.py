@@ -9,14 +9,25 @@ from hyperquant.model.files import format_1_files, is_for_people
 
 
 def identity(checkpoint: Checkpoint) -> str:
-    """A hub model's name and revision, or a digest of a folder's `checksums`."""
+    """A hub model's name and revision, or a digest of a folder's `checksums`. An adapter's covers its base too."""
+    if checkpoint.merge:
+        return digest([identity(part) for part in checkpoint.parts])
     if checkpoint.revision:
         return f"{checkpoint.name}@{checkpoint.revision}"
     return digest(checksums(checkpoint))
 
 
 def checksums(checkpoint: Checkpoint) -> dict[str, str]:
-    """The checksum of each file that decides what the model answers: its weights, config, tokenizer and code."""
+    """The checksum of each file that decides what the model answers: its weights, config, tokenizer and code.
+
+    The files of an adapter's base are listed under base/. A base on the hub, which need not have been downloaded, is
+    listed as one entry with its `identity`.
+    """
+    if checkpoint.merge:
+        adapter, base = checkpoint.parts
+        if base.revision:
+            return checksums(adapter) | {"base": identity(base)}
+        return checksums(adapter) | {f"base/{file}": value for file, value in checksums(base).items()}
     files = list(checkpoint.defining_files)
     for file in checkpoint.auxiliary_files:
         if not is_for_people(file):
@@ -31,7 +42,7 @@ def checksums_in(folder: Path, files: Iterable[str]) -> dict[str, str]:
 
 def format_1_identity(checkpoint: Checkpoint) -> str:
     """The identity that sweeps stored up to version 0.2."""
-    if checkpoint.revision:
+    if checkpoint.revision or checkpoint.merge:
         return identity(checkpoint)
     files = list(checkpoint.defining_files)
     if not checkpoint.file_format:

@@ -1,14 +1,16 @@
-"""Tells a folder from a hub id."""
+"""Opens a model by its name, which is a folder or a hub id, and brings its files to this machine."""
 
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from hyperquant.core.errors import Problem, RequestError
 from hyperquant.core.locations import absolute
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.expansion import expanded
-from hyperquant.model.folder import read_folder
+from hyperquant.model.folder import read_json, read_model_or_adapter
 
 _HUB_ID = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?", re.ASCII)
 
@@ -18,8 +20,28 @@ def is_hub_id(name: str) -> bool:
     return bool(_HUB_ID.fullmatch(name)) and not absolute(name).exists()
 
 
-def open_model(name: str, revision: str | None = None) -> Checkpoint:
-    """Return the facts of the model in the folder or hub repository `name`, with no weights read."""
+def open_model(
+    name: str, revision: str | None = None, base_model: str | None = None, base_revision: str | None = None
+) -> Checkpoint:
+    """Return the facts of the model in the folder or hub repository `name`, with no weights read.
+
+    An adapter is given merged into `base_model`, or else into the base that it names.
+    """
+    model = open_as_stored(name, revision)
+    if model.is_adapter:
+        from hyperquant.model.adapter.base import open_base
+        from hyperquant.model.adapter.options import read_options
+
+        return _merged(model, open_base(read_options(model), base_model, base_revision, open_as_stored))
+    for key, value in (("recipe.base_model", base_model), ("recipe.base_revision", base_revision)):
+        if value:
+            message = f"It is for the base of an adapter, but {model.name} is a whole model."
+            raise RequestError(Problem(key, message, f"Set {key}=null."))
+    return model
+
+
+def open_as_stored(name: str, revision: str | None = None) -> Checkpoint:
+    """Like open_model, but an adapter is given by itself."""
     if is_hub_id(name):
         from hyperquant.model.hub import read_hub
 
@@ -27,13 +49,15 @@ def open_model(name: str, revision: str | None = None) -> Checkpoint:
     if not os.path.isdir(absolute(name)):  # noqa: PTH112 (Path.is_dir raises on an overlong name)
         fix = "Name a model's folder, or a hub id such as HuggingFaceTB/SmolLM2-135M-Instruct."
         raise RequestError(Problem("model", f"There is no folder {absolute(name)}.", fix))
-    return read_folder(absolute(name))
+    return read_model_or_adapter(absolute(name))
 
 
 def with_weights(checkpoint: Checkpoint) -> Checkpoint:
     """Return the checkpoint with its weights on this machine, downloading them if need be."""
     if checkpoint.folder:
         return checkpoint
+    if checkpoint.merge:
+        return _merged(with_weights(checkpoint.merge.adapter), with_weights(checkpoint.merge.base))
     from hyperquant.model.hub import download
 
     downloaded = download(checkpoint)
@@ -42,10 +66,26 @@ def with_weights(checkpoint: Checkpoint) -> Checkpoint:
     return downloaded
 
 
-def folder_with_tokenizer(checkpoint: Checkpoint) -> Path:
-    """Return a local folder that holds the checkpoint's tokenizer. No weights are downloaded."""
+def with_tokenizer(checkpoint: Checkpoint) -> Checkpoint:
+    """Return the checkpoint with its config and tokenizer on this machine. No weights are downloaded."""
     if checkpoint.folder:
-        return checkpoint.folder
+        return checkpoint
+    if checkpoint.merge:
+        return _merged(with_tokenizer(checkpoint.merge.adapter), with_tokenizer(checkpoint.merge.base))
     from hyperquant.model.hub import fetch
 
-    return fetch(checkpoint)
+    return replace(checkpoint, folder=fetch(checkpoint))
+
+
+def folder_with_tokenizer(checkpoint: Checkpoint) -> Path:
+    """Return a local folder that holds the checkpoint's tokenizer."""
+    return with_tokenizer(checkpoint).path(".")
+
+
+def _merged(adapter: Checkpoint, base: Checkpoint) -> Checkpoint:
+    from hyperquant.model.adapter import files, merged
+
+    def read_tokenizer_config() -> dict[str, Any]:
+        return read_json(with_tokenizer(adapter).path(files.TOKENIZER_CONFIG))
+
+    return merged(adapter, base, read_tokenizer_config)

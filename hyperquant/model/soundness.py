@@ -7,25 +7,29 @@ from hyperquant.model import names
 from hyperquant.model.anatomy import Anatomy
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.expansion.headers import is_packed
-from hyperquant.model.files import CONFIG, INDEX, SINGLE_FILE, is_vocabulary
+from hyperquant.model.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CARD, CONFIG, INDEX, SINGLE_FILE, is_vocabulary
 
 WRONG_CONFIG = "Check that config.json belongs to these weights, and that the model was copied whole."
 MERGE_THE_ADAPTER = "Merge it into its base model with peft's merge_and_unload, and name the saved folder."
 
-_ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _EXTRA_BLOCK_KEYS = ("num_nextn_predict_layers", "num_mtp_modules", "num_mtp_layers", "mtp_num_hidden_layers")
 _DTYPE_IN_CONFIG = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 
 
 def storage_problems(source: Checkpoint) -> Iterator[Problem]:
     """Yields a problem if the tensors are not the plain weights of one model, though the config says nothing else."""
+    if source.merge:
+        source = source.merge.base
     adapter = list(filter(names.pattern("adapter").search, source.tensors))
     # Nobody can move a file out of someone else's repository, so there it is only a warning.
     if source.revision is None:
-        adapter += [file for file in _ADAPTER_WEIGHTS if file in source.files]
+        adapter += [file for file in ADAPTER_WEIGHTS if file in source.files]
     if adapter:
         message = f"{source.name} holds a LoRA adapter ({some(adapter, 2)}), which would be left out of the export."
-        yield Problem("model", message, f"{MERGE_THE_ADAPTER} To quantize the base alone, move the adapter away.")
+        fix = MERGE_THE_ADAPTER
+        if adapter[0] in ADAPTER_WEIGHTS:
+            fix = "Move the adapter's files to a folder of their own. Then name that one, or this for the base alone."
+        yield Problem("model", message, fix)
 
     quantized = []
     for name, tensor in source.tensors.items():
@@ -83,7 +87,14 @@ def warnings_about(source: Checkpoint) -> Iterator[str]:
     """Yields a warning for each oddity that does not stand in the way of a sound export."""
     if source.file_format:
         return
-    adapter = [file for file in ("adapter_config.json", *_ADAPTER_WEIGHTS) if file in source.files]
+    if source.merge:
+        if source.merge.updates_tied_matrix:
+            yield (
+                "The adapter updates the embedding or the head, which are one matrix in its base. As in peft's merge, "
+                "each update changes both, so the merged model may answer otherwise than it did in training."
+            )
+        source = source.merge.base
+    adapter = [file for file in (ADAPTER_CONFIG, *ADAPTER_WEIGHTS) if file in source.files]
     if adapter:
         yield f"{source.name} has a LoRA adapter's {some(adapter)}. No adapter is merged: only the base is quantized."
     if INDEX in source.files and source.weight_files == [SINGLE_FILE] and _has_other_shards(source):
@@ -100,6 +111,9 @@ def warnings_about(source: Checkpoint) -> Iterator[str]:
 
 def files_left_out(source: Checkpoint) -> list[str]:
     """The source's files that are neither read nor kept. A folder is named once, and hidden files not at all."""
+    if source.merge:
+        cards = [file for file in source.merge.adapter.files if file.lower() == CARD.lower()]
+        return list(dict.fromkeys([*cards, *files_left_out(source.merge.adapter), *files_left_out(source.merge.base)]))
     used = {INDEX, *source.defining_files, *source.auxiliary_files}
     left = []
     for file in source.files:

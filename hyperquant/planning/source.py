@@ -53,7 +53,8 @@ class OpenModels:
 
     def open(self, request: Request, capabilities: Capabilities) -> OpenModel:
         """The request's model. Raises RequestError if it cannot be read, or if no recipe could quantize it."""
-        key = (request.params, request.model, request.recipe.model, request.recipe.revision)
+        recipe = request.recipe
+        key = (request.params, request.model, recipe.model, recipe.revision, recipe.base_model, recipe.base_revision)
         if key not in self._models:
             source = open_source(request, capabilities)
             anatomy = anatomy_of(source)
@@ -65,7 +66,7 @@ class OpenModels:
 def open_source(request: Request, capabilities: Capabilities) -> Checkpoint:
     """The facts of the request's model: a folder, a hub id, a format's single file, or a size.
 
-    A quantized model is given as its expansion.
+    A quantized model is given as its expansion, and an adapter as merged into its base.
     """
     if request.params and request.model:
         raise RequestError(Problem("params", "It stands in for a model, but model= is given too.", "Keep one."))
@@ -77,7 +78,16 @@ def open_source(request: Request, capabilities: Capabilities) -> Checkpoint:
     for entry in catalog.formats().values():
         if entry.reads_files and name.lower().endswith(str(entry.suffix)) and not absolute(name).is_dir():
             return capabilities.formats[entry.name].read_source(absolute(name))
-    return expanded(open_model(name, request.recipe.revision))
+    recipe = request.recipe
+    return expanded(open_model(name, recipe.revision, recipe.base_model, recipe.base_revision))
+
+
+def as_found(source: Checkpoint) -> dict[str, str | None]:
+    """The recipe's keys that name exactly this source: absolute paths, and commits in place of branches."""
+    found = {"model": source.name, "revision": source.revision}
+    if source.merge:
+        found |= {"base_model": source.merge.base.name, "base_revision": source.merge.base.revision}
+    return found
 
 
 def needs_remote_code(source: Checkpoint) -> bool:

@@ -75,7 +75,7 @@ def load_whole(
 
 @dataclass(frozen=True)
 class _UnreadWeight:
-    """A quantized source's weight, which transformers reads as it does one of safetensors' slices."""
+    """A weight that is computed as it is read, which transformers reads as it does one of safetensors' slices."""
 
     source: Checkpoint
     name: str
@@ -88,10 +88,10 @@ class _UnreadWeight:
 
 
 def _state_dict(source: Checkpoint) -> dict[str, Any]:
-    """Each weight is expanded only when transformers moves it to its device, so main memory need not hold them all."""
-    plain = [name for name in source.tensors if name not in source.encoded_weights]
+    """Each weight is computed only when transformers moves it to its device, so main memory need not hold them all."""
+    plain = [name for name in source.tensors if not source.is_computed(name)]
     state: dict[str, Any] = read_tensors(source, plain)
-    for name in source.encoded_weights:
+    for name in filter(source.is_computed, source.tensors):
         state[name] = _UnreadWeight(source, name)
     return state
 

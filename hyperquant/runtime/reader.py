@@ -9,9 +9,11 @@ import torch
 from safetensors import safe_open
 
 from hyperquant.model.anatomy import Anatomy
-from hyperquant.model.checkpoint import Checkpoint
+from hyperquant.model.checkpoint import Checkpoint, Merge
+from hyperquant.model.files import PICKLED_ADAPTER
 from hyperquant.model.layer import Layer
 from hyperquant.runtime.expand import expand
+from hyperquant.runtime.merge import merge
 
 TORCH_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 
@@ -20,10 +22,12 @@ Values = dict[str, torch.Tensor]
 
 
 def read_tensors(checkpoint: Checkpoint, names: Iterable[str]) -> Values:
-    """Views on the mapped files, but for a quantized source's weights, which are expanded into memory.
+    """Views on the mapped files, but for weights that are expanded, or merged with an adapter, into memory.
 
     Their memory is given back once all from one call are dropped.
     """
+    if checkpoint.merge:
+        return _read_merged(checkpoint, checkpoint.merge, list(names))
     encoded = checkpoint.encoded_weights
     plain = []
     weights = {}
@@ -43,12 +47,33 @@ def read_tensors(checkpoint: Checkpoint, names: Iterable[str]) -> Values:
     return values
 
 
+def _read_merged(checkpoint: Checkpoint, made_of: Merge, names: list[str]) -> Values:
+    changes = {name: made_of.changes[name] for name in names if name in made_of.changes}
+    values = read_tensors(made_of.base, [name for name in names if name not in changes])
+    parts = set()
+    for change in changes.values():
+        parts.update(change.parts)
+    adapter = _read_stored(made_of.adapter, parts)
+    for name, change in changes.items():
+        if change.starts_in_adapter:
+            start = adapter[change.start]
+        else:
+            # With a mapping of its own, the base's tensor leaves memory as soon as it is merged.
+            start = read_tensors(made_of.base, [change.start])[change.start]
+        values[name] = merge(start, change, adapter, TORCH_DTYPES.get(checkpoint.tensors[name].dtype, start.dtype))
+    return values
+
+
 def _read_stored(checkpoint: Checkpoint, names: Iterable[str]) -> Values:
     by_file = defaultdict(list)
     for name in names:
         by_file[checkpoint.stored_tensors[name].file].append(name)
     values = {}
     for file, names_in_file in by_file.items():
+        if file == PICKLED_ADAPTER:
+            pickled = torch.load(checkpoint.path(file), "cpu", weights_only=True, mmap=True)
+            values.update({name: pickled[name].detach() for name in names_in_file})
+            continue
         with safe_open(checkpoint.path(file), framework="pt") as opened:
             for name in names_in_file:
                 values[name] = opened.get_tensor(name)

@@ -15,7 +15,7 @@ from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.files import CONFIG
 from hyperquant.model.folder import read_json
 from hyperquant.model.identity import checksums
-from hyperquant.model.locate import folder_with_tokenizer
+from hyperquant.model.locate import with_tokenizer
 from hyperquant.model.names import as_pattern
 from hyperquant.model.soundness import WRONG_CONFIG
 from hyperquant.planning.plan import Plan
@@ -33,7 +33,7 @@ def check_architecture(plan: Plan, progress: Progress) -> Any:
 
     Raises RequestError if they disagree. No weights are read or downloaded.
     """
-    source = replace(plan.source, folder=folder_with_tokenizer(plan.source))
+    source = with_tokenizer(plan.source)
     try:
         skeleton = Skeleton(replace(plan, source=source), torch.device("cpu"))
     except Exception as error:  # transformers raises many kinds of error for a config that it cannot take.

@@ -16,6 +16,7 @@ from hyperquant.core.result import Answer, Load, Speed, SpeedPoint, Throughput
 from hyperquant.formats import format_loaded_by
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.locate import folder_with_tokenizer, open_model, with_weights
+from hyperquant.planning.adapters import no_source_to_bench, require_merged_server
 from hyperquant.serve.load import Generator
 from hyperquant.serve.server import Server, complete, describe_server, find_engine, serving
 
@@ -94,9 +95,12 @@ class Benchmark:
 
     def _require_servers(self) -> None:
         """Checks that each server that the user named answers, and that the others can be started."""
-        for url in self._urls.values():
-            if url:
-                describe_server(url)
+        if self._urls["source"]:
+            require_merged_server(self._source, describe_server(self._urls["source"]).model)
+        elif self._source.merge:
+            raise RequestError(no_source_to_bench())
+        if self._urls["export"]:
+            describe_server(self._urls["export"])
         if all(self._urls.values()):
             return
         if not self._engine.serve.listen:
