@@ -6,11 +6,15 @@ from copy import deepcopy
 import peft
 import torch
 import transformers
+from helpers import edit_json
+from safetensors.torch import load_file, save_file
 
 from hyperquant.model.locate import open_model
 from hyperquant.runtime.devices import choose_devices
 from hyperquant.runtime.loading import load_whole, model_class
-from hyperquant.runtime.reader import TORCH_DTYPES
+from hyperquant.runtime.reader import TORCH_DTYPES, read_tensors
+
+WEIGHTS = "adapter_model.safetensors"
 
 
 def load_base(base, vocabulary=None):
@@ -59,3 +63,17 @@ def _as_stored(model, source):
 def differing(ours, theirs):
     assert ours.keys() == theirs.keys()
     return [name for name in ours if ours[name].dtype != theirs[name].dtype or not ours[name].equal(theirs[name])]
+
+
+def set_options(adapter, **options):
+    edit_json(adapter / "adapter_config.json", lambda config: config.update(options))
+
+
+def edit_adapter(adapter, change):
+    tensors = {name: tensor.clone() for name, tensor in load_file(adapter / WEIGHTS).items()}
+    change(tensors)
+    save_file(tensors, adapter / WEIGHTS)
+
+
+def all_of(source):
+    return read_tensors(source, source.tensors)
