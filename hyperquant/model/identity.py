@@ -26,7 +26,7 @@ def checksums(checkpoint: Checkpoint) -> dict[str, str]:
     if checkpoint.merge:
         adapter, base = checkpoint.parts
         if base.revision:
-            return checksums(adapter) | {"base": identity(base)}
+            return checksums(adapter) | {"base/revision": identity(base)}
         return checksums(adapter) | {f"base/{file}": value for file, value in checksums(base).items()}
     files = list(checkpoint.defining_files)
     for file in checkpoint.auxiliary_files:
