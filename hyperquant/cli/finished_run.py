@@ -12,6 +12,8 @@ from hyperquant.jobs.folder import RunFolder
 
 _FOR_ANY_VERB = (
     "recipe.model",
+    "recipe.base_model",
+    "recipe.base_revision",
     "source_url",
     "export_url",
     "engine_path",

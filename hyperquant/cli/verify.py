@@ -26,6 +26,8 @@ def main(words: list[str]) -> int:
     parser.add_argument("folder", type=absolute, metavar="DIR", help="the checkpoint, or a run's folder")
     parser.add_argument("--source", metavar="ID|DIR", help="the model that it was made from")
     parser.add_argument("--revision", help="the source's revision on the hub")
+    parser.add_argument("--base-model", metavar="ID|DIR", help="if the source is an adapter, its base")
+    parser.add_argument("--base-revision", help="that base's revision on the hub")
     parser.add_argument("--engine", default="vllm", type=str.lower, choices=names_in("engines"))
     parser.add_argument("--gpu", type=str.lower, choices=names_in("gpu"), metavar="NAME")
     parser.add_argument("--tp", default=1, type=int, choices=range(1, 1025), metavar="N")
@@ -34,7 +36,8 @@ def main(words: list[str]) -> int:
     folder = _checkpoint_folder(arguments.folder)
     source = None
     if arguments.source:
-        source = with_weights(expanded(open_model(arguments.source, arguments.revision)))
+        named = open_model(arguments.source, arguments.revision, arguments.base_model, arguments.base_revision)
+        source = with_weights(expanded(named))
     gpu = None
     for profile in catalog.gpus():
         if profile.name == arguments.gpu:

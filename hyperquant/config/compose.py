@@ -66,6 +66,11 @@ def request_from(arguments: Sequence[str], needs_recipe: bool = True) -> Request
     if model_replaced and "recipe.revision" not in values:
         # The recipe's revision is one of the model that was replaced.
         revision = None
+    # Likewise, its base is that of the adapter that was replaced, and the base's revision goes with the base.
+    if model_replaced and "recipe.base_model" not in values:
+        recipe = recipe.model_copy(update={"base_model": None})
+    if (model_replaced or recipe.base_model != written.base_model) and "recipe.base_revision" not in values:
+        recipe = recipe.model_copy(update={"base_revision": None})
 
     fields: dict[str, Any] = dict(settings)
     fields["recipe"] = recipe.model_copy(update={"model": model, "revision": revision})

@@ -25,6 +25,8 @@ _TEXT_KEYS = {
     "recipe.description",
     "recipe.model",
     "recipe.revision",
+    "recipe.base_model",
+    "recipe.base_revision",
     "recipe.calibration.dataset",
     "recipe.calibration.column",
     "recipe.evaluation.text",

@@ -139,6 +139,8 @@ class Recipe(Frozen):
     description: Annotated[str, BeforeValidator(_empty_if_null)] = ""
     model: Text | None = None
     revision: Text | None = None
+    base_model: Text | None = Field(default=None, exclude_if=operator.not_)
+    base_revision: Text | None = Field(default=None, exclude_if=operator.not_)
     scheme: SchemeName | None = None
     goal: Goal | None = Field(default=None, exclude_if=lambda goal: goal is None)
     kv_cache: Fp8OrOff = None

@@ -199,6 +199,9 @@ class Result(Record):
     scheme: str | None
     model: str | None
     revision: str | None = None
+    base_model: str | None = Field(default=None, exclude_if=lambda name: name is None)
+    base_revision: str | None = Field(default=None, exclude_if=lambda name: name is None)
+    """If `model` is an adapter, these two name the model that it was merged into."""
     gpu: str
     engine: str
     tp: int

@@ -159,6 +159,8 @@ def _blank_result(request: Request, folder: RunFolder) -> Result:
         scheme=request.recipe.scheme,
         model=request.recipe.model,
         revision=request.recipe.revision,
+        base_model=request.recipe.base_model,
+        base_revision=request.recipe.base_revision,
         gpu=request.gpu.name,
         engine=request.engine,
         tp=request.tp,

@@ -19,7 +19,9 @@ from hyperquant.jobs.keys import job_key
 from hyperquant.jobs.launch import started_here
 from hyperquant.jobs.planner import capabilities, judge
 from hyperquant.jobs.provenance import NO_CHECKSUMS, require_same_source
+from hyperquant.model.files import ADAPTER_CONFIG
 from hyperquant.model.locate import is_hub_id, with_weights
+from hyperquant.planning.adapters import NOT_ON_DISK
 from hyperquant.planning.evaluation import backend_mistakes
 from hyperquant.planning.formats import engine_refusals
 from hyperquant.planning.needs import estimate_needs
@@ -214,12 +216,16 @@ def _skip(job: Job, refusals: list[Problem]) -> Result:
     assert model is not None
     if not is_hub_id(model):
         model = str(absolute(model))
+    serve: str | None = serve_command(job.request, model, quantized=False)
+    if job.request.recipe.base_model or (absolute(model) / ADAPTER_CONFIG).is_file():
+        job.progress.warn(f"{NOT_ON_DISK} Merge it with peft, or give it to your engine as a LoRA adapter.")
+        serve = None
     with job.folder.claimed(job.request):
         job.record(
             status="skipped",
             skip_reason=" ".join(problem.message for problem in refusals),
             model=model,
             model_path=model,
-            serve_command=serve_command(job.request, model, quantized=False),
+            serve_command=serve,
         )
     return job.result

@@ -177,6 +177,9 @@ def _passes(plan: Plan) -> tuple[int, int]:
 
 def _download(source: Checkpoint) -> tuple[int, Path]:
     """The bytes that are still to be fetched, and the folder that they go to."""
+    if source.merge:
+        of_adapter, of_base = map(_download, source.parts)
+        return of_adapter[0] + of_base[0], max(of_adapter, of_base)[1]
     if source.revision is None:
         return 0, Path()
     from huggingface_hub import constants, try_to_load_from_cache

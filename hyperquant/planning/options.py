@@ -12,6 +12,7 @@ from hyperquant.core.errors import Problem
 from hyperquant.model.anatomy import Anatomy
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.planning import formats, matrix, rules
+from hyperquant.planning.adapters import needs_merged_copy
 from hyperquant.planning.condensed import condensed_layers, weights_in
 from hyperquant.planning.fit import useful_context
 from hyperquant.planning.machine import this_machine
@@ -62,6 +63,7 @@ def survey_options(request: Request, capabilities: Capabilities) -> Options:
     source = model.source
     anatomy = replace(model.anatomy, layers=condensed_layers(model.anatomy.layers))
     entries = [entry for entry in catalog.formats().values() if formats.takes_storage(entry, source)]
+    entries = [entry for entry in entries if not needs_merged_copy(entry, source)]
     if source.file_format:
         entries = [catalog.formats()[source.file_format]]
         request = request.model_copy(update={"engine": entries[0].engines[0]})
@@ -162,6 +164,8 @@ def _command(request: Request, scheme: str) -> str:
     if recipes.load(base)[0].get("scheme") != scheme:
         words.append(f"recipe.scheme={scheme}")
     words += [f"gpu={request.gpu.name}", f"model={request.recipe.model or 'ID'}"]
+    if request.recipe.base_model:
+        words.append(f"recipe.base_model={request.recipe.base_model}")
     if request.tp > 1:
         words.append(f"tp={request.tp}")
     if request.engine != catalog.default_format().engines[0]:

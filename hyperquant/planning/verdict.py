@@ -14,12 +14,13 @@ from hyperquant.model.locate import is_hub_id
 from hyperquant.model.names import as_pattern
 from hyperquant.model.soundness import warnings_about
 from hyperquant.planning import algorithms, formats, goal, matrix, online_rotation, rules
+from hyperquant.planning.adapters import adapter_mistakes
 from hyperquant.planning.evaluation import evaluation_mistakes
 from hyperquant.planning.kv_scales import with_split_kv_layers, without_unread_kv_scales
 from hyperquant.planning.narrow_layers import without_narrow_layers
 from hyperquant.planning.plan import Capabilities, Plan
 from hyperquant.planning.selection import without_idle_patterns
-from hyperquant.planning.source import TRUST_THE_CODE, OpenModel, OpenModels, needs_remote_code, size_warnings
+from hyperquant.planning.source import TRUST_THE_CODE, OpenModel, OpenModels, as_found, needs_remote_code, size_warnings
 from hyperquant.text.sources import resolve_text
 
 _SHORTEST_USEFUL_CONTEXT = 1024
@@ -105,10 +106,9 @@ def _judge_goal(request: Request, capabilities: Capabilities, models: OpenModels
     _judge_model(request.model_copy(update={"recipe": smallest}), model, capabilities, verdict)
 
     assert verdict.plan is not None
-    planned = verdict.plan.recipe
     # Each trial leaves out the online rotation for itself, since that depends on the schemes.
     for_trials, _ = algorithms.without_optional(request.recipe, model.source, model.anatomy, capabilities.algorithms)
-    resolved = {"model": planned.model, "revision": planned.revision, "algorithm": for_trials.algorithm}
+    resolved = {**as_found(model.source), "algorithm": for_trials.algorithm}
     request = request.model_copy(update={"recipe": request.recipe.model_copy(update=resolved)})
     verdict.plan = replace(verdict.plan, choices=replace(choices, request=request))
 
@@ -118,6 +118,7 @@ def _judge_model(request: Request, model: OpenModel, capabilities: Capabilities,
     anatomy = model.anatomy
     if needs_remote_code(source) and not request.trust_remote_code:
         verdict.mistakes.append(Problem("model", f"{source.name} needs its own Python code to run.", TRUST_THE_CODE))
+    verdict.mistakes += adapter_mistakes(request, source)
     verdict.warnings += warnings_about(source)
     verdict.warnings += _guess_warnings(source, anatomy)
 
@@ -134,7 +135,7 @@ def _judge_model(request: Request, model: OpenModel, capabilities: Capabilities,
         verdict.warnings += map(str, idle)
     else:
         verdict.mistakes += idle
-    recipe = recipe.model_copy(update={"model": source.name, "revision": source.revision})
+    recipe = recipe.model_copy(update=as_found(source))
     recipe, warnings = without_narrow_layers(request.model_copy(update={"recipe": recipe}), source, anatomy, names)
     verdict.warnings += warnings
     request = request.model_copy(update={"recipe": recipe})

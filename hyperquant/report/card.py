@@ -26,6 +26,8 @@ def model_card(result: Result, recipe: Recipe, export: Path) -> str:
         metadata["base_model"] = source
         metadata["base_model_relation"] = "quantized"
         source_link = f"[{in_markdown(source)}](https://huggingface.co/{source})"
+    if result.base_model:
+        source_link = f"the LoRA adapter {source_link}, merged into {in_markdown(_without_folders(result.base_model))}"
     metadata["tags"] = [recipe.format.tag, "hyperquant"]
 
     parts = [

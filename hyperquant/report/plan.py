@@ -67,6 +67,8 @@ def show_plan(out: Console, request: Request, verdict: Verdict, needs: Needs | N
     out.print()
     _show_layers(out, plan)
     source = plan.source
+    if source.merge:
+        out.print(f"\nThe source is a LoRA adapter. It is merged into {inert(source.merge.base.name)} as it is read.")
     if source.storage and source.encoded_weights:
         out.print(f"\nThe source is in {source.storage.title}. It is expanded to {source.dtype} one block at a time.")
     source_bytes = source.stored_bytes

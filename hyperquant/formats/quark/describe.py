@@ -8,13 +8,13 @@ from hyperquant.formats.quark.unpacked import unpacked
 from hyperquant.formats.summary import Summary, in_groups
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.expansion import declaration, expanded
-from hyperquant.model.locate import open_model
+from hyperquant.model.locate import open_as_stored
 from hyperquant.schemes.storage import WEIGHT_SCALES
 
 
 def summarize(name: str) -> Summary:
     """Describes the model in this folder or hub repository, from its config and its tensors' headers."""
-    model = open_model(name)
+    model = open_as_stored(name)
     parameters = _parameters(model)
     architectures = model.config.get("architectures") or [model.model_type]
     size_bytes = model.tensor_bytes
