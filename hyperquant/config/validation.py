@@ -8,7 +8,8 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from hyperquant.config.schema import Recipe, Settings
-from hyperquant.core.errors import Problem, shorten, suggest
+from hyperquant.core.errors import Problem, did_you_mean, shorten, suggest
+from hyperquant.core.spelling import misspelt, nearest
 
 
 def without_mistakes(
@@ -59,7 +60,18 @@ def _explain(schema: type[BaseModel], error: ErrorDetails, origin: str) -> Probl
         for key in error["loc"][:-1]:
             schema = section(schema, key) or schema
         return _unknown_key(where, str(error["loc"][-1]), schema)
-    if error["type"] == "model_type":
+    if error["type"] == "string_too_short":
+        return Problem(where, "It is empty.", "Give it a value. If that comes from a shell variable, set the variable.")
+    if error["type"] == "model_type" and error["loc"][-1:] == ("evaluation",):
+        fix = "To measure nothing, set recipe.evaluation.text=null."
+        return Problem(where, f"It should hold keys and values, but is {shorten(repr(error['input']))}.", fix)
+    if error["type"] in ("bool_parsing", "bool_type"):
+        expected = "It should be true or false"
+    elif error["type"] == "int_parsing":
+        expected = "It should be a whole number"
+    elif error["type"] == "float_parsing":
+        expected = "It should be a number"
+    elif error["type"] == "model_type":
         expected = "It should hold keys and values"
     elif error["type"] == "tuple_type":
         expected = "It should be a list"
@@ -84,4 +96,24 @@ def _unknown_key(where: str, key: str, schema: type[BaseModel]) -> Problem:
     known = list(schema.model_fields)
     if schema is Recipe:
         known.append("extends")
+    lower = _keys_below(schema)
+    if key in lower:
+        return Problem(where, "This key belongs in a section.", did_you_mean(lower[key]))
+    close = misspelt(key, lower)
+    if close and not nearest(key, known):
+        return Problem(where, "Unknown key.", did_you_mean(lower[close[0]]))
     return Problem(where, "Unknown key.", suggest(key, known))
+
+
+def _keys_below(schema: type[BaseModel]) -> dict[str, list[str]]:
+    """Return each key in the schema's sections, with the dotted keys that end in it. A GPU's are left out."""
+    found: dict[str, list[str]] = {}
+    for name in schema.model_fields:
+        inner = section(schema, name)
+        if inner is None or name == "gpu":
+            continue
+        for key in inner.model_fields:
+            found.setdefault(key, []).append(f"{name}.{key}")
+        for key, dotted_keys in _keys_below(inner).items():
+            found.setdefault(key, []).extend(f"{name}.{dotted}" for dotted in dotted_keys)
+    return found

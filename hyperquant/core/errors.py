@@ -1,9 +1,10 @@
 """What can go wrong, in a form that tells the user what to do next."""
 
-import difflib
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+
+from hyperquant.core.spelling import nearest
 
 _LONGEST_LINE = 300
 
@@ -45,18 +46,21 @@ class RunError(HyperquantError):
     exit_code = 3
 
 
-def nearest(word: str, choices: Iterable[str], count: int = 1, cutoff: float = 0.5) -> list[str]:
-    """Return up to `count` choices that are spelled like `word`, the closest first."""
-    return difflib.get_close_matches(word[:200].lower(), sorted(choices), count, cutoff)
-
-
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """Return a sentence that names the choice nearest to `word`, or all choices when none is near."""
+    """Return a sentence that names the choices nearest to `word`, or all choices when none is near."""
     choices = list(choices)
     close = nearest(word, choices)
     if close:
-        return f"Did you mean {close[0]}?"
+        return did_you_mean(close)
     return f"Choose from {', '.join(choices)}."
+
+
+def did_you_mean(names: Iterable[str]) -> str:
+    """Return the question that offers these names, of which there must be at least one."""
+    *others, last = names
+    if others:
+        return f"Did you mean {', '.join(others)} or {last}?"
+    return f"Did you mean {last}?"
 
 
 def some(names: Iterable[str], shown: int = 3) -> str:

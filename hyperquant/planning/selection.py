@@ -12,7 +12,8 @@ from functools import cached_property
 from hyperquant.config import recipes
 from hyperquant.config.catalog import FormatEntry, LayerKind
 from hyperquant.config.schema import Recipe
-from hyperquant.core.errors import Problem, nearest
+from hyperquant.core.errors import Problem, some
+from hyperquant.core.spelling import misspelt, nearest
 from hyperquant.model.anatomy import Anatomy
 from hyperquant.model.engine_names import unquantized_for
 from hyperquant.model.layer import Layer, Projection
@@ -72,9 +73,11 @@ class Names:
         return layers
 
     def hint(self, pattern: str) -> str:
-        """A sentence that names the layers whose names are nearest to a pattern that matches none."""
+        """A sentence on what a pattern that matches no layer may have meant, or else on what the model has."""
         word = pattern.strip("*.")
-        role = nearest(word, ROLE_WORDS, cutoff=0.8)
+        role = misspelt(word, ROLE_WORDS)
+        if role and not self.find(role[0]):
+            return f"The model has no {role[0].replace('_', ' ')}."
         if role:
             return f"Did you mean the role {role[0]}, with no * around it?"
         shapes = set()
@@ -85,8 +88,11 @@ class Names:
             if not name.endswith((".weight", "*")):
                 tail = name.split(".")[-word.count(".") - 1 :]
                 by_tail[".".join(tail).lower()] = name
-        close = [by_tail[tail] for tail in nearest(word, by_tail, count=3, cutoff=0)]
-        return f"The nearest layers are {', '.join(close)}."
+        close = [by_tail[tail] for tail in nearest(word, by_tail)]
+        if close:
+            return f"The nearest layers are {', '.join(close)}."
+        ends = dict.fromkeys(layer.leaf for layer in self._anatomy.layers if layer.can_be_quantized)
+        return f"Its layers' names end in {some(ends, 12)}."
 
     @cached_property
     def _layers(self) -> dict[str, list[Layer]]:

@@ -10,8 +10,9 @@ from typing import Literal
 
 from hyperquant.config import catalog
 from hyperquant.config.schema import Recipe, TextChoice
-from hyperquant.core.errors import Problem, RequestError, nearest
+from hyperquant.core.errors import Problem, RequestError, did_you_mean
 from hyperquant.core.locations import absolute
+from hyperquant.core.spelling import nearest
 from hyperquant.text import files, rows
 from hyperquant.text.notes import Notes
 from hyperquant.text.rows import Document
@@ -150,10 +151,10 @@ def _resolve(source: TextSource) -> str:
         fix = f"Check the path, or use one of {', '.join(known)}."
         raise RequestError(Problem(source.key, f"There is no file {path}.", fix))
 
-    close = nearest(source.name, known, cutoff=0.7)
-    if close and "/" not in source.name:
-        fix = f"Did you mean {close[0]}?"
-        raise RequestError(Problem(source.key, f"There is no text source '{source.name}'.", fix))
+    close = nearest(source.name, known)
+    # A longer name, such as general_knowledge, may well be a data set of its own.
+    if close and "/" not in source.name and len(source.name) <= len(close[0]) + 2:
+        raise RequestError(Problem(source.key, f"There is no text source '{source.name}'.", did_you_mean(close)))
     return source.name
 
 

@@ -28,3 +28,16 @@ def test_patterns_match_tensors_modules_and_transformers_names(verdict):
 @pytest.mark.parametrize("pattern", ["*", "model", "*_proj"])
 def test_nothing_left_to_quantize_is_a_mistake(pattern, verdict):
     assert "Nothing is left to quantize" in text_of(verdict(f"recipe.exclude_layers=[{pattern}]").mistakes)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "hint"),
+    [
+        ("*qproj", "The nearest layers are model.layers.*.self_attn.q_proj."),
+        ("*atention", "Did you mean the role attention, with no * around it?"),
+        ("*experts", "The model has no experts."),
+        ("*banana", "Its layers' names end in down_proj, gate_proj, up_proj, k_proj, o_proj, q_proj, v_proj, lm_head."),
+    ],
+)
+def test_only_related_layers_are_offered(pattern, hint, verdict):
+    assert [problem.fix for problem in verdict(f"recipe.exclude_layers=[{pattern}]").mistakes] == [hint]
