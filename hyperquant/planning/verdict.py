@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from hyperquant.config import catalog
 from hyperquant.config.catalog import LayerKind
 from hyperquant.config.schema import Request
+from hyperquant.config.sentence import reading_of
 from hyperquant.core.errors import Problem, RequestError, some
 from hyperquant.core.units import in_gib
 from hyperquant.model.anatomy import Anatomy
@@ -20,6 +21,7 @@ from hyperquant.planning.narrow_layers import without_narrow_layers
 from hyperquant.planning.plan import Capabilities, Plan
 from hyperquant.planning.selection import without_idle_patterns
 from hyperquant.planning.source import TRUST_THE_CODE, OpenModel, OpenModels, needs_remote_code, size_warnings
+from hyperquant.planning.spoken_layers import with_words_settled
 from hyperquant.text.sources import resolve_text
 
 _SHORTEST_USEFUL_CONTEXT = 1024
@@ -45,7 +47,7 @@ def judge(request: Request, capabilities: Capabilities, models: OpenModels) -> V
     """Opens the request's model among `models`, with no weights read, and gathers all that speaks against the job."""
     recipe, mistakes = resolve_text(request.recipe)
     request = request.model_copy(update={"recipe": recipe})
-    verdict = Verdict(list(mistakes))
+    verdict = Verdict(list(mistakes), warnings=reading_of(request.quantize).notes)
     verdict.mistakes += algorithms.check_combination(recipe, capabilities.algorithms)
     verdict.mistakes += evaluation_mistakes(request)
     if recipe.goal:
@@ -64,7 +66,10 @@ def judge(request: Request, capabilities: Capabilities, models: OpenModels) -> V
     if verdict.refusals and request.on_unsupported == "skip" and is_hub_id(recipe.model or ""):
         return verdict
     try:
-        _judge_model(request, models.open(request, capabilities), capabilities, verdict)
+        model = models.open(request, capabilities)
+        request, warnings = with_words_settled(request, model.names)
+        verdict.warnings += warnings
+        _judge_model(request, model, capabilities, verdict)
     except RequestError as error:
         verdict.mistakes += error.problems
     return verdict
@@ -97,6 +102,8 @@ def _judge_goal(request: Request, capabilities: Capabilities, models: OpenModels
     """If the smallest choice passes, there is something to search among."""
     request = goal.prepared(request, capabilities)
     model = models.open(request, capabilities)
+    request, warnings = with_words_settled(request, model.names)
+    verdict.warnings += warnings
     choices, verdict.refusals = goal.choices_for(request, model, capabilities)
     if choices is None:
         return

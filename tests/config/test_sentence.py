@@ -6,6 +6,8 @@ from hypothesis import strategies as st
 
 from hyperquant import RequestError
 from hyperquant.config.compose import request_from
+from hyperquant.config.schema import Recipe
+from hyperquant.config.sentence import in_context, reading_of
 
 
 def understood(text, *words):
@@ -74,6 +76,18 @@ def test_phrasings(text, expected):
         ("fp8, mxfp4", "contradicts"),
         ("fp8, 0 samples", "calibration.samples"),
         ("fp8 kv_cache", "names no scheme"),
+        ("fp8 attention", "`attention in fp8` for those layers alone"),
+        ("fp8, only experts in mxfp4", "contradicts"),
+        ("fp8, don't quantize attention in int8", "not understood"),
+        ("fp8 for mlp but attention", "not understood"),
+        ("fp8, attention", "as in `attention in fp8` or `exclude attention`"),
+        ("fp8, int8 kv_cache", "The KV cache is either in FP8"),
+        ("8-bit", "Say which 8 bits"),
+        ("fp4", "mxfp4 or nvfp4"),
+        ("int8 weight only", "The schemes for weights alone"),
+        ("gguf", "gguf q4_k_m"),
+        ("int4_gptq", "write recipe=int4_gptq"),
+        ("fp8, evaluate on gsm8k", "recipe.evaluation.tasks"),
     ],
 )
 @pytest.mark.slow
@@ -109,3 +123,108 @@ def test_the_recipe_is_shown_and_run(cli, model, text):
 def test_other_formats_are_named_by_their_scheme():
     assert understood("quantize to NF4") == {"scheme": "nf4"}
     assert understood("gguf q4_k_m") == understood("Q4_K_M") == {"scheme": "Q4_K_M", "export": {"format": "gguf"}}
+
+
+MLP = ["mlp", "experts", "shared_experts"]
+JUST_EXPERTS = {"scheme": "mxfp4", "include_layers": ["experts"]}
+BUT_ATTENTION = {"scheme": "fp8", "exclude_layers": ["attention"]}
+EVERYDAY = {
+    "mxfp4 for experts, attention in fp8": JUST_EXPERTS | {"layers": {"attention": "fp8"}},
+    "MXFP4 experts with FP8 attention layers": JUST_EXPERTS | {"layers": {"attention": "fp8"}},
+    "quantize only the experts to mxfp4": JUST_EXPERTS,
+    "mxfp4 for the routed experts only": JUST_EXPERTS,
+    "mxfp4, experts only": JUST_EXPERTS,
+    "experts in mxfp4, keep the rest in bf16": JUST_EXPERTS,
+    "mxfp4 for experts and fp8 for everything else": {"scheme": "fp8", "layers": {"experts": "mxfp4"}},
+    "down_proj in fp8, everything else in bf16": {"scheme": "fp8", "include_layers": ["*down_proj"]},
+    "*experts in mxfp4": {"scheme": "mxfp4", "include_layers": ["*experts"]},
+    "attention and mlp in fp8": {"scheme": "fp8", "include_layers": ["attention", *MLP]},
+    "fp8 for q_proj, k_proj and v_proj": {"scheme": "fp8", "include_layers": ["*q_proj", "*k_proj", "*v_proj"]},
+    "down_proj in fp8, ffn in mxfp4": {"scheme": "mxfp4", "include_layers": MLP, "layers": {"*down_proj": "fp8"}},
+    "experts in mxfp4, mlp in fp8": JUST_EXPERTS | {"layers": {"mlp": "fp8", "shared_experts": "fp8"}},
+    "fp8 except attention": BUT_ATTENTION,
+    "fp8 for everything but attention": BUT_ATTENTION,
+    "gptq and everything except attention in fp8": BUT_ATTENTION | {"algorithm": ["gptq"]},
+    "fp8, don't quantize the attention layers": BUT_ATTENTION,
+    "fp8, leave attention in full precision": BUT_ATTENTION,
+    "mxfp4 but keep attention in fp8": {"scheme": "mxfp4", "layers": {"attention": "fp8"}},
+    "fp8 but keep the router and the lm head in bf16": {"scheme": "fp8", "exclude_layers": ["router", "head"]},
+    "fp8, skip the last layer": {"scheme": "fp8", "exclude_layers": ["last:1"]},
+    "fp8 except for the first two blocks": {"scheme": "fp8", "exclude_layers": ["first:2"]},
+    "fp8, exclude layers 0-1": {"scheme": "fp8", "exclude_layers": ["*layers.0", "*layers.1"]},
+    "fp8, exclude layers 0 and 31": {"scheme": "fp8", "exclude_layers": ["*layers.0", "*layers.31"]},
+    "I want FP8 dynamic": {"scheme": "ptpc_fp8"},
+    "convert to ptpc-fp8 format": {"scheme": "ptpc_fp8"},
+    "mxfp4 weights only": {"scheme": "mxfp4_weight_only"},
+    "4-bit AWQ": {"scheme": "uint4_wo_32", "algorithm": ["awq"]},
+    "GPTQ int4 group size 128": {"scheme": "uint4_wo_128", "algorithm": ["gptq"]},
+    "fp8 weights and activations with an fp8 kv cache": {"scheme": "fp8", "kv_cache": "fp8"},
+    "fp8, fp8 attention computation": {"scheme": "fp8", "attention": "fp8"},
+    "fp8, calibrate with my.jsonl": {"scheme": "fp8", "calibration": {"dataset": "my.jsonl"}},
+    "fp8, 64 samples of 512 tokens": {"scheme": "fp8", "calibration": {"samples": 64, "seq_len": 512}},
+    "q4_k_m, attention in q8_0": {"scheme": "Q4_K_M", "layers": {"attention": "Q8_0"}, "export": {"format": "gguf"}},
+}
+
+
+@pytest.mark.parametrize("text", EVERYDAY)
+def test_everyday_phrasings(text):
+    assert understood(text) == EVERYDAY[text]
+
+
+@pytest.mark.parametrize("scheme", ["recipe=mxfp4", "recipe.scheme=mxfp4", "recipe=auto"])
+def test_layers_are_names_on_top_of_a_scheme_from_elsewhere(scheme):
+    recipe = understood("attention in fp8", scheme)
+    assert (recipe["layers"], "include_layers" in recipe) == ({"*self_attn": "fp8"}, False)
+
+
+@pytest.mark.parametrize("tolerant", [["recipe=mistral_nemo_fp8", "model=other"], ["recipe=fp8", "params=7b"]])
+def test_a_word_that_was_passed_over_still_is(tolerant):
+    assert understood("exclude last layer", *tolerant)["exclude_layers"][-1] == "*last"
+
+
+@pytest.mark.parametrize(
+    ("text", "taken"),
+    [
+        ("fp8 attention", "attention is computed in FP8"),
+        ("FP8 attn", "attention is computed in FP8"),
+        ("attention scheme fp8", "attention is computed in FP8"),
+        ("attention in fp8", "the weights of the attention layers"),
+        ("fp8 for the attention", "the weights of the attention layers"),
+        ("attention: FP8", "the weights of the attention layers"),
+        ("int4", "uint4_wo_32"),
+        ("fp8 weights", "quantizes activations too"),
+        ("mxfp4 for experts except the first layer", "not quantized at all"),
+        ("exclude lm_head, attention and mlp in int8", "to go with 'exclude lm_head'"),
+        ("mxfp4 for experts, attention and mixers in int8", "to go with 'mixers in int8'"),
+    ],
+)
+def test_an_ambiguous_phrase_says_how_it_was_taken(text, taken):
+    (note,) = reading_of(text).notes
+    assert taken in note
+
+
+@pytest.mark.parametrize(
+    ("text", "other"),
+    [
+        ("fp8 attention", {"layers": {"*self_attn": "fp8"}}),
+        ("attention in fp8", {"attention": "fp8", "kv_cache": "fp8"}),
+    ],
+)
+def test_the_advised_words_give_the_other_meaning_and_are_not_ambiguous(text, other):
+    advised = reading_of(text).notes[0].split("`")[-2]
+    assert understood(f"mxfp4, {advised}") == {"scheme": "mxfp4"} | other
+    assert reading_of(advised).notes == []
+
+
+PIECES = """fp8 mxfp4 int4 attention mlp experts shared rest everything all first last 2 layers block only just in for
+to and , but except keep exclude not bf16 weights gptq kv cache *_proj q_proj . with the"""
+
+
+@pytest.mark.slow
+@given(st.lists(st.sampled_from(PIECES.split()), min_size=1, max_size=8))
+def test_any_words_give_a_recipe_or_a_clear_refusal(pieces):
+    text = " ".join(pieces)
+    reading = reading_of(text)
+    assert all(problem.fix for problem in reading.problems)
+    recipe = Recipe(**in_context(reading.keys, text, {}, ()))
+    assert not any(" " in pattern for pattern in (*recipe.include_layers, *recipe.exclude_layers, *recipe.layers))

@@ -1,0 +1,117 @@
+"""What a request's words for layers select in each family, and what the user is told of it."""
+
+import json
+from pathlib import Path
+
+import pytest
+from helpers import text_of
+from plans import plan_of
+from tiny_families import FAMILIES, save_family
+
+from hyperquant.config.compose import request_from
+from hyperquant.jobs.planner import judge
+
+QUICK = ("gpt_neox", "granitemoehybrid", "deepseek_v3")
+
+
+@pytest.fixture(scope="module")
+def family(tmp_path_factory):
+    folders = {}
+
+    def folder_of(name):
+        if name not in folders:
+            folders[name] = save_family(tmp_path_factory.mktemp(name), name)
+        return folders[name]
+
+    return folder_of
+
+
+def verdict_on(source, text, *words):
+    return judge(request_from([f"quantize={text}", "gpu=mi355x", f"model={source}", *words]))
+
+
+def by_role(plan):
+    schemes = {}
+    for layer, scheme in plan.selection.schemes.items():
+        schemes.setdefault(layer.role, set()).add(scheme)
+    return schemes
+
+
+def each_family():
+    for name in FAMILIES:
+        yield pytest.param(name, marks=pytest.mark.slow if name in QUICK else pytest.mark.engines)
+
+
+@pytest.mark.parametrize("name", list(each_family()))
+def test_with_no_scheme_for_the_model_just_the_named_layers_are_quantized(name, family):
+    everything = verdict_on(family(name), "fp8").plan.selection.schemes
+    wanted = {"experts": "mxfp4", "attention": "fp8"}
+    expected = {layer: wanted[layer.role] for layer in everything if layer.role in wanted}
+    has_experts = "mxfp4" in expected.values()
+    for text in ("mxfp4 for experts, attention in fp8", "attention in fp8, mxfp4 for experts"):
+        found = verdict_on(family(name), text)
+        assert found.mistakes == []
+        assert found.plan.selection.schemes == expected
+        assert found.plan.recipe.scheme in expected.values()
+        assert any("The model has no experts" in warning for warning in found.warnings) != has_experts
+
+
+@pytest.mark.slow
+def test_a_word_that_is_no_modules_name_means_its_role(family):
+    plan = plan_of(family("gpt_neox"), "quantize=fp8, ffn in ptpc_fp8, exclude attention and lm_head")
+    assert by_role(plan) == {"mlp": {"ptpc_fp8"}}
+    assert plan.recipe.exclude_layers == ("attention", "head")
+    searched = plan_of(family("gpt_neox"), "recipe=auto", "quantize=exclude attention")
+    assert "attention" not in by_role(searched)
+
+
+@pytest.mark.slow
+def test_a_word_that_is_a_modules_name_keeps_that_meaning_and_says_where_it_differs(family):
+    as_a_name = verdict_on(family("deepseek_v3"), "ptpc_fp8, mxfp4 for experts")
+    assert by_role(as_a_name.plan)["shared_experts"] == {"mxfp4"}
+    (warning,) = [warning for warning in as_a_name.warnings if "was taken" in warning]
+    assert "also covers model.layers.1.mlp.shared_experts.down_proj" in warning
+
+    advised = verdict_on(family("deepseek_v3"), f"ptpc_fp8, mxfp4 for {warning.split('`')[1]}")
+    assert (by_role(advised.plan)["experts"], by_role(advised.plan)["shared_experts"]) == ({"mxfp4"}, {"ptpc_fp8"})
+    assert not any("was taken" in warning for warning in advised.warnings)
+
+
+@pytest.mark.slow
+def test_a_name_that_was_passed_over_for_a_replaced_model_still_is(family):
+    found = verdict_on(family("gpt_neox"), "exclude attention", "recipe=mistral_nemo_fp8")
+    assert "attention" in by_role(found.plan)
+    assert any("'*self_attn' matches no layer" in warning for warning in found.warnings)
+
+
+@pytest.mark.parametrize(
+    ("text", "reason"),
+    [
+        ("mxfp4 for experts", "This model has no experts to quantize"),
+        ("fp8, mxfp4 for experts", "The model has no experts."),
+        ("fp8, exclude block 9", "'*layers.9' matches no layer"),
+        ("fp8 on an mi300x", "with gpu=mi300x"),
+        ("fp8 for vllm", "with engine=vllm"),
+    ],
+)
+def test_words_for_what_the_model_lacks_are_refused(text, reason, model):
+    assert reason in text_of(verdict_on(model(), text).mistakes)
+
+
+def test_a_plan_a_refused_job_and_a_sweep_say_which_meaning_was_taken(cli, plan, model):
+    words = ["quantize=fp8, fp8 attention", "gpu=mi300x", f"model={model()}"]
+    note = "'fp8 attention' was taken to mean that attention is computed in FP8"
+    assert note in plan(*words)["warnings"][0]
+    for done in (cli("plan", *words), cli(*words), cli("-m", *words)):
+        assert (done.out + done.err).count(note) == 1
+
+
+@pytest.mark.slow
+def test_a_job_quantizes_the_named_layers_and_keeps_how_it_was_understood(cli, model, text):
+    words = ["gpu=mi355x", f"model={model('mixtral')}", "recipe.device=cpu", *text]
+    done = cli("quantize=mxfp4 for experts, attention in fp8", *words, "output_dir=run")
+    note = "'attention in fp8' was taken to mean that the weights"
+    assert (done.code, done.err.count(note)) == (0, 1)
+    assert note in json.loads(Path("run/result.json").read_text())["warnings"][0]
+    again = plan_of(model("mixtral"), "recipe=run/recipe.yaml")
+    assert by_role(again) == {"attention": {"fp8"}, "experts": {"mxfp4"}}
