@@ -28,6 +28,11 @@ def read_result(folder: Path) -> Result:
             fix = "Upgrade hyperquant."
         message = f"It is not a result that this version reads ({key})."
         raise RequestError(Problem(str(path), message, fix)) from error
+    except FileNotFoundError as error:
+        fix = "Name the folder that a job wrote: its output_dir, or one under ./outputs."
+        if (folder.parent / RESULT).is_file():
+            fix = f"Name the run's folder, {folder.parent}."
+        raise RequestError(Problem(str(folder), f"It has no readable {RESULT}.", fix)) from error
     except (OSError, ValueError) as error:
         message = f"It has no readable {RESULT}: {first_line(error)}."
         raise RequestError(Problem(str(folder), message, fix)) from error

@@ -74,6 +74,8 @@ def show_plan(out: Console, request: Request, verdict: Verdict, needs: Needs | N
     out.print(f"\nSize: {in_bytes(source_bytes)} → {in_bytes(export_bytes)} ({export_bytes / source_bytes:.0%})\n")
     _show_fit(out, plan.fit)
     _show_needs(out, needs)
+    if not verdict.reasons and not needs.problems and not request.params:
+        out.print("To make it, run the same command without `plan`.")
 
 
 def show_options(out: Console, request: Request, survey: Options) -> None:

@@ -1,0 +1,54 @@
+"""The mistakes that a newcomer makes on the tutorial's path."""
+
+import shlex
+from pathlib import Path
+
+import pytest
+
+MEANT = "plan recipe=ptpc_fp8 gpu=mi300x params=1b"
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("plan --recipe ptpc_fp8 --gpu=mi300x --params 1b", MEANT),
+        ("plan ptpc_fp8 mi300x params=1b", MEANT),
+        ("plan recipe = ptpc_fp8 gpu= mi300x params =1b", MEANT),
+        ("plan Recipe=ptpc_fp8 GPU=mi300x params=1b", MEANT),
+        ("plan gpu=t4 owner/name --json", "plan gpu=t4 model=owner/name --json"),
+        ("quantize=fp8, exclude lm_head gpu=t4", "'quantize=fp8, exclude lm_head' gpu=t4"),
+        ("recipe=fp8 --device cpu --output-dir a", "recipe=fp8 recipe.device=cpu output_dir=a"),
+        ("recipe=fp8 --overwrite gpu=t4", "recipe=fp8 overwrite=true gpu=t4"),
+        ("quantize recipe=fp8 --gpu t4", "recipe=fp8 gpu=t4"),
+        ("run recipe=fp8", "recipe=fp8"),
+    ],
+)
+def test_the_command_that_was_meant_is_given(typed, meant, cli):
+    done = cli(*shlex.split(typed))
+    assert done.code == 2
+    assert f"Try: hyperquant {meant}\n" in done.err
+
+
+@pytest.mark.parametrize(
+    ("typed", "advice"),
+    [
+        ("plan gpu=mi300x model=", "If that comes from a shell variable, set the variable"),
+        ("plan gpu=cuda params=1b", "Where the work is done now is recipe.device="),
+        ("plan gpu=mi300x recipe=uint4_wo_32", "Use quantize=uint4_wo_32,"),
+        ("gpu=mi300x recipe=first", "Use recipe=first/recipe.yaml."),
+        ("gpu=mi300x recipe=fp8 recipe.evaluation=null", "set recipe.evaluation.text=null"),
+        ("gpu=mi300x recipe=fp8 overwrite=yess", "It should be true or false, but is 'yess'."),
+        ("gpu=mi300x recipe=first/result.json", "Use recipe=first/recipe.yaml."),
+        ("bench first/model", "Name the run's folder, "),
+        ("serve first", "the job printed after `Serve:`"),
+        ("bench ./nothing", "Name the folder that a job wrote"),
+        ("gpu=mi30 recipe=fp8 recipe.layers.Wqkv=fp8", "There is no GPU 'mi30'"),
+    ],
+)
+def test_a_slip_is_told_what_to_do(typed, advice, cli):
+    Path("first/model").mkdir(parents=True)
+    Path("first/result.json").write_text('{"format": 1}')
+    Path("first/recipe.yaml").write_text("scheme: fp8")
+    done = cli(*shlex.split(typed))
+    assert done.code == 2
+    assert advice in done.err
