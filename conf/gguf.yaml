@@ -4,6 +4,8 @@
 setup:
   conda: llama.cpp>=9222
   sdist: {name: llama-cpp-python, version: 0.3.38, sha256: 0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f}
+  # The model types whose head for multi-token prediction this converter insists on, and these programs cannot load.
+  unloadable: [qwen3_next]
 
 # A tensor type's bits a weight, the weights in one of its blocks, and what a row that they do not divide gets.
 tensor_types:

@@ -17,7 +17,7 @@ from hyperquant.config import catalog
 from hyperquant.config.compose import request_from
 from hyperquant.core.conf import read_conf
 from hyperquant.formats.gguf.layout import layout_of
-from hyperquant.formats.gguf.llamacpp import LlamaCpp, locate
+from hyperquant.formats.gguf.llamacpp import LlamaCpp, locate, setup_folder
 from hyperquant.jobs.planner import judge
 from hyperquant.serve.server import complete, describe_server, serving
 
@@ -119,7 +119,11 @@ def test_each_kind_of_block_converts_and_has_the_predicted_size(family, quantize
     source = save_family(tmp_path / "source", family, vocab_size=len(tokenizer), bos_token_id=1, eos_token_id=2)
     tokenizer.save_pretrained(source)
     edit_json(source / "config.json", lambda config: config.update(AS_RELEASED.get(family, {})))
-    result = quantized(source, recipe="gguf_q8_0")
+    named_build = []
+    if family in read_conf("gguf")["setup"]["unloadable"]:
+        # Naming the build gets it past the plan's refusal, so that this fails once the refusal is no longer needed.
+        named_build = [f"llamacpp_dir={setup_folder()}"]
+    result = quantized(source, *named_build, recipe="gguf_q8_0")
     assert 0 < result.fidelity.kl < 0.05
 
     # The vocabulary's tables would hide an error in the blocks.

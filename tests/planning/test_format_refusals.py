@@ -3,6 +3,10 @@
 from pathlib import Path
 
 import pytest
+from helpers import text_of
+from tiny_families import save_family
+
+from hyperquant.formats.gguf import llamacpp
 
 ONNX = ("recipe.export.format=onnx", "recipe.kv_cache=null")
 
@@ -40,3 +44,23 @@ def test_what_a_format_cannot_do_is_refused_before_anything_runs(model_type, wor
     done = cli("gpu=mi355x", f"model={model(model_type)}", *words)
     assert (done.code, reason in done.err) == (2, True), done.err
     assert not Path("outputs").exists()
+
+
+@pytest.mark.slow
+def test_a_model_that_setups_llamacpp_cannot_load_is_refused_unless_the_build_is_ones_own(verdict, monkeypatch):
+    source = save_family(Path("next"), "qwen3_next")
+    words = ["recipe=gguf_q8_0", f"model={source}"]
+    monkeypatch.setenv("XDG_DATA_HOME", str(Path("data").absolute()))
+    monkeypatch.setenv("PATH", str(Path("own").absolute()))
+    refusal = "cannot load a model of the type qwen3_next"
+    assert refusal in text_of(verdict(*words).mistakes)
+    assert verdict(*words, "llamacpp_dir=own").reasons == []
+    assert verdict("recipe=gguf_q8_0").reasons == []
+
+    Path("own").mkdir()
+    Path("own", llamacpp.CONVERTER).touch()
+    assert verdict(*words).reasons == []
+    # Where both are there, the job would run setup's.
+    (llamacpp.setup_folder() / "converter").mkdir(parents=True)
+    (llamacpp.setup_folder() / "converter" / llamacpp.CONVERTER).touch()
+    assert refusal in text_of(verdict(*words).mistakes)

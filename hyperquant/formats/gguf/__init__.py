@@ -39,6 +39,7 @@ class Gguf(Format):
 
     def problems(self, plan: Plan) -> Iterator[Problem]:
         yield from layout_of(plan).problems()
+        yield from setup.model_problems(plan)
         if "auto_map" in plan.source.config and not plan.request.trust_remote_code:
             yield Problem("model", "llama.cpp's converter may run the code that comes with this model.", TRUST_THE_CODE)
 

@@ -3,6 +3,7 @@
 import shutil
 import sys
 import tarfile
+from collections.abc import Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -11,6 +12,7 @@ from hyperquant.core.errors import Problem, RequestError
 from hyperquant.core.programs import run_program
 from hyperquant.core.progress import Progress
 from hyperquant.formats.gguf.llamacpp import CONVERTER, PROGRAMS, locate, setup_folder
+from hyperquant.planning.plan import Plan
 
 _INSTALLERS = ("micromamba", "mamba", "conda")
 _PARTS = (CONVERTER, "conversion", "gguf-py", "models/templates", "LICENSE")
@@ -31,6 +33,18 @@ def set_up(progress: Progress) -> list[Path]:
         with progress.stage("Fetching the converter from PyPI"):
             _fetch_converter(**read_conf("gguf")["setup"]["sdist"])
     return [Path(str(locate(name))) for name in (*PROGRAMS, CONVERTER)]
+
+
+def model_problems(plan: Plan) -> Iterator[Problem]:
+    """Yields why the llama.cpp that `set_up` fetches cannot make this model. Of any other, nothing is known."""
+    model_type = plan.source.model_type
+    if model_type not in read_conf("gguf")["setup"]["unloadable"]:
+        return
+    converter = locate(CONVERTER)
+    if plan.request.llamacpp_dir or (converter and not converter.is_relative_to(setup_folder())):
+        return
+    message = f"The llama.cpp that `hyperquant setup llamacpp` fetches cannot load a model of the type {model_type}."
+    yield Problem("model", message, "Name a newer build with llamacpp_dir=DIR, or use a recipe that is not GGUF.")
 
 
 def _find_installer() -> str:
