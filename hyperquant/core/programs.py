@@ -5,9 +5,11 @@ import re
 import signal
 import subprocess
 import tempfile
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import IO
 
 from hyperquant.core.errors import Problem, RunError, first_line, shorten
 
@@ -31,23 +33,42 @@ def running(
             reader.seek(0)
             return reader.read()
 
-        try:
-            process = subprocess.Popen(
-                [str(word) for word in words],
-                env=variables,
-                cwd=cwd,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-            )
-        except OSError as error:
-            raise RunError(Problem(str(words[0]), f"It cannot be started: {first_line(error)}.")) from error
-        try:
-            yield process, printed
-        finally:
+        def end(process: subprocess.Popen[bytes]) -> None:
             _end(process)
             print(*words, f"\n{printed()}")
+
+        with ExitStack() as cleanup:
+            with signals_held():
+                process = _start(words, variables, cwd, log)
+                cleanup.callback(end, process)
+            yield process, printed
+
+
+@contextmanager
+def signals_held() -> Iterator[None]:
+    """Put off Ctrl-C and its kin to the end of the block, which can then start a process and arrange for its end.
+
+    The signals are caught and not masked, since a process would inherit the mask.
+    """
+    received: list[int] = []
+
+    def hold(number: int, _frame: object) -> None:
+        received.append(number)
+
+    handlers = {}
+    try:
+        # Python runs handlers in the main thread alone, so no other is interrupted.
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+                if callable(signal.getsignal(number)):
+                    handlers[number] = signal.getsignal(number)
+                    signal.signal(number, hold)
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        for held in received:
+            signal.raise_signal(held)
 
 
 def run_program(
@@ -80,6 +101,23 @@ def cause_in(log: str) -> str:
     if lines:
         return shorten(lines[-1], _LONGEST_CAUSE)
     return "it printed nothing"
+
+
+def _start(
+    words: Sequence[object], variables: Mapping[str, str] | None, cwd: Path | None, log: IO[bytes]
+) -> subprocess.Popen[bytes]:
+    try:
+        return subprocess.Popen(
+            [str(word) for word in words],
+            env=variables,
+            cwd=cwd,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        )
+    except OSError as error:
+        raise RunError(Problem(str(words[0]), f"It cannot be started: {first_line(error)}.")) from error
 
 
 def _end(process: subprocess.Popen[bytes]) -> None:

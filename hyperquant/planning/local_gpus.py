@@ -1,5 +1,6 @@
 """What can be said of this machine's own GPUs without torch."""
 
+import os
 import re
 from pathlib import Path
 
@@ -7,6 +8,25 @@ from hyperquant.config import catalog
 
 DRIVERS = {"rocm": ("ROCm", Path("/dev/kfd")), "cuda": ("CUDA", Path("/dev/nvidiactl"))}
 """For each build of torch: its title, and the file that shows its driver to be there."""
+_DRIVER_OF_WSL = Path("/dev/dxg")
+
+CHOOSING_VARIABLES = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
+"""The variables with which a process is given some of the GPUs."""
+HIDING_VARIABLES = (*CHOOSING_VARIABLES, "ROCR_VISIBLE_DEVICES")
+"""Those, and ROCm's lower one. The others count among the GPUs that it leaves, so its ids cannot be passed to them."""
+
+
+def has_driver() -> bool:
+    """Whether a GPU's driver is there, whatever torch is built for."""
+    return _DRIVER_OF_WSL.exists() or any(device_file.exists() for _, device_file in DRIVERS.values())
+
+
+def visible_ids(variables: tuple[str, ...]) -> list[str] | None:
+    """Returns the GPUs that the first of these variables to be set names, or None if none is set."""
+    for variable in variables:
+        if variable in os.environ:
+            return [gpu for gpu in os.environ[variable].replace(" ", "").split(",") if gpu not in ("", "-1")]
+    return None
 
 
 def unused_drivers(builds: dict[str, str | None]) -> list[str]:

@@ -1,6 +1,5 @@
 """The memory of the machine that makes the export. Its GPUs are found without torch, whose import takes seconds."""
 
-import os
 import subprocess
 from contextlib import suppress
 from dataclasses import dataclass
@@ -9,11 +8,11 @@ from pathlib import Path
 
 import psutil
 
-_GPU_DRIVERS = ("/dev/kfd", "/dev/nvidiactl", "/dev/dxg")
+from hyperquant.planning.local_gpus import HIDING_VARIABLES, has_driver, visible_ids
+
 _AMD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
 _NVIDIA_QUERY = ("nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits")
 _QUERY_SECONDS = 10
-_VISIBLE_GPU_VARIABLES = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 
 
 @dataclass(frozen=True)
@@ -39,20 +38,11 @@ def this_machine(device: str) -> Machine:
 
 
 def _has_usable_gpu() -> bool:
-    has_driver = any(Path(driver).exists() for driver in _GPU_DRIVERS)
-    return has_driver and _visible_ids() != [] and not metadata.version("torch").endswith("+cpu")
-
-
-def _visible_ids() -> list[str] | None:
-    """None if the environment hides no GPU."""
-    for variable in _VISIBLE_GPU_VARIABLES:
-        if variable in os.environ:
-            return [gpu for gpu in os.environ[variable].replace(" ", "").split(",") if gpu not in ("", "-1")]
-    return None
+    return has_driver() and visible_ids(HIDING_VARIABLES) != [] and not metadata.version("torch").endswith("+cpu")
 
 
 def _visible(gpus: list[int]) -> list[int]:
-    ids = _visible_ids()
+    ids = visible_ids(HIDING_VARIABLES)
     if ids is None:
         return gpus
     if all(gpu.isdecimal() and int(gpu) < len(gpus) for gpu in ids):

@@ -5,15 +5,15 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from hyperquant.core.console import inert, write_plain
-
-_VISIBLE_GPU_VARIABLES = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
+from hyperquant.core.programs import signals_held
+from hyperquant.planning.local_gpus import CHOOSING_VARIABLES, visible_ids
 
 
 @dataclass(frozen=True)
@@ -29,39 +29,35 @@ def run_child(child: Child, gpus: list[str], locks: Path) -> int:
 
     With `gpus`, it waits for a free one and sees only that. The folder `locks` has a lock file for each.
     """
-    with _one_of(gpus, locks) as gpu:
+    with _one_of(gpus, locks) as gpu, ExitStack() as cleanup:
         environment = dict(os.environ)
         if gpu:
-            for variable in _VISIBLE_GPU_VARIABLES:
+            for variable in CHOOSING_VARIABLES:
                 environment[variable] = gpu
-        with subprocess.Popen(
-            [sys.executable, "-P", "-m", "hyperquant", *child.words],
-            env=environment,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.PIPE,
-            text=True,
-            errors="replace",
-        ) as process:
-            assert process.stderr is not None
-            try:
-                for line in process.stderr:
-                    write_plain(inert(f"{child.name}: {line.rstrip()}"), stderr=True)
-            except BaseException:
-                process.terminate()
-                raise
-        return process.returncode
+        with signals_held():
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "hyperquant", *child.words],
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.PIPE,
+                text=True,
+                errors="replace",
+            )
+            cleanup.enter_context(process)
+            # This does nothing to a process that has ended.
+            cleanup.callback(process.terminate)
+        assert process.stderr is not None
+        for line in process.stderr:
+            write_plain(inert(f"{child.name}: {line.rstrip()}"), stderr=True)
+        return process.wait()
 
 
 def visible_gpus() -> list[str]:
     """Returns the ids of the GPUs that jobs may use: those that the environment names, or else all that torch sees."""
-    for variable in _VISIBLE_GPU_VARIABLES:
-        if variable in os.environ:
-            gpus = []
-            for gpu in os.environ[variable].split(","):
-                if gpu not in ("", "-1"):
-                    gpus.append(gpu)
-            return gpus
+    named = visible_ids(CHOOSING_VARIABLES)
+    if named is not None:
+        return named
     probe = [sys.executable, "-P", "-c", "import torch; print(torch.cuda.device_count())"]
     count = subprocess.run(probe, capture_output=True, text=True, check=False).stdout.strip()
     if not count.isdecimal():
