@@ -32,6 +32,8 @@ class Declaration:
     """Whether a model with no family goes on without it, with a warning, instead of being refused."""
     needs_algorithm: str | None = None
     """A later algorithm that it only prepares for."""
+    balances_powers: bool = False
+    """Whether it scales channels by `balancing_factors`, which a search then allows for in its estimates."""
     rotates: bool = False
     """Whether it rotates the residual stream, and so changes the embedding and the head too."""
     rotates_inputs: bool = False

@@ -3,8 +3,8 @@
 import torch
 
 from hyperquant.config.catalog import Scheme
-from hyperquant.quantize.grids import Grid
-from hyperquant.schemes.dequantize import magnitudes
+from hyperquant.quantize.grids import Grid, centred_zero
+from hyperquant.schemes.small_floats import FLOATS, LARGEST_FP4, LARGEST_FP8
 
 _SHARES_OF_THE_RANGE = (1.02, 0.995, 0.97, 0.945, 0.92, 0.895, 0.87, 0.84)
 # Steps of an E4M3 scale from the one that puts a group's largest weight at 6. Four or five steps up, it lands on 4.
@@ -30,7 +30,7 @@ def candidate_grids(scheme: Scheme, dtype: torch.dtype, tiles: torch.Tensor, wid
     elif scheme.scale == "e8m0":
         scale = _powers_of_two(largest, scheme)
     else:
-        scale = fp8_scales(largest / 6)
+        scale = fp8_scales(largest / LARGEST_FP4)
     return Grid(scale, torch.zeros_like(scale))
 
 
@@ -38,21 +38,18 @@ def _around_the_middle(tiles: torch.Tensor, dtype: torch.dtype) -> Grid:
     high = tiles.amax(1, keepdim=True).clamp_(min=0)
     low = tiles.amin(1, keepdim=True).clamp_(max=0)
     scale = _stored((high - low) / 15 * tiles.new_tensor(_SHARES_OF_THE_RANGE)[:, None], dtype)
-    return Grid(scale, (7.5 - (high + low) / 2 / scale).round_().clamp_(0, 15))
+    return Grid(scale, centred_zero((high + low) / 2, scale))
 
 
 def _powers_of_two(largest: torch.Tensor, scheme: Scheme) -> torch.Tensor:
     """The least that clips nothing, and the next one down."""
-    top_of_the_grid = 448.0
-    if scheme.weights != "fp8_e4m3":
-        top_of_the_grid = float(magnitudes(scheme.weights)[-1])
-    spanning = (largest / top_of_the_grid).clamp_(min=2 * _LEAST_SCALE).log2_().ceil_().exp2_()
+    spanning = (largest / FLOATS[scheme.weights].largest).clamp_(min=2 * _LEAST_SCALE).log2_().ceil_().exp2_()
     return torch.cat([spanning, spanning / 2], 1)
 
 
 def fp8_scales(spanning: torch.Tensor) -> torch.Tensor:
     """The E4M3 scales worth trying, as [:, candidates, :], given those of [:, 1, :] that would span each group."""
-    nearest = spanning.clamp(max=448).to(torch.float8_e4m3fn).view(torch.int8).int()
+    nearest = spanning.clamp(max=LARGEST_FP8).to(torch.float8_e4m3fn).view(torch.int8).int()
     codes = (nearest + nearest.new_tensor(_STEPS_OF_AN_FP8_SCALE)[:, None]).clamp_(1, _LARGEST_E4M3_CODE)
     return codes.to(torch.int8).view(torch.float8_e4m3fn).float()
 

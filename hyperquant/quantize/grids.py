@@ -8,12 +8,11 @@ import torch
 
 from hyperquant.config.catalog import Scheme
 from hyperquant.quantize.quark_adapter import nvfp4
-from hyperquant.schemes.dequantize import EXPONENT_AND_MANTISSA_BITS, magnitudes
+from hyperquant.schemes.small_floats import FLOATS, LARGEST_FP8, SmallFloat, power_below
 
 Rounding = Callable[[torch.Tensor], torch.Tensor]
 
 _INTEGER_RANGES = {"int8": (-128, 127), "int4": (-8, 7), "uint4": (0, 15)}
-_EXPONENT_BITS_OF_FP32 = 0x7F800000
 
 
 class Grid(NamedTuple):
@@ -65,9 +64,13 @@ def rounding_to(kind: str) -> Rounding:
         return partial(_to_integers, *_INTEGER_RANGES[kind])
     if kind == "fp8_e4m3":
         return _to_fp8
-    exponent_bits, mantissa_bits = EXPONENT_AND_MANTISSA_BITS[kind]
-    least_normal = 2.0 ** (2 - 2 ** (exponent_bits - 1))
-    return partial(_to_small_floats, float(magnitudes(kind)[-1]), least_normal, mantissa_bits)
+    return partial(_to_small_floats, FLOATS[kind])
+
+
+def centred_zero(middle: torch.Tensor, step: torch.Tensor) -> torch.Tensor:
+    """The zero point of uint4 that puts the `middle` of a group's weights in the middle of its grid."""
+    low, high = _INTEGER_RANGES["uint4"]
+    return ((low + high) / 2 - middle / step).round_().clamp_(low, high)
 
 
 def _to_integers(low: int, high: int, values: torch.Tensor) -> torch.Tensor:
@@ -75,12 +78,12 @@ def _to_integers(low: int, high: int, values: torch.Tensor) -> torch.Tensor:
 
 
 def _to_fp8(values: torch.Tensor) -> torch.Tensor:
-    return values.clamp_(-448, 448).to(torch.float8_e4m3fn).float()
+    return values.clamp_(-LARGEST_FP8, LARGEST_FP8).to(torch.float8_e4m3fn).float()
 
 
-def _to_small_floats(largest: float, least_normal: float, mantissa_bits: int, values: torch.Tensor) -> torch.Tensor:
-    power = (values.clamp_(-largest, largest).view(torch.int32) & _EXPONENT_BITS_OF_FP32).view(torch.float32)
-    step = power.clamp_(min=least_normal).mul_(2.0**-mantissa_bits)
+def _to_small_floats(kind: SmallFloat, values: torch.Tensor) -> torch.Tensor:
+    power = power_below(values.clamp_(-kind.largest, kind.largest))
+    step = power.clamp_(min=kind.least_normal).mul_(2.0**-kind.mantissa_bits)
     return values.div_(step).round_().mul_(step)
 
 

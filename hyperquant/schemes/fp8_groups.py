@@ -8,8 +8,8 @@ import torch
 from torch.nn.functional import pad
 
 from hyperquant.config.catalog import Scheme
+from hyperquant.schemes.small_floats import LARGEST_FP8
 
-_LARGEST = 448
 # Keeps the scale of a group of zeros fit to divide by.
 _LEAST_EXTREME = 1e-10
 
@@ -51,11 +51,11 @@ def _in_groups(scheme: Scheme, values: torch.Tensor) -> torch.Tensor:
 
 
 def _scales_for(scheme: Scheme, extremes: torch.Tensor) -> torch.Tensor:
-    scales = extremes.float().clamp(min=_LEAST_EXTREME) / _LARGEST
+    scales = extremes.float().clamp(min=_LEAST_EXTREME) / LARGEST_FP8
     if scheme.scale == "e8m0":
         return scales.log2().ceil().exp2()
     return scales
 
 
 def _codes(groups: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-    return (groups / scales[..., None]).clamp_(-_LARGEST, _LARGEST).to(torch.float8_e4m3fn)
+    return (groups / scales[..., None]).clamp_(-LARGEST_FP8, LARGEST_FP8).to(torch.float8_e4m3fn)

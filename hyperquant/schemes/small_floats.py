@@ -9,18 +9,22 @@ import torch
 from torch.nn.functional import pad
 
 
-class _Float(NamedTuple):
+class SmallFloat(NamedTuple):
+    """The numbers that a type can hold. `dequantize` derives them for itself, so that it can check these."""
+
     mantissa_bits: int
     least_normal: float
     largest: float
 
 
-_FLOATS = {
-    "fp8_e4m3": _Float(3, 2.0**-6, 448),
-    "fp6_e2m3": _Float(3, 1, 7.5),
-    "fp6_e3m2": _Float(2, 2.0**-2, 28),
-    "fp4": _Float(1, 1, 6),
+FLOATS = {
+    "fp8_e4m3": SmallFloat(3, 2.0**-6, 448),
+    "fp6_e2m3": SmallFloat(3, 1, 7.5),
+    "fp6_e3m2": SmallFloat(2, 2.0**-2, 28),
+    "fp4": SmallFloat(1, 1, 6),
 }
+LARGEST_FP8 = FLOATS["fp8_e4m3"].largest
+LARGEST_FP4 = FLOATS["fp4"].largest
 # For each dtype: the integer of its size, and the bits of its exponent.
 _EXPONENTS = {
     torch.float32: (torch.int32, 0x7F800000),
@@ -38,7 +42,7 @@ def round_to_fp8(values: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
 
 def round_tokens_to_fp8(values: torch.Tensor) -> torch.Tensor:
     """Returns the values rounded to FP8, with a scale for each token."""
-    scales = _largest(values) / _FLOATS["fp8_e4m3"].largest
+    scales = _largest(values) / LARGEST_FP8
     return round_to_fp8(values, scales.masked_fill_(scales == 0, _SCALE_OF_ZEROS))
 
 
@@ -48,19 +52,19 @@ def round_to_mx(values: torch.Tensor, kind: str, group_size: int) -> torch.Tenso
     # BF16 has FP32's range, so it is divided by a power of two without any error.
     if groups.dtype == torch.float16:
         groups = groups.float()
-    element = _FLOATS[kind]
+    element = FLOATS[kind]
     # The scale doubles where the group's largest value would round up to the next power of two.
     half_a_step = 1 << (22 - element.mantissa_bits)
     rounded_up = (_largest(groups).float().view(torch.int32) + half_a_step).view(torch.float32)
     largest_power = 1 << (int(element.largest).bit_length() - 1)
-    scales = (_power_below(rounded_up) / largest_power).clamp_(min=_LEAST_E8M0).to(groups.dtype)
+    scales = (power_below(rounded_up) / largest_power).clamp_(min=_LEAST_E8M0).to(groups.dtype)
     return _as(values, _round_in_place(groups / scales, kind).mul_(scales))
 
 
 def round_to_nvfp4(values: torch.Tensor, second_scale: torch.Tensor, group_size: int) -> torch.Tensor:
     """Returns the values rounded to FP4. Each group's scale is itself rounded to FP8, with `second_scale`."""
     groups = _in_groups(values, group_size)
-    scales = _largest(groups).float() / _FLOATS["fp4"].largest
+    scales = _largest(groups).float() / LARGEST_FP4
     scales = round_to_fp8(scales.masked_fill_(scales == 0, _SCALE_OF_ZEROS), second_scale)
     quotients = groups / scales.masked_fill(scales == 0, _SCALE_OF_ZEROS)
     return _as(values, _round_in_place(quotients, "fp4").mul_(scales))
@@ -68,14 +72,15 @@ def round_to_nvfp4(values: torch.Tensor, second_scale: torch.Tensor, group_size:
 
 def _round_in_place(values: torch.Tensor, kind: str) -> torch.Tensor:
     """Adding a far larger number pushes the unwanted bits out, to the nearest even value. It is then taken away."""
-    element = _FLOATS[kind]
+    element = FLOATS[kind]
     values.clamp_(-element.largest, element.largest)
-    powers = _power_below(values).clamp_(min=element.least_normal)
+    powers = power_below(values).clamp_(min=element.least_normal)
     factor = 1.5 / torch.finfo(values.dtype).eps / 2**element.mantissa_bits
     return values.add_(powers, alpha=factor).sub_(powers, alpha=factor)
 
 
-def _power_below(values: torch.Tensor) -> torch.Tensor:
+def power_below(values: torch.Tensor) -> torch.Tensor:
+    """Returns the greatest power of two that each magnitude reaches."""
     integer, exponent = _EXPONENTS[values.dtype]
     return (values.view(integer) & exponent).view(values.dtype)
 

@@ -103,7 +103,7 @@ class _BlockStatistics(ExitStack):
         self._last_input: Any = None
         self._last_view: Any = None
         self._weight_power: dict[Layer, torch.Tensor] = {}
-        if "balance" in plan.recipe.algorithm:
+        if any(algorithm.balances_powers for algorithm in plan.algorithms):
             self._weight_power = self._power_of_balanced_weights(plan, index)
 
         for layer, module in self._modules.items():

@@ -7,9 +7,10 @@ import torch
 from hyperquant.config import catalog
 from hyperquant.quantize.grids import rounding_to
 from hyperquant.schemes import fp8_groups
-from hyperquant.schemes.dequantize import dequantize, magnitudes
+from hyperquant.schemes.dequantize import dequantize
+from hyperquant.schemes.small_floats import FLOATS
 
-_HALF_RANGES = {"int8": 127.5, "int4": 7.5, "fp8_e4m3": 448}
+_HALF_RANGES = {"int8": 127.5, "int4": 7.5}
 _USUAL_BLOCK = 32
 _ALL_TOKENS = 0
 
@@ -74,7 +75,7 @@ def _error(values: torch.Tensor, kind: str, width: int, in_powers: bool) -> torc
         scale = ((high - low) / 15).clamp(min=1e-30)
         zero = (-low / scale).round()
     else:
-        largest = _HALF_RANGES.get(kind) or float(magnitudes(kind)[-1])
+        largest = _HALF_RANGES.get(kind) or FLOATS[kind].largest
         scale = (groups.abs().amax(1, keepdim=True) / largest).clamp(min=1e-30)
         if in_powers and kind == "fp8_e4m3":
             scale = scale.log2().ceil().exp2()

@@ -20,6 +20,7 @@ DECLARATION = Declaration(
     needs_text=True,
     needs_family=True,
     is_optional=True,
+    balances_powers=True,
     suits_two_stages=True,
     can_be_shared=True,
 )

@@ -10,7 +10,7 @@ from hyperquant.config.catalog import Scheme
 from hyperquant.planning.algorithms import Declaration
 from hyperquant.quantize.algorithms.base import Algorithm, Block
 from hyperquant.quantize.candidate_grids import fp8_scales
-from hyperquant.quantize.grids import Grid, rounding_to
+from hyperquant.quantize.grids import Grid, centred_zero, rounding_to
 
 DECLARATION = Declaration(
     paper="After the clipping search in AWQ (Lin et al., 2023), arXiv:2306.00978",
@@ -51,8 +51,7 @@ def _candidates(scheme: Scheme, groups: torch.Tensor, widest: Grid) -> list[Grid
         middle = (groups.amax(-1).clamp(min=0) + groups.amin(-1).clamp(max=0)) / 2
         for share in _SHARES_OF_THE_RANGE:
             narrower = Grid(widest.scale * share, widest.zero)
-            centred_zero = (7.5 - middle / narrower.step).round().clamp(0, 15)
-            candidates.append(Grid(narrower.scale, centred_zero))
+            candidates.append(Grid(narrower.scale, centred_zero(middle, narrower.step)))
     return candidates
 
 

@@ -5,9 +5,8 @@ from typing import Any
 import torch
 
 from hyperquant.config.catalog import Scheme
+from hyperquant.schemes.small_floats import LARGEST_FP4, LARGEST_FP8
 
-_LARGEST_FP4 = 6
-_LARGEST_FP8 = 448
 _LEAST_FP8 = 2.0**-9
 
 
@@ -17,13 +16,13 @@ def second_scale(weights: list[torch.Tensor]) -> float:
     It is a power of two, so that 16 bits hold every rounded weight exactly.
     """
     largest = torch.stack([weight.abs().max() for weight in weights]).max().float().clamp(min=1e-20)
-    return float((2 * largest / (_LARGEST_FP4 * _LARGEST_FP8)).log2().ceil().exp2())
+    return float((2 * largest / (LARGEST_FP4 * LARGEST_FP8)).log2().ceil().exp2())
 
 
 def spanning_scales(weight: torch.Tensor, scheme: Scheme, second: float) -> torch.Tensor:
     """For each row's groups, the product of the two scales that comes nearest to spanning it."""
     largest = weight.float().unflatten(1, (-1, scheme.group_size)).abs().amax(2)
-    first: torch.Tensor = (largest / (_LARGEST_FP4 * second)).clamp_(min=_LEAST_FP8).to(torch.float8_e4m3fn).float()
+    first: torch.Tensor = (largest / (LARGEST_FP4 * second)).clamp_(min=_LEAST_FP8).to(torch.float8_e4m3fn).float()
     return first * second
 
 
@@ -34,5 +33,5 @@ def keep_scales(linear: Any, scales: torch.Tensor, second: float) -> None:
     """
     of_groups, of_scales = linear.weight_quantizer
     group_size = linear.in_features // scales.shape[1]
-    of_groups.observe((_LARGEST_FP4 * scales).repeat_interleave(group_size, 1))
-    of_scales.observe(scales.new_full((1, 1), _LARGEST_FP4 * _LARGEST_FP8 * second))
+    of_groups.observe((LARGEST_FP4 * scales).repeat_interleave(group_size, 1))
+    of_scales.observe(scales.new_full((1, 1), LARGEST_FP4 * LARGEST_FP8 * second))

@@ -12,6 +12,7 @@ from torch import nn
 
 from hyperquant.planning.plan import Plan
 from hyperquant.quantize.quark_adapter import specs
+from hyperquant.schemes.small_floats import LARGEST_FP8
 from hyperquant.text.tokens import Sample
 
 INPUT = "input_ids"
@@ -76,7 +77,8 @@ def _with_fp8_weights(model: Any) -> Any:
             continue
         weight = torch.tensor(onnx.numpy_helper.to_array(constants[node.input[0]]))
         scale = torch.tensor(onnx.numpy_helper.to_array(constants[node.input[1]]))
-        codes = (weight / scale).clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8).numpy().tobytes()
+        clamped = (weight / scale).clamp(-LARGEST_FP8, LARGEST_FP8)
+        codes = clamped.to(torch.float8_e4m3fn).view(torch.uint8).numpy().tobytes()
         stored = onnx.helper.make_tensor(node.output[0], onnx.TensorProto.FLOAT8E4M3FN, weight.shape, codes, raw=True)
         constants[node.input[0]].CopyFrom(stored)
         graph.node.remove(node)
