@@ -32,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception as error:
         if sys.flags.dev_mode:
             raise
-        return _report(error)
+        return _report(error, argv)
     except KeyboardInterrupt:
         from hyperquant.core.console import write_plain
 
@@ -50,13 +50,17 @@ def _treat_signals_as_ctrl_c() -> None:
         signal.signal(signal.SIGHUP, signal.default_int_handler)
 
 
-def _report(error: Exception) -> int:
+def _report(error: Exception, words: Sequence[str]) -> int:
     from hyperquant.core.console import console
     from hyperquant.core.diagnosis import explain
     from hyperquant.report.terminal import show_problems
 
     if not isinstance(error, HyperquantError):
         error = RunError(explain(error, "hyperquant", "Check the input. PYTHONDEVMODE=1 shows the traceback."))
+    if isinstance(error, RequestError):
+        from hyperquant.cli.slips import explained
+
+        error = RequestError(*explained(words, error.problems))
     show_problems(console(stderr=True), error.problems)
     return error.exit_code
 

@@ -13,7 +13,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from hyperquant.config import overrides, recipes
 from hyperquant.config.schema import Recipe, Request, Settings
-from hyperquant.config.sentence import default_texts, read_sentence
+from hyperquant.config.sentence import default_texts, in_context, read_sentence
 from hyperquant.config.validation import without_mistakes
 from hyperquant.core.conf import names_in
 from hyperquant.core.errors import Problem, RequestError, first_line, suggest
@@ -31,7 +31,7 @@ def request_from(arguments: Sequence[str], needs_recipe: bool = True) -> Request
     gpu_name = overrides.unquote(values.pop("gpu", "")).lower()
     sentence = overrides.unquote(values.get("quantize", "")).strip()
 
-    recipe_data, mistakes = _recipe_data(recipe_name, sentence)
+    recipe_data, mistakes = _recipe_data(recipe_name, sentence, values)
     problems += mistakes
     overrides_scheme = any(key.startswith(("recipe.scheme", "recipe.goal")) for key in values)
     has_recipe = bool(recipe_name or sentence or overrides_scheme)
@@ -86,7 +86,7 @@ def _refuse_sweep_words(values: dict[str, str]) -> None:
             raise RequestError(Problem(key, "Hydra's own keys are for sweeps.", "Add -m, or use output_dir=."))
 
 
-def _recipe_data(name: str, sentence: str) -> tuple[dict[str, Any], list[Problem]]:
+def _recipe_data(name: str, sentence: str, values: dict[str, str]) -> tuple[dict[str, Any], list[Problem]]:
     """Return the keys of the named recipe, if any, extended by the request in words, and the mistakes in both."""
     from_file: dict[str, Any] = {}
     file_mistakes: list[Problem] = []
@@ -95,6 +95,7 @@ def _recipe_data(name: str, sentence: str) -> tuple[dict[str, Any], list[Problem
     elif sentence:
         from_file = default_texts()
     from_sentence, not_understood = read_sentence(sentence)
+    from_sentence = in_context(from_sentence, sentence, from_file, values)
     from_sentence, wrong_values = without_mistakes(Recipe, from_sentence, "quantize")
     if "exclude_layers" in from_sentence:
         # "exclude X" adds to what the recipe excludes, where any other list would replace it.
@@ -122,7 +123,7 @@ def _wrong_gpu(name: str) -> Problem:
 def _no_scheme(recipe_name: str) -> Problem:
     if recipe_name:
         return Problem(recipe_name, "It names no scheme.", "Add `scheme: fp8` or `extends: fp8` to it.")
-    return Problem("quantize", "It names no scheme.", "Name one, such as fp8.")
+    return Problem("quantize", "It names no scheme.", "Add one: `fp8`, or `attention in fp8` for those layers alone.")
 
 
 def _missing(key: str, example: str) -> Problem:

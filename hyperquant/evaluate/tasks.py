@@ -10,8 +10,9 @@ from lm_eval.tasks import TaskManager
 
 from hyperquant.config.schema import Evaluation, Request
 from hyperquant.core import cache
-from hyperquant.core.errors import Problem, RequestError, first_line, nearest
+from hyperquant.core.errors import Problem, RequestError, did_you_mean, first_line
 from hyperquant.core.locations import absolute
+from hyperquant.core.spelling import nearest
 
 _KEY = "recipe.evaluation.tasks"
 
@@ -99,9 +100,9 @@ def _require_known(names: tuple[str, ...], known: list[str]) -> None:
         if name in known:
             continue
         fix = "For a task of your own, add task_dir=FOLDER."
-        similar = nearest(name, known, cutoff=0.7)
+        similar = nearest(name, known)
         if similar:
-            fix = f"Did you mean {similar[0]}? {fix}"
+            fix = f"{did_you_mean(similar)} {fix}"
         problems.append(Problem(_KEY, f"There is no task '{name}'.", fix))
     if problems:
         raise RequestError(*problems)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from hyperquant.config import recipes
 from hyperquant.config.schema import Recipe, Request
+from hyperquant.config.sentence import reading_of
 from hyperquant.core.errors import Problem, RequestError, RunError
 from hyperquant.core.locations import absolute
 from hyperquant.core.log import libraries_logged_to
@@ -26,7 +27,7 @@ from hyperquant.planning.needs import estimate_needs
 from hyperquant.planning.plan import Plan
 from hyperquant.planning.source import open_source
 from hyperquant.planning.verdict import Verdict
-from hyperquant.serve.bench import Benchmark, require_readable_scales
+from hyperquant.serve.bench import Benchmark, require_engine_can_load
 from hyperquant.serve.command import serve_command
 from hyperquant.serve.server import describe_server, find_engine
 from hyperquant.text.sources import Corpus, Purpose, read_corpus, text_source
@@ -45,6 +46,9 @@ def run_job(
     """
     if request.params:
         raise RequestError(Problem("params", "It is for `hyperquant plan`: a job needs a real model.", "Use model=."))
+    # Even a job that is refused or skipped says how it was understood.
+    for note in reading_of(request.quantize).notes:
+        progress.warn(note)
     verdict = verdict or judge(request)
     skips = bool(verdict.refusals) and request.on_unsupported == "skip"
     problems = list(verdict.mistakes)
@@ -111,7 +115,7 @@ def bench_again(request: Request, earlier: Result, progress: Progress) -> Result
     refusals = engine_refusals(request)
     if refusals:
         raise RequestError(*refusals)
-    require_readable_scales(request, made_for=earlier.engine)
+    require_engine_can_load(request, made_for=earlier.engine)
     job = Job(request, RunFolder(absolute(str(request.output_dir))), progress)
     job.continue_from(earlier)
     if job.result.model_path == earlier.model_path:

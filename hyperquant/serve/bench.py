@@ -141,7 +141,7 @@ class Benchmark:
             return self._convert_source(source, Path(folder))
 
 
-def require_readable_scales(request: Request, made_for: str) -> None:
+def require_engine_can_load(request: Request, made_for: str) -> None:
     """Raises RequestError if the export was made for an engine that names its scales otherwise, or rotates inputs."""
     engine = catalog.engine(request.engine)
     own = catalog.engine(made_for)
