@@ -7,18 +7,34 @@ from typing import TYPE_CHECKING, Any
 from hyperquant.core.errors import HyperquantError, Problem, RequestError, RunError
 
 if TYPE_CHECKING:
-    from hyperquant.api import run
+    from hyperquant.api import Verdict, plan, run, verify
     from hyperquant.core.result import Result
+    from hyperquant.formats.findings import CheckReport
 
-__all__ = ["HyperquantError", "Problem", "RequestError", "Result", "RunError", "run"]
+__all__ = [
+    "CheckReport",
+    "HyperquantError",
+    "Problem",
+    "RequestError",
+    "Result",
+    "RunError",
+    "Verdict",
+    "plan",
+    "run",
+    "verify",
+]
 
 
 def __getattr__(name: str) -> Any:
     # Imported on first use, so that each command loads only what it needs.
-    if name in ("run", "Result"):
+    if name in __all__:
         state = random.getstate()  # rich draws a number as it is imported.
         api = import_module("hyperquant.api")
         random.setstate(state)
-        globals().update(run=api.run, Result=api.Result)
-        return getattr(api, name)
+        globals()[name] = getattr(api, name)
+        return globals()[name]
     raise AttributeError(f"module 'hyperquant' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

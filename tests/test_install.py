@@ -24,6 +24,9 @@ def test_the_wheel_runs_the_main_job_from_another_folder(model, tmp_path):
     words = ["recipe=fp8", "gpu=mi300x", f"model={model()}", "output_dir=run"]
     subprocess.run([sys.executable, "-c", script, *words], env=os.environ | {"PYTHONPATH": "site"}, check=True)
     assert Path("run/model/config.json").exists()
+    subprocess.run([sys.executable, "-c", script, "example"], env=os.environ | {"PYTHONPATH": "site"}, check=True)
+    assert "model-written" in Path("tasks/tickets.yaml").read_text()
+    assert Path("site/hyperquant/conf/recipe.schema.json").exists()
     assert "model-written" in Path("site/hyperquant/conf/general/README.md").read_text()
 
 

@@ -4,14 +4,32 @@ import gc
 import signal
 import sys
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from importlib import import_module
 from io import TextIOWrapper
 
+from hyperquant.cli import json_output
 from hyperquant.core import process
 from hyperquant.core.errors import HyperquantError, Problem, RequestError, RunError, suggest
 from hyperquant.core.memory import reuse_freed_memory
 
-_VERBS = ("plan", "verify", "inspect", "evaluate", "bench", "compare", "setup", "doctor", "prelude", "list")
+VERBS = (
+    "plan",
+    "verify",
+    "inspect",
+    "evaluate",
+    "bench",
+    "compare",
+    "push",
+    "setup",
+    "doctor",
+    "prelude",
+    "list",
+    "schema",
+    "example",
+)
+# With --json, these print one document however they end.
+_ALWAYS_WITH_A_DOCUMENT = ("job", "plan", "verify", "inspect", "evaluate", "bench", "listing")
 _INTERRUPTED = 130
 
 
@@ -27,8 +45,21 @@ def main(argv: Sequence[str] | None = None) -> int:
         if isinstance(stream, TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
     _treat_signals_as_ctrl_c()
+    module, words = _module_for(list(argv))
+    output: AbstractContextManager[None] = nullcontext()
+    if "--json" in words and module in _ALWAYS_WITH_A_DOCUMENT and not _asks_for_help(words):
+        output = json_output.only_json_on_stdout()
+    with output:
+        return _run(module, words)
+
+
+def _run(module: str, words: list[str]) -> int:
+    """Imports only the module that the words ask for, so that a quick verb starts quickly, and runs it."""
     try:
-        return _dispatch(list(argv))
+        if module == "job" and words[0].isalpha():
+            raise RequestError(Problem(words[0], "There is no such command.", suggest(words[0], [*VERBS, "help"])))
+        exit_code: int = import_module(f"hyperquant.cli.{module}").main(words)
+        return exit_code
     except Exception as error:
         if sys.flags.dev_mode:
             raise
@@ -37,6 +68,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         from hyperquant.core.console import write_plain
 
         write_plain("Interrupted.", stderr=True)
+        json_output.offer(json_output.failure("interrupted", [Problem("hyperquant", "It was interrupted.")]))
         # If the interrupt passed through an exec(), as in a dataclass's import, Python would end itself with SIGINT
         # in place of our code. Any later exec() makes it forget.
         exec("")
@@ -53,30 +85,50 @@ def _treat_signals_as_ctrl_c() -> None:
 def _report(error: Exception) -> int:
     from hyperquant.core.console import console
     from hyperquant.core.diagnosis import explain
+    from hyperquant.jobs.failure import FailedRun
     from hyperquant.report.terminal import show_problems
 
     if not isinstance(error, HyperquantError):
         error = RunError(explain(error, "hyperquant", "Check the input. PYTHONDEVMODE=1 shows the traceback."))
     show_problems(console(stderr=True), error.problems)
+
+    document = json_output.failure("failed", error.problems)
+    if isinstance(error, RequestError):
+        document["status"] = "refused"
+    elif isinstance(error, FailedRun) and error.result:
+        document = error.result.model_dump(mode="json") | document
+    json_output.offer(document)
     return error.exit_code
 
 
-def _dispatch(words: list[str]) -> int:
-    """Imports only the module that the words ask for, so that a quick verb starts quickly, and runs it."""
-    first = words[0] if words else "help"
+def _module_for(words: list[str]) -> tuple[str, list[str]]:
+    """Returns the name of the module in this package that the words are for, and the words to give it."""
+    start = _after_leading_flags(words)
+    first = "".join(words[start : start + 1])
+    others = words[:start] + words[start + 1 :]
     if first == "list":
-        module = "listing"  # A module named `list` would hide the built-in here.
-        words = words[1:]
-    elif first in _VERBS:
-        module = first
-        words = words[1:]
-    elif first in ("help", "--version") or "-h" in words or "--help" in words:
-        module = "usage"
-    elif "-m" in words or "--multirun" in words:
-        module = "sweep"
-    elif first.isalpha():
-        raise RequestError(Problem(first, "There is no such command.", suggest(first, [*_VERBS, "help"])))
-    else:
-        module = "quantize"
-    exit_code: int = import_module(f"hyperquant.cli.{module}").main(words)
-    return exit_code
+        return "listing", others  # A module named `list` would hide the built-in here.
+    if first == "plan" and {"--cfg", "-c", "--info", "-i"} & {word.partition("=")[0] for word in others}:
+        return "job", others
+    if first in VERBS:
+        return first, others
+    if not words or words[0] in ("help", "--version") or _asks_for_help(words):
+        return "usage", words
+    return "job", words
+
+
+def _after_leading_flags(words: list[str]) -> int:
+    """The place of the verb, which --json and --config-dir may come before, as they do in a shell's alias."""
+    place = 0
+    while place < len(words):
+        if words[place] in ("--config-dir", "-cd"):
+            place += 2
+        elif words[place] == "--json" or words[place].startswith(("--config-dir=", "-cd=")):
+            place += 1
+        else:
+            break
+    return place
+
+
+def _asks_for_help(words: list[str]) -> bool:
+    return "-h" in words or "--help" in words

@@ -1,10 +1,9 @@
 """What the verbs' command lines have in common."""
 
-import json
 from argparse import ArgumentParser
 from typing import Any, NoReturn
 
-from hyperquant.core.console import write_plain
+from hyperquant.cli import json_output
 from hyperquant.core.errors import Problem, RequestError
 
 
@@ -14,6 +13,18 @@ class Parser(ArgumentParser):
     def error(self, message: str) -> NoReturn:
         """Raises RequestError with argparse's message, where argparse would exit."""
         raise RequestError(Problem(self.prog, f"{message}.", f"See `{self.prog} --help`."))
+
+    def add_config_dir(self) -> None:
+        """Adds Hydra's --config-dir."""
+        about = "a folder with your own gpu/NAME.yaml and recipe/NAME.yaml"
+        self.add_argument("--config-dir", "-cd", metavar="DIR", help=about)
+
+
+def with_config_dir(overrides: list[str], config_dir: str | None) -> list[str]:
+    """Returns the overrides together with the value of --config-dir, as `request_from` takes them."""
+    if config_dir is None:
+        return overrides
+    return [*overrides, f"--config-dir={config_dir}"]
 
 
 def parser_for(verb: str, description: str, with_json: bool = True) -> Parser:
@@ -25,5 +36,6 @@ def parser_for(verb: str, description: str, with_json: bool = True) -> Parser:
 
 
 def print_json(data: Any) -> None:
-    """Prints `data` as indented JSON. A value that JSON lacks, such as a path, becomes a string."""
-    write_plain(json.dumps(data, indent=2, default=str))
+    """Prints `data` as the command's one JSON document."""
+    if not json_output.offer(data):
+        json_output.write(data)

@@ -2,15 +2,14 @@
 
 from dataclasses import asdict
 
-from hyperquant.cli.arguments import parser_for, print_json
+from hyperquant.cli import json_output
+from hyperquant.cli.arguments import parser_for, print_json, with_config_dir
 from hyperquant.config.compose import request_from
 from hyperquant.config.schema import Request
 from hyperquant.core.console import console
 from hyperquant.core.errors import RequestError
-from hyperquant.jobs.folder import RunFolder
-from hyperquant.jobs.planner import capabilities, judge
-from hyperquant.planning.evaluation import backend_mistakes
-from hyperquant.planning.needs import estimate_needs
+from hyperquant.jobs.planner import capabilities
+from hyperquant.jobs.preview import preview
 from hyperquant.planning.options import survey_options
 from hyperquant.report.plan import plan_as_json, refusal_as_json, show_options, show_plan
 from hyperquant.report.terminal import show_understood
@@ -20,27 +19,20 @@ def main(words: list[str]) -> int:
     """Prints the plan for the overrides in `words`, or every scheme if they name no recipe. Returns the exit code."""
     parser = parser_for("plan", "The verdict of a job, without doing it. With no recipe, a table of every scheme.")
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="as for the job; params=7b replaces model=")
-    arguments = parser.parse_intermixed_args(words)
+    parser.add_config_dir()
     try:
-        request = request_from(arguments.overrides, needs_recipe=False)
+        arguments = parser.parse_intermixed_args(words)
+        request = request_from(with_config_dir(arguments.overrides, arguments.config_dir), needs_recipe=False)
         if request.recipe.scheme or request.recipe.goal:
             return _plan(request, arguments.json)
         return _options(request, arguments.json)
     except RequestError as error:
-        if arguments.json:
-            print_json(refusal_as_json(list(error.problems)))
+        json_output.offer(refusal_as_json(list(error.problems)))
         raise
 
 
 def _plan(request: Request, as_json: bool) -> int:
-    verdict = judge(request)
-    if not verdict.refusals:
-        verdict.mistakes += backend_mistakes(request, is_made=False)
-    try:
-        RunFolder.for_request(request)
-    except RequestError as error:
-        verdict.mistakes += error.problems
-    needs = estimate_needs(verdict.plan) if verdict.plan else None
+    verdict, needs = preview(request)
     if as_json:
         print_json(plan_as_json(verdict, needs))
     else:

@@ -6,7 +6,7 @@ import sys
 from argparse import Namespace
 from itertools import pairwise
 
-from hyperquant.cli.arguments import parser_for
+from hyperquant.cli.arguments import parser_for, with_config_dir
 from hyperquant.config.compose import request_from
 from hyperquant.config.schema import Request
 from hyperquant.core.console import console, inert, write_plain
@@ -82,6 +82,7 @@ def _parse(words: list[str]) -> Namespace:
     parser.add_argument("--quantize-scheme", metavar="SCHEME", help="a scheme's name, or none")
     parser.add_argument("--gpu-type", default=os.environ.get("GPU_TYPE"), help="by default, GPU_TYPE")
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="as for the main job")
+    parser.add_config_dir()
     return parser.parse_intermixed_args(words)
 
 
@@ -138,7 +139,7 @@ def _request(arguments: Namespace, text: str, scheme: str, progress: Progress) -
     if not any(word.startswith("tp=") for word in arguments.overrides):
         # The command chooses how many GPUs serve the model, so its fit cannot be judged here.
         words.append("gpu.memory_gb=null")
-    return request_from([*words, *arguments.overrides], needs_recipe=False)
+    return request_from(with_config_dir([*words, *arguments.overrides], arguments.config_dir), needs_recipe=False)
 
 
 def _scheme_refusals(request: Request) -> list[Problem]:

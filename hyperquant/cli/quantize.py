@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from hyperquant.cli import json_output
 from hyperquant.config.compose import request_from
 from hyperquant.config.schema import Request
 from hyperquant.core.console import console
@@ -23,11 +24,14 @@ def main(words: list[str]) -> int:
     show_understood(console(), request)
     result = run_job(request, progress)
     show_result(console(), result)
+    json_output.offer(result.model_dump(mode="json"))
     return result.exit_code
 
 
 def _as_one_of_several(request: Request, progress: Progress, place: Place) -> int:
     """Under torchrun or Slurm. Only the first worker prints, and its exit code is the job's."""
+    if place.rank > 0:
+        json_output.offer(None)
     with libraries_logged_to(Path(os.devnull), progress.console):
         from hyperquant.jobs.worker import Leader, follow
 
@@ -39,4 +43,5 @@ def _as_one_of_several(request: Request, progress: Progress, place: Place) -> in
     with leader.joined():
         result = run_job(request.model_copy(update={"workers": place.count}), progress, leader)
     show_result(console(), result)
+    json_output.offer(result.model_dump(mode="json"))
     return result.exit_code

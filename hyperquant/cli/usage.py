@@ -17,13 +17,17 @@ Turn a short YAML recipe into a quantized LLM that loads in your serving engine.
   hyperquant evaluate RUN [recipe.evaluation.KEY=...]     measure a run again, on other tasks
   hyperquant bench RUN [bench.KEY=...]                    serve source and export, and measure their speed
   hyperquant compare RUN... [--csv|--json|--markdown]     set runs side by side
+  hyperquant push RUN REPO [--public]                     upload a run's model, card and recipe to the hub
   hyperquant setup llamacpp                               fetch the programs that GGUF needs
   hyperquant doctor [LOG]                                 check this machine, or explain an error
   hyperquant prelude --model M ... [-- COMMAND]           the quantization step of a pipeline
   hyperquant list [models]                                the recipes and the GPUs, or the model families
+  hyperquant schema                                       the JSON Schema of recipes, for your editor
+  hyperquant example [DIR]                                copy a small task, as a start for your own
 
 Keys:
-  model=ID|DIR              a hub id or a folder; replaces the recipe's own model
+  recipe=NAME|PATH          or hf://OWNER/REPO, for the recipe of a model that was pushed
+  model=ID|DIR              a hub id or a folder, of a model or a LoRA adapter; replaces the recipe's own model
   quantize="fp8, gptq"      a request in words, in place of a recipe or on top of one
   gpu=NAME                  where it will be served (recipe.device is where it is quantized)
   engine=vllm               or sglang, llamacpp, transformers, onnxruntime; by default the format's own
@@ -40,6 +44,15 @@ Keys:
   llamacpp_dir=DIR          your own llama.cpp
   task_dir=DIR              a folder of your own lm-eval tasks
   recipe.KEY=VALUE          any key of the recipe, such as recipe.calibration.dataset=my.jsonl
+  ~KEY                      delete a key, so that it has its default again, such as '~recipe.kv_cache'
+
+Flags of a job or a sweep:
+  --json                    print one JSON document, however it ends; list, evaluate and bench take it too
+  --config-dir DIR, -cd     add your own DIR/gpu/NAME.yaml and DIR/recipe/NAME.yaml; plan and list take it too
+  --cfg job|hydra|all, -c   print the composed config and run nothing; with --package KEY and --resolve
+  --info [TOPIC], -i        print where Hydra found each part, and run nothing
+
+To complete recipes, GPUs and keys with Tab in bash or zsh: eval "$(hyperquant -sc install=bash)"
 
 Exit codes: 0 done or skipped, 2 wrong or unsupported request, 3 run or verification failed,
 4 the model was written but missed its accuracy gate.

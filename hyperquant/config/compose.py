@@ -1,97 +1,152 @@
 """Composes a recipe, a GPU profile and overrides into one typed request. DictConfig ends here."""
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, cast
 
-from hydra import compose, initialize_config_dir
+from hydra import compose
 from hydra.core.config_store import ConfigStore
-from hydra.core.global_hydra import GlobalHydra
 from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from hyperquant.config import overrides, recipes
+from hyperquant.config import deletions, gpu_profiles, overrides, recipes
+from hyperquant.config.hydra_setup import our_hydra
 from hyperquant.config.schema import Recipe, Request, Settings
 from hyperquant.config.sentence import default_texts, read_sentence
 from hyperquant.config.validation import without_mistakes
-from hyperquant.core.conf import names_in
-from hyperquant.core.errors import Problem, RequestError, first_line, suggest
-from hyperquant.core.locations import CONF, absolute
+from hyperquant.core.errors import Problem, RequestError, first_line
+from hyperquant.core.locations import absolute
 
 
-def request_from(arguments: Sequence[str], needs_recipe: bool = True) -> Request:
+@dataclass
+class _Parts:
+    """What the words name, read and checked, and the mistakes so far. Hydra has yet to merge it."""
+
+    values: dict[str, str]
+    config_dir: Path | None
+    recipe_name: str
+    written: Recipe
+    """The recipe before any override."""
+    has_recipe: bool
+    gpu_name: str
+    hydra_overrides: list[str]
+    problems: list[Problem]
+
+
+def request_from(
+    arguments: Sequence[str], needs_recipe: bool = True, recipe_keys: Mapping[str, Any] | None = None
+) -> Request:
     """Return the request that KEY=VALUE words describe. With `needs_recipe` they must say how to quantize.
 
-    This raises one RequestError with all mistakes in the words and in the recipe's files.
+    `recipe_keys` is the recipe if the words name none. This raises one RequestError with all mistakes in the words
+    and in the files that they name.
     """
     values, problems = overrides.split(arguments)
-    _refuse_sweep_words(values)
-    recipe_name = overrides.unquote(values.pop("recipe", ""))
-    gpu_name = overrides.unquote(values.pop("gpu", "")).lower()
-    sentence = overrides.unquote(values.get("quantize", "")).strip()
+    for key in values:
+        if key.removeprefix("~").startswith("hydra"):
+            raise RequestError(Problem(key, "Hydra's own keys are for sweeps.", "Add -m, or use output_dir=."))
+    parts = _read_parts(values, problems, recipe_keys)
+    if needs_recipe and not parts.has_recipe:
+        parts.problems.append(_missing("recipe", "fp8"))
+    if not parts.gpu_name:
+        parts.problems.append(_missing("gpu", "mi300x"))
+    with _given_to_hydra(parts) as (_, words):
+        settings = _settings(words, parts.problems)
 
-    recipe_data, mistakes = _recipe_data(recipe_name, sentence)
-    problems += mistakes
-    overrides_scheme = any(key.startswith(("recipe.scheme", "recipe.goal")) for key in values)
-    has_recipe = bool(recipe_name or sentence or overrides_scheme)
-    if needs_recipe and not has_recipe:
-        problems.append(_missing("recipe", "fp8"))
-    if gpu_name not in names_in("gpu"):
-        problems.append(_wrong_gpu(gpu_name))
-        # Any profile will do for finding the other mistakes.
-        gpu_name = "cpu"
-
-    written = Recipe(**recipe_data)
-    hydra_overrides, mistakes = overrides.for_hydra(values)
-    problems += mistakes
-    try:
-        data = _compose(written, gpu_name, hydra_overrides)
-    except (HydraException, OmegaConfBaseException) as error:
-        problem = Problem("command line", f"{first_line(error)}.", "Give the whole list or mapping instead.")
-        raise RequestError(*problems, problem) from error
-    _, mistakes = without_mistakes(Settings, data, "command line")
-    problems += mistakes
-    if problems:
-        raise RequestError(*problems)
-
-    settings = Settings(**data)
+    written = parts.written
     recipe = settings.recipe or written
-    if has_recipe and recipe.scheme is None and recipe.goal is None:
-        raise RequestError(_no_scheme(recipe_name))
+    if parts.has_recipe and recipe.scheme is None and recipe.goal is None:
+        raise RequestError(_no_scheme(parts))
 
     model = settings.model or recipe.model
     model_replaced = written.model is not None and written.model != model
     revision = recipe.revision
-    if model_replaced and "recipe.revision" not in values:
+    if model_replaced and "recipe.revision" not in parts.values:
         # The recipe's revision is one of the model that was replaced.
         revision = None
 
     fields: dict[str, Any] = dict(settings)
     fields["recipe"] = recipe.model_copy(update={"model": model, "revision": revision})
-    fields["recipe_name"] = _short_name(recipe_name, recipe)
+    fields["recipe_name"] = _short_name(parts.recipe_name, recipe)
     fields["model_replaced"] = model_replaced
     fields["engine"] = settings.engine or recipe.format.engines[0]
+    fields["config_dir"] = parts.config_dir
     return Request.model_construct(**fields)
 
 
-def _refuse_sweep_words(values: dict[str, str]) -> None:
+@contextmanager
+def hydra_for(arguments: Sequence[str]) -> Iterator[tuple[Any, list[str]]]:
+    """Give Hydra's main object and the overrides with which it composes these words, so that it can show the outcome.
+
+    The words need name no recipe and no GPU. Their other mistakes raise RequestError, as for a job.
+    """
+    values, problems = overrides.split(arguments)
+    if "hydra.searchpath" in values:
+        message = "Hydra would read recipes and profiles there as more than data."
+        raise RequestError(Problem("hydra.searchpath", message, "Use --config-dir DIR."))
+    parts = _read_parts(values, problems, None)
+    with _given_to_hydra(parts) as (hydra, words):
+        _settings(words, parts.problems)
+        yield hydra, words
+
+
+def _read_parts(values: dict[str, str], problems: list[Problem], recipe_keys: Mapping[str, Any] | None) -> _Parts:
+    _refuse_several_values(values)
+    config_dir = gpu_profiles.config_folder(values.pop(overrides.CONFIG_DIR, None))
+    recipe_name = _choice(values, "recipe", problems)
+    gpu_name = _choice(values, "gpu", problems).lower()
+    sentence = overrides.unquote(values.get("quantize", "")).strip()
+
+    named = recipe_name or recipe_keys
+    recipe_data, mistakes = _recipe_data(named, sentence, config_dir)
+    problems += mistakes
+    written = deletions.without_deleted_patterns(Recipe(**recipe_data), values)
+    overrides_scheme = any(key.startswith(("recipe.scheme", "recipe.goal")) for key in values)
+    has_recipe = named is not None or bool(sentence) or overrides_scheme
+
+    if gpu_name:
+        try:
+            gpu_profiles.load(gpu_name, config_dir)
+        except RequestError as error:
+            problems += error.problems
+            # Any shipped profile will do for finding the other mistakes.
+            gpu_name = "cpu"
+            config_dir = None
+
+    for_hydra, mistakes = overrides.for_hydra(values)
+    problems += mistakes
+    return _Parts(values, config_dir, recipe_name, written, has_recipe, gpu_name, for_hydra, problems)
+
+
+def _choice(values: dict[str, str], group: str, problems: list[Problem]) -> str:
+    """Take the choice of a recipe or of a GPU out of `values`, and return it. It is empty if there is none."""
+    name = overrides.unquote(values.pop(group, ""))
+    expected = values.pop(f"~{group}", "")
+    if expected:
+        problems.append(Problem(group, f"It is not {expected}, so it cannot be deleted.", f"Use ~{group} alone."))
+    return name
+
+
+def _refuse_several_values(values: dict[str, str]) -> None:
     for key in ("recipe", "gpu"):
         value = values.get(key, "")
         # With a dot, it may be a file that has a comma in its name.
         if "," in value and "." not in value:
             raise RequestError(Problem(key, f"{value} is several values.", "For a sweep, add -m."))
-    for key in values:
-        if key.startswith("hydra"):
-            raise RequestError(Problem(key, "Hydra's own keys are for sweeps.", "Add -m, or use output_dir=."))
 
 
-def _recipe_data(name: str, sentence: str) -> tuple[dict[str, Any], list[Problem]]:
+def _recipe_data(
+    named: str | Mapping[str, Any] | None, sentence: str, config_dir: Path | None
+) -> tuple[dict[str, Any], list[Problem]]:
     """Return the keys of the named recipe, if any, extended by the request in words, and the mistakes in both."""
     from_file: dict[str, Any] = {}
     file_mistakes: list[Problem] = []
-    if name:
-        from_file, file_mistakes = recipes.load(name)
+    if named is not None:
+        from_file, file_mistakes = recipes.load(named, config_dir)
     elif sentence:
         from_file = default_texts()
     from_sentence, not_understood = read_sentence(sentence)
@@ -113,41 +168,50 @@ def _short_name(recipe_name: str, recipe: Recipe) -> str:
     return ""
 
 
-def _wrong_gpu(name: str) -> Problem:
-    if not name:
-        return _missing("gpu", "mi300x")
-    return Problem("gpu", f"There is no GPU '{name}'.", suggest(name, names_in("gpu")))
-
-
-def _no_scheme(recipe_name: str) -> Problem:
-    if recipe_name:
-        return Problem(recipe_name, "It names no scheme.", "Add `scheme: fp8` or `extends: fp8` to it.")
-    return Problem("quantize", "It names no scheme.", "Name one, such as fp8.")
+def _no_scheme(parts: _Parts) -> Problem:
+    if "~recipe.scheme" in parts.values or "~recipe.goal" in parts.values:
+        return Problem("recipe", "Without what was deleted, it names no scheme.", "Add one, as in recipe.scheme=fp8.")
+    if "quantize" in parts.values and not parts.recipe_name:
+        return Problem("quantize", "It names no scheme.", "Name one, such as fp8.")
+    return Problem(parts.recipe_name or "recipe", "It names no scheme.", "Add `scheme: fp8` or `extends: fp8` to it.")
 
 
 def _missing(key: str, example: str) -> Problem:
     return Problem(key, "None is given.", f"Add one such as {key}={example}; `hyperquant list` shows them all.")
 
 
-def _compose(recipe: Recipe, gpu_name: str, hydra_overrides: list[str]) -> dict[str, Any]:
+@contextmanager
+def _given_to_hydra(parts: _Parts) -> Iterator[tuple[Any, list[str]]]:
+    """Give Hydra's main object, and all of the overrides for it. Hydra's errors in the block become RequestError."""
     # Hydra gets checked data, never the recipe's file: its own loader would read the environment,
     # follow `defaults` lists and let the file write outside `recipe`.
-    ConfigStore.instance().store(group="recipe", name="checked", node=recipe.model_dump(mode="json"))
-    with our_hydra():
-        config = compose("config", ["recipe=checked", f"gpu={gpu_name}", *hydra_overrides])
-    return cast(dict[str, Any], OmegaConf.to_container(config, resolve=False))
+    with our_hydra(parts.config_dir) as hydra:
+        try:
+            name = re.sub(r"[^\w-]", "_", _short_name(parts.recipe_name, parts.written)) or "empty"
+            ConfigStore.instance().store(group="recipe", name=name, node=parts.written.model_dump(mode="json"))
+            words = [f"recipe={overrides.as_text(name)}"]
+            if parts.gpu_name:
+                words.append(f"gpu={overrides.as_text(parts.gpu_name)}")
+            try:
+                words = deletions.checked([*words, *parts.hydra_overrides])
+            except RequestError as error:
+                raise RequestError(*parts.problems, *error.problems) from error
+            yield hydra, words
+        except (HydraException, OmegaConfBaseException) as error:
+            problem = Problem("command line", f"{first_line(error)}.", "Give the whole list or mapping instead.")
+            if any(key.startswith("hydra") for key in parts.values):
+                problem = Problem("hydra", f"{first_line(error)}.", "`--cfg hydra` alone shows Hydra's keys.")
+            raise RequestError(*parts.problems, problem) from error
 
 
-@contextmanager
-def our_hydra() -> Iterator[None]:
-    """Point Hydra at conf/ inside the block.
-
-    The caller may be a Hydra program too, so its Hydra is set aside for the while.
-    """
-    callers_hydra = GlobalHydra.instance().hydra
-    GlobalHydra.instance().clear()
-    try:
-        with initialize_config_dir(str(CONF), version_base="1.3"):
-            yield
-    finally:
-        GlobalHydra.instance().hydra = callers_hydra
+def _settings(words: list[str], problems: list[Problem]) -> Settings:
+    """Have Hydra compose the words, and check the outcome. Its mistakes are raised together with `problems`."""
+    composed = cast(dict[str, Any], OmegaConf.to_container(compose("config", words), resolve=False))
+    data = deletions.with_defaults(composed)
+    if not any(word.startswith("gpu=") for word in words):
+        # With no GPU, keys of its profile have nothing to be checked against.
+        data["gpu"] = None
+    _, mistakes = without_mistakes(Settings, data, "command line")
+    if problems or mistakes:
+        raise RequestError(*problems, *mistakes)
+    return Settings(**data)

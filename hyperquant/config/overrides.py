@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from itertools import islice
+from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString, ValueType
@@ -10,7 +11,10 @@ from hydra.errors import HydraException
 
 from hyperquant.core.errors import Problem, shorten
 
-_TEXT_KEYS = {
+CONFIG_DIR = "--config-dir"
+"""The flag travels among the overrides as one word, --config-dir=DIR, and so reaches a sweep's jobs."""
+
+TEXT_KEYS = {
     "model",
     "quantize",
     "output_dir",
@@ -31,23 +35,36 @@ _TEXT_KEYS = {
     "recipe.evaluation.column",
 }
 _KEY_VALUE = re.compile(r"\+{0,2}(?P<key>[\w.*/-]+)=(?P<value>.*)", re.DOTALL)
+_DELETION = re.compile(r"(?P<key>~[\w*][\w.*/:-]*)(=(?P<value>.*))?", re.DOTALL)
 # In {first:2: fp8}, Hydra would end the key at the first colon.
 _BLOCKS_AS_A_KEY = re.compile(r"\b(first|last):(\d+)(?=\s*:)", re.IGNORECASE)
 _IN_QUOTES = re.compile(r"'[^']*'|\"[^\"]*\"")
 
 
 def split(arguments: Sequence[str]) -> tuple[dict[str, str], list[Problem]]:
-    """Return each key's value as it was typed, and a problem for each wrong word. A key's last value wins."""
+    """Return each key's value as it was typed, and a problem for each wrong word. A key's last value wins.
+
+    A deletion's key keeps its ~, and its value is empty unless one was typed.
+    """
     values: dict[str, str] = {}
     problems = []
     for argument in arguments:
-        match = _KEY_VALUE.fullmatch(argument)
+        match = _KEY_VALUE.fullmatch(argument) or _DELETION.fullmatch(argument)
         if not match:
             problems.append(Problem(shorten(argument), "This is not KEY=VALUE.", "See `hyperquant --help`."))
-        elif "${" in argument:
-            problems.append(Problem(match["key"], "${…} is not expanded here.", "Let your shell fill it in."))
-        else:
-            values[match["key"]] = match["value"]
+            continue
+        key = match["key"]
+        value = match["value"] or ""
+        if "${" in argument:
+            problems.append(Problem(key, "${…} is not expanded here.", "Let your shell fill it in."))
+            continue
+        # Some keys, such as recipe and output_dir, are read before Hydra could delete them.
+        if key.startswith("~") and "." not in key and value in ("", values.get(key[1:])):
+            values.pop(key[1:], None)
+            value = ""
+        # Hydra applies overrides in their order, so a repeated key moves to the end.
+        values.pop(key, None)
+        values[key] = value
     return values, problems
 
 
@@ -63,11 +80,25 @@ def quoted(text: str) -> str:
     return QuotedString(text, Quote.single).with_quotes()
 
 
+def as_text(text: str) -> str:
+    """Return text so that Hydra reads it as that string, in quotes only if it needs them."""
+    if re.fullmatch(r"[a-z]\w*", text, re.ASCII) and text.lower() not in ("null", "true", "false", "inf", "nan"):
+        return text
+    return quoted(text)
+
+
+def parsed(override: str) -> Any:
+    """Return the value that Hydra reads in one of the overrides that `for_hydra` returns."""
+    return OverridesParser.create().parse_override(override).value()
+
+
 def choices(key: str, value: str, most: int) -> list[str]:
     """Return the values that a sweep's word stands for, each as it would be typed alone.
 
     Hydra's sweeps, such as a range, are cut off after `most` values.
     """
+    if key == CONFIG_DIR or key.startswith("~"):
+        return [value]
     # The commas in a sentence are its own.
     if key in ("quantize", "recipe.description") and not value.startswith(("'", '"')):
         return [value]
@@ -75,7 +106,7 @@ def choices(key: str, value: str, most: int) -> list[str]:
         parsed = OverridesParser.create().parse_override(f"key={value}")
     except HydraException:
         # Hydra's grammar has no ~, = or accents outside quotes.
-        if key in _TEXT_KEYS or key == "recipe":
+        if key in TEXT_KEYS or key == "recipe":
             return value.split(",")
         return [value]
     if not parsed.is_discrete_sweep() or parsed.value_type == ValueType.GLOB_CHOICE_SWEEP:
@@ -92,14 +123,16 @@ def for_hydra(values: dict[str, str]) -> tuple[list[str], list[Problem]]:
     problems = []
     parser = OverridesParser.create()
     for key, value in values.items():
-        if key in _TEXT_KEYS and value != "null":
-            value = quoted(unquote(value))
-        elif key == "recipe.layers":
-            value = _BLOCKS_AS_A_KEY.sub(r"\1\\:\2", value)
-        override = f"++{key}={value}"
+        if key.startswith("~") and not value:
+            override = key
+        else:
+            override = _with_value(key, value)
         try:
             is_sweep = parser.parse_override(override).is_sweep_override()
         except HydraException:
+            if override == key:
+                problems.append(Problem(key[1:], "There is no such entry to delete.", "--cfg job shows what there is."))
+                continue
             fix = "Write a list as [a,b], a mapping as {a:b}, and put other text in single quotes."
             problems.append(Problem(key, f"Hydra cannot read the value {shorten(value)}.", fix))
             continue
@@ -109,3 +142,14 @@ def for_hydra(values: dict[str, str]) -> tuple[list[str], list[Problem]]:
         else:
             overrides.append(override)
     return overrides, problems
+
+
+def _with_value(key: str, value: str) -> str:
+    if key.removeprefix("~") in TEXT_KEYS and value != "null":
+        value = quoted(unquote(value))
+    elif key == "recipe.layers":
+        value = _BLOCKS_AS_A_KEY.sub(r"\1\\:\2", value)
+    # A group, such as hydra/launcher, takes no ++.
+    if key.startswith(("~", "hydra/")):
+        return f"{key}={value}"
+    return f"++{key}={value}"

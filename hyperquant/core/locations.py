@@ -6,11 +6,12 @@ from pathlib import Path
 from platformdirs import user_cache_path
 
 _PACKAGE = Path(__file__).parents[1]
-# A wheel holds conf/ and recipes/ inside the package; a checkout holds them beside it.
+# A wheel holds conf/, recipes/ and the example inside the package; a checkout holds them beside it.
 _DATA = _PACKAGE if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent
 
 CONF = _DATA / "conf"
 SHIPPED_RECIPES = _DATA / "recipes"
+EXAMPLE_TASK = _DATA / "docs" / "examples" / "task"
 
 
 def cache_folder() -> Path:

@@ -12,6 +12,7 @@ from hyperquant.config.schema import Evaluation, Request
 from hyperquant.core import cache
 from hyperquant.core.errors import Problem, RequestError, first_line, nearest
 from hyperquant.core.locations import absolute
+from hyperquant.evaluate.task_data import FactoryWithLocalData
 
 _KEY = "recipe.evaluation.tasks"
 
@@ -57,7 +58,7 @@ def load_tasks(request: Request) -> Tasks:
         folder = absolute(request.task_dir)
     manager = _manager(options.tasks, folder)
     # Only names are passed on: lm-eval would also take a path to a YAML file, which can run code.
-    _require_known(options.tasks, manager.all_tasks)
+    _require_known(options.tasks, manager.all_tasks, folder)
 
     tasks: dict[str, Any] = {}
     groups: dict[str, Any] = {}
@@ -87,18 +88,23 @@ def _manager(names: tuple[str, ...], folder: Path | None) -> Any:
     """Indexing lm-eval's own tasks takes ten seconds, so it is left out when the user's folder is enough."""
     if not folder:
         return TaskManager(include_path=None)
-    own = TaskManager(include_path=str(folder), include_defaults=False)
-    if set(names) <= set(own.all_subtasks):
-        return own
-    return TaskManager(include_path=str(folder))
+    manager = TaskManager(include_path=str(folder), include_defaults=False)
+    if not set(names) <= set(manager.all_subtasks):
+        manager = TaskManager(include_path=str(folder))
+    manager._factory = FactoryWithLocalData(folder)
+    return manager
 
 
-def _require_known(names: tuple[str, ...], known: list[str]) -> None:
+def _require_known(names: tuple[str, ...], known: list[str], folder: Path | None) -> None:
     problems = []
     for name in names:
         if name in known:
             continue
         fix = "For a task of your own, add task_dir=FOLDER."
+        if folder:
+            fix = (
+                f"A task of your own needs a file in {folder} that ends in .yaml, is valid YAML, and says `task: NAME`."
+            )
         similar = nearest(name, known, cutoff=0.7)
         if similar:
             fix = f"Did you mean {similar[0]}? {fix}"

@@ -162,6 +162,8 @@ def _command(request: Request, scheme: str) -> str:
     if recipes.load(base)[0].get("scheme") != scheme:
         words.append(f"recipe.scheme={scheme}")
     words += [f"gpu={request.gpu.name}", f"model={request.recipe.model or 'ID'}"]
+    if request.config_dir:
+        words += ["--config-dir", str(request.config_dir)]
     if request.tp > 1:
         words.append(f"tp={request.tp}")
     if request.engine != catalog.default_format().engines[0]:

@@ -6,13 +6,16 @@ from types import SimpleNamespace
 import pytest
 from hydra import compose, initialize_config_dir
 from hydra.core.global_hydra import GlobalHydra
+from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString, ValueType
 from hydra.core.plugins import Plugins
 from hydra.errors import HydraException
 from hydra.types import HydraContext
 
-from hyperquant.config.compose import our_hydra
+from hyperquant import RequestError
+from hyperquant.cli import hydra_flags
+from hyperquant.config.hydra_setup import our_hydra
 
 
 @pytest.fixture
@@ -77,7 +80,7 @@ def test_submitit_stops_waiting_at_the_first_lost_job(launcher_for, monkeypatch)
 
 
 def test_a_second_hydra_is_refused_but_the_first_can_be_set_aside(tmp_path):
-    """config/compose.py"""
+    """config/hydra_setup.py"""
     (tmp_path / "callers.yaml").write_text("owner: caller")
     with initialize_config_dir(str(tmp_path), version_base="1.3"):
         with pytest.raises(ValueError, match="already initialized"):
@@ -104,3 +107,38 @@ def test_the_parser_spells_out_a_sweeps_values():
     assert list(parser.parse_override("key=range(1,3)").sweep_string_iterator()) == ["1", "2"]
     assert list(parser.parse_override("key=a,'b,c'").sweep_string_iterator()) == ["a", "'b,c'"]
     assert parser.parse_override("key=glob(*)").value_type == ValueType.GLOB_CHOICE_SWEEP
+
+
+def test_hydra_refuses_to_delete_a_null_and_cannot_name_a_pattern():
+    """config/deletions.py"""
+    with our_hydra():
+        assert "tp" not in compose("config", ["~tp"])
+        for word in ("~model", "~bench.*seed"):
+            with pytest.raises(HydraException):
+                compose("config", [word])
+
+
+def test_the_main_object_prints_the_config_and_the_scripts(capsys):
+    """cli/show_config.py and cli/completion.py"""
+    with our_hydra() as hydra:
+        hydra.show_cfg("config", ["tp=2"], "job", "tp", False)
+        assert capsys.readouterr().out == "2\n"
+        with pytest.raises(SystemExit):
+            hydra.show_cfg("config", [], "job", "nothing", False)
+        HydraConfig.instance().cfg = None
+        hydra.shell_completion("config", ["install=bash"])
+        assert 'compgen -o nospace -o default -W "$choices"' in capsys.readouterr().out
+
+
+def test_our_flags_cover_hydras():
+    """cli/hydra_flags.py"""
+    from hydra._internal.utils import get_args_parser
+
+    for action in get_args_parser()._actions:
+        for flag in action.option_strings:
+            try:
+                hydra_flags.parse([flag])
+            except RequestError as error:
+                assert "no such flag" not in str(error) or flag in ("-h", "--help", "--version")  # noqa: PT017
+        if action.dest == "info":
+            assert tuple(action.choices) == hydra_flags.INFO_TOPICS

@@ -111,3 +111,22 @@ def test_a_task_manager_takes_a_path_in_place_of_a_name(task_dir):
     manager = TaskManager(include_defaults=False)
     assert manager.all_tasks == []
     assert list(manager.load([str(task_dir / "pick.yaml")])["tasks"]) == ["pick"]
+
+
+def test_a_managers_factory_loads_each_config_and_datasets_looks_in_the_working_folder(tmp_path):
+    """evaluate/task_data.py and evaluate/tasks.py"""
+    from lm_eval.tasks import TaskManager
+    from lm_eval.tasks._factory import TaskFactory
+    from lm_eval.tasks._yaml_loader import load_yaml
+
+    folder = tmp_path / "tasks"
+    folder.mkdir()
+    (folder / "rows.jsonl").write_text('{"text": "a"}')
+    (folder / "base").write_text("{dataset_path: json, dataset_kwargs: {data_files: rows.jsonl}}")
+    (folder / "mine.yaml").write_text("{task: mine, include: base}")
+    assert load_yaml(folder / "mine.yaml", resolve_func=False, recursive=False)["include"] == "base"
+    manager = TaskManager(include_path=str(folder), include_defaults=False)
+    assert type(manager._factory) is TaskFactory
+    assert manager._factory._load_full_config(manager.task_index["mine"], None)["dataset_path"] == "json"
+    with pytest.raises(FileNotFoundError):
+        manager.load(["mine"])

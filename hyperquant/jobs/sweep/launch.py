@@ -17,7 +17,7 @@ from hydra.errors import HydraException
 from hydra.types import HydraContext
 
 from hyperquant.config import overrides
-from hyperquant.config.compose import our_hydra
+from hyperquant.config.hydra_setup import our_hydra
 from hyperquant.core.errors import Problem, RequestError, first_line
 from hyperquant.jobs.sweep.child import Child, run_child, visible_gpus
 from hyperquant.jobs.sweep.grid import as_words

@@ -1,0 +1,53 @@
+# What an editor says of each key of a recipe. After a change here or to the keys themselves, run
+#   hyperquant schema > conf/recipe.schema.json
+extends: The name or the path of the recipe that this one starts from. Sections are merged, and a list replaces a list.
+description: One line, for `hyperquant list` and the report.
+model: The model to quantize, as a hub id or a folder. model= on the command line replaces it.
+revision: The model's commit on the hub.
+scheme: The scheme of every layer that `layers` does not name.
+goal: A limit on size or error, in place of a scheme. A search then chooses each layer's scheme.
+goal.max_kl: The largest KL divergence from the source that the search may accept, in nats.
+goal.max_gb: The most that the weights may take, in GB.
+goal.quality: A named limit on the KL divergence, in place of max_kl.
+goal.schemes: The schemes that the search may choose from. With none, it takes those that run well on the GPU.
+goal.effort: How much work goes into rounding each trial.
+kv_cache: fp8 quantizes the KV cache.
+min_kv_scale: A floor for the KV cache's scales.
+attention: fp8 quantizes attention's queries and probabilities, and needs kv_cache too. For attention's weights, use `layers`.
+algorithm: An algorithm that lessens the error, or a list of them in the order in which they run.
+include_layers: Patterns of the only layers that get `scheme`, such as experts. With none, all of them do.
+exclude_layers: Patterns of layers to leave as they are, such as "*down_proj" or first:1.
+layers: A map from pattern to scheme, for layers that get another scheme. The last pattern that matches wins.
+template: Attention's projections, for a model whose names for them are unusual.
+template.kv_layers: Patterns of the layers that make the keys and the values.
+template.q_layers: Patterns of the layers that make the queries.
+calibration: The text that static scales and algorithms learn from.
+calibration.dataset: A file, a data set on the hub, general for the shipped text, or self for text that the model writes.
+calibration.samples: How many samples to take.
+calibration.seq_len: The most tokens in each sample.
+calibration.seed: The seed that chooses the samples of general or self text.
+calibration.subset: The subset of a data set on the hub.
+calibration.split: The split of a data set on the hub.
+calibration.column: The column that holds the text.
+calibration.batch_size: How many samples run at once.
+device: Where to quantize. Where the model will be served is set by gpu= on the command line.
+export: The files to write.
+export.format: Their format. safetensors is Quark's, which vLLM and SGLang read.
+evaluation: How the export is measured against its source, and the gates that it must pass.
+evaluation.text: The text on which fidelity is measured, named as in calibration.dataset. null turns fidelity off.
+evaluation.samples: How many samples to take.
+evaluation.seq_len: The most tokens in each sample.
+evaluation.seed: The seed that chooses the samples of general or self text.
+evaluation.subset: The subset of a data set on the hub.
+evaluation.split: The split of a data set on the hub.
+evaluation.column: The column that holds the text.
+evaluation.tasks: The names of lm-eval's tasks or groups, or of your own in task_dir=.
+evaluation.limit: The most documents for each task, and the most windows for perplexity.
+evaluation.num_fewshot: How many worked examples go before each question. null leaves it to each task.
+evaluation.chat_template: Whether tasks' prompts go through the chat template. With null, only those of IFEval do.
+evaluation.batch_size: The batch size of the transformers backend.
+evaluation.backend: Where tasks run.
+evaluation.perplexity: wikitext or a .txt file, on which to measure perplexity as papers do.
+evaluation.max_gap: The share that any task's metric may lose, such as 0.03. null turns this gate off.
+evaluation.max_kl: The largest KL divergence from the source that passes the gate, in nats.
+evaluation.strict: Whether the gate also fails a metric that has too few samples to tell, or that cannot be judged.

@@ -1,0 +1,83 @@
+"""Hydra's flags, taken out of a command's words. It imports nothing of Hydra's, so that help stays quick."""
+
+from argparse import Namespace
+
+from hyperquant.cli.arguments import Parser, with_config_dir
+from hyperquant.core.errors import Problem, RequestError, nearest, shorten
+
+INFO_TOPICS = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
+CFG_PARTS = ("job", "hydra", "all")
+_ONE_CONFIG = "hyperquant has one main config. Choose a recipe with recipe=, and add your own with --config-dir DIR."
+_NOT_OFFERED = {
+    "--config-name": _ONE_CONFIG,
+    "-cn": _ONE_CONFIG,
+    "--config-path": _ONE_CONFIG,
+    "-cp": _ONE_CONFIG,
+    "--experimental-rerun": "To repeat a run, use recipe=RUN/recipe.yaml.",
+    "--hydra-help": "`hyperquant --help` lists those that it has.",
+}
+FLAGS = ("--cfg", "--config-dir", "--help", "--info", "--json", "--multirun", "--package", "--resolve", "--run")
+
+
+def parse(words: list[str]) -> Namespace:
+    """Returns the flags of a job or a sweep, with its other words and its --config-dir under `overrides`."""
+    for word in words:
+        flag = word.partition("=")[0]
+        if flag in _NOT_OFFERED:
+            raise RequestError(Problem(flag, "hyperquant does not have this flag of Hydra's.", _NOT_OFFERED[flag]))
+
+    parser = Parser("hyperquant", add_help=False, allow_abbrev=False)
+    parser.add_argument("--json", action="store_true")
+    parser.add_argument("--run", "-r", action="store_true")
+    parser.add_argument("--multirun", "-m", action="store_true")
+    parser.add_argument("--shell-completion", "-sc", action="store_true")
+    parser.add_argument("--cfg", "-c", choices=CFG_PARTS)
+    parser.add_argument("--package", "-p")
+    parser.add_argument("--resolve", action="store_true")
+    parser.add_argument("--info", "-i", nargs="?", const="all", choices=INFO_TOPICS)
+    parser.add_config_dir()
+    flags, others = parser.parse_known_args(_with_info_topic(words))
+    for word in others:
+        if word.startswith("-"):
+            raise RequestError(_unknown_flag(word))
+    _require_one_purpose(flags)
+    flags.overrides = with_config_dir(others, flags.config_dir)
+    return flags
+
+
+def _with_info_topic(words: list[str]) -> list[str]:
+    """In `--info recipe=fp8`, argparse would take the override for the topic."""
+    completed = []
+    for word in words:
+        if completed[-1:] in (["--info"], ["-i"]) and ("=" in word or word.startswith("~")):
+            completed.append("all")
+        completed.append(word)
+    return completed
+
+
+def _unknown_flag(word: str) -> Problem:
+    fix = "Settings are written as KEY=VALUE, with no dashes. See `hyperquant --help`."
+    similar = nearest(word.partition("=")[0], FLAGS, cutoff=0.8)
+    if similar:
+        fix = f"Did you mean {similar[0]}?"
+    return Problem(shorten(word), "There is no such flag.", fix)
+
+
+def _require_one_purpose(flags: Namespace) -> None:
+    purposes = {
+        "--run": flags.run,
+        "--multirun": flags.multirun,
+        "--cfg": flags.cfg,
+        "--info": flags.info,
+        "--shell-completion": flags.shell_completion,
+    }
+    given = [flag for flag, is_given in purposes.items() if is_given]
+    if len(given) > 1:
+        raise RequestError(Problem(given[1], f"It cannot be combined with {given[0]}.", "Keep one of them."))
+    for flag, is_given in (("--package", flags.package), ("--resolve", flags.resolve)):
+        if is_given and not flags.cfg:
+            raise RequestError(Problem(flag, "It only changes what --cfg prints.", "Add --cfg job."))
+    if flags.json and (flags.cfg or flags.info or flags.shell_completion):
+        raise RequestError(
+            Problem(given[0], "It prints no JSON.", "Leave out --json, or use `hyperquant plan --json`.")
+        )

@@ -1,0 +1,69 @@
+"""--json: stdout holds one JSON document, however the command ends. All else that is printed goes to stderr."""
+
+import json
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, redirect_stdout
+from dataclasses import asdict
+from typing import Any
+
+from hyperquant.core import process
+from hyperquant.core.console import write_plain
+from hyperquant.core.errors import Problem
+
+_STDOUT = 1
+_STDERR = 2
+_held: list[Any] | None = None
+"""While stdout is kept for one document: the documents so far, of which the first is printed at the end."""
+
+
+def write(data: Any) -> None:
+    """Prints `data` as indented JSON. A value that JSON lacks becomes a string, or null if it is NaN or infinite."""
+    valid = json.loads(json.dumps(data, default=str), parse_constant=lambda _: None)
+    write_plain(json.dumps(valid, indent=2))
+
+
+def offer(data: Any) -> bool:
+    """Makes `data` the document, unless there is one already, and returns whether stdout is kept for a document.
+
+    With None, this process prints no document.
+    """
+    if _held is None:
+        return False
+    _held.append(data)
+    return True
+
+
+def failure(status: str, problems: Sequence[Problem]) -> dict[str, Any]:
+    """Returns the keys that say why a command did not finish."""
+    return {
+        "status": status,
+        "error": "\n".join(map(str, problems)),
+        "reasons": [asdict(problem) for problem in problems],
+    }
+
+
+@contextmanager
+def only_json_on_stdout() -> Iterator[None]:
+    """Sends stdout to stderr inside the block, and then prints the first document that was given in it."""
+    global _held
+    _held = documents = []
+    try:
+        with ExitStack() as restore:
+            # Libraries and child processes write to the descriptor, whatever sys.stdout is.
+            sys.stdout.flush()
+            original = os.dup(_STDOUT)
+            restore.callback(os.close, original)
+            restore.callback(os.dup2, original, _STDOUT)
+            restore.callback(sys.stdout.flush)
+            os.dup2(_STDERR, _STDOUT)
+            restore.enter_context(redirect_stdout(sys.stderr))
+            yield
+    finally:
+        _held = None
+    if documents and documents[0] is not None:
+        write(documents[0])
+    if process.is_ours:
+        # A library may still print as the process ends.
+        os.dup2(_STDERR, _STDOUT)

@@ -1,0 +1,156 @@
+"""Finds a GPU's profile by name: among a team's own, in the `gpu` folder of --config-dir, and then the shipped ones."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from hyperquant.config import catalog, overrides
+from hyperquant.config.catalog import Gpu
+from hyperquant.config.plain_yaml import files_in, read_mapping
+from hyperquant.config.validation import without_mistakes
+from hyperquant.core.conf import names_in, read_conf
+from hyperquant.core.errors import Problem, RequestError, shorten, suggest
+from hyperquant.core.locations import absolute
+
+_SELF = "_self_"
+_NEEDED_KEYS = ("platform", "arch", "features", "memory_gb")
+_ONLY_CITATIONS = ("sources", "unconfirmed")
+
+
+def config_folder(typed: str | os.PathLike[str] | None) -> Path | None:
+    """Return the folder that --config-dir names, if it is given. Raises RequestError if there is no such folder."""
+    if typed is None:
+        return None
+    folder = absolute(os.fspath(typed))
+    if not typed or not folder.is_dir():
+        fix = "Name the folder that holds gpu/NAME.yaml or recipe/NAME.yaml."
+        raise RequestError(Problem("--config-dir", f"There is no folder '{typed}'.", fix))
+    return folder
+
+
+def own_files(config_dir: Path | None) -> dict[str, Path]:
+    """Return the file of each of the team's own profiles, by name."""
+    if config_dir is None:
+        return {}
+    return files_in(config_dir / "gpu")
+
+
+def names(config_dir: Path | None) -> list[str]:
+    """Return every name that `gpu=` takes."""
+    return sorted({*names_in("gpu"), *own_files(config_dir)})
+
+
+def load(name: str, config_dir: Path | None) -> Gpu:
+    """Return the profile of this name, or raise RequestError with all that is wrong with the name or its file."""
+    name = name.lower()
+    files = own_files(config_dir)
+    if name in files:
+        return _checked(name, _keys_of(name, files), str(files[name]))
+    if name in names_in("gpu"):
+        return Gpu(**read_conf(f"gpu/{name}"))
+    fix = suggest(name, names(config_dir))
+    if config_dir and name in files_in(config_dir):
+        fix = f"Move its file into {config_dir / 'gpu'}."
+    raise RequestError(Problem("gpu", f"There is no GPU '{shorten(name)}'.", fix))
+
+
+def unless_shipped(gpu: Gpu) -> dict[str, Any] | None:
+    """Return the profile's keys, for a run to keep, or None if its name alone leads to the same profile."""
+    if gpu.name in names_in("gpu") and gpu == load(gpu.name, None):
+        return None
+    return gpu.model_dump(mode="json")
+
+
+def as_words(name: str, profile: Mapping[str, Any] | None) -> list[str]:
+    """Return overrides that choose this GPU with no --config-dir: the closest shipped profile, and what differs.
+
+    `profile` is what `unless_shipped` returned for it.
+    """
+    if profile is None:
+        return [f"gpu={name}"]
+    shipped = [gpu.model_dump(mode="json") for gpu in catalog.gpus()]
+    closest = min(shipped, key=lambda keys: len(_differences(keys, profile)))
+    return [f"gpu={closest['name']}", *_differences(closest, profile)]
+
+
+def _differences(shipped: dict[str, Any], profile: Mapping[str, Any]) -> list[str]:
+    words = []
+    for key, usual in shipped.items():
+        value = profile.get(key, usual)
+        if value == usual or key in _ONLY_CITATIONS:
+            continue
+        if isinstance(value, str):
+            words.append(f"gpu.{key}={overrides.as_text(value)}")
+        else:
+            words.append(f"gpu.{key}={json.dumps(value, separators=(',', ':'))}")
+    return words
+
+
+def _keys_of(name: str, files: dict[str, Path]) -> dict[str, Any]:
+    """Return the keys in a team's file, merged with the profiles in its `defaults` list as Hydra would merge them."""
+    label = str(files[name])
+    own = {str(key).lower(): value for key, value in read_mapping(files[name], label, "GPU profile").items()}
+    defaults = own.pop("defaults", None) or []
+    if not isinstance(defaults, list):
+        raise RequestError(Problem(f"{label}: defaults", "It should be a list.", "Write it as in defaults: [mi300x]."))
+    if _SELF not in defaults:
+        defaults.append(_SELF)
+
+    # Leaving this file out ends any circle, and lets a team's own mi300x start from the shipped one.
+    others = {other: path for other, path in files.items() if other != name}
+    merged: dict[str, Any] = {}
+    for entry in defaults:
+        base = str(entry).lower()
+        if base == _SELF:
+            merged |= own
+        elif base in others:
+            merged |= _keys_of(base, others)
+        elif base in names_in("gpu"):
+            merged |= read_conf(f"gpu/{base}")
+        else:
+            message = f"'{shorten(str(entry))}' is not another GPU profile, and nothing else may stand here."
+            raise RequestError(Problem(f"{label}: defaults", message, suggest(base, [*others, *names_in("gpu")])))
+    # Another GPU's title would mislead.
+    return merged | {"title": own.get("title") or name}
+
+
+def _checked(name: str, keys: dict[str, Any], label: str) -> Gpu:
+    missing = [key for key in _NEEDED_KEYS if key not in keys]
+    if missing:
+        fix = "Add that, or start from a shipped profile with a line such as defaults: [mi300x]."
+        raise RequestError(Problem(label, f"It lacks {', '.join(missing)}.", fix))
+
+    # The file's name is the one that `gpu=` takes, whatever a copied file still says.
+    keys = {"bandwidth_gb_s": None} | keys | {"name": name}
+    for key in ("platform", "arch"):
+        if isinstance(keys[key], str):
+            keys[key] = keys[key].lower()
+    _, problems = without_mistakes(Gpu, keys, label)
+    if problems:
+        raise RequestError(*problems)
+    gpu = Gpu(**keys)
+    gpu = gpu.model_copy(update={"features": tuple(feature.lower() for feature in gpu.features)})
+    problems = _impossible_values(gpu, label)
+    if problems:
+        raise RequestError(*problems)
+    return gpu
+
+
+def _impossible_values(gpu: Gpu, label: str) -> list[Problem]:
+    problems = []
+    known_features: set[str] = set()
+    for shipped in catalog.gpus():
+        known_features.update(shipped.features)
+    for feature in gpu.features:
+        if feature not in known_features:
+            message = f"'{shorten(feature)}' is not a known feature."
+            problems.append(Problem(f"{label}: features", message, suggest(feature, sorted(known_features))))
+    for key, figure in (("memory_gb", gpu.memory_gb), ("bandwidth_gb_s", gpu.bandwidth_gb_s)):
+        if figure is not None and not 0 < figure < 1e6:
+            fix = "Give one GPU's figure, or null if it is unknown."
+            problems.append(Problem(f"{label}: {key}", f"It cannot be {figure:g}.", fix))
+    if not 0 <= gpu.reserved_share < 1:
+        problems.append(Problem(f"{label}: reserved_share", "It is not a share.", "Use a number from 0 to below 1."))
+    return problems

@@ -1,0 +1,41 @@
+"""Verifies a checkpoint that is made already, whoever made it."""
+
+from pathlib import Path
+
+from hyperquant.config import catalog
+from hyperquant.config.catalog import Gpu
+from hyperquant.core.errors import Problem, RequestError
+from hyperquant.core.run_files import MODEL
+from hyperquant.formats import all_formats
+from hyperquant.formats.findings import CheckReport
+from hyperquant.jobs.folder import servable
+from hyperquant.model.expansion import expanded
+from hyperquant.model.files import CONFIG
+from hyperquant.model.locate import open_model, with_weights
+
+
+def check_checkpoint(
+    folder: Path, source_name: str | None, revision: str | None, engine_name: str, tp: int, gpu: Gpu | None
+) -> CheckReport:
+    """Returns the faults of the checkpoint in `folder`, and the checks that need a source or a GPU which is None."""
+    source = None
+    if source_name:
+        source = with_weights(expanded(open_model(source_name, revision)))
+    for export_format in all_formats().values():
+        report = export_format.check(folder, source, catalog.engine(engine_name), tp, gpu)
+        if report:
+            return report
+    raise RequestError(
+        Problem(str(folder), "It is not a Quark checkpoint.", "See what it is with `hyperquant inspect`.")
+    )
+
+
+def checkpoint_folder(folder: Path) -> Path:
+    """Returns the export inside a run's folder, and any other folder as it is."""
+    export = servable(folder / MODEL)
+    if export.is_file():
+        fix = "The job that made it has verified it. See that run's report.html."
+        raise RequestError(Problem(str(export), "It is not a Quark checkpoint.", fix))
+    if (folder / MODEL / CONFIG).is_file():
+        return folder / MODEL
+    return folder
