@@ -3,7 +3,7 @@
 from argparse import Namespace
 
 from hyperquant.cli.arguments import Parser, with_config_dir
-from hyperquant.core.errors import Problem, RequestError, nearest, shorten
+from hyperquant.core.errors import Problem, RequestError, shorten, suggest
 
 INFO_TOPICS = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
 CFG_PARTS = ("job", "hydra", "all")
@@ -39,7 +39,8 @@ def parse(words: list[str]) -> Namespace:
     flags, others = parser.parse_known_args(_with_info_topic(words))
     for word in others:
         if word.startswith("-"):
-            raise RequestError(_unknown_flag(word))
+            message = "There is no such flag. Settings are written as KEY=VALUE, with no dashes."
+            raise RequestError(Problem(shorten(word), message, suggest(word.partition("=")[0], FLAGS)))
     _require_one_purpose(flags)
     flags.overrides = with_config_dir(others, flags.config_dir)
     return flags
@@ -53,14 +54,6 @@ def _with_info_topic(words: list[str]) -> list[str]:
             completed.append("all")
         completed.append(word)
     return completed
-
-
-def _unknown_flag(word: str) -> Problem:
-    fix = "Settings are written as KEY=VALUE, with no dashes. See `hyperquant --help`."
-    similar = nearest(word.partition("=")[0], FLAGS, cutoff=0.8)
-    if similar:
-        fix = f"Did you mean {similar[0]}?"
-    return Problem(shorten(word), "There is no such flag.", fix)
 
 
 def _require_one_purpose(flags: Namespace) -> None:

@@ -1,12 +1,10 @@
 """Finds a GPU's profile by name: among a team's own, in the `gpu` folder of --config-dir, and then the shipped ones."""
 
-import json
 import os
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from hyperquant.config import catalog, overrides
+from hyperquant.config import catalog
 from hyperquant.config.catalog import Gpu
 from hyperquant.config.plain_yaml import files_in, read_mapping
 from hyperquant.config.validation import without_mistakes
@@ -16,7 +14,6 @@ from hyperquant.core.locations import absolute
 
 _SELF = "_self_"
 _NEEDED_KEYS = ("platform", "arch", "features", "memory_gb")
-_ONLY_CITATIONS = ("sources", "unconfirmed")
 
 
 def config_folder(typed: str | os.PathLike[str] | None) -> Path | None:
@@ -61,31 +58,6 @@ def unless_shipped(gpu: Gpu) -> dict[str, Any] | None:
     if gpu.name in names_in("gpu") and gpu == load(gpu.name, None):
         return None
     return gpu.model_dump(mode="json")
-
-
-def as_words(name: str, profile: Mapping[str, Any] | None) -> list[str]:
-    """Return overrides that choose this GPU with no --config-dir: the closest shipped profile, and what differs.
-
-    `profile` is what `unless_shipped` returned for it.
-    """
-    if profile is None:
-        return [f"gpu={name}"]
-    shipped = [gpu.model_dump(mode="json") for gpu in catalog.gpus()]
-    closest = min(shipped, key=lambda keys: len(_differences(keys, profile)))
-    return [f"gpu={closest['name']}", *_differences(closest, profile)]
-
-
-def _differences(shipped: dict[str, Any], profile: Mapping[str, Any]) -> list[str]:
-    words = []
-    for key, usual in shipped.items():
-        value = profile.get(key, usual)
-        if value == usual or key in _ONLY_CITATIONS:
-            continue
-        if isinstance(value, str):
-            words.append(f"gpu.{key}={overrides.as_text(value)}")
-        else:
-            words.append(f"gpu.{key}={json.dumps(value, separators=(',', ':'))}")
-    return words
 
 
 def _keys_of(name: str, files: dict[str, Path]) -> dict[str, Any]:

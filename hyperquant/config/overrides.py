@@ -1,7 +1,8 @@
 """Turns KEY=VALUE words into Hydra overrides, so that paths and sentences need no Hydra quoting."""
 
+import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import islice
 from typing import Any
 
@@ -9,6 +10,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString, ValueType
 from hydra.errors import HydraException
 
+from hyperquant.config import catalog
 from hyperquant.core.errors import Problem, shorten
 
 CONFIG_DIR = "--config-dir"
@@ -34,6 +36,7 @@ TEXT_KEYS = {
     "recipe.evaluation.text",
     "recipe.evaluation.column",
 }
+_ONLY_CITATIONS = ("sources", "unconfirmed")
 _KEY_VALUE = re.compile(r"\+{0,2}(?P<key>[\w.*/-]+)=(?P<value>.*)", re.DOTALL)
 _DELETION = re.compile(r"(?P<key>~[\w*][\w.*/:-]*)(=(?P<value>.*))?", re.DOTALL)
 # In {first:2: fp8}, Hydra would end the key at the first colon.
@@ -142,6 +145,31 @@ def for_hydra(values: dict[str, str]) -> tuple[list[str], list[Problem]]:
         else:
             overrides.append(override)
     return overrides, problems
+
+
+def for_gpu(name: str, profile: Mapping[str, Any] | None) -> list[str]:
+    """Return overrides that choose this GPU with no --config-dir: the closest shipped profile, and what differs.
+
+    `profile` is what `gpu_profiles.unless_shipped` returned for it.
+    """
+    if profile is None:
+        return [f"gpu={name}"]
+    shipped = [gpu.model_dump(mode="json") for gpu in catalog.gpus()]
+    closest = min(shipped, key=lambda keys: len(_differences(keys, profile)))
+    return [f"gpu={closest['name']}", *_differences(closest, profile)]
+
+
+def _differences(shipped: dict[str, Any], profile: Mapping[str, Any]) -> list[str]:
+    words = []
+    for key, usual in shipped.items():
+        value = profile.get(key, usual)
+        if value == usual or key in _ONLY_CITATIONS:
+            continue
+        if isinstance(value, str):
+            words.append(f"gpu.{key}={as_text(value)}")
+        else:
+            words.append(f"gpu.{key}={json.dumps(value, separators=(',', ':'))}")
+    return words
 
 
 def _with_value(key: str, value: str) -> str:

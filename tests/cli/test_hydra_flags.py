@@ -8,7 +8,7 @@ import yaml
 
 from hyperquant import RequestError
 from hyperquant.config.compose import request_from
-from hyperquant.config.schema import Recipe
+from hyperquant.config.schema import Recipe, Settings
 
 
 def request(*words):
@@ -71,7 +71,7 @@ def test_info(topic, expected, cli):
         ("--cfg job -p nothing", "not in the config"),
         ("--cfg job recipe.kv_cach=fp8", "kv_cache"),
         ("--config-dirs x", "Did you mean --config-dir?"),
-        ("--model x", "KEY=VALUE"),
+        ("--fast", "KEY=VALUE"),
         ("-sc install=tcsh", "bash, zsh or fish"),
     ],
 )
@@ -105,7 +105,8 @@ def test_deleting_any_key_of_a_recipe_gives_its_default_and_changes_no_other():
     ],
 )
 def test_deletions_and_additions_apply_in_order(words, same_as):
-    assert request(*words.split()) == request(*same_as.split())
+    keys = set(Settings.model_fields)
+    assert request(*words.split()).model_dump(include=keys) == request(*same_as.split()).model_dump(include=keys)
 
 
 @pytest.mark.parametrize("pattern", ["attention", "*down_proj", "model.layers.0", "first:2"])

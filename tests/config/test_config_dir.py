@@ -10,7 +10,7 @@ import yaml
 
 import hyperquant
 from hyperquant import RequestError
-from hyperquant.config import gpu_profiles
+from hyperquant.config import gpu_profiles, overrides
 from hyperquant.config.compose import request_from
 from hyperquant.jobs.sweep.grid import expand
 
@@ -64,7 +64,7 @@ def test_a_profile_as_people_save_it():
 def test_any_file_name_is_a_gpus_name(name):
     gpu = gpu_from(FULL, name)
     assert gpu.name == name
-    again = request_from(["recipe=fp8", *gpu_profiles.as_words(name, gpu_profiles.unless_shipped(gpu))]).gpu
+    again = request_from(["recipe=fp8", *overrides.for_gpu(name, gpu_profiles.unless_shipped(gpu))]).gpu
     assert again.model_copy(update={"sources": (), "unconfirmed": ()}) == gpu
 
 
