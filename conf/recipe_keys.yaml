@@ -1,9 +1,11 @@
 # What an editor says of each key of a recipe. After a change here or to the keys themselves, run
 #   hyperquant schema > conf/recipe.schema.json
-extends: The name or the path of the recipe that this one starts from. Sections are merged, and a list replaces a list.
+extends: The recipe that this one starts from, by name or path. Sections are merged, and a list replaces a list.
 description: One line, for `hyperquant list` and the report.
-model: The model to quantize, as a hub id or a folder. model= on the command line replaces it.
+model: The model or the LoRA adapter to quantize, as a hub id or a folder. model= on the command line replaces it.
 revision: The model's commit on the hub.
+base_model: If the model is a LoRA adapter, the model to merge it into, in place of the one that the adapter names.
+base_revision: That base's commit on the hub.
 scheme: The scheme of every layer that `layers` does not name.
 goal: A limit on size or error, in place of a scheme. A search then chooses each layer's scheme.
 goal.max_kl: The largest KL divergence from the source that the search may accept, in nats.
@@ -51,3 +53,10 @@ evaluation.perplexity: wikitext or a .txt file, on which to measure perplexity a
 evaluation.max_gap: The share that any task's metric may lose, such as 0.03. null turns this gate off.
 evaluation.max_kl: The largest KL divergence from the source that passes the gate, in nats.
 evaluation.strict: Whether the gate also fails a metric that has too few samples to tell, or that cannot be judged.
+digests: What the recipe's local files held when a run wrote it. A job compares them with the files that it finds.
+digests.model: The digest of a local model.
+digests.base_model: The digest of an adapter's local base.
+digests.calibration: The digest of a local calibration text.
+digests.evaluation: The digest of a local evaluation text.
+digests.perplexity: The digest of a local text for perplexity.
+digests.tasks: The digest of each task from task_dir=, by its name.

@@ -75,7 +75,7 @@ def test_a_recipe_is_a_name_a_path_or_a_dict(model):
         ({"scheme": "fp8", "trust_remote_code": True}, "may not set this"),
         ({"scheme": "fp8", "_target_": "os.getcwd"}, "Unknown key"),
         ({"scheme": print}, "not plain data"),
-        ({"extends": {"scheme": "fp8"}}, "extends"),
+        ({"extends": "fp9"}, "no recipe"),
         ({}, "names no scheme"),
         (["fp8"], "a name, a path or a dict"),
     ],
