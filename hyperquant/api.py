@@ -21,6 +21,7 @@ from hyperquant.formats.findings import CheckReport
 from hyperquant.jobs.check import check_checkpoint, checkpoint_folder
 from hyperquant.jobs.preview import preview
 from hyperquant.jobs.start import run_job
+from hyperquant.model.locate import open_model
 from hyperquant.report.plan import plan_as_json
 
 _Path = str | os.PathLike[str]
@@ -115,16 +116,19 @@ def verify(
         profile = None
         if gpu is not None:
             profile = gpu_profiles.load(gpu, own_files)
+        written = Recipe()
         if recipe is not None:
             keys, problems = recipes.load(_name_or_keys(recipe), own_files)
             if problems:
                 raise RequestError(*problems)
             if source is None:
                 written = Recipe(**keys)
-                source = written.model
-                revision = revision or written.revision
         checkpoint = checkpoint_folder(absolute(os.fspath(folder)))
-        report = check_checkpoint(checkpoint, os.fspath(source or ""), revision, engine.lower(), tp, profile)
+        name = source or written.model
+        opened = None
+        if name:
+            opened = open_model(os.fspath(name), revision or written.revision)
+        report = check_checkpoint(checkpoint, opened, engine.lower(), tp, profile)
     if recipe is None:
         return report
     return replace(report, not_checked=(*report.not_checked, "that the recipe's schemes and algorithms made it"))

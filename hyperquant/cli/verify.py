@@ -9,6 +9,7 @@ from hyperquant.core.console import console, inert
 from hyperquant.core.errors import RunError
 from hyperquant.core.locations import absolute
 from hyperquant.jobs.check import check_checkpoint, checkpoint_folder
+from hyperquant.model.locate import open_model
 from hyperquant.report.terminal import show_problems
 
 
@@ -29,7 +30,10 @@ def main(words: list[str]) -> int:
     if arguments.gpu is not None:
         gpu = gpu_profiles.load(arguments.gpu, config_dir)
     folder = checkpoint_folder(arguments.folder)
-    found = check_checkpoint(folder, arguments.source, arguments.revision, arguments.engine, arguments.tp, gpu)
+    source = None
+    if arguments.source:
+        source = open_model(arguments.source, arguments.revision)
+    found = check_checkpoint(folder, source, arguments.engine, arguments.tp, gpu)
     if arguments.json:
         print_json(asdict(found))
     else:

@@ -9,18 +9,21 @@ from hyperquant.core.run_files import MODEL
 from hyperquant.formats import all_formats
 from hyperquant.formats.findings import CheckReport
 from hyperquant.jobs.folder import servable
+from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.expansion import expanded
 from hyperquant.model.files import CONFIG
-from hyperquant.model.locate import open_model, with_weights
+from hyperquant.model.locate import with_weights
 
 
 def check_checkpoint(
-    folder: Path, source_name: str | None, revision: str | None, engine_name: str, tp: int, gpu: Gpu | None
+    folder: Path, source: Checkpoint | None, engine_name: str, tp: int, gpu: Gpu | None
 ) -> CheckReport:
-    """Returns the faults of the checkpoint in `folder`, and the checks that need a source or a GPU which is None."""
-    source = None
-    if source_name:
-        source = with_weights(expanded(open_model(source_name, revision)))
+    """Returns the faults of the checkpoint in `folder`, and the checks that need a source or a GPU which is None.
+
+    The source's weights are fetched, if they are on the hub.
+    """
+    if source:
+        source = with_weights(expanded(source))
     for export_format in all_formats().values():
         report = export_format.check(folder, source, catalog.engine(engine_name), tp, gpu)
         if report:
