@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import yaml
 from helpers import edit_tensors
+from matrix import wider
 from omegaconf import OmegaConf
 
 import hyperquant
@@ -73,10 +74,12 @@ def test_a_recipe_is_a_name_a_path_or_a_dict(model):
     [
         ({"scheme": "fp8", "description": "${oc.env:HOME}"}, "may not use"),
         ({"scheme": "fp8", "trust_remote_code": True}, "may not set this"),
-        ({"scheme": "fp8", "_target_": "os.getcwd"}, "Unknown key"),
-        ({"scheme": print}, "not plain data"),
-        ({"extends": "fp9"}, "no recipe"),
-        ({}, "names no scheme"),
+        *wider(
+            ({"scheme": "fp8", "_target_": "os.getcwd"}, "Unknown key"),
+            ({"scheme": print}, "not plain data"),
+            ({"extends": "fp9"}, "no recipe"),
+            ({}, "names no scheme"),
+        ),
         (["fp8"], "a name, a path or a dict"),
     ],
 )

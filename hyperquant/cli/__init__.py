@@ -118,7 +118,7 @@ def _module_for(words: list[str]) -> tuple[str, list[str]]:
 
 
 def _after_leading_flags(words: list[str]) -> int:
-    """The place of the verb, which --json and --config-dir may come before, as they do in a shell's alias."""
+    """The place of the verb, which --json and --config-dir may come before."""
     place = 0
     while place < len(words):
         if words[place] in ("--config-dir", "-cd"):

@@ -48,7 +48,7 @@ def parse(words: list[str]) -> Namespace:
 
 def _with_info_topic(words: list[str]) -> list[str]:
     """In `--info recipe=fp8`, argparse would take the override for the topic."""
-    completed = []
+    completed: list[str] = []
     for word in words:
         if completed[-1:] in (["--info"], ["-i"]) and ("=" in word or word.startswith("~")):
             completed.append("all")

@@ -48,7 +48,8 @@ def failure(status: str, problems: Sequence[Problem]) -> dict[str, Any]:
 def only_json_on_stdout() -> Iterator[None]:
     """Sends stdout to stderr inside the block, and then prints the first document that was given in it."""
     global _held
-    _held = documents = []
+    documents: list[Any] = []
+    _held = documents
     try:
         with ExitStack() as restore:
             # Libraries and child processes write to the descriptor, whatever sys.stdout is.

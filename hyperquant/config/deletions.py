@@ -60,7 +60,7 @@ def checked(hydra_overrides: list[str]) -> list[str]:
 
 def with_defaults(data: dict[str, Any]) -> dict[str, Any]:
     """Return a composed config with the defaults of its deleted keys. Those of a recipe are left to its schema."""
-    defaults = deepcopy(read_conf("config"))
+    defaults: dict[str, Any] = deepcopy(read_conf("config"))
     del defaults["defaults"]
     defaults["gpu"] = {"memory_gb": None, "bandwidth_gb_s": None}
     filled = defaults | data

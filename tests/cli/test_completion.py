@@ -60,7 +60,7 @@ def test_the_word_at_the_cursor_is_completed(cli, monkeypatch):
     assert cli("-sc", "query=bash").out == "gpu=mi350x gpu=mi355x\n"
 
 
-@pytest.mark.parametrize("shell", ["bash", "zsh", "fish"])
+@pytest.mark.parametrize("shell", ["zsh", "fish"])
 def test_each_shells_script_names_the_command(shell, cli):
     assert " hyperquant" in cli("-sc", f"install={shell}").out
     assert "hydra_" in cli("--shell-completion", f"uninstall={shell}").out

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+from matrix import wider
 
 from hyperquant import RequestError
 from hyperquant.config.compose import request_from
@@ -15,6 +16,7 @@ def request(*words):
     return request_from(["recipe=granite_fp8", "gpu=mi300x", *words])
 
 
+@pytest.mark.slow
 def test_cfg_shows_each_part_and_runs_nothing(cli):
     words = ["recipe=fp8", "gpu=h100", "tp=2", "recipe.calibration.samples=3"]
     job, hydra, both = (yaml.safe_load(cli(*words, "--cfg", part).out) for part in ("job", "hydra", "all"))
@@ -26,6 +28,7 @@ def test_cfg_shows_each_part_and_runs_nothing(cli):
     assert list(Path().iterdir()) == []
 
 
+@pytest.mark.slow
 def test_the_recipes_package_is_a_recipe(cli):
     words = ["recipe=granite_fp8", "quantize=gptq", "~recipe.min_kv_scale"]
     Path("saved.yaml").write_text(cli(*words, "--cfg", "job", "--package", "recipe").out)
@@ -41,11 +44,13 @@ def test_resolve_fills_in_hydras_own_values(cli):
 @pytest.mark.parametrize(
     ("topic", "expected"),
     [
-        pytest.param([], "scheme: fp8", marks=pytest.mark.slow),
-        (["defaults"], "recipe/fp8"),
-        (["defaults-tree"], "gpu: t4"),
-        (["searchpath"], "pkg://hydra.conf"),
-        (["plugins"], "BashCompletion"),
+        ([], "scheme: fp8"),
+        *wider(
+            (["defaults"], "recipe/fp8"),
+            (["defaults-tree"], "gpu: t4"),
+            (["searchpath"], "pkg://hydra.conf"),
+            (["plugins"], "BashCompletion"),
+        ),
     ],
 )
 def test_info(topic, expected, cli):
@@ -91,17 +96,19 @@ def test_deleting_any_key_of_a_recipe_gives_its_default_and_changes_no_other():
 @pytest.mark.parametrize(
     ("words", "same_as"),
     [
-        ("~recipe.calibration.samples", "recipe.calibration.samples=16"),
-        ("~recipe.template ~recipe.evaluation.tasks ~recipe.attention", "recipe.evaluation.tasks=[]"),
-        ("~recipe.kv_cache=fp8", "recipe.kv_cache=null"),
-        ("recipe.layers={mlp:int8} ~recipe.layers.mlp", ""),
-        ("tp=2 ~tp ~bench ~bench.seed ~recipe.goal.max_kl", ""),
-        ("~tp tp=2", "tp=2"),
-        ("quantize=int8 output_dir=x ~quantize ~output_dir=x", ""),
-        ("recipe.device=cpu ~recipe.device recipe.device=all", "recipe.device=all"),
-        ("~gpu.memory_gb", "gpu.memory_gb=null"),
-        ("~recipe recipe.scheme=int8", "recipe= recipe.scheme=int8"),
+        ("~recipe.kv_cache=fp8 ~recipe.attention", "recipe.kv_cache=null"),
+        ("tp=2 quantize=int8 ~tp ~quantize", ""),
         ("+tp=2 ++recipe.evaluation.strict=true +gpu=t4", "tp=2 recipe.evaluation.strict=true gpu=t4"),
+        *wider(
+            ("~recipe.calibration.samples", "recipe.calibration.samples=16"),
+            ("recipe.layers={mlp:int8} ~recipe.layers.mlp", ""),
+            ("~bench ~bench.seed ~recipe.goal.max_kl", ""),
+            ("~tp tp=2", "tp=2"),
+            ("output_dir=x ~output_dir=x", ""),
+            ("recipe.device=cpu ~recipe.device recipe.device=all", "recipe.device=all"),
+            ("~gpu.memory_gb", "gpu.memory_gb=null"),
+            ("~recipe recipe.scheme=int8", "recipe= recipe.scheme=int8"),
+        ),
     ],
 )
 def test_deletions_and_additions_apply_in_order(words, same_as):
@@ -109,7 +116,7 @@ def test_deletions_and_additions_apply_in_order(words, same_as):
     assert request(*words.split()).model_dump(include=keys) == request(*same_as.split()).model_dump(include=keys)
 
 
-@pytest.mark.parametrize("pattern", ["attention", "*down_proj", "model.layers.0", "first:2"])
+@pytest.mark.parametrize("pattern", ["*down_proj", *wider("attention", "model.layers.0", "first:2")])
 def test_any_pattern_can_be_deleted_from_layers(pattern):
     Path("mine.yaml").write_text(yaml.safe_dump({"scheme": "fp8", "layers": {pattern: "int8", "mlp": "mxfp4"}}))
     assert request("recipe=mine.yaml", f"~recipe.layers.{pattern}").recipe.layers == {"mlp": "mxfp4"}
@@ -121,14 +128,16 @@ def test_any_pattern_can_be_deleted_from_layers(pattern):
         ("~recipe.kv_cach", "Did you mean kv_cache"),
         ("~kv_cache", "Did you mean ~recipe.kv_cache"),
         ("~recipe.kv_cache=int8", "It is fp8 and not int8"),
-        ("~recipe=fp8", "cannot be deleted"),
-        ("~recipe.layers.mlp", "no such entry"),
-        ("~recipe.layers.*mlp", "no such entry"),
         ("~recipe.exclude_layers.0", "whole list"),
-        ("~recipe.scheme.x", "no such entry"),
-        ("~recipe.scheme", "names no scheme"),
-        ("~gpu", "None is given"),
-        ("~/model", "not KEY=VALUE"),
+        *wider(
+            ("~recipe=fp8", "cannot be deleted"),
+            ("~recipe.layers.mlp", "no such entry"),
+            ("~recipe.layers.*mlp", "no such entry"),
+            ("~recipe.scheme.x", "no such entry"),
+            ("~recipe.scheme", "names no scheme"),
+            ("~gpu", "None is given"),
+            ("~/model", "not KEY=VALUE"),
+        ),
     ],
 )
 def test_a_deletion_that_cannot_be_made_is_refused(word, reason):

@@ -22,8 +22,10 @@ def job(model, text):
 @pytest.mark.parametrize(
     ("words", "code", "status"),
     [
-        pytest.param(["quantize=ptpc_int8"], 0, "done", marks=pytest.mark.slow),
-        pytest.param(["recipe.evaluation.max_kl=1e-12"], 4, "gate_missed", marks=pytest.mark.slow),
+        pytest.param([], 0, "done", marks=pytest.mark.engines),
+        pytest.param(
+            ["quantize=ptpc_int8", "recipe.evaluation.max_kl=1e-12"], 4, "gate_missed", marks=pytest.mark.slow
+        ),
         (["recipe=mxfp4", "on_unsupported=skip"], 0, "skipped"),
     ],
 )

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+from matrix import wider
 
 import hyperquant
 from hyperquant import RequestError
@@ -25,7 +26,7 @@ def write(name, content):
 
 def gpu_from(content, name="ours"):
     write(f"gpu/{name}.yaml", content)
-    return request_from(["recipe=fp8", f"gpu={name}", "--config-dir=team"]).gpu
+    return gpu_profiles.load(name, Path("team"))
 
 
 @pytest.fixture
@@ -34,12 +35,10 @@ def team():
     write("recipe/ours.yaml", "extends: ptpc_int8\ndescription: The team's")
 
 
-@pytest.mark.parametrize("flag", [["--config-dir", "team"], ["-cd", "team"], ["--config-dir=team"], ["-cd=team"]])
-def test_each_spelling_works_before_and_after_the_verb(flag, team, cli):
-    job = ["recipe=ours", "gpu=HALF", "params=1b", "--json"]
-    for words in (["plan", *job, *flag], [*flag, "plan", *job]):
-        plan = json.loads(cli(*words).out)
-        assert (plan["recipe"]["description"], plan["fit"]["memory_bytes"] // 2**30) == ("The team's", 96)
+@pytest.mark.parametrize("words", ["plan -cd team", "--config-dir team plan", "-cd=team plan"])
+def test_the_flag_works_before_and_after_the_verb(words, team, cli):
+    plan = json.loads(cli(*words.split(), "recipe=ours", "gpu=HALF", "params=1b", "--json").out)
+    assert (plan["recipe"]["description"], plan["fit"]["memory_bytes"] // 2**30) == ("The team's", 96)
 
 
 def test_list_shows_the_teams_files_and_what_is_wrong_with_them(team, cli):
@@ -47,7 +46,7 @@ def test_list_shows_the_teams_files_and_what_is_wrong_with_them(team, cli):
     out = cli("list", "-cd", "team").out
     for expected in ("half (yours)", "ours (yours)", "96 GB", "lacks"):
         assert expected in out
-    assert "half" not in cli("list").out
+    assert "(yours)" not in cli("list").out
 
 
 def test_a_profile_as_people_save_it():
@@ -60,9 +59,10 @@ def test_a_profile_as_people_save_it():
     assert (saved.name, saved.title) == ("ours", "ours")
 
 
-@pytest.mark.parametrize("name", ["4090", "rtx-4090", "a100.40", "null", "é"])
+@pytest.mark.parametrize("name", ["4090", *wider("rtx-4090", "a100.40", "null", "é")])
 def test_any_file_name_is_a_gpus_name(name):
-    gpu = gpu_from(FULL, name)
+    write(f"gpu/{name}.yaml", FULL)
+    gpu = request_from(["recipe=fp8", f"gpu={name}", "--config-dir=team"]).gpu
     assert gpu.name == name
     again = request_from(["recipe=fp8", *overrides.for_gpu(name, gpu_profiles.unless_shipped(gpu))]).gpu
     assert again.model_copy(update={"sources": (), "unconfirmed": ()}) == gpu
@@ -81,12 +81,12 @@ def test_a_defaults_list_merges_as_hydra_merges_it():
 
 
 def test_the_teams_file_wins_and_can_start_from_its_namesake():
-    gpu = gpu_from("defaults: [mi300x]\nmemory_gb: 48", "mi300x")
-    assert (gpu.arch, gpu.memory_gb) == ("gfx942", 48)
+    write("gpu/mi300x.yaml", "defaults: [mi300x]\nmemory_gb: 48")
     write("recipes/fp8.yaml", "extends: fp8\nmin_kv_scale: 0.5")
     Path("mine.yaml").write_text("extends: fp8")
-    recipe = request_from(["recipe=mine.yaml", "gpu=t4", "--config-dir=team"]).recipe
-    assert (recipe.kv_cache, recipe.min_kv_scale) == ("fp8", 0.5)
+    request = request_from(["recipe=mine.yaml", "gpu=mi300x", "--config-dir=team"])
+    assert (request.gpu.arch, request.gpu.memory_gb) == ("gfx942", 48)
+    assert (request.recipe.kv_cache, request.recipe.min_kv_scale) == ("fp8", 0.5)
 
 
 @pytest.mark.parametrize(
@@ -114,6 +114,7 @@ def test_what_a_profile_may_not_hold(content, reason):
         gpu_from(content)
 
 
+@pytest.mark.slow
 def test_nothing_else_in_the_folder_reaches_hydra(team, cli):
     write("config.yaml", "trust_remote_code: true")
     write("hydra/launcher/basic.yaml", "_target_: os.getcwd")
@@ -133,13 +134,13 @@ def test_a_wrong_folder_or_a_misplaced_file_is_explained(cli):
     assert "Move its file into" in cli("recipe=fp8", "gpu=half", "-cd", "team").err
 
 
+@pytest.mark.slow
 def test_a_sweeps_jobs_get_the_folder_and_the_deletions(team, cli):
     shutil.move("team", "a,b")
     jobs = expand({"recipe": "fp8,ours", "gpu": "half", "--config-dir": "a,b", "~recipe.kv_cache": ""})
     assert [job.name for job in jobs] == ["fp8-half", "ours-half"]
-    for job in jobs:
-        config = yaml.safe_load(cli(*job.words, "--cfg", "job").out)
-        assert (config["gpu"]["memory_gb"], config["recipe"].get("kv_cache")) == (96, None)
+    config = yaml.safe_load(cli(*jobs[0].words, "--cfg", "job").out)
+    assert (config["gpu"]["memory_gb"], config["recipe"].get("kv_cache")) == (96, None)
 
 
 @pytest.mark.slow

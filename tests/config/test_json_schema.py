@@ -90,7 +90,8 @@ def test_the_schema_and_hyperquant_agree(content, is_valid):
 @pytest.mark.slow
 def test_they_agree_on_every_key_with_every_kind_of_value():
     for path, key in keys_of(validator().schema):
-        if path == ("extends",):
+        # The values of these two must also name something.
+        if path[0] in ("extends", "digests"):
             continue
         for value in (None, 7, -3, 0.25, "nonsense", ["nonsense"], [], {"nonsense": "fp9"}, *choices(key)[:3]):
             recipe = recipe_with(path, value)
