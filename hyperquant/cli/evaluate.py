@@ -1,5 +1,6 @@
 """hyperquant evaluate RUN [KEY=VALUE…]"""
 
+from hyperquant.cli import json_output
 from hyperquant.cli.finished_run import read_run
 from hyperquant.core.console import console
 from hyperquant.core.progress import Progress
@@ -18,4 +19,5 @@ def main(words: list[str]) -> int:
     )
     result = evaluate_again(request, earlier, Progress(console(stderr=True)))
     show_result(console(), result)
+    json_output.offer(result.model_dump(mode="json"))
     return result.exit_code

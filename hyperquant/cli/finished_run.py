@@ -1,6 +1,6 @@
 """What the verbs that measure a finished run have in common."""
 
-from hyperquant.cli.arguments import parser_for
+from hyperquant.cli.arguments import parser_for, with_config_dir
 from hyperquant.config import overrides
 from hyperquant.config.compose import request_from
 from hyperquant.config.schema import Request
@@ -27,19 +27,23 @@ def read_run(words: list[str], verb: str, purpose: str, example: str, keys: tupl
     `purpose` and `example` go into the verb's help. `keys` are those that the verb lets the user set; one that ends
     in a dot is a whole section.
     """
-    parser = parser_for(verb, purpose, with_json=False)
+    parser = parser_for(verb, purpose)
+    parser.add_config_dir()
     parser.add_argument("run", type=absolute, metavar="RUN", help="the run's folder")
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help=f"such as '{example}'")
-    arguments = parser.parse_args(words)
+    arguments = parser.parse_intermixed_args(words)
     RunFolder(arguments.run).finish_publishing()
     earlier = read_result(arguments.run)
     if not (arguments.run / MODEL).is_dir():
         raise RequestError(Problem(str(arguments.run), "This run has no model.", "Run its job again."))
     _require_allowed(arguments.overrides, (*keys, *_FOR_ANY_VERB))
 
+    gpu = overrides.for_gpu(earlier.gpu, earlier.gpu_profile)
+    if "gpu" in overrides.split(arguments.overrides)[0]:
+        gpu = with_config_dir([], arguments.config_dir)
     as_it_was_run = [
         f"recipe={arguments.run / RECIPE}",
-        f"gpu={earlier.gpu}",
+        *gpu,
         f"engine={earlier.engine}",
         f"tp={earlier.tp}",
         f"context={earlier.context or 'null'}",
@@ -54,7 +58,7 @@ def _require_allowed(words: list[str], allowed: tuple[str, ...]) -> None:
     fix = f"Only these can be set: {', '.join(allowed)}."
     problems = []
     for key in given:
-        if not key.startswith(allowed):
+        if not key.removeprefix("~").startswith(allowed):
             problems.append(Problem(key, "It would not change a model that is made already.", fix))
     if problems:
         raise RequestError(*problems)

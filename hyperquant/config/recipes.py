@@ -1,31 +1,39 @@
 """Finds recipes by name or path, and reads one with all that it extends."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import yaml
 from pydantic import BaseModel
 
-from hyperquant.config.plain_yaml import read_mapping
+from hyperquant.config.plain_yaml import SUFFIXES, files_in, plain_copy, read_mapping
 from hyperquant.config.schema import Recipe
 from hyperquant.config.validation import section, without_mistakes
 from hyperquant.core.errors import Problem, RequestError, shorten, suggest
 from hyperquant.core.locations import SHIPPED_RECIPES, absolute
 
 MAX_EXTENDS = 16
-_SUFFIXES = (".yaml", ".yml")
 # The keys that may name a file, each with its section.
 _FILE_KEYS = (("calibration", "dataset"), ("evaluation", "text"), ("evaluation", "perplexity"))
 
 
-def available() -> dict[str, Path]:
-    """Return the file of every recipe that has a name. The user's ./recipes wins over a shipped recipe."""
-    return _recipes_in(SHIPPED_RECIPES) | _recipes_in(Path("recipes"))
+def available(config_dir: Path | None = None) -> dict[str, Path]:
+    """Return the file of every recipe that has a name. The user's own wins over a shipped recipe."""
+    found: dict[str, Path] = {}
+    for folder in _folders(config_dir):
+        found = files_in(folder) | found
+    return found
 
 
-def load(name: str) -> tuple[dict[str, Any], list[Problem]]:
-    """Return the valid keys of the recipe with this name or path, `extends` worked in, and its files' mistakes."""
+def load(name: str | Mapping[str, Any], config_dir: Path | None = None) -> tuple[dict[str, Any], list[Problem]]:
+    """Return the valid keys of the recipe with this name or path, `extends` worked in, and its files' mistakes.
+
+    A mapping is read as a file in the working folder would be.
+    """
+    if isinstance(name, Mapping):
+        return _from_keys(name, config_dir)
     chain: list[Path] = []
     data: dict[str, Any] = {}
     problems: list[Problem] = []
@@ -33,7 +41,7 @@ def load(name: str) -> tuple[dict[str, Any], list[Problem]]:
     where = "recipe"
     try:
         while wanted is not None:
-            path = _find(str(wanted), where, chain)
+            path = _find(str(wanted), where, chain, config_dir)
             chain.append(path)
             label = _label(path)
             own = _with_lowercase_keys(read_mapping(path, label), Recipe, label)
@@ -71,12 +79,25 @@ def dump(recipe: Recipe, command: str) -> str:
     return f"# {one_line}\n{body}"
 
 
-def _recipes_in(folder: Path) -> dict[str, Path]:
-    found = {}
-    for path in sorted(folder.glob("*")):
-        if path.suffix.lower() in _SUFFIXES and path.is_file():
-            found[path.stem.lower()] = path.resolve()
-    return found
+def _from_keys(keys: Mapping[str, Any], config_dir: Path | None) -> tuple[dict[str, Any], list[Problem]]:
+    try:
+        own = _with_lowercase_keys(plain_copy(keys, "recipe"), Recipe, "recipe")
+    except RequestError as error:
+        return {}, list(error.problems)
+    extended = own.pop("extends", None)
+    own, problems = without_mistakes(Recipe, own, "recipe")
+    base: dict[str, Any] = {}
+    if extended is not None:
+        base, mistakes = load(str(extended), config_dir)
+        problems += mistakes
+    return extend(base, _with_paths_from(Path.cwd(), own)), problems
+
+
+def _folders(config_dir: Path | None) -> list[Path]:
+    """Return the folders in which a recipe's name is looked up, the nearest first."""
+    if config_dir is None:
+        return [Path("recipes"), SHIPPED_RECIPES]
+    return [config_dir / "recipe", config_dir / "recipes", Path("recipes"), SHIPPED_RECIPES]
 
 
 def _label(path: Path) -> str:
@@ -86,7 +107,7 @@ def _label(path: Path) -> str:
     return str(path)
 
 
-def _find(name: str, where: str, children: list[Path]) -> Path:
+def _find(name: str, where: str, children: list[Path], config_dir: Path | None) -> Path:
     """Return the file meant by `name`, as seen from the last of the recipes that extend it."""
     if len(children) >= MAX_EXTENDS:
         raise RequestError(Problem(where, f"The chain is over {MAX_EXTENDS} recipes long.", "Merge some."))
@@ -94,10 +115,10 @@ def _find(name: str, where: str, children: list[Path]) -> Path:
     if children:
         childs_folder = children[-1].parent
 
-    if os.sep in name or name.lower().endswith(_SUFFIXES):
+    if os.sep in name or name.lower().endswith(SUFFIXES):
         candidates = [_file_at(absolute(name, childs_folder), where)]
     else:
-        candidates = _files_named(name, childs_folder, where)
+        candidates = _files_named(name, childs_folder, where, config_dir)
     # Passing over the children lets the user's own fp8.yaml extend the shipped fp8.
     for path in candidates:
         if path not in children:
@@ -112,18 +133,19 @@ def _file_at(path: Path, where: str) -> Path:
     return path
 
 
-def _files_named(name: str, childs_folder: Path | None, where: str) -> list[Path]:
+def _files_named(name: str, childs_folder: Path | None, where: str, config_dir: Path | None) -> list[Path]:
     """Return the recipes of this name, the nearest first."""
-    folders = [Path("recipes"), SHIPPED_RECIPES]
+    folders = _folders(config_dir)
     if childs_folder:
         folders.insert(0, childs_folder)
     files = []
     for folder in folders:
-        path = _recipes_in(folder).get(name.lower())
+        path = files_in(folder).get(name.lower())
         if path:
             files.append(path)
     if not files:
-        raise RequestError(Problem(where, f"There is no recipe '{shorten(name)}'.", suggest(name, available())))
+        fix = suggest(name, available(config_dir))
+        raise RequestError(Problem(where, f"There is no recipe '{shorten(name)}'.", fix))
     return files
 
 

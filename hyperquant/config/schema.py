@@ -2,6 +2,7 @@
 
 import operator
 import re
+from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field
@@ -208,3 +209,4 @@ class Request(Settings):
     engine: str
     recipe_name: str
     model_replaced: bool
+    config_dir: Path | None = None

@@ -1,7 +1,7 @@
 """Field types for the words that a request may hold. Letter case never matters."""
 
 from collections.abc import Collection, Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator
 from pydantic_core import PydanticCustomError
@@ -22,7 +22,7 @@ def one_of(kind: str, known: Collection[str]) -> BeforeValidator:
     def validate(value: Any) -> str:
         return _word(value, kind, known, aliases={})
 
-    return BeforeValidator(validate)
+    return BeforeValidator(validate, json_schema_input_type=Literal[tuple(known)])
 
 
 def _word(value: Any, kind: str, known: Collection[str], aliases: Mapping[str, str]) -> str:

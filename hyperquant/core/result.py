@@ -200,6 +200,8 @@ class Result(Record):
     model: str | None
     revision: str | None = None
     gpu: str
+    gpu_profile: dict[str, object] | None = Field(default=None, exclude_if=lambda profile: profile is None)
+    """The GPU's profile, if it is not a shipped one, so that `evaluate` and `bench` need no --config-dir."""
     engine: str
     tp: int
     context: int | None = None

@@ -8,7 +8,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from hyperquant.config import recipes
+from hyperquant.config import gpu_profiles, overrides, recipes
 from hyperquant.config.schema import Request
 from hyperquant.core.diagnosis import explain
 from hyperquant.core.errors import HyperquantError, Problem, RequestError, RunError
@@ -17,6 +17,7 @@ from hyperquant.core.locations import absolute
 from hyperquant.core.progress import Progress
 from hyperquant.core.result import Result, Speed
 from hyperquant.core.run_files import RECIPE, REPORT, RESULT
+from hyperquant.jobs.failure import FailedRun
 from hyperquant.jobs.folder import RunFolder, servable
 from hyperquant.jobs.provenance import changed_in_export
 from hyperquant.model.files import CARD
@@ -127,7 +128,7 @@ class Job:
         details = f"The details are in {self.folder.log}."
         if self.result.model_path:
             details += f" The verified model stays in {self.result.model_path}."
-        return RunError(*problems, Problem("log", details))
+        return FailedRun(*problems, Problem("log", details), result=self.result)
 
     def _explain(self, error: BaseException) -> tuple[Problem, ...]:
         if isinstance(error, HyperquantError):
@@ -160,6 +161,7 @@ def _blank_result(request: Request, folder: RunFolder) -> Result:
         model=request.recipe.model,
         revision=request.recipe.revision,
         gpu=request.gpu.name,
+        gpu_profile=gpu_profiles.unless_shipped(request.gpu),
         engine=request.engine,
         tp=request.tp,
         allow_emulated=request.allow_emulated,
@@ -168,7 +170,8 @@ def _blank_result(request: Request, folder: RunFolder) -> Result:
 
 
 def _recipe_file(request: Request) -> str:
-    words = ["hyperquant", f"recipe=./{RECIPE}", f"gpu={request.gpu.name}", f"engine={request.engine}"]
+    gpu = overrides.for_gpu(request.gpu.name, gpu_profiles.unless_shipped(request.gpu))
+    words = ["hyperquant", f"recipe=./{RECIPE}", *gpu, f"engine={request.engine}"]
     if request.tp > 1:
         words.append(f"tp={request.tp}")
     if request.context:
