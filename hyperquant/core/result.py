@@ -203,6 +203,8 @@ class Result(Record):
     base_revision: str | None = Field(default=None, exclude_if=lambda name: name is None)
     """If `model` is an adapter, these two name the model that it was merged into."""
     gpu: str
+    gpu_profile: dict[str, object] | None = Field(default=None, exclude_if=lambda profile: profile is None)
+    """The GPU's profile, if it is not a shipped one, so that `evaluate` and `bench` need no --config-dir."""
     engine: str
     tp: int
     context: int | None = None

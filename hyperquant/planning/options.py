@@ -166,6 +166,8 @@ def _command(request: Request, scheme: str) -> str:
     words += [f"gpu={request.gpu.name}", f"model={request.recipe.model or 'ID'}"]
     if request.recipe.base_model:
         words.append(f"recipe.base_model={request.recipe.base_model}")
+    if request.config_dir:
+        words += ["--config-dir", str(request.config_dir)]
     if request.tp > 1:
         words.append(f"tp={request.tp}")
     if request.engine != catalog.default_format().engines[0]:
