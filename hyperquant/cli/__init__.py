@@ -50,10 +50,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     if "--json" in words and module in _ALWAYS_WITH_A_DOCUMENT and not _asks_for_help(words):
         output = json_output.only_json_on_stdout()
     with output:
-        return _run(module, words)
+        return _run(module, words, argv)
 
 
-def _run(module: str, words: list[str]) -> int:
+def _run(module: str, words: list[str], argv: Sequence[str]) -> int:
     """Imports only the module that the words ask for, so that a quick verb starts quickly, and runs it."""
     try:
         if module == "job" and words[0].isalpha():

@@ -16,8 +16,8 @@ from hyperquant.quantize.quark_adapter import specs
 from hyperquant.quantize.quark_adapter.rounding import avoid_default_scale
 from hyperquant.quantize.ranges import Ranges
 from hyperquant.runtime.skeleton import Skeleton
+from hyperquant.schemes.small_floats import LARGEST_FP8
 
-_LARGEST = 448
 _WEIGHTS_IN_A_CPUS_CACHE = 1 << 19
 
 
@@ -74,7 +74,7 @@ def _rounded(weight: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
     codes = torch.empty_like(weight, dtype=torch.float8_e4m3fn)
     pieces = zip(_pieces(codes, weight), _pieces(weight, weight), _pieces(row_scales, weight), strict=True)
     for code_rows, weight_rows, scale_rows in pieces:
-        code_rows.copy_((weight_rows / scale_rows).clamp_(-_LARGEST, _LARGEST))
+        code_rows.copy_((weight_rows / scale_rows).clamp_(-LARGEST_FP8, LARGEST_FP8))
     return codes
 
 
