@@ -12,7 +12,7 @@ from hyperquant.report.page import comparison_page
 
 def main(words: list[str]) -> int:
     """Prints the runs that `words` name side by side, and returns the exit code."""
-    parser = parser_for("compare", "Set runs side by side, with the best trade-offs marked.", with_json=False)
+    parser = parser_for("compare", "Set runs side by side, and recommend one for each GPU.", with_json=False)
     parser.add_argument("runs", nargs="+", type=absolute, metavar="RUN", help="a run's folder, or a sweep's")
     parser.add_argument(
         "--format", default="table", type=str.lower, choices=["table", "csv", "json", "markdown", "html"]

@@ -1,5 +1,6 @@
 """`result.json`. A key keeps its name and meaning; new keys need defaults."""
 
+import operator
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -37,6 +38,44 @@ class TextFed(Record):
     """Its start, decoded from the tokens that the model was fed."""
 
 
+class KindFidelity(Record):
+    """The fidelity on the samples of one kind of text, such as code."""
+
+    kind: str
+    samples: int
+    tokens: int
+    kl: float
+    kl_interval: tuple[float, float] | None
+    top1: float
+
+
+class TemplateShare(Record):
+    """The fidelity on the tokens that the chat template wrote, and on all the others."""
+
+    tokens: int
+    kl: float
+    kl_elsewhere: float
+    source_perplexity_elsewhere: float
+    export_perplexity_elsewhere: float
+
+
+class NextToken(Record):
+    """A model's first choice at one place."""
+
+    token: str
+    probability: float
+
+
+class Disagreement(Record):
+    """A place where the two models' predictions are far apart. It quotes the text, so no model card shows it."""
+
+    kind: str | None
+    context: str
+    kl: float
+    source: NextToken
+    export: NextToken
+
+
 class Fidelity(Record):
     """How closely the export's predictions follow the source's on the evaluation text."""
 
@@ -50,6 +89,51 @@ class Fidelity(Record):
     """The share of tokens at which both models' first choice is the same."""
     source_perplexity: float | None = None
     export_perplexity: float | None = None
+    samples: int | None = Field(default=None, exclude_if=operator.not_)
+    kl_interval: tuple[float, float] | None = Field(default=None, exclude_if=operator.not_)
+    """At 95%, for other samples of such text."""
+    kinds: tuple[KindFidelity, ...] = Field(default=(), exclude_if=operator.not_)
+    """Only the built-in text has them."""
+    template: TemplateShare | None = Field(default=None, exclude_if=operator.not_)
+    disagreements: tuple[Disagreement, ...] = Field(default=(), exclude_if=operator.not_)
+
+
+class Loss(Record):
+    """An estimate of the part of the KL divergence that one group of layers causes."""
+
+    block: int | None
+    """It is None for the head."""
+    role: str
+    layers: str
+    weights: int
+    kl: float
+    kl_in: dict[str, float] = Field(default={}, exclude_if=operator.not_)
+    """What they would cause in each of some wider schemes."""
+
+
+class Remedy(Record):
+    """The override that should win back the most KL divergence for the fewest bytes."""
+
+    scheme: str | None
+    """None leaves the layers unquantized."""
+    groups: tuple[tuple[int | None, str, str], ...]
+    """The `block`, `role` and `layers` of each loss that it mends."""
+    override: str
+    command: str
+    extra_bytes: int
+    kl_gain: float
+    """An estimate."""
+
+
+class Losses(Record):
+    """Where the KL divergence comes from, or why that is `unavailable`."""
+
+    unavailable: str | None = None
+    tokens: int = 0
+    traced_kl: float | None = None
+    """What the groups added up to on those tokens, before they were scaled to the measured KL divergence."""
+    groups: tuple[Loss, ...] = ()
+    remedy: Remedy | None = None
 
 
 class Recovery(Record):
@@ -204,10 +288,13 @@ class Result(Record):
     tp: int
     context: int | None = None
     allow_emulated: bool = False
+    emulated: bool | None = Field(default=None, exclude_if=lambda is_emulated: is_emulated is None)
+    """Whether the engine only emulates some of it on this GPU. Older results do not say."""
     serve_command: str | None = None
     size: Size = Size()
     calibration: Calibrated = Calibrated()
     fidelity: Fidelity = Fidelity()
+    losses: Losses | None = Field(default=None, exclude_if=operator.not_)
     recovery: tuple[Recovery, ...] = ()
     search: Search | None = None
     speed: Speed | None = None

@@ -2,8 +2,11 @@
 
 import math
 from collections.abc import Iterable
+from dataclasses import dataclass
 
+import numpy
 import torch
+from numpy.typing import NDArray
 
 from hyperquant.core.cache import digest
 from hyperquant.core.errors import Problem, RunError
@@ -14,16 +17,64 @@ _LOGITS_IN_A_CPUS_CACHE = 1 << 18
 _TOKENS_AT_ONCE_ON_A_GPU = 64
 _MAX_LOSS = 700  # The exponential of much more overflows a float.
 
+Figures = NDArray[numpy.float64]
 
-def measure_fidelity(
-    text: str, samples: list[Sample], source: Iterable[torch.Tensor], export: Iterable[torch.Tensor]
-) -> Fidelity:
-    """Returns the KL divergence, the top-1 agreement and both perplexities, over all tokens of the samples.
 
-    `source` and `export` yield each sample's logits, and `text` names where the samples came from. Raises RunError
-    if either model's logits are not finite.
-    """
-    totals = torch.zeros(4, dtype=torch.float64)
+@dataclass(frozen=True)
+class Predictions:
+    """One model's predictions, with an entry for each predicted token of all samples."""
+
+    loss: Figures
+    """The negative logarithm of the probability that it gave to the text's own token."""
+    choice: Figures
+    """The id of its first choice."""
+    probability: Figures
+    """That of its first choice."""
+
+    def perplexity(self, tokens: NDArray[numpy.bool_] | slice = slice(None)) -> float:
+        """Returns the perplexity on these tokens, or on all."""
+        return math.exp(min(self.loss[tokens].mean(), _MAX_LOSS))
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Both models on the same samples. Every token but a sample's first is predicted, and has an entry."""
+
+    samples: list[Sample]
+    kl: Figures
+    source: Predictions
+    export: Predictions
+
+    @property
+    def agrees(self) -> NDArray[numpy.bool_]:
+        """For each entry, whether the two first choices are the same."""
+        return numpy.equal(self.source.choice, self.export.choice)
+
+    def spans(self) -> list[slice]:
+        """Returns where each sample's entries lie."""
+        spans = []
+        start = 0
+        for sample in self.samples:
+            spans.append(slice(start, start + len(sample) - 1))
+            start += len(sample) - 1
+        return spans
+
+    def overall(self, text: str) -> Fidelity:
+        """Returns the KL divergence, the top-1 agreement and both perplexities. `text` names the samples' origin."""
+        return Fidelity(
+            text=text,
+            tokens=len(self.kl),
+            samples_digest=digest(self.samples),
+            kl=max(float(self.kl.mean()), 0),
+            top1=float(self.agrees.mean()),
+            source_perplexity=self.source.perplexity(),
+            export_perplexity=self.export.perplexity(),
+        )
+
+
+def compare_logits(samples: list[Sample], source: Iterable[torch.Tensor], export: Iterable[torch.Tensor]) -> Comparison:
+    """Compares the logits that `source` and `export` yield for each sample. Raises RunError if any are not finite."""
+    by_sample = []
     for sample, source_logits, export_logits in zip(samples, source, export, strict=True):
         # The logits at each position predict the next token, so the last position has no target.
         targets = torch.tensor(sample[1:], device=source_logits.device)
@@ -32,36 +83,30 @@ def measure_fidelity(
             at_once = max(1, _LOGITS_IN_A_CPUS_CACHE // source_logits.shape[-1])
         source_chunks = source_logits[:-1].split(at_once)
         export_chunks = export_logits[:-1].split(at_once)
-        target_chunks = targets.split(at_once)
-        for source_chunk, export_chunk, target_chunk in zip(source_chunks, export_chunks, target_chunks, strict=True):
-            totals += _sums(source_chunk, export_chunk, target_chunk).cpu()
+        by_chunk = map(_figures, source_chunks, export_chunks, targets.split(at_once))
+        by_sample.append(torch.cat(list(by_chunk), dim=1).cpu())
 
-    tokens = sum(len(sample) - 1 for sample in samples)
-    kl, top1, source_loss, export_loss = (totals / tokens).tolist()
-    if not math.isfinite(source_loss):
+    figures = torch.cat(by_sample, dim=1).double().numpy()
+    comparison = Comparison(samples, figures[0], Predictions(*figures[1:4]), Predictions(*figures[4:]))
+    if not numpy.isfinite(comparison.source.loss).all():
         raise _not_finite("source")
-    if not math.isfinite(export_loss) or not math.isfinite(kl):
+    if not numpy.isfinite(figures).all():
         raise _not_finite("export")
-    return Fidelity(
-        text=text,
-        tokens=tokens,
-        samples_digest=digest(samples),
-        kl=max(kl, 0),
-        top1=top1,
-        source_perplexity=math.exp(min(source_loss, _MAX_LOSS)),
-        export_perplexity=math.exp(min(export_loss, _MAX_LOSS)),
-    )
+    return comparison
 
 
-def _sums(source_logits: torch.Tensor, export_logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+def _figures(source_logits: torch.Tensor, export_logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    """A row for the KL divergence, and then those of each model's predictions."""
     # In BF16 these sums are about 1% off, which is as large as the effect being measured.
     source = source_logits.float().log_softmax(-1)
     export = export_logits.float().log_softmax(-1)
-    agreements = (_likeliest(source) == _likeliest(export)).sum()
-    source_loss = -source.gather(1, targets[:, None]).sum()
-    export_loss = -export.gather(1, targets[:, None]).sum()
-    kl = -export.sub_(source).mul_(source.exp_()).sum()
-    return torch.stack([kl, agreements, source_loss, export_loss])
+    predictions = []
+    for model in (source, export):
+        choice = _likeliest(model)
+        picked = model.gather(1, torch.stack([targets, choice], dim=1))
+        predictions += [-picked[:, 0], choice.float(), picked[:, 1].exp()]
+    kl = -export.sub_(source).mul_(source.exp_()).sum(-1)
+    return torch.stack([kl, *predictions]).detach()
 
 
 def _likeliest(log_probabilities: torch.Tensor) -> torch.Tensor:

@@ -1,7 +1,8 @@
-"""Paired 95% intervals for a ratio of two models' scores on the same samples."""
+"""95% intervals: for a ratio of two models' scores on the same samples, and for a mean over samples' tokens."""
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy
 from numpy.typing import NDArray
@@ -63,3 +64,44 @@ def bootstrap(ratio_of: Callable[[NDArray[numpy.intp]], float | None], count: in
     if not math.isfinite(high):
         return None
     return float(low), float(high)
+
+
+@dataclass(frozen=True)
+class SampleSums:
+    """For each sample, the sum of a figure that is never negative, and the number of tokens that it is over."""
+
+    totals: NDArray[numpy.float64]
+    tokens: NDArray[numpy.int64]
+
+    @property
+    def mean(self) -> float:
+        return float(self.totals.sum() / self.tokens.sum())
+
+    @property
+    def squared_deviations(self) -> float:
+        """How far the samples lie from their mean, relative to it. A longer sample counts for more."""
+        if self.mean <= 0:
+            return 0
+        deviations = (self.totals / self.mean - self.tokens) / self.tokens.mean()
+        return float(numpy.square(deviations).sum())
+
+
+def means_of_samples(groups: list[SampleSums]) -> list[Interval | None]:
+    """Returns Student's interval for the logarithm of each group's mean, or None where no group has two samples.
+
+    The tokens of a sample are alike, so samples are what is counted. Two or three say little about their own spread, so
+    a group is taken to vary at least as much as all groups do together.
+    """
+    freedom = sum(len(group.totals) - 1 for group in groups)
+    if freedom == 0:
+        return [None] * len(groups)
+    pooled_variance = sum(group.squared_deviations for group in groups) / freedom
+    t_score = float(special.stdtrit(freedom, 0.975))
+    intervals: list[Interval | None] = []
+    for group in groups:
+        count = len(group.totals)
+        variance = max(pooled_variance, group.squared_deviations / max(count - 1, 1))
+        factor = math.exp(t_score * math.sqrt(variance / count))
+        mean = max(group.mean, 0)
+        intervals.append((mean / factor, mean * factor))
+    return intervals

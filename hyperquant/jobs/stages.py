@@ -16,12 +16,15 @@ from hyperquant.formats.exporter import Exporter
 from hyperquant.jobs.folder import weight_bytes
 from hyperquant.jobs.job import FaultyExport, Job
 from hyperquant.jobs.keys import job_key
+from hyperquant.jobs.losses.measure import measure_losses
+from hyperquant.jobs.losses.remedy import with_remedy
 from hyperquant.jobs.poor_text import plan_for_text
 from hyperquant.jobs.provenance import NAME_THE_SOURCE, NO_CHECKSUMS, export_checksums, require_same_source
 from hyperquant.jobs.worker import Leader
 from hyperquant.model.files import is_for_people
 from hyperquant.model.identity import checksums
 from hyperquant.model.soundness import files_left_out
+from hyperquant.planning import matrix
 from hyperquant.planning.plan import Plan
 from hyperquant.report import wording
 from hyperquant.runtime.context import JobContext
@@ -57,6 +60,7 @@ def _run_stages(job: Job, plan: Plan, corpora: dict[Purpose, Corpus], leader: Le
         if was_calibrated_on(plan.recipe, calibration, held_out):
             job.progress.warn("The evaluation text was also calibrated on, so the fidelity may look better than it is.")
 
+        is_measured = False
         if job.result.model_path is None:
             _note_source(job, plan)
             job.folder.begin_work(plan.weights_key, search_beside=plan.request.output_dir is None)
@@ -67,15 +71,21 @@ def _run_stages(job: Job, plan: Plan, corpora: dict[Purpose, Corpus], leader: Le
                 leader.dismiss()
             if plan.choices:
                 exporter = _search(job, leader, context, evaluator, calibration, held_out)
-                held_out = []  # The search has measured the fidelity.
+                is_measured = True
             else:
                 _make(job, leader, exporter, calibration, job.folder.draft)
             job.note(export_checksums=export_checksums(job.folder.draft))
             _note_peak(job, context)
             job.publish()
         leader.dismiss()
-        job.note(evidence_is_text_only=plan.anatomy.has_tower)
-        _evaluate(job, evaluator, exporter, held_out)
+        is_emulated = matrix.is_emulated(plan.request, exporter.plan.selection.used_schemes)
+        job.note(evidence_is_text_only=plan.anatomy.has_tower, emulated=is_emulated)
+        if held_out and not is_measured:
+            job.note(fidelity=evaluator.fidelity(exporter, job.folder.model, held_out), losses=None)
+        if held_out and job.result.fidelity.kl:
+            losses = measure_losses(exporter, job.folder.model, held_out, job.result.fidelity.kl)
+            job.note(losses=with_remedy(losses, exporter.plan, job.folder.path))
+        _evaluate(job, evaluator, exporter)
 
 
 def _samples(job: Job, context: JobContext, corpus: Corpus | None) -> list[Sample]:
@@ -206,11 +216,9 @@ def _verify(job: Job, leader: Leader, exporter: Exporter, folder: Path) -> None:
     )
 
 
-def _evaluate(job: Job, evaluator: Evaluator, exporter: Exporter, samples: list[Sample]) -> None:
+def _evaluate(job: Job, evaluator: Evaluator, exporter: Exporter) -> None:
     export = job.folder.model
     limits = job.request.recipe.evaluation
-    if samples:
-        job.note(fidelity=evaluator.fidelity(exporter, export, samples))
     fresh = evaluator.recovery(exporter, export)
     # An earlier evaluation's other tasks still hold.
     measured_again = {row.task for row in fresh}

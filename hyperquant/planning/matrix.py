@@ -71,6 +71,12 @@ def judge(request: Request, used: Iterable[tuple[str, LayerKind]]) -> tuple[list
     return list(refusals.values()), warnings
 
 
+def is_emulated(request: Request, used: Iterable[tuple[str, LayerKind]]) -> bool:
+    """Returns whether the engine only emulates one of the `used` schemes, or the recipe's KV cache or attention."""
+    features = _features(request, catalog.engine(request.engine), sorted(used))
+    return any(feature.rule.support == "emulated" for feature in features)
+
+
 def _features(request: Request, engine: Engine, used: list[tuple[str, LayerKind]]) -> Iterator[_Feature]:
     kinds = {kind for _, kind in used}
     for scheme, kind in used:

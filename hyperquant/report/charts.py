@@ -4,13 +4,15 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 
-from hyperquant.core.result import Recovery, Result, Search
+from hyperquant.core.result import Fidelity, Losses, Recovery, Result, Search
+from hyperquant.report import losses
 from hyperquant.report.comparison import Row
 
-_LABEL_HEIGHT = 6
+_LABEL_HEIGHT = 9
 _LABEL_WIDTH = 38
 _LOWEST_LABEL = 3
 _LABEL_ABOVE_POINT = 5
+_MOST_BLOCK_LABELS = 12
 
 
 @dataclass(frozen=True)
@@ -93,6 +95,16 @@ class HeatMap:
 
 
 @dataclass(frozen=True)
+class Column:
+    """One block in the chart of losses. Its `label` may be empty, and its `title` is its tooltip."""
+
+    label: str
+    title: str
+    pieces: list[tuple[int, float]]
+    """From the bottom up, the number of each kind of layer and its height."""
+
+
+@dataclass(frozen=True)
 class _Model:
     """A model to plot, before its place is known."""
 
@@ -143,11 +155,38 @@ def _models_to_plot(rows: list[Row]) -> list[_Model]:
         if runs_of_recipe[row.result.recipe, row.result.gpu] > 1:
             label = row.name
         kind = "run"
-        if row.is_best:
+        if row.is_recommended:
             kind = "best"
         models.setdefault((size.export_bytes, kl), _Model(size.export_bytes, kl, label, kind))
         models.setdefault((size.source_bytes, 0), _Model(size.source_bytes, 0, "source", "source"))
     return list(models.values())
+
+
+def loss_by_block(found: Losses) -> tuple[Axis, list[Column]]:
+    """Returns an axis in percent of the whole loss, and a column for each block, stacked by kind of layer."""
+    titles = [kind.title for kind in losses.by_kind(found)]
+    blocks = losses.by_block(found)
+    axis = Axis.over(0, 100 * max(sum(shares.values()) for shares in blocks.values()))
+    label_every = math.ceil(len(blocks) / _MOST_BLOCK_LABELS)
+    columns = []
+    for place, (block, shares) in enumerate(blocks.items()):
+        name = "head" if block is None else str(block)
+        pieces = []
+        tooltip = [f"{name}: {sum(shares.values()):.1%}"]
+        for number, title in enumerate(titles):
+            if title in shares:
+                pieces.append((number, axis.at(100 * shares[title])))
+                tooltip.append(f"{title} {shares[title]:.1%}")
+        label = name if place % label_every == 0 else ""
+        columns.append(Column(label, "\n".join(tooltip), pieces))
+    return axis, columns
+
+
+def kinds_axis(fidelity: Fidelity) -> Axis:
+    """Returns an axis for the KL divergence of each kind of text. A very long interval runs off its end."""
+    highest = max(kind.kl for kind in fidelity.kinds)
+    ends = [kind.kl_interval[1] for kind in fidelity.kinds if kind.kl_interval]
+    return Axis.over(0, min(max(ends, default=highest), 3 * highest))
 
 
 def recovery_axis(rows: list[Recovery], floor: float | None) -> Axis:

@@ -1,9 +1,8 @@
-"""Runs side by side, with the best trade-offs of size for accuracy marked."""
+"""Runs side by side, with one recommended for each model and GPU."""
 
 import csv
 import io
-from collections import Counter
-from collections.abc import Iterable
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,13 +10,21 @@ from typing import Any
 from rich.console import Console
 
 from hyperquant.core.console import inert
+from hyperquant.core.locations import absolute
 from hyperquant.core.result import Result
 from hyperquant.core.units import in_bytes
-from hyperquant.report.text import markdown_table, table, without_empty_columns
+from hyperquant.report.recommendation import (
+    Recommendation,
+    error_of,
+    least_recovery,
+    measured_alike,
+    recommend,
+    ruled_out,
+)
+from hyperquant.report.text import in_markdown, markdown_table, table, without_empty_columns
 from hyperquant.report.wording import rounded, speed_up
 
 HEADER = ["run", "status", "size", "KL", "top-1", "least recovery", "peak tokens/s", "speed-up"]
-LEGEND = "★ No other run of this model, measured alike, is both smaller and more faithful."
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
@@ -29,6 +36,20 @@ class Row:
     folder: Path
     result: Result
     is_best: bool
+    recommendation: Recommendation
+    """That for its model and GPU, which may be of another run."""
+
+    @property
+    def is_recommended(self) -> bool:
+        return self.recommendation.folder == self.folder
+
+    @property
+    def standing(self) -> str:
+        """Its status in words, with what else rules out a run that is done."""
+        reason = ruled_out(self.result)
+        if reason and self.result.status == "done":
+            return f"done, but {reason}"
+        return self.result.status.replace("_", " ")
 
     @property
     def note(self) -> str | None:
@@ -54,16 +75,24 @@ class Row:
             "note": self.note,
             "peak_output_tokens_per_second": peak_rate,
             "speed_up": peak_speed_up,
+            "recommended": self.is_recommended,
+            "why": self._why(),
         }
+
+    def _why(self) -> str | None:
+        """Why it is recommended, or why no run for its model and GPU is."""
+        if self.is_recommended or self.recommendation.folder is None:
+            return self.recommendation.why
+        return None
 
     def cells(self) -> list[object]:
         """Returns a table cell for each column of HEADER. What was not measured is an empty string."""
         result = self.result
         cells = dict.fromkeys(HEADER, "")
         cells["run"] = self.name
-        if self.is_best:
+        if self.is_recommended:
             cells["run"] += " ★"
-        cells["status"] = result.status.replace("_", " ")
+        cells["status"] = self.standing
         if result.size.export_bytes:
             cells["size"] = in_bytes(result.size.export_bytes)
         if result.fidelity.kl is not None:
@@ -80,77 +109,81 @@ class Row:
 
 
 @dataclass(frozen=True)
-class _TradeOff:
-    """A run's size and error, and what the error was measured on."""
+class Group:
+    """The runs of one model for one GPU."""
 
-    measured_on: tuple[object, ...]
-    samples_digest: str | None
-    export_bytes: Any
-    error: float
+    title: str
+    rows: list[Row]
 
-    def is_comparable_with(self, other: "_TradeOff") -> bool:
-        if self.measured_on != other.measured_on:
-            return False
-        # A result with no digest is judged by its text's name alone.
-        if self.samples_digest is None or other.samples_digest is None:
-            return True
-        return self.samples_digest == other.samples_digest
+    @property
+    def chosen(self) -> Row | None:
+        for row in self.rows:
+            if row.is_recommended:
+                return row
+        return None
 
-    def beats(self, other: "_TradeOff") -> bool:
-        if not self.is_comparable_with(other):
-            return False
-        if self.export_bytes == other.export_bytes and self.error == other.error:
-            return False
-        return bool(self.export_bytes <= other.export_bytes and self.error <= other.error)
+    @property
+    def why(self) -> str:
+        return self.rows[0].recommendation.why
 
-    def is_unbeaten_by(self, others: Iterable["_TradeOff"]) -> bool:
-        return not any(other.beats(self) for other in others)
-
-
-def least_recovery(result: Result) -> float | None:
-    """Returns the lowest recovery, in percent, among the metrics that the gate judges, or None if there is none."""
-    percents = []
-    for row in result.recovery:
-        if row.gated and row.recovery_percent is not None:
-            percents.append(row.recovery_percent)
-    return min(percents, default=None)
+    @property
+    def advice(self) -> str:
+        """The recommendation and its reasons, in whole sentences."""
+        if self.chosen:
+            return f"★ For {self.title}, serve {self.chosen.name}. {self.why}"
+        return f"For {self.title}, nothing is recommended. {self.why}"
 
 
 def compare(results: dict[Path, Result]) -> list[Row]:
-    """Takes results by their run folder, and returns a row for each, with the best trade-offs marked."""
-    trade_offs = {}
-    for folder, result in results.items():
-        trade_off = _trade_off(result)
-        if trade_off:
-            trade_offs[folder] = trade_off
-
+    """Takes results by their run folder, and returns a row for each."""
     name_counts = Counter(folder.name for folder in results)
+    names = {}
+    rivals: dict[tuple[str | None, str], dict[Path, Result]] = defaultdict(dict)
+    for folder, result in results.items():
+        names[folder] = folder.name
+        if name_counts[folder.name] > 1:
+            names[folder] = str(folder)
+        rivals[_model_of(result), result.gpu][folder] = result
+    recommendations = {key: recommend(runs, names) for key, runs in rivals.items()}
+
+    ranked = [result for result in results.values() if _is_ranked(result)]
     rows = []
     for folder, result in results.items():
-        name = folder.name
-        if name_counts[name] > 1:
-            name = str(folder)
-        is_best = folder in trade_offs and trade_offs[folder].is_unbeaten_by(trade_offs.values())
-        rows.append(Row(name, folder, result, is_best))
+        is_best = _is_ranked(result) and not any(_beats(other, result) for other in ranked)
+        rows.append(Row(names[folder], folder, result, is_best, recommendations[_model_of(result), result.gpu]))
     return rows
 
 
-def _trade_off(result: Result) -> _TradeOff | None:
-    """The error is the KL divergence or, failing that, the least recovery negated. With neither, it is unranked."""
-    if result.status not in ("done", "gate_missed"):
-        return None
-    fidelity = result.fidelity
-    export_bytes = result.size.export_bytes
-    if fidelity.kl is not None:
-        measured_on = (result.model, fidelity.text, fidelity.tokens)
-        return _TradeOff(measured_on, fidelity.samples_digest, export_bytes, fidelity.kl)
-    recovery = least_recovery(result)
-    if recovery is None:
-        return None
-    tasks = []
-    for row in result.recovery:
-        tasks.append((row.label, row.samples))
-    return _TradeOff((result.model, tasks), fidelity.samples_digest, export_bytes, -recovery)
+def _model_of(result: Result) -> str | None:
+    """A job that fails before it is planned records a folder as it was typed, and others by its whole path."""
+    if result.model and Path(result.model).exists():
+        return str(absolute(result.model))
+    return result.model
+
+
+def _is_ranked(result: Result) -> bool:
+    return result.status in ("done", "gate_missed") and error_of(result) is not None
+
+
+def _beats(one: Result, other: Result) -> bool:
+    ours = (one.size.export_bytes or 0, error_of(one))
+    theirs = (other.size.export_bytes or 0, error_of(other))
+    return measured_alike(one, other) and ours != theirs and ours[0] <= theirs[0] and ours[1] <= theirs[1]
+
+
+def groups_of(rows: list[Row]) -> list[Group]:
+    """Returns the rows by model and GPU. A group's title names its model only if there are several."""
+    members: dict[Recommendation, list[Row]] = defaultdict(list)
+    for row in rows:
+        members[row.recommendation].append(row)
+    has_several_models = len({_model_of(row.result) for row in rows}) > 1
+    groups = []
+    for recommendation, its_rows in members.items():
+        title = recommendation.gpu
+        if has_several_models:
+            title = f"{recommendation.model} on {title}"
+        groups.append(Group(title, its_rows))
+    return groups
 
 
 def filled_columns(rows: list[Row]) -> tuple[list[str], list[list[object]]]:
@@ -162,23 +195,26 @@ def filled_columns(rows: list[Row]) -> tuple[list[str], list[list[object]]]:
 
 
 def show_comparison(out: Console, rows: list[Row]) -> None:
-    """Prints the runs to `out` as a table, with its legend and each run's note."""
+    """Prints the runs to `out` as a table, with each run's note and the recommendations."""
     header, cells = filled_columns(rows)
     out.print(table(header, cells, numeric_from=2), soft_wrap=False)
-    if any(row.is_best for row in rows):
-        out.print(LEGEND, style="dim")
     for row in rows:
         if row.note:
             out.print(inert(f"{row.name}: {row.note}"), style="yellow")
+    for group in groups_of(rows):
+        out.print(f"\n{inert(group.advice)}", style="green" if group.chosen else "yellow")
 
 
 def as_markdown(rows: list[Row]) -> str:
-    """Returns the runs as a Markdown table, with a column for their notes."""
+    """Returns the runs as a Markdown table, with a column for their notes, and then the recommendations."""
     header, cells = filled_columns(rows)
     header.append("note")
     for line, row in zip(cells, rows, strict=True):
         line.append(row.note or "")
-    return f"{markdown_table(header, cells)}\n{LEGEND}\n"
+    paragraphs = [markdown_table(header, cells)]
+    for group in groups_of(rows):
+        paragraphs.append(f"{in_markdown(group.advice)}\n")
+    return "\n".join(paragraphs)
 
 
 def as_csv(rows: list[Row]) -> str:

@@ -8,10 +8,14 @@ import jinja2
 import yaml
 
 from hyperquant.config.schema import Recipe
+from hyperquant.core.console import inert
 from hyperquant.core.result import Result
 from hyperquant.core.run_files import RECIPE
-from hyperquant.report import charts, comparison, wording
+from hyperquant.core.units import in_bytes
+from hyperquant.planning.advice import fidelity_tier
+from hyperquant.report import charts, comparison, losses, wording
 from hyperquant.report.comparison import Row
+from hyperquant.report.recommendation import least_recovery
 
 
 def run_page(result: Result, recipe: Recipe) -> str:
@@ -20,20 +24,17 @@ def run_page(result: Result, recipe: Recipe) -> str:
     if recipe.evaluation.max_gap is not None:
         floor = 100 * (1 - recipe.evaluation.max_gap)
     settings = recipe.model_dump(mode="json", exclude_defaults=True)
-    only_row = Row(result.recipe, Path(), result, is_best=True)
     return _render(
         "run.html",
         result=result,
         description=recipe.description,
         recipe=yaml.safe_dump(settings, sort_keys=False, allow_unicode=True),
-        scatter=charts.size_against_error([only_row]),
         floor=floor,
     )
 
 
 def comparison_page(rows: list[Row]) -> str:
     """Returns the HTML page that sets runs side by side, for a sweep and for `compare`."""
-    header, cells = comparison.filled_columns(rows)
     recipes = {}
     for row in rows:
         file = row.folder / RECIPE
@@ -43,19 +44,20 @@ def comparison_page(rows: list[Row]) -> str:
     return _render(
         "sweep.html",
         rows=rows,
-        header=header,
-        cells=cells,
-        scatter=charts.size_against_error(rows),
-        legend=comparison.LEGEND,
+        groups=comparison.groups_of(rows),
         recipes=recipes,
     )
 
 
 def _render(template: str, **values: Any) -> str:
-    return _environment().get_template(template).render(wording=wording, charts=charts, **values)
+    return _environment().get_template(template).render(**values)
 
 
 @cache
 def _environment() -> jinja2.Environment:
     loader = jinja2.FileSystemLoader(Path(__file__).with_name("templates"))
-    return jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
+    environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
+    environment.globals.update(wording=wording, charts=charts, comparison=comparison, losses=losses)
+    environment.globals.update(fidelity_tier=fidelity_tier, least_recovery=least_recovery)
+    environment.filters.update(in_bytes=in_bytes, inert=inert)
+    return environment

@@ -126,6 +126,13 @@ def measured_on(result: Result) -> str:
     return f"Measured on {result.fidelity.tokens:,} tokens of {name}."
 
 
+def kl_interval(interval: tuple[float, float] | None) -> str:
+    """Returns an interval for a KL divergence, such as "0.021 to 0.034", or an empty string if there is none."""
+    if interval is None:
+        return ""
+    return f"{interval[0]:#.2g} to {interval[1]:#.2g}"
+
+
 def shown_recovery(result: Result) -> list[Recovery]:
     """Returns the recoveries that reports show. A group's tasks are only in result.json."""
     return [row for row in result.recovery if row.group is None]

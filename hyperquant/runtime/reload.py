@@ -54,7 +54,7 @@ class Reloaded:
         self._checkpoint = checkpoint
         self._decoder = decoder
         self._anatomy = plan.anatomy
-        self._skeleton = Skeleton(plan, context.devices.first, decoder.attention)
+        self.skeleton = Skeleton(plan, context.devices.first, decoder.attention)
         self._peak = context.peak
 
         block_of_prefix = {}
@@ -72,25 +72,25 @@ class Reloaded:
         With a key, the last block's outputs are cached, which are far smaller than the logits.
         """
         # The head takes one sample at a time, since a batch's logits are large.
-        stream = Stream(self._skeleton, [[sample] for sample in samples])
-        self._load(None, self._skeleton.device)
+        stream = Stream(self.skeleton, [[sample] for sample in samples])
+        self.load(None, self.skeleton.device)
         if cache_key is None:
             stream.outputs = self._last_outputs(samples, step)
         else:
             saved = cache.cached_bytes("outputs", cache_key, partial(self._run_and_save, samples, step))
-            stream.outputs = torch.load(BytesIO(saved), self._skeleton.device, weights_only=True)
+            stream.outputs = torch.load(BytesIO(saved), self.skeleton.device, weights_only=True)
         for logits in stream.logits():
             yield logits[0]
 
     def whole(self, devices: Devices) -> Any:
         """The model with all of its blocks, spread over the devices, for generating text."""
-        self._load(None, self._skeleton.device)
-        for index, block in enumerate(self._skeleton.blocks):
-            device = devices.all[index * len(devices.all) // len(self._skeleton.blocks)]
-            group_experts(block, self._load(index, device))
-            if device != self._skeleton.device:
+        self.load(None, self.skeleton.device)
+        for index, block in enumerate(self.skeleton.blocks):
+            device = devices.all[index * len(devices.all) // len(self.skeleton.blocks)]
+            group_experts(block, self.load(index, device))
+            if device != self.skeleton.device:
                 add_hook_to_module(block, AlignDevicesHook(device, io_same_device=True, skip_keys=["past_key_values"]))
-        model = self._skeleton.model
+        model = self.skeleton.model
         # lm-eval ties the weights again, which would undo a rotated or quantized head.
         model.tie_weights = lambda *_args, **_kwargs: None
         use_generation_config(model, self._checkpoint)
@@ -102,7 +102,7 @@ class Reloaded:
         tokens = []
         for batch in batches:
             tokens.append([samples[number] for number in batch])
-        stream = Stream(self._skeleton, tokens)
+        stream = Stream(self.skeleton, tokens)
         self._run_blocks(stream, step)
         outputs: list[Any] = [None] * len(samples)
         for batch, output in zip(batches, stream.outputs, strict=True):
@@ -112,17 +112,17 @@ class Reloaded:
 
     def _run_blocks(self, stream: Stream, step: Callable[[], None]) -> None:
         for index in range(len(self._anatomy.blocks)):
-            self._load(index, self._skeleton.device)
+            self.load(index, self.skeleton.device)
             with ExitStack() as hooks:
                 # The largest activations are those that enter the residual stream, and the stream itself.
                 for layer in self._anatomy.layers_in(index):
-                    if layer.writes_residual and self._skeleton.value(layer.weight_name) is not None:
-                        module = self._skeleton.module(layer)
+                    if layer.writes_residual and self.skeleton.value(layer.weight_name) is not None:
+                        module = self.skeleton.module(layer)
                         hooks.enter_context(module.register_forward_pre_hook(self._peak.see_input, prepend=True))
                 stream.advance(index)
             for output in stream.outputs:
                 self._peak.see(output)
-            self._skeleton.drop_block(index)
+            self.skeleton.drop_block(index)
             step()
 
     def _run_and_save(self, samples: list[Sample], step: Callable[[], None]) -> bytes:
@@ -130,22 +130,22 @@ class Reloaded:
         torch.save(self._last_outputs(samples, step), buffer)
         return buffer.getvalue()
 
-    def _load(self, block: int | None, device: torch.device) -> dict[nn.Module, Rounding]:
-        """Returns the roundings that it has put before the linear layers."""
+    def load(self, block: int | None, device: torch.device) -> dict[nn.Module, Rounding]:
+        """Loads a block, or with None the model's ends, once. Returns the roundings that it put before the layers."""
         layers = self._anatomy.layers_in(block)
         values = read_by_layer(self._checkpoint, self._names[block], layers)
         roundings = {}
         for layer, rounding in self._decoder.input_roundings(layers, values, device).items():
-            module = self._skeleton.module(layer)
+            module = self.skeleton.module(layer)
             module.register_forward_pre_hook(partial(_round_first_argument, rounding))
             roundings[module] = rounding
         for layer in layers:
             for piece in (layer, *self._anatomy.keys_and_values_in(layer)):
-                self._decoder.decode(self._skeleton, piece, values, device)
+                self._decoder.decode(self.skeleton, piece, values, device)
         if block is None:
-            self._skeleton.load_ends(values)
+            self.skeleton.load_ends(values)
         else:
-            self._skeleton.load_block(block, values, device)
+            self.skeleton.load_block(block, values, device)
         return roundings
 
 

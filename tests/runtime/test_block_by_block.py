@@ -20,7 +20,7 @@ def test_running_block_by_block_gives_transformers_logits(model_type, model):
 def test_a_long_mamba_chunk_is_shortened_and_changes_nothing(model):
     source, sample = model("granitemoehybrid", mamba_chunk_size=128, dtype=torch.float32), list(range(2, 200))
     ours = reloaded_source(source)
-    assert ours._skeleton.model.config.mamba_chunk_size == 32
+    assert ours.skeleton.model.config.mamba_chunk_size == 32
     theirs = transformers.AutoModelForCausalLM.from_pretrained(source)(torch.tensor([sample])).logits[0]
     torch.testing.assert_close(next(ours.logits([sample], lambda: None)), theirs, rtol=1e-3, atol=1e-3)
 

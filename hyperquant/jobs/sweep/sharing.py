@@ -11,6 +11,8 @@ from hyperquant.core.result import Result
 from hyperquant.core.run_files import SCORES, read_result
 from hyperquant.jobs.folder import RunFolder, is_weight_file
 from hyperquant.jobs.job import Job, overflow_warning
+from hyperquant.jobs.losses.remedy import with_remedy
+from hyperquant.planning import matrix
 from hyperquant.planning.verdict import Verdict
 
 
@@ -48,7 +50,10 @@ def reuse_export(
             files_left_out=earlier.files_left_out,
             source_checksums=earlier.source_checksums,
             export_checksums=earlier.export_checksums,
+            emulated=matrix.is_emulated(request, verdict.plan.selection.used_schemes),
         )
+        if earlier.losses:
+            job.note(losses=with_remedy(earlier.losses, verdict.plan, job.folder.path))
         job.publish()
         job.advise()
         job.record(status=earlier.status, error=earlier.error, unfinished=None, shares_export_with=str(original.path))

@@ -1,0 +1,206 @@
+"""Shares a measured KL divergence out among the groups of layers, from one pass forward and one back.
+
+As in the search's estimate of sensitivity, an error counts by the gradient that meets it. Here the errors are those of
+the export on disk, so they hold whatever the algorithms and the static scales have done.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import Any
+
+import torch
+
+from hyperquant.config import catalog
+from hyperquant.core.errors import first_line
+from hyperquant.core.result import Loss, Losses
+from hyperquant.formats.exporter import Exporter
+from hyperquant.formats.shards import ShardExporter
+from hyperquant.jobs.losses.groups import Group, head_of, parts_of, wider_schemes
+from hyperquant.jobs.losses.probes import BlockProbe
+from hyperquant.jobs.search import simulate
+from hyperquant.model.folder import read_folder
+from hyperquant.planning.plan import Plan
+from hyperquant.quantize.algorithms import load_algorithm
+from hyperquant.runtime.backward import TOKENS_IN_A_BATCH, gradients_at_the_end
+from hyperquant.runtime.devices import fast_cpu_linear
+from hyperquant.runtime.reader import read_block, read_tensors
+from hyperquant.runtime.reload import Reloaded
+from hyperquant.runtime.skeleton import Skeleton
+from hyperquant.runtime.stream import Stream
+from hyperquant.text.tokens import Sample
+
+_FEWEST_TOKENS = 256
+_SHARE_OF_THE_TEXT = 1 / 16
+_SHORTEST_START = 64
+
+
+def measure_losses(exporter: Exporter, export: Path, samples: list[Sample], kl: float) -> Losses:
+    """Estimates how much of `kl`, which was measured on `samples`, each group of layers causes, or says why not."""
+    plan = exporter.plan
+    if not isinstance(exporter, ShardExporter):
+        reason = f"{plan.recipe.format.title} runs in its own engine, which does not show what each layer computes."
+        return Losses(unavailable=reason)
+    obstacle = _obstacle(plan)
+    if obstacle:
+        return Losses(unavailable=obstacle)
+
+    batch = _starts_of(samples)
+    progress = exporter.context.progress
+    try:
+        with progress.stage("Tracing the loss", 2 * len(plan.anatomy.blocks)) as step, fast_cpu_linear():
+            tracer = _Tracer(exporter, export)
+            tracer.run(batch, step)
+    except (RuntimeError, MemoryError) as error:
+        # Gradients need more memory and more kernels than serving does, and the model is sound without them.
+        reason = f"Gradients could not be carried through this model: {first_line(error)}."
+        progress.warn(f"The report cannot say where the loss comes from. {reason}")
+        return Losses(unavailable=reason)
+    return tracer.losses(len(batch) * len(batch[0]), kl)
+
+
+def _obstacle(plan: Plan) -> str | None:
+    for block in range(len(plan.anatomy.blocks)):
+        for part in parts_of(plan, block):
+            group = part.first
+            if group and group.role == "router":
+                return "The routers are quantized, and a changed choice of experts cannot be traced by gradients."
+            if group and not part.writers:
+                return f"It is not known which layer of the {group.role} writes to the residual stream."
+    return None
+
+
+def _starts_of(samples: list[Sample]) -> list[Sample]:
+    """One batch, of the starts of the first samples that are not short. Those of `general` differ in kind."""
+    wanted = _SHARE_OF_THE_TEXT * sum(map(len, samples))
+    wanted = int(min(max(wanted, _FEWEST_TOKENS), TOKENS_IN_A_BATCH))
+    median_length = sorted(map(len, samples))[len(samples) // 2]
+    long_enough = [sample for sample in samples if len(sample) >= median_length]
+    length = min(median_length, max(_SHORTEST_START, wanted // len(long_enough)))
+    return [sample[:length] for sample in long_enough[: wanted // length]]
+
+
+class _Tracer:
+    """Holds one block of the source and the same block of the export at a time."""
+
+    def __init__(self, exporter: ShardExporter, export: Path) -> None:
+        self._plan = plan = exporter.plan
+        device = exporter.context.devices.first
+        self._run_folder = export.parent
+        checkpoint = read_folder(export)
+        decoder = exporter.decoder(checkpoint)
+        self._export = Reloaded(checkpoint, decoder, plan, exporter.context)
+        self._source = Skeleton(plan, device, decoder.attention)
+        # The source is rotated as the export was, so that both have one residual stream.
+        self._algorithms = [load_algorithm(name)(plan, device) for name in plan.recipe.algorithm]
+        self._wider_schemes = wider_schemes(plan)
+        self._sums: dict[Group, dict[str | None, float]] = {}
+        """By group, and then by the wider scheme, where None is the export as it is."""
+
+    @torch.no_grad()
+    def run(self, batch: list[Sample], step: Callable[[], None]) -> None:
+        ends = read_tensors(self._plan.source, self._plan.anatomy.outside)
+        for algorithm in self._algorithms:
+            ends = algorithm.transform_ends(ends)
+        self._source.load_ends(ends)
+        stream = Stream(self._source, [batch])
+        blocks = range(len(self._plan.anatomy.blocks))
+
+        # The blocks' inputs wait in files with no name, of which even a killed job leaves nothing.
+        with ExitStack() as files:
+            inputs = [files.enter_context(TemporaryFile(dir=self._run_folder)) for _ in blocks]
+            for index in blocks:
+                torch.save(stream.outputs, inputs[index])
+                inputs[index].seek(0)
+                self._load_source(index)
+                stream.advance(index)
+                self._source.drop_block(index)
+                step()
+            self._compare_heads(stream, batch)
+            [gradient] = gradients_at_the_end(stream)
+            for index in reversed(blocks):
+                stream.outputs = torch.load(inputs[index], self._source.device, weights_only=True)
+                gradient = self._compare_blocks(index, BlockProbe(self._plan, index, *stream.calls(index)), gradient)
+                step()
+
+    def losses(self, tokens: int, kl: float) -> Losses:
+        """The groups' losses, scaled so that they add up to `kl`."""
+        total = sum(sums[None] for sums in self._sums.values())
+        if not 0 < total < math.inf:
+            return Losses(unavailable="The gradients were zero, or too large for the model's number format.")
+        groups = []
+        for group, sums in self._sums.items():
+            kl_in = {name: kl * sums[name] / total for name in self._wider_schemes if name in sums}
+            weights = sum(layer.elements for layer in group.layers)
+            place: dict[str, Any] = {"block": group.block, "role": group.role, "layers": group.title}
+            groups.append(Loss(**place, weights=weights, kl=kl * sums[None] / total, kl_in=kl_in))
+        groups.sort(key=_block_order)
+        return Losses(tokens=tokens, traced_kl=total / (2 * tokens), groups=tuple(groups))
+
+    def _load_source(self, index: int) -> None:
+        values = read_block(self._plan.source, self._plan.anatomy, index)
+        for algorithm in self._algorithms:
+            values = algorithm.transform_block(index, values)
+        self._source.load_block(index, values)
+
+    def _compare_blocks(self, index: int, probe: BlockProbe, after: torch.Tensor) -> torch.Tensor:
+        self._load_source(index)
+        before = probe.trace(self._source, after)
+
+        export = self._export.skeleton
+        probe.watch_unrounded_cache(export)
+        self._export.load(index, export.device)
+        self._add(None, probe.errors(export, with_cache=True))
+        export.drop_block(index)
+
+        for scheme in self._wider_schemes:
+            with self._source_rounded_to(scheme, index):
+                self._add(scheme, probe.errors(self._source, with_cache=False))
+        self._source.drop_block(index)
+        return before
+
+    def _compare_heads(self, stream: Stream, batch: list[Sample]) -> None:
+        head = head_of(self._plan)
+        if head is None:
+            return
+        self._export.load(None, self._source.device)
+        in_export = Stream(self._export.skeleton, [batch])
+        in_export.outputs = stream.outputs
+        expected, found = (next(model.logits()).float().log_softmax(-1) for model in (stream, in_export))
+        kl = torch.nn.functional.kl_div(found, expected, reduction="sum", log_target=True)
+        self._add(None, {head: 2 * kl})
+
+    def _add(self, scheme: str | None, sums: dict[Group, Any]) -> None:
+        for group, value in sums.items():
+            self._sums.setdefault(group, {None: 0.0})[scheme] = float(value)
+
+    @contextmanager
+    def _source_rounded_to(self, scheme: str, index: int) -> Iterator[None]:
+        """Rounds the block's quantized layers plainly, with a scale for each row and each token."""
+        kind = catalog.schemes()[scheme].weights
+        with ExitStack() as undo:
+            for layer in self._plan.anatomy.layers_in(index):
+                if layer in self._plan.selection.schemes:
+                    module = self._source.module(layer)
+                    undo.callback(setattr, module.weight, "data", module.weight.data)
+                    module.weight.data = _rounded_rows(kind, module.weight)
+                    undo.enter_context(module.register_forward_pre_hook(partial(_round_input, kind)))
+            yield
+
+
+def _rounded_rows(kind: str, values: torch.Tensor) -> torch.Tensor:
+    rows = values.flatten(0, -2).float()
+    return (rows + simulate.input_error(rows, kind, None, False)).to(values.dtype).view_as(values)
+
+
+def _round_input(kind: str, _module: Any, args: tuple[torch.Tensor, ...]) -> torch.Tensor:
+    return _rounded_rows(kind, args[0])
+
+
+def _block_order(loss: Loss) -> float:
+    if loss.block is None:
+        return math.inf
+    return loss.block

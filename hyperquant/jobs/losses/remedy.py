@@ -1,0 +1,190 @@
+"""Finds the override that wins back the most KL divergence for the fewest bytes, among those that the plan accepts."""
+
+import re
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+
+from hydra.core.override_parser.types import Quote, QuotedString
+
+from hyperquant.config.schema import Recipe
+from hyperquant.core.result import Losses, Remedy
+from hyperquant.core.run_files import RECIPE
+from hyperquant.jobs.losses.groups import Group, all_groups, wider_schemes
+from hyperquant.jobs.settings import settings_beside_the_recipe
+from hyperquant.planning import algorithms, formats, matrix
+from hyperquant.planning.choices import in_fused_groups, patterns_for
+from hyperquant.planning.plan import Plan
+from hyperquant.planning.selection import Names
+from hyperquant.planning.verdict import judge_variant
+
+# A group is worth its bytes if each of them wins back this many times what the average one does.
+_TIMES_THE_AVERAGE = 2
+# A smaller share of the KL divergence is lost in the estimate's noise.
+_LEAST_SHARE = 0.05
+# One 8-bit scheme in place of another may take no bytes at all.
+_LEAST_BYTES_A_WEIGHT = 0.01
+_MOST_TRIED_ONE_BY_ONE = 16
+
+
+@dataclass(frozen=True)
+class _Step:
+    """What one group would gain in another scheme, and what that would cost."""
+
+    group: Group
+    gain: float
+    bytes: float
+
+    @property
+    def worth(self) -> float:
+        return self.gain / self.bytes
+
+
+def with_remedy(losses: Losses, plan: Plan, run: Path) -> Losses:
+    """The losses of the run in the folder `run`, with the best override for the plan's GPU and engine if it has one."""
+    best = None
+    best_worth = 0.0
+    total = sum(loss.kl for loss in losses.groups)
+    if total:
+        variants = _Variants(plan)
+        for scheme in (*wider_schemes(plan), None):
+            steps = variants.accepted_among(_worthwhile(_steps(losses, variants, scheme)), scheme)
+            gain = sum(step.gain for step in steps)
+            if gain < _LEAST_SHARE * total:
+                continue
+            worth = gain / sum(step.bytes for step in steps)
+            if worth > best_worth:
+                best = variants.remedy(steps, scheme, run)
+                best_worth = worth
+    return losses.model_copy(update={"remedy": best})
+
+
+def _steps(losses: Losses, variants: "_Variants", scheme: str | None) -> list[_Step]:
+    """A step for each group that would gain from `scheme`, where None leaves it unquantized."""
+    measured = {(loss.block, loss.role, loss.layers): loss for loss in losses.groups}
+    steps = []
+    for group in variants.groups:
+        loss = measured.get((group.block, group.role, group.title))
+        if loss is None:
+            continue
+        gain = loss.kl
+        if scheme:
+            gain -= loss.kl_in.get(scheme, loss.kl)
+        extra_bytes = variants.extra_bytes_of(group, scheme)
+        if gain > 0 and extra_bytes is not None:
+            steps.append(_Step(group, gain, max(extra_bytes, _LEAST_BYTES_A_WEIGHT * loss.weights)))
+    return steps
+
+
+def _worthwhile(steps: list[_Step]) -> list[_Step]:
+    """The best step and all others that are far above the average, the best first."""
+    if not steps:
+        return []
+    average = sum(step.gain for step in steps) / sum(step.bytes for step in steps)
+    best, *others = sorted(steps, key=lambda step: -step.worth)
+    return [best, *(step for step in others if step.worth >= _TIMES_THE_AVERAGE * average)]
+
+
+class _Variants:
+    """Plans the run again with some of its groups in another scheme."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._names = Names(plan.anatomy)
+        self._extra_bytes: dict[tuple[object, ...], int | None] = {}
+        self.groups = all_groups(plan)
+
+    def extra_bytes_of(self, group: Group, scheme: str | None) -> int | None:
+        """What this group alone would add, or None if it is refused. Alike groups are planned once."""
+        schemes = frozenset(self._plan.selection.schemes[layer] for layer in group.layers)
+        kind = (group.role, group.title, sum(layer.elements for layer in group.layers), schemes, scheme)
+        if kind not in self._extra_bytes:
+            self._extra_bytes[kind] = None
+            variant = self._accepted([group], scheme)
+            if variant and schemes != {scheme}:
+                self._extra_bytes[kind] = variant.export_bytes - self._plan.export_bytes
+        return self._extra_bytes[kind]
+
+    def accepted_among(self, steps: list[_Step], scheme: str | None) -> list[_Step]:
+        """All of the steps or, if they are refused together, as when they would not fit, the best that are not."""
+        if not steps or self._accepted([step.group for step in steps], scheme):
+            return steps
+        kept: list[_Step] = []
+        for step in steps[:_MOST_TRIED_ONE_BY_ONE]:
+            if self._accepted([each.group for each in (*kept, step)], scheme):
+                kept.append(step)
+        return kept
+
+    def remedy(self, steps: list[_Step], scheme: str | None, run: Path) -> Remedy:
+        """Describes steps that the plan has accepted."""
+        chosen = {step.group for step in steps}
+        groups = [group for group in self.groups if group in chosen]
+        variant = self._accepted(groups, scheme)
+        assert variant is not None
+        override = _as_override(self._plan.recipe, self._patterns(groups), scheme)
+        words = ["hyperquant", f"recipe={run / RECIPE}", *settings_beside_the_recipe(self._plan.request), override]
+        return Remedy(
+            scheme=scheme,
+            groups=tuple((group.block, group.role, group.title) for group in groups),
+            override=override,
+            command=shlex.join(words),
+            extra_bytes=variant.export_bytes - self._plan.export_bytes,
+            kl_gain=sum(step.gain for step in steps),
+        )
+
+    def _patterns(self, groups: list[Group]) -> list[str]:
+        patterns = []
+        layers = []
+        for group in groups:
+            if group.block is None:
+                patterns.append(group.role)
+            else:
+                layers += group.layers
+        return [*patterns_for(self._names, in_fused_groups(layers)), *patterns]
+
+    def _accepted(self, groups: list[Group], scheme: str | None) -> Plan | None:
+        """The plan with these groups changed and no others, unless it is refused, newly emulated or serves less."""
+        plan = self._plan
+        recipe = plan.recipe
+        patterns = self._patterns(groups)
+        if scheme:
+            recipe = recipe.model_copy(update={"layers": recipe.layers | dict.fromkeys(patterns, scheme)})
+        else:
+            recipe = recipe.model_copy(update={"exclude_layers": (*recipe.exclude_layers, *patterns)})
+        if any(formats.recipe_mistakes(recipe)) or any(
+            algorithms.check_combination(recipe, plan.capabilities.algorithms)
+        ):
+            return None
+        verdict = judge_variant(plan.request.model_copy(update={"recipe": recipe}), plan)
+        variant = verdict.plan
+        if verdict.reasons or variant is None or variant.request.context != plan.request.context:
+            return None
+        if matrix.is_emulated(variant.request, variant.selection.used_schemes - plan.selection.used_schemes):
+            return None
+
+        expected = dict(plan.selection.schemes)
+        for group in groups:
+            for layer in group.layers:
+                del expected[layer]
+                if scheme:
+                    expected[layer] = scheme
+        if variant.selection.schemes != expected:
+            return None
+        return variant
+
+
+def _as_override(recipe: Recipe, patterns: list[str], scheme: str | None) -> str:
+    """Hydra adds to a mapping, but replaces a list. A mapping's keys take no quotes."""
+    if scheme is None:
+        items = []
+        for pattern in (*recipe.exclude_layers, *patterns):
+            if re.fullmatch(r"[A-Za-z*][\w*]*(\.[\w*]+)+", pattern):
+                items.append(pattern)
+            else:
+                items.append(QuotedString(pattern, Quote.double).with_quotes())
+        return f"recipe.exclude_layers=[{', '.join(items)}]"
+    entries = []
+    for pattern in patterns:
+        key = pattern.replace("[", r"\[").replace("]", r"\]")
+        entries.append(f"{key}: {scheme}")
+    return f"recipe.layers={{{', '.join(entries)}}}"

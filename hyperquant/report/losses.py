@@ -1,0 +1,134 @@
+"""Where a run's loss comes from, and what its text shows, in sums and sentences."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from hyperquant.core.errors import some
+from hyperquant.core.result import Fidelity, Loss, Losses, Result
+from hyperquant.core.units import in_bytes
+
+_ROLE_TITLES = {"mlp": "MLP", "shared_experts": "shared experts"}
+# The template is said to dominate if it has this share of the KL divergence, and twice its share of the tokens.
+_DOMINANT_SHARE = 0.25
+# Beyond this factor between the traced and the measured KL divergence, much of it has another cause.
+_MOST_SCALING = 3
+
+
+@dataclass(frozen=True)
+class Kind:
+    """One kind of layer in all blocks, with its shares of the loss and of the quantized weights, from 0 to 1."""
+
+    title: str
+    loss: float
+    weights: float
+
+
+def kind_title(role: str, layers: str) -> str:
+    """Returns the name of a kind of layer, such as "MLP: gate, up"."""
+    title = _ROLE_TITLES.get(role, role)
+    if role in ("experts", "head"):
+        return title
+    return f"{title}: {layers}"
+
+
+def by_kind(losses: Losses) -> list[Kind]:
+    """Returns each kind of layer, the one with the most loss first."""
+    groups: dict[str, list[Loss]] = defaultdict(list)
+    for loss in losses.groups:
+        groups[kind_title(loss.role, loss.layers)].append(loss)
+    all_weights = sum(loss.weights for loss in losses.groups) or 1
+    kinds = []
+    for title, members in groups.items():
+        kinds.append(Kind(title, _share(members, losses), sum(loss.weights for loss in members) / all_weights))
+    return sorted(kinds, key=lambda kind: -kind.loss)
+
+
+def by_block(losses: Losses) -> dict[int | None, dict[str, float]]:
+    """Returns, for each block and for the head, the share of the whole loss that each kind of layer has there."""
+    blocks: dict[int | None, dict[str, float]] = defaultdict(dict)
+    for loss in losses.groups:
+        blocks[loss.block][kind_title(loss.role, loss.layers)] = _share([loss], losses)
+    return dict(blocks)
+
+
+def _share(members: Iterable[Loss], losses: Losses) -> float:
+    return sum(loss.kl for loss in members) / (sum(loss.kl for loss in losses.groups) or 1)
+
+
+def method(result: Result) -> str:
+    """Returns the note that says how the shares were estimated, and warns if they explain the KL divergence badly."""
+    assert result.losses is not None
+    assert result.fidelity.kl
+    note = (
+        f"These are estimates, from {result.losses.tokens:,} tokens. The error in each part's output counts by how "
+        "much it moves the predictions, and the shares are scaled to the measured KL divergence."
+    )
+    traced = result.losses.traced_kl or 0
+    if not 1 / _MOST_SCALING < traced / result.fidelity.kl < _MOST_SCALING:
+        note += f" Unscaled they add up to {traced:.2g}, far from {result.fidelity.kl:.2g}, so take them as rough."
+    return note
+
+
+def remedy_action(result: Result) -> str | None:
+    """Returns a sentence that says which layers the run's remedy changes, or None if it has none."""
+    if result.losses is None or result.losses.remedy is None:
+        return None
+    remedy = result.losses.remedy
+    blocks_by_kind: dict[str, list[str]] = defaultdict(list)
+    for block, role, layers in remedy.groups:
+        blocks_by_kind[kind_title(role, layers)] += [] if block is None else [str(block)]
+    places = []
+    for title, blocks in blocks_by_kind.items():
+        if len(blocks) > 1:
+            title += f" in blocks {some(blocks, 8)}"
+        elif blocks:
+            title += f" in block {blocks[0]}"
+        places.append(title)
+    if remedy.scheme:
+        return f"Use {remedy.scheme} for {'; '.join(places)}."
+    return f"Leave unquantized: {'; '.join(places)}."
+
+
+def remedy_effect(result: Result) -> str | None:
+    """Returns a sentence that says what the run's remedy costs and should gain, or None if it has none."""
+    if result.losses is None or result.losses.remedy is None or not result.fidelity.kl:
+        return None
+    remedy = result.losses.remedy
+    cost = "no more bytes"
+    if remedy.extra_bytes > 0:
+        cost = f"{in_bytes(remedy.extra_bytes)} more ({remedy.extra_bytes / (result.size.export_bytes or 1):+.1%})"
+    kl = result.fidelity.kl
+    return f"For {cost}, KL should fall by an estimated {remedy.kl_gain / kl:.0%}, to about {kl - remedy.kl_gain:.2g}."
+
+
+def template_dominates(fidelity: Fidelity) -> bool:
+    """Returns whether the chat template's tokens make the KL divergence look much worse than it is elsewhere."""
+    if fidelity.template is None or not fidelity.kl:
+        return False
+    share_of_tokens = fidelity.template.tokens / fidelity.tokens
+    return _template_share(fidelity) >= max(_DOMINANT_SHARE, 2 * share_of_tokens)
+
+
+def template_note(fidelity: Fidelity) -> str | None:
+    """Returns sentences on the tokens that the chat template wrote, or None if the text has none."""
+    template = fidelity.template
+    if template is None or not fidelity.kl:
+        return None
+    return (
+        f"The chat template wrote {template.tokens / fidelity.tokens:.0%} of the tokens, and they hold "
+        f"{_template_share(fidelity):.0%} of the KL divergence. A served model predicts almost none of them. Without "
+        f"them, KL is {template.kl_elsewhere:.3g}, and perplexity goes from "
+        f"{template.source_perplexity_elsewhere:.2f} to {template.export_perplexity_elsewhere:.2f}."
+    )
+
+
+def _template_share(fidelity: Fidelity) -> float:
+    assert fidelity.template is not None
+    assert fidelity.kl
+    return fidelity.template.kl * fidelity.template.tokens / (fidelity.kl * fidelity.tokens)
+
+
+def visible(token: str) -> str:
+    """Returns a token with marks for its white space, which is often all that tells two tokens apart."""
+    return token.replace(" ", "␣").replace("\n", "↵").replace("\t", "⇥")

@@ -1,0 +1,178 @@
+"""Chooses, among runs of one model for one GPU, the run to serve, and says why."""
+
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hyperquant.core.result import Result
+from hyperquant.core.units import in_bytes
+from hyperquant.planning.advice import WEAK_TIERS, fidelity_tier
+from hyperquant.report import wording
+
+# Two schemes with the same bits differ by about this much, in their scales.
+_SAME_SIZE = 1.02
+
+
+@dataclass(frozen=True)
+class Recommendation:
+    """The run to serve for one model and GPU. With no `folder`, `why` says what stands in the way."""
+
+    model: str | None
+    gpu: str
+    folder: Path | None
+    why: str
+
+
+def least_recovery(result: Result) -> float | None:
+    """Returns the lowest recovery, in percent, among the metrics that the gate judges, or None if there is none."""
+    percents = []
+    for row in result.recovery:
+        if row.gated and row.recovery_percent is not None:
+            percents.append(row.recovery_percent)
+    return min(percents, default=None)
+
+
+def error_of(result: Result) -> Any:
+    """Returns what ranks a run: its KL divergence or, failing that, its least recovery negated, or else None."""
+    if result.fidelity.kl is not None:
+        return result.fidelity.kl
+    recovery = least_recovery(result)
+    if recovery is None:
+        return None
+    return -recovery
+
+
+def measured_alike(one: Result, other: Result) -> bool:
+    """Returns whether two runs' errors are of one model, and of the same tokens or the same tasks."""
+    if _measured_on(one) != _measured_on(other):
+        return False
+    # A result with no digest is judged by its text's name alone.
+    return len({one.fidelity.samples_digest, other.fidelity.samples_digest} - {None}) < 2
+
+
+def _measured_on(result: Result) -> tuple[object, ...]:
+    if result.fidelity.kl is not None:
+        return result.model, result.fidelity.text, result.fidelity.tokens
+    return result.model, [(row.label, row.samples) for row in result.recovery]
+
+
+def ruled_out(result: Result) -> str | None:
+    """Returns why a run may not be recommended, in a few words that follow its name, or None if it may."""
+    reasons = {
+        "was skipped": result.status == "skipped",
+        "missed its gate": result.status == "gate_missed",
+        "failed": result.status == "failed" or result.error,
+        "is emulated": result.emulated,
+        "may be emulated": result.emulated is None and result.allow_emulated,
+        "overflows FP16": result.overflows_fp16,
+        "changed after it was verified": result.changed_since_verified,
+        "was not measured": error_of(result) is None or not result.size.export_bytes,
+        "has poor fidelity": fidelity_tier(result.fidelity.kl) == "poor" and not _keeps_its_tasks(result),
+    }
+    for reason, holds in reasons.items():
+        if holds:
+            return reason
+    return None
+
+
+def recommend(results: dict[Path, Result], names: dict[Path, str]) -> Recommendation:
+    """Takes the runs of one model for one GPU, and returns the smallest that is good enough, or the most faithful."""
+    first = next(iter(results.values()))
+    left = {folder: result for folder, result in results.items() if not ruled_out(result)}
+    if not left:
+        return Recommendation(first.model, first.gpu, None, _why_none_qualifies(list(results.values())))
+    for one in left:
+        for other in left:
+            if not measured_alike(left[one], left[other]):
+                why = (
+                    f"{names[one]} and {names[other]} were not measured on the same text or tasks, so they are not "
+                    "comparable. Measure them alike with `hyperquant evaluate`."
+                )
+                return Recommendation(first.model, first.gpu, None, why)
+
+    folder, opening = _choose(left)
+    sentences = [opening, *_against_the_others(folder, left, names), *_caveats(left[folder])]
+    return Recommendation(first.model, first.gpu, folder, " ".join(sentences))
+
+
+def _keeps_its_tasks(result: Result) -> bool:
+    return {row.verdict for row in result.recovery if row.verdict} == {"kept"}
+
+
+def _is_good_enough(result: Result) -> bool:
+    """A run that has only its tasks to go by is within its gate, or it would have been ruled out."""
+    if result.fidelity.kl is None:
+        return any(row.verdict for row in result.recovery)
+    return fidelity_tier(result.fidelity.kl) not in WEAK_TIERS or _keeps_its_tasks(result)
+
+
+def _size(result: Result) -> int:
+    return result.size.export_bytes or 0
+
+
+def _most_faithful(results: dict[Path, Result]) -> Path:
+    return min(results, key=lambda folder: (error_of(results[folder]), _size(results[folder]), folder))
+
+
+def _choose(results: dict[Path, Result]) -> tuple[Path, str]:
+    good = {folder: result for folder, result in results.items() if _is_good_enough(result)}
+    if good:
+        limit = _SAME_SIZE * min(map(_size, good.values()))
+        folder = _most_faithful({folder: result for folder, result in good.items() if _size(result) <= limit})
+        standard = "with medium fidelity or better"
+        if fidelity_tier(good[folder].fidelity.kl) in (*WEAK_TIERS, None):
+            standard = "within its accuracy gate"
+        reason = f"It is the smallest run {standard}"
+        if sum(_size(result) <= limit for result in good.values()) > 1:
+            reason += ", and the most faithful of its size"
+    else:
+        folder = _most_faithful(results)
+        reason = "No run is shown to have medium fidelity or to keep its tasks, and this is the most faithful"
+    if len(results) == 1:
+        reason = "It is the only run that qualifies"
+    return folder, f"{reason}: {_figures(results[folder])}."
+
+
+def _figures(result: Result) -> str:
+    kl = result.fidelity.kl
+    if kl is None:
+        return f"{in_bytes(_size(result))}, recovery {least_recovery(result):.1f}%"
+    return f"{in_bytes(_size(result))}, KL {kl:.3g} ({fidelity_tier(kl)})"
+
+
+def _against_the_others(folder: Path, results: dict[Path, Result], names: dict[Path, str]) -> list[str]:
+    """What the reader gives up at either end."""
+    chosen = results[folder]
+    sentences = []
+    best = _most_faithful(results)
+    if error_of(results[best]) < error_of(chosen):
+        sentences.append(f"{names[best]} is more faithful, but larger: {_figures(results[best])}.")
+    smaller = {other: result for other, result in results.items() if _SAME_SIZE * _size(result) < _size(chosen)}
+    if smaller:
+        other = _most_faithful(smaller)
+        sentences.append(f"{names[other]} is smaller, but loses too much: {_figures(smaller[other])}.")
+    return sentences
+
+
+def _caveats(result: Result) -> list[str]:
+    sentences = []
+    if any(row.verdict == "unsure" for row in result.recovery):
+        sentences.append("Its tasks had too few samples to be sure of its gate.")
+    if result.context:
+        sentences.append(f"It is served with a context of {result.context:,} tokens.")
+    if result.speed and result.speed.peak.speed_up:
+        sentences.append(f"Its measured speed-up is {wording.speed_up(result.speed.peak)}.")
+    return sentences
+
+
+def _why_none_qualifies(results: list[Result]) -> str:
+    counts = Counter(map(ruled_out, results))
+    clauses = []
+    for reason, count in counts.items():
+        if count > 1:
+            verb, _, rest = str(reason).partition(" ")
+            plural = {"was": "were", "is": "are", "has": "have", "overflows": "overflow"}.get(verb, verb)
+            reason = f"{plural} {rest}".strip().replace(" its ", " their ").replace(" it was ", " they were ")
+        clauses.append(f"{count} {reason}")
+    return f"No run qualifies: {', '.join(clauses)}."
