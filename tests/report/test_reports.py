@@ -53,7 +53,7 @@ def hostile_run(cli, model, text, task_dir):
 def test_the_page_is_self_contained_and_in_order_and_names_stay_text(hostile_run):
     page = Page((hostile_run / "report.html").read_text())
     assert (page.addresses, page.tags & {"script", "img", "link"}) == ([], set())
-    parts = ["Verified", "Size against error", "Recovery", "Layers with the most error", "Recipe", "vllm serve"]
+    parts = ["Verified", "vllm serve", "Recovery", "Where the loss comes from", "disagree most", "Recipe"]
     assert sorted(parts, key=lambda part: page.text.index(part)) == parts
     assert HOSTILE[:40] in page.text
 

@@ -2,9 +2,10 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from typing import get_args
 
 from hyperquant.config import catalog
-from hyperquant.model.layer import Layer
+from hyperquant.model.layer import Layer, Projection
 from hyperquant.planning.plan import Plan
 
 KV_CACHE = "KV cache"
@@ -82,7 +83,8 @@ def _group(layers: list[Layer]) -> Group | None:
     if not layers:
         return None
     first = layers[0]
-    title = ", ".join(dict.fromkeys(layer.short_name for layer in layers))
+    in_order = sorted(layers, key=lambda layer: get_args(Projection).index(layer.projection))
+    title = ", ".join(dict.fromkeys(layer.short_name for layer in in_order))
     if first.role == "experts":
         title = "all"
     return Group(first.block, first.role, title, tuple(layers))

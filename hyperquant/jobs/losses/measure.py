@@ -33,8 +33,11 @@ from hyperquant.runtime.skeleton import Skeleton
 from hyperquant.runtime.stream import Stream
 from hyperquant.text.tokens import Sample
 
-_FEWEST_TOKENS = 256
-_SHARE_OF_THE_TEXT = 1 / 16
+# A token costs four passes here and two in fidelity, so this share adds about a tenth to that stage.
+_SHARE_OF_THE_TEXT = 1 / 32
+_FEWEST_TOKENS = 128
+# On a GPU, or after an algorithm that takes far longer, more tokens are not felt.
+_FEWEST_TOKENS_WHERE_CHEAP = 512
 _SHORTEST_START = 64
 
 
@@ -48,7 +51,10 @@ def measure_losses(exporter: Exporter, export: Path, samples: list[Sample], kl: 
     if obstacle:
         return Losses(unavailable=obstacle)
 
-    batch = _starts_of(samples)
+    fewest = _FEWEST_TOKENS
+    if plan.learns_from_text or exporter.context.devices.first.type != "cpu":
+        fewest = _FEWEST_TOKENS_WHERE_CHEAP
+    batch = _starts_of(samples, fewest)
     progress = exporter.context.progress
     try:
         with progress.stage("Tracing the loss", 2 * len(plan.anatomy.blocks)) as step, fast_cpu_linear():
@@ -73,10 +79,10 @@ def _obstacle(plan: Plan) -> str | None:
     return None
 
 
-def _starts_of(samples: list[Sample]) -> list[Sample]:
+def _starts_of(samples: list[Sample], fewest_tokens: int) -> list[Sample]:
     """One batch, of the starts of the first samples that are not short. Those of `general` differ in kind."""
     wanted = _SHARE_OF_THE_TEXT * sum(map(len, samples))
-    wanted = int(min(max(wanted, _FEWEST_TOKENS), TOKENS_IN_A_BATCH))
+    wanted = int(min(max(wanted, fewest_tokens), TOKENS_IN_A_BATCH))
     median_length = sorted(map(len, samples))[len(samples) // 2]
     long_enough = [sample for sample in samples if len(sample) >= median_length]
     length = min(median_length, max(_SHORTEST_START, wanted // len(long_enough)))
