@@ -25,11 +25,11 @@ class Kind:
 
 
 def kind_title(role: str, layers: str) -> str:
-    """Returns the name of a kind of layer, such as "MLP: gate, up"."""
+    """Returns the name of a kind of layer, such as "MLP gate/up"."""
     title = _ROLE_TITLES.get(role, role)
     if role in ("experts", "head"):
         return title
-    return f"{title}: {layers}"
+    return f"{title} {layers.replace(', ', '/')}"
 
 
 def by_kind(losses: Losses) -> list[Kind]:
@@ -77,17 +77,19 @@ def remedy_action(result: Result) -> str | None:
     remedy = result.losses.remedy
     blocks_by_kind: dict[str, list[str]] = defaultdict(list)
     for block, role, layers in remedy.groups:
-        blocks_by_kind[kind_title(role, layers)] += [] if block is None else [str(block)]
+        blocks = blocks_by_kind[kind_title(role, layers)]
+        if block is not None:
+            blocks.append(str(block))
     places = []
     for title, blocks in blocks_by_kind.items():
         if len(blocks) > 1:
-            title += f" in blocks {some(blocks, 8)}"
+            title += f" in blocks {some(blocks, 12)}"
         elif blocks:
             title += f" in block {blocks[0]}"
         places.append(title)
     if remedy.scheme:
         return f"Use {remedy.scheme} for {'; '.join(places)}."
-    return f"Leave unquantized: {'; '.join(places)}."
+    return f"Leave these unquantized: {'; '.join(places)}."
 
 
 def remedy_effect(result: Result) -> str | None:
@@ -99,7 +101,7 @@ def remedy_effect(result: Result) -> str | None:
     if remedy.extra_bytes > 0:
         cost = f"{in_bytes(remedy.extra_bytes)} more ({remedy.extra_bytes / (result.size.export_bytes or 1):+.1%})"
     kl = result.fidelity.kl
-    return f"For {cost}, KL should fall by an estimated {remedy.kl_gain / kl:.0%}, to about {kl - remedy.kl_gain:.2g}."
+    return f"For {cost}, KL should fall by an estimated {remedy.kl_gain / kl:.0%}, to about {kl - remedy.kl_gain:#.2g}."
 
 
 def template_dominates(fidelity: Fidelity) -> bool:

@@ -72,7 +72,7 @@ def all_groups(plan: Plan) -> list[Group]:
 
 
 def wider_schemes(plan: Plan) -> list[str]:
-    """The 8-bit schemes that are worth trying in place of the plan's, whichever GPU it is for."""
+    """The 8-bit schemes that are worth trying in place of the plan's, the better first, whichever GPU it is for."""
     used = set(plan.selection.schemes.values())
     if all(name in catalog.schemes() and catalog.schemes()[name].weights == "fp8_e4m3" for name in used):
         return []

@@ -47,7 +47,7 @@ def with_remedy(losses: Losses, plan: Plan, run: Path) -> Losses:
     total = sum(loss.kl for loss in losses.groups)
     if total:
         variants = _Variants(plan)
-        for scheme in (*wider_schemes(plan), None):
+        for scheme in (*variants.first_accepted(wider_schemes(plan)), None):
             steps = variants.accepted_among(_worthwhile(_steps(losses, variants, scheme)), scheme)
             gain = sum(step.gain for step in steps)
             if gain < _LEAST_SHARE * total:
@@ -93,6 +93,13 @@ class _Variants:
         self._names = Names(plan.anatomy)
         self._extra_bytes: dict[tuple[object, ...], int | None] = {}
         self.groups = all_groups(plan)
+
+    def first_accepted(self, schemes: list[str]) -> list[str]:
+        """The first of the schemes that any group may take, or none. Later ones suffer more from unseen outliers."""
+        for scheme in schemes:
+            if any(self.extra_bytes_of(group, scheme) is not None for group in self.groups):
+                return [scheme]
+        return []
 
     def extra_bytes_of(self, group: Group, scheme: str | None) -> int | None:
         """What this group alone would add, or None if it is refused. Alike groups are planned once."""

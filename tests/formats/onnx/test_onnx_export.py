@@ -1,5 +1,7 @@
 """ONNX exports, run by ONNX Runtime."""
 
+from pathlib import Path
+
 import numpy
 import pytest
 from plans import exporter_of
@@ -15,6 +17,7 @@ def test_onnx_runtime_runs_the_graph_on_any_shape(model_type, scheme, quantized,
     words = [f"recipe.scheme={scheme}", "recipe.kv_cache=null", "recipe.exclude_layers=[*0.self_attn]"]
     result = quantized(model_type, *ONNX, *words)
     assert result.fidelity.kl == pytest.approx(quantized(model_type, *words).fidelity.kl, rel=0.4)
+    assert "ONNX runs in its own engine" in Path(result.run_folder, "report.html").read_text()
     assert (result.engine, result.serve_command) == ("onnxruntime", None)
     assert exporter_of(result).plan.export_bytes == pytest.approx(result.size.export_bytes, rel=0.15)
     session = onnxruntime.InferenceSession(result.model_path)

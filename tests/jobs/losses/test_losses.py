@@ -118,7 +118,7 @@ def test_the_cache_is_kept_apart_from_the_projections_that_fill_it(quantized):
     assert kl["fp8"] == pytest.approx(kl["null"], rel=0.05)
 
 
-def test_a_quantized_head_has_its_share_and_quantized_routers_say_why_there_are_none(model, text, cli):
+def test_a_quantized_head_has_its_share(model, text, cli):
     words = ["recipe=ptpc_fp8", "gpu=mi300x", *text]
     result = run(
         cli,
@@ -129,17 +129,13 @@ def test_a_quantized_head_has_its_share_and_quantized_routers_say_why_there_are_
         "allow_emulated=true",
     )
     assert shares(result, "block", "role").most_common(1)[0][0] == (None, "head")
-    result = run(
-        cli,
-        *words,
-        f"model={model('qwen3_moe')}",
-        "recipe.layers={router: ptpc_fp8}",
-        "engine=transformers",
-        "allow_emulated=true",
-        name="moe",
-    )
-    assert "routers are quantized" in result.losses.unavailable
-    assert "routers are quantized" in Path("moe/report.html").read_text()
+
+
+@engines
+def test_quantized_routers_say_why_nothing_is_traced(model, text, cli):
+    words = ["recipe=ptpc_fp8", "gpu=mi300x", f"model={model('qwen3_moe')}", "recipe.layers={router: ptpc_fp8}"]
+    assert run(cli, *words, *text).losses.groups == ()
+    assert "routers are quantized" in Path("run/report.html").read_text()
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,10 @@ def test_six_jobs_give_five_results_and_a_skip_and_nothing_is_done_twice(sweep, 
     assert one.samefile(other)
     assert results()["fp8-mi355x"]["model_path"] == str(other.parent.resolve())
     assert results()["fp8-mi355x"]["recovery"] == results()["fp8-mi300x"]["recovery"] != []
-    assert "mxfp4-mi355x ★" in done.out
+    assert (done.out.count("★ For mi300x, serve"), done.out.count("★ For mi355x, serve")) == (1, 1)
+    shared = results()["fp8-mi355x"]["losses"]
+    assert shared["groups"] == results()["fp8-mi300x"]["losses"]["groups"] != []
+    assert "fp8-mi355x/recipe.yaml gpu=mi355x" in shared["remedy"]["command"]
     assert "5 done, 1 skipped" in Path("sweep/report.html").read_text()
 
     before = results()
