@@ -107,6 +107,7 @@ class Loss(Record):
     layers: str
     weights: int
     kl: float
+    standard_error: float
     kl_in: dict[str, float] = Field(default={}, exclude_if=operator.not_)
     """What they would cause in each of some wider schemes."""
 

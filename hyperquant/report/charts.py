@@ -1,7 +1,6 @@
 """Where things go in the pages' charts, in percent of the plot, so that text keeps its size at any width."""
 
 import math
-from collections import Counter
 from dataclasses import dataclass
 
 from hyperquant.core.result import Fidelity, Losses, Recovery, Result, Search
@@ -115,9 +114,9 @@ class _Model:
 
 
 def size_against_error(rows: list[Row]) -> Scatter | None:
-    """Returns a plot of the runs and their sources, or None if no run has both a size and a KL divergence."""
+    """Returns a plot of the runs and their sources, or None if fewer than two have a size and a KL divergence."""
     models = _models_to_plot(rows)
-    if not models:
+    if sum(model.kind != "source" for model in models) < 2:
         return None
     models.sort(key=lambda model: model.kl)
     highest_kl = models[-1].kl
@@ -140,26 +139,30 @@ def size_against_error(rows: list[Row]) -> Scatter | None:
 
 
 def _models_to_plot(rows: list[Row]) -> list[_Model]:
-    """Runs that share an export are one point, and so are their sources."""
-    runs_of_recipe: Counter[tuple[str, str]] = Counter()
-    for row in rows:
-        runs_of_recipe[row.result.recipe, row.result.gpu] += 1
-
+    """Runs with the same figures are one point, and so are their sources."""
+    labels = _labels(rows)
     models: dict[tuple[int, float], _Model] = {}
     for row in rows:
         size = row.result.size
         kl = row.result.fidelity.kl
         if kl is None or not size.export_bytes or not size.source_bytes:
             continue
-        label = row.result.recipe
-        if runs_of_recipe[row.result.recipe, row.result.gpu] > 1:
-            label = row.name
         kind = "run"
         if row.is_recommended:
             kind = "best"
-        models.setdefault((size.export_bytes, kl), _Model(size.export_bytes, kl, label, kind))
+        models.setdefault((size.export_bytes, kl), _Model(size.export_bytes, kl, labels[row.name], kind))
         models.setdefault((size.source_bytes, 0), _Model(size.source_bytes, 0, "source", "source"))
     return list(models.values())
+
+
+def _labels(rows: list[Row]) -> dict[str, str]:
+    """By the runs' names, the shortest thing that tells them apart: their recipes, their schemes, or those names."""
+    names = [row.name for row in rows]
+    for field in ("recipe", "scheme"):
+        labels = [str(getattr(row.result, field)) for row in rows]
+        if len(set(labels)) == len(rows):
+            return dict(zip(names, labels, strict=True))
+    return dict(zip(names, names, strict=True))
 
 
 def loss_by_block(found: Losses) -> tuple[Axis, list[Column]]:

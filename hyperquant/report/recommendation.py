@@ -62,7 +62,8 @@ def ruled_out(result: Result) -> str | None:
     reasons = {
         "was skipped": result.status == "skipped",
         "missed its gate": result.status == "gate_missed",
-        "failed": result.status == "failed" or result.error,
+        "failed": result.status == "failed",
+        "failed its benchmark": result.error,
         "is emulated": result.emulated,
         "may be emulated": result.emulated is None and result.allow_emulated,
         "overflows FP16": result.overflows_fp16,
@@ -129,8 +130,10 @@ def _choose(results: dict[Path, Result]) -> tuple[Path, str]:
     else:
         folder = _most_faithful(results)
         reason = "No run is shown to have medium fidelity or to keep its tasks, and this is the most faithful"
-    if len(results) == 1:
+    if len(results) == 1 and good:
         reason = "It is the only run that qualifies"
+    elif len(results) == 1:
+        reason = "It is the only run that qualifies, and it is not shown to have medium fidelity or to keep its tasks"
     return folder, f"{reason}: {_figures(results[folder])}."
 
 

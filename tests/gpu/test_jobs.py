@@ -37,6 +37,7 @@ def test_a_job_is_made_verified_and_measured_on_the_gpu(name, model, tmp_path):
     with stand_in_gpus() as gpus:
         result = run_job(job, tmp_path / "gpu", source)
     assert 0 < result.fidelity.kl < 0.1
+    assert result.losses.groups, result.losses.unavailable
     assert gpus.calls["linear"] > 0
 
 

@@ -4,7 +4,9 @@ As in the search's estimate of sensitivity, an error counts by the gradient that
 the export on disk, so they hold whatever the algorithms and the static scales have done.
 """
 
+import logging
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -20,7 +22,7 @@ from hyperquant.core.result import Loss, Losses
 from hyperquant.formats.exporter import Exporter
 from hyperquant.formats.shards import ShardExporter
 from hyperquant.jobs.losses.groups import Group, head_of, parts_of, wider_schemes
-from hyperquant.jobs.losses.probes import BlockProbe
+from hyperquant.jobs.losses.probes import BlockProbe, Sums
 from hyperquant.jobs.search import simulate
 from hyperquant.model.folder import read_folder
 from hyperquant.planning.plan import Plan
@@ -60,8 +62,9 @@ def measure_losses(exporter: Exporter, export: Path, samples: list[Sample], kl: 
         with progress.stage("Tracing the loss", 2 * len(plan.anatomy.blocks)) as step, fast_cpu_linear():
             tracer = _Tracer(exporter, export)
             tracer.run(batch, step)
-    except (RuntimeError, MemoryError) as error:
-        # Gradients need more memory and more kernels than serving does, and the model is sound without them.
+    except Exception as error:
+        # Gradients ask more of the memory and of a model's code than serving does, and the export is sound without.
+        logging.getLogger(__name__).warning("Tracing the loss failed.", exc_info=True)
         reason = f"Gradients could not be carried through this model: {first_line(error)}."
         progress.warn(f"The report cannot say where the loss comes from. {reason}")
         return Losses(unavailable=reason)
@@ -105,6 +108,7 @@ class _Tracer:
         self._wider_schemes = wider_schemes(plan)
         self._sums: dict[Group, dict[str | None, float]] = {}
         """By group, and then by the wider scheme, where None is the export as it is."""
+        self._standard_errors: dict[Group, float] = defaultdict(float)
 
     @torch.no_grad()
     def run(self, batch: list[Sample], step: Callable[[], None]) -> None:
@@ -135,16 +139,21 @@ class _Tracer:
     def losses(self, tokens: int, kl: float) -> Losses:
         """The groups' losses, scaled so that they add up to `kl`."""
         total = sum(sums[None] for sums in self._sums.values())
-        if not 0 < total < math.inf:
+        if not total > 0 or not math.isfinite(self._sum_of_all_figures()):
             return Losses(unavailable="The gradients were zero, or too large for the model's number format.")
         groups = []
         for group, sums in self._sums.items():
             kl_in = {name: kl * sums[name] / total for name in self._wider_schemes if name in sums}
             weights = sum(layer.elements for layer in group.layers)
             place: dict[str, Any] = {"block": group.block, "role": group.role, "layers": group.title}
-            groups.append(Loss(**place, weights=weights, kl=kl * sums[None] / total, kl_in=kl_in))
+            error = kl * self._standard_errors[group] / total
+            groups.append(Loss(**place, weights=weights, kl=kl * sums[None] / total, standard_error=error, kl_in=kl_in))
         groups.sort(key=_block_order)
         return Losses(tokens=tokens, traced_kl=total / (2 * tokens), groups=tuple(groups))
+
+    def _sum_of_all_figures(self) -> float:
+        """A NaN or an infinity anywhere makes this one too."""
+        return sum(self._standard_errors.values()) + sum(sum(sums.values()) for sums in self._sums.values())
 
     def _load_source(self, index: int) -> None:
         values = read_block(self._plan.source, self._plan.anatomy, index)
@@ -177,11 +186,15 @@ class _Tracer:
         in_export.outputs = stream.outputs
         expected, found = (next(model.logits()).float().log_softmax(-1) for model in (stream, in_export))
         kl = torch.nn.functional.kl_div(found, expected, reduction="sum", log_target=True)
-        self._add(None, {head: 2 * kl})
+        self._sums[head] = {None: 2 * float(kl)}
 
-    def _add(self, scheme: str | None, sums: dict[Group, Any]) -> None:
+    def _add(self, scheme: str | None, sums: Sums) -> None:
         for group, value in sums.items():
-            self._sums.setdefault(group, {None: 0.0})[scheme] = float(value)
+            squares, fourth_powers = value.tolist()
+            self._sums.setdefault(group, {None: 0.0})[scheme] = squares
+            if scheme is None:
+                # The square of a normal variable has a variance of two thirds of its mean fourth power.
+                self._standard_errors[group] = math.sqrt(2 / 3 * fourth_powers)
 
     @contextmanager
     def _source_rounded_to(self, scheme: str, index: int) -> Iterator[None]:

@@ -20,7 +20,7 @@ from hyperquant.runtime.skeleton import Skeleton
 from hyperquant.runtime.stream import Call
 
 Sums = dict[Group, Any]
-"""For each group, the sum over the tokens of its squared effect on the loss."""
+"""For each group, the sums over the tokens of the squares and of the fourth powers of its effect on the loss."""
 _Place = tuple[Layer, str | int]
 """A writer's "input" or "output", or a projection's operand of attention, by its number."""
 
@@ -113,18 +113,18 @@ class BlockProbe:
         if part.first and part.last:
             place = (writer, "input")
             inherited = self._effects(place, self._seen[place] * self._factors(place) - self._values[place])
-            self._sums[part.first] += inherited.square().sum()
+            self._sums[part.first] += _powers(inherited)
             effects -= inherited
         group = part.last or part.first
         assert group is not None
-        self._sums[group] += effects.square().sum()
+        self._sums[group] += _powers(effects)
         return expected.clone()
 
     def _compare_cache(self, place: _Place, _module: Any, _args: Any, rounded: torch.Tensor) -> torch.Tensor:
         """Takes the rounding back, so that it is not counted for the projections too."""
         unrounded = self._seen[place]
         errors = (rounded.float() - unrounded) * self._factors(place)
-        self._sums[self._cache] += self._effects(place, errors).square().sum()
+        self._sums[self._cache] += _powers(self._effects(place, errors))
         return unrounded
 
     def _effects(self, place: _Place, errors: torch.Tensor) -> torch.Tensor:
@@ -141,3 +141,8 @@ class BlockProbe:
         lengths = expected.norm(dim=1, keepdim=True).clamp(min=1e-20)
         factors: torch.Tensor = (expected / lengths).norm(dim=0) / (seen / lengths).norm(dim=0).clamp(min=1e-20)
         return factors
+
+
+def _powers(effects: torch.Tensor) -> torch.Tensor:
+    squares = effects.square()
+    return torch.stack([squares.sum(), squares.square().sum()])

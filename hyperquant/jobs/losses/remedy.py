@@ -12,6 +12,7 @@ from hyperquant.core.result import Losses, Remedy
 from hyperquant.core.run_files import RECIPE
 from hyperquant.jobs.losses.groups import Group, all_groups, wider_schemes
 from hyperquant.jobs.settings import settings_beside_the_recipe
+from hyperquant.model.layer import Layer
 from hyperquant.planning import algorithms, formats, matrix
 from hyperquant.planning.choices import in_fused_groups, patterns_for
 from hyperquant.planning.plan import Plan
@@ -34,6 +35,12 @@ class _Step:
     group: Group
     gain: float
     bytes: float
+    relative_error: float
+
+    @property
+    def likely_gain(self) -> float:
+        """Steps are chosen for high estimates, and some are high by chance. So each counts a standard error less."""
+        return self.gain * (1 - self.relative_error)
 
     @property
     def worth(self) -> float:
@@ -49,7 +56,7 @@ def with_remedy(losses: Losses, plan: Plan, run: Path) -> Losses:
         variants = _Variants(plan)
         for scheme in (*variants.first_accepted(wider_schemes(plan)), None):
             steps = variants.accepted_among(_worthwhile(_steps(losses, variants, scheme)), scheme)
-            gain = sum(step.gain for step in steps)
+            gain = sum(step.likely_gain for step in steps)
             if gain < _LEAST_SHARE * total:
                 continue
             worth = gain / sum(step.bytes for step in steps)
@@ -72,7 +79,8 @@ def _steps(losses: Losses, variants: "_Variants", scheme: str | None) -> list[_S
             gain -= loss.kl_in.get(scheme, loss.kl)
         extra_bytes = variants.extra_bytes_of(group, scheme)
         if gain > 0 and extra_bytes is not None:
-            steps.append(_Step(group, gain, max(extra_bytes, _LEAST_BYTES_A_WEIGHT * loss.weights)))
+            cost = max(extra_bytes, _LEAST_BYTES_A_WEIGHT * loss.weights)
+            steps.append(_Step(group, gain, cost, loss.standard_error / loss.kl))
     return steps
 
 
@@ -136,12 +144,12 @@ class _Variants:
             override=override,
             command=shlex.join(words),
             extra_bytes=variant.export_bytes - self._plan.export_bytes,
-            kl_gain=sum(step.gain for step in steps),
+            kl_gain=sum(step.likely_gain for step in steps),
         )
 
     def _patterns(self, groups: list[Group]) -> list[str]:
         patterns = []
-        layers = []
+        layers: list[Layer] = []
         for group in groups:
             if group.block is None:
                 patterns.append(group.role)

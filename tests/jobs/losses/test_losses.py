@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import edit_tensors
+from tiny_families import FAMILIES, save_family
 
 from hyperquant.core.run_files import read_result
 from hyperquant.jobs.losses import probes
@@ -100,6 +101,14 @@ def test_the_traced_loss_is_the_measured_one_before_any_scaling(family, words, q
     assert max(shares(result, "block", "role", "layers").values()) < 0.5
     if family == "granitemoehybrid":
         assert set(shares(result, "role")) == {("mixer",), ("attention",), ("experts",), ("shared_experts",)}
+
+
+@engines
+@pytest.mark.parametrize("name", FAMILIES)
+def test_every_family_is_traced(name, quantized, tmp_path):
+    result = quantized(save_family(tmp_path / name, name), "recipe.scheme=ptpc_fp8", "recipe.evaluation.samples=2")
+    assert result.losses.groups, result.losses.unavailable
+    assert result.losses.traced_kl < 3 * result.fidelity.kl
 
 
 def test_rescaled_channels_are_not_taken_for_errors_within_a_part(model, text, cli):
