@@ -6,6 +6,8 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 Status = Literal["done", "skipped", "failed", "gate_missed"]
+KV_CACHE = "KV cache"
+"""The `layers` of the loss that comes from rounding keys and values."""
 
 
 class Record(BaseModel):

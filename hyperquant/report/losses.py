@@ -4,8 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from hyperquant.core.errors import some
-from hyperquant.core.result import Fidelity, Loss, Losses, Result
+from hyperquant.core.result import KV_CACHE, Fidelity, Loss, Losses, Result
 from hyperquant.core.units import in_bytes
 
 _ROLE_TITLES = {"mlp": "MLP", "shared_experts": "shared experts"}
@@ -29,6 +28,8 @@ def kind_title(role: str, layers: str) -> str:
     title = _ROLE_TITLES.get(role, role)
     if role in ("experts", "head"):
         return title
+    if layers == KV_CACHE:
+        return layers
     return f"{title} {layers.replace(', ', '/')}"
 
 
@@ -75,21 +76,31 @@ def remedy_action(result: Result) -> str | None:
     if result.losses is None or result.losses.remedy is None:
         return None
     remedy = result.losses.remedy
-    blocks_by_kind: dict[str, list[str]] = defaultdict(list)
+    blocks_by_kind: dict[str, list[int]] = defaultdict(list)
     for block, role, layers in remedy.groups:
         blocks = blocks_by_kind[kind_title(role, layers)]
         if block is not None:
-            blocks.append(str(block))
+            blocks.append(block)
     places = []
     for title, blocks in blocks_by_kind.items():
         if len(blocks) > 1:
-            title += f" in blocks {some(blocks, 12)}"
+            title += f" in blocks {_in_ranges(blocks)}"
         elif blocks:
             title += f" in block {blocks[0]}"
         places.append(title)
     if remedy.scheme:
         return f"Use {remedy.scheme} for {'; '.join(places)}."
     return f"Leave these unquantized: {'; '.join(places)}."
+
+
+def _in_ranges(numbers: list[int]) -> str:
+    """Rising numbers, with those that follow each other joined: "0-3, 7"."""
+    runs: list[list[int]] = []
+    for number in numbers:
+        if not runs or runs[-1][-1] != number - 1:
+            runs.append([])
+        runs[-1].append(number)
+    return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
 
 
 def remedy_effect(result: Result) -> str | None:

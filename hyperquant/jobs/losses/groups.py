@@ -8,7 +8,6 @@ from hyperquant.config import catalog
 from hyperquant.model.layer import Layer, Projection
 from hyperquant.planning.plan import Plan
 
-KV_CACHE = "KV cache"
 _WIDER_SCHEMES = ("ptpc_fp8", "ptpc_int8")
 
 

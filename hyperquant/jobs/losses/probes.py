@@ -12,7 +12,8 @@ from typing import Any
 
 import torch
 
-from hyperquant.jobs.losses.groups import KV_CACHE, Group, Part, parts_of
+from hyperquant.core.result import KV_CACHE
+from hyperquant.jobs.losses.groups import Group, Part, parts_of
 from hyperquant.model.layer import Layer
 from hyperquant.planning.plan import Plan
 from hyperquant.runtime.backward import run_with_gradients
