@@ -11,7 +11,7 @@ from hyperquant.core.console import inert
 from hyperquant.core.errors import Problem
 from hyperquant.core.result import Result
 from hyperquant.core.run_files import RECIPE, REPORT
-from hyperquant.report import wording
+from hyperquant.report import losses, wording
 from hyperquant.report.text import table
 
 _MOST_PROBLEMS = 50
@@ -60,6 +60,10 @@ def _show_measurements(out: Console, result: Result) -> None:
     out.print("", table(["", "source", "quantized"], wording.fidelity_rows(result), numeric_from=1))
     if result.fidelity.text:
         out.print(inert(wording.measured_on(result)), style="dim")
+    if losses.template_dominates(result.fidelity):
+        out.print(losses.template_note(result.fidelity), style="yellow")
+    if result.losses and result.losses.remedy:
+        out.print(f"\n{losses.remedy_effect(result)} To try it:\n{inert(result.losses.remedy.command)}")
     if result.search:
         out.print(f"The goal was {result.search.goal}. Its recipe: {inert(result.run_folder)}/{RECIPE}")
     recovery = wording.shown_recovery(result)
