@@ -1,16 +1,17 @@
 """Where things go in the pages' charts, in percent of the plot, so that text keeps its size at any width."""
 
 import math
-from collections import Counter
 from dataclasses import dataclass
 
-from hyperquant.core.result import Recovery, Result, Search
+from hyperquant.core.result import Fidelity, Losses, Recovery, Result, Search
+from hyperquant.report import losses
 from hyperquant.report.comparison import Row
 
-_LABEL_HEIGHT = 6
+_LABEL_HEIGHT = 9
 _LABEL_WIDTH = 38
 _LOWEST_LABEL = 3
 _LABEL_ABOVE_POINT = 5
+_MOST_BLOCK_LABELS = 12
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,16 @@ class HeatMap:
 
 
 @dataclass(frozen=True)
+class Column:
+    """One block in the chart of losses. Its `label` may be empty, and its `title` is its tooltip."""
+
+    label: str
+    title: str
+    pieces: list[tuple[int, float]]
+    """From the bottom up, the number of each kind of layer and its height."""
+
+
+@dataclass(frozen=True)
 class _Model:
     """A model to plot, before its place is known."""
 
@@ -103,9 +114,9 @@ class _Model:
 
 
 def size_against_error(rows: list[Row]) -> Scatter | None:
-    """Returns a plot of the runs and their sources, or None if no run has both a size and a KL divergence."""
+    """Returns a plot of the runs and their sources, or None if fewer than two have a size and a KL divergence."""
     models = _models_to_plot(rows)
-    if not models:
+    if sum(model.kind != "source" for model in models) < 2:
         return None
     models.sort(key=lambda model: model.kl)
     highest_kl = models[-1].kl
@@ -128,26 +139,57 @@ def size_against_error(rows: list[Row]) -> Scatter | None:
 
 
 def _models_to_plot(rows: list[Row]) -> list[_Model]:
-    """Runs that share an export are one point, and so are their sources."""
-    runs_of_recipe: Counter[tuple[str, str]] = Counter()
-    for row in rows:
-        runs_of_recipe[row.result.recipe, row.result.gpu] += 1
-
+    """Runs with the same figures are one point, and so are their sources."""
+    labels = _labels(rows)
     models: dict[tuple[int, float], _Model] = {}
     for row in rows:
         size = row.result.size
         kl = row.result.fidelity.kl
         if kl is None or not size.export_bytes or not size.source_bytes:
             continue
-        label = row.result.recipe
-        if runs_of_recipe[row.result.recipe, row.result.gpu] > 1:
-            label = row.name
         kind = "run"
-        if row.is_best:
+        if row.is_recommended:
             kind = "best"
-        models.setdefault((size.export_bytes, kl), _Model(size.export_bytes, kl, label, kind))
+        models.setdefault((size.export_bytes, kl), _Model(size.export_bytes, kl, labels[row.name], kind))
         models.setdefault((size.source_bytes, 0), _Model(size.source_bytes, 0, "source", "source"))
     return list(models.values())
+
+
+def _labels(rows: list[Row]) -> dict[str, str]:
+    """By the runs' names, the shortest thing that tells them apart: their recipes, their schemes, or those names."""
+    names = [row.name for row in rows]
+    for field in ("recipe", "scheme"):
+        labels = [str(getattr(row.result, field)) for row in rows]
+        if len(set(labels)) == len(rows):
+            return dict(zip(names, labels, strict=True))
+    return dict(zip(names, names, strict=True))
+
+
+def loss_by_block(found: Losses) -> tuple[Axis, list[Column]]:
+    """Returns an axis in percent of the whole loss, and a column for each block, stacked by kind of layer."""
+    titles = [kind.title for kind in losses.by_kind(found)]
+    blocks = losses.by_block(found)
+    axis = Axis.over(0, 100 * max(sum(shares.values()) for shares in blocks.values()))
+    label_every = math.ceil(len(blocks) / _MOST_BLOCK_LABELS)
+    columns = []
+    for place, (block, shares) in enumerate(blocks.items()):
+        name = "head" if block is None else str(block)
+        pieces = []
+        tooltip = [f"{name}: {sum(shares.values()):.1%}"]
+        for number, title in enumerate(titles):
+            if title in shares:
+                pieces.append((number, axis.at(100 * shares[title])))
+                tooltip.append(f"{title} {shares[title]:.1%}")
+        label = name if place % label_every == 0 else ""
+        columns.append(Column(label, "\n".join(tooltip), pieces))
+    return axis, columns
+
+
+def kinds_axis(fidelity: Fidelity) -> Axis:
+    """Returns an axis for the KL divergence of each kind of text. A very long interval runs off its end."""
+    highest = max(kind.kl for kind in fidelity.kinds)
+    ends = [kind.kl_interval[1] for kind in fidelity.kinds if kind.kl_interval]
+    return Axis.over(0, min(max(ends, default=highest), 3 * highest))
 
 
 def recovery_axis(rows: list[Recovery], floor: float | None) -> Axis:
