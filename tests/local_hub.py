@@ -1,5 +1,6 @@
 """A stand-in for the hub on 127.0.0.1, which the real huggingface_hub and datasets talk to."""
 
+import base64
 import hashlib
 import json
 import re
@@ -19,6 +20,8 @@ from huggingface_hub.utils import _http
 
 _API = re.compile(r"/api/(?:models|datasets)/([^/]+/[^/]+)(?:/(revision|tree|paths-info)/([^/]+)(?:/(.*))?)?")
 _FILE = re.compile(r"(?:/datasets)?/([^/]+/[^/]+)/resolve/([^/]+)/(.+)")
+_WRITE = re.compile(r"/api/models/([^/]+/[^/]+)/(preupload|commit)/main")
+_LARGE = re.compile(r".*\.(safetensors|gguf|onnx)")
 
 # The status and headers of each error, as the hub sends them.
 ERRORS = {
@@ -66,6 +69,13 @@ class LocalHub(ThreadingHTTPServer):
         self.revisions = {}
         self.fault = None
         self.requests = []
+        self.private = set()
+        self.large_files = {}
+        self.received = []
+        """The body of every request."""
+
+    def files_of(self, repository):
+        return self.revisions[repository]["main"][1]
 
     def publish(self, repository, files, branch="main"):
         """Commits `files`, a dict of names and bytes, to a branch, and returns the commit's hash."""
@@ -89,7 +99,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     def answer(self):
         path = unquote(urlsplit(self.path).path)
-        self.form = parse_qs(self.rfile.read(int(self.headers.get("Content-Length", 0))).decode())
+        self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self.server.received.append(self.body)
         self.server.requests.append((self.command, path))
         fault = self.server.fault
         self.kind = None
@@ -102,10 +113,65 @@ class _Handler(BaseHTTPRequestHandler):
                 self.rfile.read(1)  # This ends when the client gives up.
             elif self.kind == "portal":
                 self.send(200, {"Content-Type": "text/html"}, b"<html>Log in to use this network.</html>")
-            else:
+            elif self.command in ("GET", "HEAD") or _API.fullmatch(path):
                 self.serve(path)
+            else:
+                self.take(path)
 
-    do_GET = do_HEAD = do_POST = answer
+    do_GET = do_HEAD = do_POST = do_PUT = answer
+
+    def take(self, path):
+        """The steps of an upload. Large files go through Git LFS, as they do on the hub when Xet is off."""
+        hub = self.server
+        write = _WRITE.fullmatch(path)
+        if path == "/api/repos/create":
+            asked = json.loads(self.body)
+            repository = f"{asked['organization']}/{asked['name']}"
+            if repository in hub.revisions:
+                return self.send_json({"url": f"{hub.url}/{repository}"}, 409)
+            hub.publish(repository, {".gitattributes": b"*.safetensors filter=lfs\n"})
+            if asked.get("private") or asked.get("visibility") == "private":
+                hub.private.add(repository)
+            return self.send_json({"url": f"{hub.url}/{repository}"})
+        if path == "/api/validate-yaml":
+            return self.send_json({})
+        if path.endswith(".git/info/lfs/objects/batch"):
+            objects = json.loads(self.body)["objects"]
+            for large in objects:
+                large["actions"] = {"upload": {"href": f"{hub.url}/lfs/{large['oid']}"}}
+            return self.send_json({"transfer": "basic", "objects": objects})
+        if path.startswith("/lfs/"):
+            hub.large_files[hashlib.sha256(self.body).hexdigest()] = self.body
+            return self.send(200, {})
+        if write and write[2] == "preupload":
+            files = json.loads(self.body)["files"]
+            ignored = hub.files_of(write[1]).get(".gitignore", b"").decode().split()
+            for file in files:
+                mode = "lfs" if _LARGE.fullmatch(file["path"]) else "regular"
+                file.update(uploadMode=mode, shouldIgnore=file["path"] in ignored)
+            return self.send_json({"files": files})
+        if write:
+            return self.commit(write[1])
+        return self.send(404, {})
+
+    def commit(self, repository):
+        parent, files = self.server.revisions[repository]["main"]
+        files = dict(files)
+        for line in map(json.loads, self.body.splitlines()):
+            value = line["value"]
+            if line["key"] == "header" and value.get("parentCommit", parent) != parent:
+                return self.send(412, {})
+            if line["key"] == "file":
+                files[value["path"]] = base64.b64decode(value["content"])
+            elif line["key"] == "lfsFile":
+                files[value["path"]] = self.server.large_files[value["oid"]]
+            elif line["key"] == "deletedFile":
+                del files[value["path"]]
+        commit = self.server.publish(repository, files)
+        return self.send_json({"commitOid": commit, "commitUrl": f"{self.server.url}/{repository}/commit/{commit}"})
+
+    def send_json(self, answer, status=200):
+        self.send(status, {}, json.dumps(answer).encode())
 
     def serve(self, path):
         file_request = _FILE.fullmatch(path)
@@ -128,12 +194,13 @@ class _Handler(BaseHTTPRequestHandler):
 
         if verb in ("tree", "paths-info"):
             answer = []
-            for file in self.form.get("paths", files):
+            for file in parse_qs(self.body.decode()).get("paths", files):
                 if file in files:
                     answer.append({"type": "file", "path": file, "size": len(files[file]), "oid": commit})
         else:
             answer = {"id": repository, "sha": commit, "siblings": [{"rfilename": file} for file in files]}
-        return self.send(200, {}, json.dumps(answer).encode())
+            answer["private"] = repository in self.server.private
+        return self.send_json(answer)
 
     def send_file(self, commit, content):
         headers = {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha256(content).hexdigest()}"'}
@@ -183,6 +250,7 @@ def serving(monkeypatch, home):
         "HF_HUB_CACHE": str(home / "hub"),
         "HF_HUB_OFFLINE": False,
         "HF_HUB_DISABLE_TELEMETRY": True,
+        "HF_HUB_DISABLE_XET": True,
         "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
     }
     for name, value in settings.items():

@@ -1,4 +1,4 @@
-"""Finds recipes by name or path, and reads one with all that it extends."""
+"""Finds recipes by name, path or address on the hub, and reads one with all that it extends."""
 
 import os
 from pathlib import Path
@@ -7,7 +7,9 @@ from typing import Any
 import yaml
 from pydantic import BaseModel
 
+from hyperquant.config import hub_recipe
 from hyperquant.config.plain_yaml import read_mapping
+from hyperquant.config.portable import forget_replaced_digests, with_paths_from
 from hyperquant.config.schema import Recipe
 from hyperquant.config.validation import section, without_mistakes
 from hyperquant.core.errors import Problem, RequestError, shorten, suggest
@@ -15,8 +17,6 @@ from hyperquant.core.locations import SHIPPED_RECIPES, absolute
 
 MAX_EXTENDS = 16
 _SUFFIXES = (".yaml", ".yml")
-# The keys that may name a file, each with its section.
-_FILE_KEYS = (("calibration", "dataset"), ("evaluation", "text"), ("evaluation", "perplexity"))
 
 
 def available() -> dict[str, Path]:
@@ -33,15 +33,25 @@ def load(name: str) -> tuple[dict[str, Any], list[Problem]]:
     where = "recipe"
     try:
         while wanted is not None:
-            path = _find(str(wanted), where, chain)
+            is_strangers = hub_recipe.is_on_the_hub(str(wanted))
+            if is_strangers:
+                label = str(wanted)
+                path = hub_recipe.fetch(label, where)
+            else:
+                path = _find(str(wanted), where, chain)
+                label = _label(path)
             chain.append(path)
-            label = _label(path)
             own = _with_lowercase_keys(read_mapping(path, label), Recipe, label)
             wanted = own.pop("extends", None)
             where = f"{label}: extends"
             own, mistakes = without_mistakes(Recipe, own, label)
             problems += mistakes
-            data = extend(base=_with_paths_from(path.parent, own), child=data)
+            if is_strangers:
+                own = hub_recipe.confined(own)
+                wanted = _shipped(wanted, where)
+            else:
+                own = with_paths_from(path.parent, own)
+            data = extend(base=own, child=data)
     except RequestError as error:
         problems += error.problems
     return data, problems
@@ -50,8 +60,9 @@ def load(name: str) -> tuple[dict[str, Any], list[Problem]]:
 def extend(base: dict[str, Any], child: dict[str, Any]) -> dict[str, Any]:
     """Return the keys of `base` with those of `child` laid over them; mappings merge, and other values replace.
 
-    If the child names a model, the base loses its revision, which is one of its own model.
+    If the child names a model, the base loses its revision, which is one of its own model. So it is with digests.
     """
+    forget_replaced_digests(base, child)
     if "model" in child:
         base.pop("revision", None)
     # The child's keys come last, since the last pattern in `layers` wins.
@@ -62,6 +73,13 @@ def extend(base: dict[str, Any], child: dict[str, Any]) -> dict[str, Any]:
         else:
             merged[key] = value
     return merged
+
+
+def short_name(name: str) -> str:
+    """Return what results and folders call the recipe with this name, path or address."""
+    if hub_recipe.is_on_the_hub(name):
+        return Path(name.partition("@")[0]).name
+    return absolute(name).stem
 
 
 def dump(recipe: Recipe, command: str) -> str:
@@ -77,6 +95,17 @@ def _recipes_in(folder: Path) -> dict[str, Path]:
         if path.suffix.lower() in _SUFFIXES and path.is_file():
             found[path.stem.lower()] = path.resolve()
     return found
+
+
+def _shipped(name: object, where: str) -> Path | None:
+    """Return the file of the recipe that a stranger's extends. It may not be one of the user's."""
+    if name is None:
+        return None
+    path = _recipes_in(SHIPPED_RECIPES).get(str(name).lower())
+    if path is None:
+        message = f"A recipe from the hub may extend only a shipped recipe, and '{shorten(str(name))}' is none."
+        raise RequestError(Problem(where, message, "Download it, read it, and name your copy with recipe=PATH."))
+    return path
 
 
 def _label(path: Path) -> str:
@@ -140,16 +169,3 @@ def _with_lowercase_keys(data: dict[Any, Any], schema: type[BaseModel], label: s
             value = _with_lowercase_keys(value, inner_schema, label)
         result[key] = value
     return result
-
-
-def _with_paths_from(folder: Path, data: dict[str, Any]) -> dict[str, Any]:
-    """A recipe travels with its text files, so a path that exists beside it means that file."""
-    for section_name, key in _FILE_KEYS:
-        name = data.get(section_name, {}).get(key)
-        # A bare word, such as general, names a source even beside a file of that name.
-        if not isinstance(name, str) or name.isalpha():
-            continue
-        path = absolute(name, folder)
-        if os.path.isfile(path):  # noqa: PTH113
-            data[section_name][key] = str(path)
-    return data

@@ -75,17 +75,18 @@ def file_digest(path: Path) -> str:
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
 
-    return cached("digests", _stamp(path), read)
+    return cached_for_file("digests", path, read)
 
 
 def cached_checksum(path: Path) -> str:
     """The checksum of a file, which is read again only once it has changed."""
-    return cached("checksums", _stamp(path), partial(checksum, path))
+    return cached_for_file("checksums", path, partial(checksum, path))
 
 
-def _stamp(path: Path) -> list[object]:
+def cached_for_file(kind: str, path: Path, make: Callable[[], Json]) -> Json:
+    """The value that `make` returns for a file, which is made again only once the file has changed."""
     status = path.stat()
-    return [str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+    return cached(kind, [str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns], make)
 
 
 def _path(kind: str, key: Any) -> Path:

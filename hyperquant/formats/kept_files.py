@@ -10,6 +10,7 @@ from typing import Any
 
 from hyperquant.core.errors import Problem
 from hyperquant.core.files import writing
+from hyperquant.formats.local_paths import cleaned, is_cleaned_copy, without_paths
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.files import CONFIG, is_for_people, is_vocabulary, name_in_export
 
@@ -28,18 +29,22 @@ _BOOKKEEPING = {"transformers_version", "_name_or_path", "_from_model_config", "
 
 
 def copy_files(source: Checkpoint, files: Iterable[str], export: Path) -> None:
-    """Copies these files of the source into the folder `export`."""
+    """Copies these files of the source into the folder `export`, without the local paths in them."""
     for file in files:
         (export / file).parent.mkdir(exist_ok=True)
         with writing(export / name_in_export(file)) as partial:
-            shutil.copyfile(source.path(file), partial)
+            content = cleaned(source, file)
+            if content is None:
+                shutil.copyfile(source.path(file), partial)
+            else:
+                partial.write_bytes(content)
 
 
 def check_files(export: Checkpoint, source: Checkpoint | None, is_ours: bool) -> Iterator[Problem]:
     """Yields a fault for each file beside the source's weights that the export lacks or has changed.
 
     Without a source, it checks only that the export has a tokenizer. An export that `is_ours` keeps every file byte
-    for byte, while other tools save some through transformers.
+    for byte but for its local paths, while other tools save some through transformers.
     """
     if not any(is_vocabulary(file) for file in export.files):
         yield Problem("tokenizer.json", "The checkpoint has no tokenizer.", _COPY)
@@ -50,8 +55,11 @@ def check_files(export: Checkpoint, source: Checkpoint | None, is_ours: bool) ->
     for file in source.auxiliary_files:
         if is_for_people(file) and not is_ours:
             continue
-        copy = name_in_export(file)
-        if copy not in export.files or not filecmp.cmp(source.path(file), export.path(copy), shallow=False):
+        if name_in_export(file) not in export.files:
+            wrong.append(file)
+            continue
+        copy = export.path(name_in_export(file))
+        if not filecmp.cmp(source.path(file), copy, shallow=False) and not is_cleaned_copy(copy, source, file):
             wrong.append(file)
     if wrong and not is_ours:
         wrong = _unexplained_by_saving(wrong, source, export)
@@ -80,8 +88,8 @@ def check_config(export: Checkpoint, source: Checkpoint, is_ours: bool, own_head
 
 
 def _changes(source: dict[str, Any], export: dict[str, Any], own_head: bool) -> dict[str, tuple[Any, Any]]:
-    before = _flat(source)
-    after = _flat(export)
+    before = _flat(without_paths(source))
+    after = _flat(without_paths(export))
     changes = {}
     for key in sorted(before.keys() | after.keys()):
         if key.startswith("quantization_config"):

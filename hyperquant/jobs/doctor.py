@@ -19,7 +19,8 @@ from hyperquant.core.diagnosis import diagnose
 from hyperquant.core.errors import shorten
 from hyperquant.core.units import in_bytes
 from hyperquant.planning.local_gpus import DRIVERS, matching_profile, unused_drivers
-from hyperquant.serve.server import how_to_install, usual_program
+from hyperquant.serve.command import usual_program
+from hyperquant.serve.server import how_to_install
 
 _TORCH_PROBE = """
 import json, torch

@@ -1,11 +1,12 @@
 """A run's folder. `model/` appears in one step, and nothing of the user's is replaced unasked."""
 
 import json
+import os
 import re
 import secrets
 import shutil
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -104,6 +105,16 @@ class RunFolder:
                 yield
             finally:
                 self._finish_or_undo_replacing()
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keeps other runs out of the folder while it is read. Raises RequestError if one is in it."""
+        with ExitStack() as held:
+            # No run of ours can change a folder that may not be written.
+            if os.access(self.path, os.W_OK):
+                with explaining_os_errors(self.path):
+                    held.enter_context(FileLock(self.path / _LOCK, timeout=0))
+            yield
 
     def begin_work(self, settings: str | None, search_beside: bool = False) -> None:
         """Keeps what a stopped run with the same settings left, here or else in a folder beside this one."""

@@ -1,26 +1,27 @@
 """The state of a run as far as it has come, and its record in the run's folder."""
 
 import platform
-import shlex
 import traceback
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from hyperquant.config import recipes
+from hyperquant.config.digests import Digests
 from hyperquant.config.schema import Request
 from hyperquant.core.diagnosis import explain
 from hyperquant.core.errors import HyperquantError, Problem, RequestError, RunError
 from hyperquant.core.files import is_disk_full, write_whole
-from hyperquant.core.locations import absolute
 from hyperquant.core.progress import Progress
 from hyperquant.core.result import Result, Speed
-from hyperquant.core.run_files import RECIPE, REPORT, RESULT
+from hyperquant.core.run_files import RECIPE, REPORT, RESULT, read_result
 from hyperquant.jobs.folder import RunFolder, servable
 from hyperquant.jobs.provenance import changed_in_export
+from hyperquant.jobs.saved_recipe import SavedRecipe
+from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.files import CARD
 from hyperquant.planning.advice import WEAK_TIERS, fidelity_tier, recipe_to_try
+from hyperquant.planning.inputs import digests_of, model_digests
 from hyperquant.report.card import model_card
 from hyperquant.report.page import run_page
 from hyperquant.serve.command import serve_command
@@ -36,11 +37,23 @@ class FaultyExport(RunError):
 class Job:
     """One run: its request, its folder, and its result so far."""
 
-    def __init__(self, request: Request, folder: RunFolder, progress: Progress) -> None:
+    def __init__(
+        self, request: Request, folder: RunFolder, progress: Progress, source: Checkpoint | None = None
+    ) -> None:
         self.request = request
+        self.source = source
+        self._earlier_recipe: SavedRecipe | None = None
+        self._had_scores = False
+        self._digests: Digests | None = None
         self.folder = folder
         self.progress = progress
         self.result = _blank_result(request, folder)
+
+    def note_inputs(self) -> Digests:
+        """Takes the digests of the job's texts and tasks, once: a log may well grow while the job runs."""
+        if self._digests is None:
+            self._digests = digests_of(self.request)
+        return self._digests
 
     def note(self, **fields: Any) -> None:
         """Sets these fields of the result, without writing it."""
@@ -50,11 +63,19 @@ class Job:
     def continue_from(self, earlier: Result) -> None:
         """Takes up the result that the folder holds already. The folder may have moved since."""
         self.progress.warnings, self.progress.seconds = list(earlier.warnings), dict(earlier.seconds)
-        self.result = earlier.model_copy(
-            update={"run_folder": str(self.folder.path), **self._model_fields(self.folder.model)}
+        self._earlier_recipe = SavedRecipe.read(self.folder.path)
+        self._had_scores = bool(earlier.recovery)
+        self.result = earlier
+        self.note(
+            run_folder=str(self.folder.path),
+            changed_since_verified=changed_in_export(earlier, self.folder.model),
+            **self._model_fields(self.folder.model),
         )
 
-        self.note(changed_since_verified=changed_in_export(earlier, self.folder.model))
+    def changes_since_earlier_run(self) -> list[str]:
+        """A warning for each way in which this job measures otherwise than the run that it has taken up."""
+        assert self._earlier_recipe is not None
+        return list(self._as_requested().changes_since(self._earlier_recipe, self._had_scores))
 
     def advise(self) -> None:
         """Draws from the measurements what they mean on this job's GPU."""
@@ -66,6 +87,8 @@ class Job:
         if fidelity_tier(self.result.fidelity.kl) in WEAK_TIERS:
             better = recipe_to_try(self.request)
         self.note(recipe_to_try=better, overflows_fp16=overflows)
+        if overflows:
+            self.note(**self._model_fields(self.folder.model))
 
     def publish(self) -> None:
         """Makes the verified draft the run's model."""
@@ -85,26 +108,42 @@ class Job:
         if self.result.status == "failed" and self.folder.holds_earlier_run:
             return
         if self.result.model_path == str(servable(self.folder.model)):
-            write_whole(self.folder.model / CARD, model_card(self.result, self.request.recipe, self.folder.model))
+            write_whole(self.folder.model / CARD, model_card(self.result, self._saved().recipe, self.folder.model))
         self.folder.record(self._files(self.result))
 
     def record_speed(self, speed: Speed) -> None:
-        """The recipe stays as it is, whichever engine was measured."""
+        """The recipe stays as it is, whichever engine was measured. Only its paths follow a folder that has moved."""
+        saved = SavedRecipe.read(self.folder.path)
+        has_moved = read_result(self.folder.path).run_folder != str(self.folder.path)
         self.note(speed=speed, unfinished=None)
-        self.folder.record({name: text for name, text in self._files(self.result).items() if name != RECIPE})
+        files = self._files(self.result, saved)
+        if not has_moved:
+            del files[RECIPE]
+        self.folder.record(files)
 
     def _model_fields(self, made_in: Path) -> dict[str, Any]:
         model = str(self.folder.model / servable(made_in).relative_to(made_in))
         return {
             "model_path": model,
-            "serve_command": serve_command(self.request, model),
+            "serve_command": serve_command(self.request, model, source=self.source, in_fp32=self.result.overflows_fp16),
             "context": self.request.context,
         }
 
-    def _files(self, result: Result) -> dict[str, str]:
+    def _as_requested(self) -> SavedRecipe:
+        of_models = model_digests(self.request, self.result.source_checksums)
+        return SavedRecipe.of(self.request, self.note_inputs().model_copy(update=of_models))
+
+    def _saved(self) -> SavedRecipe:
+        saved = self._as_requested()
+        if self._earlier_recipe:
+            return saved.after(self._earlier_recipe, self._had_scores)
+        return saved
+
+    def _files(self, result: Result, saved: SavedRecipe | None = None) -> dict[str, str]:
+        saved = saved or self._saved()
         return {
-            RECIPE: _recipe_file(self.request),
-            REPORT: run_page(result, self.request.recipe),
+            RECIPE: saved.text(self.folder.path),
+            REPORT: run_page(result, saved.recipe.model_copy(update={"digests": None})),
             RESULT: result.model_dump_json(indent=2) + "\n",
         }
 
@@ -165,21 +204,3 @@ def _blank_result(request: Request, folder: RunFolder) -> Result:
         allow_emulated=request.allow_emulated,
         versions=versions,
     )
-
-
-def _recipe_file(request: Request) -> str:
-    words = ["hyperquant", f"recipe=./{RECIPE}", f"gpu={request.gpu.name}", f"engine={request.engine}"]
-    if request.tp > 1:
-        words.append(f"tp={request.tp}")
-    if request.context:
-        words.append(f"context={request.context}")
-    if request.task_dir:
-        words.append(f"task_dir={absolute(request.task_dir)}")
-    # With an algorithm, their number bears on the bytes.
-    if (request.workers or 1) > 1 and request.recipe.algorithm:
-        words.append(f"workers={request.workers}")
-    if request.allow_emulated:
-        words.append("allow_emulated=true")
-    if request.trust_remote_code:
-        words.append("trust_remote_code=true")
-    return recipes.dump(request.recipe, shlex.join(words))

@@ -15,9 +15,9 @@ NO_CHECKSUMS = "This run is of version 0.2 and has no checksums, so a change to 
 def export_checksums(model: Path) -> dict[str, str]:
     """The checksum of each file in an export's folder that an engine may read."""
     files = []
-    for path in sorted(model.iterdir()):
+    for path in sorted([*model.iterdir(), *model.glob("additional_chat_templates/*")]):
         if path.is_file() and not path.name.startswith(".") and not is_for_people(path.name):
-            files.append(path.name)
+            files.append(path.relative_to(model).as_posix())
     return checksums_in(model, files)
 
 

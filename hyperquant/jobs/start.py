@@ -1,24 +1,25 @@
 """One job, from a request to its result. Nothing heavy is imported until the request is known to be good."""
 
+import shlex
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import cache, partial
 from typing import TYPE_CHECKING
 
-from hyperquant.config import recipes
-from hyperquant.config.schema import Recipe, Request
+from hyperquant.config.schema import Request
 from hyperquant.core.errors import Problem, RequestError, RunError
 from hyperquant.core.locations import absolute
 from hyperquant.core.log import libraries_logged_to
 from hyperquant.core.progress import Progress
 from hyperquant.core.result import Result
-from hyperquant.core.run_files import RECIPE, read_result
+from hyperquant.core.run_files import read_result
 from hyperquant.jobs.folder import RunFolder, servable
 from hyperquant.jobs.job import Job
 from hyperquant.jobs.keys import job_key
 from hyperquant.jobs.launch import started_here
 from hyperquant.jobs.planner import capabilities, judge
 from hyperquant.jobs.provenance import NO_CHECKSUMS, require_same_source
+from hyperquant.jobs.saved_recipe import SavedRecipe
 from hyperquant.model.locate import is_hub_id, with_weights
 from hyperquant.planning.evaluation import backend_mistakes
 from hyperquant.planning.formats import engine_refusals
@@ -73,7 +74,7 @@ def run_job(
     benchmark = None
     if request.bench.enabled:
         benchmark = Benchmark(plan.request, plan.source)
-    job = Job(plan.request_as_given, folder, progress)
+    job = Job(plan.request_as_given, folder, progress, plan.source)
     purposes: list[Purpose] = ["evaluation"]
     if plan.needs_calibration:
         purposes = ["calibration", "evaluation"]
@@ -86,24 +87,21 @@ def run_job(
 def evaluate_again(request: Request, earlier: Result, progress: Progress) -> Result:
     """Measures the model that is in `request.output_dir` already."""
     assert request.output_dir is not None
-    # The calibration text is no longer needed, and may be gone.
-    unused = {"calibration": request.recipe.calibration.model_copy(update={"dataset": "self"})}
+    # The calibration text is no longer needed, and may be gone. The result has the model's own checksums, and whatever
+    # the evaluation finds is measured afresh, so no digest stands in its way.
+    unused = {"calibration": request.recipe.calibration.model_copy(update={"dataset": "self"}), "digests": None}
     verdict = judge(request.model_copy(update={"recipe": request.recipe.model_copy(update=unused)}))
     problems = [*verdict.mistakes, *_backend_problems(request, is_made=True)]
     if problems:
         raise RequestError(*problems)
     assert verdict.plan is not None
     folder = RunFolder(absolute(str(request.output_dir)))
-    # The run's recipe goes on saying how the weights were made.
-    device = recipes.load(str(folder.path / RECIPE))[0].get("device", "auto")
-    recipe = verdict.plan.recipe.model_copy(update={"calibration": request.recipe.calibration, "device": device})
-    request = verdict.plan.request.model_copy(update={"recipe": recipe, "overwrite": True})
-    job = Job(request, folder, progress)
+    job = Job(verdict.plan.request.model_copy(update={"overwrite": True}), folder, progress, verdict.plan.source)
     job.continue_from(earlier)
     # A source on the hub is compared once it has been fetched.
     if verdict.plan.source.folder:
         require_same_source(earlier, verdict.plan.source)
-    return _run_stages(job, verdict.plan, ["evaluation"], [])
+    return _run_stages(job, verdict.plan, ["evaluation"], job.changes_since_earlier_run())
 
 
 def bench_again(request: Request, earlier: Result, progress: Progress) -> Result:
@@ -112,11 +110,13 @@ def bench_again(request: Request, earlier: Result, progress: Progress) -> Result
     if refusals:
         raise RequestError(*refusals)
     require_readable_scales(request, made_for=earlier.engine)
-    job = Job(request, RunFolder(absolute(str(request.output_dir))), progress)
-    job.continue_from(earlier)
-    if job.result.model_path == earlier.model_path:
-        job.note(serve_command=earlier.serve_command)
     source = open_source(request, capabilities())
+    job = Job(request, RunFolder(absolute(str(request.output_dir))), progress, source)
+    job.continue_from(earlier)
+    # The run is still served as it was made to be, whichever engine is measured.
+    if earlier.serve_command and earlier.model_path:
+        then, now = shlex.quote(earlier.model_path), shlex.quote(str(job.result.model_path))
+        job.note(serve_command=earlier.serve_command.replace(f" {then}", f" {now}"))
     benchmark = Benchmark(request, source)
     if not earlier.source_checksums:
         progress.say(NO_CHECKSUMS)
@@ -132,7 +132,7 @@ def _go_on(plan: Plan, folder: RunFolder, progress: Progress) -> Result:
         folder.drop_work()
         result = read_result(folder.path)
         # A search, or a batch that was too large, has changed the recipe since it was given.
-        request = request.model_copy(update={"recipe": Recipe(**recipes.load(str(folder.path / RECIPE))[0])})
+        request = request.model_copy(update={"recipe": SavedRecipe.read(folder.path).recipe})
     progress.say(f"Going on from an earlier run, which finished the model in {folder.path}.")
     if result.status == "failed":
         result = evaluate_again(request, result, progress)
@@ -157,6 +157,7 @@ def _run_stages(
     job: Job, plan: Plan, purposes: list[Purpose], warnings: list[str], leader: "Leader | None" = None
 ) -> Result:
     corpora = _read_corpora(plan, purposes)
+    job.note_inputs()
     with job.folder.claimed(job.request), libraries_logged_to(job.folder.log, job.progress.console):
         for warning in warnings:
             job.progress.warn(warning)

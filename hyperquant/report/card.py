@@ -1,25 +1,35 @@
 """The export's model card. It may be published, so it names no local folder."""
 
 import re
+import shlex
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from hyperquant.config import catalog
+from hyperquant.config.portable import with_relative_paths
 from hyperquant.config.schema import Recipe
 from hyperquant.core.result import Result
+from hyperquant.core.run_files import MODEL
 from hyperquant.model.files import CARD, SOURCE_CARD, is_for_people
 from hyperquant.report import wording
 from hyperquant.report.text import in_markdown, markdown_table
+from hyperquant.serve.command import for_another_machine
 
 _KEPT_METADATA = re.compile(r"license.*|language|pipeline_tag|library_name|extra_gated_.*")
 _SAFE_IN_A_LINK = re.compile(r"[\w. -]+")
 _MAX_METADATA_CHARACTERS = 100_000
 
 
-def model_card(result: Result, recipe: Recipe, export: Path) -> str:
-    """Returns the text of the model card for the export in the folder `export`, in Markdown."""
-    source = str(_without_folders(result.model))
+def model_card(result: Result, recipe: Recipe, export: Path, repository: str | None = None) -> str:
+    """Returns the text of the model card for the export in the folder `export`, in Markdown.
+
+    It is served from that folder, or from the `repository` on the hub if one is given.
+    """
+    source = str(result.model)
+    if Path(source).is_absolute():
+        source = Path(source).name
     metadata = _source_metadata(export / SOURCE_CARD)
     source_link = in_markdown(source)
     if result.revision:  # Only a model from the hub has one.
@@ -33,10 +43,30 @@ def model_card(result: Result, recipe: Recipe, export: Path) -> str:
         f"# {in_markdown(source)} in {in_markdown(result.scheme)}",
         in_markdown(recipe.description),
         f"This is {source_link}, quantized with {recipe.format.maker} by hyperquant. {_credit(metadata, export)}",
+        serving_section(result, repository),
         *_results_section(result),
         _recipe_section(recipe),
     ]
     return "\n\n".join(part.rstrip("\n") for part in parts if part) + "\n"
+
+
+def serving_section(result: Result, repository: str | None = None) -> str:
+    """Returns the card's section on serving the export, from its folder or its `repository`. ONNX has none."""
+    if not result.serve_command or not result.model_path:
+        return ""
+    model = repository or "."
+    commands = []
+    if Path(result.model_path).name != MODEL:
+        # The engine is given one file.
+        model = Path(result.model_path).name
+        if repository:
+            commands.append(shlex.join(["hf", "download", repository, model, "--local-dir", "."]))
+    commands.append(for_another_machine(result.serve_command, result.engine, result.model_path, model))
+    place = "In this folder, run"
+    if repository:
+        place = "Run"
+    target = f"It was made for {catalog.engine(result.engine).title} on {in_markdown(result.gpu)}. {place}:"
+    return f"## Serving\n\n{target}\n\n{_code_block('sh', commands)}"
 
 
 def _credit(metadata: dict[str, Any], export: Path) -> str:
@@ -71,14 +101,19 @@ def _results_section(result: Result) -> list[str]:
 
 
 def _recipe_section(recipe: Recipe) -> str:
-    settings = _without_folders(recipe.model_dump(mode="json"))
+    settings = with_relative_paths(recipe, None).model_dump(mode="json")
     text = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
-    # Backticks in the recipe's own text must not close the code block.
+    return f"## Recipe\n\n{_code_block('yaml', [text.rstrip()])}"
+
+
+def _code_block(language: str, lines: list[str]) -> str:
+    text = "\n".join(lines)
+    # Backticks in the text must not close the block.
     fence = "```"
     for backticks in re.findall("`+", text):
         if len(backticks) >= len(fence):
             fence = backticks + "`"
-    return f"## Recipe\n\n{fence}yaml\n{text}{fence}"
+    return f"{fence}{language}\n{text}\n{fence}"
 
 
 def _source_metadata(card: Path) -> dict[str, Any]:
@@ -101,12 +136,3 @@ def _source_metadata(card: Path) -> dict[str, Any]:
         if _KEPT_METADATA.fullmatch(str(key)):
             kept[key] = value
     return kept
-
-
-def _without_folders(value: Any) -> Any:
-    """Cuts each absolute path down to its last part."""
-    if isinstance(value, dict):
-        return {key: _without_folders(item) for key, item in value.items()}
-    if isinstance(value, str) and value.startswith("/"):
-        return Path(value).name
-    return value

@@ -1,28 +1,51 @@
 """The command that serves a model, from the engine's data in conf/."""
 
 import shlex
+import shutil
+from pathlib import Path
 
 from hyperquant.config import catalog
 from hyperquant.config.schema import Request
+from hyperquant.core.locations import absolute
+from hyperquant.formats import format_loaded_by
+from hyperquant.model.anatomy import anatomy_of
+from hyperquant.model.checkpoint import Checkpoint
+from hyperquant.planning import matrix
+from hyperquant.planning.selection import Names, select
 
 
-def serve_command(request: Request, model: str, quantized: bool = True) -> str | None:
-    """Returns the shell command that serves `model` as the request asks, or None if the engine has no server."""
-    if not catalog.engine(request.engine).serve.command:
+def serve_command(
+    request: Request, model: str, quantized: bool = True, source: Checkpoint | None = None, in_fp32: bool = False
+) -> str | None:
+    """Returns the shell command that serves `model` as the request asks, or None if the engine has no server.
+
+    `in_fp32` is for a model whose activations overflow the GPU's 16 bits. For the rest, see `serve_words`.
+    """
+    engine = catalog.engine(request.engine)
+    if not engine.serve.command:
         return None
+    words = [_program(request), *serve_words(request, model, quantized, source)[1:]]
+    if in_fp32:
+        words += engine.serve.fp32
     parts = []
     for name, value in serve_variables(request).items():
         parts.append(f"{name}={shlex.quote(value)}")
-    parts.append(shlex.join(serve_words(request, model, quantized)))
+    parts.append(shlex.join(words))
     return " ".join(parts)
 
 
-def serve_words(request: Request, model: str, quantized: bool) -> list[str]:
-    """Returns the program and arguments that serve `model`. Only a quantized model gets the recipe's KV cache."""
+def serve_words(request: Request, model: str, quantized: bool, source: Checkpoint | None = None) -> list[str]:
+    """Returns the program and arguments that serve `model`.
+
+    Only a quantized model gets the recipe's KV cache, and the flags that the engine's rules ask for. Some of those
+    depend on the kinds of layer in the model, which its `source` tells.
+    """
     serve = catalog.engine(request.engine).serve
     words = list(serve.command)
     if quantized and request.recipe.kv_cache:
         words += serve.kv_cache
+    if quantized:
+        words += _advised_flags(request, source)
     if request.tp > 1:
         words += serve.tensor_parallel
     if request.context:
@@ -39,3 +62,57 @@ def serve_variables(request: Request) -> dict[str, str]:
         if request.gpu.has_any((gpu_tag,)):
             variables.update(values)
     return variables
+
+
+def usual_program(engine: catalog.Engine, llamacpp_dir: str | None = None) -> Path | None:
+    """Returns where the engine's program is when no path is given for it, or None if it is not installed."""
+    return format_loaded_by(engine.name).find_program(engine.serve.command[0], llamacpp_dir)
+
+
+def for_another_machine(command: str, engine: str, model_path: str, model: str) -> str:
+    """Returns a run's serve command with no path in it: its program by name, and `model` in place of `model_path`."""
+    words = []
+    has_program = False
+    for word in shlex.split(command):
+        is_variable = word.partition("=")[0].isidentifier() and "=" in word
+        if not has_program and not is_variable:
+            word = catalog.engine(engine).serve.command[0]
+            has_program = True
+        elif word == model_path:
+            word = model
+        words.append(word)
+    return shlex.join(words)
+
+
+def _program(request: Request) -> str:
+    """The program's name if a shell would find the right one by it, and else its path."""
+    engine = catalog.engine(request.engine)
+    name = engine.serve.command[0]
+    if request.engine_path:
+        if "/" in request.engine_path:
+            # A link is not followed, since a program may go by the name that it is called with.
+            return str(absolute(Path(request.engine_path).parent) / Path(request.engine_path).name)
+        return request.engine_path
+    found = usual_program(engine, request.llamacpp_dir)
+    on_path = shutil.which(name)
+    if found is None or (on_path and found.samefile(on_path)):
+        return name
+    return str(found.absolute())
+
+
+def _advised_flags(request: Request, source: Checkpoint | None) -> list[str]:
+    engine = catalog.engine(request.engine)
+    rules = []
+    if request.recipe.kv_cache:
+        rules.append(matrix.first_match(engine.kv_cache, request.gpu))
+    if request.recipe.attention:
+        rules.append(matrix.first_match(engine.attention, request.gpu))
+    if source and any(rule.flags and request.gpu.has_any(rule.gpus) for rule in engine.rules):
+        anatomy = anatomy_of(source)
+        selection, _ = select(request.recipe, anatomy, Names(anatomy))
+        for scheme, kind in sorted(selection.used_schemes):
+            rules.append(matrix.rule_for(engine, request.gpu, scheme, kind))
+    flags: list[str] = []
+    for advised in dict.fromkeys(rule.flags for rule in rules):
+        flags += advised
+    return flags

@@ -15,8 +15,8 @@ from hyperquant.config import catalog
 from hyperquant.config.schema import Request
 from hyperquant.core.errors import Problem, RequestError, RunError, first_line
 from hyperquant.core.loopback import HOST, on_loopback
-from hyperquant.formats import format_loaded_by
-from hyperquant.serve.command import serve_variables, serve_words
+from hyperquant.model.checkpoint import Checkpoint
+from hyperquant.serve.command import serve_variables, serve_words, usual_program
 
 _SECONDS_TO_ANSWER = 600
 
@@ -71,11 +71,6 @@ def find_engine(request: Request) -> str:
     raise RequestError(Problem(engine.title, message, fix))
 
 
-def usual_program(engine: catalog.Engine, llamacpp_dir: str | None = None) -> Path | None:
-    """Returns where the engine's program is when no path is given for it, or None if it is not installed."""
-    return format_loaded_by(engine.name).find_program(engine.serve.command[0], llamacpp_dir)
-
-
 def how_to_install(engine: catalog.Engine) -> str:
     """Returns a sentence that says how to get the engine."""
     if engine.has_setup:
@@ -84,13 +79,16 @@ def how_to_install(engine: catalog.Engine) -> str:
 
 
 @contextmanager
-def serving(request: Request, model: Path, quantized: bool, more_words: Sequence[str] = ()) -> Iterator[str]:
+def serving(
+    request: Request, model: Path, quantized: bool, more_words: Sequence[str] = (), source: Checkpoint | None = None
+) -> Iterator[str]:
     """Starts the request's engine on `model`, yields its URL once it is healthy, and ends it afterwards.
 
-    `more_words` are added to the engine's command. Raises RunError if the server does not start.
+    `more_words` are added to the engine's command, which is `serve_words`'s.
+    Raises RunError if the server does not start.
     """
     engine = catalog.engine(request.engine)
-    arguments = serve_words(request, str(model), quantized)[1:]
+    arguments = serve_words(request, str(model), quantized, source)[1:]
     words = [find_engine(request), *arguments, *more_words, *request.engine_args]
     # The user's variables win over those for the GPU, but not over those that keep the server private.
     variables = serve_variables(request) | dict(os.environ) | engine.serve.private

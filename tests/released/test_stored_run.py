@@ -21,6 +21,14 @@ def recipe_in(folder):
     return yaml.safe_load((folder / "recipe.yaml").read_text())
 
 
+def new_recipe_in(folder):
+    """A later version writes paths from the run's folder. They must name the same files."""
+    recipe = recipe_in(folder)
+    for holder, key in ((recipe, "model"), (recipe["calibration"], "dataset"), (recipe["evaluation"], "text")):
+        holder[key] = str((folder / holder[key]).resolve())
+    return recipe
+
+
 def assert_holds(new, old, where="it"):
     """Checks that every key of `old` has the same value in `new`. A later version may add keys."""
     if isinstance(old, dict):
@@ -181,7 +189,7 @@ def test_a_runs_recipe_gives_the_same_bytes_by_the_command_in_its_first_line(hom
 
     assert done.code == 0, done.err
     assert_same_export(home / "again/model", home / "run/model")
-    assert_holds(recipe_in(home / "again"), recipe_in(home / "run"))
+    assert_holds(new_recipe_in(home / "again"), recipe_in(home / "run"))
     assert_same_measurements(result_in(home / "again"), result_in(home / "run"))
     assert result_in(home / "again").keys() >= result_in(home / "run").keys()
     for name in ("report.html", "hyperquant.log", "scores.json", "model/README.md", "model/tokenizer.json"):
@@ -199,7 +207,7 @@ def test_a_users_recipe_gives_the_same_bytes_from_python(home):
     expected["evaluation"]["tasks"] = []
     # The user's recipe sets neither, and their defaults now leave the choice to the task and the machine.
     expected["evaluation"] |= {"chat_template": None, "backend": "auto"}
-    assert_holds(recipe_in(home / "again"), expected)
+    assert_holds(new_recipe_in(home / "again"), expected)
 
 
 def test_a_stored_run_is_not_replaced_unasked(home, cli):

@@ -1,0 +1,150 @@
+"""A run's recipe.yaml: the resolved recipe, the digests of its local files, and the command that repeats it."""
+
+import json
+import shlex
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from hyperquant.config import overrides, recipes
+from hyperquant.config.digests import Digests
+from hyperquant.config.portable import before_the_move, relative_path, with_relative_paths
+from hyperquant.config.schema import Recipe, Request
+from hyperquant.core.errors import RequestError, some
+from hyperquant.core.locations import absolute
+from hyperquant.core.run_files import RECIPE
+
+# The command's keys, in their order. Any other is not carried over from a stored file.
+_COMMAND_KEYS = ("gpu", "engine", "tp", "context", "task_dir", "workers", "allow_emulated", "trust_remote_code")
+_TASK_SETTINGS = ("limit", "num_fewshot", "chat_template")
+_TEXT_SETTINGS = ("text", "samples", "seq_len", "seed", "subset", "split", "column")
+
+
+@dataclass(frozen=True)
+class SavedRecipe:
+    """Its paths are absolute until it is written."""
+
+    recipe: Recipe
+    command: dict[str, str]
+    """The overrides that no recipe may set."""
+
+    @classmethod
+    def of(cls, request: Request, digests: Digests) -> "SavedRecipe":
+        """What repeats this resolved request."""
+        command = {"gpu": request.gpu.name, "engine": request.engine}
+        if request.tp > 1:
+            command["tp"] = str(request.tp)
+        if request.context:
+            command["context"] = str(request.context)
+        if request.task_dir:
+            command["task_dir"] = str(absolute(request.task_dir))
+        # With an algorithm, their number bears on the bytes.
+        if (request.workers or 1) > 1 and request.recipe.algorithm:
+            command["workers"] = str(request.workers)
+        if request.allow_emulated:
+            command["allow_emulated"] = "true"
+        if request.trust_remote_code:
+            command["trust_remote_code"] = "true"
+        return cls(_with_digests(request.recipe, digests), command)
+
+    @classmethod
+    def read(cls, folder: Path) -> "SavedRecipe":
+        """What is stored in a run's folder. Raises RequestError if it cannot be read."""
+        data, problems = recipes.load(str(folder / RECIPE))
+        if problems:
+            raise RequestError(*problems)
+        first_line = (folder / RECIPE).read_text(encoding="utf-8-sig", errors="replace").partition("\n")[0]
+        words = {}
+        with suppress(ValueError):
+            words, _ = overrides.split(shlex.split(first_line))
+        command = {key: words[key] for key in _COMMAND_KEYS if key in words}
+        if "task_dir" in command:
+            tasks = absolute(command["task_dir"], folder)
+            original = before_the_move(command["task_dir"], folder)
+            if not tasks.is_dir() and original and original.is_dir():
+                tasks = original
+            command["task_dir"] = str(tasks)
+        return cls(Recipe(**data), command)
+
+    def text(self, folder: Path | None, address: str = f"./{RECIPE}") -> str:
+        """The file for a run in `folder`. For no folder it is one to publish at `address`, which names no folders."""
+        words = ["hyperquant", f"recipe={address}"]
+        for key in _COMMAND_KEYS:
+            value = self.command.get(key)
+            if value and key == "task_dir":
+                value = relative_path(value, folder)
+            if value:
+                words.append(f"{key}={value}")
+        return recipes.dump(with_relative_paths(self.recipe, folder), shlex.join(words))
+
+    def after(self, earlier: "SavedRecipe", has_scores: bool) -> "SavedRecipe":
+        """This recipe of a later evaluation, with all that still holds of the run's earlier one.
+
+        The result keeps the figures that are not measured again, so the recipe goes on asking for them. `has_scores`
+        says whether the earlier tasks were ever scored.
+        """
+        before = earlier.recipe.evaluation
+        now = self.recipe.evaluation
+        old = earlier.recipe.digests or Digests()
+        new = self.recipe.digests or Digests()
+        kept: dict[str, object] = {}
+        digests: dict[str, object] = {"calibration": old.calibration}
+        if now.text is None and before.text:
+            kept |= {key: getattr(before, key) for key in _TEXT_SETTINGS}
+            digests["evaluation"] = old.evaluation
+        if has_scores and now.perplexity is None:
+            kept["perplexity"] = before.perplexity
+            digests["perplexity"] = old.perplexity
+        if has_scores:
+            kept["tasks"] = tuple(dict.fromkeys((*before.tasks, *now.tasks)))
+            digests["tasks"] = {name: value for name, value in old.tasks.items() if name not in now.tasks} | new.tasks
+        if has_scores and not now.tasks:
+            kept |= {key: getattr(before, key) for key in _TASK_SETTINGS}
+
+        # How the weights were made does not change.
+        made = {"calibration": earlier.recipe.calibration, "device": earlier.recipe.device}
+        recipe = self.recipe.model_copy(update={**made, "evaluation": now.model_copy(update=kept)})
+        recipe = _with_digests(recipe, new.model_copy(update=digests))
+        if earlier.recipe.digests is None and _names_files(earlier.recipe):
+            # An earlier version wrote it, with absolute paths. What they held then is not known, so they stay.
+            recipe = recipe.model_copy(update={"digests": None})
+        return replace(self, recipe=recipe, command=earlier.command | self.command)
+
+    def changes_since(self, earlier: "SavedRecipe", has_scores: bool) -> Iterator[str]:
+        """Yields a warning for each file that has changed under its name, and for tasks scored with other settings."""
+        before = earlier.recipe.evaluation
+        now = self.recipe.evaluation
+        old = earlier.recipe.digests or Digests()
+        new = self.recipe.digests or Digests()
+        compared = []
+        if now.text == before.text:
+            compared.append((now.text, old.evaluation, new.evaluation))
+        if now.perplexity == before.perplexity:
+            compared.append((now.perplexity, old.perplexity, new.perplexity))
+        for task, digest in new.tasks.items():
+            compared.append((f"The task {task}", old.tasks.get(task), digest))
+        for name, old_digest, new_digest in compared:
+            if old_digest and old_digest != new_digest:
+                yield f"{name} has changed since this run was last measured on it. The figures are for it as it is now."
+
+        earlier_tasks = [task for task in before.tasks if task not in now.tasks]
+        settings = []
+        for key in _TASK_SETTINGS:
+            if getattr(before, key) != getattr(now, key):
+                settings.append(f"{key}={json.dumps(getattr(before, key))}")
+        if has_scores and now.tasks and earlier_tasks and settings:
+            yield (
+                f"The scores of {some(earlier_tasks)} were measured with {', '.join(settings)}. {RECIPE} has one set "
+                "of such keys for all of its tasks, and now has this evaluation's."
+            )
+
+
+def _names_files(recipe: Recipe) -> bool:
+    return with_relative_paths(recipe, None) != recipe
+
+
+def _with_digests(recipe: Recipe, digests: Digests) -> Recipe:
+    if digests.model_dump():
+        return recipe.model_copy(update={"digests": digests})
+    return recipe.model_copy(update={"digests": None})

@@ -1,0 +1,169 @@
+"""Compares the local model, texts and tasks of a request with the digests in its recipe."""
+
+import os
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from hyperquant.config.digests import (
+    BASE_KEY,
+    MODEL_KEY,
+    PATH_KEYS,
+    TEXT_KEYS,
+    UNKNOWN,
+    Digests,
+    PathKey,
+    content_digest,
+)
+from hyperquant.config.schema import Request
+from hyperquant.core.cache import digest
+from hyperquant.core.errors import Problem, some
+from hyperquant.core.locations import absolute
+from hyperquant.model.checkpoint import Checkpoint
+from hyperquant.model.identity import checksums
+from hyperquant.planning.own_tasks import task_digests
+from hyperquant.planning.verdict import Verdict
+
+_TASKS = "recipe.evaluation.tasks"
+_OF_THE_BASE = "base/"
+"""What starts the names of its base's files among an adapter's checksums."""
+
+
+def digests_of(request: Request) -> Digests:
+    """Returns the digests of the request's local texts and its own tasks, as they are now."""
+    data = request.recipe.model_dump()
+    texts = {}
+    for key in TEXT_KEYS:
+        name = key.value(data)
+        if name and Path(name).is_absolute():
+            # Whoever reads the text reports why it cannot be read.
+            with suppress(OSError):
+                texts[key.name] = content_digest(Path(name))
+    return Digests(**texts, tasks=_own_tasks(request))
+
+
+def model_digests(request: Request, source_checksums: Mapping[str, str]) -> dict[str, str]:
+    """Returns, by key, the digests of the request's model and of its base, for each that is local."""
+    files: dict[PathKey, dict[str, str]] = {MODEL_KEY: {}, BASE_KEY: {}}
+    for file, checksum in source_checksums.items():
+        if file.startswith(_OF_THE_BASE):
+            files[BASE_KEY][file.removeprefix(_OF_THE_BASE)] = checksum
+        else:
+            files[MODEL_KEY][file] = checksum
+    data = request.recipe.model_dump()
+    digests = {}
+    for key, file_checksums in files.items():
+        if file_checksums and Path(key.value(data) or "").is_absolute():
+            digests[key.name] = _model_digest(file_checksums)
+    return digests
+
+
+def judge_with_digests(request: Request, judge: Callable[[Request], Verdict]) -> Verdict:
+    """Returns what `judge` says of the request, and each way in which its files differ from its recipe's digests."""
+    if request.recipe.digests is None:
+        return judge(request)
+    expected = request.recipe.digests
+    found = Verdict()
+    data = request.recipe.model_dump()
+    for key in PATH_KEYS:
+        name = key.value(data)
+        if name and getattr(expected, key.name) and not (key.is_model and request.params):
+            _compare_file(key, name, getattr(expected, key.name), request, found)
+    _compare_tasks(request, expected, found)
+    if found.mistakes:
+        return found
+
+    # The digests say nothing of what is to be made, so no plan and no key has them.
+    verdict = judge(request.model_copy(update={"recipe": request.recipe.model_copy(update={"digests": None})}))
+    verdict.warnings += found.warnings
+    if verdict.plan:
+        _compare_model(MODEL_KEY, verdict.plan.source, expected.model, request, verdict)
+    return verdict
+
+
+def _compare_file(key: PathKey, name: str, wanted: str, request: Request, found: Verdict) -> None:
+    """Compares a text. Of a model, this only checks that it is there."""
+    path = absolute(name)
+    is_chosen = _is_chosen(key, request)
+    if wanted == UNKNOWN:
+        if not is_chosen:
+            found.mistakes.append(_without_digest(key, path.name))
+    elif not os.path.exists(path):  # noqa: PTH110 (Path.exists raises on an overlong name)
+        if not is_chosen and name.startswith((".", "/", "~")):
+            message = f"The recipe was made with the local {key.title} {path.name}, and there is none at {path}."
+            fix = f"Put a copy there, or say where yours is with {key.override}=PATH."
+            found.mistakes.append(Problem(key.override, message, fix))
+    elif not key.is_model and not name.isalpha():
+        # Whoever reads the text reports why it cannot be read.
+        with suppress(OSError):
+            if content_digest(path) != wanted:
+                _note_difference(key, str(path), request, found)
+
+
+def _compare_model(key: PathKey, model: Checkpoint, wanted: str | None, request: Request, found: Verdict) -> None:
+    """The first time, this reads all files of a local model."""
+    if wanted in (None, UNKNOWN) or not Path(model.name).is_absolute():
+        return
+    if _model_digest(checksums(model)) != wanted:
+        _note_difference(key, model.name, request, found)
+
+
+def _model_digest(file_checksums: Mapping[str, str]) -> str:
+    # A model that is one file may be renamed.
+    if len(file_checksums) == 1:
+        return digest(list(file_checksums.values()))
+    return digest(dict(file_checksums))
+
+
+def _without_digest(key: PathKey, name: str) -> Problem:
+    message = f"This recipe is from the hub, and names the local {key.title} {name} with no digest."
+    return Problem(key.override, message, f"To let it read one of yours, add {key.override}=PATH.")
+
+
+def _note_difference(key: PathKey, path: str, request: Request, found: Verdict) -> None:
+    message = f"{path} is not the {key.title} that the recipe was made with: its digest differs."
+    if _is_chosen(key, request):
+        found.warnings.append(f"{message} It is used, since the command names it.")
+    else:
+        fix = f"Name the original with {key.override}=PATH. To use this one on purpose, name it in the same way."
+        found.mistakes.append(Problem(key.override, message, fix))
+
+
+def _compare_tasks(request: Request, expected: Digests, found: Verdict) -> None:
+    names = [name for name in request.recipe.evaluation.tasks if name in expected.tasks]
+    # The plan itself reports a task_dir that is no folder.
+    if not names or (request.task_dir and not absolute(request.task_dir).is_dir()):
+        return
+    present = _own_tasks(request)
+    missing = [name for name in names if name not in present]
+    changed = [name for name in names if name in present and present[name] != expected.tasks[name]]
+    if missing:
+        message = f"The recipe was made with its author's own task {some(missing)}, which no task_dir here defines."
+        fix = f"Read its files, since a task may run code, and add task_dir=FOLDER. Or leave tasks out: '{_TASKS}=[]'."
+        found.mistakes.append(Problem("task_dir", message, fix))
+    for name in changed:
+        folder = absolute(str(request.task_dir))
+        message = (
+            f"{name} in {folder} is not the task that the recipe was made with: its settings, code or data differ."
+        )
+        if _TASKS in request.overridden:
+            found.warnings.append(f"{message} It is used, since the command names it.")
+        else:
+            listed = ",".join(request.recipe.evaluation.tasks)
+            fix = f"Name the original's folder with task_dir=. To use this one on purpose, add '{_TASKS}=[{listed}]'."
+            found.mistakes.append(Problem("task_dir", message, fix))
+
+
+def _own_tasks(request: Request) -> dict[str, str]:
+    if not request.task_dir or not request.recipe.evaluation.tasks:
+        return {}
+    with suppress(OSError):
+        return task_digests(absolute(request.task_dir), request.recipe.evaluation.tasks)
+    return {}
+
+
+def _is_chosen(key: PathKey, request: Request) -> bool:
+    """Whether the command line gives this key its value."""
+    if key == MODEL_KEY:
+        return request.model is not None or "recipe.model" in request.overridden
+    return key.override in request.overridden
