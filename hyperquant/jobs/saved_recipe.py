@@ -15,7 +15,7 @@ from hyperquant.core.errors import RequestError, some
 from hyperquant.core.locations import absolute
 from hyperquant.core.run_files import RECIPE
 
-# The command's keys, in their order. Any other is not carried over from a stored file.
+# The command's keys and sections, in their order. Any other is not carried over from a stored file.
 _COMMAND_KEYS = ("gpu", "engine", "tp", "context", "task_dir", "workers", "allow_emulated", "trust_remote_code")
 _TASK_SETTINGS = ("limit", "num_fewshot", "chat_template")
 _TEXT_SETTINGS = ("text", "samples", "seq_len", "seed", "subset", "split", "column")
@@ -58,7 +58,7 @@ class SavedRecipe:
         words = {}
         with suppress(ValueError):
             words, _ = overrides.split(shlex.split(first_line))
-        command = {key: words[key] for key in _COMMAND_KEYS if key in words}
+        command = {key: value for key, value in words.items() if _section(key) in _COMMAND_KEYS}
         if "task_dir" in command:
             tasks = absolute(command["task_dir"], folder)
             original = before_the_move(command["task_dir"], folder)
@@ -70,12 +70,11 @@ class SavedRecipe:
     def text(self, folder: Path | None, address: str = f"./{RECIPE}") -> str:
         """The file for a run in `folder`. For no folder it is one to publish at `address`, which names no folders."""
         words = ["hyperquant", f"recipe={address}"]
-        for key in _COMMAND_KEYS:
-            value = self.command.get(key)
-            if value and key == "task_dir":
+        for key in sorted(self.command, key=lambda key: _COMMAND_KEYS.index(_section(key))):
+            value = self.command[key]
+            if key == "task_dir":
                 value = relative_path(value, folder)
-            if value:
-                words.append(f"{key}={value}")
+            words.append(f"{key}={value}")
         return recipes.dump(with_relative_paths(self.recipe, folder), shlex.join(words))
 
     def after(self, earlier: "SavedRecipe", has_scores: bool) -> "SavedRecipe":
@@ -138,6 +137,10 @@ class SavedRecipe:
                 f"The scores of {some(earlier_tasks)} were measured with {', '.join(settings)}. {RECIPE} has one set "
                 "of such keys for all of its tasks, and now has this evaluation's."
             )
+
+
+def _section(key: str) -> str:
+    return key.partition(".")[0]
 
 
 def _names_files(recipe: Recipe) -> bool:
