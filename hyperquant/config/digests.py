@@ -6,11 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
-import xxhash
 from pydantic import Field, StringConstraints
 
 from hyperquant.config.base import Frozen
-from hyperquant.core.cache import cached_for_file
 
 Digest = Annotated[str, StringConstraints(pattern=r"^\w{1,64}$", to_lower=True)]
 UNKNOWN = "unknown"
@@ -82,6 +80,10 @@ PATH_KEYS = (MODEL_KEY, BASE_KEY, *TEXT_KEYS)
 
 def content_digest(path: Path) -> str:
     """The digest of a file. In a text, a BOM and the kind of line ending do not count, since git may change them."""
+    # The schema imports this file, and `hyperquant list` should not wait for these.
+    import xxhash
+
+    from hyperquant.core.cache import cached_for_file
 
     def read() -> str:
         is_text = path.suffix.lower() in _TEXT_SUFFIXES

@@ -11,7 +11,6 @@ from hyperquant.config.portable import first_match, places_under
 from hyperquant.config.schema import Recipe
 from hyperquant.core.errors import Problem, RequestError, first_line, shorten
 from hyperquant.core.locations import absolute
-from hyperquant.core.run_files import RECIPE
 
 PREFIX = "hf://"
 REPOSITORY = r"\w[\w.-]{0,95}/\w[\w.-]{0,95}"
@@ -34,6 +33,7 @@ def fetch(name: str, where: str) -> Path:
     from huggingface_hub import errors, hf_hub_download
 
     from hyperquant.core.hub_faults import OFFLINE, HubFault, hub_fault
+    from hyperquant.core.run_files import RECIPE
 
     repository = address["repository"]
     try:

@@ -11,7 +11,6 @@ from typing import Any
 from hyperquant.config.digests import PATH_KEYS, PathKey, content_digest
 from hyperquant.config.schema import Recipe
 from hyperquant.core.locations import absolute
-from hyperquant.core.run_files import MODEL, RESULT
 
 
 def relative_path(path: str | Path, folder: Path | None) -> str:
@@ -65,6 +64,8 @@ def first_match(key: PathKey, digest: str, places: Iterator[Path]) -> Path | Non
 
     The plan compares whatever is found with the digest, so a wrong guess is never used.
     """
+    from hyperquant.core.run_files import MODEL, RESULT  # A recipe that finds its files needs no result.
+
     first = None
     for place in places:
         is_an_export = place.name == MODEL and os.path.exists(place.parent / RESULT)  # noqa: PTH110
@@ -86,6 +87,8 @@ def places_under(folder: Path, name: str) -> Iterator[Path]:
 
 def before_the_move(name: str, folder: Path) -> Path | None:
     """Returns what a path in a run's recipe meant where the run was made. The folder may have moved since."""
+    from hyperquant.core.run_files import RESULT
+
     with suppress(OSError, ValueError, LookupError, TypeError):
         return absolute(name, Path(json.loads((folder / RESULT).read_bytes())["run_folder"]))
     return None

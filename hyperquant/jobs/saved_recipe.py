@@ -55,7 +55,7 @@ class SavedRecipe:
         if problems:
             raise RequestError(*problems)
         first_line = (folder / RECIPE).read_text(encoding="utf-8-sig", errors="replace").partition("\n")[0]
-        words = {}
+        words: dict[str, str] = {}
         with suppress(ValueError):
             words, _ = overrides.split(shlex.split(first_line))
         command = {key: value for key, value in words.items() if _section(key) in _COMMAND_KEYS}

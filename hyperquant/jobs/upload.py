@@ -98,7 +98,7 @@ def _card(folder: RunFolder, result: Result, saved: SavedRecipe, repository: str
 def _local_folders(folder: RunFolder, result: Result, saved: SavedRecipe) -> set[str]:
     """The paths that this run knows of, and the folders above them. One as short as /tmp gives nothing away."""
     data = saved.recipe.model_dump()
-    names = [folder.path, Path.home(), result.run_folder, result.model, saved.command.get("task_dir")]
+    names = [str(folder.path), str(Path.home()), result.run_folder, result.model, saved.command.get("task_dir")]
     names += [key.value(data) for key in PATH_KEYS]
     folders = set()
     for name in names:
