@@ -11,6 +11,7 @@ serve:
   context: [--context-length, "{context}"]
   tensor_parallel: [--tp-size, "{tp}"]
   trust_remote_code: [--trust-remote-code]
+  fp32: [--dtype, float32]
   listen: [--host, "{host}", --port, "{port}"]
   health: /ready  # /health generates a token.
   bench: [--context-length, "{context}", --disable-radix-cache]

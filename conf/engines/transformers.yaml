@@ -7,6 +7,7 @@ version: "5.16.1"
 serve:
   command: [transformers, serve, "{model}"]
   trust_remote_code: [--trust-remote-code]
+  fp32: [--dtype, float32]
 
 quantized_head: true
 quantized_routers: true

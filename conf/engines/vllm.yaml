@@ -12,6 +12,7 @@ serve:
   context: [--max-model-len, "{context}"]
   tensor_parallel: [--tensor-parallel-size, "{tp}"]
   trust_remote_code: [--trust-remote-code]
+  fp32: [--dtype, float32]
   listen: [--host, "{host}", --port, "{port}"]
   bench: [--max-model-len, "{context}", --no-enable-prefix-caching]
   generator: vllm
@@ -118,6 +119,7 @@ rules:  # The first rule that matches decides; no match means unsupported.
     gpus: [cuda]
     support: emulated
     why: where amd-quark is installed, simulation is chosen unless you pass --moe-backend marlin
+    flags: [--moe-backend, marlin]
   - schemes: [mxfp4]
     support: emulated
     why: this GPU has no MXFP4 arithmetic, so weights are dequantized at every step
@@ -166,6 +168,7 @@ attention:  # Loads only together with the FP8 KV cache. No backend reads prob_o
   - gpus: [fp8]
     support: native
     why: the default backend keeps queries at 16 bits, so pass --attention-backend TRITON_ATTN
+    flags: [--attention-backend, TRITON_ATTN]
   - support: unsupported
     why: FP8 attention needs a GPU with FP8 arithmetic
 

@@ -11,7 +11,7 @@ from hyperquant.core import process
 from hyperquant.core.errors import HyperquantError, Problem, RequestError, RunError, suggest
 from hyperquant.core.memory import reuse_freed_memory
 
-_VERBS = ("plan", "verify", "inspect", "evaluate", "bench", "compare", "setup", "doctor", "prelude", "list")
+_VERBS = ("plan", "verify", "inspect", "evaluate", "bench", "compare", "push", "setup", "doctor", "prelude", "list")
 _INTERRUPTED = 130
 
 

@@ -17,6 +17,7 @@ Turn a short YAML recipe into a quantized LLM that loads in your serving engine.
   hyperquant evaluate RUN [recipe.evaluation.KEY=...]     measure a run again, on other tasks
   hyperquant bench RUN [bench.KEY=...]                    serve source and export, and measure their speed
   hyperquant compare RUN... [--csv|--json|--markdown]     set runs side by side
+  hyperquant push RUN OWNER/REPO [--public]               upload a run; recipe=hf://OWNER/REPO repeats it
   hyperquant setup llamacpp                               fetch the programs that GGUF needs
   hyperquant doctor [LOG]                                 check this machine, or explain an error
   hyperquant prelude --model M ... [-- COMMAND]           the quantization step of a pipeline

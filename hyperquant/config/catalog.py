@@ -62,6 +62,8 @@ class Rule(Frozen):
     layers: LayerKind | None = None
     gpus: tuple[str, ...] | None = None
     why: str = ""
+    flags: tuple[str, ...] = ()
+    """Those that `why` asks for. The serve command gets them."""
 
 
 class Serve(Frozen):
@@ -72,6 +74,7 @@ class Serve(Frozen):
     context: tuple[str, ...] = ()
     tensor_parallel: tuple[str, ...] = ()
     trust_remote_code: tuple[str, ...] = ()
+    fp32: tuple[str, ...] = ()
     listen: tuple[str, ...] = ()
     """With {host} and {port}. hyperquant starts only an engine that has these."""
     health: str = "/health"

@@ -17,7 +17,7 @@ from hyperquant.config.sentence import default_texts, read_sentence
 from hyperquant.config.validation import without_mistakes
 from hyperquant.core.conf import names_in
 from hyperquant.core.errors import Problem, RequestError, first_line, suggest
-from hyperquant.core.locations import CONF, absolute
+from hyperquant.core.locations import CONF
 
 
 def request_from(arguments: Sequence[str], needs_recipe: bool = True) -> Request:
@@ -71,6 +71,7 @@ def request_from(arguments: Sequence[str], needs_recipe: bool = True) -> Request
     fields["recipe"] = recipe.model_copy(update={"model": model, "revision": revision})
     fields["recipe_name"] = _short_name(recipe_name, recipe)
     fields["model_replaced"] = model_replaced
+    fields["overridden"] = tuple(values)
     fields["engine"] = settings.engine or recipe.format.engines[0]
     return Request.model_construct(**fields)
 
@@ -105,7 +106,7 @@ def _recipe_data(name: str, sentence: str) -> tuple[dict[str, Any], list[Problem
 
 def _short_name(recipe_name: str, recipe: Recipe) -> str:
     if recipe_name:
-        return absolute(recipe_name).stem
+        return recipes.short_name(recipe_name)
     if recipe.scheme:
         return recipe.scheme
     if recipe.goal:

@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from hyperquant.config import catalog
 from hyperquant.config.base import Frozen
 from hyperquant.config.catalog import Gpu
+from hyperquant.config.digests import Digests
 from hyperquant.config.words import Algorithms, Fp8OrOff, Listed, Names, OffIsNull, SchemeName, mistake, one_of
 from hyperquant.core.conf import names_in, read_conf
 from hyperquant.core.errors import shorten
@@ -153,6 +154,7 @@ class Recipe(Frozen):
     device: Annotated[str, BeforeValidator(_device)] = "auto"
     export: Export = Export()
     evaluation: Evaluation = Evaluation()
+    digests: Digests | None = Field(default=None, exclude_if=operator.not_)
 
     @property
     def format(self) -> catalog.FormatEntry:
@@ -208,3 +210,5 @@ class Request(Settings):
     engine: str
     recipe_name: str
     model_replaced: bool
+    overridden: tuple[str, ...] = ()
+    """The keys that the command line sets."""

@@ -4,7 +4,6 @@ import json
 from abc import abstractmethod
 from collections import deque
 from collections.abc import Iterator
-from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ from safetensors.torch import save, save_file
 from hyperquant.core.files import remove_hidden_files, write_whole, writing
 from hyperquant.formats.exporter import Exporter, Step
 from hyperquant.formats.kept_files import copy_files
+from hyperquant.formats.local_paths import without_paths
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.files import CONFIG, INDEX
 from hyperquant.model.folder import read_folder, read_header
@@ -75,7 +75,7 @@ class ShardExporter(Exporter):
         return Reloaded(export, self.decoder(export), self.plan, self.context)
 
     def _write_config(self, folder: Path, quantization_config: dict[str, Any]) -> None:
-        config = deepcopy(self.plan.source.config)
+        config = without_paths(self.plan.source.config)
         config["quantization_config"] = quantization_config
         if self.plan.unties_head:
             for part in (config, config.get("text_config", {})):

@@ -3,6 +3,7 @@
 from hyperquant.config.schema import Request
 from hyperquant.formats import all_formats
 from hyperquant.planning import verdict
+from hyperquant.planning.inputs import judge_with_digests
 from hyperquant.planning.plan import Capabilities
 from hyperquant.planning.source import OpenModels
 from hyperquant.quantize.algorithms import declarations
@@ -15,4 +16,4 @@ def capabilities() -> Capabilities:
 
 def judge(request: Request, models: OpenModels | None = None) -> verdict.Verdict:
     """The plan for a request, and every reason against it. Requests that are given the same `models` share them."""
-    return verdict.judge(request, capabilities(), models or OpenModels())
+    return judge_with_digests(request, lambda plain: verdict.judge(plain, capabilities(), models or OpenModels()))

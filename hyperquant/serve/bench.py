@@ -121,7 +121,7 @@ class Benchmark:
             with progress.stage(f"Starting {self._engine.title} on the {role}"):
                 # The flags set the context that the loads need, in place of the request's.
                 request = self._request.model_copy(update={"context": None})
-                url = cleanup.enter_context(serving(request, model, quantized=role == "export", more_words=flags))
+                url = cleanup.enter_context(serving(request, model, role == "export", flags, self._source))
             yield describe_server(url)
 
     def _size_flags(self) -> list[str]:

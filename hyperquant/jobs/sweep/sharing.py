@@ -24,7 +24,7 @@ def reuse_export(
     assert verdict.plan is not None
     request = verdict.plan.request
     earlier = read_result(original.path)
-    job = Job(request, RunFolder(absolute(str(request.output_dir))), progress)
+    job = Job(request, RunFolder(absolute(str(request.output_dir))), progress, verdict.plan.source)
 
     progress.warnings = list(verdict.warnings)
     for warning in earlier.warnings:
