@@ -19,7 +19,6 @@ from hyperquant.config.schema import Recipe, Request, Settings
 from hyperquant.config.sentence import default_texts, in_context, read_sentence
 from hyperquant.config.validation import without_mistakes
 from hyperquant.core.errors import Problem, RequestError, first_line
-from hyperquant.core.locations import absolute
 
 
 @dataclass
@@ -78,6 +77,7 @@ def request_from(
     fields["recipe"] = recipe.model_copy(update={"model": model, "revision": revision})
     fields["recipe_name"] = _short_name(parts.recipe_name, recipe)
     fields["model_replaced"] = model_replaced
+    fields["overridden"] = tuple(key.removeprefix("~") for key in parts.values)
     fields["engine"] = settings.engine or recipe.format.engines[0]
     fields["config_dir"] = parts.config_dir
     return Request.model_construct(**fields)
@@ -166,7 +166,7 @@ def _recipe_data(
 
 def _short_name(recipe_name: str, recipe: Recipe) -> str:
     if recipe_name:
-        return absolute(recipe_name).stem
+        return recipes.short_name(recipe_name)
     if recipe.scheme:
         return recipe.scheme
     if recipe.goal:

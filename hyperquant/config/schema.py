@@ -10,6 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from hyperquant.config import catalog
 from hyperquant.config.base import Frozen
 from hyperquant.config.catalog import Gpu
+from hyperquant.config.digests import Digests
 from hyperquant.config.words import Algorithms, Fp8OrOff, Listed, Names, OffIsNull, SchemeName, mistake, one_of
 from hyperquant.core.conf import names_in, read_conf
 from hyperquant.core.errors import shorten
@@ -156,6 +157,7 @@ class Recipe(Frozen):
     device: Annotated[str, BeforeValidator(_device)] = "auto"
     export: Export = Export()
     evaluation: Evaluation = Evaluation()
+    digests: Digests | None = Field(default=None, exclude_if=operator.not_)
 
     @property
     def format(self) -> catalog.FormatEntry:
@@ -212,3 +214,5 @@ class Request(Settings):
     recipe_name: str
     model_replaced: bool
     config_dir: Path | None = None
+    overridden: tuple[str, ...] = ()
+    """The keys that the command line sets."""
