@@ -68,9 +68,11 @@ def request_from(
         # The recipe's revision is one of the model that was replaced.
         revision = None
     # Likewise, its base is that of the adapter that was replaced, and the base's revision goes with the base.
-    if model_replaced and "recipe.base_model" not in parts.values:
+    # With a digest the plan decides, since the adapter may be the same one in another place.
+    adapter_replaced = model_replaced and not (written.digests and written.digests.model)
+    if adapter_replaced and "recipe.base_model" not in parts.values:
         recipe = recipe.model_copy(update={"base_model": None})
-    if (model_replaced or recipe.base_model != written.base_model) and "recipe.base_revision" not in parts.values:
+    if (adapter_replaced or recipe.base_model != written.base_model) and "recipe.base_revision" not in parts.values:
         recipe = recipe.model_copy(update={"base_revision": None})
 
     fields: dict[str, Any] = dict(settings)

@@ -71,6 +71,9 @@ def confined(data: dict[str, Any]) -> dict[str, Any]:
         if digests[key.name] != UNKNOWN:
             path = first_match(key, digests[key.name], places_under(Path.cwd(), name))
         key.holder(data)[key.key] = str(path or Path.cwd() / name)
+    if as_read["model"] and "base_model" not in as_read:
+        # An adapter may name a folder on this machine as its base.
+        digests.setdefault("base_model", UNKNOWN)
     if digests:
         data["digests"] = digests
     return data

@@ -8,7 +8,7 @@ from glob import escape
 from pathlib import Path
 from typing import Any
 
-from hyperquant.config.digests import PATH_KEYS, PathKey, content_digest
+from hyperquant.config.digests import BASE_KEY, MODEL_KEY, PATH_KEYS, PathKey, content_digest
 from hyperquant.config.schema import Recipe
 from hyperquant.core.locations import absolute
 
@@ -100,6 +100,8 @@ def forget_replaced_digests(base: dict[str, Any], child: dict[str, Any]) -> None
     for key in PATH_KEYS:
         if key.key in key.holder(child):
             digests.pop(key.name, None)
+    if MODEL_KEY.key in child:
+        digests.pop(BASE_KEY.name, None)
 
 
 def _is_meant_beside(key: PathKey, name: str, path: Path) -> bool:

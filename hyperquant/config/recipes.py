@@ -68,11 +68,14 @@ def load(name: str | Mapping[str, Any], config_dir: Path | None = None) -> tuple
 def extend(base: dict[str, Any], child: dict[str, Any]) -> dict[str, Any]:
     """Return the keys of `base` with those of `child` laid over them; mappings merge, and other values replace.
 
-    If the child names a model, the base loses its revision, which is one of its own model. So it is with digests.
+    If the child names a model, the base loses its own model's revision, base model and digest.
     """
     forget_replaced_digests(base, child)
     if "model" in child:
-        base.pop("revision", None)
+        for key in ("revision", "base_model", "base_revision"):
+            base.pop(key, None)
+    if "base_model" in child:
+        base.pop("base_revision", None)
     # The child's keys come last, since the last pattern in `layers` wins.
     merged = {key: value for key, value in base.items() if key not in child}
     for key, value in child.items():

@@ -17,10 +17,11 @@ from hyperquant.config.digests import (
 )
 from hyperquant.config.schema import Request
 from hyperquant.core.cache import digest
-from hyperquant.core.errors import Problem, some
+from hyperquant.core.errors import Problem, RequestError, some
 from hyperquant.core.locations import absolute
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.identity import checksums
+from hyperquant.model.locate import is_hub_id, open_as_stored
 from hyperquant.planning.own_tasks import task_digests
 from hyperquant.planning.verdict import Verdict
 
@@ -62,7 +63,8 @@ def judge_with_digests(request: Request, judge: Callable[[Request], Verdict]) ->
     """Returns what `judge` says of the request, and each way in which its files differ from its recipe's digests."""
     if request.recipe.digests is None:
         return judge(request)
-    expected = request.recipe.digests
+    request = _without_another_models_base(request)
+    expected = request.recipe.digests or Digests()
     found = Verdict()
     data = request.recipe.model_dump()
     for key in PATH_KEYS:
@@ -77,8 +79,28 @@ def judge_with_digests(request: Request, judge: Callable[[Request], Verdict]) ->
     verdict = judge(request.model_copy(update={"recipe": request.recipe.model_copy(update={"digests": None})}))
     verdict.warnings += found.warnings
     if verdict.plan:
-        _compare_model(MODEL_KEY, verdict.plan.source, expected.model, request, verdict)
+        for key, part in zip((MODEL_KEY, BASE_KEY), verdict.plan.source.parts, strict=False):
+            _compare_model(key, part, getattr(expected, key.name), request, verdict)
     return verdict
+
+
+def _without_another_models_base(request: Request) -> Request:
+    """The recipe's base holds for a copy of its adapter, and for no other model that the command line names."""
+    recipe = request.recipe
+    expected = recipe.digests or Digests()
+    if not _is_chosen(MODEL_KEY, request) or _is_chosen(BASE_KEY, request):
+        return request
+    if recipe.base_model and not request.model_replaced:
+        return request
+    if recipe.base_model and expected.model and not is_hub_id(str(recipe.model)):
+        # The plan itself reports a model that cannot be read.
+        with suppress(RequestError):
+            if _model_digest(checksums(open_as_stored(str(recipe.model)))) == expected.model:
+                return request
+    dropped: dict[str, object] = {"base_model": None, "digests": expected.model_copy(update={"base_model": None})}
+    if "recipe.base_revision" not in request.overridden:
+        dropped["base_revision"] = None
+    return request.model_copy(update={"recipe": recipe.model_copy(update=dropped)})
 
 
 def _compare_file(key: PathKey, name: str, wanted: str, request: Request, found: Verdict) -> None:
@@ -102,9 +124,12 @@ def _compare_file(key: PathKey, name: str, wanted: str, request: Request, found:
 
 def _compare_model(key: PathKey, model: Checkpoint, wanted: str | None, request: Request, found: Verdict) -> None:
     """The first time, this reads all files of a local model."""
-    if wanted in (None, UNKNOWN) or not Path(model.name).is_absolute():
+    if wanted is None or not Path(model.name).is_absolute():
         return
-    if _model_digest(checksums(model)) != wanted:
+    if wanted == UNKNOWN:
+        if not _is_chosen(key, request):
+            found.mistakes.append(_without_digest(key, Path(model.name).name))
+    elif _model_digest(checksums(model)) != wanted:
         _note_difference(key, model.name, request, found)
 
 

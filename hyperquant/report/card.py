@@ -27,9 +27,7 @@ def model_card(result: Result, recipe: Recipe, export: Path, repository: str | N
 
     It is served from that folder, or from the `repository` on the hub if one is given.
     """
-    source = str(result.model)
-    if Path(source).is_absolute():
-        source = Path(source).name
+    source = _without_folders(str(result.model))
     metadata = _source_metadata(export / SOURCE_CARD)
     source_link = in_markdown(source)
     if result.revision:  # Only a model from the hub has one.
@@ -69,6 +67,12 @@ def serving_section(result: Result, repository: str | None = None) -> str:
         place = "Run"
     target = f"It was made for {catalog.engine(result.engine).title} on {in_markdown(result.gpu)}. {place}:"
     return f"## Serving\n\n{target}\n\n{_code_block('sh', commands)}"
+
+
+def _without_folders(model: str) -> str:
+    if Path(model).is_absolute():
+        return Path(model).name
+    return model
 
 
 def _credit(metadata: dict[str, Any], export: Path) -> str:
