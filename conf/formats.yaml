@@ -15,6 +15,8 @@
 #   source_copies  The disk that its work files take, in copies of the source. With any, it takes no quantized source.
 #   whole_model    Whether writing it holds the whole model in memory.
 #   shares_work    Whether several workers can write it together.
+#   own_rules      Whether its engines' rules differ from their usual ones, as conf/engines/<its name>/ then says.
+#   online_rotation  Whether it can tell an engine to rotate a layer's input.
 #   size_margin    How far a predicted size may be short. Without it, recipe=auto cannot search in this format.
 #   maker, tag     The library that the model card credits, and its tag on the hub.
 quark:
@@ -30,10 +32,32 @@ quark:
     int4_tuned: ["*int4*", "*fp4*"]
     ptpc_fp8: [fp8, "*int*", "*fp4*", "*fp6*"]
     ptpc_int8: [int8, "*int4*", "*fp4*", "*fp6*"]
+  online_rotation: true
   size_margin: 1.0002
   shares_work: true
   maker: AMD Quark
   tag: quark
+compressed_tensors:
+  title: compressed-tensors
+  export: compressed-tensors
+  engines: [vllm, sglang, transformers]
+  schemes:
+    [fp8, ptpc_fp8, fp8_block, mxfp8, int8, ptpc_int8, uint4_wo_32, uint4_wo_64, uint4_wo_128, uint4_wo_per_channel,
+     int4_wo_32, int4_wo_64, int4_wo_128, int4_wo_per_channel, mxfp4_weight_only, mxfp4, nvfp4]
+  advice: >-
+    fp8, ptpc_fp8, fp8_block, mxfp8, int8, ptpc_int8, an int4_wo or uint4_wo scheme, mxfp4, mxfp4_weight_only or nvfp4,
+    or set recipe.export.format=safetensors.
+  more_faithful:
+    nvfp4_tuned: [nvfp4]
+    int4_tuned: ["*int4*", "*fp4*"]
+    ptpc_fp8: [fp8, "*int*", "*fp4*"]
+    ptpc_int8: [int8, "*int4*", "*fp4*"]
+  lacks: [attention]
+  own_rules: true
+  size_margin: 1.0002
+  shares_work: true
+  maker: AMD Quark
+  tag: compressed-tensors
 nf4:
   title: bitsandbytes' NF4
   export: safetensors

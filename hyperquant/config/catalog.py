@@ -122,6 +122,12 @@ class Engine(Frozen):
     """The only projections whose KV-cache scales it reads; none means any."""
     quantized_head: bool = False
     quantized_routers: bool = False
+    fused_names: dict[str, str] = {}
+    """The fused layers whose scheme it finds only under their own name, each by one of its projections."""
+    without_family_facts: tuple[str, ...] = ()
+    """The keys in the families' files that hold only for its loader of Quark checkpoints."""
+    format_name: str | None = None
+    """The format whose own rules these are, if they are one's. See `loader`."""
 
 
 class FormatEntry(Frozen):
@@ -145,6 +151,8 @@ class FormatEntry(Frozen):
     source_copies: int = 0
     whole_model: bool = False
     shares_work: bool = False
+    own_rules: bool = False
+    online_rotation: bool = False
     size_margin: float | None = None
     maker: str
     tag: str
@@ -237,6 +245,16 @@ def gpus() -> list[Gpu]:
 def engine(name: str) -> Engine:
     """The engine whose file has this name."""
     return Engine(**read_conf(f"engines/{name}"))
+
+
+@cache
+def loader(engine_name: str, format_name: str) -> Engine:
+    """The engine as it loads this format, which may have rules of its own in conf/engines/<format>/."""
+    entry = formats()[format_name]
+    if not entry.own_rules or engine_name not in entry.engines:
+        return engine(engine_name)
+    fields = read_conf(f"engines/{engine_name}") | read_conf(f"engines/{format_name}/{engine_name}")
+    return Engine(**fields, format_name=format_name)
 
 
 def datasets() -> dict[str, NamedDataset]:

@@ -208,3 +208,8 @@ class Request(Settings):
     engine: str
     recipe_name: str
     model_replaced: bool
+
+    @property
+    def loader(self) -> catalog.Engine:
+        """The engine, with the rules that it has for the recipe's format."""
+        return catalog.loader(self.engine, self.recipe.format.name)

@@ -19,6 +19,7 @@ from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.files import CONFIG, INDEX
 from hyperquant.model.folder import read_folder, read_header
 from hyperquant.quantize.executor import Executor, RoundWeights
+from hyperquant.quantize.quantized import QuantizedBlock
 from hyperquant.runtime.reader import Values
 from hyperquant.runtime.reload import Decoder, Reloaded
 from hyperquant.text.tokens import Sample
@@ -39,6 +40,19 @@ class ShardExporter(Exporter):
     def decoder(self, export: Checkpoint) -> Decoder:
         """What turns this export's tensors back into weights."""
 
+    def tensors_of(self, block: QuantizedBlock) -> Values:
+        """What goes into the block's shard, by name. By default, that is laid out as Quark would store it."""
+        return block.tensors()
+
+    def algorithm_configs(self, executor: Executor) -> list[Any]:
+        """For each of the executor's algorithms that verification must allow for, Quark's config of the closest."""
+        configs = []
+        for algorithm in executor.algorithms:
+            config = algorithm.quark_config()
+            if config is not None:
+                configs.append(config)
+        return configs
+
     def write(self, batches: list[list[Sample]], folder: Path) -> None:
         progress = self.context.progress
         blocks = len(self.plan.anatomy.blocks)
@@ -55,7 +69,7 @@ class ShardExporter(Exporter):
                 step()
             folder.mkdir(exist_ok=True)
             for block in executor.blocks():
-                _write_shard(folder / shards[block.number], block.tensors())
+                _write_shard(folder / shards[block.number], self.tensors_of(block))
                 del block  # The next one needs its memory.
                 step()
             self._write_config(folder, self.quantization_config(executor))

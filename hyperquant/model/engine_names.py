@@ -1,6 +1,6 @@
 """The names under which engines look a checkpoint's layers up in its `quantization_config`.
 
-An engine matches `exclude` and `layer_quant_config` against its own modules. Its loader translates most of the
+An engine matches the config's exclusions and overrides against its own modules. Its loader translates most of the
 checkpoint's names. The `engines:` section of a family's file lists those that it does not.
 """
 
@@ -14,6 +14,7 @@ from hyperquant.core.conf import names_in
 from hyperquant.model import names
 from hyperquant.model.anatomy import Anatomy
 from hyperquant.model.checkpoint import Checkpoint
+from hyperquant.model.family import InEngine
 from hyperquant.model.layer import Layer
 
 
@@ -22,7 +23,8 @@ class EngineNames:
 
     def __init__(self, model: Checkpoint, engine: Engine) -> None:
         self._model = model
-        self._facts = model.in_engine(engine.name)
+        self._facts = family_facts(model, engine)
+        self._fused_names = engine.fused_names
         self._splits_qkv = engine.splits_qkv or self._facts.splits_qkv
 
     def name_of(self, layer: Layer) -> str:
@@ -50,6 +52,15 @@ class EngineNames:
             parent = self.name_of(layer).rpartition(".")[0]
             return [f"{parent}.{names.usual_leaf('mlp', 'gate')}", f"{parent}.{names.usual_leaf('mlp', 'up')}"]
         return self.names_of(layer)
+
+    def fused_name(self, layer: Layer) -> str | None:
+        """The name of the fused layer that holds this one, if the engine finds its scheme under no other."""
+        if not layer.is_dense:
+            return None
+        for projection in layer.function.fused:
+            if projection in self._fused_names:
+                return f"{self.name_of(layer).rpartition('.')[0]}.{self._fused_names[projection]}"
+        return None
 
     def exclusions_for(self, layer: Layer) -> list[str]:
         """What `exclude` needs, beside the layer's own name, for the engine to leave the layer as it is."""
@@ -81,9 +92,34 @@ class EngineNames:
         return _matches(layer, self._facts.no_overrides)
 
 
-def in_every_engine(model: Checkpoint) -> list[EngineNames]:
+def family_facts(model: Checkpoint, engine: Engine) -> InEngine:
+    """How the engine's code for this model differs from its code for others, in the format whose rules it has."""
+    facts = model.in_engine(engine.name)
+    if engine.format_name is None:
+        return facts
+    defaults = {key: getattr(InEngine(), key) for key in engine.without_family_facts}
+    return facts.model_copy(update=defaults).together_with(facts.in_format.get(engine.format_name, InEngine()))
+
+
+def in_every_engine(model: Checkpoint, format_name: str | None = None) -> list[EngineNames]:
     """An export carries the names of all engines, so that it can move from one to another."""
-    return [EngineNames(model, catalog.engine(name)) for name in names_in("engines")]
+    format_name = format_name or catalog.default_format().name
+    return [EngineNames(model, catalog.loader(name, format_name)) for name in names_in("engines")]
+
+
+def excluded_names(layers: Iterable[Layer], engines: list[EngineNames]) -> list[str]:
+    """What a config lists to leave these layers unquantized: the checkpoint's names, and then the engines'."""
+    own = []
+    fused = []
+    in_engines = []
+    for layer in layers:
+        own.append(layer.name)
+        fused_name = names.name_when_fused(layer)
+        if fused_name:
+            fused.append(fused_name)
+        for engine_names in engines:
+            in_engines += engine_names.exclusions_for(layer)
+    return own + fused + in_engines
 
 
 def unquantized_for(anatomy: Anatomy, engines: Iterable[str]) -> set[Layer]:
@@ -102,10 +138,10 @@ def module_of(layer: Layer) -> str:
     return layer.name
 
 
-def global_scheme(model: Checkpoint, schemes: Mapping[Layer, str], usual: str) -> str:
-    """The scheme for `global_quant_config`: that of the layers on which engines ignore overrides, or else `usual`."""
+def global_scheme(engines: list[EngineNames], schemes: Mapping[Layer, str], usual: str) -> str:
+    """The config's main scheme: that of the layers on which these engines ignore overrides, or else `usual`."""
     needed = set()
-    for engine_names in in_every_engine(model):
+    for engine_names in engines:
         for layer, scheme in schemes.items():
             if engine_names.ignores_override(layer):
                 needed.add(scheme)

@@ -71,6 +71,8 @@ class InEngine(Frozen):
     """Patterns of the layers that it loads only quantized."""
     only_unquantized: tuple[str, ...] = ()
     """Patterns of the layers that it never loads quantized. They stay as they are in each format that it reads."""
+    in_format: dict[str, "InEngine"] = {}
+    """What holds beside all this in a format that has rules of its own, by that format's name."""
 
     def together_with(self, other: "InEngine") -> "InEngine":
         """These facts and the other's. Lists and mappings are joined, and a switch that the other sets is its own."""

@@ -33,9 +33,9 @@ def recipe_to_try(request: Request) -> str:
         # The user's own recipe may be this one, or have no more to gain from its algorithms.
         if recipe.scheme == current.scheme and set(recipe.algorithm[-1:]) <= set(current.algorithm):
             continue
-        engine = request.engine
-        if recipe.format != current.format:
-            engine = recipe.format.engines[0]
-        if matrix.runs_well(matrix.rule_for(catalog.engine(engine), request.gpu, str(recipe.scheme))):
+        engine = request.loader
+        if recipe.scheme not in current.format.schemes:
+            engine = catalog.engine(recipe.format.engines[0])
+        if matrix.runs_well(matrix.rule_for(engine, request.gpu, str(recipe.scheme))):
             return name
     return "auto"

@@ -49,7 +49,7 @@ def choices_for(request: Request, model: OpenModel, capabilities: Capabilities) 
 
     # What the recipe's own patterns settle is not for the search to decide.
     recipe, _ = without_idle_patterns(request.recipe, model.names)
-    recipe, _ = without_unread_kv_scales(recipe, anatomy, catalog.engine(request.engine))
+    recipe, _ = without_unread_kv_scales(recipe, anatomy, request.loader)
     selection, mistakes = model.select(recipe.model_copy(update={"scheme": UNDECIDED}))
     if mistakes:
         raise RequestError(*mistakes)
@@ -92,7 +92,7 @@ def _without_indexers(choices: Choices) -> Choices:
 
 def _with_one_scheme_for_the_cache(choices: Choices, plan: Plan) -> Choices:
     """SGLang refuses KV-cache scales on a layer that has an override, so all such layers share the global scheme."""
-    engine = catalog.engine(plan.request.engine)
+    engine = plan.request.loader
     if engine.overrides_with_kv_cache or not plan.selection.kv_layers:
         return choices
     # The global scheme is also that of any layer on which an engine ignores overrides.

@@ -36,7 +36,7 @@ def narrow_layers(request: Request, source: Checkpoint, schemes: Mapping[Layer, 
                 narrow.update(dict.fromkeys(group, reason))
                 break
 
-    engine_names = EngineNames(source, catalog.engine(request.engine))
+    engine_names = EngineNames(source, request.loader)
     if weights_in(narrow) > _MOST_LEFT * weights_in(schemes) or any(map(engine_names.needs_quantized, narrow)):
         return {}
     return narrow

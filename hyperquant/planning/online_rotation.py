@@ -18,7 +18,7 @@ SIZE = 32
 
 def rotatable_layers(request: Request, source: Checkpoint, schemes: Mapping[Layer, str]) -> frozenset[Layer]:
     """Those among the layers in `schemes` that load with a rotation, on the request's engine and GPU."""
-    engine = catalog.engine(request.engine)
+    engine = request.loader
     if not matrix.runs_well(matrix.first_match(engine.online_rotation, request.gpu)):
         return frozenset()
     engine_names = EngineNames(source, engine)
@@ -48,7 +48,9 @@ def takes_rotation(layer: Layer, engine_names: EngineNames) -> bool:
 
 def notes(name: str, request: Request, schemes: Mapping[Layer, str], rotated: frozenset[Layer]) -> list[str]:
     """What to tell the user about the algorithm `name`, which will rotate these layers."""
-    engine = catalog.engine(request.engine)
+    if not request.recipe.format.online_rotation:
+        return [f"{name} is left out, since hyperquant does not write it in {request.recipe.format.title}."]
+    engine = request.loader
     rule = matrix.first_match(engine.online_rotation, request.gpu)
     if not matrix.runs_well(rule):
         return [f"{name} is left out, since {engine.title} does not run it on {request.gpu.name}: {rule.why}."]

@@ -9,7 +9,7 @@ from hyperquant.config import catalog
 from hyperquant.config.catalog import Engine
 from hyperquant.core.errors import Problem, some
 from hyperquant.model.checkpoint import Checkpoint
-from hyperquant.model.engine_names import EngineNames, global_scheme
+from hyperquant.model.engine_names import EngineNames, family_facts, global_scheme, in_every_engine
 from hyperquant.model.family import InEngine
 from hyperquant.model.layer import Layer
 from hyperquant.planning.block_rows import pieces_of
@@ -45,7 +45,7 @@ class Subject:
     @property
     def family_facts(self) -> InEngine:
         """How the engine's code for this model differs from its code for others."""
-        return self.model.in_engine(self.engine.name)
+        return family_facts(self.model, self.engine)
 
 
 def check(subject: Subject) -> Iterator[Problem]:
@@ -109,7 +109,7 @@ def mamba_misfit(model: Checkpoint, layer: Layer, scheme: str, engine: Engine, t
 
 def rejects_experts(model: Checkpoint, scheme: str, engine: Engine) -> bool:
     """Whether the engine cannot load this model's experts in a scheme in which it loads other models'."""
-    patterns = model.in_engine(engine.name).rejected_expert_schemes
+    patterns = family_facts(model, engine).rejected_expert_schemes
     return any(fnmatchcase(scheme, pattern) for pattern in patterns)
 
 
@@ -118,7 +118,7 @@ def rejects_input_scale(model: Checkpoint, layer: Layer, scheme: str, engine: En
     facts = catalog.schemes()[scheme]
     if not facts.static or facts.two_stage:
         return False
-    patterns = model.in_engine(engine.name).rejected_tensors
+    patterns = family_facts(model, engine).rejected_tensors
     return any(fnmatchcase(f"{layer.name}.input_scale", pattern) for pattern in patterns)
 
 
@@ -324,7 +324,7 @@ def _cache_scales(subject: Subject) -> Iterator[Problem]:
 def _overrides_with_kv_cache(subject: Subject) -> Iterator[Problem]:
     if subject.engine.overrides_with_kv_cache or subject.main_scheme is None:
         return
-    main = global_scheme(subject.model, subject.schemes, subject.main_scheme)
+    main = global_scheme(in_every_engine(subject.model), subject.schemes, subject.main_scheme)
     names = [layer.name for layer in subject.selection.kv_layers if subject.schemes.get(layer, main) != main]
     if names:
         message = f"{subject.engine.title} refuses KV-cache scales with an override on attention: {some(names, 1)}."

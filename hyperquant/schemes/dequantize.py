@@ -27,9 +27,9 @@ def dequantize(scheme: Scheme, stored: Mapping[str, torch.Tensor], packing: str 
         scale = scale * stored["weight_scale_2"].float()
 
     if scheme.weights.endswith("int4"):
-        values = _nibbles(weight, scheme.weights, packing)
+        values = _integers(weight, scheme.weights, packing)
         if zero_point is not None:
-            zero_point = _nibbles(zero_point, scheme.weights, packing)
+            zero_point = _integers(zero_point, scheme.weights, packing)
         if scheme.per == "group":
             # Grouped 4-bit integers are stored transposed.
             values = values.T.contiguous()
@@ -78,8 +78,13 @@ def nibble_shifts(packing: str, device: torch.device) -> torch.Tensor:
     return 4 * torch.tensor(NIBBLE_OF_POSITION[packing], dtype=torch.int32, device=device)
 
 
-def _nibbles(words: torch.Tensor, kind: str, packing: str) -> torch.Tensor:
-    codes = ((words.unsqueeze(-1) >> nibble_shifts(packing, words.device)) & 15).flatten(-2)
+def nibbles(words: torch.Tensor, packing: str) -> torch.Tensor:
+    """Returns the eight integers from 0 to 15 in each word, along the last axis."""
+    return ((words.unsqueeze(-1) >> nibble_shifts(packing, words.device)) & 15).flatten(-2)
+
+
+def _integers(words: torch.Tensor, kind: str, packing: str) -> torch.Tensor:
+    codes = nibbles(words, packing)
     if kind != "uint4":
         # Extend the sign from the fourth bit.
         codes = (codes ^ 8) - 8

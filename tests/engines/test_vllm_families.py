@@ -5,13 +5,17 @@ from functools import cache
 
 import pytest
 import torch
+from compressed import FORMAT
 from helpers import edit_json, edit_tensors, text_of
 from plans import exporter_for, plan_of
 from tiny_families import FAMILIES, VARIANTS, save_family
 
 from hyperquant.config import catalog
+from hyperquant.formats import format_named
+from hyperquant.formats.compressed_tensors import groups
+from hyperquant.formats.declared import name_of
 from hyperquant.formats.quark.check import check_checkpoint
-from hyperquant.formats.quark.declaration import name_of, scheme_of
+from hyperquant.formats.quark.declaration import scheme_of
 from hyperquant.model.engine_names import EngineNames, module_of
 from hyperquant.model.family import families
 from hyperquant.model.folder import read_folder
@@ -19,6 +23,7 @@ from hyperquant.planning.choices import in_fused_groups
 
 pytestmark = pytest.mark.engines
 VLLM = catalog.engine("vllm")
+KV_CACHE = "recipe.kv_cache=fp8"
 TOKENS = [0, *range(200, 260)]
 BATCHES = [[list(range(3, 120))]]
 
@@ -85,18 +90,17 @@ def groups_of(folder):
     return in_fused_groups(plan_of(folder, "recipe=ptpc_fp8").selection.schemes)
 
 
-def mixture(folder, first):
+def mixture(folder, first, scheme="mxfp4", engine=VLLM):
     """The words that exclude every other group of layers, from the `first` on, and give the rest another scheme."""
-    engine_names = EngineNames(read_folder(folder), VLLM)
-    groups = groups_of(folder)
+    engine_names = EngineNames(read_folder(folder), engine)
     excluded = []
     overrides = []
-    for number, group in enumerate(groups):
+    for number, group in enumerate(groups_of(folder)):
         modules = dict.fromkeys(map(module_of, group))
         if number % 2 == first and not engine_names.needs_quantized(group[0]):
             excluded += modules
         elif not engine_names.ignores_override(group[0]):
-            overrides += [f"{module}:mxfp4" for module in modules]
+            overrides += [f"{module}:{scheme}" for module in modules]
     return [f"recipe.exclude_layers=[{','.join(excluded)}]", f"recipe.layers={{{','.join(overrides)}}}"]
 
 
@@ -110,7 +114,7 @@ def layers_in(module):
     """The checkpoint's modules whose weights vLLM has put into this module of its own."""
     found = set()
     for tensors in module["parameters"].values():
-        found.update(name.removesuffix(".weight") for name in tensors if name.endswith(".weight"))
+        found.update(name.rpartition(".")[0] for name in tensors if name.endswith((".weight", ".weight_packed")))
     return found
 
 
@@ -123,7 +127,13 @@ def assert_vllm_loads_what_we_wrote(plan, folder, vllm):
     modules = answer["modules"]
     assert_same_schemes(plan, modules)
     assert_every_tensor_has_a_parameter(set(tensors), modules)
-    assert text_of(check_checkpoint(folder, None, VLLM, 1, None).faults) == ""
+    assert text_of(format_named(plan.recipe.format.name).check(folder, None, VLLM, 1, None).faults) == ""
+
+
+def scheme_in(entry):
+    if entry and "targets" in entry:
+        return name_of(groups.scheme_of(groups.Group(**entry), "dense"))
+    return name_of(scheme_of(entry or {}))
 
 
 def assert_same_schemes(plan, modules):
@@ -134,7 +144,7 @@ def assert_same_schemes(plan, modules):
             group_of[layer.name] = {member.name for member in group}
 
     for name, module in modules.items():
-        chosen = name_of(scheme_of(module["entry"] or {}))
+        chosen = scheme_in(module["entry"])
         layers = layers_in(module)
         assert {written.get(layer) for layer in layers or [None]} == {chosen}, f"{name} holds {layers}"
         for layer in layers & written.keys():
@@ -168,6 +178,24 @@ def test_vllm_picks_the_scheme_that_we_wrote_and_loads_every_tensor(family, case
     assert_vllm_loads_what_we_wrote(exporter.plan, tmp_path / "export", vllm)
 
 
+@pytest.mark.parametrize("family", MATCHED)
+@pytest.mark.parametrize(("first", "scheme"), [(0, "nvfp4"), (1, "mxfp4")])
+def test_vllm_does_so_in_compressed_tensors_too(family, first, scheme, source, vllm, tmp_path):
+    """Between them, the two mixtures exclude and override each layer. Both have KV-cache scales."""
+    words = mixture(source(family), first, scheme, catalog.loader("vllm", "compressed_tensors"))
+    exporter = export(source(family), tmp_path / "export", "recipe=ptpc_fp8", FORMAT, "gpu=b200", *words, KV_CACHE)
+    assert_vllm_loads_what_we_wrote(exporter.plan, tmp_path / "export", vllm)
+
+
+@pytest.mark.parametrize("scheme", catalog.formats()["compressed_tensors"].schemes)
+def test_vllm_loads_dense_layers_and_experts_in_each_scheme_of_compressed_tensors(scheme, source, vllm, tmp_path):
+    words = ["recipe=ptpc_fp8", FORMAT, "gpu=h100", f"recipe.scheme={scheme}"]
+    if scheme == "int8":
+        words.append("recipe.exclude_layers=[*experts*]")
+    exporter = export(source("qwen2_moe"), tmp_path / "export", *words)
+    assert_vllm_loads_what_we_wrote(exporter.plan, tmp_path / "export", vllm)
+
+
 def logprobs_of(logits):
     return next(logits).float().log_softmax(-1)[range(len(TOKENS) - 1), TOKENS[1:]]
 
@@ -184,13 +212,14 @@ def assert_vllm_predicts_what_we_measured(exporter, folder, vllm, tp=1):
 
 
 @pytest.mark.parametrize("family", COMPARED)
-def test_vllm_predicts_what_we_measured(family, source, vllm, tmp_path):
+@pytest.mark.parametrize("stored_as", ["safetensors", "compressed-tensors"])
+def test_vllm_predicts_what_we_measured(family, stored_as, source, vllm, tmp_path):
     """Quantized experts have no CPU kernel, so they are excluded, and so is every third group of the rest."""
     excluded = {}
     for number, group in enumerate(groups_of(source(family))):
         if number % 3 == 1 or group[0].expert:
             excluded.update(dict.fromkeys(map(module_of, group)))
-    words = ["recipe=ptpc_fp8", f"recipe.exclude_layers=[{','.join(excluded)}]"]
+    words = ["recipe=ptpc_fp8", f"recipe.export.format={stored_as}", f"recipe.exclude_layers=[{','.join(excluded)}]"]
     exporter = export(source(family), tmp_path / "export", *words)
     assert_vllm_predicts_what_we_measured(exporter, tmp_path / "export", vllm)
 

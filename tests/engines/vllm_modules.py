@@ -1,10 +1,12 @@
 """Runs inside vLLM's venv: builds vLLM's own model from an export, and says what became of each tensor."""
 
+import pkgutil
 import sys
 import tempfile
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import replace
+from importlib import import_module
 from unittest.mock import MagicMock
 
 import torch
@@ -15,6 +17,7 @@ from vllm.config import ModelConfig, set_current_vllm_config
 from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
 from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
+from vllm.model_executor.layers.quantization.compressed_tensors import compressed_tensors, compressed_tensors_moe
 from vllm.model_executor.layers.quantization.quark import quark, quark_moe, schemes
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
@@ -64,7 +67,12 @@ class Origins(TorchDispatchMode):
 
 def do_without_kernels():
     """Replaces the choice of a kernel, and nothing else, so that layers can be built in schemes that a CPU lacks."""
-    modules = [module for name, module in sys.modules.items() if name.startswith(f"{schemes.__name__}.")]
+    # vLLM imports each of these only once it has chosen it.
+    for found in pkgutil.iter_modules(compressed_tensors_moe.__path__, f"{compressed_tensors_moe.__name__}."):
+        if found.name.endswith(("w8a8_fp8", "w8a8_int8", "w8a8_mxfp8", "wna16", "w4a4_nvfp4")):
+            import_module(found.name)
+    packages = (f"{schemes.__name__}.", f"{compressed_tensors.__package__}.")
+    modules = [module for name, module in sys.modules.items() if name.startswith(packages)]
     for module in [quark_moe, *modules]:
         for name in vars(module):
             if name.startswith(("init_", "choose_")) and name.endswith("_kernel"):
@@ -131,7 +139,18 @@ def note_choices():
             layer.chosen_entry = config._find_matched_config(prefix, type(layer))
         return method
 
+    look_up = compressed_tensors.CompressedTensorsConfig.get_scheme_dict
+
+    def look_up_and_note(config, layer, layer_name=None):
+        entry = look_up(config, layer, layer_name)
+        if entry:
+            layer.chosen_entry = {"targets": [], "format": entry["format"]}
+            for key in ("weights", "input_activations"):
+                layer.chosen_entry[key] = entry[key] and entry[key].model_dump(mode="json")
+        return entry
+
     quark.QuarkConfig.get_quant_method = choose_and_note
+    compressed_tensors.CompressedTensorsConfig.get_scheme_dict = look_up_and_note
 
 
 def describe(folder, with_draft=False):

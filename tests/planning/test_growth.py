@@ -9,9 +9,9 @@ from plans import plan_of
 
 from hyperquant.config import catalog
 from hyperquant.config.compose import request_from
-from hyperquant.formats.quark.as_loaded import misread_layers
+from hyperquant.formats.checks.as_loaded import misread_layers
+from hyperquant.formats.checks.structure import check_structure
 from hyperquant.formats.quark.contents import Contents
-from hyperquant.formats.quark.structure import check_structure
 from hyperquant.jobs.planner import capabilities, judge
 from hyperquant.planning import selection
 from hyperquant.planning.needs import estimate_needs
@@ -69,7 +69,7 @@ def checking(folder, *words):
     def work():
         contents = Contents(export_of(plan, quantization_config(plan, [])), plan.source)
         assert list(check_structure(contents)) == []
-        assert list(misread_layers(contents, contents.anatomy, catalog.engine("vllm"))) == []
+        assert list(misread_layers(contents, catalog.engine("vllm"))) == []
 
     return work
 

@@ -1,19 +1,26 @@
 """Quark's own format, which vLLM and SGLang read."""
 
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hyperquant.config.catalog import Engine, Gpu
 from hyperquant.core.errors import Problem
 from hyperquant.formats.base import Format
+from hyperquant.formats.checks import as_loaded
+from hyperquant.formats.describe import summarize
 from hyperquant.formats.findings import CheckReport
-from hyperquant.formats.quark import as_loaded, choices, describe
 from hyperquant.formats.quark.contents import Contents
-from hyperquant.formats.quark.sizes import export_bytes
+from hyperquant.formats.quark.declaration import QuarkConfig
+from hyperquant.formats.quark.sizes import stored_as
+from hyperquant.formats.scheme_choices import scheme_choices
+from hyperquant.formats.shard_sizes import export_bytes
 from hyperquant.formats.summary import Summary
 from hyperquant.model.checkpoint import Checkpoint
+from hyperquant.model.expansion import declaration
 from hyperquant.model.folder import survey
+from hyperquant.model.locate import open_model
 from hyperquant.planning.choices import Choices
 from hyperquant.planning.plan import Plan
 from hyperquant.planning.selection import Names
@@ -25,14 +32,14 @@ if TYPE_CHECKING:
 
 class Quark(Format):
     def export_bytes(self, plan: Plan) -> int:
-        return export_bytes(plan)
+        return export_bytes(plan, partial(stored_as, plan))
 
     def problems(self, plan: Plan) -> Iterator[Problem]:
         """It can hold any layer in any scheme. What an engine then loads is for that engine's rules to say."""
         yield from ()
 
     def choices(self, plan: Plan, names: Names) -> Choices:
-        return choices.scheme_choices(plan, names)
+        return scheme_choices(plan, names, partial(stored_as, plan))
 
     def exporter(self, context: "JobContext", plan: Plan) -> "Exporter":
         from hyperquant.formats.quark.exporter import QuarkExporter
@@ -40,14 +47,17 @@ class Quark(Format):
         return QuarkExporter(context, plan)
 
     def describe(self, model: str) -> Summary:
-        return describe.summarize(model)
+        checkpoint = open_model(model)
+        config = declaration(checkpoint)
+        if isinstance(config, dict) and config.get("quant_method") == "quark":
+            return summarize(checkpoint, QuarkConfig(config))
+        return summarize(checkpoint, None)
 
     def misread_layers(self, folder: Path, engine: Engine) -> list[Problem]:
         export, _ = survey(folder)
         if not engine.fuses_layers or "quantization_config" not in export.config:
             return []
-        contents = Contents(export, None)
-        return list(as_loaded.misread_layers(contents, contents.anatomy, engine))
+        return list(as_loaded.misread_layers(Contents(export, None), engine))
 
     def check(
         self, folder: Path, source: Checkpoint | None, engine: Engine, tp: int, gpu: Gpu | None

@@ -1,28 +1,38 @@
 """What a checkpoint's `quantization_config` declares, read as the engines read it."""
 
 import re
-from dataclasses import dataclass, field
+from collections.abc import Container, Mapping
 from fnmatch import fnmatchcase
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
-from hyperquant.config import catalog
 from hyperquant.config.catalog import Scheme
+from hyperquant.formats.declared import UNQUANTIZED, Declared, title_of
+from hyperquant.model.checkpoint import Tensor
+from hyperquant.model.engine_names import EngineNames
+from hyperquant.model.layer import Layer
+from hyperquant.schemes import storage
 
-_RESCALING = {"awq", "smooth", "autosmoothquant"}
+if TYPE_CHECKING:
+    import torch
+
 _ROTATING = {"rotation", "quarot"}
 # The blocks that we know, by their rows, their columns and whether their scales are E8M0.
 _FP8_BLOCKS = {(128, 128, False): ("block", 128, "float"), (1, 32, True): ("group", 32, "e8m0")}
 
 
-@dataclass(frozen=True)
-class QuarkConfig:
-    """Answers questions about `config`, the `quantization_config` of a Quark checkpoint."""
+class QuarkConfig(Declared):
+    """The `quantization_config` of a Quark checkpoint."""
 
-    config: dict[str, Any]
-    _schemes: dict[str | None, Scheme | None] = field(default_factory=dict, compare=False)
+    title = "Quark"
+    exclusions_key = "exclude"
+    second_scale = "weight_scale_2"
+
+    def __init__(self, config: dict[str, Any]) -> None:
+        super().__init__(config)
+        self._schemes: dict[str | None, Scheme | None] = {}
 
     @property
     def _algorithm_entries(self) -> list[dict[str, Any]]:
@@ -33,12 +43,10 @@ class QuarkConfig:
 
     @cached_property
     def algorithms(self) -> set[str]:
-        """The names of the algorithms that were applied."""
         return {entry["name"] for entry in self._algorithm_entries}
 
     @cached_property
     def rotated(self) -> bool:
-        """Whether the weights were rotated in a way that the export does not record, and so cannot be undone."""
         for entry in self._algorithm_entries:
             is_only_online = entry.get("online_r1_rotation") and not (entry.get("r2") or entry.get("trainable"))
             if entry["name"] in _ROTATING and not is_only_online:
@@ -54,32 +62,30 @@ class QuarkConfig:
         return None
 
     @property
-    def rescaled(self) -> bool:
-        """Whether an algorithm changed the size of the weights' rows and columns."""
-        return self.rotated or bool(self.algorithms & _RESCALING)
-
-    @property
-    def packing(self) -> str:
-        """The order of 4-bit integers within a word: "order" or "reorder"."""
-        return str(self.config["export"]["pack_method"])
-
-    @property
     def quantizes_attention(self) -> bool:
-        """Whether attention itself runs in a quantized type."""
         return self.config.get("softmax_quant_spec") is not None
 
-    def caches(self, layer: str) -> bool:
-        """Returns whether the named layer's output goes into a quantized KV cache."""
-        patterns = self.config["export"].get("kv_cache_group") or ()
-        return any(fnmatchcase(layer, pattern) for pattern in patterns)
+    @property
+    def has_kv_cache(self) -> bool:
+        return bool(self._cache_patterns)
+
+    def caches(self, layer: Layer) -> bool:
+        return self.caches_module(layer.name)
+
+    def caches_module(self, module: str) -> bool:
+        """Returns whether the named module's output goes into a quantized KV cache."""
+        return any(fnmatchcase(module, pattern) for pattern in self._cache_patterns)
 
     @property
-    def cached_config(self) -> dict[str, Any]:
-        """The Quark config of the layers whose outputs are cached, where they have none of their own."""
-        patterns = self.config["export"].get("kv_cache_group")
-        if not patterns:
-            return self.global_config
-        return self.layer_config(patterns[0])
+    def main_scheme(self) -> Scheme | None:
+        """That of the layers whose outputs are cached, where they have none of their own."""
+        if not self._cache_patterns:
+            return scheme_of(self.global_config)
+        return scheme_of(self.layer_config(self._cache_patterns[0]))
+
+    @property
+    def _cache_patterns(self) -> list[str]:
+        return list(self.config.get("export", {}).get("kv_cache_group") or ())
 
     def excludes(self, layer: str) -> bool:
         """Returns whether `exclude` lists the layer, by its name or by a regular expression."""
@@ -107,12 +113,39 @@ class QuarkConfig:
         """Returns the Quark config of this module of all experts, for which that of any of its layers may stand."""
         return self.layer_config(self._first_entry_within.get(module, module))
 
+    def covers(self, layer: Layer) -> bool:
+        return bool(self.layer_config(layer.name).get("weight"))
+
     def layer_scheme(self, layer: str) -> Scheme | None:
-        """Returns how the named layer is declared to be stored, or None for a format that we do not know."""
         entry = self._entry_for(layer)
         if entry not in self._schemes:
             self._schemes[entry] = scheme_of(self.layer_config(layer))
         return self._schemes[entry]
+
+    def loaded_as(self, engine_names: EngineNames, layer: Layer) -> list[str]:
+        if layer.expert:
+            is_excluded = self.excludes_experts(engine_names.name_of(layer))
+            configs = [self.experts_config(engine_names.name_of(layer))]
+        else:
+            is_excluded = all(map(self.excludes, engine_names.names_of(layer)))
+            configs = [self.layer_config(name) for name in engine_names.override_names(layer)]
+        if is_excluded:
+            return [UNQUANTIZED]
+        if engine_names.ignores_override(layer):
+            configs = [self.global_config]
+        return [_title_of_config(config) for config in configs]
+
+    def stored_tensors(self, scheme: Scheme, shape: tuple[int, ...], present: Container[str]) -> dict[str, Tensor]:
+        scale_name = storage.scale_suffix_in(present) or "weight_scale"
+        return storage.stored_tensors(scheme, shape[0], shape[1], "F32", scale_name)
+
+    def is_transposed(self, scheme: Scheme) -> bool:
+        return scheme.weights.endswith("int4") and scheme.per == "group"
+
+    def dequantize(self, scheme: Scheme, stored: Mapping[str, "torch.Tensor"]) -> "torch.Tensor":
+        from hyperquant.schemes.dequantize import dequantize
+
+        return dequantize(scheme, stored, self.config["export"]["pack_method"])
 
     def _entry_for(self, layer: str) -> str | None:
         if layer in self._overrides:
@@ -204,12 +237,10 @@ def scheme_of(layer_config: dict[str, Any]) -> Scheme | None:
         return None
 
 
-def name_of(scheme: Scheme | None) -> str | None:
-    """Returns the scheme's name in the catalog, or None if it is not there."""
-    for name, known in catalog.schemes().items():
-        if known == scheme:
-            return name
-    return None
+def _title_of_config(config: dict[str, Any]) -> str:
+    if not config.get("weight"):
+        return UNQUANTIZED
+    return title_of(scheme_of(config))
 
 
 def _stages(spec: Any) -> list[dict[str, Any]]:

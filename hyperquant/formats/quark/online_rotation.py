@@ -6,10 +6,9 @@ import torch
 
 from hyperquant.config.catalog import Engine
 from hyperquant.core.errors import Problem, some
+from hyperquant.formats.declared import name_of
 from hyperquant.formats.findings import REQUANTIZE
 from hyperquant.formats.quark.contents import Contents
-from hyperquant.formats.quark.declaration import name_of
-from hyperquant.model.anatomy import Anatomy
 from hyperquant.model.engine_names import EngineNames
 from hyperquant.planning.choices import in_fused_groups
 from hyperquant.planning.online_rotation import is_mxfp4, takes_rotation
@@ -46,8 +45,8 @@ def _other_matrices(contents: Contents) -> Iterator[Problem]:
             yield Problem(name, message, REQUANTIZE)
 
 
-def unloadable_rotations(contents: Contents, anatomy: Anatomy, engine: Engine) -> Iterator[Problem]:
-    """Yields a fault if the engine cannot rotate these layers' inputs. `anatomy` is that of the export."""
+def unloadable_rotations(contents: Contents, engine: Engine) -> Iterator[Problem]:
+    """Yields a fault if the engine cannot rotate these layers' inputs."""
     stored = contents.rotated_inputs
     fix = f"Quantize it again with engine={engine.name}."
     if contents.shared_rotations:
@@ -62,7 +61,7 @@ def unloadable_rotations(contents: Contents, anatomy: Anatomy, engine: Engine) -
     engine_names = EngineNames(contents.export, engine)
     schemes = {layer.name: name_of(layer.scheme) for layer in contents.quantized}
     refused = []
-    for group in in_fused_groups(anatomy.layers):
+    for group in in_fused_groups(contents.anatomy.layers):
         names = [layer.name for layer in group]
         loads = all(is_mxfp4(schemes.get(layer.name)) and takes_rotation(layer, engine_names) for layer in group)
         if not stored.isdisjoint(names) and not (loads and stored.issuperset(names)):

@@ -14,7 +14,13 @@ from quark.torch.quantization.config.config import (
 )
 
 from hyperquant.config import catalog
-from hyperquant.model.engine_names import global_scheme, in_every_engine, module_of, stacked_experts_among
+from hyperquant.model.engine_names import (
+    excluded_names,
+    global_scheme,
+    in_every_engine,
+    module_of,
+    stacked_experts_among,
+)
 from hyperquant.model.layer import Layer
 from hyperquant.model.names import name_when_fused
 from hyperquant.planning.plan import Plan
@@ -45,7 +51,7 @@ def quantization_config(plan: Plan, algorithm_configs: list[Any]) -> dict[str, A
     recipe = plan.recipe
     selection = plan.selection
     assert recipe.scheme is not None
-    main = global_scheme(plan.source, selection.schemes, recipe.scheme)
+    main = global_scheme(in_every_engine(plan.source), selection.schemes, recipe.scheme)
 
     cached = {_cache_pattern(layer): _with_output(main) for layer in selection.kv_layers}
     # Engines take the first entry that matches, so exact names come before patterns.
@@ -109,21 +115,9 @@ def _named_overrides(plan: Plan, main: str) -> dict[str, Any]:
 
 
 def _excluded_names(plan: Plan) -> list[str]:
-    """The checkpoint's names, which transformers and Quark read, and then the engines'."""
-    engines = in_every_engine(plan.source)
-    own = []
-    fused = []
-    in_engines = stacked_experts_among(plan.source, plan.anatomy.outside)
-    for layer in plan.anatomy.layers:
-        if layer in plan.selection.schemes:
-            continue
-        own.append(layer.name)
-        fused_name = name_when_fused(layer)
-        if fused_name:
-            fused.append(fused_name)
-        for engine_names in engines:
-            in_engines += engine_names.exclusions_for(layer)
-    return list(dict.fromkeys(own + fused + in_engines))
+    unquantized = [layer for layer in plan.anatomy.layers if layer not in plan.selection.schemes]
+    names = excluded_names(unquantized, in_every_engine(plan.source))
+    return list(dict.fromkeys(names + stacked_experts_among(plan.source, plan.anatomy.outside)))
 
 
 def _with_output(scheme: str) -> Any:

@@ -9,8 +9,9 @@ from plans import exporter_for, plan_of
 from tiny_families import save_family
 
 from hyperquant.config import catalog
+from hyperquant.formats.declared import name_of
 from hyperquant.formats.quark.check import check_checkpoint
-from hyperquant.formats.quark.declaration import QuarkConfig, name_of, scheme_of
+from hyperquant.formats.quark.declaration import QuarkConfig, scheme_of
 from hyperquant.quantize.quark_adapter.specs import quantization_config
 
 pytestmark = pytest.mark.slow

@@ -3,8 +3,7 @@
 import re
 from dataclasses import replace
 
-from hyperquant.config.catalog import Scheme
-from hyperquant.formats.quark.declaration import QuarkConfig
+from hyperquant.formats.declared import CODES, Declared
 from hyperquant.model.checkpoint import Checkpoint, Tensor
 from hyperquant.schemes.storage import bits
 
@@ -13,14 +12,14 @@ _PARAMETERS_OF_QUANTIZATION = re.compile(
 )
 
 
-def unpacked(checkpoint: Checkpoint) -> Checkpoint:
-    """Returns the checkpoint's headers as if it were not quantized: no scales, and each matrix at its full shape."""
+def unpacked(checkpoint: Checkpoint, declared: Declared | None) -> Checkpoint:
+    """Returns the checkpoint's headers as if it were not quantized: no scales, and each matrix at its full shape.
+
+    `declared` is None for a format that is none of ours.
+    """
     config = checkpoint.config.get("quantization_config")
     if not config:
         return checkpoint
-    declared = None
-    if config.get("quant_method") == "quark":
-        declared = QuarkConfig(config)
 
     other_bits = _bits_in_other_formats(config)
     tensors = {}
@@ -28,24 +27,24 @@ def unpacked(checkpoint: Checkpoint) -> Checkpoint:
         if _PARAMETERS_OF_QUANTIZATION.search(name):
             continue
         module, _, suffix = name.rpartition(".")
-        if len(tensor.shape) == 2 and suffix in ("weight", "qweight", "weight_packed"):
-            scheme = None
-            if declared:
-                scheme = declared.layer_scheme(module)
-            tensors[f"{module}.weight"] = Tensor("BF16", _unpacked_shape(tensor, scheme, other_bits), tensor.file)
+        if len(tensor.shape) == 2 and suffix in (*CODES, "qweight"):
+            shape = _unpacked_shape(module, tensor, declared, other_bits)
+            tensors[f"{module}.weight"] = Tensor("BF16", shape, tensor.file)
         else:
             tensors[name] = tensor
     return replace(checkpoint, tensors=tensors)
 
 
-def _unpacked_shape(weight: Tensor, scheme: Scheme | None, other_bits: int) -> tuple[int, int]:
+def _unpacked_shape(module: str, weight: Tensor, declared: Declared | None, other_bits: int) -> tuple[int, int]:
     rows, columns = weight.shape
+    scheme = None
+    if declared:
+        scheme = declared.layer_scheme(module)
     if weight.dtype == "I32":
         if scheme is None:
             return rows, columns * (32 // other_bits)
         columns *= 32 // bits(scheme)
-        if scheme.per == "group":
-            # Quark stores grouped integers transposed.
+        if declared and declared.is_transposed(scheme):
             return columns, rows
     elif weight.dtype == "U8":
         if scheme is None:

@@ -1,21 +1,19 @@
-"""The summary of a model in safetensors, whether it is Quark's export, another tool's, or not quantized."""
+"""The summary of a model in safetensors, whether it is our export, another tool's, or not quantized."""
 
 from collections import Counter
 
 from hyperquant.core.errors import RequestError
-from hyperquant.formats.quark.declaration import QuarkConfig, name_of, scheme_of
-from hyperquant.formats.quark.unpacked import unpacked
+from hyperquant.formats.declared import Declared, name_of
 from hyperquant.formats.summary import Summary, in_groups
+from hyperquant.formats.unpacked import unpacked
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.expansion import declaration, expanded
-from hyperquant.model.locate import open_model
 from hyperquant.schemes.storage import WEIGHT_SCALES
 
 
-def summarize(name: str) -> Summary:
-    """Describes the model in this folder or hub repository, from its config and its tensors' headers."""
-    model = open_model(name)
-    parameters = _parameters(model)
+def summarize(model: Checkpoint, declared: Declared | None) -> Summary:
+    """Describes the model from its config and its tensors' headers. `declared` is None unless its format is ours."""
+    parameters = _parameters(model, declared)
     architectures = model.config.get("architectures") or [model.model_type]
     size_bytes = model.tensor_bytes
     if model.folder:
@@ -31,7 +29,7 @@ def summarize(name: str) -> Summary:
         context=model.setting("max_position_embeddings", "n_positions"),
         embedding_size=model.setting("hidden_size", "n_embd"),
         vocabulary_size=model.setting("vocab_size"),
-        quantization=_quantization(model),
+        quantization=_quantization(model, declared),
         bits_per_weight=round(8 * model.tensor_bytes / (parameters or 1), 2),
         size_bytes=size_bytes,
         metadata=metadata,
@@ -39,28 +37,27 @@ def summarize(name: str) -> Summary:
     )
 
 
-def _parameters(model: Checkpoint) -> int:
+def _parameters(model: Checkpoint, declared: Declared | None) -> int:
     try:
         return expanded(model).parameters
     except RequestError:  # A model that cannot be a source is described all the same.
-        return unpacked(model).parameters
+        return unpacked(model, declared).parameters
 
 
-def _quantization(model: Checkpoint) -> str | None:
+def _quantization(model: Checkpoint, declared: Declared | None) -> str | None:
     config = declaration(model)
     if not isinstance(config, dict):
         return None
-    if config.get("quant_method") != "quark":
+    if declared is None:
         return str(config.get("quant_method"))
 
-    declared = QuarkConfig(config)
     layers_by_scheme = Counter[str]()
     for name in model.tensors:
         layer, _, suffix = name.rpartition(".")
         if suffix in WEIGHT_SCALES:
-            layers_by_scheme[name_of(scheme_of(declared.layer_config(layer))) or "another scheme"] += 1
+            layers_by_scheme[name_of(declared.layer_scheme(layer)) or "another scheme"] += 1
     parts = [f"{scheme} in {count} layers" for scheme, count in layers_by_scheme.most_common()]
-    if config.get("export", {}).get("kv_cache_group"):
+    if declared.has_kv_cache:
         parts.append("an FP8 KV cache")
     parts += sorted(declared.algorithms)
-    return f"Quark: {', '.join(parts)}"
+    return f"{declared.title}: {', '.join(parts)}"

@@ -1,11 +1,10 @@
-"""What a search may choose in a Quark checkpoint: a scheme, or none, for each group of fused layers."""
+"""What a search may choose in a format that holds our schemes: a scheme, or none, for each group of fused layers."""
 
 from dataclasses import replace
 
-from hyperquant.config import catalog
 from hyperquant.core.conf import read_conf
 from hyperquant.core.errors import Problem, RequestError
-from hyperquant.formats.quark.sizes import layer_bytes
+from hyperquant.formats.shard_sizes import StoredAs, file_bytes, layer_tensors
 from hyperquant.model.engine_names import EngineNames
 from hyperquant.model.layer import Layer
 from hyperquant.planning import matrix, rules
@@ -15,7 +14,7 @@ from hyperquant.planning.plan import Plan
 from hyperquant.planning.selection import UNDECIDED, Names
 
 
-def scheme_choices(plan: Plan, names: Names) -> Choices:
+def scheme_choices(plan: Plan, names: Names, stored_as: StoredAs) -> Choices:
     """A decision for each group of the plan's undecided layers, among the schemes that its GPU and engine run well."""
     settled = {}
     undecided = []
@@ -29,7 +28,7 @@ def scheme_choices(plan: Plan, names: Names) -> Choices:
         fix = "Settle it, as with 'recipe.layers={*self_attn: ptpc_fp8}', or set recipe.attention=null."
         raise RequestError(Problem("recipe.attention", message, fix))
 
-    decisions = tuple(_decision(plan, layers) for layers in _with_one_scheme(plan, undecided))
+    decisions = tuple(_decision(plan, layers, stored_as) for layers in _with_one_scheme(plan, undecided))
     decided_bytes = 0
     for decision in decisions:
         settled.update(decision.smallest.types)
@@ -40,7 +39,7 @@ def scheme_choices(plan: Plan, names: Names) -> Choices:
 
 def _with_one_scheme(plan: Plan, layers: list[Layer]) -> list[tuple[Layer, ...]]:
     """The fused groups. All layers on which the engine ignores overrides are one group more."""
-    engine_names = EngineNames(plan.source, catalog.engine(plan.request.engine))
+    engine_names = EngineNames(plan.source, plan.request.loader)
     tied = []
     free = []
     for layer in layers:
@@ -54,7 +53,7 @@ def _with_one_scheme(plan: Plan, layers: list[Layer]) -> list[tuple[Layer, ...]]
     return groups
 
 
-def _decision(plan: Plan, layers: tuple[Layer, ...]) -> Decision:
+def _decision(plan: Plan, layers: tuple[Layer, ...], stored_as: StoredAs) -> Decision:
     goal = plan.recipe.goal
     assert goal is not None
     lines = read_conf("search")["schemes"]
@@ -66,16 +65,17 @@ def _decision(plan: Plan, layers: tuple[Layer, ...]) -> Decision:
     for line in lines:
         scheme = _first_that_suits(plan, condensed, line, is_asked_for=bool(goal.schemes))
         if scheme:
-            options.append(Option(scheme, _bytes(plan, condensed, scheme), dict.fromkeys(layers, scheme)))
-    engine_names = EngineNames(plan.source, catalog.engine(plan.request.engine))
+            size = _bytes(plan, condensed, scheme, stored_as)
+            options.append(Option(scheme, size, dict.fromkeys(layers, scheme)))
+    engine_names = EngineNames(plan.source, plan.request.loader)
     if not options or not any(engine_names.needs_quantized(layer) for layer in condensed):
-        options.append(Option(None, _bytes(plan, condensed, None), {}))
+        options.append(Option(None, _bytes(plan, condensed, None, stored_as), {}))
     return Decision(layers, tuple(options))
 
 
 def _first_that_suits(plan: Plan, layers: tuple[Layer, ...], line: list[str], is_asked_for: bool) -> str | None:
     request = plan.request
-    engine = catalog.engine(request.engine)
+    engine = request.loader
     emulated = None
     for scheme in line:
         if any(rules.misfit(plan.source, layer, scheme, request.tp) for layer in layers):
@@ -95,5 +95,9 @@ def _first_that_suits(plan: Plan, layers: tuple[Layer, ...], line: list[str], is
     return emulated
 
 
-def _bytes(plan: Plan, layers: tuple[Layer, ...], scheme: str | None) -> int:
-    return sum(layer_bytes(plan, layer, scheme) for layer in layers)
+def _bytes(plan: Plan, layers: tuple[Layer, ...], scheme: str | None, stored_as: StoredAs) -> int:
+    """The size of the layers, and of all that they stand for. With no scheme they stay in the source's type."""
+    total = 0
+    for layer in layers:
+        total += layer.copies * file_bytes(layer_tensors(layer, scheme, plan.source.dtype, stored_as))
+    return total

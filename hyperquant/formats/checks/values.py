@@ -10,16 +10,17 @@ import torch
 from hyperquant.config.catalog import Scheme
 from hyperquant.core.errors import Problem
 from hyperquant.core.memory import return_freed_memory
+from hyperquant.formats.checks.contents import ExportContents, Quantized
+from hyperquant.formats.checks.structure import layout_faults
+from hyperquant.formats.declared import Declared
 from hyperquant.formats.findings import REQUANTIZE
-from hyperquant.formats.quark.contents import Contents, Quantized
-from hyperquant.formats.quark.structure import layout_faults
 from hyperquant.runtime.reader import is_sound, read_tensors, weight_of
 from hyperquant.runtime.workers import ALONE, Workers
 from hyperquant.schemes import hadamard
-from hyperquant.schemes.dequantize import decode_scale, dequantize
+from hyperquant.schemes.dequantize import decode_scale
 from hyperquant.schemes.storage import INPUT_ROTATION
 
-_SCALE = re.compile(r"(weight|input|output)_scale(_2|_inv)?$")
+_SCALE = re.compile(r"(weight|input|output)_(global_)?scale(_2|_inv)?$|\.[kv]_scale$")
 # The most that rounding can move a weight: a share of itself, plus a share of the largest weight under
 # the same scale. Each has room for the BF16 arithmetic in which Quark rounds.
 _ROUNDING = {
@@ -40,7 +41,7 @@ _WEIGHTS_THAT_FILL_A_GPU = 1 << 26
 
 
 def check_values(
-    contents: Contents, device: torch.device, workers: Workers = ALONE
+    contents: ExportContents, device: torch.device, workers: Workers = ALONE
 ) -> tuple[list[Problem], dict[str, float]]:
     """Reads all of the export's tensors and returns the faults in their values. The workers take its blocks in turn.
 
@@ -65,7 +66,7 @@ def check_values(
 
 
 def _block_faults(
-    contents: Contents,
+    contents: ExportContents,
     quantized: Mapping[str, Quantized],
     modules: list[str],
     device: torch.device,
@@ -87,7 +88,7 @@ def _block_faults(
     yield from _weight_faults(contents, layers, values, device, errors)
 
 
-def _tensor_names(contents: Contents, modules: list[str]) -> list[str]:
+def _tensor_names(contents: ExportContents, modules: list[str]) -> list[str]:
     names = []
     for module in modules:
         for suffix in contents.modules[module]:
@@ -104,7 +105,10 @@ def _by_block(names: Iterable[str]) -> list[list[str]]:
 
 
 def _scale_faults(
-    contents: Contents, quantized: Mapping[str, Quantized], values: Mapping[str, torch.Tensor], device: torch.device
+    contents: ExportContents,
+    quantized: Mapping[str, Quantized],
+    values: Mapping[str, torch.Tensor],
+    device: torch.device,
 ) -> Iterator[Problem]:
     extremes = {}
     for name, stored in values.items():
@@ -136,7 +140,7 @@ def _scale_faults(
 
 
 def _weight_faults(
-    contents: Contents,
+    contents: ExportContents,
     layers: list[Quantized],
     values: Mapping[str, torch.Tensor],
     device: torch.device,
@@ -152,9 +156,9 @@ def _weight_faults(
         originals = read_tensors(source, {layer.source.tensor for layer in layers if layer.source})
 
     measures = {}
-    compared = set()
+    compared = {}
     for layer in layers:
-        weights = _decoded(layer, values, declared.packing, device)
+        weights = _decoded(declared, layer, values, device)
         if weights is None or layer.scheme is None:
             continue
         comparison = weights.new_zeros(3)
@@ -163,32 +167,32 @@ def _weight_faults(
             if declared.rescaled:
                 original = _rescaled_like(weights, original)
             comparison = _compare(layer.scheme, weights, original)
-            compared.add(layer.name)
-        measures[layer.name] = torch.cat([weights.sum()[None], comparison]).double()
+            compared[layer.codes] = layer.name
+        measures[layer.codes] = torch.cat([weights.sum()[None], comparison]).double()
 
     for name, (total, squared_error, squared_source, beyond_rounding) in _as_numbers(measures).items():
         if not math.isfinite(total):
-            yield Problem(f"{name}.weight", "It holds NaN or infinite weights.", REQUANTIZE)
+            yield Problem(name, "It holds NaN or infinite weights.", REQUANTIZE)
         elif name in compared:
             error = math.sqrt(squared_error / (squared_source or 1))
-            errors[name] = error
+            errors[compared[name]] = error
             if declared.algorithms:
                 is_too_far = error > _MOST_ERROR_WITH_FEEDBACK
             else:
                 is_too_far = beyond_rounding > 0
             if is_too_far:
                 message = f"It is further from the source than rounding explains (relative error {error:.2f})."
-                yield Problem(f"{name}.weight", message, "Check that this is its source, or quantize again.")
+                yield Problem(name, message, "Check that this is its source, or quantize again.")
 
 
 def _decoded(
-    layer: Quantized, values: Mapping[str, torch.Tensor], packing: str, device: torch.device
+    declared: Declared, layer: Quantized, values: Mapping[str, torch.Tensor], device: torch.device
 ) -> torch.Tensor | None:
     """The layer's weights on the device, with any rotation undone. None if another check has a fault for it."""
-    if layer.scheme is None or any(layout_faults(layer)):
+    if layer.scheme is None or any(layout_faults(declared, layer)):
         return None
     stored = {suffix: _sent(values[f"{layer.name}.{suffix}"], device) for suffix in layer.tensors}
-    weights = dequantize(layer.scheme, stored, packing)
+    weights = declared.dequantize(layer.scheme, stored)
     if INPUT_ROTATION not in stored:
         return weights
     rotation = values[f"{layer.name}.{INPUT_ROTATION}"]
@@ -241,12 +245,12 @@ def _compare(scheme: Scheme, weights: torch.Tensor, source: torch.Tensor) -> tor
     return sums
 
 
-def _changed_tensors(contents: Contents, workers: Workers) -> Iterator[Problem]:
+def _changed_tensors(contents: ExportContents, workers: Workers) -> Iterator[Problem]:
     source = contents.source
     declared = contents.declared
     if source is None:
         return
-    quantized = {f"{layer.name}.weight" for layer in contents.quantized}
+    quantized = {layer.codes for layer in contents.quantized}
     export_names = {}
     for name in source.tensors:
         export_name = contents.counterpart(name)

@@ -3,27 +3,29 @@
 from collections.abc import Iterator
 
 from hyperquant.core.errors import Problem
+from hyperquant.formats.checks.contents import ExportContents, Quantized
+from hyperquant.formats.declared import Declared, codes_suffix_in
 from hyperquant.formats.findings import REQUANTIZE
-from hyperquant.formats.quark.contents import Contents, Quantized
 from hyperquant.model.checkpoint import FLOATS, Tensor
 from hyperquant.model.names import common_name, usual_end
 from hyperquant.schemes.storage import is_optional, scale_suffix_in
 
 
-def check_structure(contents: Contents) -> Iterator[Problem]:
+def check_structure(contents: ExportContents) -> Iterator[Problem]:
     """Yields a fault for each tensor of the export that is missing, or is not stored as the config declares."""
     yield from _lost_tensors(contents)
     yield from _exclusions(contents)
     for layer in contents.quantized:
-        yield from layout_faults(layer)
-    yield from _missing_output_scales(contents)
+        yield from layout_faults(contents.declared, layer)
 
 
-def layout_faults(layer: Quantized) -> Iterator[Problem]:
+def layout_faults(declared: Declared, layer: Quantized) -> Iterator[Problem]:
     """Yields a fault for each of the layer's tensors that is missing, or has the wrong type or shape."""
-    for suffix, expected in layer.expected().items():
+    if layer.scheme is None:
+        return
+    for suffix, expected in declared.stored_tensors(layer.scheme, layer.shape, layer.tensors).items():
         found = layer.tensors.get(suffix)
-        if found is None and layer.scheme and not is_optional(layer.scheme, suffix):
+        if found is None and not is_optional(layer.scheme, suffix):
             yield Problem(f"{layer.name}.{suffix}", "This tensor is missing.", REQUANTIZE)
         elif found and not _agree(found, expected):
             message = f"It is {_describe(found)}, but the config declares {_describe(expected)}."
@@ -44,25 +46,7 @@ def _describe(tensor: Tensor) -> str:
     return f"{tensor.dtype} {list(tensor.shape)}"
 
 
-def _missing_output_scales(contents: Contents) -> Iterator[Problem]:
-    declared = contents.declared
-    outside_language_model = {layer.name for layer in contents.plain if layer.role == "other"}
-    for module, tensors in contents.modules.items():
-        if module in outside_language_model or "weight" not in tensors or "output_scale" in tensors:
-            continue
-        quantizes_output = scale_suffix_in(tensors) and declared.layer_config(module).get("output_tensors")
-        if declared.caches(module) or quantizes_output:
-            yield Problem(f"{module}.output_scale", "This KV-cache or attention scale is missing.", REQUANTIZE)
-    anatomy = contents.anatomy
-    for layer in anatomy.layers:
-        for piece in anatomy.keys_and_values_in(layer):
-            # Quark's own exports of such a model declare the whole layer, and its pattern may match a piece too.
-            is_declared = declared.caches(piece.name) and not declared.caches(layer.name)
-            if is_declared and piece.name not in contents.modules:
-                yield Problem(f"{piece.name}.output_scale", "This KV-cache scale is missing.", REQUANTIZE)
-
-
-def _lost_tensors(contents: Contents) -> Iterator[Problem]:
+def _lost_tensors(contents: ExportContents) -> Iterator[Problem]:
     source = contents.source
     anatomy = contents.source_anatomy
     yield from _gaps(contents)
@@ -86,10 +70,10 @@ def _lost_tensors(contents: Contents) -> Iterator[Problem]:
         yield Problem(name, "The source has this tensor, but it is missing.", REQUANTIZE)
 
 
-def _gaps(contents: Contents) -> Iterator[Problem]:
+def _gaps(contents: ExportContents) -> Iterator[Problem]:
     """The losses that show without a source. The source may have had them too."""
     for module, tensors in contents.modules.items():
-        if scale_suffix_in(tensors) and "weight" not in tensors:
+        if scale_suffix_in(tensors) and not codes_suffix_in(tensors):
             yield Problem(f"{module}.weight", "Its scale is there, but it is missing.", REQUANTIZE)
     anatomy = contents.stored_anatomy
     if anatomy.embedding is None:
@@ -105,8 +89,9 @@ def _gaps(contents: Contents) -> Iterator[Problem]:
             yield Problem(f"layers.{block}", "The config calls for this block, but it is missing.", REQUANTIZE)
 
 
-def _exclusions(contents: Contents) -> Iterator[Problem]:
+def _exclusions(contents: ExportContents) -> Iterator[Problem]:
     declared = contents.declared
+    key = declared.exclusions_key
     quantized_names = {layer.name for layer in contents.quantized}
     for plain in contents.plain:
         # A quantized head is no matrix of floats, so it looks as if the embedding stood in for it.
@@ -114,11 +99,10 @@ def _exclusions(contents: Contents) -> Iterator[Problem]:
             continue
         if declared.excludes(plain.name) or declared.excludes(common_name(plain.name)):
             continue
-        config = declared.layer_config(plain.name)
-        if config.get("weight"):
+        if declared.covers(plain):
             dtype = contents.export.tensors[plain.tensor].dtype
-            message = f"It is {dtype}, but it is missing from `exclude`, so the config declares it quantized."
-            yield Problem(plain.name, message, "Add it to quantization_config.exclude, or quantize again.")
+            message = f"It is {dtype}, but it is missing from `{key}`, so the config declares it quantized."
+            yield Problem(plain.name, message, f"Add it to quantization_config.{key}, or quantize again.")
     for layer in contents.quantized:
         if declared.excludes(layer.name):
-            yield Problem(layer.name, "It is quantized, but listed in `exclude`.", REQUANTIZE)
+            yield Problem(layer.name, f"It is quantized, but listed in `{key}`.", REQUANTIZE)

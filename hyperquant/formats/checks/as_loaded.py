@@ -2,63 +2,63 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from typing import Any
 
-from hyperquant.config import catalog
-from hyperquant.config.catalog import Engine, Scheme
+from hyperquant.config.catalog import Engine
 from hyperquant.core.errors import Problem, some
-from hyperquant.formats.quark.contents import Contents
-from hyperquant.formats.quark.declaration import QuarkConfig, name_of, scheme_of
-from hyperquant.model.anatomy import Anatomy
+from hyperquant.formats.checks.contents import ExportContents
+from hyperquant.formats.declared import UNQUANTIZED, title_of
 from hyperquant.model.engine_names import EngineNames, module_of, stacked_experts_among
 from hyperquant.model.layer import Layer
 
 _FIX = "Quantize it again with hyperquant, which writes the engine's names too."
-_UNQUANTIZED = "unquantized"
 
 
-def misread_layers(contents: Contents, anatomy: Anatomy, engine: Engine) -> Iterator[Problem]:
+def misread_layers(contents: ExportContents, engine: Engine) -> Iterator[Problem]:
     """Yields a fault for each kind of layer whose entry in the config the engine does not find.
 
-    `anatomy` is that of the export. A layer that the engine knows by its own name is judged in structure.py.
+    A layer that the engine knows by its own name is judged in structure.py.
     """
+    declared = contents.declared
     engine_names = EngineNames(contents.export, engine)
     stored = {layer.name: layer.scheme for layer in contents.quantized}
     misread = defaultdict(list)
-    for layer in _one_of_each_module(anatomy.layers):
-        if engine_names.override_names(layer) == [layer.name] and not engine_names.ignores_override(layer):
+    for layer in _one_of_each_module(contents.anatomy.layers):
+        has_own_name = engine_names.override_names(layer) == [layer.name] and not engine_names.fused_name(layer)
+        if has_own_name and not engine_names.ignores_override(layer):
             continue
-        written = _UNQUANTIZED
+        written = UNQUANTIZED
         if layer.name in stored:
-            written = _title(stored[layer.name])
-        loaded = _loaded_as(contents.declared, engine_names, layer)
+            written = title_of(stored[layer.name])
+        loaded = " and ".join(dict.fromkeys(declared.loaded_as(engine_names, layer)))
         if loaded != written:
             misread[written, loaded].append(layer)
 
     for (written, loaded), layers in misread.items():
-        cause = f"looks for {' and '.join(engine_names.override_names(layers[0]))} in the config"
-        if written != _UNQUANTIZED and engine_names.ignores_override(layers[0]):
+        names = engine_names.fused_name(layers[0]) or " and ".join(engine_names.override_names(layers[0]))
+        cause = f"looks for {names} in the config"
+        if written != UNQUANTIZED and engine_names.ignores_override(layers[0]):
             cause = "ignores the config's entry for it"
         message = f"It is {written}, but {engine.title} {cause}, and so loads it as {loaded}."
         yield Problem(some(map(module_of, layers), 2), message, _FIX)
 
-    for module in dict.fromkeys(stacked_experts_among(contents.export, anatomy.outside)):
+    for module in dict.fromkeys(stacked_experts_among(contents.export, contents.anatomy.outside)):
         is_plain = not any("scale" in suffix for suffix in contents.modules.get(module, ()))
-        if is_plain and not contents.declared.excludes_experts(module):
-            message = f"They are {_UNQUANTIZED}, but missing from `exclude`, so {engine.title} loads them as quantized."
+        if is_plain and not declared.excludes_experts(module):
+            key = declared.exclusions_key
+            message = f"They are {UNQUANTIZED}, but missing from `{key}`, so {engine.title} loads them as quantized."
             yield Problem(module, message, _FIX)
 
 
-def unshared_scales(contents: Contents, anatomy: Anatomy, engine: Engine) -> Iterator[Problem]:
+def unshared_scales(contents: ExportContents, engine: Engine) -> Iterator[Problem]:
     """Yields a fault if NVFP4 layers that the engine runs as one have different second scales. It keeps only one."""
-    # In int4_fp8 the tensor of that name has a scale for each row, and engines keep them all.
     from hyperquant.runtime.reader import read_tensors  # It imports torch, which the checks of headers do without.
 
-    nvfp4 = catalog.schemes()["nvfp4"]
-    in_nvfp4 = {layer.name for layer in contents.quantized if layer.scheme == nvfp4}
+    second_scale = contents.declared.second_scale
+    # In int4_fp8 the tensor of that name has a scale for each row, and engines keep them all.
+    in_nvfp4 = {layer.name for layer in contents.quantized if layer.scheme and layer.scheme.scale == "e4m3"}
     groups = defaultdict(list)
-    for layer in anatomy.layers:
-        name = f"{layer.name}.weight_scale_2"
+    for layer in contents.anatomy.layers:
+        name = f"{layer.name}.{second_scale}"
         if layer.name not in in_nvfp4 or name not in contents.export.tensors:
             continue
         if layer.is_dense and layer.fused_group:
@@ -79,7 +79,7 @@ def unshared_scales(contents: Contents, anatomy: Anatomy, engine: Engine) -> Ite
         if len(values) > 1:
             unshared[title] += names
     for title, names in unshared.items():
-        message = f"{engine.title} fuses {title} and keeps one weight_scale_2 for them, but theirs differ."
+        message = f"{engine.title} fuses {title} and keeps one {second_scale} for them, but theirs differ."
         yield Problem(some(names, 2), message, "Quantize it again with hyperquant, which gives them one.")
 
 
@@ -89,27 +89,3 @@ def _one_of_each_module(layers: Iterable[Layer]) -> Iterable[Layer]:
     for layer in layers:
         first.setdefault(module_of(layer), layer)
     return first.values()
-
-
-def _loaded_as(declared: QuarkConfig, engine_names: EngineNames, layer: Layer) -> str:
-    if layer.expert:
-        is_excluded = declared.excludes_experts(engine_names.name_of(layer))
-        configs = [declared.experts_config(engine_names.name_of(layer))]
-    else:
-        is_excluded = all(map(declared.excludes, engine_names.names_of(layer)))
-        configs = [declared.layer_config(name) for name in engine_names.override_names(layer)]
-    if is_excluded:
-        return _UNQUANTIZED
-    if engine_names.ignores_override(layer):
-        configs = [declared.global_config]
-    return " and ".join(dict.fromkeys(map(_title_of_config, configs)))
-
-
-def _title_of_config(config: dict[str, Any]) -> str:
-    if not config.get("weight"):
-        return _UNQUANTIZED
-    return _title(scheme_of(config))
-
-
-def _title(scheme: Scheme | None) -> str:
-    return name_of(scheme) or "quantized"

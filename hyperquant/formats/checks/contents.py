@@ -1,0 +1,137 @@
+"""Pairs the tensors of an export with those of its source."""
+
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cached_property
+
+from hyperquant.config.catalog import Scheme
+from hyperquant.formats.declared import Declared, codes_suffix_in
+from hyperquant.formats.unpacked import unpacked
+from hyperquant.model.anatomy import Anatomy, anatomy_of
+from hyperquant.model.checkpoint import Checkpoint, Tensor, bits_of
+from hyperquant.model.layer import Layer
+from hyperquant.model.names import common_name
+from hyperquant.schemes.storage import INPUT_ROTATION, scale_suffix_in
+
+
+@dataclass(frozen=True)
+class Quantized:
+    """A layer that the export's config declares quantized."""
+
+    name: str
+    scheme: Scheme | None
+    tensors: dict[str, Tensor]
+    """What the export holds for it, by the last word of the name."""
+    source: Layer | None
+    shape: tuple[int, ...]
+    """The matrix's, as the source has it or else as the packed weight implies."""
+
+    @property
+    def codes(self) -> str:
+        """The name of the tensor that holds its weights."""
+        return f"{self.name}.{codes_suffix_in(self.tensors)}"
+
+
+@dataclass(frozen=True)
+class ExportContents(ABC):
+    """An export and, if it is known, its source. Only their configs and tensor headers are read."""
+
+    export: Checkpoint
+    source: Checkpoint | None
+    is_ours: bool = False
+    """Our exports keep every file byte for byte; other tools save some through transformers."""
+
+    @property
+    @abstractmethod
+    def declared(self) -> Declared:
+        """What the export's `quantization_config` declares."""
+
+    @cached_property
+    def source_anatomy(self) -> Anatomy | None:
+        """The source's layers and blocks, or None without a source."""
+        if self.source is None:
+            return None
+        return anatomy_of(self.source)
+
+    @cached_property
+    def anatomy(self) -> Anatomy:
+        """The export's layers and blocks, with each matrix in the shape that it had before quantization."""
+        return anatomy_of(self._unpacked)
+
+    @cached_property
+    def stored_anatomy(self) -> Anatomy:
+        """The export's blocks, and only those layers that hold floats."""
+        return anatomy_of(self.export)
+
+    @cached_property
+    def modules(self) -> dict[str, dict[str, Tensor]]:
+        """The export's tensors, by module and then by the last word of the name."""
+        modules: dict[str, dict[str, Tensor]] = defaultdict(dict)
+        for name, tensor in self.export.tensors.items():
+            module, _, suffix = name.rpartition(".")
+            modules[module][suffix] = tensor
+        return dict(modules)
+
+    @cached_property
+    def plain(self) -> list[Layer]:
+        """The export's layers that hold ordinary floats."""
+        layers = self.stored_anatomy.layers
+        return [layer for layer in layers if not scale_suffix_in(self.modules.get(layer.name, {}))]
+
+    @cached_property
+    def quantized(self) -> list[Quantized]:
+        """The layers that hold anything but a plain matrix."""
+        source_layers = {}
+        if self.source_anatomy:
+            for layer in self.source_anatomy.layers:
+                source_layers[common_name(layer.name)] = layer
+
+        found = []
+        for name, tensors in self.modules.items():
+            if not _holds_quantized_matrix(tensors):
+                continue
+            source = source_layers.get(common_name(name))
+            shape: tuple[int, ...]
+            if source:
+                shape = (source.rows, source.columns)
+            else:
+                shape = self._unpacked.tensors[f"{name}.weight"].shape
+            found.append(Quantized(name, self.declared.layer_scheme(name), tensors, source, shape))
+        return found
+
+    @cached_property
+    def rotated_inputs(self) -> set[str]:
+        """The modules that hold a matrix by which their input is rotated."""
+        return {name for name, tensors in self.modules.items() if INPUT_ROTATION in tensors}
+
+    @cached_property
+    def shared_rotations(self) -> list[str]:
+        """The tensors in which some of Quark's own exports hold one such matrix for many layers."""
+        return [name for name in self.export.tensors if f"shared_{INPUT_ROTATION}_" in name]
+
+    def counterpart(self, source_name: str) -> str | None:
+        """Returns the export's name for a source tensor, which may be packed or renamed, or None if it is lost."""
+        names = (source_name, f"{source_name}_packed")
+        for name in names:
+            if name in self.export.tensors:
+                return name
+        for name in map(common_name, names):
+            if name in self._renamed:
+                return self._renamed[name]
+        return None
+
+    @cached_property
+    def _unpacked(self) -> Checkpoint:
+        return unpacked(self.export, self.declared)
+
+    @cached_property
+    def _renamed(self) -> dict[str, str]:
+        return {common_name(name): name for name in self.export.tensors}
+
+
+def _holds_quantized_matrix(tensors: dict[str, Tensor]) -> bool:
+    weight = tensors.get(codes_suffix_in(tensors) or "weight")
+    if weight is None or len(weight.shape) != 2:
+        return False
+    return scale_suffix_in(tensors) is not None or bits_of(weight.dtype) == 8 or weight.dtype == "I32"

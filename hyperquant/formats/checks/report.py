@@ -1,0 +1,153 @@
+"""Puts the shared checks together: for a job's own export, and for `hyperquant verify`."""
+
+from collections.abc import Iterable, Iterator
+from fnmatch import filter as matching
+
+import torch
+
+from hyperquant.config import catalog
+from hyperquant.config.catalog import Engine, Gpu
+from hyperquant.core.errors import Problem, some
+from hyperquant.formats.checks.as_loaded import misread_layers, unshared_scales
+from hyperquant.formats.checks.contents import ExportContents
+from hyperquant.formats.checks.structure import check_structure
+from hyperquant.formats.checks.values import check_values
+from hyperquant.formats.declared import name_of
+from hyperquant.formats.findings import CheckReport, Verification
+from hyperquant.formats.kept_files import check_config, check_files
+from hyperquant.model.engine_names import family_facts
+from hyperquant.model.layer import Layer
+from hyperquant.planning import matrix, rules
+from hyperquant.planning.plan import Plan
+from hyperquant.planning.selection import Selection
+from hyperquant.runtime.devices import choose_devices
+from hyperquant.runtime.workers import Workers
+
+_NEED_A_SOURCE = (
+    "that no tensor is lost, beyond what the index and the config show",
+    "that the tokenizer, the generation config and the config are the source's",
+    "that excluded tensors are unchanged",
+    "that quantized weights are near the source's",
+)
+
+
+def verify_contents(
+    contents: ExportContents, own_faults: Iterable[Problem], workers: Workers, device: torch.device | None
+) -> Verification:
+    """Checks the export's files, config, tensor layout and values, and returns those faults with the format's own.
+
+    The weights are decoded on `device`, or else on a GPU if there is one.
+    """
+    faults = list(check_files(contents.export, contents.source, contents.is_ours))
+    if contents.source:
+        faults += check_config(contents.export, contents.source, contents.is_ours, _has_own_head(contents))
+    faults += check_structure(contents)
+    faults += own_faults
+    value_faults, layer_errors = check_values(contents, device or choose_devices("auto").first, workers)
+    return Verification((*faults, *value_faults), layer_errors)
+
+
+def with_plan_faults(
+    found: Verification, damage: Iterable[Problem], contents: ExportContents, plan: Plan
+) -> Verification:
+    """Adds to what was `found` in a job's export its files' damage, and how it departs from the plan."""
+    faults = [*damage, *found.faults, *_departures_from_plan(contents, plan)]
+    engine = plan.request.loader
+    if engine.fuses_layers and not faults:
+        faults += misread_layers(contents, engine)
+        faults += unshared_scales(contents, engine)
+    return Verification(tuple(faults), found.layer_errors)
+
+
+def check_report(
+    contents: ExportContents, faults: Iterable[Problem], engine: Engine, tp: int, gpu: Gpu | None
+) -> CheckReport:
+    """Adds to a checkpoint's `faults` the rules of `engine` on `tp` GPUs that it breaks, and what was not checked."""
+    faults = (*faults, *_engine_faults(contents, engine, tp, gpu))
+    return CheckReport(not faults, faults, tuple(_skipped_checks(contents, engine, gpu)), len(contents.quantized))
+
+
+def _has_own_head(contents: ExportContents) -> bool:
+    """A rotated or quantized head no longer equals the embedding."""
+    if contents.declared.rotated:
+        return True
+    return any(layer.source and layer.source.role == "head" for layer in contents.quantized)
+
+
+def _departures_from_plan(contents: ExportContents, plan: Plan) -> Iterator[Problem]:
+    planned = {layer.name: catalog.schemes()[name] for layer, name in plan.selection.schemes.items()}
+    written = {layer.name: layer.scheme for layer in contents.quantized}
+    for name in sorted(planned.keys() | written.keys()):
+        if planned.get(name) != written.get(name):
+            yield Problem(name, "It was not quantized as the recipe asks.", "Please report this.")
+    for name in sorted({layer.name for layer in plan.rotated_inputs} ^ contents.rotated_inputs):
+        yield Problem(name, "Its input is not rotated as the plan says.", "Please report this.")
+    if contents.declared.has_kv_cache != bool(plan.selection.kv_layers):
+        yield Problem("config.json", "Its KV cache is not as the recipe asks.", "Please report this.")
+
+
+def _skipped_checks(contents: ExportContents, engine: Engine, gpu: Gpu | None) -> list[str]:
+    skipped = []
+    if contents.source is None:
+        for check in _NEED_A_SOURCE:
+            skipped.append(f"{check} (needs --source)")
+    elif contents.declared.rotated:
+        skipped.append("that weights are near the source's, since an algorithm rotated them")
+    elif contents.declared.rescaled:
+        skipped.append("the size of each row and column of weights, since an algorithm rescaled them")
+
+    unknown = [layer.name for layer in contents.quantized if layer.scheme is None]
+    if unknown:
+        skipped.append(f"the layout and weights of {some(unknown, 1)}, whose format is not one of ours")
+    if gpu is None:
+        skipped.append(f"that {engine.title} runs these schemes on your GPU (needs --gpu)")
+    return skipped
+
+
+def _engine_faults(contents: ExportContents, engine: Engine, tp: int, gpu: Gpu | None) -> Iterator[Problem]:
+    export = contents.export
+    layers, selection = declared_selection(contents)
+    main_scheme = name_of(contents.declared.main_scheme)
+    for problem in rules.check(rules.Subject(export, layers, selection, engine, tp, main_scheme)):
+        yield Problem(engine.title, problem.message, f"Quantize it again: {problem.fix}")
+    if engine.fuses_layers:
+        yield from misread_layers(contents, engine)
+        yield from unshared_scales(contents, engine)
+
+    for pattern in family_facts(export, engine).rejected_tensors:
+        rejected = matching(export.tensors, pattern)
+        if rejected:
+            message = f"{engine.title}'s loader for {export.model_type} does not know this name."
+            fix = "Quantize it again with hyperquant, which writes the loader's names."
+            yield Problem(some(rejected, 2), message, fix)
+
+    if gpu is None:
+        return
+    for scheme, kind in sorted(selection.used_schemes):
+        rule = matrix.rule_for(engine, gpu, scheme, kind)
+        if rule.support == "unsupported":
+            message = f"{scheme} in {kind} layers is unsupported on {gpu.name}: {rule.why}."
+            yield Problem(engine.title, message, f"See what runs there with `hyperquant plan gpu={gpu.name} model=…`.")
+
+
+def declared_selection(contents: ExportContents) -> tuple[tuple[Layer, ...], Selection]:
+    """Returns the layers that an engine's rules can judge, and how the checkpoint quantizes them."""
+    declared = contents.declared
+    scheme_names = {layer.name: name_of(layer.scheme) for layer in contents.quantized}
+    layers = []
+    schemes = {}
+    kv_layers = []
+    q_layers = []
+    for layer in contents.anatomy.layers:
+        if layer.name in scheme_names:
+            scheme = scheme_names[layer.name]
+            if scheme is None:
+                # A layer in a format of unknown name cannot be judged, and must not pass for an excluded one.
+                continue
+            schemes[layer] = scheme
+        layers.append(layer)
+        if layer.is_dense and declared.caches(layer):
+            kv_layers.append(layer)
+        if declared.quantizes_attention and layer.projection == "q":
+            q_layers.append(layer)
+    return tuple(layers), Selection(schemes=schemes, kv_layers=tuple(kv_layers), q_layers=tuple(q_layers))

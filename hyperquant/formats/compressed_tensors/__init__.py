@@ -1,0 +1,65 @@
+"""The format of the compressed-tensors package, which vLLM, SGLang and transformers load without Quark."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from hyperquant.config import catalog
+from hyperquant.config.catalog import Engine, Gpu
+from hyperquant.formats import shard_sizes
+from hyperquant.formats.base import Format
+from hyperquant.formats.compressed_tensors import layout
+from hyperquant.formats.compressed_tensors.declaration import CompressedConfig, is_declared
+from hyperquant.formats.describe import summarize
+from hyperquant.formats.findings import CheckReport
+from hyperquant.formats.scheme_choices import scheme_choices
+from hyperquant.formats.summary import Summary
+from hyperquant.model.checkpoint import Checkpoint, Tensor
+from hyperquant.model.layer import Layer
+from hyperquant.model.locate import open_model
+from hyperquant.planning.choices import Choices
+from hyperquant.planning.plan import Plan
+from hyperquant.planning.selection import Names
+
+if TYPE_CHECKING:
+    from hyperquant.formats.exporter import Exporter
+    from hyperquant.runtime.context import JobContext
+
+
+class CompressedTensors(Format):
+    def export_bytes(self, plan: Plan) -> int:
+        cache_scales = {}
+        for layer in plan.selection.kv_layers:
+            cache_scales.update(dict.fromkeys(layout.cache_scale_names(layer), Tensor(plan.source.dtype, (1,))))
+        return shard_sizes.export_bytes(plan, stored_as) + shard_sizes.file_bytes(cache_scales)
+
+    def choices(self, plan: Plan, names: Names) -> Choices:
+        return scheme_choices(plan, names, stored_as)
+
+    def exporter(self, context: "JobContext", plan: Plan) -> "Exporter":
+        from hyperquant.formats.compressed_tensors.exporter import CompressedExporter
+
+        return CompressedExporter(context, plan)
+
+    def describe(self, model: str) -> Summary | None:
+        checkpoint = open_model(model)
+        if not is_declared(checkpoint):
+            return None
+        try:
+            return summarize(checkpoint, CompressedConfig(checkpoint.config["quantization_config"]))
+        except ValueError:  # A config that we cannot read is described by its method alone.
+            return summarize(checkpoint, None)
+
+    def check(
+        self, folder: Path, source: Checkpoint | None, engine: Engine, tp: int, gpu: Gpu | None
+    ) -> CheckReport | None:
+        from hyperquant.formats.compressed_tensors.verify import check_checkpoint
+
+        return check_checkpoint(folder, source, catalog.loader(engine.name, "compressed_tensors"), tp, gpu)
+
+
+def stored_as(layer: Layer, scheme_name: str, dtype: str) -> dict[str, Tensor]:
+    """The headers of the tensors that we write for the layer, by the end of their names."""
+    return layout.stored_tensors(catalog.schemes()[scheme_name], layer.rows, layer.columns, dtype)
+
+
+FORMAT = CompressedTensors()

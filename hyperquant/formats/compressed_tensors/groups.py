@@ -1,0 +1,160 @@
+"""One entry of `config_groups`: how a scheme is written there, and which scheme an entry stands for."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from hyperquant.config.catalog import Scheme
+
+_TYPES = {"fp8_e4m3": ("float", 8), "int8": ("int", 8), "int4": ("int", 4), "fp4": ("float", 4)}
+_SCALE_DTYPES = {"e8m0": "torch.uint8", "e4m3": "torch.float8_e4m3fn"}
+_SCALES_OF_SMALL_GROUPS = {("tensor_group", 16): "e4m3", ("group", 32): "e8m0"}
+_UNPACKED = ("float-quantized", "int-quantized", "naive-quantized")
+
+
+class Arguments(BaseModel):
+    """How weights, activations or a KV cache are quantized. The defaults are those of compressed-tensors."""
+
+    num_bits: int = 8
+    type: str = "int"
+    symmetric: bool = True
+    strategy: str | None = None
+    group_size: int | None = None
+    block_structure: list[int] | str | None = None
+    dynamic: bool | Literal["local"] = False
+    actorder: bool | str | None = None
+    observer: str | None = None
+
+    @property
+    def kind(self) -> str | None:
+        """Our name for its type of number, or None for one that we lack."""
+        for name, type_and_bits in _TYPES.items():
+            if type_and_bits == (self.type.lower(), self.num_bits):
+                return name
+        return None
+
+    @property
+    def per(self) -> str:
+        """Its strategy, which old configs leave to the size of the groups."""
+        if self.strategy:
+            return self.strategy.lower()
+        if self.group_size is None:
+            return "tensor"
+        if self.group_size > 0:
+            return "group"
+        return "channel"
+
+
+class Group(BaseModel):
+    """Layers, by name, by regular expression or by class, and how they are quantized."""
+
+    targets: list[str]
+    weights: Arguments | None = None
+    input_activations: Arguments | None = None
+    format: str | None = None
+
+
+def group_for(scheme: Scheme, targets: list[str]) -> dict[str, Any]:
+    """Returns the entry that gives this scheme to the targets."""
+    weights = _arguments(scheme.weights.removeprefix("u"), scheme.per, dynamic=False)
+    if scheme.weights == "uint4":
+        weights |= {"symmetric": False, "zp_dtype": "torch.int8"}
+    if scheme.per == "block":
+        weights["block_structure"] = [scheme.group_size, scheme.group_size]
+    elif scheme.per == "group":
+        weights |= _in_groups(scheme)
+    return {
+        "targets": targets,
+        "format": stored_format(scheme),
+        "weights": weights,
+        "input_activations": _input_arguments(scheme),
+    }
+
+
+def cache_arguments() -> dict[str, Any]:
+    """Returns the `kv_cache_scheme` of an FP8 cache with static scales."""
+    return _arguments("fp8_e4m3", "tensor", dynamic=False)
+
+
+def stored_format(scheme: Scheme) -> str:
+    """Returns the name of the way in which this scheme's codes are packed."""
+    if scheme.weights.endswith("int4"):
+        return "pack-quantized"
+    if scheme.weights == "int8":
+        return "int-quantized"
+    if scheme.scale == "e4m3":
+        return "nvfp4-pack-quantized"
+    if scheme.weights == "fp4":
+        return "mxfp4-pack-quantized"
+    if scheme.scale == "e8m0":
+        return "mxfp8-quantized"
+    return "float-quantized"
+
+
+def scheme_of(group: Group, usual_format: str) -> Scheme | None:
+    """Returns how a group's layers are stored, or None for a way that we cannot decode."""
+    weights = group.weights
+    if weights is None or weights.actorder in (True, "group", "dynamic"):
+        return None
+    fields = _weight_fields(weights)
+    if fields is None:
+        return None
+    inputs = group.input_activations
+    if inputs:
+        fields["activations"] = inputs.kind or "other"
+        fields["static"] = inputs.dynamic is not True
+    scheme = Scheme(**fields)
+
+    declared = group.format or usual_format
+    expected = stored_format(scheme)
+    if declared == expected or (declared in _UNPACKED and expected in _UNPACKED):
+        return scheme
+    return None
+
+
+def _weight_fields(weights: Arguments) -> dict[str, Any] | None:
+    kind = weights.kind
+    if kind == "int4" and not weights.symmetric:
+        kind = "uint4"
+    elif kind is None or not weights.symmetric:
+        return None
+
+    if weights.per in ("tensor", "channel") and kind != "fp4":
+        return {"weights": kind, "per": weights.per}
+    if weights.per == "block" and kind == "fp8_e4m3" and weights.block_structure in ([128, 128], "128x128"):
+        return {"weights": kind, "per": "block", "group_size": 128}
+    size = weights.group_size or 0
+    in_groups = {"weights": kind, "per": "group", "group_size": size}
+    if kind.endswith("int4") and weights.per == "group" and size > 0:
+        return in_groups
+    scale = _SCALES_OF_SMALL_GROUPS.get((weights.per, size))
+    if (kind, scale) in (("fp4", "e4m3"), ("fp4", "e8m0"), ("fp8_e4m3", "e8m0")):
+        return in_groups | {"scale": scale, "two_stage": scale == "e4m3"}
+    return None
+
+
+def _input_arguments(scheme: Scheme) -> dict[str, Any] | None:
+    if scheme.activations is None:
+        return None
+    if scheme.two_stage:
+        # Each group's scale is found as the model runs, under one static scale for the whole input.
+        return _arguments(scheme.activations, "group", dynamic="local") | _in_groups(scheme)
+    if scheme.static:
+        return _arguments(scheme.activations, "tensor", dynamic=False)
+    if scheme.group_size:
+        return _arguments(scheme.activations, "group", dynamic=True) | _in_groups(scheme)
+    return _arguments(scheme.activations, "token", dynamic=True)
+
+
+def _arguments(kind: str, strategy: str, dynamic: bool | str) -> dict[str, Any]:
+    number_type, bits = _TYPES[kind]
+    return {"num_bits": bits, "type": number_type, "symmetric": True, "strategy": strategy, "dynamic": dynamic}
+
+
+def _in_groups(scheme: Scheme) -> dict[str, Any]:
+    arguments: dict[str, Any] = {"group_size": scheme.group_size}
+    if scheme.two_stage:
+        arguments["strategy"] = "tensor_group"
+    if scheme.scale in _SCALE_DTYPES:
+        arguments["scale_dtype"] = arguments["zp_dtype"] = _SCALE_DTYPES[scheme.scale]
+    return arguments

@@ -1,0 +1,49 @@
+"""The tensors in which compressed-tensors stores a quantized layer, and the scales of a KV cache."""
+
+import math
+
+from hyperquant.config.catalog import Scheme
+from hyperquant.model.checkpoint import Tensor
+from hyperquant.model.layer import Layer
+
+VALUES_IN_A_WORD = 8
+_SCALE_DTYPES = {"e8m0": "U8", "e4m3": "F8_E4M3"}
+
+
+def stored_tensors(scheme: Scheme, rows: int, columns: int, float_dtype: str) -> dict[str, Tensor]:
+    """Returns each tensor of a layer of this shape, apart from its bias, by the last word of its name.
+
+    `float_dtype` is the source's type, which the scales have unless the executor computes them in FP32.
+    """
+    if scheme.has_fp8_groups or (scheme.weights, scheme.per) == ("int8", "tensor"):
+        float_dtype = "F32"
+    groups = math.ceil(columns / (scheme.group_size or columns))
+    scale_shape: tuple[int, ...] = (math.ceil(rows / scheme.rows_per_scale), groups)
+    if scheme.per == "tensor":
+        scale_shape = (1,)
+    tensors = {"weight_scale": Tensor(_SCALE_DTYPES.get(scheme.scale, float_dtype), scale_shape)}
+
+    if scheme.weights == "fp8_e4m3":
+        tensors["weight"] = Tensor("F8_E4M3", (rows, columns))
+    elif scheme.weights == "int8":
+        tensors["weight"] = Tensor("I8", (rows, columns))
+    elif scheme.weights == "fp4":
+        tensors["weight_packed"] = Tensor("U8", (rows, columns // 2))
+    else:
+        tensors["weight_packed"] = Tensor("I32", (rows, math.ceil(columns / VALUES_IN_A_WORD)))
+        tensors["weight_shape"] = Tensor("I64", (2,))
+    if scheme.weights == "uint4":
+        tensors["weight_zero_point"] = Tensor("I32", (math.ceil(rows / VALUES_IN_A_WORD), groups))
+
+    if scheme.two_stage:
+        tensors["weight_global_scale"] = Tensor("F32", (1,))
+    if scheme.static and scheme.two_stage:
+        tensors["input_global_scale"] = Tensor("F32", (1,))
+    elif scheme.static:
+        tensors["input_scale"] = Tensor(float_dtype, (1,))
+    return tensors
+
+
+def cache_scale_names(layer: Layer) -> tuple[str, str]:
+    """Returns the names of the scales for keys and for values. They belong to the attention that holds this layer."""
+    return f"{layer.parent}.k_scale", f"{layer.parent}.v_scale"

@@ -1,0 +1,125 @@
+"""Loads the layers of an export in our schemes so that they compute what they will in an engine."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Sequence
+from functools import cache
+from typing import Any
+from weakref import ref
+
+import torch
+
+from hyperquant.config.catalog import Scheme
+from hyperquant.formats.declared import CODES, Declared, name_of
+from hyperquant.model.layer import Layer
+from hyperquant.quantize.quark_adapter import activations, specs
+from hyperquant.runtime.experts import Rounding
+from hyperquant.runtime.reader import Values
+from hyperquant.runtime.reload import Decoder
+from hyperquant.runtime.skeleton import Skeleton
+from hyperquant.schemes.storage import INPUT_ROTATION, WEIGHT_SCALES, scale_suffix_in
+
+
+class SchemeDecoder(Decoder, ABC):
+    """Weights are decoded once, on the device that they are loaded to. Activations are rounded as they pass."""
+
+    def __init__(self, declared: Declared) -> None:
+        self._declared = declared
+        self._weight_suffixes = (*CODES, *WEIGHT_SCALES, declared.second_scale, "weight_zero_point")
+        # Only the eager implementation ever holds the probabilities.
+        if declared.quantizes_attention:
+            self.attention = "eager"
+
+    @abstractmethod
+    def input_scale(self, layer: Layer, values: Values) -> torch.Tensor | None:
+        """The static scale by which the layer's input is divided, if it has one."""
+
+    @abstractmethod
+    def output_scale(self, layer: Layer, values: Values) -> torch.Tensor | None:
+        """The scale with which attention holds the layer's output in FP8, if it does."""
+
+    def decode(self, skeleton: Skeleton, layer: Layer, values: Values, device: torch.device) -> None:
+        scheme = self._scheme_of(layer, values)
+        if scheme:
+            stored = {}
+            for suffix, tensor in _tensors_of(layer, values, self._weight_suffixes).items():
+                stored[suffix] = tensor.to(device)
+            values[layer.weight_name] = self._declared.dequantize(scheme, stored).to(skeleton.dtype)
+
+        output_scale = self.output_scale(layer, values)
+        if output_scale is not None:
+            for module in skeleton.attention_operands(layer):
+                activations.round_outputs(module, output_scale, device)
+            scale = values.pop(f"{layer.parent}.prob_output_scale", None)
+            if scale is not None:
+                attention = skeleton.model.get_submodule(skeleton.path(layer).rpartition(".")[0])
+                activations.round_probabilities(attention, skeleton.model.config, scale, device)
+
+    def input_roundings(self, layers: Sequence[Layer], values: Values, device: torch.device) -> dict[Layer, Rounding]:
+        """Layers that an engine runs as one share a rounding, which has the largest of their input scales."""
+        groups: dict[tuple[Scheme, Hashable], list[Layer]] = {}
+        for layer in layers:
+            scheme = self._scheme_of(layer, values)
+            if scheme:
+                is_rotated = f"{layer.name}.{INPUT_ROTATION}" in values
+                same_input = (layer.fused_group or layer, layer.writes_residual, is_rotated)
+                groups.setdefault((scheme, same_input), []).append(layer)
+
+        roundings: dict[Layer, Rounding] = {}
+        for (scheme, _), group in groups.items():
+            scale = self._largest_input_scale(group, values)
+            rotation = values.get(f"{group[0].name}.{INPUT_ROTATION}")
+            rounding = activations.input_rounding(scheme, _quark_config(scheme), scale, rotation, device)
+            if rounding is None:
+                continue
+            if len(group) > 1:
+                rounding = _OncePerInput(rounding)
+            for layer in group:
+                roundings[layer] = rounding
+        return roundings
+
+    def _scheme_of(self, layer: Layer, values: Values) -> Scheme | None:
+        """None for a layer that is not quantized."""
+        if not scale_suffix_in(_tensors_of(layer, values, WEIGHT_SCALES)):
+            return None
+        scheme = self._declared.layer_scheme(layer.name)
+        assert scheme is not None
+        return scheme
+
+    def _largest_input_scale(self, group: list[Layer], values: Values) -> torch.Tensor | None:
+        scales = []
+        for layer in group:
+            scale = self.input_scale(layer, values)
+            if scale is not None:
+                scales.append(scale)
+        if not scales:
+            return None
+        return torch.stack(scales).amax(0)
+
+
+class _OncePerInput:
+    """Rounds a tensor once, however many layers read it. The result is kept only as long as the tensor is."""
+
+    def __init__(self, rounding: Rounding) -> None:
+        self._rounding = rounding
+        self._last: tuple[ref[torch.Tensor], torch.Tensor] | None = None
+
+    def __call__(self, values: torch.Tensor) -> torch.Tensor:
+        if self._last is None or self._last[0]() is not values:
+            self._last = (ref(values, self._forget), self._rounding(values))
+        return self._last[1]
+
+    def _forget(self, _values: object) -> None:
+        self._last = None
+
+
+@cache
+def _quark_config(scheme: Scheme) -> dict[str, Any]:
+    return dict(specs.layer_config(str(name_of(scheme))).to_dict())
+
+
+def _tensors_of(layer: Layer, values: Values, suffixes: Sequence[str]) -> Values:
+    found = {}
+    for suffix in suffixes:
+        if f"{layer.name}.{suffix}" in values:
+            found[suffix] = values[f"{layer.name}.{suffix}"]
+    return found
