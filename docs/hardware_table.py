@@ -48,7 +48,7 @@ def support_cell(engine, gpu, scheme):
     return f"{dense}/{experts}"
 
 
-def engine_table(engine):
+def engine_table(engine, schemes):
     """Returns a Markdown table of the engine's support for each scheme on each architecture."""
     gpu_by_architecture = {}
     for gpu in sorted(catalog.gpus(), key=architecture_order):
@@ -57,12 +57,12 @@ def engine_table(engine):
 
     # Schemes with the same support everywhere share a row.
     schemes_by_cells = defaultdict(list)
-    for scheme in catalog.schemes():
+    for scheme in schemes:
         cells = tuple(support_cell(engine, gpu, scheme) for gpu in gpus)
         schemes_by_cells[cells].append(scheme)
     rows = []
-    for cells, schemes in schemes_by_cells.items():
-        rows.append([", ".join(schemes), *cells])
+    for cells, alike in schemes_by_cells.items():
+        rows.append([", ".join(alike), *cells])
 
     features = {
         "FP8 KV cache": engine.kv_cache,
@@ -82,7 +82,11 @@ def page():
     parts = ["## GPUs", gpu_table(), "† Second-hand: not confirmed on a page of the maker's."]
     for name in ("vllm", "sglang", "transformers"):
         engine = catalog.engine(name)
-        parts += [f"## {engine.title} {engine.version}", engine_table(engine)]
+        parts += [f"## {engine.title} {engine.version}", engine_table(engine, catalog.schemes())]
+        for entry in catalog.formats().values():
+            if entry.own_rules and name in entry.engines:
+                table = engine_table(catalog.loader(name, entry.name), entry.schemes)
+                parts += [f"### {entry.title} in {engine.title}", table]
     llamacpp = catalog.engine("llamacpp")
     parts += [
         f"## {llamacpp.title} {llamacpp.version}",

@@ -37,7 +37,8 @@ def run_in_transformers(folder):
     assert not report["mismatched_keys"]
     for key in report["unexpected_keys"]:
         # Experts' inputs are not rounded there, and no head for multi-token prediction is built.
-        assert key.endswith(("weight", "bias")) or (".experts." in key and key.endswith("input_scale")), key
+        is_of_quantization = key.endswith(("_scale", "_packed", "_zero_point"))
+        assert not is_of_quantization or (".experts." in key and key.endswith("input_scale")), key
     # compressed-tensors would compile its rounding to FP4.
     with torch.compiler.set_stance("force_eager"):
         return model, model(torch.tensor([TOKENS])).logits[0].float()

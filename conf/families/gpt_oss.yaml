@@ -20,3 +20,5 @@ engines:
   vllm:
     no_exclusions: ["*.experts.*"]  # Its loader for Quark checkpoints skips unquantized experts in silence.
     rejected_expert_schemes: [nvfp4, "int4_wo_*", "uint4_wo_*"]  # Its experts in these have no biases.
+    in_format:
+      compressed_tensors: {rejected_expert_schemes: ["*"]}  # It reads this format's experts only stacked.

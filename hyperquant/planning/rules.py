@@ -220,7 +220,10 @@ def _expert_schemes(subject: Subject) -> Iterator[Problem]:
     for scheme, kind in sorted(subject.selection.used_schemes):
         if kind == "experts" and rejects_experts(subject.model, scheme, subject.engine):
             message = f"{subject.engine.title} cannot load the experts of {subject.model.model_type} in {scheme}."
-            yield Problem("recipe.scheme", message, "Give them a scheme such as mxfp4 or ptpc_fp8.")
+            fix = "Give them a scheme such as mxfp4 or ptpc_fp8."
+            if subject.engine.format_name:
+                fix = "Exclude '*.experts', or set recipe.export.format=safetensors."
+            yield Problem("recipe.scheme", message, fix)
 
 
 def _widths(subject: Subject) -> Iterator[Problem]:

@@ -20,6 +20,7 @@ from hyperquant.model.engine_names import EngineNames, module_of
 from hyperquant.model.family import families
 from hyperquant.model.folder import read_folder
 from hyperquant.planning.choices import in_fused_groups
+from hyperquant.planning.rules import rejects_experts
 
 pytestmark = pytest.mark.engines
 VLLM = catalog.engine("vllm")
@@ -97,7 +98,8 @@ def mixture(folder, first, scheme="mxfp4", engine=VLLM):
     overrides = []
     for number, group in enumerate(groups_of(folder)):
         modules = dict.fromkeys(map(module_of, group))
-        if number % 2 == first and not engine_names.needs_quantized(group[0]):
+        is_rejected = group[0].expert and rejects_experts(read_folder(folder), scheme, engine)
+        if is_rejected or (number % 2 == first and not engine_names.needs_quantized(group[0])):
             excluded += modules
         elif not engine_names.ignores_override(group[0]):
             overrides += [f"{module}:{scheme}" for module in modules]

@@ -22,8 +22,9 @@ rules:
   - {schemes: [mxfp8], support: unsupported, why: "MXFP8 loads only in dense layers, from sm100 on"}
 
   # Integers
-  - {schemes: [int8, ptpc_int8], layers: dense, gpus: [sm80, sm89, sm90], support: native}
-  - schemes: [int8, ptpc_int8]
+  - {schemes: [int8], support: unsupported, why: "the INT8 layer rounds each token by itself, whatever the config says"}
+  - {schemes: [ptpc_int8], layers: dense, gpus: [sm80, sm89, sm90], support: native}
+  - schemes: [ptpc_int8]
     support: unsupported
     why: INT8 runs only in dense layers, from sm80 to sm90
   - {schemes: ["int4_wo_*", "uint4_wo_*"], gpus: [cuda], support: weight-only}

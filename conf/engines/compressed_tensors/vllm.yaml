@@ -1,9 +1,9 @@
 # What differs from ../vllm.yaml when vLLM loads compressed-tensors.
 # Read from model_executor/layers/quantization/compressed_tensors/ (compressed_tensors.py, utils.py, schemes/,
 # compressed_tensors_moe/) and model_executor/kernels/linear/. A 0.32 CPU build has loaded each scheme, and has run
-# ptpc_fp8 and the INT8 schemes in dense layers. No GPU rule was run.
+# ptpc_fp8 in dense layers. No GPU rule was run.
 quantized_head: true
-without_family_facts: [no_overrides]  # This loader finds a fused layer under its own name.
+without_family_facts: [no_overrides, no_exclusions]  # This loader finds each layer under its own name.
 
 rules:
   # FP8. Below compute capability 8.9, dense layers go to Marlin, for which ROCm and a CPU have no counterpart.
@@ -36,9 +36,10 @@ rules:
 
   # INT4
   - {schemes: ["int4_wo_*", "uint4_wo_*"], gpus: [cuda], support: weight-only}
+  - {schemes: ["int4_wo_*", "uint4_wo_*"], layers: dense, gpus: [rocm], support: weight-only}
   - schemes: [int4_wo_per_channel, uint4_wo_per_channel]
     support: unsupported
-    why: only on NVIDIA's GPUs is a kernel known to take 4-bit integers that are not in groups
+    why: the kernels for these layers take 4-bit integers only in groups
   - {schemes: ["int4_wo_*", "uint4_wo_*"], gpus: [rocm], support: weight-only}
   - {schemes: ["int4_wo_*", "uint4_wo_*"], layers: dense, support: weight-only, why: it needs AVX-512}
   - {schemes: ["int4_wo_*", "uint4_wo_*"], support: unsupported, why: no kernel for 4-bit experts runs on every CPU}

@@ -1,13 +1,15 @@
 """The format of the compressed-tensors package, which vLLM, SGLang and transformers load without Quark."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hyperquant.config import catalog
 from hyperquant.config.catalog import Engine, Gpu
+from hyperquant.core.errors import Problem
 from hyperquant.formats import shard_sizes
 from hyperquant.formats.base import Format
-from hyperquant.formats.compressed_tensors import layout
+from hyperquant.formats.compressed_tensors import in_transformers, layout
 from hyperquant.formats.compressed_tensors.declaration import CompressedConfig, is_declared
 from hyperquant.formats.describe import summarize
 from hyperquant.formats.findings import CheckReport
@@ -31,6 +33,10 @@ class CompressedTensors(Format):
         for layer in plan.selection.kv_layers:
             cache_scales.update(dict.fromkeys(layout.cache_scale_names(layer), Tensor(plan.source.dtype, (1,))))
         return shard_sizes.export_bytes(plan, stored_as) + shard_sizes.file_bytes(cache_scales)
+
+    def problems(self, plan: Plan) -> Iterator[Problem]:
+        yield from super().problems(plan)
+        yield from in_transformers.problems(plan.request.loader, plan.source, plan.anatomy.layers, plan.selection)
 
     def choices(self, plan: Plan, names: Names) -> Choices:
         return scheme_choices(plan, names, stored_as)

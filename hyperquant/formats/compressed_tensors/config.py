@@ -2,8 +2,10 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
+
+from torch import nn
 
 from hyperquant.config import catalog
 from hyperquant.formats.compressed_tensors.declaration import EVERY_LAYER, METHOD
@@ -18,11 +20,10 @@ from hyperquant.model.engine_names import (
 )
 from hyperquant.model.layer import Layer
 from hyperquant.planning.plan import Plan
+from hyperquant.runtime.skeleton import Skeleton
 
-NameInTransformers = Callable[[Layer], str]
 
-
-def quantization_config(plan: Plan, algorithms: list[str], in_transformers: NameInTransformers) -> dict[str, Any]:
+def quantization_config(plan: Plan, algorithms: list[str], skeleton: Skeleton) -> dict[str, Any]:
     """Returns what goes under that key in config.json. `algorithms` are listed for `hyperquant verify`."""
     schemes = plan.selection.schemes
     engines = in_every_engine(plan.source, plan.recipe.format.name)
@@ -34,7 +35,7 @@ def quantization_config(plan: Plan, algorithms: list[str], in_transformers: Name
 
     targets = {main: [EVERY_LAYER]}
     for scheme, layers in overridden.items():
-        targets[scheme] = _targets(layers, engines, in_transformers)
+        targets[scheme] = _targets(layers, engines, skeleton)
     groups = {}
     formats = set()
     for number, name in enumerate(targets):
@@ -46,7 +47,7 @@ def quantization_config(plan: Plan, algorithms: list[str], in_transformers: Name
         "quantization_status": "compressed",
         "format": "mixed-precision",
         "config_groups": groups,
-        "ignore": _ignored(plan, engines, in_transformers),
+        "ignore": _ignored(plan, engines, skeleton),
         "kv_cache_scheme": None,
         "applied_algorithms": algorithms,
     }
@@ -57,12 +58,12 @@ def quantization_config(plan: Plan, algorithms: list[str], in_transformers: Name
     return config
 
 
-def _targets(layers: list[Layer], engines: list[EngineNames], in_transformers: NameInTransformers) -> list[str]:
+def _targets(layers: list[Layer], engines: list[EngineNames], skeleton: Skeleton) -> list[str]:
     found = []
     for layer in layers:
         if layer.expert:
             continue
-        found += [layer.name, in_transformers(layer)]
+        found += [layer.name, skeleton.path(layer)]
         for engine_names in engines:
             found += engine_names.override_names(layer)
             fused_name = engine_names.fused_name(layer)
@@ -71,11 +72,15 @@ def _targets(layers: list[Layer], engines: list[EngineNames], in_transformers: N
     return list(dict.fromkeys(found + _experts_among(layers, engines)))
 
 
-def _ignored(plan: Plan, engines: list[EngineNames], in_transformers: NameInTransformers) -> list[str]:
+def _ignored(plan: Plan, engines: list[EngineNames], skeleton: Skeleton) -> list[str]:
     unquantized = [layer for layer in plan.anatomy.layers if layer not in plan.selection.schemes]
     single = [layer for layer in unquantized if not layer.expert]
     found = excluded_names(single, engines)
-    found += map(in_transformers, single)
+    # transformers has its own names for some layers, and splits others.
+    quantized = set(map(skeleton.path, plan.selection.schemes))
+    for path, module in skeleton.model.named_modules():
+        if isinstance(module, nn.Linear) and path not in quantized and not names.expert_in(path):
+            found.append(path)
     found += _experts_among(unquantized, engines)
     for module in stacked_experts_among(plan.source, plan.anatomy.outside):
         found += _all_experts_in(module, ())

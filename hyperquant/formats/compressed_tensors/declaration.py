@@ -23,7 +23,7 @@ EVERY_LAYER = "Linear"
 """The target that stands for all layers that no other names."""
 
 # transformers and a checkpoint may nest a language model and its towers differently, and engines take either.
-_WRAPPERS = re.compile(r"\b(model|language_model|vision_model)\.")
+_WRAPPERS = re.compile(r"\b(model|language_model)\.|(?<=vision_tower\.)vision_model\.")
 
 
 class _Config(BaseModel):

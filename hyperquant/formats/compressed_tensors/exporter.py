@@ -43,7 +43,7 @@ class CompressedExporter(ShardExporter):
 
     def quantization_config(self, executor: Executor) -> dict[str, Any]:
         algorithms = [config.name for config in self.algorithm_configs(executor)]
-        return quantization_config(self.plan, algorithms, executor.skeleton.path)
+        return quantization_config(self.plan, algorithms, executor.skeleton)
 
     def decoder(self, export: Checkpoint) -> Decoder:
         return _CompressedDecoder(CompressedConfig(export.config["quantization_config"]))

@@ -15,7 +15,7 @@ def stored_tensors(scheme: Scheme, rows: int, columns: int, float_dtype: str) ->
 
     `float_dtype` is the source's type, which the scales have unless the executor computes them in FP32.
     """
-    if scheme.has_fp8_groups or (scheme.weights, scheme.per) == ("int8", "tensor"):
+    if has_fp32_scales(scheme):
         float_dtype = "F32"
     groups = math.ceil(columns / (scheme.group_size or columns))
     scale_shape: tuple[int, ...] = (math.ceil(rows / scheme.rows_per_scale), groups)
@@ -42,6 +42,11 @@ def stored_tensors(scheme: Scheme, rows: int, columns: int, float_dtype: str) ->
     elif scheme.static:
         tensors["input_scale"] = Tensor(float_dtype, (1,))
     return tensors
+
+
+def has_fp32_scales(scheme: Scheme) -> bool:
+    """Returns whether the executor computes this scheme's weight scales in FP32, whatever the source's type is."""
+    return scheme.per == "block" or (scheme.weights, scheme.per) == ("int8", "tensor")
 
 
 def cache_scale_names(layer: Layer) -> tuple[str, str]:

@@ -12,7 +12,8 @@ from pydantic import ValidationError
 from hyperquant.config.catalog import Engine, Gpu
 from hyperquant.core.errors import Problem, RequestError
 from hyperquant.formats.checks.contents import ExportContents
-from hyperquant.formats.checks.report import check_report, verify_contents
+from hyperquant.formats.checks.report import check_report, declared_selection, verify_contents
+from hyperquant.formats.compressed_tensors import in_transformers
 from hyperquant.formats.compressed_tensors.declaration import CompressedConfig, is_declared
 from hyperquant.formats.compressed_tensors.layout import cache_scale_names
 from hyperquant.formats.findings import REQUANTIZE, CheckReport, Verification
@@ -72,7 +73,10 @@ def check_checkpoint(
     if fault:
         return CheckReport(False, (fault,), ("anything else",), 0)
 
-    report = check_report(contents, [*damage, *verify(contents).faults], engine, tp, gpu)
+    faults = [*damage, *verify(contents).faults]
+    for problem in in_transformers.problems(engine, export, *declared_selection(contents)):
+        faults.append(Problem(engine.title, problem.message, f"Quantize it again: {problem.fix}"))
+    report = check_report(contents, faults, engine, tp, gpu)
     if source and not contents.declared.lists_algorithms and contents.their_algorithms is None:
         skipped = "that each weight is within rounding of the source's, since nothing says which algorithms moved them"
         return replace(report, not_checked=(skipped, *report.not_checked))
