@@ -192,7 +192,8 @@ def test_vllm_does_so_in_compressed_tensors_too(family, first, scheme, source, v
 @pytest.mark.parametrize("scheme", catalog.formats()["compressed_tensors"].schemes)
 def test_vllm_loads_dense_layers_and_experts_in_each_scheme_of_compressed_tensors(scheme, source, vllm, tmp_path):
     words = ["recipe=ptpc_fp8", FORMAT, "gpu=h100", f"recipe.scheme={scheme}"]
-    if scheme == "int8":
+    # Only Marlin takes experts with a scale for each channel, and it is not chosen here.
+    if scheme == "int8" or scheme.endswith("per_channel"):
         words.append("recipe.exclude_layers=[*experts*]")
     exporter = export(source("qwen2_moe"), tmp_path / "export", *words)
     assert_vllm_loads_what_we_wrote(exporter.plan, tmp_path / "export", vllm)
