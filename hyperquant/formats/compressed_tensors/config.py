@@ -107,11 +107,12 @@ def _all_experts_in(module: str, own_leaves: Iterable[str]) -> list[str]:
     """Engines look up the first expert's layers, and translate its name into theirs more surely than a pattern."""
     leaves = {*own_leaves}
     if len(leaves) == 2:
-        # Where experts have no gate, vLLM still looks up a third layer, under an empty name.
-        leaves.add("")
+        # Where experts have no gate, vLLM still looks up a third layer, under this name.
+        leaves.add("None")
     for projection in ("gate", "up", "down"):
         leaves.add(names.usual_leaf("experts", projection))
-    entries = [f"re:{re.escape(module)}\\.\\d+\\.\\w*$"]
+    # transformers would try to quantize an expert's activation function too.
+    entries = [rf"re:{re.escape(module)}\.\d+\.(?!act)\w+$"]
     for leaf in sorted(leaves):
         entries.append(f"{module}.0.{leaf}")
     return entries

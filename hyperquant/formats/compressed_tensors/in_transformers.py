@@ -14,6 +14,8 @@ _OR_ANOTHER_ENGINE = "or use engine=vllm."
 _NESTED = "in a language model that is part of a larger one"
 # Their releases stack the experts, yet it reads them one by one too.
 _STACKED_EITHER_WAY = ("qwen3_5_moe", "qwen3_5_moe_text")
+# In a quantized model it builds each of their experts as a module of its own, which no stack fills.
+_NEVER_STACKED = ("llama4", "llama4_text")
 
 
 def problems(engine: Engine, model: Checkpoint, layers: Sequence[Layer], selection: Selection) -> Iterator[Problem]:
@@ -37,6 +39,11 @@ def _experts(model: Checkpoint, experts: list[Layer], selection: Selection) -> I
     if not experts:
         return
     schemes = {selection.schemes.get(layer) for layer in experts}
+    if model.model_type in _NEVER_STACKED:
+        if None in schemes:
+            message = "transformers leaves this model's experts unloaded unless they are quantized."
+            yield Problem("recipe.exclude_layers", message, f"Quantize them too, {_OR_ANOTHER_ENGINE}")
+        return
     if experts[0].is_stacked and schemes == {None}:
         return
     if experts[0].is_stacked and model.model_type not in _STACKED_EITHER_WAY:

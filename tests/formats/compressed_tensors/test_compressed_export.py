@@ -11,11 +11,13 @@ from compressed import (
     our_logits,
     write,
 )
+from gpu_check import Job, compare
 from helpers import bytes_in, config_of, tensors_in
 from hypothesis import given
 from hypothesis import strategies as st
 from plans import plan_of
 from quantized_sources import bytes_of, save_release
+from stand_in_device import stand_in_gpus
 
 from hyperquant.config import catalog
 from hyperquant.formats import shards
@@ -165,7 +167,7 @@ def weights_in(run):
 
 @pytest.fixture
 def job(model, text):
-    words = ["recipe=fp8", FORMAT, "recipe.layers={experts:uint4_wo_32}", "gpu=h100", f"model={model('granitemoe')}"]
+    words = ["recipe=fp8", FORMAT, "recipe.layers={*.experts:uint4_wo_32}", "gpu=h100", f"model={model('granitemoe')}"]
     return [*words, *text, "recipe.evaluation.text=null", "recipe.calibration.batch_size=4"]
 
 
@@ -187,6 +189,13 @@ def test_two_workers_write_the_bytes_that_one_does(job, cli):
     assert cli(*job, "output_dir=one").code == 0
     assert cli(*job, "output_dir=two", "workers=2").code == 0
     assert weights_in("two") == weights_in("one")
+
+
+@LONG
+def test_a_gpu_gives_the_cpus_bytes(model, tmp_path):
+    words = (FORMAT, "recipe.layers={*0.mlp:uint4_wo_32,*1.mlp:nvfp4,*0.self_attn.o_proj:int4_wo_32}")
+    with stand_in_gpus():
+        assert compare(Job("llama", "fp8", words), tmp_path / "runs", model()).same_bytes
 
 
 @LONG

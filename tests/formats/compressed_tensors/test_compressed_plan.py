@@ -108,6 +108,15 @@ def test_transformers_decodes_experts(scheme, model):
 
 
 @pytest.mark.engines
+def test_llama4s_experts_load_only_quantized_and_take_an_override():
+    source = save_family(Path("source").absolute(), "llama4")
+    excluded = verdict_on(source, FORMAT, *IN_TRANSFORMERS, "recipe.exclude_layers=[*.experts]")
+    assert "unloaded unless they are quantized" in text_of(excluded.reasons)
+    exporter = write(source, Path("export"), *IN_TRANSFORMERS, "recipe.layers={*.experts:int4_wo_32}")
+    assert_transformers_predicts_what_we_measured(exporter, Path("export"), share=2)
+
+
+@pytest.mark.engines
 @pytest.mark.parametrize("family", FAMILIES)
 def test_transformers_loads_every_family(family):
     source = save_family(Path("source").absolute(), family)
