@@ -12,7 +12,7 @@ Turn a short YAML recipe into a quantized LLM that loads in your serving engine.
                                                           find the best recipe for a goal
   hyperquant -m recipe=A,B gpu=C,D [KEY=VALUE ...]        a sweep: every combination
   hyperquant plan KEY=VALUE ... [--json]                  the verdict alone; with no recipe, every scheme
-  hyperquant verify DIR [--source ID|DIR] [--json]        check any Quark checkpoint
+  hyperquant verify DIR [--source ID|DIR] [--json]        check any Quark or compressed-tensors checkpoint
   hyperquant inspect ID|DIR|FILE.gguf [--json]            describe a model
   hyperquant evaluate RUN [recipe.evaluation.KEY=...]     measure a run again, on other tasks
   hyperquant bench RUN [bench.KEY=...]                    serve source and export, and measure their speed

@@ -22,7 +22,7 @@ from hyperquant.report.terminal import show_problems
 
 def main(words: list[str]) -> int:
     """Verifies the checkpoint that `words` name, prints its faults, and returns the exit code."""
-    parser = parser_for("verify", "Check a Quark checkpoint, whoever made it. Exits with 3 if it has faults.")
+    parser = parser_for("verify", "Check any Quark or compressed-tensors checkpoint. Exits with 3 if it has faults.")
     parser.add_argument("folder", type=absolute, metavar="DIR", help="the checkpoint, or a run's folder")
     parser.add_argument("--source", metavar="ID|DIR", help="the model that it was made from")
     parser.add_argument("--revision", help="the source's revision on the hub")
@@ -64,7 +64,11 @@ def _check(
         if report:
             return report
     raise RequestError(
-        Problem(str(folder), "It is not a Quark checkpoint.", "See what it is with `hyperquant inspect`.")
+        Problem(
+            str(folder),
+            "It is not a Quark checkpoint, nor compressed-tensors.",
+            "See what it is with `hyperquant inspect`.",
+        )
     )
 
 
@@ -73,7 +77,7 @@ def _checkpoint_folder(folder: Path) -> Path:
     export = servable(folder / MODEL)
     if export.is_file():
         fix = "The job that made it has verified it. See that run's report.html."
-        raise RequestError(Problem(str(export), "It is not a Quark checkpoint.", fix))
+        raise RequestError(Problem(str(export), "It is not a Quark checkpoint, nor compressed-tensors.", fix))
     if (folder / MODEL / CONFIG).is_file():
         return folder / MODEL
     return folder

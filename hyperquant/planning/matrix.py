@@ -51,7 +51,7 @@ def judge(request: Request, used: Iterable[tuple[str, LayerKind]]) -> tuple[list
     """Returns the refusals and warnings for the `used` schemes, and for the recipe's KV cache and attention."""
     refusals: dict[tuple[str, str | None], Problem] = {}
     warnings = []
-    engine = catalog.engine(request.engine)
+    engine = request.loader
     for feature in _features(request, engine, sorted(used)):
         rule = feature.rule
         message = f"{feature.subject} is {rule.support} on {request.gpu.name} with {engine.title}"
@@ -102,6 +102,9 @@ def _what_works(engine: Engine, gpu: Gpu, scheme: str, kinds: set[LayerKind]) ->
     gpus = [other.name for other in catalog.gpus() if _works(engine, other, scheme, kinds)]
     if gpus:
         advice += f" {scheme} runs on {', '.join(gpus)}."
+    for entry in catalog.formats().values():
+        if scheme in entry.schemes and _works(catalog.loader(engine.name, entry.name), gpu, scheme, kinds):
+            return f"{advice} With recipe.export.format={entry.export}, it runs on {gpu.name}."
     return advice
 
 

@@ -62,6 +62,8 @@ def survey_options(request: Request, capabilities: Capabilities) -> Options:
     source = model.source
     anatomy = replace(model.anatomy, layers=condensed_layers(model.anatomy.layers))
     entries = [entry for entry in catalog.formats().values() if formats.takes_storage(entry, source)]
+    if request.recipe.format.own_rules:
+        entries = [request.recipe.format]
     if source.file_format:
         entries = [catalog.formats()[source.file_format]]
         request = request.model_copy(update={"engine": entries[0].engines[0]})
@@ -96,7 +98,7 @@ def _engine_to_list(entry: FormatEntry, asked_for: str) -> str | None:
 
 def _option(plan: Plan) -> Option:
     request = plan.request
-    engine = catalog.engine(request.engine)
+    engine = request.loader
     subject = rules.Subject(plan.source, plan.anatomy.layers, plan.selection, engine, request.tp)
     problem = next(rules.check(subject), None) or next(plan.format_rules.problems(plan), None)
     supports = []
@@ -161,6 +163,8 @@ def _command(request: Request, scheme: str) -> str:
     words = [f"recipe={base}"]
     if recipes.load(base)[0].get("scheme") != scheme:
         words.append(f"recipe.scheme={scheme}")
+    if request.recipe.format.own_rules:
+        words.append(f"recipe.export.format={request.recipe.export.format}")
     words += [f"gpu={request.gpu.name}", f"model={request.recipe.model or 'ID'}"]
     if request.tp > 1:
         words.append(f"tp={request.tp}")

@@ -125,7 +125,7 @@ def _judge_model(request: Request, model: OpenModel, capabilities: Capabilities,
     recipe, warnings = algorithms.without_optional(request.recipe, source, anatomy, capabilities.algorithms)
     verdict.warnings += warnings
     verdict.warnings += algorithms.model_warnings(recipe, anatomy, capabilities.algorithms)
-    engine = catalog.engine(request.engine)
+    engine = request.loader
     recipe, warnings = without_unread_kv_scales(recipe, anatomy, engine)
     verdict.warnings += warnings
     recipe, idle = without_idle_patterns(recipe, names)

@@ -143,8 +143,8 @@ class Benchmark:
 
 def require_readable_scales(request: Request, made_for: str) -> None:
     """Raises RequestError if the export was made for an engine that names its scales otherwise, or rotates inputs."""
-    engine = catalog.engine(request.engine)
-    own = catalog.engine(made_for)
+    engine = request.loader
+    own = catalog.loader(made_for, request.recipe.format.name)
     is_rotated = not set(request.recipe.algorithm).isdisjoint(catalog.algorithm_stages()["online_rotation"])
     if is_rotated and not engine.online_rotation and not request.export_url:
         message = f"This export needs its inputs rotated, which {engine.title} does not do."
