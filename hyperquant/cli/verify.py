@@ -15,7 +15,7 @@ from hyperquant.report.terminal import show_problems
 
 def main(words: list[str]) -> int:
     """Verifies the checkpoint that `words` name, prints its faults, and returns the exit code."""
-    parser = parser_for("verify", "Check a Quark checkpoint, whoever made it. Exits with 3 if it has faults.")
+    parser = parser_for("verify", "Check any Quark or compressed-tensors checkpoint. Exits with 3 if it has faults.")
     parser.add_argument("folder", type=absolute, metavar="DIR", help="the checkpoint, or a run's folder")
     parser.add_argument("--source", metavar="ID|DIR", help="the model that it was made from")
     parser.add_argument("--revision", help="the source's revision on the hub")

@@ -216,3 +216,8 @@ class Request(Settings):
     config_dir: Path | None = None
     overridden: tuple[str, ...] = ()
     """The keys that the command line sets."""
+
+    @property
+    def loader(self) -> catalog.Engine:
+        """The engine, with the rules that it has for the recipe's format."""
+        return catalog.loader(self.engine, self.recipe.format.name)

@@ -29,7 +29,11 @@ def check_checkpoint(
         if report:
             return report
     raise RequestError(
-        Problem(str(folder), "It is not a Quark checkpoint.", "See what it is with `hyperquant inspect`.")
+        Problem(
+            str(folder),
+            "It is not a Quark checkpoint, nor compressed-tensors.",
+            "See what it is with `hyperquant inspect`.",
+        )
     )
 
 
@@ -38,7 +42,7 @@ def checkpoint_folder(folder: Path) -> Path:
     export = servable(folder / MODEL)
     if export.is_file():
         fix = "The job that made it has verified it. See that run's report.html."
-        raise RequestError(Problem(str(export), "It is not a Quark checkpoint.", fix))
+        raise RequestError(Problem(str(export), "It is not a Quark checkpoint, nor compressed-tensors.", fix))
     if (folder / MODEL / CONFIG).is_file():
         return folder / MODEL
     return folder

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from hyperquant.config import overrides, recipes
+from hyperquant.config import gpu_profiles, overrides, recipes
 from hyperquant.config.digests import Digests
 from hyperquant.config.portable import before_the_move, relative_path, with_relative_paths
 from hyperquant.config.schema import Recipe, Request
@@ -32,21 +32,7 @@ class SavedRecipe:
     @classmethod
     def of(cls, request: Request, digests: Digests) -> "SavedRecipe":
         """What repeats this resolved request."""
-        command = {"gpu": request.gpu.name, "engine": request.engine}
-        if request.tp > 1:
-            command["tp"] = str(request.tp)
-        if request.context:
-            command["context"] = str(request.context)
-        if request.task_dir:
-            command["task_dir"] = str(absolute(request.task_dir))
-        # With an algorithm, their number bears on the bytes.
-        if (request.workers or 1) > 1 and request.recipe.algorithm:
-            command["workers"] = str(request.workers)
-        if request.allow_emulated:
-            command["allow_emulated"] = "true"
-        if request.trust_remote_code:
-            command["trust_remote_code"] = "true"
-        return cls(_with_digests(request.recipe, digests), command)
+        return cls(_with_digests(request.recipe, digests), settings_beside_the_recipe(request))
 
     @classmethod
     def read(cls, folder: Path) -> "SavedRecipe":
@@ -137,6 +123,26 @@ class SavedRecipe:
                 f"The scores of {some(earlier_tasks)} were measured with {', '.join(settings)}. {RECIPE} has one set "
                 "of such keys for all of its tasks, and now has this evaluation's."
             )
+
+
+def settings_beside_the_recipe(request: Request) -> dict[str, str]:
+    """The overrides that a command needs to make the same model again, and that no recipe can hold."""
+    command, _ = overrides.split(overrides.for_gpu(request.gpu.name, gpu_profiles.unless_shipped(request.gpu)))
+    command["engine"] = request.engine
+    if request.tp > 1:
+        command["tp"] = str(request.tp)
+    if request.context:
+        command["context"] = str(request.context)
+    if request.task_dir:
+        command["task_dir"] = str(absolute(request.task_dir))
+    # With an algorithm, their number bears on the bytes.
+    if (request.workers or 1) > 1 and request.recipe.algorithm:
+        command["workers"] = str(request.workers)
+    if request.allow_emulated:
+        command["allow_emulated"] = "true"
+    if request.trust_remote_code:
+        command["trust_remote_code"] = "true"
+    return command
 
 
 def _section(key: str) -> str:

@@ -11,7 +11,7 @@ from hyperquant.config.schema import Recipe
 from hyperquant.core.result import Losses, Remedy
 from hyperquant.core.run_files import RECIPE
 from hyperquant.jobs.losses.groups import Group, all_groups, wider_schemes
-from hyperquant.jobs.settings import settings_beside_the_recipe
+from hyperquant.jobs.saved_recipe import settings_beside_the_recipe
 from hyperquant.model.layer import Layer
 from hyperquant.planning import algorithms, formats, matrix
 from hyperquant.planning.choices import in_fused_groups, patterns_for
@@ -137,7 +137,10 @@ class _Variants:
         variant = self._accepted(groups, scheme)
         assert variant is not None
         override = _as_override(self._plan.recipe, self._patterns(groups), scheme)
-        words = ["hyperquant", f"recipe={run / RECIPE}", *settings_beside_the_recipe(self._plan.request), override]
+        words = ["hyperquant", f"recipe={run / RECIPE}"]
+        for key, value in settings_beside_the_recipe(self._plan.request).items():
+            words.append(f"{key}={value}")
+        words.append(override)
         return Remedy(
             scheme=scheme,
             groups=tuple((group.block, group.role, group.title) for group in groups),
