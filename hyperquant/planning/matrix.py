@@ -73,7 +73,7 @@ def judge(request: Request, used: Iterable[tuple[str, LayerKind]]) -> tuple[list
 
 def is_emulated(request: Request, used: Iterable[tuple[str, LayerKind]]) -> bool:
     """Returns whether the engine only emulates one of the `used` schemes, or the recipe's KV cache or attention."""
-    features = _features(request, catalog.engine(request.engine), sorted(used))
+    features = _features(request, request.loader, sorted(used))
     return any(feature.rule.support == "emulated" for feature in features)
 
 

@@ -101,7 +101,7 @@ def _program(request: Request) -> str:
 
 
 def _advised_flags(request: Request, source: Checkpoint | None) -> list[str]:
-    engine = catalog.engine(request.engine)
+    engine = request.loader
     rules = []
     if request.recipe.kv_cache:
         rules.append(matrix.first_match(engine.kv_cache, request.gpu))
