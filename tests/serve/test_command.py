@@ -91,3 +91,10 @@ def test_llama_server_is_named_so_that_a_shell_finds_it_but_no_card_has_its_fold
     assert serve_command(request, "M") == "llama-server --model M"
     named = request.model_copy(update={"engine_path": "env/server"})
     assert serve_command(named, "M") == f"{tmp_path}/env/server --model M"
+
+
+def test_compressed_tensors_does_not_get_the_flags_of_quarks_loader(model):
+    words = ["recipe=mxfp4", "gpu=h100", f"model={model('mixtral')}", "allow_emulated=true"]
+    for export_format, has_flag in (("safetensors", True), ("compressed-tensors", False)):
+        plan = judge(request_from([*words, f"recipe.export.format={export_format}"])).plan
+        assert ("--moe-backend" in serve_command(plan.request, "M", source=plan.source)) == has_flag
