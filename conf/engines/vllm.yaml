@@ -117,8 +117,8 @@ rules:  # The first rule that matches decides; no match means unsupported.
   - schemes: [mxfp4]
     layers: experts
     gpus: [cuda]
-    support: emulated
-    why: where amd-quark is installed, simulation is chosen unless you pass --moe-backend marlin
+    support: weight-only
+    why: it needs --moe-backend marlin, without which simulation is chosen where amd-quark is installed
     flags: [--moe-backend, marlin]
   - schemes: [mxfp4]
     support: emulated

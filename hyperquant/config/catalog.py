@@ -125,6 +125,8 @@ class Engine(Frozen):
     """The only projections whose KV-cache scales it reads; none means any."""
     quantized_head: bool = False
     quantized_routers: bool = False
+    reordered_groups: bool = True
+    """Whether it takes compressed-tensors' `actorder: group`."""
     fused_names: dict[str, str] = {}
     """The fused layers whose scheme it finds only under their own name, each by one of its projections."""
     without_family_facts: tuple[str, ...] = ()

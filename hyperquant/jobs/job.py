@@ -22,7 +22,7 @@ from hyperquant.jobs.provenance import changed_in_export
 from hyperquant.jobs.saved_recipe import SavedRecipe
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.files import CARD
-from hyperquant.planning.advice import WEAK_TIERS, fidelity_tier, recipe_to_try
+from hyperquant.planning.advice import WEAK_TIERS, fidelity_tier, format_to_try, recipe_to_try
 from hyperquant.planning.inputs import digests_of, model_digests
 from hyperquant.report.card import model_card
 from hyperquant.report.page import run_page
@@ -85,10 +85,11 @@ class Job:
         overflows = warning is not None and not self.request.gpu.has_any(("bf16",))
         if warning and overflows:
             self.progress.warn(warning)
-        better = None
+        better = in_format = None
         if fidelity_tier(self.result.fidelity.kl) in WEAK_TIERS:
             better = recipe_to_try(self.request)
-        self.note(recipe_to_try=better, overflows_fp16=overflows)
+            in_format = format_to_try(self.request, better)
+        self.note(recipe_to_try=better, format_to_try=in_format, overflows_fp16=overflows)
         if overflows:
             self.note(**self._model_fields(self.folder.model))
 
@@ -100,12 +101,14 @@ class Job:
             "unfinished": "evaluation",
         }
         self.note()
+        self._note_remedy_command()
         self.folder.publish(self._files(self.result.model_copy(update=fields)))
         self.note(**fields)
 
     def record(self, **fields: Any) -> None:
         """Sets these fields, and writes the result, the report and the model card."""
         self.note(**fields)
+        self._note_remedy_command()
         # A failure is no reason to lose what an earlier run left here.
         if self.result.status == "failed" and self.folder.holds_earlier_run:
             return
@@ -118,10 +121,19 @@ class Job:
         saved = SavedRecipe.read(self.folder.path)
         has_moved = read_result(self.folder.path).run_folder != str(self.folder.path)
         self.note(speed=speed, unfinished=None)
+        self._note_remedy_command(saved)
         files = self._files(self.result, saved)
         if not has_moved:
             del files[RECIPE]
         self.folder.record(files)
+
+    def _note_remedy_command(self, saved: SavedRecipe | None = None) -> None:
+        """The command follows the folder, and keeps every setting that the saved recipe's own command has."""
+        losses = self.result.losses
+        if losses and losses.remedy:
+            command = (saved or self._saved()).command_with(losses.remedy.override, self.folder.path)
+            remedy = losses.remedy.model_copy(update={"command": command})
+            self.note(losses=losses.model_copy(update={"remedy": remedy}))
 
     def _model_fields(self, made_in: Path) -> dict[str, Any]:
         model = str(self.folder.model / servable(made_in).relative_to(made_in))

@@ -32,7 +32,7 @@ class SavedRecipe:
     @classmethod
     def of(cls, request: Request, digests: Digests) -> "SavedRecipe":
         """What repeats this resolved request."""
-        return cls(_with_digests(request.recipe, digests), settings_beside_the_recipe(request))
+        return cls(_with_digests(request.recipe, digests), _settings_beside_the_recipe(request))
 
     @classmethod
     def read(cls, folder: Path) -> "SavedRecipe":
@@ -55,13 +55,14 @@ class SavedRecipe:
 
     def text(self, folder: Path | None, address: str = f"./{RECIPE}") -> str:
         """The file for a run in `folder`. For no folder it is one to publish at `address`, which names no folders."""
-        words = ["hyperquant", f"recipe={address}"]
-        for key in sorted(self.command, key=lambda key: _COMMAND_KEYS.index(_section(key))):
-            value = self.command[key]
-            if key == "task_dir":
-                value = relative_path(value, folder)
-            words.append(f"{key}={value}")
-        return recipes.dump(with_relative_paths(self.recipe, folder), shlex.join(words))
+        command = dict(self.command)
+        if "task_dir" in command:
+            command["task_dir"] = relative_path(command["task_dir"], folder)
+        return recipes.dump(with_relative_paths(self.recipe, folder), shlex.join(_words(address, command)))
+
+    def command_with(self, override: str, folder: Path) -> str:
+        """The command that repeats the run in `folder` with one more override, from any working directory."""
+        return shlex.join([*_words(str(folder / RECIPE), self.command), override])
 
     def after(self, earlier: "SavedRecipe", has_scores: bool) -> "SavedRecipe":
         """This recipe of a later evaluation, with all that still holds of the run's earlier one.
@@ -125,7 +126,7 @@ class SavedRecipe:
             )
 
 
-def settings_beside_the_recipe(request: Request) -> dict[str, str]:
+def _settings_beside_the_recipe(request: Request) -> dict[str, str]:
     """The overrides that a command needs to make the same model again, and that no recipe can hold."""
     command, _ = overrides.split(overrides.for_gpu(request.gpu.name, gpu_profiles.unless_shipped(request.gpu)))
     command["engine"] = request.engine
@@ -143,6 +144,13 @@ def settings_beside_the_recipe(request: Request) -> dict[str, str]:
     if request.trust_remote_code:
         command["trust_remote_code"] = "true"
     return command
+
+
+def _words(address: str, command: dict[str, str]) -> list[str]:
+    words = ["hyperquant", f"recipe={address}"]
+    for key in sorted(command, key=lambda key: _COMMAND_KEYS.index(_section(key))):
+        words.append(f"{key}={command[key]}")
+    return words
 
 
 def _section(key: str) -> str:

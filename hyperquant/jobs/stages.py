@@ -84,7 +84,7 @@ def _run_stages(job: Job, plan: Plan, corpora: dict[Purpose, Corpus], leader: Le
             job.note(fidelity=evaluator.fidelity(exporter, job.folder.model, held_out), losses=None)
         if held_out and job.result.fidelity.kl:
             losses = measure_losses(exporter, job.folder.model, held_out, job.result.fidelity.kl)
-            job.note(losses=with_remedy(losses, exporter.plan, job.folder.path))
+            job.note(losses=with_remedy(losses, exporter.plan))
         _evaluate(job, evaluator, exporter)
 
 

@@ -29,7 +29,7 @@ def recipe_to_try(request: Request) -> str:
     for name, weaker_schemes in current.format.more_faithful.items():
         if not any(fnmatchcase(str(current.scheme), pattern) for pattern in weaker_schemes):
             continue
-        recipe = Recipe(**recipes.load(str(SHIPPED_RECIPES / f"{name}.yaml"))[0])
+        recipe = _shipped(name)
         # The user's own recipe may be this one, or have no more to gain from its algorithms.
         if recipe.scheme == current.scheme and set(recipe.algorithm[-1:]) <= set(current.algorithm):
             continue
@@ -39,3 +39,17 @@ def recipe_to_try(request: Request) -> str:
         if matrix.runs_well(matrix.rule_for(engine, request.gpu, str(recipe.scheme))):
             return name
     return "auto"
+
+
+def format_to_try(request: Request, name: str) -> str | None:
+    """The recipe.export.format that keeps the named recipe in the request's format, if it can be and needs telling."""
+    current = request.recipe.format
+    advised = _shipped(name)
+    can_search = name == "auto" and current.size_margin
+    if (can_search or advised.scheme in current.schemes) and advised.format.export != current.export:
+        return current.export
+    return None
+
+
+def _shipped(name: str) -> Recipe:
+    return Recipe(**recipes.load(str(SHIPPED_RECIPES / f"{name}.yaml"))[0])

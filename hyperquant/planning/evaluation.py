@@ -13,6 +13,13 @@ _LARGEST_BATCH = 64
 _TOKENS_IN_A_PROMPT = 1024
 _USABLE_SHARE = 0.9
 
+# A token costs four passes when it is traced and two in fidelity, so this share adds about a tenth to that stage.
+_SHARE_TRACED = 1 / 32
+_FEWEST_TRACED = 128
+# On a GPU, or after an algorithm that takes far longer, more tokens are not felt.
+_FEWEST_TRACED_WHERE_CHEAP = 512
+_MOST_TRACED = 1024
+
 
 def evaluation_mistakes(request: Request) -> Iterator[Problem]:
     """Yields a problem for each text, file or folder that the request's evaluation needs and lacks."""
@@ -78,3 +85,11 @@ def task_batch_size(plan: Plan, gpu_bytes: int, gpus: int) -> int:
     while size > 1 and size * prompt_bytes(plan) > room:
         size //= 2
     return size
+
+
+def tokens_to_trace(plan: Plan, text_tokens: int, on_gpu: bool) -> int:
+    """On how many of the fidelity text's tokens the loss is traced to its layers. They are one batch."""
+    fewest = _FEWEST_TRACED
+    if on_gpu or plan.learns_from_text:
+        fewest = _FEWEST_TRACED_WHERE_CHEAP
+    return min(max(int(_SHARE_TRACED * text_tokens), fewest), _MOST_TRACED, text_tokens)

@@ -8,7 +8,7 @@ from hyperquant.config import catalog
 from hyperquant.model.anatomy import Anatomy
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.layer import Layer
-from hyperquant.planning.evaluation import prompt_bytes, whole_model_bytes
+from hyperquant.planning.evaluation import prompt_bytes, tokens_to_trace, whole_model_bytes
 from hyperquant.planning.plan import Plan
 from hyperquant.planning.statistics import MOST_BYTES_FOR_A_GROUP, statistics_bytes
 
@@ -31,7 +31,7 @@ class Peaks:
 
 
 def streaming_peaks(plan: Plan, on_gpu: bool) -> Peaks:
-    """The peaks over quantizing, verifying and measuring fidelity."""
+    """The peaks over quantizing, verifying, measuring fidelity and tracing the loss."""
     source = plan.source
     anatomy = plan.anatomy
     layers = [layer for layer in plan.condensed.anatomy.layers if layer.block is not None]
@@ -48,7 +48,7 @@ def streaming_peaks(plan: Plan, on_gpu: bool) -> Peaks:
     # The source's ends stay loaded while the export's blocks are decoded.
     measuring = 0
     if plan.recipe.evaluation.text or plan.recipe.evaluation.perplexity:
-        measuring = 2 * ends + block + packed + _fidelity_bytes(plan)
+        measuring = 2 * ends + block + packed + max(_fidelity_bytes(plan), _trace_bytes(plan, layers, on_gpu))
         if not on_gpu:
             # Decoding leaves gaps in the heap, and only the rows that are used of an embedding are read.
             measuring += int(_GAPS_IN_THE_HEAP * block) - ends // 2
@@ -129,6 +129,13 @@ def _fidelity_bytes(plan: Plan) -> int:
     return total
 
 
+def _trace_bytes(plan: Plan, layers: list[Layer], on_gpu: bool) -> int:
+    evaluation = plan.recipe.evaluation
+    if not evaluation.text:
+        return 0
+    return _backward_bytes(plan, layers, tokens_to_trace(plan, evaluation.samples * evaluation.seq_len, on_gpu))
+
+
 def _calibration_bytes(plan: Plan, layers: list[Layer]) -> int:
     """The activations between blocks and in a batch, and what the algorithms learn from them."""
     if not plan.needs_calibration:
@@ -170,9 +177,15 @@ def _statistics_held(plan: Plan, layers: list[Layer]) -> int:
 
 
 def _gradient_bytes(plan: Plan, layers: list[Layer]) -> int:
-    """A batch's activations and gradients, the logits', or the solver's copies."""
+    """What a batch's backward pass holds, or the solver's copies."""
     calibration = plan.recipe.calibration
     tokens = min(calibration.batch_size, calibration.samples) * calibration.seq_len
+    in_the_solver = max(48 * layer.elements + 24 * layer.columns**2 for layer in layers)
+    return max(_backward_bytes(plan, layers, tokens), in_the_solver)
+
+
+def _backward_bytes(plan: Plan, layers: list[Layer], tokens: int) -> int:
+    """For a batch of so many tokens, a block's activations and their gradients, or the logits and theirs."""
     widths = Counter[int | None]()
     for layer in layers:
         if layer.expert is None:
@@ -181,5 +194,4 @@ def _gradient_bytes(plan: Plan, layers: list[Layer]) -> int:
             widths[layer.block] += (plan.source.setting("num_experts_per_tok") or 1) * (layer.rows + layer.columns)
     in_a_batch = 12 * tokens * max(widths.values())
     logits: int = 10 * min(tokens, 1024) * (plan.source.setting("vocab_size") or 0)
-    in_the_solver = max(48 * layer.elements + 24 * layer.columns**2 for layer in layers)
-    return max(in_a_batch, logits, in_the_solver)
+    return max(in_a_batch, logits)

@@ -53,8 +53,12 @@ def measured_alike(one: Result, other: Result) -> bool:
 
 def _measured_on(result: Result) -> tuple[object, ...]:
     if result.fidelity.kl is not None:
-        return result.model, result.fidelity.text, result.fidelity.tokens
-    return result.model, [(row.label, row.samples) for row in result.recovery]
+        return _source_of(result), result.fidelity.text, result.fidelity.tokens
+    return _source_of(result), [(row.label, row.samples) for row in result.recovery]
+
+
+def _source_of(result: Result) -> tuple[str | None, ...]:
+    return result.model, result.revision, result.base_model, result.base_revision
 
 
 def ruled_out(result: Result) -> str | None:
@@ -85,6 +89,12 @@ def recommend(results: dict[Path, Result], names: dict[Path, str]) -> Recommenda
         return Recommendation(first.model, first.gpu, None, _why_none_qualifies(list(results.values())))
     for one in left:
         for other in left:
+            if _source_of(left[one]) != _source_of(left[other]):
+                why = (
+                    f"{names[one]} and {names[other]} were made from different revisions or base models, so they are "
+                    "not comparable. Compare the runs of one source at a time."
+                )
+                return Recommendation(first.model, first.gpu, None, why)
             if not measured_alike(left[one], left[other]):
                 why = (
                     f"{names[one]} and {names[other]} were not measured on the same text or tasks, so they are not "
@@ -102,10 +112,7 @@ def _keeps_its_tasks(result: Result) -> bool:
 
 
 def _is_good_enough(result: Result) -> bool:
-    """A run that has only its tasks to go by is within its gate, or it would have been ruled out."""
-    if result.fidelity.kl is None:
-        return any(row.verdict for row in result.recovery)
-    return fidelity_tier(result.fidelity.kl) not in WEAK_TIERS or _keeps_its_tasks(result)
+    return fidelity_tier(result.fidelity.kl) not in (*WEAK_TIERS, None) or _keeps_its_tasks(result)
 
 
 def _size(result: Result) -> int:
@@ -154,7 +161,10 @@ def _against_the_others(folder: Path, results: dict[Path, Result], names: dict[P
     smaller = {other: result for other, result in results.items() if _SAME_SIZE * _size(result) < _size(chosen)}
     if smaller:
         other = _most_faithful(smaller)
-        sentences.append(f"{names[other]} is smaller, but loses too much: {_figures(smaller[other])}.")
+        fault = "loses too much"
+        if smaller[other].fidelity.kl is None:
+            fault = "is not shown to keep its tasks"
+        sentences.append(f"{names[other]} is smaller, but {fault}: {_figures(smaller[other])}.")
     return sentences
 
 

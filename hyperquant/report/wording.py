@@ -48,6 +48,8 @@ def headline(result: Result) -> str:
     elif tier in WEAK_TIERS:
         clauses = [f"{opening}, but fidelity is {tier} (KL {result.fidelity.kl:.3g})"]
         clauses.append(f"try recipe={result.recipe_to_try or 'auto'}")
+        if result.format_to_try:
+            clauses[-1] += f" recipe.export.format={result.format_to_try}"
     else:
         clauses = [f"{opening}, and fidelity is {tier} (KL {result.fidelity.kl:.3g})"]
     if result.overflows_fp16:

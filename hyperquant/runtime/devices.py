@@ -126,21 +126,11 @@ def fast_cpu_linear() -> Iterator[None]:
         # For a row or two, widening the weights would cost more than it saves.
         if not x.is_cpu or x.element_size() != 2 or x.numel() <= 2 * x.shape[-1]:
             return native(x, weight, bias)
-        rows = x.reshape(-1, x.shape[-1]).float()
-        result = x.new_empty(len(rows), len(weight))
-        few = len(rows) <= _FEW_ROWS
-        # With few rows the time goes to memory, so the weights are widened in pieces that stay in the cache.
-        weights_at_once = 2**20 if few else 2**23
-        step = max(1, weights_at_once // x.shape[-1])
-        for start in range(0, len(weight), step):
-            piece = slice(start, start + step)
-            if few:
-                product = (weight[piece].float() @ rows.T).T
-            else:
-                product = rows @ weight[piece].float().T
-            if bias is not None:
-                product += bias[piece]
-            result[:, piece] = product
+        rows = x.reshape(-1, x.shape[-1])
+        multiply: Any = _WidenedProduct.apply
+        if weight.requires_grad or (bias is not None and bias.requires_grad):
+            multiply = _widened_product
+        result: torch.Tensor = multiply(rows, weight, bias)
         return result.view(*x.shape[:-1], -1)
 
     def attention(query: torch.Tensor, *args: Any, **options: Any) -> torch.Tensor:
@@ -156,6 +146,45 @@ def fast_cpu_linear() -> Iterator[None]:
         replacements = patch.multiple(functional, linear=linear, scaled_dot_product_attention=attention)
     with replacements:
         yield
+
+
+def _widened_product(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    rows = x.float()
+    result = x.new_empty(len(rows), len(weight))
+    for piece in _pieces_of(weight, len(rows)):
+        if len(rows) <= _FEW_ROWS:
+            product = (weight[piece].float() @ rows.T).T
+        else:
+            product = rows @ weight[piece].float().T
+        if bias is not None:
+            product += bias[piece]
+        result[:, piece] = product
+    return result
+
+
+def _pieces_of(weight: torch.Tensor, rows: int) -> Iterator[slice]:
+    """With few rows the time goes to memory, so the weights are widened in pieces that stay in the cache."""
+    weights_at_once = 2**20 if rows <= _FEW_ROWS else 2**23
+    step = max(1, weights_at_once // weight.shape[1])
+    for start in range(0, len(weight), step):
+        yield slice(start, start + step)
+
+
+class _WidenedProduct(torch.autograd.Function):
+    """Widens a fixed weight again on the way back. Autograd would keep the FP32 copies, which triples a block."""
+
+    @staticmethod
+    def forward(context: Any, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        context.save_for_backward(weight)
+        return _widened_product(x, weight, bias)
+
+    @staticmethod
+    def backward(context: Any, after: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        [weight] = context.saved_tensors
+        before = after.new_zeros(len(after), weight.shape[1], dtype=torch.float32)
+        for piece in _pieces_of(weight, len(after)):
+            before += after[:, piece].float() @ weight[piece].float()
+        return before.to(after.dtype), None, None
 
 
 def _has_bf16_instructions() -> bool:

@@ -75,6 +75,10 @@ class Skeleton:
             return [_tap(self.module(qkv), first_row, projection.rows)]
         attention = self.model.get_submodule(self.path(projection).rpartition(".")[0])
         norms = _modules_among(attention, norms_after(projection.projection))
+        # Llama 4 calls one norm on the queries, and then on the keys.
+        of_queries, of_keys = _modules_among(attention, norms_after("q")), _modules_among(attention, norms_after("k"))
+        if norms and norms == of_queries == of_keys:
+            return [_tap_one_call(attention, norms[0], ["q", "k"].index(projection.projection))]
         # In some of Gemma 4's blocks the keys' projection gives the values too, through another norm.
         if projection.projection == "k" and getattr(attention, usual_leaf("attention", "v"), None) is None:
             norms += _modules_among(attention, norms_after("v"))
@@ -225,6 +229,27 @@ def _tap(linear: nn.Module, first: int, count: int) -> nn.Module:
         return torch.cat([before, tap(part), after], -1)
 
     linear.register_forward_hook(pass_through)
+    return tap
+
+
+def _tap_one_call(attention: nn.Module, norm: nn.Module, number: int) -> nn.Module:
+    """Like `_tap`, for the output of one of the calls that attention makes to the norm, counted from 0."""
+    tap = nn.Identity()
+    calls = 0
+
+    def start_counting(_module: nn.Module, _args: Any) -> None:
+        nonlocal calls
+        calls = 0
+
+    def pass_through(_module: nn.Module, _args: Any, output: torch.Tensor) -> Any:
+        nonlocal calls
+        calls += 1
+        if calls == number + 1:
+            return tap(output)
+        return output
+
+    attention.register_forward_pre_hook(start_counting)
+    norm.register_forward_hook(pass_through)
     return tap
 
 

@@ -9,6 +9,7 @@ from plans import FOUR_BIT, plan_of
 
 from hyperquant.planning import needs, options
 from hyperquant.planning.machine import Machine
+from hyperquant.planning.memory import streaming_peaks
 from hyperquant.planning.needs import estimate_needs
 
 
@@ -119,3 +120,18 @@ def test_gguf_needs_disk_for_the_converted_source_too(model):
     plan = plan_of(model(), "recipe=gguf_q8_0")
     other_files = 50_000_000
     assert estimate_needs(plan).disk_bytes == plan.export_bytes + plan.source.tensor_bytes + other_files
+
+
+def test_tracing_the_loss_counts_where_it_holds_more_than_fidelity(tmp_path):
+    """Samples of 16 tokens have small logits, but 1,024 tokens of them are traced at once."""
+
+    def peak(samples):
+        words = [
+            "recipe.evaluation.text=general",
+            f"recipe.evaluation.samples={samples}",
+            "recipe.evaluation.seq_len=16",
+        ]
+        return streaming_peaks(plan_of(source, "recipe=ptpc_fp8", *words), on_gpu=False).memory_bytes
+
+    source = write_model(tmp_path / "source", num_hidden_layers=1, vocab_size=200_000)
+    assert peak(2048) - peak(8) > 4 * 200_000 * (1024 - 128)

@@ -6,12 +6,13 @@ from pathlib import Path
 
 import pytest
 from helpers import edit_tensors
+from plans import plan_of
 
 from hyperquant.config.compose import request_from
 from hyperquant.config.schema import Evaluation
 from hyperquant.core.result import Fidelity, Recovery, Result
 from hyperquant.evaluate import gate
-from hyperquant.planning.advice import recipe_to_try
+from hyperquant.planning.advice import format_to_try, recipe_to_try
 from hyperquant.report.wording import headline, tone
 
 
@@ -56,6 +57,24 @@ def test_it_grades_by_the_documented_tiers(kl, words, colour):
 @pytest.mark.slow
 def test_the_recipe_to_try_is_another_that_runs_on_that_gpu(words, better):
     assert recipe_to_try(request_from(words.split())) == better
+
+
+@pytest.mark.parametrize(
+    ("words", "ending"),
+    [
+        ("recipe=fp8 gpu=a100 recipe.export.format=compressed-tensors", "recipe.export.format=compressed-tensors"),
+        ("recipe=ptpc_fp8 gpu=a100 recipe.export.format=compressed-tensors", "format=compressed-tensors"),
+        ("recipe=fp8 gpu=h100", "recipe=ptpc_fp8"),
+        ("recipe=gguf_q4_k_m gpu=t4", "recipe=gguf_q8_0"),
+    ],
+)
+@pytest.mark.slow
+def test_the_plan_accepts_what_the_headline_says_to_try(words, ending, model):
+    request = request_from(words.split())
+    better = recipe_to_try(request)
+    line = headline(result_with(1.0, recipe_to_try=better, format_to_try=format_to_try(request, better)))
+    assert line.endswith(ending)
+    plan_of(model(), *line.partition("try ")[2].split(), f"gpu={request.gpu.name}")
 
 
 def row(task, source, quantized, recovery, interval=None):

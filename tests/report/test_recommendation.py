@@ -58,7 +58,12 @@ def group_of(**results):
         ({"a": made(160, 0.15), "b": made(120, 0.2)}, "a", "this is the most faithful"),
         ({"a": made(160, 0.02), "b": made(120, 0.3, recovery=task("kept"))}, "b", "within its accuracy gate"),
         ({"a": made(160, 0.02), "b": made(120, 0.2, recovery=task("unsure"))}, "a", "b is smaller"),
-        ({"a": made(160, None, recovery=task("kept")), "b": made(9, None, recovery=task("unsure"))}, "b", "too few"),
+        ({"a": made(160, None, recovery=task("kept")), "b": made(9, None, recovery=task("unsure"))}, "a", "not shown"),
+        ({"a": made(160, None, recovery=task("unsure"))}, "a", "too few"),
+        *[
+            ({"a": made(160, 0.02, **{key: "x"}), "b": made(120, 0.02, **{key: "y"})}, None, "different revisions")
+            for key in ("revision", "base_model", "base_revision")
+        ],
         ({"a": made(160, 0.02), "b": made(120, 0.08, allow_emulated=True, emulated=False)}, "b", "a is more faithful"),
         ({"a": made(160, 0.3), "b": made(120, 0.9)}, None, "2 have poor fidelity"),
         ({"a": made(160, 0.02), "b": made(120, 0.02, digest="other")}, None, "not comparable"),

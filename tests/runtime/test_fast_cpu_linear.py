@@ -22,6 +22,19 @@ def test_the_fast_cpu_product_is_the_rounded_exact_one(rows):
     torch.testing.assert_close(product.double(), exact, rtol=2**-7, atol=0.07)
 
 
+@pytest.mark.parametrize("rows", [5, 70])
+def test_its_gradient_is_right_and_keeps_no_copy_of_the_weight(rows, monkeypatch):
+    monkeypatch.setattr(devices, "_has_bf16_instructions", lambda: False)
+    torch.manual_seed(0)
+    x, weight, after = (torch.randn(*shape).bfloat16() for shape in ((1, rows, 512), (3000, 512), (1, rows, 3000)))
+    saved = []
+    with fast_cpu_linear(), torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: weight):
+        product = torch.nn.functional.linear(x.requires_grad_(), weight)
+    assert [tensor.data_ptr() for tensor in saved] == [weight.data_ptr()]
+    [before] = torch.autograd.grad(product.add_(1), x, after)
+    torch.testing.assert_close(before.double(), after.double() @ weight.double(), rtol=2**-7, atol=0.01)
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the kernel's list of CPU features")
 def test_the_fast_cpu_product_is_taken_where_the_cpu_has_no_bf16():
     features = set(Path("/proc/cpuinfo").read_text().split())

@@ -94,7 +94,9 @@ def test_llama_server_is_named_so_that_a_shell_finds_it_but_no_card_has_its_fold
 
 
 def test_compressed_tensors_does_not_get_the_flags_of_quarks_loader(model):
-    words = ["recipe=mxfp4", "gpu=h100", f"model={model('mixtral')}", "allow_emulated=true"]
+    words = ["recipe=mxfp4", "gpu=h100", f"model={model('mixtral')}"]
     for export_format, has_flag in (("safetensors", True), ("compressed-tensors", False)):
-        plan = judge(request_from([*words, f"recipe.export.format={export_format}"])).plan
+        verdict = judge(request_from([*words, f"recipe.export.format={export_format}"]))
+        assert verdict.reasons == []
+        plan = verdict.plan
         assert ("--moe-backend" in serve_command(plan.request, "M", source=plan.source)) == has_flag

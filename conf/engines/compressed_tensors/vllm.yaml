@@ -3,6 +3,7 @@
 # compressed_tensors_moe/) and model_executor/kernels/linear/. A 0.32 CPU build has loaded each scheme, and has run
 # ptpc_fp8 in dense layers. No GPU rule was run.
 quantized_head: true
+reordered_groups: false
 without_family_facts: [no_overrides, no_exclusions]  # This loader finds each layer under its own name.
 
 rules:

@@ -99,6 +99,9 @@ def _skipped_checks(contents: ExportContents, engine: Engine, gpu: Gpu | None) -
     unknown = [layer.name for layer in contents.quantized if layer.scheme is None]
     if unknown:
         skipped.append(f"the layout and weights of {some(unknown, 1)}, whose format is not one of ours")
+    unnamed = [layer.name for layer in contents.quantized if name_of(layer.scheme) is None]
+    if unnamed:
+        skipped.append(f"that {engine.title} loads and runs {some(unnamed, 1)}, since we have no rules for that scheme")
     if gpu is None:
         skipped.append(f"that {engine.title} runs these schemes on your GPU (needs --gpu)")
     return skipped

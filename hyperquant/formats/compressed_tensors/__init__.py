@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from hyperquant.config import catalog
 from hyperquant.config.catalog import Engine, Gpu
-from hyperquant.core.errors import Problem
+from hyperquant.core.errors import Problem, some
 from hyperquant.formats import shard_sizes
 from hyperquant.formats.base import Format
 from hyperquant.formats.compressed_tensors import in_transformers, layout
@@ -36,6 +36,7 @@ class CompressedTensors(Format):
 
     def problems(self, plan: Plan) -> Iterator[Problem]:
         yield from super().problems(plan)
+        yield from _partial_cache(plan)
         yield from in_transformers.problems(plan.request.loader, plan.source, plan.anatomy.layers, plan.selection)
 
     def choices(self, plan: Plan, names: Names) -> Choices:
@@ -61,6 +62,22 @@ class CompressedTensors(Format):
         from hyperquant.formats.compressed_tensors.verify import check_checkpoint
 
         return check_checkpoint(folder, source, catalog.loader(engine.name, "compressed_tensors"), tp, gpu)
+
+
+def _partial_cache(plan: Plan) -> Iterator[Problem]:
+    """The config has one `kv_cache_scheme`, which holds for the keys and values of every block."""
+    cached = set(plan.selection.kv_layers)
+    left_out = []
+    for layer in plan.anatomy.layers:
+        if not cached or layer in cached or not layer.is_dense:
+            continue
+        for piece in (layer, *plan.anatomy.keys_and_values_in(layer)):
+            if piece.role == "attention" and piece.projection in ("k", "v") and piece not in cached:
+                left_out.append(piece.name)
+    if left_out:
+        message = f"It leaves out {some(left_out, 2)}, but compressed-tensors needs KV-cache scales in every block."
+        fix = "Set 'recipe.template.kv_layers=[]' for all blocks, or recipe.kv_cache=null for none."
+        yield Problem("recipe.template.kv_layers", message, fix)
 
 
 def stored_as(layer: Layer, scheme_name: str, dtype: str) -> dict[str, Tensor]:

@@ -81,8 +81,11 @@ class CompressedConfig(Declared):
         self._algorithms = {*(parsed.applied_algorithms or ()), *recorded_elsewhere}
         self._ignored = _Targets(parsed.ignore or ())
         self._groups = []
-        for group in parsed.config_groups.values():
+        self.reordered_groups = []
+        for name, group in parsed.config_groups.items():
             if group.weights:
+                if group.weights.is_reordered:
+                    self.reordered_groups.append(name)
                 self._groups.append((_Targets(group.targets), scheme_of(group, parsed.format)))
                 # Such an observer clips the largest weights, as error feedback may.
                 if "mse" in (group.weights.observer or ""):

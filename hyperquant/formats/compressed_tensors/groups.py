@@ -44,6 +44,17 @@ class Arguments(BaseModel):
             return "group"
         return "channel"
 
+    @property
+    def rounding(self) -> tuple[object, ...]:
+        """All that decides how activations are rounded."""
+        group_size = self.group_size if self.per.endswith("group") else None
+        return self.kind, self.symmetric, self.per, group_size, self.dynamic
+
+    @property
+    def is_reordered(self) -> bool:
+        """Whether the columns of a group are scattered, as a tensor `weight_g_idx` then says."""
+        return str(self.actorder).lower() in ("true", "group", "dynamic")
+
 
 class Group(BaseModel):
     """Layers, by name, by regular expression or by class, and how they are quantized."""
@@ -92,17 +103,22 @@ def stored_format(scheme: Scheme) -> str:
 
 
 def scheme_of(group: Group, usual_format: str) -> Scheme | None:
-    """Returns how a group's layers are stored, or None for a way that we cannot decode."""
+    """Returns how a group's layers are stored, or None for a way that we cannot decode.
+
+    Activations that are not rounded as we would declare them are "other", which no named scheme has.
+    """
     weights = group.weights
-    if weights is None or weights.actorder in (True, "group", "dynamic"):
+    if weights is None or weights.is_reordered:
         return None
     fields = _weight_fields(weights)
     if fields is None:
         return None
     inputs = group.input_activations
     if inputs:
-        fields["activations"] = inputs.kind or "other"
-        fields["static"] = inputs.dynamic is not True
+        fields |= {"activations": inputs.kind, "static": inputs.dynamic is not True}
+        ours = _input_arguments(Scheme(**fields))
+        if ours is None or Arguments(**ours).rounding != inputs.rounding:
+            fields["activations"] = "other"
     scheme = Scheme(**fields)
 
     declared = group.format or usual_format

@@ -16,6 +16,7 @@ from hyperquant.formats.checks.report import check_report, declared_selection, v
 from hyperquant.formats.compressed_tensors import in_transformers
 from hyperquant.formats.compressed_tensors.declaration import CompressedConfig, is_declared
 from hyperquant.formats.compressed_tensors.layout import cache_scale_names
+from hyperquant.formats.declared import name_of
 from hyperquant.formats.findings import REQUANTIZE, CheckReport, Verification
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.folder import survey
@@ -76,6 +77,11 @@ def check_checkpoint(
     faults = [*damage, *verify(contents).faults]
     for problem in in_transformers.problems(engine, export, *declared_selection(contents)):
         faults.append(Problem(engine.title, problem.message, f"Quantize it again: {problem.fix}"))
+    if not engine.reordered_groups:
+        for name in contents.declared.reordered_groups:
+            message = f"{engine.title} refuses groups in activation order."
+            fix = "Quantize it again with `actorder: weight`, or with none."
+            faults.append(Problem(f"{_CONFIG}.config_groups.{name}.weights.actorder", message, fix))
     report = check_report(contents, faults, engine, tp, gpu)
     if source and not contents.declared.lists_algorithms and contents.their_algorithms is None:
         skipped = "that each weight is within rounding of the source's, since nothing says which algorithms moved them"
@@ -111,7 +117,7 @@ def _undeclared_layers(contents: Contents) -> Iterator[Problem]:
     for layer in contents.quantized:
         if not contents.declared.has_group_for(layer.name):
             yield Problem(layer.name, "It is quantized, but no group of the config targets it.", REQUANTIZE)
-        elif layer.scheme is None and contents.declared.lists_algorithms:
+        elif name_of(layer.scheme) is None and contents.declared.lists_algorithms:
             yield Problem(layer.name, "Its group of the config is none that hyperquant writes.", REQUANTIZE)
 
 

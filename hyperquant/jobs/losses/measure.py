@@ -25,9 +25,10 @@ from hyperquant.jobs.losses.groups import Group, head_of, parts_of, wider_scheme
 from hyperquant.jobs.losses.probes import BlockProbe, Sums
 from hyperquant.jobs.search import simulate
 from hyperquant.model.folder import read_folder
+from hyperquant.planning.evaluation import tokens_to_trace
 from hyperquant.planning.plan import Plan
 from hyperquant.quantize.algorithms import load_algorithm
-from hyperquant.runtime.backward import TOKENS_IN_A_BATCH, gradients_at_the_end
+from hyperquant.runtime.backward import gradients_at_the_end
 from hyperquant.runtime.devices import fast_cpu_linear
 from hyperquant.runtime.reader import read_block, read_tensors
 from hyperquant.runtime.reload import Reloaded
@@ -35,12 +36,8 @@ from hyperquant.runtime.skeleton import Skeleton
 from hyperquant.runtime.stream import Stream
 from hyperquant.text.tokens import Sample
 
-# A token costs four passes here and two in fidelity, so this share adds about a tenth to that stage.
-_SHARE_OF_THE_TEXT = 1 / 32
-_FEWEST_TOKENS = 128
-# On a GPU, or after an algorithm that takes far longer, more tokens are not felt.
-_FEWEST_TOKENS_WHERE_CHEAP = 512
 _SHORTEST_START = 64
+_ROUNDED_AT_ONCE = 2**20
 
 
 def measure_losses(exporter: Exporter, export: Path, samples: list[Sample], kl: float) -> Losses:
@@ -53,10 +50,8 @@ def measure_losses(exporter: Exporter, export: Path, samples: list[Sample], kl: 
     if obstacle:
         return Losses(unavailable=obstacle)
 
-    fewest = _FEWEST_TOKENS
-    if plan.learns_from_text or exporter.context.devices.first.type != "cpu":
-        fewest = _FEWEST_TOKENS_WHERE_CHEAP
-    batch = _starts_of(samples, fewest)
+    on_gpu = exporter.context.devices.first.type != "cpu"
+    batch = _starts_of(samples, tokens_to_trace(plan, sum(map(len, samples)), on_gpu))
     progress = exporter.context.progress
     try:
         with progress.stage("Tracing the loss", 2 * len(plan.anatomy.blocks)) as step, fast_cpu_linear():
@@ -82,10 +77,8 @@ def _obstacle(plan: Plan) -> str | None:
     return None
 
 
-def _starts_of(samples: list[Sample], fewest_tokens: int) -> list[Sample]:
+def _starts_of(samples: list[Sample], wanted: int) -> list[Sample]:
     """One batch, of the starts of the first samples that are not short. Those of `general` differ in kind."""
-    wanted = _SHARE_OF_THE_TEXT * sum(map(len, samples))
-    wanted = int(min(max(wanted, fewest_tokens), TOKENS_IN_A_BATCH))
     median_length = sorted(map(len, samples))[len(samples) // 2]
     long_enough = [sample for sample in samples if len(sample) >= median_length]
     length = min(median_length, max(_SHORTEST_START, wanted // len(long_enough)))
@@ -93,7 +86,7 @@ def _starts_of(samples: list[Sample], fewest_tokens: int) -> list[Sample]:
 
 
 class _Tracer:
-    """Holds one block of the source and the same block of the export at a time."""
+    """Holds one block at a time, of the source or of the export."""
 
     def __init__(self, exporter: ShardExporter, export: Path) -> None:
         self._plan = plan = exporter.plan
@@ -164,6 +157,7 @@ class _Tracer:
     def _compare_blocks(self, index: int, probe: BlockProbe, after: torch.Tensor) -> torch.Tensor:
         self._load_source(index)
         before = probe.trace(self._source, after)
+        self._source.drop_block(index)
 
         export = self._export.skeleton
         probe.watch_unrounded_cache(export)
@@ -174,7 +168,6 @@ class _Tracer:
         for scheme in self._wider_schemes:
             with self._source_rounded_to(scheme, index):
                 self._add(scheme, probe.errors(self._source, with_cache=False))
-        self._source.drop_block(index)
         return before
 
     def _compare_heads(self, stream: Stream, batch: list[Sample]) -> None:
@@ -198,16 +191,18 @@ class _Tracer:
 
     @contextmanager
     def _source_rounded_to(self, scheme: str, index: int) -> Iterator[None]:
-        """Rounds the block's quantized layers plainly, with a scale for each row and each token."""
+        """Loads the source's block with its quantized layers rounded plainly, by a scale for each row and token."""
         kind = catalog.schemes()[scheme].weights
-        with ExitStack() as undo:
+        self._load_source(index)
+        with ExitStack() as hooks:
             for layer in self._plan.anatomy.layers_in(index):
                 if layer in self._plan.selection.schemes:
                     module = self._source.module(layer)
-                    undo.callback(setattr, module.weight, "data", module.weight.data)
-                    module.weight.data = _rounded_rows(kind, module.weight)
-                    undo.enter_context(module.register_forward_pre_hook(partial(_round_input, kind)))
+                    for rows in module.weight.split(max(1, _ROUNDED_AT_ONCE // layer.columns)):
+                        rows.copy_(_rounded_rows(kind, rows))
+                    hooks.enter_context(module.register_forward_pre_hook(partial(_round_input, kind)))
             yield
+        self._source.drop_block(index)
 
 
 def _rounded_rows(kind: str, values: torch.Tensor) -> torch.Tensor:

@@ -57,6 +57,8 @@ class BlockProbe:
             output, [hidden, *self._values.values()], after, materialize_grads=True
         )
         self._gradients = dict(zip(self._values, gradients, strict=True))
+        # Their graph would keep the block's weights in memory.
+        self._values = {place: value.detach() for place, value in self._values.items()}
         return before
 
     def watch_unrounded_cache(self, export: Skeleton) -> None:
@@ -124,9 +126,6 @@ class BlockProbe:
     def _compare_cache(self, place: _Place, _module: Any, _args: Any, rounded: torch.Tensor) -> torch.Tensor:
         """Takes the rounding back, so that it is not counted for the projections too."""
         unrounded = self._seen[place]
-        # Llama 4 has one norm for queries and keys, and the keys pass it last.
-        if unrounded.shape != self._values[place].shape:
-            return unrounded
         errors = (rounded.float() - unrounded) * self._factors(place)
         self._sums[self._cache] += _powers(self._effects(place, errors))
         return unrounded

@@ -1,17 +1,13 @@
 """Finds the override that wins back the most KL divergence for the fewest bytes, among those that the plan accepts."""
 
 import re
-import shlex
 from dataclasses import dataclass
-from pathlib import Path
 
 from hydra.core.override_parser.types import Quote, QuotedString
 
 from hyperquant.config.schema import Recipe
 from hyperquant.core.result import Losses, Remedy
-from hyperquant.core.run_files import RECIPE
 from hyperquant.jobs.losses.groups import Group, all_groups, wider_schemes
-from hyperquant.jobs.saved_recipe import settings_beside_the_recipe
 from hyperquant.model.layer import Layer
 from hyperquant.planning import algorithms, formats, matrix
 from hyperquant.planning.choices import in_fused_groups, patterns_for
@@ -47,8 +43,8 @@ class _Step:
         return self.gain / self.bytes
 
 
-def with_remedy(losses: Losses, plan: Plan, run: Path) -> Losses:
-    """The losses of the run in the folder `run`, with the best override for the plan's GPU and engine if it has one."""
+def with_remedy(losses: Losses, plan: Plan) -> Losses:
+    """The losses with the best override for the plan's GPU and engine, if it has one. The job adds its command."""
     best = None
     best_worth = 0.0
     total = sum(loss.kl for loss in losses.groups)
@@ -61,7 +57,7 @@ def with_remedy(losses: Losses, plan: Plan, run: Path) -> Losses:
                 continue
             worth = gain / sum(step.bytes for step in steps)
             if worth > best_worth:
-                best = variants.remedy(steps, scheme, run)
+                best = variants.remedy(steps, scheme)
                 best_worth = worth
     return losses.model_copy(update={"remedy": best})
 
@@ -130,22 +126,17 @@ class _Variants:
                 kept.append(step)
         return kept
 
-    def remedy(self, steps: list[_Step], scheme: str | None, run: Path) -> Remedy:
+    def remedy(self, steps: list[_Step], scheme: str | None) -> Remedy:
         """Describes steps that the plan has accepted."""
         chosen = {step.group for step in steps}
         groups = [group for group in self.groups if group in chosen]
         variant = self._accepted(groups, scheme)
         assert variant is not None
-        override = _as_override(self._plan.recipe, self._patterns(groups), scheme)
-        words = ["hyperquant", f"recipe={run / RECIPE}"]
-        for key, value in settings_beside_the_recipe(self._plan.request).items():
-            words.append(f"{key}={value}")
-        words.append(override)
         return Remedy(
             scheme=scheme,
             groups=tuple((group.block, group.role, group.title) for group in groups),
-            override=override,
-            command=shlex.join(words),
+            override=_as_override(self._plan.recipe, self._patterns(groups), scheme),
+            command="",
             extra_bytes=variant.export_bytes - self._plan.export_bytes,
             kl_gain=sum(step.likely_gain for step in steps),
         )

@@ -53,7 +53,7 @@ def reuse_export(
             emulated=matrix.is_emulated(request, verdict.plan.selection.used_schemes),
         )
         if earlier.losses:
-            job.note(losses=with_remedy(earlier.losses, verdict.plan, job.folder.path))
+            job.note(losses=with_remedy(earlier.losses, verdict.plan))
         job.publish()
         job.advise()
         job.record(status=earlier.status, error=earlier.error, unfinished=None, shares_export_with=str(original.path))

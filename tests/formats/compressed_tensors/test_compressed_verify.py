@@ -117,6 +117,8 @@ def group(config, number):
         (lambda config: group(config, 1)["weights"].update(group_size=64), "the config declares"),
         (lambda config: group(config, 1)["weights"].update(symmetric=True), "further from the source"),
         (lambda config: group(config, 1).update(format="int-quantized"), "none that hyperquant writes"),
+        (lambda config: group(config, 0)["input_activations"].update(symmetric=False), "none that hyperquant writes"),
+        (lambda config: group(config, 2)["input_activations"].update(group_size=7), "none that hyperquant writes"),
         (lambda config: group(config, 0).update(targets=[]), "no group of the config targets it"),
         (lambda config: group(config, 0).update(targets=None), "config_groups.group_0.targets"),
         (lambda config: config.update(kv_cache_scheme=None), "no engine uses this scale"),
@@ -127,6 +129,22 @@ def group(config, number):
 def test_a_wrong_config(change, words, export, model):
     edit_config(export, change)
     assert words in faults(export, model())
+
+
+def test_a_scheme_with_no_name_is_not_passed_as_one_that_the_engine_runs(export):
+    def as_another_tools_nvfp4a16(config):
+        del config["applied_algorithms"]
+        group(config, 2)["input_activations"] = None
+
+    edit_config(export, as_another_tools_nvfp4a16)
+    assert "that vLLM loads and runs model.layers.1.mlp" in check(export, gpu="b200").not_checked[-1]
+
+
+@pytest.mark.parametrize(("actorder", "is_refused"), [("group", True), (True, True), ("weight", False)])
+def test_vllm_refuses_groups_in_activation_order(actorder, is_refused, export):
+    edit_config(export, lambda config: group(config, 1)["weights"].update(actorder=actorder))
+    assert ("vLLM refuses groups in activation order" in faults(export)) == is_refused
+    assert "activation order" not in faults(export, engine="transformers")
 
 
 def test_sglang_needs_the_name_of_a_fused_layer_and_vllm_does_not(export):

@@ -5,6 +5,7 @@ import shlex
 import shutil
 from collections import Counter
 from pathlib import Path
+from weakref import WeakSet
 
 import pytest
 import torch
@@ -12,7 +13,9 @@ from helpers import edit_tensors
 from tiny_families import FAMILIES, save_family
 
 from hyperquant.core.run_files import read_result
-from hyperquant.jobs.losses import probes
+from hyperquant.jobs import stages
+from hyperquant.jobs.losses import measure, probes
+from hyperquant.runtime.skeleton import Skeleton
 
 pytestmark = pytest.mark.slow
 INT4 = ["recipe.scheme=int4_wo_32", "gpu=mi300x"]
@@ -173,3 +176,31 @@ def test_a_job_outlives_a_backward_pass_that_runs_out_of_memory(model, text, cli
     result = run(cli, *INT4, f"model={model()}", *text)
     assert (result.status, "Out of memory" in result.losses.unavailable) == ("done", True)
     assert any("where the loss comes from" in warning for warning in result.warnings)
+
+
+def test_no_block_is_loaded_while_another_is_held(model, text, cli, monkeypatch):
+    weights = WeakSet()
+    held = []
+    load_block = Skeleton.load_block
+
+    def count_and_load(skeleton, index, *arguments):
+        held.append(len(weights))
+        load_block(skeleton, index, *arguments)
+        weights.add(skeleton.blocks[index].mlp.down_proj.weight.untyped_storage())
+
+    def start_counting(*arguments):
+        monkeypatch.setattr(Skeleton, "load_block", count_and_load)
+        return measure.measure_losses(*arguments)
+
+    monkeypatch.setattr(stages, "measure_losses", start_counting)
+    assert run(cli, *INT4, f"model={model()}", *text).losses.groups
+    assert set(held) == {0}
+
+
+def test_the_command_follows_a_moved_run_and_keeps_its_settings(model, text, cli):
+    Path("tasks").mkdir()
+    run(cli, *INT4, f"model={model()}", *text, "task_dir=tasks")
+    moved = Path("run").rename("moved").absolute()
+    assert cli("evaluate", moved).code == 0
+    words = shlex.split(read_result(moved).losses.remedy.command)
+    assert {f"recipe={moved}/recipe.yaml", f"task_dir={moved.parent}/tasks"} <= set(words)
