@@ -89,8 +89,8 @@ def test_a_missing_quark_is_exit_3_with_its_fix(prelude, tmp_path):
 
 def test_a_scheme_that_does_not_suit_only_the_experts_is_a_skip(cli, model, monkeypatch):
     monkeypatch.setenv("HYPERLOOM_QUANTIZE_ENABLED", "on")
-    done = cli("prelude", "--model", model("mixtral"), "--quantize-scheme", "mxfp4", "--gpu-type", "h100")
-    assert done.out.startswith("QUANTIZATION_SKIPPED: mxfp4 for experts is emulated")
+    done = cli("prelude", "--model", model("mixtral"), "--quantize-scheme", "mxfp6_e2m3", "--gpu-type", "h100")
+    assert done.out.startswith("QUANTIZATION_SKIPPED: mxfp6_e2m3 for experts is emulated")
 
 
 @pytest.mark.slow
