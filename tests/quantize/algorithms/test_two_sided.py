@@ -221,8 +221,8 @@ def test_the_plan_counts_the_gradients(plan, model):
     tuned = plan("recipe=int4_tuned", *words)["this_machine"]
     gptq = plan("recipe=int4_gptq", *words)["this_machine"]
     assert (gptq["forward_passes"], gptq["backward_passes"]) == (2, 0)
-    assert (tuned["forward_passes"], tuned["backward_passes"]) == (5, 2)
-    fp4 = plan("recipe=mxfp4_tuned", *words)["this_machine"]
-    assert (fp4["forward_passes"], fp4["backward_passes"]) == (5, 3)
+    assert (tuned["forward_passes"], tuned["backward_passes"]) == (5, 3)
+    balanced = plan("recipe=int4_tuned", "recipe.algorithm=[balance,two_sided]", *words)["this_machine"]
+    assert (balanced["forward_passes"], balanced["backward_passes"]) == (5, 2)
     width = transformers.AutoConfig.from_pretrained(model()).hidden_size
     assert tuned["disk_bytes"] - gptq["disk_bytes"] == 3 * 64 * 256 * width * 2
