@@ -97,6 +97,8 @@ def verify(
     *,
     recipe: _Recipe | None = None,
     revision: str | None = None,
+    base_model: _Path | None = None,
+    base_revision: str | None = None,
     engine: str = "vllm",
     gpu: str | None = None,
     tp: int = 1,
@@ -104,7 +106,8 @@ def verify(
 ) -> CheckReport:
     """Check a checkpoint, or the one in a run's folder, as `hyperquant verify` does, and return the findings.
 
-    `source` is the model that it was made from. Without it, the model and the revision of `recipe` are the source.
+    `source` is the model that it was made from. If that is an adapter, `base_model` may name its base.
+    Without a source, `recipe` gives the model, the base and their revisions, where no argument does.
     Faults raise nothing: they are in the report. Raises RequestError if nothing could be checked.
     """
     if engine.lower() not in names_in("engines"):
@@ -127,9 +130,12 @@ def verify(
         name = source or written.model
         opened = None
         if name:
-            opened = open_model(
-                os.fspath(name), revision or written.revision, written.base_model, written.base_revision
-            )
+            base = written.base_model
+            if base_model is None:
+                base_revision = base_revision or written.base_revision
+            else:
+                base = os.fspath(base_model)
+            opened = open_model(os.fspath(name), revision or written.revision, base, base_revision)
         report = check_checkpoint(checkpoint, opened, engine.lower(), tp, profile)
     if recipe is None:
         return report

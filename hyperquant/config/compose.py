@@ -14,6 +14,9 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from hyperquant.config import deletions, gpu_profiles, overrides, recipes
+from hyperquant.config.bases import Base, held_and_dropped
+from hyperquant.config.digests import BASE_KEY, MODEL_KEY, Digests
+from hyperquant.config.first_line import left_out_warnings
 from hyperquant.config.hydra_setup import our_hydra
 from hyperquant.config.schema import Recipe, Request, Settings
 from hyperquant.config.sentence import default_texts, in_context, read_sentence
@@ -30,6 +33,8 @@ class _Parts:
     recipe_name: str
     written: Recipe
     """The recipe before any override."""
+    chain: list[recipes.Link]
+    """The recipes that it is made of."""
     has_recipe: bool
     gpu_name: str
     hydra_overrides: list[str]
@@ -67,13 +72,7 @@ def request_from(
     if model_replaced and "recipe.revision" not in parts.values:
         # The recipe's revision is one of the model that was replaced.
         revision = None
-    # Likewise, its base is that of the adapter that was replaced, and the base's revision goes with the base.
-    # With a digest the plan decides, since the adapter may be the same one in another place.
-    adapter_replaced = model_replaced and not (written.digests and written.digests.model)
-    if adapter_replaced and "recipe.base_model" not in parts.values:
-        recipe = recipe.model_copy(update={"base_model": None})
-    if (adapter_replaced or recipe.base_model != written.base_model) and "recipe.base_revision" not in parts.values:
-        recipe = recipe.model_copy(update={"base_revision": None})
+    recipe, dropped_base = _with_its_base(recipe, settings, parts)
 
     fields: dict[str, Any] = dict(settings)
     fields["recipe"] = recipe.model_copy(update={"model": model, "revision": revision})
@@ -82,7 +81,43 @@ def request_from(
     fields["overridden"] = tuple(key.removeprefix("~") for key in parts.values)
     fields["engine"] = settings.engine or recipe.format.engines[0]
     fields["config_dir"] = parts.config_dir
-    return Request.model_construct(**fields)
+    fields["dropped_base"] = dropped_base
+    request = Request.model_construct(**fields)
+    return request.model_copy(update={"warnings": tuple(_warnings(request, parts.chain))})
+
+
+def _with_its_base(recipe: Recipe, settings: Settings, parts: _Parts) -> tuple[Recipe, Base | None]:
+    """Return the recipe with the base that holds after the command line, and any base that was dropped."""
+    typed: dict[str, Any] = {}
+    for key in ("model", "base_model", "base_revision"):
+        if f"recipe.{key}" in parts.values or getattr(recipe, key) != getattr(parts.written, key):
+            typed[key] = getattr(recipe, key)
+    if settings.model:
+        typed["model"] = settings.model
+    layers = [link.keys for link in reversed(parts.chain)]
+    held, dropped = held_and_dropped([*layers, typed])
+
+    keys: dict[str, Any] = {}
+    for key, value in (("base_model", held.name), ("base_revision", held.revision)):
+        if value is None:
+            keys[key] = None
+    # A base that the command names is still compared with the digest, for a warning.
+    if recipe.digests and held.digest is None and "base_model" not in typed:
+        keys["digests"] = recipe.digests.model_copy(update={"base_model": None})
+    return recipe.model_copy(update=keys), dropped
+
+
+def _warnings(request: Request, chain: list[recipes.Link]) -> Iterator[str]:
+    yield from left_out_warnings([link.file for link in chain if link.file], request)
+    recipe = request.recipe
+    digests = recipe.digests or Digests()
+    for key in (MODEL_KEY, BASE_KEY):
+        path = getattr(recipe, key.key)
+        if getattr(digests, key.name) is None and any(path in link.found_by_name for link in chain):
+            yield (
+                f"The {key.title} is not where the recipe says. {path} is used for its name alone, since no digest "
+                f"is compared. If that is another one, name yours with {key.override}=PATH."
+            )
 
 
 @contextmanager
@@ -109,7 +144,14 @@ def _read_parts(values: dict[str, str], problems: list[Problem], recipe_keys: Ma
     sentence = overrides.unquote(values.get("quantize", "")).strip()
 
     named = recipe_name or recipe_keys
-    recipe_data, mistakes = _recipe_data(named, sentence, config_dir, values)
+    chain: list[recipes.Link] = []
+    if named is not None:
+        chain, mistakes = recipes.load_chain(named, config_dir)
+        problems += mistakes
+    elif sentence:
+        chain = [recipes.Link(default_texts())]
+    recipe_data, from_sentence, mistakes = _with_sentence(recipes.merged(chain), sentence, values)
+    chain.insert(0, recipes.Link(from_sentence))
     problems += mistakes
     written = deletions.without_deleted_patterns(Recipe(**recipe_data), values)
     overrides_scheme = any(key.startswith(("recipe.scheme", "recipe.goal")) for key in values)
@@ -126,7 +168,7 @@ def _read_parts(values: dict[str, str], problems: list[Problem], recipe_keys: Ma
 
     for_hydra, mistakes = overrides.for_hydra(values)
     problems += mistakes
-    return _Parts(values, config_dir, recipe_name, written, has_recipe, gpu_name, for_hydra, problems)
+    return _Parts(values, config_dir, recipe_name, written, chain, has_recipe, gpu_name, for_hydra, problems)
 
 
 def _choice(values: dict[str, str], group: str, problems: list[Problem]) -> str:
@@ -146,16 +188,10 @@ def _refuse_several_values(values: dict[str, str]) -> None:
             raise RequestError(Problem(key, f"{value} is several values.", "For a sweep, add -m."))
 
 
-def _recipe_data(
-    named: str | Mapping[str, Any] | None, sentence: str, config_dir: Path | None, values: dict[str, str]
-) -> tuple[dict[str, Any], list[Problem]]:
-    """Return the keys of the named recipe, if any, extended by the request in words, and the mistakes in both."""
-    from_file: dict[str, Any] = {}
-    file_mistakes: list[Problem] = []
-    if named is not None:
-        from_file, file_mistakes = recipes.load(named, config_dir)
-    elif sentence:
-        from_file = default_texts()
+def _with_sentence(
+    from_file: dict[str, Any], sentence: str, values: dict[str, str]
+) -> tuple[dict[str, Any], dict[str, Any], list[Problem]]:
+    """Return a recipe's keys extended by the request in words, the keys that those words set, and their mistakes."""
     from_sentence, not_understood = read_sentence(sentence)
     from_sentence = in_context(from_sentence, sentence, from_file, values)
     from_sentence, wrong_values = without_mistakes(Recipe, from_sentence, "quantize")
@@ -163,7 +199,7 @@ def _recipe_data(
         # "exclude X" adds to what the recipe excludes, where any other list would replace it.
         already_excluded = Recipe(**from_file).exclude_layers
         from_sentence["exclude_layers"] = [*already_excluded, *from_sentence["exclude_layers"]]
-    return recipes.extend(from_file, from_sentence), file_mistakes + not_understood + wrong_values
+    return recipes.extend(from_file, from_sentence), from_sentence, not_understood + wrong_values
 
 
 def _short_name(recipe_name: str, recipe: Recipe) -> str:

@@ -5,12 +5,16 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 from glob import escape
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from hyperquant.config import catalog
 from hyperquant.config.digests import BASE_KEY, MODEL_KEY, PATH_KEYS, PathKey, content_digest
 from hyperquant.config.schema import Recipe
 from hyperquant.core.locations import absolute
+
+_CONFIGS_OF_A_MODEL = ("config.json", "adapter_config.json")
 
 
 def relative_path(path: str | Path, folder: Path | None) -> str:
@@ -52,21 +56,27 @@ def with_paths_from(folder: Path, data: dict[str, Any]) -> dict[str, Any]:
         path = absolute(name, folder)
         if digest and name.startswith((".", "/", "~")):
             if not _can_be(key, path):
-                path = first_match(key, digest, _other_places(name, folder)) or path
+                path = _found_elsewhere(key, digest, name, folder) or path
         elif not _is_meant_beside(key, name, path):
             continue
         key.holder(data)[key.key] = str(path)
     return data
 
 
-def first_match(key: PathKey, digest: str, places: Iterator[Path]) -> Path | None:
-    """Returns the first of these places that has a text with this digest, or else the first that has anything.
+def models_found_by_name(folder: Path, written: dict[str, Any], found: dict[str, Any]) -> tuple[str, ...]:
+    """Returns the paths of the models in `found` that are not where the keys `written` in `folder` have them."""
+    paths = []
+    for key in (MODEL_KEY, BASE_KEY):
+        name, path = key.value(written), key.value(found)
+        if name and path and path not in (name, str(absolute(name, folder))):
+            paths.append(path)
+    return tuple(paths)
 
-    The plan compares whatever is found with the digest, so a wrong guess is never used.
-    """
+
+def first_match(key: PathKey, digest: str, places: Iterator[Path]) -> Path | None:
+    """Returns the first of these places that has a text with this digest, or a model. The plan compares a model."""
     from hyperquant.core.run_files import MODEL, RESULT  # A recipe that finds its files needs no result.
 
-    first = None
     for place in places:
         is_an_export = place.name == MODEL and os.path.exists(place.parent / RESULT)  # noqa: PTH110
         if not _can_be(key, place) or is_an_export:
@@ -74,8 +84,7 @@ def first_match(key: PathKey, digest: str, places: Iterator[Path]) -> Path | Non
         with suppress(OSError):
             if key.is_model or content_digest(place) == digest:
                 return place.resolve()
-        first = first or place.resolve()
-    return first
+    return None
 
 
 def places_under(folder: Path, name: str) -> Iterator[Path]:
@@ -100,8 +109,6 @@ def forget_replaced_digests(base: dict[str, Any], child: dict[str, Any]) -> None
     for key in PATH_KEYS:
         if key.key in key.holder(child):
             digests.pop(key.name, None)
-    if MODEL_KEY.key in child:
-        digests.pop(BASE_KEY.name, None)
 
 
 def _is_meant_beside(key: PathKey, name: str, path: Path) -> bool:
@@ -111,11 +118,16 @@ def _is_meant_beside(key: PathKey, name: str, path: Path) -> bool:
     return _can_be(key, path)
 
 
+def _found_elsewhere(key: PathKey, digest: str, name: str, folder: Path) -> Path | None:
+    """Where the run read a file, it may have changed since. Anywhere else, a text must have the digest."""
+    original = before_the_move(name, folder)
+    if original is None or not _can_be(key, original):
+        return first_match(key, digest, _other_places(name, folder))
+    return first_match(key, digest, chain([original], _other_places(name, folder))) or original
+
+
 def _other_places(name: str, folder: Path) -> Iterator[Path]:
     """Yields where a file may be that is not where the recipe in `folder` says, the likeliest first."""
-    original = before_the_move(name, folder)
-    if original:
-        yield original
     parts = [part for part in Path(name).parts if part not in (os.pardir, os.sep)]
     if not parts:
         return
@@ -130,9 +142,12 @@ def _other_places(name: str, folder: Path) -> Iterator[Path]:
 
 def _can_be(key: PathKey, path: Path) -> bool:
     # Unlike Path's methods, these do not raise on an overlong name or on a folder that may not be read.
-    if key.is_model:
-        return os.path.exists(path)  # noqa: PTH110
-    return os.path.isfile(path)  # noqa: PTH113
+    is_file = os.path.isfile(path)  # noqa: PTH113
+    if not key.is_model:
+        return is_file
+    if is_file:
+        return any(path.suffix.lower() == entry.suffix for entry in catalog.formats().values())
+    return any(os.path.isfile(path / config) for config in _CONFIGS_OF_A_MODEL)  # noqa: PTH113
 
 
 def _digest(key: PathKey, data: dict[str, Any]) -> str | None:

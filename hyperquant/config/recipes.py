@@ -2,6 +2,8 @@
 
 import os
 from collections.abc import Mapping
+from copy import deepcopy
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,14 +11,25 @@ import yaml
 from pydantic import BaseModel
 
 from hyperquant.config import hub_recipe
+from hyperquant.config.bases import held_and_dropped
 from hyperquant.config.plain_yaml import SUFFIXES, files_in, plain_copy, read_mapping
-from hyperquant.config.portable import forget_replaced_digests, with_paths_from
+from hyperquant.config.portable import forget_replaced_digests, models_found_by_name, with_paths_from
 from hyperquant.config.schema import Recipe
 from hyperquant.config.validation import section, without_mistakes
 from hyperquant.core.errors import Problem, RequestError, shorten, suggest
 from hyperquant.core.locations import SHIPPED_RECIPES, absolute
 
 MAX_EXTENDS = 16
+
+
+@dataclass(frozen=True)
+class Link:
+    """One recipe in a chain of `extends`."""
+
+    keys: dict[str, Any]
+    file: Path | None = None
+    found_by_name: tuple[str, ...] = ()
+    """The paths of its models that were not where it says. Only their digests can show them to be the right ones."""
 
 
 def available(config_dir: Path | None = None) -> dict[str, Path]:
@@ -32,10 +45,16 @@ def load(name: str | Mapping[str, Any], config_dir: Path | None = None) -> tuple
 
     A mapping is read as a file in the working folder would be.
     """
+    chain, problems = load_chain(name, config_dir)
+    return merged(chain), problems
+
+
+def load_chain(name: str | Mapping[str, Any], config_dir: Path | None) -> tuple[list[Link], list[Problem]]:
+    """Like `load`, but return the recipe and each one that it extends by itself, in that order."""
     if isinstance(name, Mapping):
         return _from_keys(name, config_dir)
-    chain: list[Path] = []
-    data: dict[str, Any] = {}
+    files: list[Path] = []
+    chain: list[Link] = []
     problems: list[Problem] = []
     wanted: object = name
     where = "recipe"
@@ -46,44 +65,55 @@ def load(name: str | Mapping[str, Any], config_dir: Path | None = None) -> tuple
                 label = str(wanted)
                 path = hub_recipe.fetch(label, where)
             else:
-                path = _find(str(wanted), where, chain, config_dir)
+                path = _find(str(wanted), where, files, config_dir)
                 label = _label(path)
-            chain.append(path)
-            own = _with_lowercase_keys(read_mapping(path, label), Recipe, label)
-            wanted = own.pop("extends", None)
+            files.append(path)
+            written = _with_lowercase_keys(read_mapping(path, label), Recipe, label)
+            wanted = written.pop("extends", None)
             where = f"{label}: extends"
-            own, mistakes = without_mistakes(Recipe, own, label)
+            written, mistakes = without_mistakes(Recipe, written, label)
             problems += mistakes
             if is_strangers:
-                own = hub_recipe.confined(own)
+                own = hub_recipe.confined(deepcopy(written))
                 wanted = _shipped(wanted, where)
             else:
-                own = with_paths_from(path.parent, own)
-            data = extend(base=own, child=data)
+                own = with_paths_from(path.parent, deepcopy(written))
+            chain.append(Link(own, path, models_found_by_name(path.parent, written, own)))
     except RequestError as error:
         problems += error.problems
-    return data, problems
+    return chain, problems
+
+
+def merged(chain: list[Link]) -> dict[str, Any]:
+    """Return the keys of the first recipe in a chain, with all that it extends worked in."""
+    data: dict[str, Any] = {}
+    for link in chain:
+        data = extend(base=deepcopy(link.keys), child=data)
+    held, _ = held_and_dropped(link.keys for link in reversed(chain))
+    for key, value in (("base_model", held.name), ("base_revision", held.revision)):
+        if value is None:
+            data.pop(key, None)
+    if held.digest is None and data.get("digests"):
+        data["digests"].pop("base_model", None)
+    return data
 
 
 def extend(base: dict[str, Any], child: dict[str, Any]) -> dict[str, Any]:
     """Return the keys of `base` with those of `child` laid over them; mappings merge, and other values replace.
 
-    If the child names a model, the base loses its own model's revision, base model and digest.
+    If the child names a model, the base loses its own model's revision and digest.
     """
     forget_replaced_digests(base, child)
     if "model" in child:
-        for key in ("revision", "base_model", "base_revision"):
-            base.pop(key, None)
-    if "base_model" in child:
-        base.pop("base_revision", None)
+        base.pop("revision", None)
     # The child's keys come last, since the last pattern in `layers` wins.
-    merged = {key: value for key, value in base.items() if key not in child}
+    keys = {key: value for key, value in base.items() if key not in child}
     for key, value in child.items():
         if isinstance(value, dict) and isinstance(base.get(key), dict):
-            merged[key] = extend(base[key], value)
+            keys[key] = extend(base[key], value)
         else:
-            merged[key] = value
-    return merged
+            keys[key] = value
+    return keys
 
 
 def short_name(name: str) -> str:
@@ -100,18 +130,19 @@ def dump(recipe: Recipe, command: str) -> str:
     return f"# {one_line}\n{body}"
 
 
-def _from_keys(keys: Mapping[str, Any], config_dir: Path | None) -> tuple[dict[str, Any], list[Problem]]:
+def _from_keys(keys: Mapping[str, Any], config_dir: Path | None) -> tuple[list[Link], list[Problem]]:
     try:
         own = _with_lowercase_keys(plain_copy(keys, "recipe"), Recipe, "recipe")
     except RequestError as error:
-        return {}, list(error.problems)
+        return [], list(error.problems)
     extended = own.pop("extends", None)
     own, problems = without_mistakes(Recipe, own, "recipe")
-    base: dict[str, Any] = {}
+    chain = [Link(with_paths_from(Path.cwd(), own))]
     if extended is not None:
-        base, mistakes = load(str(extended), config_dir)
+        parents, mistakes = load_chain(str(extended), config_dir)
+        chain += parents
         problems += mistakes
-    return extend(base, with_paths_from(Path.cwd(), own)), problems
+    return chain, problems
 
 
 def _folders(config_dir: Path | None) -> list[Path]:

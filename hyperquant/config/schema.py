@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from hyperquant.config import catalog
 from hyperquant.config.base import Frozen
+from hyperquant.config.bases import Base
 from hyperquant.config.catalog import Gpu
 from hyperquant.config.digests import Digests
 from hyperquant.config.words import Algorithms, Fp8OrOff, Listed, Names, OffIsNull, SchemeName, mistake, one_of
@@ -216,6 +217,10 @@ class Request(Settings):
     config_dir: Path | None = None
     overridden: tuple[str, ...] = ()
     """The keys that the command line sets."""
+    dropped_base: Base | None = None
+    """The recipe's base, if another model has taken the place of its adapter."""
+    warnings: tuple[str, ...] = ()
+    """What reading the recipe has found, for the plan to show."""
 
     @property
     def loader(self) -> catalog.Engine:

@@ -63,8 +63,8 @@ def versions() -> list[str]:
     return [metadata.version(name) for name in ("hyperquant", "amd-quark", "torch", "transformers")]
 
 
-def task_digests(folder: Path) -> list[str]:
-    """The digests of the code and configs in a folder of lm-eval tasks."""
+def task_code_digests(folder: Path) -> list[str]:
+    """The digests of the code and configs in a folder of lm-eval tasks, but not of their data."""
     return [file_digest(path) for path in sorted([*folder.rglob("*.py"), *folder.rglob("*.yaml")])]
 
 

@@ -2,6 +2,8 @@
 
 import json
 from dataclasses import dataclass
+from datetime import date, time, timedelta
+from decimal import Decimal
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -48,6 +50,9 @@ class Tasks:
 
 def _stable_name(value: Any) -> Any:
     """Names a function or an object without its address, which differs from run to run."""
+    # A row may hold these. The JSON reader makes a timestamp of any text that looks like one.
+    if isinstance(value, date | time | timedelta | Decimal | bytes):
+        return repr(value)
     return getattr(value, "__qualname__", type(value).__name__)
 
 
@@ -81,7 +86,7 @@ def load_tasks(request: Request) -> Tasks:
             task.set_config("num_fewshot", options.num_fewshot or 0)
     if problems:
         raise RequestError(*problems)
-    file_digests = cache.task_digests(folder) if folder else []
+    file_digests = cache.task_code_digests(folder) if folder else []
     return Tasks(tasks, _pools(groups), cache.digest(file_digests))
 
 

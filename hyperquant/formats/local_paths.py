@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from hyperquant.model.checkpoint import Checkpoint
-from hyperquant.model.files import SOURCE_CARD, name_in_export
+from hyperquant.model.files import ADAPTER_CARD, SOURCE_CARD, name_in_export
 
 # They say where something was when the model was saved. Loaders look in the model's own folder instead.
 _BOOKKEEPING_KEY = re.compile(r".*(name_or_path|_file|_dir)|base_model|model_name")
 _ABSOLUTE = re.compile(r"(/|~/|[A-Za-z]:\\)\S.*")
-_PATH_IN_TEXT = re.compile(rb"(?<![\w/.:~<-])(/[^\s/\"'`<>()\[\],]+){2,}")
+# peft's card has the tag base_model:adapter:PATH.
+_PATH_IN_TEXT = re.compile(rb"(?:(?<![\w/.:~<-])|(?<=:adapter:))(/[^\s/\"'`<>()\[\],]+){2,}")
 _SYSTEM_FOLDERS = (b"bin", b"dev", b"etc", b"lib", b"proc", b"sys", b"usr")
 
 
@@ -32,7 +33,8 @@ def cleaned(source: Checkpoint, file: str) -> bytes | None:
     if file.endswith("config.json"):
         return _cleaned_config(source.path(file).read_bytes())
     # The card of a model on the hub was written elsewhere, and is published already.
-    if name_in_export(file) == SOURCE_CARD and Path(source.name).is_absolute():
+    owner = {ADAPTER_CARD: source.parts[0], SOURCE_CARD: source.parts[-1]}.get(name_in_export(file))
+    if owner and Path(owner.name).is_absolute():
         return _PATH_IN_TEXT.sub(_last_name_if_here, source.path(file).read_bytes())
     return None
 
@@ -42,7 +44,7 @@ def is_cleaned_copy(copy: Path, source: Checkpoint, file: str) -> bool:
     original = source.path(file)
     if file.endswith("config.json"):
         return copy.read_bytes() == _cleaned_config(original.read_bytes())
-    if name_in_export(file) == SOURCE_CARD:
+    if name_in_export(file) in (SOURCE_CARD, ADAPTER_CARD):
         return _PATH_IN_TEXT.sub(_last_name, copy.read_bytes()) == _PATH_IN_TEXT.sub(_last_name, original.read_bytes())
     return False
 

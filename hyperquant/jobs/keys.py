@@ -24,7 +24,7 @@ def export_key(
         if text and Path(text).is_absolute():
             file_digests.append(identify_text(Path(text)))
     if request.task_dir and recipe.evaluation.tasks:
-        file_digests += cache.task_digests(absolute(request.task_dir))
+        file_digests += cache.task_code_digests(absolute(request.task_dir))
 
     settings = [recipe.model_dump(mode="json"), request.engine, request.tp, request.engine_args]
     if recipe.goal:

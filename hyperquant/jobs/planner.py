@@ -3,6 +3,7 @@
 from hyperquant.config.schema import Request
 from hyperquant.formats import all_formats
 from hyperquant.planning import verdict
+from hyperquant.planning.bases import dropped_base_warning, with_base_of_a_copy
 from hyperquant.planning.inputs import judge_with_digests
 from hyperquant.planning.plan import Capabilities
 from hyperquant.planning.source import OpenModels
@@ -16,4 +17,11 @@ def capabilities() -> Capabilities:
 
 def judge(request: Request, models: OpenModels | None = None) -> verdict.Verdict:
     """The plan for a request, and every reason against it. Requests that are given the same `models` share them."""
-    return judge_with_digests(request, lambda plain: verdict.judge(plain, capabilities(), models or OpenModels()))
+    request = with_base_of_a_copy(request)
+    # A later job may start from the plan's request, and these two are then long settled.
+    settled = request.model_copy(update={"dropped_base": None, "warnings": ()})
+    found = judge_with_digests(settled, lambda plain: verdict.judge(plain, capabilities(), models or OpenModels()))
+    found.warnings += request.warnings
+    if request.dropped_base and found.plan and not request.params:
+        found.warnings.append(dropped_base_warning(request.dropped_base, found.plan.source))
+    return found

@@ -24,8 +24,10 @@ from hyperquant.jobs.saved_recipe import SavedRecipe
 from hyperquant.model.files import ADAPTER_CONFIG
 from hyperquant.model.locate import is_hub_id, with_weights
 from hyperquant.planning.adapters import NOT_ON_DISK
+from hyperquant.planning.bases import with_base_of_a_copy
 from hyperquant.planning.evaluation import backend_mistakes
 from hyperquant.planning.formats import engine_refusals
+from hyperquant.planning.inputs import changed_tasks
 from hyperquant.planning.needs import estimate_needs
 from hyperquant.planning.plan import Plan
 from hyperquant.planning.source import open_source
@@ -116,6 +118,7 @@ def bench_again(request: Request, earlier: Result, progress: Progress) -> Result
     if refusals:
         raise RequestError(*refusals)
     require_engine_can_load(request, made_for=earlier.engine)
+    request = with_base_of_a_copy(request)
     source = open_source(request, capabilities())
     job = Job(request, RunFolder(absolute(str(request.output_dir))), progress, source)
     job.continue_from(earlier)
@@ -140,7 +143,7 @@ def _go_on(plan: Plan, folder: RunFolder, progress: Progress) -> Result:
         # A search, or a batch that was too large, has changed the recipe since it was given.
         request = request.model_copy(update={"recipe": SavedRecipe.read(folder.path).recipe})
     progress.say(f"Going on from an earlier run, which finished the model in {folder.path}.")
-    if result.status == "failed":
+    if result.status == "failed" or changed_tasks(request, request.recipe.digests):
         result = evaluate_again(request, result, progress)
     if request.bench.enabled:
         result = bench_again(request, result, progress)

@@ -1,10 +1,12 @@
 """Decides whether a run may be published, and which files that takes. It asks nothing of the hub."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from hyperquant.config.digests import PATH_KEYS, Digests, content_digest
+from hyperquant.config.first_line import command_of
 from hyperquant.config.hub_recipe import PREFIX
 from hyperquant.core.errors import Problem, RequestError, some
 from hyperquant.core.progress import Progress
@@ -18,6 +20,7 @@ from hyperquant.report.card import model_card, serving_section
 
 # A weight file's metadata is at its start.
 _BYTES_SEARCHED = 4 << 20
+_URL = re.compile(rb"https?://[\w./~%+:@-]+")
 
 
 @dataclass(frozen=True)
@@ -85,6 +88,8 @@ def _card(folder: RunFolder, result: Result, saved: SavedRecipe, repository: str
     stored = ""
     if file.is_file():
         stored = file.read_text(encoding="utf-8-sig", errors="replace")
+    command = command_of(saved.text(None, f"{PREFIX}{repository}"))
+    stored = stored.replace(command_of(saved.text(None)), command)
     local = serving_section(result)
     if stored and local in stored:
         if not local:
@@ -92,15 +97,17 @@ def _card(folder: RunFolder, result: Result, saved: SavedRecipe, repository: str
         return stored.replace(local, serving_section(result, repository))
     if stored:
         progress.warn(f"{file} lacks this run's section on serving, so a new card is uploaded in its place.")
-    return model_card(result, saved.recipe, folder.model, repository)
+    return model_card(result, saved.recipe, folder.model, repository, command)
 
 
 def _local_folders(folder: RunFolder, result: Result, saved: SavedRecipe) -> set[str]:
     """The paths that this run knows of, and the folders above them. One as short as /tmp gives nothing away."""
     data = saved.recipe.model_dump()
     names = [str(folder.path), str(Path.home()), result.run_folder, result.model, saved.command.get("task_dir")]
-    names += [key.value(data) for key in PATH_KEYS]
+    names += [result.base_model, *(key.value(data) for key in PATH_KEYS)]
     folders = set()
+    if len(Path.home().parts) == 2:  # Such as /root.
+        folders.add(str(Path.home()))
     for name in names:
         path = Path(name or "")
         if path.is_absolute() and len(path.parts) > 2:
@@ -116,7 +123,7 @@ def _paths_in(files: dict[str, Path | bytes], folders: set[str]) -> Iterator[Pro
             with content.open("rb") as file:
                 content = file.read(_BYTES_SEARCHED)
         for folder in sorted(folders):
-            if folder.encode() in content:
+            if _names_folder(content, folder):
                 fix = "Take it out of the source's file, and make the model again."
                 if is_for_people(name):
                     fix = f"Take it out of the run's model/{name}."
@@ -124,6 +131,19 @@ def _paths_in(files: dict[str, Path | bytes], folders: set[str]) -> Iterator[Pro
                     fix = f"Take it out of the run's {RECIPE}."
                 yield Problem(name, f"It holds a path of this machine, under {folder}.", fix)
                 break
+
+
+def _names_folder(content: bytes, folder: str) -> bool:
+    """Whether a path in the content starts at this folder. The middle of a URL or of another path is none."""
+    pattern = re.escape(folder.encode())
+    if not re.search(pattern, content):
+        return False
+    if len(Path(folder).parts) == 2:
+        pattern += rb"(?=/[\w.])"  # By itself, /root is a token in many vocabularies.
+    # In a binary file, any byte may stand beside a text.
+    if b"\0" not in content:
+        pattern = rb"(?:(?<![\w.~-])|(?<=\\[nt]))" + pattern + rb"(?![\w-]|\.\w)"
+    return re.search(pattern, _URL.sub(b" ", content)) is not None
 
 
 def _texts_among(files: dict[str, Path | bytes], saved: SavedRecipe) -> Iterator[Problem]:

@@ -137,7 +137,9 @@ def follow(place: Place, is_local: bool = False) -> None:
 
 def _obstacle(task: _Task, place: Place) -> Problem | None:
     """Why this worker cannot do the task on its machine, if it cannot."""
-    for folder in (task.plan.source.path("."), task.scratch):
+    # A merged model's own folder is made on the spot, so it would always be there.
+    sources = [part.path(".") for part in task.plan.source.parts]
+    for folder in (*sources, task.scratch):
         if not folder.is_dir():
             fix = "Put the model, or HF_HOME, and output_dir on a file system that all machines share."
             return Problem("workers", f"Worker {place.rank} does not see {folder}.", fix)

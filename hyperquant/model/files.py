@@ -19,6 +19,9 @@ ADAPTER_WEIGHTS = ("adapter_model.safetensors", PICKLED_ADAPTER)
 CARD = "README.md"
 SOURCE_CARD = "README.source.md"
 """Where an export keeps the source's card, since it has one of its own."""
+ADAPTER_TERMS = "terms-adapter-"
+"""What starts the name of an adapter's card in an export, and of a licence whose name its base has too."""
+ADAPTER_CARD = f"{ADAPTER_TERMS}{CARD}"
 
 _OTHER_WEIGHTS = re.compile(r"\.(safetensors|bin|pt|pth|ckpt|h5|msgpack|gguf|onnx|onnx_data)(\.index\.json)?$")
 # In an auto_map, as in "modeling_x.XModel". A class from another repository has that one's name and -- before it.

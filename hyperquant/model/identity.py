@@ -1,6 +1,6 @@
 """Tells one model from another: for the keys of cached results, and to notice that a run's files have changed."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from hyperquant.core.cache import cached_checksum, digest, file_digest
@@ -33,6 +33,14 @@ def checksums(checkpoint: Checkpoint) -> dict[str, str]:
         if not is_for_people(file):
             files.append(file)
     return checksums_in(checkpoint.path("."), files)
+
+
+def model_digest(file_checksums: Mapping[str, str]) -> str:
+    """The digest that a recipe has of a local model with these `checksums`."""
+    # A model that is one file may be renamed.
+    if len(file_checksums) == 1:
+        return digest(list(file_checksums.values()))
+    return digest(dict(file_checksums))
 
 
 def checksums_in(folder: Path, files: Iterable[str]) -> dict[str, str]:

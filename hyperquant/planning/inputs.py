@@ -16,12 +16,10 @@ from hyperquant.config.digests import (
     content_digest,
 )
 from hyperquant.config.schema import Request
-from hyperquant.core.cache import digest
-from hyperquant.core.errors import Problem, RequestError, some
+from hyperquant.core.errors import Problem, some
 from hyperquant.core.locations import absolute
 from hyperquant.model.checkpoint import Checkpoint
-from hyperquant.model.identity import checksums
-from hyperquant.model.locate import is_hub_id, open_as_stored
+from hyperquant.model.identity import checksums, model_digest
 from hyperquant.planning.own_tasks import task_digests
 from hyperquant.planning.verdict import Verdict
 
@@ -43,6 +41,14 @@ def digests_of(request: Request) -> Digests:
     return Digests(**texts, tasks=_own_tasks(request))
 
 
+def changed_tasks(request: Request, expected: Digests | None) -> list[str]:
+    """Returns those of the request's own tasks that have another digest now than the `expected` one."""
+    if expected is None or not expected.tasks:
+        return []
+    present = _own_tasks(request)
+    return [name for name in present if expected.tasks.get(name, present[name]) != present[name]]
+
+
 def model_digests(request: Request, source_checksums: Mapping[str, str]) -> dict[str, str]:
     """Returns, by key, the digests of the request's model and of its base, for each that is local."""
     files: dict[PathKey, dict[str, str]] = {MODEL_KEY: {}, BASE_KEY: {}}
@@ -55,16 +61,15 @@ def model_digests(request: Request, source_checksums: Mapping[str, str]) -> dict
     digests = {}
     for key, file_checksums in files.items():
         if file_checksums and Path(key.value(data) or "").is_absolute():
-            digests[key.name] = _model_digest(file_checksums)
+            digests[key.name] = model_digest(file_checksums)
     return digests
 
 
 def judge_with_digests(request: Request, judge: Callable[[Request], Verdict]) -> Verdict:
     """Returns what `judge` says of the request, and each way in which its files differ from its recipe's digests."""
-    if request.recipe.digests is None:
+    expected = request.recipe.digests
+    if expected is None:
         return judge(request)
-    request = _without_another_models_base(request)
-    expected = request.recipe.digests or Digests()
     found = Verdict()
     data = request.recipe.model_dump()
     for key in PATH_KEYS:
@@ -82,25 +87,6 @@ def judge_with_digests(request: Request, judge: Callable[[Request], Verdict]) ->
         for key, part in zip((MODEL_KEY, BASE_KEY), verdict.plan.source.parts, strict=False):
             _compare_model(key, part, getattr(expected, key.name), request, verdict)
     return verdict
-
-
-def _without_another_models_base(request: Request) -> Request:
-    """The recipe's base holds for a copy of its adapter, and for no other model that the command line names."""
-    recipe = request.recipe
-    expected = recipe.digests or Digests()
-    if not _is_chosen(MODEL_KEY, request) or _is_chosen(BASE_KEY, request):
-        return request
-    if recipe.base_model and not request.model_replaced:
-        return request
-    if recipe.base_model and expected.model and not is_hub_id(str(recipe.model)):
-        # The plan itself reports a model that cannot be read.
-        with suppress(RequestError):
-            if _model_digest(checksums(open_as_stored(str(recipe.model)))) == expected.model:
-                return request
-    dropped: dict[str, object] = {"base_model": None, "digests": expected.model_copy(update={"base_model": None})}
-    if "recipe.base_revision" not in request.overridden:
-        dropped["base_revision"] = None
-    return request.model_copy(update={"recipe": recipe.model_copy(update=dropped)})
 
 
 def _compare_file(key: PathKey, name: str, wanted: str, request: Request, found: Verdict) -> None:
@@ -129,15 +115,8 @@ def _compare_model(key: PathKey, model: Checkpoint, wanted: str | None, request:
     if wanted == UNKNOWN:
         if not _is_chosen(key, request):
             found.mistakes.append(_without_digest(key, Path(model.name).name))
-    elif _model_digest(checksums(model)) != wanted:
+    elif model_digest(checksums(model)) != wanted:
         _note_difference(key, model.name, request, found)
-
-
-def _model_digest(file_checksums: Mapping[str, str]) -> str:
-    # A model that is one file may be renamed.
-    if len(file_checksums) == 1:
-        return digest(list(file_checksums.values()))
-    return digest(dict(file_checksums))
 
 
 def _without_digest(key: PathKey, name: str) -> Problem:
@@ -161,12 +140,11 @@ def _compare_tasks(request: Request, expected: Digests, found: Verdict) -> None:
         return
     present = _own_tasks(request)
     missing = [name for name in names if name not in present]
-    changed = [name for name in names if name in present and present[name] != expected.tasks[name]]
     if missing:
         message = f"The recipe was made with its author's own task {some(missing)}, which no task_dir here defines."
         fix = f"Read its files, since a task may run code, and add task_dir=FOLDER. Or leave tasks out: '{_TASKS}=[]'."
         found.mistakes.append(Problem("task_dir", message, fix))
-    for name in changed:
+    for name in changed_tasks(request, expected):
         folder = absolute(str(request.task_dir))
         message = (
             f"{name} in {folder} is not the task that the recipe was made with: its settings, code or data differ."

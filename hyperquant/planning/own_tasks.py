@@ -3,17 +3,23 @@
 import os
 import re
 from collections.abc import Iterable
-from contextlib import suppress
 from glob import glob
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from hyperquant.config.digests import content_digest
 from hyperquant.core.cache import digest
+from hyperquant.core.locations import absolute
+from hyperquant.planning.task_files import (
+    data_in,
+    folders_of,
+    included_by,
+    is_a_file_format,
+    read_task,
+    with_full_paths,
+)
 
-_KEYS_WITH_FILES = ("include", "data_files", "data_dir")
+_KEYS_WITH_PATHS = ("dataset_path", "data_files", "data_dir")
 _FUNCTION = re.compile(r"([\w.]+)\.\w+")
 
 
@@ -34,7 +40,7 @@ def _definitions(folder: Path) -> dict[str, list[Path]]:
     """The files that define each name."""
     definitions: dict[str, list[Path]] = {}
     for file in sorted(folder.rglob("*.yaml")):
-        config = _read(file)
+        config = read_task(file)
         for name in (*_names(config.get("group") or config.get("task")), *_names(config.get("tag"))):
             definitions.setdefault(name, []).append(file)
     return definitions
@@ -44,61 +50,93 @@ def _contents(name: str, definitions: dict[str, list[Path]], seen: set[str]) -> 
     seen.add(name)
     contents = []
     for file in definitions[name]:
-        config = _read(file)
-        contents.append(_with_contents(config, (file,)))
+        config = _with_includes(read_task(file), (file.resolve(),))
+        contents.append(_with_data(with_full_paths(config, folders_of(file), None), None))
         for member in _names(config.get("task")):
             if member in definitions and member not in seen:
                 contents.append(_contents(member, definitions, seen))
     return contents
 
 
-def _with_contents(value: Any, files: tuple[Path, ...], key: str = "") -> Any:
-    """Puts what a file holds in the place of its path. The value is from the last of `files`, which include it."""
+def _with_includes(value: Any, files: tuple[Path, ...], key: str = "") -> Any:
+    """Works in what a value includes, and the digests of its functions' code. It is from the last of `files`."""
     if isinstance(value, list):
-        return [_with_contents(item, files, key) for item in value]
+        return [_with_includes(item, files, key) for item in value]
     if isinstance(value, dict):
         settings = {}
+        for file in included_by(value, files[-1]):
+            if file not in files:
+                settings |= _with_includes(read_task(file), (*files, file))
         for inner_key, item in value.items():
-            # Under data_files, the keys are the names of splits.
-            settings[inner_key] = _with_contents(item, files, key if key == "data_files" else inner_key)
+            if inner_key != "include":
+                settings[inner_key] = _with_includes(item, files, inner_key)
         return settings
 
-    folder = files[-1].parent
-    if key not in _KEYS_WITH_FILES:
-        function = _FUNCTION.fullmatch(value)
-        if function:
-            module = folder / f"{function[1].replace('.', '/')}.py"
-            if os.path.isfile(module):  # noqa: PTH113 (Path.is_file raises on an overlong name)
-                return [value, content_digest(module)]
-        return value
+    if key in _KEYS_WITH_PATHS and value.lower() in ("", "~", "null"):
+        return None
+    function = _FUNCTION.fullmatch(value)
+    if function:
+        module = files[-1].parent / f"{function[1].replace('.', '/')}.py"
+        if os.path.isfile(module):  # noqa: PTH113 (Path.is_file raises on an overlong name)
+            return [value, content_digest(module)]
+    return value
+
+
+def _with_data(config: dict[str, Any], dataset_path: Any) -> dict[str, Any]:
+    """Puts what the data holds in the place of its paths, which are full, or else start from the working folder."""
+    config = dict(config)
+    dataset_path = config.get("dataset_path", dataset_path)
+    is_in_a_folder = not is_a_file_format(dataset_path)
+    if is_in_a_folder and "dataset_path" in config:
+        config["dataset_path"] = _folder_contents(dataset_path)
+    if isinstance(config.get("dataset_kwargs"), dict):
+        options = config["dataset_kwargs"] = dict(config["dataset_kwargs"])
+        if options.get("data_dir") and not is_in_a_folder:
+            options["data_dir"] = _folder_contents(str(options["data_dir"]))
+            is_in_a_folder = True
+        if "data_files" in options:
+            options["data_files"] = _file_contents(options["data_files"], is_in_a_folder)
+    if isinstance(config.get("task"), list):
+        members = []
+        for member in config["task"]:
+            if isinstance(member, dict):
+                member = _with_data(member, dataset_path)
+            members.append(member)
+        config["task"] = members
+    return config
+
+
+def _folder_contents(name: str) -> Any:
+    """The files' names count too, since they choose the splits, as a README.md may."""
+    folder = absolute(name)
+    if not os.path.isdir(folder):  # noqa: PTH112 (Path.is_dir raises on an overlong name)
+        return name
+    contents = {}
+    for file in (*data_in(folder), *folder.glob("README.md")):
+        contents[file.relative_to(folder).as_posix()] = content_digest(file)
+    return contents
+
+
+def _file_contents(files: Any, is_in_a_folder: bool) -> Any:
+    if isinstance(files, list):
+        return [_file_contents(item, is_in_a_folder) for item in files]
+    if isinstance(files, dict):
+        by_split = dict(files)
+        for key in files.keys() - {"split"}:
+            by_split[key] = _file_contents(files[key], is_in_a_folder)
+        return by_split
+    if not isinstance(files, str):
+        return files
+    inside, _, pattern = files.rpartition("::")
+    if is_in_a_folder and not Path(pattern).is_absolute():
+        return files
     contents = []
-    for path in _files_at(value, folder):
-        if key != "include":
-            contents.append(content_digest(path))
-        elif path not in files:
-            contents.append(_with_contents(_read(path), (*files, path)))
-    return contents or value
-
-
-def _files_at(pattern: str, folder: Path) -> list[Path]:
-    """The files that a path or a pattern names, beside the YAML or else from the working folder."""
-    for base in (folder, Path.cwd()):
-        found = []
-        for match in glob(pattern, root_dir=base, recursive=True) or [pattern]:  # noqa: PTH207 (it may be absolute)
-            path = (base / match).resolve()
-            found += [file for file in (path, *path.glob("*")) if file.is_file()]
-        if found:
-            return sorted(found)
-    return []
-
-
-def _read(file: Path) -> dict[str, Any]:
-    # This loader takes every value as text, a !function too. lm-eval reports a file that cannot be read.
-    with suppress(OSError, yaml.YAMLError):
-        config = yaml.load(file.read_bytes(), yaml.CBaseLoader)
-        if isinstance(config, dict):
-            return config
-    return {}
+    for match in sorted(glob(pattern, recursive=True)) or [pattern]:  # noqa: PTH207 (it may be absolute)
+        if os.path.isfile(match):  # noqa: PTH113
+            contents.append(content_digest(Path(match)))
+    if not contents:
+        return files
+    return [inside, *contents]
 
 
 def _names(value: Any) -> list[str]:

@@ -12,7 +12,7 @@ from hyperquant.config.portable import with_relative_paths
 from hyperquant.config.schema import Recipe
 from hyperquant.core.result import Result
 from hyperquant.core.run_files import MODEL
-from hyperquant.model.files import CARD, SOURCE_CARD, is_for_people
+from hyperquant.model.files import ADAPTER_CARD, ADAPTER_TERMS, CARD, SOURCE_CARD, is_for_people
 from hyperquant.report import wording
 from hyperquant.report.text import in_markdown, markdown_table
 from hyperquant.serve.command import for_another_machine
@@ -22,13 +22,16 @@ _SAFE_IN_A_LINK = re.compile(r"[\w. -]+")
 _MAX_METADATA_CHARACTERS = 100_000
 
 
-def model_card(result: Result, recipe: Recipe, export: Path, repository: str | None = None) -> str:
+def model_card(result: Result, recipe: Recipe, export: Path, repository: str | None = None, command: str = "") -> str:
     """Returns the text of the model card for the export in the folder `export`, in Markdown.
 
-    It is served from that folder, or from the `repository` on the hub if one is given.
+    It is served from that folder, or from the `repository` on the hub if one is given. `command` repeats the run.
     """
     source = _without_folders(str(result.model))
-    metadata = _source_metadata(export / SOURCE_CARD)
+    of_source = _source_metadata(export / SOURCE_CARD)
+    of_adapter = _adapter_terms(export)
+    metadata = _with_adapter_terms(of_source, of_adapter)
+    credit = _credit(of_source, of_adapter, bool(result.base_model), export)
     source_link = in_markdown(source)
     if result.revision:  # Only a model from the hub has one.
         metadata["base_model"] = source
@@ -42,10 +45,10 @@ def model_card(result: Result, recipe: Recipe, export: Path, repository: str | N
         f"---\n{yaml.safe_dump(metadata, allow_unicode=True)}---",
         f"# {in_markdown(source)} in {in_markdown(result.scheme)}",
         in_markdown(recipe.description),
-        f"This is {source_link}, quantized with {recipe.format.maker} by hyperquant. {_credit(metadata, export)}",
+        f"This is {source_link}, quantized with {recipe.format.maker} by hyperquant. {credit}",
         serving_section(result, repository),
         *_results_section(result),
-        _recipe_section(recipe),
+        _recipe_section(recipe, command),
     ]
     return "\n\n".join(part.rstrip("\n") for part in parts if part) + "\n"
 
@@ -75,12 +78,43 @@ def _without_folders(model: str) -> str:
     return model
 
 
-def _credit(metadata: dict[str, Any], export: Path) -> str:
+def _adapter_terms(export: Path) -> dict[str, Any]:
+    """Returns the keys on licence and gating in the front matter of the adapter's card."""
+    terms = {}
+    for key, value in _source_metadata(export / ADAPTER_CARD).items():
+        if key.startswith(("license", "extra_gated_")):
+            terms[key] = value
+    renamed = f"{ADAPTER_TERMS}{str(terms.get('license_link')).removeprefix('./')}"
+    if any(path.name == renamed for path in export.iterdir()):
+        terms["license_link"] = renamed
+    return terms
+
+
+def _with_adapter_terms(of_base: dict[str, Any], of_adapter: dict[str, Any]) -> dict[str, Any]:
+    """The adapter's keys win. Its licence must not be shown with the name or the link of the base's."""
+    has_licence = any(key.startswith("license") for key in of_adapter)
+    metadata = {}
+    for key, value in of_base.items():
+        if not (has_licence and key.startswith("license")):
+            metadata[key] = value
+    return metadata | of_adapter
+
+
+def _licence(metadata: dict[str, Any]) -> str:
+    name = metadata.get("license")
+    if name in (None, "other"):
+        name = metadata.get("license_name", name)
+    if name is None:
+        return "licence"
+    return f"licence ({in_markdown(name)})"
+
+
+def _credit(of_source: dict[str, Any], of_adapter: dict[str, Any], is_merged: bool, export: Path) -> str:
     """Credits the authors, and links to the files that state their terms."""
-    licence = "licence"
-    if "license" in metadata:
-        licence += f" ({in_markdown(metadata['license'])})"
-    credit = f"All credit for the model goes to its authors, and their {licence} applies to this copy."
+    terms = f"their {_licence(of_source)} applies"
+    if is_merged:
+        terms = f"both the adapter's {_licence(of_adapter)} and the base's {_licence(of_source)} apply"
+    credit = f"All credit for the model goes to its authors, and {terms} to this copy."
 
     links = []
     for path in sorted(export.iterdir()):
@@ -106,10 +140,15 @@ def _results_section(result: Result) -> list[str]:
     return parts
 
 
-def _recipe_section(recipe: Recipe) -> str:
+def _recipe_section(recipe: Recipe, command: str) -> str:
     settings = with_relative_paths(recipe, None).model_dump(mode="json")
     text = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
-    return f"## Recipe\n\n{_code_block('yaml', [text.rstrip()])}"
+    parts = ["## Recipe"]
+    if command:
+        parts.append("This command repeats the run. It has the settings that no recipe can hold, such as the engine.")
+        parts.append(_code_block("sh", [command]))
+    parts.append(_code_block("yaml", [text.rstrip()]))
+    return "\n\n".join(parts)
 
 
 def _code_block(language: str, lines: list[str]) -> str:

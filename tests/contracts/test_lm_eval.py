@@ -117,14 +117,12 @@ def test_a_managers_factory_loads_each_config_and_datasets_looks_in_the_working_
     """evaluate/task_data.py and evaluate/tasks.py"""
     from lm_eval.tasks import TaskManager
     from lm_eval.tasks._factory import TaskFactory
-    from lm_eval.tasks._yaml_loader import load_yaml
 
     folder = tmp_path / "tasks"
     folder.mkdir()
     (folder / "rows.jsonl").write_text('{"text": "a"}')
     (folder / "base").write_text("{dataset_path: json, dataset_kwargs: {data_files: rows.jsonl}}")
     (folder / "mine.yaml").write_text("{task: mine, include: base}")
-    assert load_yaml(folder / "mine.yaml", resolve_func=False, recursive=False)["include"] == "base"
     manager = TaskManager(include_path=str(folder), include_defaults=False)
     assert type(manager._factory) is TaskFactory
     assert manager._factory._load_full_config(manager.task_index["mine"], None)["dataset_path"] == "json"

@@ -9,8 +9,9 @@ import yaml
 
 from hyperquant import RequestError
 from hyperquant.config.compose import request_from
-from hyperquant.evaluate.task_data import _with_full_paths
 from hyperquant.evaluate.tasks import _manager, load_tasks
+from hyperquant.planning.own_tasks import task_digests
+from hyperquant.planning.task_files import with_full_paths
 
 pytestmark = pytest.mark.slow
 FOLDER = Path("tasks")
@@ -53,6 +54,24 @@ def test_each_spelling_is_found_beside_the_yaml_and_not_in_the_working_folder(ke
     write(Path("data/rows.jsonl"), {"text": "here"})
     assert texts() == ["beside"]
 
+    before = task_digests(FOLDER.absolute(), ["mine"])
+    write(Path("data/rows.jsonl"), {"text": "never read"})
+    moved = FOLDER.rename("moved [1]").absolute()
+    assert task_digests(moved, ["mine"]) == before
+    for file in ("data/rows.jsonl", "rows.zip"):
+        write(moved / "mine" / file, {"text": "another row"})
+    assert task_digests(moved, ["mine"]) != before
+
+
+def test_a_cached_score_does_not_outlive_a_changed_date():
+    write(FOLDER / "task.yaml", with_files("rows.jsonl") | {"task": "mine"})
+    request = request_from(["recipe=fp8", "gpu=t4", f"task_dir={FOLDER}", "recipe.evaluation.tasks=mine"])
+    keys = set()
+    for day in ("2024-01-01", "2024-01-02"):
+        write(FOLDER / "rows.jsonl", {"text": "When?", "answer": day})
+        keys.add(load_tasks(request).key("mine", request.recipe.evaluation))
+    assert len(keys) == 2
+
 
 def test_the_folders_name_is_no_pattern():
     write(Path("tasks [v2]/task.yaml"), with_files("rows.jsonl") | {"task": "mine"})
@@ -76,6 +95,11 @@ def test_files_are_found_beside_an_included_yaml():
     assert texts() == ["common"]
     write(FOLDER / "mine/rows.jsonl", {"text": "its own"})
     assert texts() == ["its own"]
+    before = task_digests(FOLDER.absolute(), ["mine"])
+    write(FOLDER / "common/rows.jsonl", {"text": "never read"})
+    assert task_digests(FOLDER.absolute(), ["mine"]) == before
+    write(FOLDER / "mine/rows.jsonl", {"text": "another row"})
+    assert task_digests(FOLDER.absolute(), ["mine"]) != before
 
 
 def test_files_are_found_beside_a_group_that_defines_its_tasks():
@@ -90,7 +114,7 @@ def test_paths_inside_a_data_set_on_the_hub_are_left_alone():
     write(FOLDER / "rows.jsonl", {"text": "beside"})
     write(FOLDER / "squad/other.yaml", {"task": "other"})
     config = with_files("rows.jsonl") | {"dataset_path": "squad"}
-    assert _with_full_paths(config, [FOLDER.absolute()], None) == config
+    assert with_full_paths(config, [FOLDER.absolute()], None) == config
 
 
 def test_the_example_gates_a_job_from_another_folder(model, text, cli):

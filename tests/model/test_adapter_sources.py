@@ -191,12 +191,13 @@ def test_the_adapters_files_replace_the_bases(own, gone, adapter, model, tmp_pat
     base = shutil.copytree(model("llama"), tmp_path / "base")
     for file in ("tokenizer.model", "merges.txt", "chat_template.json", "README.md"):
         (base / file).write_text("old")
-    for file, content in (own | {"LICENSE": "Its own terms."}).items():
+    for file, content in (own | {"LICENSE": "Its own terms.", "README.md": "Its own card."}).items():
         (adapter / file).write_text(content)
     source = open_model(str(adapter), base_model=str(base))
 
     expected = bytes_in(base) | {file: content.encode() for file, content in own.items()}
     expected["terms-adapter-LICENSE"] = b"Its own terms."
+    expected["terms-adapter-README.md"] = b"Its own card."
     for file in ("model.safetensors", "config.json", *gone):
         del expected[file]
     in_one_folder = bytes_in(source.path("."))

@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import yaml
@@ -12,7 +13,9 @@ from hypothesis import strategies as st
 
 from hyperquant.config import digests
 from hyperquant.config.compose import request_from
+from hyperquant.jobs.folder import RunFolder
 from hyperquant.jobs.planner import judge
+from hyperquant.jobs.sweep.sweep import _has_outdated_scores
 from hyperquant.planning.own_tasks import task_digests
 
 pytestmark = pytest.mark.slow
@@ -121,6 +124,34 @@ def test_other_content_is_refused_unless_it_is_chosen(key, name, project, cli):
     assert files_used("mine.yaml") == files_in(project)
 
 
+def test_a_file_is_not_taken_for_its_name_alone_in_silence(project):
+    Path("data/chat.jsonl").rename("models/chat.jsonl")
+    change(project / "models/chat.jsonl")
+    verdict = verdict_of(RECIPE, NO_TASKS, "recipe.digests=null")
+    assert verdict.reasons or verdict.plan.recipe.calibration.dataset == str(project / "data/chat.jsonl")
+
+    Path("models").rename("trained")
+    Path("outputs/tuned").mkdir()
+    Path("tuned").write_text("A note.")
+    text = "recipe.calibration.dataset=trained/chat.jsonl"
+    for words, warnings in (([], 0), (["recipe.digests=null"], 1)):
+        verdict = verdict_of(RECIPE, NO_TASKS, text, *words)
+        assert (verdict.reasons, verdict.plan.recipe.model) == ([], str(project / "trained/tuned"))
+        assert text_of(verdict.warnings).count("for its name alone") == warnings
+
+
+def test_the_first_lines_settings_are_asked_for_and_never_applied(project):
+    recipe = Path(RECIPE)
+    recipe.write_text(recipe.read_text().replace("engine=vllm", "engine=sglang tp=2 workers=2 allow_emulated=true"))
+    Path("mine.yaml").write_text(f"extends: {RECIPE}")
+    for name in (RECIPE, "mine.yaml"):
+        verdict = verdict_of(name, NO_TASKS, "tp=1")
+        assert "made with engine=sglang workers=2 allow_emulated=true," in text_of(verdict.warnings)
+        assert (verdict.plan.request.engine, verdict.plan.request.allow_emulated) == ("vllm", False)
+    chosen = ["engine=vllm", "tp=2", "workers=1", "allow_emulated=true"]
+    assert request_from([f"recipe={RECIPE}", "gpu=mi300x", *chosen]).warnings == ()
+
+
 @given(st.lists(st.text("ab é", max_size=4), max_size=6), st.booleans(), st.integers(1, 5))
 def test_a_bom_and_line_endings_do_not_count(monkeypatch, tmp_path_factory, lines, has_bom, chunk_bytes):
     monkeypatch.setattr(digests, "_CHUNK_BYTES", chunk_bytes)
@@ -140,6 +171,14 @@ def test_an_own_task_must_be_given_and_be_the_same(project):
     change(project / "tasks/rows.jsonl")
     assert "its settings, code or data differ" in text_of(verdict_of(RECIPE, "task_dir=tasks").mistakes)
     assert not verdict_of(RECIPE, "task_dir=tasks", "recipe.evaluation.tasks=[pick]").reasons
+
+
+def test_a_sweep_finds_scores_outdated_once_the_rows_change(project):
+    request = request_from([f"recipe={RECIPE}", "gpu=mi300x", "task_dir=tasks"])
+    run = SimpleNamespace(request=request, folder=RunFolder(project / "outputs/run"))
+    assert not _has_outdated_scores(run)
+    change(project / "tasks/rows.jsonl")
+    assert _has_outdated_scores(run)
 
 
 @pytest.mark.parametrize("file", ["mine.yaml", "_common", "rows/a.jsonl", "utils.py"])

@@ -13,6 +13,7 @@ from hyperquant import RequestError
 from hyperquant.config.compose import request_from
 from hyperquant.config.digests import content_digest
 from hyperquant.jobs.planner import judge
+from hyperquant.jobs.upload import _names_folder
 
 RUN = "outputs/run"
 REPO = "team/tuned-1.5-fp8"
@@ -41,6 +42,7 @@ def test_a_pushed_run_is_private_holds_nothing_local_and_is_repeated_elsewhere(
     assert files.keys() == export.keys() | {"recipe.yaml", ".gitattributes"}
     assert [name for name in export if files[name] != export[name]] == ["README.md"]
     assert f"vllm serve {REPO} --kv-cache-dtype fp8".encode() in files["README.md"]
+    assert f"hyperquant recipe=hf://{REPO} gpu=mi300x engine=vllm task_dir=./tasks\n".encode() in files["README.md"]
     assert files["README.md"].endswith(b"before you use it.\n")
     first_row = json.loads(Path("data/chat.jsonl").read_text().splitlines()[0])["text"]
     for private in (first_row[:20], str(project.parent), str(made_project.parent)):
@@ -81,6 +83,31 @@ def test_a_run_that_is_not_fit_never_reaches_the_hub(reason, project, hub, cli):
     UNFIT[reason]()
     done = cli("push", RUN, REPO, "--public", "--overwrite")
     assert (done.code, reason in done.err, hub.requests) == (2, True, []), done.err
+
+
+@pytest.mark.parametrize(
+    ("content", "is_named"),
+    [
+        (b"Trained in /models/llama3.", True),
+        (b'"file:///models/llama3/x"', True),
+        (rb'"one\n/models/llama3"', True),
+        (b"\0A/models/llama3B", True),
+        (b"https://example.org/models/llama3/license", False),
+        (b"\0https://example.org/models/llama3/license", False),
+        (b"docs/models/llama3 /models/llama3.1 /models/llama3-8b", False),
+    ],
+)
+def test_a_folder_is_named_only_by_a_path_that_starts_at_it(content, is_named):
+    assert _names_folder(content, "/models/llama3") == is_named
+
+
+@pytest.mark.slow
+def test_a_home_just_below_the_root_is_searched_for(project, hub, cli, monkeypatch):
+    monkeypatch.setattr(Path, "home", lambda: Path("/root"))
+    Path(RUN, "model/NOTICE").write_text("Trained on /root/data.")
+    done = cli("push", RUN, REPO)
+    assert (done.code, "under /root" in done.err, hub.requests) == (2, True, [])
+    assert not _names_folder(b"\0/root\0 /root_cause", "/root")
 
 
 @pytest.mark.slow

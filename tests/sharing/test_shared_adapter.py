@@ -2,14 +2,19 @@
 
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import yaml
-from adapters import save_adapter
+from adapters import save_adapter, set_options
 from helpers import bytes_in, edit_tensors, text_of
 
+import hyperquant
 from hyperquant.config.compose import request_from
+from hyperquant.formats.local_paths import cleaned
 from hyperquant.jobs.planner import judge
+from hyperquant.jobs.worker import _obstacle
+from hyperquant.model.locate import open_model, with_weights
 
 pytestmark = pytest.mark.slow
 
@@ -47,3 +52,75 @@ def test_a_strangers_adapter_does_not_choose_a_local_base(model, hub):
     hub.publish("stranger/adapter", files | {"recipe.yaml": b"scheme: ptpc_fp8\nmodel: stranger/adapter"})
     assert "with no digest" in text_of(verdict_of("recipe=hf://stranger/adapter").mistakes)
     assert not verdict_of("recipe=hf://stranger/adapter", f"recipe.base_model={model()}").reasons
+
+
+@pytest.fixture(scope="module")
+def made_with_another_base(model, tmp_path_factory):
+    """A run that merged the adapter `ad` into `chosen`, though the adapter names another base."""
+    folder = tmp_path_factory.mktemp("bases").resolve()
+    chosen = Path(shutil.copytree(model(seed=1), folder / "chosen"))
+    terms = "license: apache-2.0\nlicense_link: LICENSE\nextra_gated_prompt: Hello\nlanguage: en"
+    (chosen / "README.md").write_text(f"---\n{terms}\n---\nFrom {folder}/data.jsonl")
+    adapter = save_adapter(folder / "ad", model())
+    terms = f"license: cc-by-nc-4.0\nextra_gated_prompt: Research only\ntags: ['base_model:adapter:{chosen}']"
+    (adapter / "README.md").write_text(f"---\n{terms}\n---\n")
+    words = [f"recipe.base_model={chosen}", "recipe.evaluation.text=null"]
+    hyperquant.run("ptpc_fp8", "mi300x", model=adapter, output_dir=folder / "run", overrides=words)
+    return folder
+
+
+@pytest.mark.parametrize("way", ["command", "no digests", "extends"])
+def test_a_recipes_base_holds_for_its_adapter_and_is_never_dropped_in_silence(way, made_with_another_base, model):
+    shutil.copytree(made_with_another_base, ".", dirs_exist_ok=True)
+    shutil.copytree("ad", "copy")
+    set_options(Path("ad"), lora_alpha=3)  # As if it were trained again.
+    shutil.copytree("ad", "other")
+    Path("team.yaml").write_text("extends: ptpc_fp8\nbase_model: ./chosen")
+
+    def used(recipe, adapter):
+        words = [f"recipe={recipe}", f"model={adapter}"]
+        if way == "no digests":
+            words.append("recipe.digests=null")
+        if way == "extends":
+            Path("mine.yaml").write_text(f"extends: {recipe}\nmodel: {adapter}")
+            words = ["recipe=mine.yaml"]
+        verdict = verdict_of(*words)
+        assert not verdict.reasons
+        base = verdict.plan.recipe.base_model
+        return base, f"is merged into {base}, which it names itself" in text_of(verdict.warnings)
+
+    kept = (str(Path("chosen").resolve()), False)
+    for adapter in ("./ad", "./copy"):
+        assert used("run/recipe.yaml", adapter) == kept
+    assert used("team.yaml", "./other") == kept
+    assert used("run/recipe.yaml", "./other") == (str(model()), True)
+
+
+def test_the_card_has_the_adapters_terms_and_names_both_licences(made_with_another_base):
+    files = bytes_in(made_with_another_base / "run/model")
+    _, front_matter, text = files["README.md"].decode().split("---\n", 2)
+    metadata = yaml.safe_load(front_matter)
+    del metadata["tags"]
+    assert metadata == {"license": "cc-by-nc-4.0", "extra_gated_prompt": "Research only", "language": "en"}
+    assert "the adapter's licence (cc-by-nc-4.0) and the base's licence (apache-2.0)" in text.replace("\\", "")
+    assert not any(bytes(made_with_another_base) in content for content in files.values())
+
+
+def test_a_local_bases_card_is_cleaned_though_the_adapter_is_on_the_hub(made_with_another_base, hub):
+    hub.publish("team/ad", bytes_in(made_with_another_base / "ad"))
+    source = with_weights(open_model("team/ad", base_model=str(made_with_another_base / "chosen")))
+    assert cleaned(source, "README.md").endswith(b"From data.jsonl")
+
+
+def test_verify_takes_a_base(made_with_another_base, model):
+    run, adapter, chosen = (made_with_another_base / name for name in ("run", "ad", "chosen"))
+    assert hyperquant.verify(run, adapter, base_model=chosen).ok
+    assert not hyperquant.verify(run, recipe=run / "recipe.yaml", base_model=model()).ok
+
+
+@pytest.mark.parametrize("unseen", ["ad", "chosen"])
+def test_a_worker_must_see_both_adapter_and_base(unseen, made_with_another_base):
+    shutil.copytree(made_with_another_base, ".", dirs_exist_ok=True)
+    task = SimpleNamespace(plan=verdict_of("recipe=run/recipe.yaml").plan, scratch=Path.cwd(), on_gpus=False)
+    Path(unseen).rename("elsewhere")
+    assert f"does not see {Path(unseen).resolve()}" in _obstacle(task, SimpleNamespace(rank=1)).message

@@ -20,6 +20,7 @@ from hyperquant.jobs.folder import RunFolder, explaining_os_errors, fresh_path
 from hyperquant.jobs.job import Job
 from hyperquant.jobs.keys import export_key
 from hyperquant.jobs.planner import judge
+from hyperquant.jobs.saved_recipe import SavedRecipe
 from hyperquant.jobs.start import run_job
 from hyperquant.jobs.sweep.child import Child
 from hyperquant.jobs.sweep.grid import SweepJob, expand
@@ -27,6 +28,7 @@ from hyperquant.jobs.sweep.launch import Launcher
 from hyperquant.jobs.sweep.old_exports import can_be_reused
 from hyperquant.jobs.sweep.records import RECORDS_FOLDER, Records
 from hyperquant.jobs.sweep.sharing import reuse_export
+from hyperquant.planning.inputs import changed_tasks
 from hyperquant.planning.plan import Plan
 from hyperquant.planning.source import OpenModels
 from hyperquant.planning.verdict import Verdict
@@ -132,7 +134,7 @@ class Sweep:
         if run.folder.model.exists() and self._records.key_matches(name, plan) and can_be_reused(run.folder, plan):
             with suppress(RequestError):
                 earlier = read_result(run.folder.path)
-                if earlier.status in ("done", "gate_missed"):
+                if earlier.status in ("done", "gate_missed") and not _has_outdated_scores(run):
                     self._finish(run, earlier)
             return
         run.request = _overwriting_a_skip(run)
@@ -283,6 +285,13 @@ def _leader_of(group: list[_Run]) -> _Run:
         if run.folder.model.exists():
             return run
     return group[0]
+
+
+def _has_outdated_scores(run: _Run) -> bool:
+    """A task's data is in no key. If it has changed, the job keeps its model and is scored again."""
+    if not run.request.task_dir:
+        return False
+    return bool(changed_tasks(run.request, SavedRecipe.read(run.folder.path).recipe.digests))
 
 
 def _overwriting_a_skip(run: _Run) -> Request:

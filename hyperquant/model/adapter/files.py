@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from hyperquant.model.checkpoint import Checkpoint
-from hyperquant.model.files import CARD, is_for_people, is_vocabulary
+from hyperquant.model.files import ADAPTER_CARD, ADAPTER_TERMS, CARD, is_for_people, is_vocabulary
 
 TOKENIZER_CONFIG = "tokenizer_config.json"
 _PARTS_OF_A_VOCABULARY = ("merges.txt", "added_tokens.json")
@@ -15,9 +15,9 @@ def from_adapter(adapter: Checkpoint, base: Checkpoint) -> dict[str, str]:
     kept = {}
     for file in adapter.auxiliary_files:
         if file.lower() == CARD.lower():
-            continue  # peft's card describes an adapter, and holds the path of its base.
-        if is_for_people(file) and file in base.files:
-            kept[f"terms-adapter-{file}"] = file
+            kept[ADAPTER_CARD] = file  # It is often all that states the adapter's licence.
+        elif is_for_people(file) and file in base.files:
+            kept[f"{ADAPTER_TERMS}{file}"] = file
         else:
             kept[file] = file
     return kept

@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 from helpers import COMMAND, command
+from own_tasks import write_tasks
 
 from hyperquant import RequestError
 from hyperquant.jobs.sweep.child import _one_of
@@ -146,3 +147,17 @@ def test_jobs_with_one_goal_each_record_the_recipe_that_was_made(sweep, cli):
 def test_jobs_that_name_other_programs_share_nothing(sweep, cli):
     assert cli(*sweep, "recipe=ptpc_fp8", "gpu=mi355x", "llamacpp_dir=old,new").code == 0
     assert [result["shares_export_with"] for result in results().values()] == [None, None]
+
+
+@pytest.mark.engines
+def test_changed_rows_are_scored_again_on_the_same_model(model, cli):
+    rows = write_tasks(Path("tasks").resolve()) / "rows.jsonl"
+    words = ["-m", "recipe=ptpc_fp8", "gpu=mi300x,mi355x", f"model={model()}", "output_dir=sweep", "task_dir=tasks"]
+    words += ["recipe.evaluation.text=null", "recipe.evaluation.tasks=[pick]", "recipe.evaluation.max_gap=null"]
+    for count in (4, 2):
+        rows.write_text("".join(rows.read_text().splitlines(keepends=True)[:count]))
+        done = cli(*words)
+        assert done.code == 0, done.err
+        assert [result["recovery"][0]["samples"] for result in results().values()] == [count, count]
+    assert "Quantizing" not in done.err
+    assert "Scoring" not in cli(*words).err
