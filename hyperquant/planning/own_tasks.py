@@ -48,7 +48,7 @@ def _definitions(folder: Path) -> dict[str, list[Path]]:
 
 def _contents(name: str, definitions: dict[str, list[Path]], seen: set[str]) -> list[Any]:
     seen.add(name)
-    contents = []
+    contents: list[Any] = []
     for file in definitions[name]:
         config = _with_includes(read_task(file), (file.resolve(),))
         contents.append(_with_data(with_full_paths(config, folders_of(file), None), None))
@@ -63,7 +63,7 @@ def _with_includes(value: Any, files: tuple[Path, ...], key: str = "") -> Any:
     if isinstance(value, list):
         return [_with_includes(item, files, key) for item in value]
     if isinstance(value, dict):
-        settings = {}
+        settings: dict[str, Any] = {}
         for file in included_by(value, files[-1]):
             if file not in files:
                 settings |= _with_includes(read_task(file), (*files, file))
