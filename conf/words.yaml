@@ -55,7 +55,7 @@ loose_schemes:
 
 # What to tell a request whose clause has one of these regular expressions, and is not understood. The first wins.
 advice:
-  '\bkv(\b|_?cache)': The KV cache is either in FP8, with `fp8 kv cache`, or in 16 bits, if you say nothing of it.
+  '\bkv(\b|_?cache)': The KV cache is either in FP8, with `fp8 kv cache`, or in 16 bits, with `kv cache in bf16`.
   'weights?.only': The schemes for weights alone are uint4_wo_32 and its kin, mxfp4_weight_only, nf4 and GGUF's types.
   '\b(8.?bits?|w8a8)\b': 'Say which 8 bits: ptpc_fp8, ptpc_int8, or for llama.cpp, gguf q8_0.'
   '\b(fp4|w4a4)\b': 'Say which FP4: mxfp4 or nvfp4.'

@@ -29,7 +29,7 @@ VERBS = (
     "example",
 )
 # With --json, these print one document however they end.
-_ALWAYS_WITH_A_DOCUMENT = ("job", "plan", "verify", "inspect", "evaluate", "bench", "listing")
+_ALWAYS_WITH_A_DOCUMENT = ("job", "plan", "verify", "inspect", "evaluate", "bench", "compare", "doctor", "listing")
 _INTERRUPTED = 130
 
 
@@ -45,9 +45,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         if isinstance(stream, TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
     _treat_signals_as_ctrl_c()
-    module, words = _module_for(list(argv))
+    argv = _verb_first(list(argv))
+    module, words = _module_for(argv)
     output: AbstractContextManager[None] = nullcontext()
-    if "--json" in words and module in _ALWAYS_WITH_A_DOCUMENT and not _asks_for_help(words):
+    if _asks_for_json(module, words) and module in _ALWAYS_WITH_A_DOCUMENT and not _asks_for_help(words):
         output = json_output.only_json_on_stdout()
     with output:
         return _run(module, words, argv)
@@ -63,7 +64,7 @@ def _run(module: str, words: list[str], argv: Sequence[str]) -> int:
     except Exception as error:
         if sys.flags.dev_mode:
             raise
-        return _report(error, argv)
+        return _report(error, module, argv)
     except KeyboardInterrupt:
         from hyperquant.core.console import write_plain
 
@@ -82,7 +83,7 @@ def _treat_signals_as_ctrl_c() -> None:
         signal.signal(signal.SIGHUP, signal.default_int_handler)
 
 
-def _report(error: Exception, words: Sequence[str]) -> int:
+def _report(error: Exception, module: str, words: Sequence[str]) -> int:
     from hyperquant.core.console import console
     from hyperquant.core.diagnosis import explain
     from hyperquant.jobs.failure import FailedRun
@@ -101,15 +102,17 @@ def _report(error: Exception, words: Sequence[str]) -> int:
         document["status"] = "refused"
     elif isinstance(error, FailedRun) and error.result:
         document = error.result.model_dump(mode="json") | document
+    if module == "plan":
+        from hyperquant.report.plan import refusal_as_json
+
+        document = refusal_as_json(list(error.problems)) | document
     json_output.offer(document)
     return error.exit_code
 
 
 def _module_for(words: list[str]) -> tuple[str, list[str]]:
     """Returns the name of the module in this package that the words are for, and the words to give it."""
-    start = _after_leading_flags(words)
-    first = "".join(words[start : start + 1])
-    others = words[:start] + words[start + 1 :]
+    first, others = "".join(words[:1]), words[1:]
     if first == "list":
         return "listing", others  # A module named `list` would hide the built-in here.
     if first == "plan" and {"--cfg", "-c", "--info", "-i"} & {word.partition("=")[0] for word in others}:
@@ -121,8 +124,8 @@ def _module_for(words: list[str]) -> tuple[str, list[str]]:
     return "job", words
 
 
-def _after_leading_flags(words: list[str]) -> int:
-    """The place of the verb, which --json and --config-dir may come before."""
+def _verb_first(words: list[str]) -> list[str]:
+    """Returns the words with their verb, if they have one, ahead of any --json and --config-dir before it."""
     place = 0
     while place < len(words):
         if words[place] in ("--config-dir", "-cd"):
@@ -131,7 +134,16 @@ def _after_leading_flags(words: list[str]) -> int:
             place += 1
         else:
             break
-    return place
+    verb = words[place : place + 1]
+    is_a_key = "".join(words[place + 1 : place + 2]).startswith("=")
+    if not "".join(verb).isalpha() or is_a_key:
+        return words
+    return verb + words[:place] + words[place + 1 :]
+
+
+def _asks_for_json(module: str, words: list[str]) -> bool:
+    as_a_format = " --format json " in f" {' '.join(words)} ".lower().replace("=", " ")
+    return "--json" in words or (module == "compare" and as_a_format)
 
 
 def _asks_for_help(words: list[str]) -> bool:

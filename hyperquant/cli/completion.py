@@ -6,7 +6,8 @@ The shells' scripts are Hydra's. The answers are ours, since Hydra would know ne
 import os
 import re
 import sys
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
+from io import StringIO
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -32,7 +33,7 @@ _AFTER = {
     "-c": CFG_PARTS,
     "--info": INFO_TOPICS,
     "-i": INFO_TOPICS,
-    "list": ("models",),
+    "list": ("recipes", "gpus", "models"),
     "setup": ("llamacpp",),
 }
 
@@ -48,8 +49,9 @@ def main(words: list[str]) -> int:
     action, shell = match.groups()
     if action != "query":
         # The script completes the program in argv, which is a .py file under `python -m`.
-        with our_hydra() as hydra, patch.object(sys, "argv", ["hyperquant"]):
+        with our_hydra() as hydra, patch.object(sys, "argv", ["hyperquant"]), redirect_stdout(StringIO()) as script:
             hydra.shell_completion("config", [match[0]])
+        write_plain(script.getvalue(), end="")
         return 0
 
     line = os.environ.get("COMP_LINE", "")

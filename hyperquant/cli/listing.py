@@ -1,4 +1,4 @@
-"""hyperquant list [models] [--json] [--config-dir DIR]"""
+"""hyperquant list [recipes|gpus|models] [--json] [--config-dir DIR]"""
 
 from pathlib import Path
 from typing import Any
@@ -27,7 +27,9 @@ _FAMILY_KEYS = {
 def main(words: list[str]) -> int:
     """Prints the recipes and the GPUs, or the model families, and returns the exit code."""
     parser = parser_for("list", "Show the recipes and the GPUs, or the model families.")
-    parser.add_argument("what", nargs="?", choices=["models"], help="show the model families")
+    parser.add_argument(
+        "what", nargs="?", type=str.lower, choices=["recipes", "gpus", "models"], help="show only these"
+    )
     parser.add_config_dir()
     arguments = parser.parse_args(words)
     config_dir = gpu_profiles.config_folder(arguments.config_dir)
@@ -36,15 +38,31 @@ def main(words: list[str]) -> int:
     elif arguments.what == "models":
         _show_families()
     elif arguments.json:
-        print_json({"recipes": _recipes(config_dir), "gpus": _gpus(config_dir)})
+        print_json(_listed(arguments.what, config_dir))
     else:
-        out = console()
-        recipe_rows = [_recipe_row(entry) for entry in _recipes(config_dir)]
-        out.print(table(["recipe", "scheme", "description"], recipe_rows), soft_wrap=False)
-        out.print()
-        gpu_rows = [_gpu_row(entry) for entry in _gpus(config_dir)]
-        out.print(table(["gpu", "", "arch", "memory", "native in vLLM"], gpu_rows), soft_wrap=False)
+        _show(_listed(arguments.what, config_dir))
     return 0
+
+
+def _listed(what: str | None, config_dir: Path | None) -> dict[str, list[_Entry]]:
+    listed = {}
+    if what != "gpus":
+        listed["recipes"] = _recipes(config_dir)
+    if what != "recipes":
+        listed["gpus"] = _gpus(config_dir)
+    return listed
+
+
+def _show(listed: dict[str, list[_Entry]]) -> None:
+    out = console()
+    if "recipes" in listed:
+        recipe_rows = [_recipe_row(entry) for entry in listed["recipes"]]
+        out.print(table(["recipe", "scheme", "description"], recipe_rows), soft_wrap=False)
+    if len(listed) > 1:
+        out.print()
+    if "gpus" in listed:
+        gpu_rows = [_gpu_row(entry) for entry in listed["gpus"]]
+        out.print(table(["gpu", "", "arch", "memory", "native in vLLM"], gpu_rows), soft_wrap=False)
 
 
 def _recipes(config_dir: Path | None) -> list[_Entry]:

@@ -2,7 +2,6 @@
 
 from dataclasses import asdict
 
-from hyperquant.cli import json_output
 from hyperquant.cli.arguments import parser_for, print_json, with_config_dir
 from hyperquant.config.compose import request_from
 from hyperquant.config.schema import Request
@@ -11,7 +10,7 @@ from hyperquant.core.errors import RequestError
 from hyperquant.jobs.planner import capabilities
 from hyperquant.jobs.preview import preview
 from hyperquant.planning.options import survey_options
-from hyperquant.report.plan import plan_as_json, refusal_as_json, show_options, show_plan
+from hyperquant.report.plan import plan_as_json, show_options, show_plan
 from hyperquant.report.terminal import show_understood
 
 
@@ -20,15 +19,11 @@ def main(words: list[str]) -> int:
     parser = parser_for("plan", "The verdict of a job, without doing it. With no recipe, a table of every scheme.")
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="as for the job; params=7b replaces model=")
     parser.add_config_dir()
-    try:
-        arguments = parser.parse_intermixed_args(words)
-        request = request_from(with_config_dir(arguments.overrides, arguments.config_dir), needs_recipe=False)
-        if request.recipe.scheme or request.recipe.goal:
-            return _plan(request, arguments.json)
-        return _options(request, arguments.json)
-    except RequestError as error:
-        json_output.offer(refusal_as_json(list(error.problems)))
-        raise
+    arguments = parser.parse_intermixed_args(words)
+    request = request_from(with_config_dir(arguments.overrides, arguments.config_dir), needs_recipe=False)
+    if request.recipe.scheme or request.recipe.goal:
+        return _plan(request, arguments.json)
+    return _options(request, arguments.json)
 
 
 def _plan(request: Request, as_json: bool) -> int:

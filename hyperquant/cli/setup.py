@@ -1,5 +1,6 @@
 """hyperquant setup llamacpp"""
 
+import re
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -16,7 +17,7 @@ def main(words: list[str]) -> int:
     """Fetches an engine, prints where its programs are, and returns the exit code."""
     parser = parser_for("setup", "Fetch an engine's programs, unless they are there.", with_json=False)
     engines = [name for name in names_in("engines") if catalog.engine(name).has_setup]
-    parser.add_argument("engine", choices=engines, type=str.lower)
+    parser.add_argument("engine", choices=engines, type=_as_a_name)
     arguments = parser.parse_args(words)
     progress = Progress(console(stderr=True))
     with TemporaryDirectory() as folder, libraries_logged_to(Path(folder, "log"), progress.console):
@@ -24,3 +25,8 @@ def main(words: list[str]) -> int:
     for program in programs:
         console().print(inert(program))
     return 0
+
+
+def _as_a_name(typed: str) -> str:
+    """llama.cpp and llama-cpp are llamacpp."""
+    return re.sub(r"[._-]", "", typed.lower())

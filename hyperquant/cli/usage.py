@@ -21,7 +21,7 @@ Turn a short YAML recipe into a quantized LLM that loads in your serving engine.
   hyperquant setup llamacpp                               fetch the programs that GGUF needs
   hyperquant doctor [LOG]                                 check this machine, or explain an error
   hyperquant prelude --model M ... [-- COMMAND]           the quantization step of a pipeline
-  hyperquant list [models]                                the recipes and the GPUs, or the model families
+  hyperquant list [recipes|gpus|models]                   the recipes and the GPUs, or the model families
   hyperquant schema                                       the JSON Schema of recipes, for your editor
   hyperquant example [DIR]                                copy a small task, as a start for your own
 

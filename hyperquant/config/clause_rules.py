@@ -14,7 +14,8 @@ _TO = r"(?: ?[=:] ?| (?:in |to |is |of )?)"
 _NAME = r"[\w.*?\[\]-]+"
 _LAYERS = r"(?: (?:layers?|modules?|projections?))?"
 _IN = r"(?: ?[=:] ?| in | to )"
-_UNQUANTIZED = r"(?:unquantized|untouched|alone|is|(?:in |at )?(?:bf16|bfloat16|16[ -]?bits?|full precision))"
+_16_BITS = r"(?:bf16|bfloat16|16[ -]?bits?|full precision)"
+_UNQUANTIZED = rf"(?:unquantized|untouched|alone|is|(?:in |at )?{_16_BITS})"
 _KV_CACHE = r"(?:kv[ _-]?cache|kv)(?: scheme)?"
 _WHOLE_MODEL = r"(?:global(?:ly)?(?: scheme)?|scheme|model|everything)"
 _SCALE = r"(?P<scale>\d*\.?\d+(?:e-?\d+)?)"
@@ -111,6 +112,9 @@ def _loose_rules() -> list[Rule]:
     only = "(?:only|just)"
     return [
         (rf"{scheme} weights", _read_scheme),
+        *_export_rules(scheme),
+        (rf"(?:keep |leave )?{_KV_CACHE}(?:{_TO}| stays? | remains? ){_UNQUANTIZED}", lambda _: {"kv_cache": None}),
+        (rf"(?:{_16_BITS}|unquantized) (?:for )?{_KV_CACHE}", lambda _: {"kv_cache": None}),
         (r"fp8 attention (?:computation|compute|maths?|kernels?)", lambda _: {"attention": "fp8"}),
         (r"(?:computed? attention|attention computation)(?: in)? fp8", lambda _: {"attention": "fp8"}),
         (rf"{scheme} (?:via |by )?{algorithm}", _read_scheme_and_algorithm),
@@ -152,6 +156,32 @@ def _format_rules() -> list[Rule]:
             pattern = rf"(?:to |in )?(?:{entry.export} )?{_one_of('scheme', names)}(?: {entry.export})?"
             rules.append((pattern, partial(_read_format_scheme, entry)))
     return rules
+
+
+def export_names() -> list[str]:
+    """Return the exports that hold our schemes in another layout, and so must be asked for by name."""
+    names = []
+    for entry in catalog.formats().values():
+        if entry.export != catalog.default_format().export and not entry.in_words:
+            names.append(entry.export)
+    return names
+
+
+def _export_rules(scheme: str) -> list[Rule]:
+    """Return the rules for "compressed-tensors", "fp8 in compressed-tensors" and "compressed-tensors fp8"."""
+    rules: list[Rule] = []
+    for export in export_names():
+        name = rf"(?:(?:export|exported|save|saved|format:?) )?(?:in |to )?{export.replace('-', '[ _-]')}"
+        for pattern in (name, f"{scheme} {name}", f"{name} (?:in )?{scheme}"):
+            rules.append((pattern, partial(_read_export, export)))
+    return rules
+
+
+def _read_export(export: str, match: re.Match[str]) -> Found:
+    found: Found = {"export.format": export}
+    if "scheme" in match.groupdict():
+        found |= _read_scheme(match)
+    return found
 
 
 def _names_in_words(entry: catalog.FormatEntry) -> list[str]:

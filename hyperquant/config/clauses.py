@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 from hyperquant.config import layer_words
 from hyperquant.config.clause_rules import Found, read_loose, read_plain, sure_layer
@@ -60,6 +61,8 @@ def clauses_in(text: str) -> list[Clause]:
         else:
             clauses.append(_loosely_read(clause))
     _complete_lists(clauses)
+    for clause, following in pairwise(clauses):
+        _note_short_exception(clause, following)
     return clauses
 
 
@@ -88,6 +91,18 @@ def _split_at_turns(whole: Clause) -> list[Clause]:
                 )
         clauses.append(clause)
     return clauses
+
+
+def _note_short_exception(clause: Clause, following: Clause) -> None:
+    """In "fp8 except a and b in int8", the writer may have meant a to be in int8 too."""
+    is_exception = clause.joint == "but" and clause.words.startswith("exclude ") and clause.found is not None
+    schemes = (following.found or {}).get("layers")
+    if is_exception and schemes and following.joint == "and" and _starts_with_layers(following) and not clause.notes:
+        name = clause.words.removeprefix("exclude ")
+        clause.notes.append(
+            f"'{clause.typed} and {following.typed}' was taken to mean that {name} is not quantized at all. "
+            f"To give it that scheme too, write `{name} in {next(iter(schemes.values()))}` as a clause of its own."
+        )
 
 
 def _says_what_instead(clause: Clause, exception: str) -> bool:

@@ -1,6 +1,7 @@
 """Finds a GPU's profile by name: among a team's own, in the `gpu` folder of --config-dir, and then the shipped ones."""
 
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,9 @@ from hyperquant.core.locations import absolute
 
 _SELF = "_self_"
 _NEEDED_KEYS = ("platform", "arch", "features", "memory_gb")
+_PLATFORM_OF_ARCH = {"gfx": "rocm", "sm": "cuda", "x86": "cpu"}
+# As in sm_100, sm_90a, compute_90 and 9.0.
+_CUDA_ARCH = re.compile(r"(?:(?:sm|compute)[ _-]?|(?=\d+\.))(\d+)\.?(\d)[af]?")
 
 
 def config_folder(typed: str | os.PathLike[str] | None) -> Path | None:
@@ -48,7 +52,11 @@ def load(name: str, config_dir: Path | None) -> Gpu:
     if name in names_in("gpu"):
         return Gpu(**read_conf(f"gpu/{name}"))
     fix = suggest(name, names(config_dir))
-    if config_dir and name in files_in(config_dir):
+    if config_dir is None:
+        fix += " For a profile of your own, DIR/gpu/NAME.yaml, add --config-dir DIR."
+    elif name in files_in(config_dir) and config_dir.name == "gpu":
+        fix = f"Name the folder above its own, with --config-dir {config_dir.parent}."
+    elif name in files_in(config_dir):
         fix = f"Move its file into {config_dir / 'gpu'}."
     raise RequestError(Problem("gpu", f"There is no GPU '{shorten(name)}'.", fix))
 
@@ -58,6 +66,61 @@ def unless_shipped(gpu: Gpu) -> dict[str, Any] | None:
     if gpu.name in names_in("gpu") and gpu == load(gpu.name, None):
         return None
     return gpu.model_dump(mode="json")
+
+
+def normalized(keys: dict[str, Any]) -> dict[str, Any]:
+    """Return a profile's keys spelled as the engines' rules spell them. Values of a wrong type stay as they are."""
+    keys = dict(keys)
+    if isinstance(keys.get("platform"), str):
+        keys["platform"] = keys["platform"].strip().lower()
+    if isinstance(keys.get("arch"), str):
+        # torch prints an AMD architecture with its options, as in gfx950:sramecc+:xnack-.
+        arch = keys["arch"].partition(":")[0].strip().lower()
+        of_cuda = _CUDA_ARCH.fullmatch(arch)
+        if of_cuda:
+            arch = f"sm{of_cuda[1]}{of_cuda[2]}"
+        keys["arch"] = arch
+    if isinstance(keys.get("features"), list | tuple):
+        keys["features"] = [str(feature).lower() for feature in keys["features"]]
+    return keys
+
+
+def impossible_values(gpu: Gpu, prefix: str) -> list[Problem]:
+    """Return what no GPU's profile can say. Each problem's place is `prefix` and the key."""
+    if unless_shipped(gpu) is None:
+        return []
+    problems = []
+    for start, platform in _PLATFORM_OF_ARCH.items():
+        if gpu.arch.startswith(start) and gpu.platform != platform:
+            message = f"{shorten(gpu.arch)} is an architecture of the platform {platform}, and not of {gpu.platform}."
+            problems.append(Problem(f"{prefix}arch", message, "Correct the platform or the architecture."))
+    known_features: set[str] = set()
+    for shipped in catalog.gpus():
+        known_features.update(shipped.features)
+    for feature in gpu.features:
+        if feature not in known_features:
+            message = f"'{shorten(feature)}' is not a known feature."
+            problems.append(Problem(f"{prefix}features", message, suggest(feature, sorted(known_features))))
+    for key, figure in (("memory_gb", gpu.memory_gb), ("bandwidth_gb_s", gpu.bandwidth_gb_s)):
+        if figure is not None and not 0 < figure < 1e6:
+            fix = "Give one GPU's figure, or null if it is unknown."
+            problems.append(Problem(f"{prefix}{key}", f"It cannot be {figure:g}.", fix))
+    if not 0 <= gpu.reserved_share < 1:
+        problems.append(Problem(f"{prefix}reserved_share", "It is not a share.", "Use a number from 0 to below 1."))
+    return problems
+
+
+def warnings_about(gpu: Gpu) -> list[str]:
+    """Return a warning if the engines' rules were never written for the GPU's architecture."""
+    if unless_shipped(gpu) is None:
+        return []
+    known = sorted({shipped.arch for shipped in catalog.gpus() if shipped.platform == gpu.platform})
+    if gpu.arch in known:
+        return []
+    return [
+        f"No shipped profile has the architecture '{shorten(gpu.arch)}', so the plan goes by the GPU's platform and "
+        f"features alone. Try the model in the engine before you rely on it. Known are {', '.join(known)}."
+    ]
 
 
 def _keys_of(name: str, files: dict[str, Path]) -> dict[str, Any]:
@@ -95,34 +158,12 @@ def _checked(name: str, keys: dict[str, Any], label: str) -> Gpu:
         raise RequestError(Problem(label, f"It lacks {', '.join(missing)}.", fix))
 
     # The file's name is the one that `gpu=` takes, whatever a copied file still says.
-    keys = {"bandwidth_gb_s": None} | keys | {"name": name}
-    for key in ("platform", "arch"):
-        if isinstance(keys[key], str):
-            keys[key] = keys[key].lower()
+    keys = normalized({"bandwidth_gb_s": None} | keys | {"name": name})
     _, problems = without_mistakes(Gpu, keys, label)
     if problems:
         raise RequestError(*problems)
     gpu = Gpu(**keys)
-    gpu = gpu.model_copy(update={"features": tuple(feature.lower() for feature in gpu.features)})
-    problems = _impossible_values(gpu, label)
+    problems = impossible_values(gpu, f"{label}: ")
     if problems:
         raise RequestError(*problems)
     return gpu
-
-
-def _impossible_values(gpu: Gpu, label: str) -> list[Problem]:
-    problems = []
-    known_features: set[str] = set()
-    for shipped in catalog.gpus():
-        known_features.update(shipped.features)
-    for feature in gpu.features:
-        if feature not in known_features:
-            message = f"'{shorten(feature)}' is not a known feature."
-            problems.append(Problem(f"{label}: features", message, suggest(feature, sorted(known_features))))
-    for key, figure in (("memory_gb", gpu.memory_gb), ("bandwidth_gb_s", gpu.bandwidth_gb_s)):
-        if figure is not None and not 0 < figure < 1e6:
-            fix = "Give one GPU's figure, or null if it is unknown."
-            problems.append(Problem(f"{label}: {key}", f"It cannot be {figure:g}.", fix))
-    if not 0 <= gpu.reserved_share < 1:
-        problems.append(Problem(f"{label}: reserved_share", "It is not a share.", "Use a number from 0 to below 1."))
-    return problems

@@ -120,21 +120,62 @@ def with_roles(keys: Mapping[str, Any], patterns: Collection[str], words: LayerW
     return changed
 
 
+def specific_last(layers: Mapping[str, str], own: Collection[str], words: LayerWords) -> dict[str, str]:
+    """Return `layers` with the request's `own` patterns in the order that lets the more specific clause win.
+
+    A module's name or a block's number says more than a role does. Other patterns keep their places.
+    """
+    general = []
+    specific = []
+    for pattern in layers:
+        meaning = meaning_of(words.get(pattern, pattern))
+        if pattern in own and meaning and set(meaning.roles) <= set(_ALL_ROLES):
+            general.append(pattern)
+        elif pattern in own:
+            specific.append(pattern)
+    in_order = iter(general + specific)
+    ordered = {}
+    for pattern in layers:
+        if pattern in own:
+            pattern = next(in_order)
+        ordered[pattern] = layers[pattern]
+    return ordered
+
+
+def with_the_rest_first(own: Mapping[str, str], of_recipe: Mapping[str, str], words: LayerWords) -> dict[str, str]:
+    """Return a request's `layers`, already as roles, with a recipe's between "the rest" and the other clauses."""
+    the_rest = {}
+    others = dict(own)
+    for pattern, word in words.items():
+        if is_the_rest(word):
+            for role in others.keys() & roles_of(pattern, words):
+                the_rest[role] = others.pop(role)
+    ordered = {role: the_rest[role] for role in _ALL_ROLES if role in the_rest}
+    for pattern, scheme in (*of_recipe.items(), *others.items()):
+        ordered.pop(pattern, None)
+        ordered[pattern] = scheme
+    return ordered
+
+
+def leaves_the_rest(keys: Mapping[str, Any], words: LayerWords) -> bool:
+    """Whether a clause says that all layers which no other clause names stay as they are."""
+    return any(is_the_rest(words.get(pattern, "")) for pattern in keys.get("exclude_layers", ()))
+
+
 def for_named_layers(keys: Mapping[str, Any], words: LayerWords) -> dict[str, Any]:
     """Takes keys that have `layers` and no scheme, and returns those that quantize just the layers that they name."""
-    keys = dict(keys, layers=dict(keys["layers"]))
+    keys = dict(keys, layers=dict(keys.get("layers", {})))
     for pattern, word in words.items():
         if is_the_rest(word) and pattern in keys["layers"] and "scheme" not in keys:
             keys["scheme"] = keys["layers"].pop(pattern)
         elif is_the_rest(word) and pattern in keys.get("exclude_layers", ()):
             # The rest stays as it is anyway, and an exclusion would beat a clause that names a module in it.
             keys["exclude_layers"] = [other for other in keys["exclude_layers"] if other != pattern]
+    keys["layers"] = specific_last(keys["layers"], keys["layers"], words)
     keys = with_roles(keys, words, words)
-    # A module's name or a block's number says more than a role does, so it comes later and wins.
-    layers = dict(sorted(keys["layers"].items(), key=lambda item: item[0] not in _ALL_ROLES))
-    if "scheme" in keys or not layers:
-        return keys | {"layers": layers}
-    led = led_by_first_scheme(layers)
+    if "scheme" in keys or not keys["layers"]:
+        return keys
+    led = led_by_first_scheme(keys["layers"])
     led["include_layers"] += tuple(keys.get("include_layers", ()))
     return keys | led
 

@@ -10,6 +10,8 @@ from hyperquant.config.clauses import clauses_in, not_understood
 from hyperquant.core.errors import Problem
 
 MAX_CHARACTERS = 2000
+# Other words for the rest, such as "linear", end modules' names in some models.
+_NEVER_A_NAME = {"rest", "others", "remaining"}
 
 
 @dataclass
@@ -51,6 +53,10 @@ def reading_of(text: str | None) -> Reading:
                 message = f"'{clause.typed}' contradicts an earlier clause."
                 reading.problems.append(Problem("quantize", message, "Keep one of them."))
 
+    if not reading.is_plain and _has_two_schemes_for_the_rest(reading):
+        message = "It gives the whole model a scheme, and also leaves the rest unquantized."
+        reading.problems.append(Problem("quantize", message, "Keep one of them."))
+
     # Algorithms work in one order only, whatever the order of the clauses.
     if "algorithm" in reading.keys:
         reading.keys["algorithm"].sort(key=_place_in_order)
@@ -65,18 +71,55 @@ def in_context(keys: dict[str, Any], text: str, base: Mapping[str, Any], overrid
     """
     reading = reading_of(text)
     words = reading.layer_words
-    has_scheme = "scheme" in keys or base.get("scheme") or base.get("goal") is not None
+    has_goal = base.get("goal") is not None
+    has_scheme = "scheme" in keys or base.get("scheme") or has_goal
     is_overridden = any(key.startswith(("recipe.scheme", "recipe.goal")) for key in overrides)
     if "layers" in keys and not has_scheme and not is_overridden:
         return layer_words.for_named_layers(keys, words)
 
-    if not reading.is_plain or not all(pattern.startswith("*") for pattern in words):
-        return layer_words.with_roles(keys, words, words)
+    has_only_names = reading.is_plain and all(pattern.startswith("*") for pattern in words)
     # With a recipe's own model or a size, a pattern that matches nothing is passed over, and so must these still be.
-    if base.get("model") or "params" in overrides:
+    if has_only_names and (base.get("model") or "params" in overrides):
         return keys
-    blocks = [pattern for pattern, word in words.items() if layer_words.names_blocks(word)]
-    return layer_words.with_roles(keys, blocks, words)
+
+    names_layers = "include_layers" in keys or ("layers" in keys and "scheme" not in keys)
+    may_be_a_name = has_only_names and _NEVER_A_NAME.isdisjoint(words.values())
+    if names_layers and layer_words.leaves_the_rest(keys, words) and not may_be_a_name:
+        return _just_the_named_layers(keys, words, has_goal or is_overridden, base)
+
+    as_roles = list(words)
+    if has_only_names:
+        as_roles = [pattern for pattern, word in words.items() if layer_words.names_blocks(word)]
+        if not as_roles:
+            return keys
+    if "layers" not in keys:
+        return layer_words.with_roles(keys, as_roles, words)
+    keys = dict(keys, layers=layer_words.specific_last(keys["layers"], keys["layers"], words))
+    keys = layer_words.with_roles(keys, as_roles, words)
+    return keys | {"layers": layer_words.with_the_rest_first(keys["layers"], base.get("layers") or {}, words)}
+
+
+def _just_the_named_layers(
+    keys: dict[str, Any], words: layer_words.LayerWords, is_scheme_fixed: bool, base: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Return the keys for "X in mxfp4, the rest in bf16", where the rest would otherwise get a scheme."""
+    if "include_layers" in keys and "scheme" not in keys:
+        # "only X" takes the scheme from elsewhere, and leaves out the rest by itself.
+        named = layer_words.for_named_layers(keys | {"scheme": None}, words)
+        del named["scheme"]
+        return named
+    named = layer_words.for_named_layers(keys, words)
+    if is_scheme_fixed or base.get("layers"):
+        # Either would beat the scheme that the first clause gave.
+        named["layers"] = dict.fromkeys(named.get("include_layers", ()), named["scheme"]) | named["layers"]
+    if is_scheme_fixed:
+        del named["scheme"]
+    return named
+
+
+def _has_two_schemes_for_the_rest(reading: Reading) -> bool:
+    is_for_all = "scheme" in reading.keys and "include_layers" not in reading.keys
+    return is_for_all and layer_words.leaves_the_rest(reading.keys, reading.layer_words)
 
 
 def default_texts() -> dict[str, Any]:

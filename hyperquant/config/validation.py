@@ -60,6 +60,8 @@ def _explain(schema: type[BaseModel], error: ErrorDetails, origin: str) -> Probl
         for key in error["loc"][:-1]:
             schema = section(schema, key) or schema
         return _unknown_key(where, str(error["loc"][-1]), schema)
+    if error["type"] == "missing":
+        return Problem(where, "It has no default, so it cannot be left out or deleted.", "Give it a value.")
     if error["type"] == "string_too_short":
         return Problem(where, "It is empty.", "Give it a value. If that comes from a shell variable, set the variable.")
     if error["type"] == "model_type" and error["loc"][-1:] == ("evaluation",):
@@ -93,6 +95,9 @@ def _unknown_key(where: str, key: str, schema: type[BaseModel]) -> Problem:
         return Problem(where, "This key belongs to the recipe.", f"Did you mean recipe.{key}?")
     if schema is Recipe and key == "extends":
         return Problem(where, "Only a recipe's file can extend another.", "Name that recipe with recipe=.")
+    if schema is Recipe and key == "defaults":
+        fix = "To start from another recipe, use `extends:`, as in `extends: fp8`."
+        return Problem(where, "A recipe has no defaults list, as Hydra's configs do.", fix)
     known = list(schema.model_fields)
     if schema is Recipe:
         known.append("extends")

@@ -9,6 +9,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from hyperquant.core.errors import Problem, RequestError, first_line
+from hyperquant.core.run_files import MODEL, RECIPE, RESULT
 from hyperquant.model.checkpoint import Checkpoint, Tensor
 from hyperquant.model.files import (
     ADAPTER_CONFIG,
@@ -69,6 +70,9 @@ def survey(folder: Path) -> tuple[Checkpoint, list[Problem]]:
         if (folder / ADAPTER_CONFIG).is_file():
             fix = "Name a whole model here. To quantize an adapter, give it a folder without other weights."
             raise RequestError(Problem(str(folder), "It is a LoRA adapter, and no whole model.", fix))
+        if (folder / RESULT).is_file():
+            fix = f"The model that it made is in {folder / MODEL}. To repeat the run, use recipe={folder / RECIPE}."
+            raise RequestError(Problem(str(folder), "It is a run's folder, and no model.", fix))
         fix = "Name the folder that holds config.json and the .safetensors files."
         raise RequestError(Problem(str(folder), "It has no config.json.", fix))
     files = _list_files(folder)

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from hyperquant.config import layer_words
 from hyperquant.config.layer_words import LayerWords
-from hyperquant.config.rewording import said_elsewhere
+from hyperquant.config.rewording import known_advice
 from hyperquant.config.schema import Recipe, Request
-from hyperquant.config.sentence import reading_of
+from hyperquant.config.sentence import Reading, reading_of
 from hyperquant.core.errors import Problem, RequestError, some
 from hyperquant.model.layer import Layer
 from hyperquant.planning.selection import ROLE_WORDS, Names
@@ -15,40 +15,80 @@ from hyperquant.planning.selection import ROLE_WORDS, Names
 def with_words_settled(request: Request, names: Names) -> tuple[Request, list[str]]:
     """The request with a role for each word that is no module's name in this model, and the warnings on its words.
 
-    Raises RequestError if a word that stands where a layer should names a GPU or an engine.
+    Raises RequestError if a word that stands where a layer should names something else, such as a GPU.
     """
     if not request.quantize:
         return request, []
-    words = reading_of(request.quantize).layer_words
+    reading = reading_of(request.quantize)
+    words = reading.layer_words
     recipe = request.recipe
     as_names = [pattern for pattern in words if pattern in (*recipe.layers, *recipe.exclude_layers)]
     as_roles = []
     # Where a pattern that matches nothing is only a warning, it is passed over, as it has always been.
-    if not request.model_replaced and not request.params:
-        _refuse_other_things(recipe, names)
+    is_tolerant = request.model_replaced or bool(request.params)
+    warnings = _other_things(reading, recipe, names, is_tolerant)
+    if not is_tolerant:
         for pattern in as_names:
             if _is_idle(pattern, recipe, names) and _has_any(layer_words.roles_of(pattern, words), names):
                 as_roles.append(pattern)
 
-    warnings: list[str] = []
     for pattern, word in words.items():
         if pattern not in as_names and _are_all_lacking(layer_words.roles_of(pattern, words), names):
             warnings.append(f"The model has no {word}, so what the request says of them is passed over.")
         elif pattern in as_names and not _is_idle(pattern, recipe, names):
             warnings += _differences(pattern, words, names)
 
-    keys = {"include_layers": recipe.include_layers, "exclude_layers": recipe.exclude_layers, "layers": recipe.layers}
+    layers = recipe.layers
+    if as_roles:
+        layers = layer_words.specific_last(layers, reading.keys.get("layers", ()), words)
+    keys = {"include_layers": recipe.include_layers, "exclude_layers": recipe.exclude_layers, "layers": layers}
     recipe = recipe.model_copy(update=layer_words.with_roles(keys, as_roles, words))
-    return request.model_copy(update={"recipe": _with_a_scheme_in_use(recipe, words, names)}), warnings
+    recipe = _with_a_scheme_in_use(recipe, words, names)
+    warnings += _overruled(recipe, words, names)
+    return request.model_copy(update={"recipe": recipe}), warnings
 
 
-def _refuse_other_things(recipe: Recipe, names: Names) -> None:
-    """As in "fp8 for mi300x", which has the form of "fp8 for attention"."""
-    for pattern in (*recipe.include_layers, *recipe.layers):
-        word = pattern.removeprefix("*")
-        fix = said_elsewhere(word)
-        if fix and names.find(pattern) is None:
-            raise RequestError(Problem("quantize", f"'{word}' is no layer of the model.", fix))
+def _other_things(reading: Reading, recipe: Recipe, names: Names, is_tolerant: bool) -> list[str]:
+    """Refuses "fp8 for mi300x", which has the form of "fp8 for attention", or warns where it has always passed."""
+    in_force = (*recipe.include_layers, *recipe.layers, *recipe.exclude_layers)
+    warnings = []
+    for key in ("include_layers", "layers", "exclude_layers"):
+        for pattern in reading.keys.get(key, ()):
+            word = pattern.removeprefix("*")
+            if pattern not in in_force or pattern in reading.layer_words or names.find(pattern) is not None:
+                continue
+            fix = known_advice(word)
+            if not fix:
+                continue
+            problem = Problem("quantize", f"'{word}' is no layer of the model.", fix)
+            if not is_tolerant or not reading.is_plain or pattern in recipe.include_layers:
+                raise RequestError(problem)
+            warnings.append(str(problem))
+    return warnings
+
+
+def _overruled(recipe: Recipe, words: LayerWords, names: Names) -> Iterator[str]:
+    """Yields a warning for each clause or pattern whose layers all get another scheme from later ones."""
+    in_order = list(recipe.layers.items())
+    if recipe.scheme:
+        in_order[:0] = [(pattern, recipe.scheme) for pattern in recipe.include_layers if pattern not in recipe.layers]
+    said_as = dict(words)
+    for pattern, word in words.items():
+        said_as.update(dict.fromkeys(layer_words.roles_of(pattern, words), word))
+
+    asked: dict[tuple[str, str], set[str]] = {}
+    given: dict[str, str] = {}
+    for pattern, scheme in in_order:
+        layers = _ordinary(names.find_all([pattern]))
+        asked.setdefault((said_as.get(pattern, pattern), scheme), set()).update(layers)
+        given.update(dict.fromkeys(layers, scheme))
+    for (word, scheme), layers in asked.items():
+        instead = {given[layer] for layer in layers}
+        if layers and scheme not in instead:
+            yield (
+                f"'{word}' in {scheme} has no effect, since what comes after it puts all of those layers in "
+                f"{' or '.join(sorted(instead))}. To keep it, say it last in the request."
+            )
 
 
 def _is_idle(pattern: str, recipe: Recipe, names: Names) -> bool:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
-from hyperquant.config import catalog
+from hyperquant.config import catalog, gpu_profiles
 from hyperquant.config.catalog import LayerKind
 from hyperquant.config.schema import Request
 from hyperquant.config.sentence import reading_of
@@ -49,6 +49,7 @@ def judge(request: Request, capabilities: Capabilities, models: OpenModels) -> V
     recipe, mistakes = resolve_text(request.recipe)
     request = request.model_copy(update={"recipe": recipe})
     verdict = Verdict(list(mistakes), warnings=reading_of(request.quantize).notes)
+    verdict.warnings += gpu_profiles.warnings_about(request.gpu)
     verdict.mistakes += algorithms.check_combination(recipe, capabilities.algorithms)
     verdict.mistakes += evaluation_mistakes(request)
     if recipe.goal:

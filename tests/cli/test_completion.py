@@ -44,7 +44,7 @@ def files():
         ("recipe.calibration.dataset=logs/", "recipe.calibration.dataset=logs/chat.jsonl"),
         ("--cf", "--cfg"),
         ("--cfg ", "all hydra job"),
-        ("list ", "models"),
+        ("list ", "gpus models recipes"),
         ("verify ", ""),
         ("no.such.", ""),
         ("quantize='fp8, gp", ""),
@@ -81,3 +81,12 @@ echo "${COMPREPLY[@]}"
     environment = os.environ | {"PATH": f"{program.parent}:{os.environ['PATH']}"}
     done = subprocess.run(["bash", "-c", script], env=environment, capture_output=True, text=True, check=True)
     assert done.stdout == "gpu=half\n"
+
+
+def test_a_reader_who_leaves_the_script_early_is_no_error(cli, monkeypatch):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with os.fdopen(writer, "w", buffering=1) as pipe, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", pipe)
+        done = cli("-sc", "install=zsh")
+    assert (done.code, done.err) == (0, "")

@@ -62,6 +62,9 @@ def test_a_failure_after_the_export_names_the_model(job, cli, monkeypatch):
         "evaluate missing",
         "bench missing",
         "verify missing",
+        "compare missing",
+        "doctor --no-such-flag",
+        "plan recipe=fp9 gpu=t4",
     ],
 )
 def test_a_refusal_is_a_document_too(words, cli):
@@ -103,6 +106,17 @@ def test_a_sweep_with_a_wrong_job_keeps_its_exit_code(model, cli):
     document = strictly(done.out)
     assert (done.code, document["status"]) == (2, "refused")
     assert [run["status"] for run in document["runs"]] == ["skipped", "failed"]
+
+
+def test_a_plans_refusal_keeps_its_keys_and_has_the_advice(cli):
+    document = strictly(cli("plan", "--recipe", "fp8", "--json").out)
+    assert (document["supported"], document["warnings"], document["size"]["export_bytes"]) == (False, [], None)
+    assert document["reasons"][0]["fix"] == "Try: hyperquant plan recipe=fp8 --json"
+    assert strictly(cli("compare", "missing", "--format=JSON").out)["status"] == "refused"
+
+
+def test_list_shows_the_gpus_alone(cli):
+    assert list(strictly(cli("list", "gpus", "--json").out)) == ["gpus"]
 
 
 def test_list(cli):

@@ -2,8 +2,11 @@
 
 import shlex
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+
+from hyperquant.cli import setup
 
 MEANT = "plan recipe=ptpc_fp8 gpu=mi300x params=1b"
 
@@ -40,6 +43,13 @@ def test_the_command_that_was_meant_is_given(typed, meant, cli):
         ("gpu=mi300x recipe=fp8 overwrite=yess", "It should be true or false, but is 'yess'."),
         ("gpu=mi300x recipe=first/result.json", "Use recipe=first/recipe.yaml."),
         ("bench first/model", "Name the run's folder, "),
+        ("--json inspect ./nope", "no folder"),
+        ("--config-dir first verify first/model --gpu nope", "There is no GPU 'nope'"),
+        ("--json lisst", "Did you mean list"),
+        ("recipe=fp8 gpu=ours", "add --config-dir DIR"),
+        ("recipe=hydras.yaml gpu=t4", "use `extends:`"),
+        ("recipe=fp8 gpu=t4 ~gpu.features", "gpu.features: It has no default"),
+        ("recipe=fp8 gpu=mi300x model=first", "It is a run's folder"),
         ("serve first", "the job printed after `Serve:`"),
         ("bench ./nothing", "Name the folder that a job wrote"),
         ("gpu=mi30 recipe=fp8 recipe.layers.Wqkv=fp8", "There is no GPU 'mi30'"),
@@ -49,6 +59,12 @@ def test_a_slip_is_told_what_to_do(typed, advice, cli):
     Path("first/model").mkdir(parents=True)
     Path("first/result.json").write_text('{"format": 1}')
     Path("first/recipe.yaml").write_text("scheme: fp8")
+    Path("hydras.yaml").write_text("defaults: [fp8]")
     done = cli(*shlex.split(typed))
     assert done.code == 2
     assert advice in done.err
+
+
+def test_an_engine_is_set_up_by_its_everyday_name(cli, monkeypatch):
+    monkeypatch.setattr(setup, "format_loaded_by", lambda engine: SimpleNamespace(set_up=lambda _: [engine]))
+    assert cli("setup", "llama.cpp").out == "llamacpp\n"

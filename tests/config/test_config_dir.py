@@ -106,6 +106,7 @@ def test_the_teams_file_wins_and_can_start_from_its_namesake():
         ("defaults: [h100]\nmemory_gb: .nan", "cannot be nan"),
         ("defaults: [h100]\nreserved_share: 5", "not a share"),
         ("defaults: [h100]\nplatform: tpu", "rocm"),
+        ("defaults: [h100]\narch: gfx942", "of the platform rocm, and not of cuda"),
         ("", "holds no keys"),
     ],
 )
@@ -128,10 +129,34 @@ def test_nothing_else_in_the_folder_reaches_hydra(team, cli):
         assert (done.code, done.out) == (2, "")
 
 
+@pytest.mark.parametrize(
+    ("base", "typed"),
+    [("mi355x", "gfx950:sramecc+:xnack-"), ("b200", "sm_100"), ("h100", "SM_90a"), ("h100", "9.0")],
+)
+def test_an_architecture_as_tools_print_it(base, typed):
+    gpu = gpu_from(f"defaults: [{base}]\narch: '{typed}'")
+    assert gpu.arch == gpu_profiles.load(base, None).arch
+    assert gpu_profiles.warnings_about(gpu) == []
+
+
+@pytest.mark.slow
+def test_overrides_of_a_profile_are_read_as_its_file_is(plan):
+    gpu = request_from(["recipe=fp8", "gpu=h100", "gpu.features=[FP8,bf16]", "gpu.arch=sm_100"]).gpu
+    assert (gpu.features, gpu.arch) == (("fp8", "bf16"), "sm100")
+    with pytest.raises(RequestError) as refused:
+        request_from(["recipe=fp8", "gpu=h100", "gpu.memory_gb=-4", "gpu.reserved_share=5", "gpu.platform=ROCm"])
+    keys = [problem.where.rpartition(".")[2] for problem in refused.value.problems]
+    assert keys == ["arch", "memory_gb", "reserved_share"]
+    warnings = plan("recipe=fp8", "gpu=mi300x", "gpu.arch=gfx999", "params=1b")["warnings"]
+    assert "No shipped profile has the architecture 'gfx999'" in warnings[0]
+
+
 def test_a_wrong_folder_or_a_misplaced_file_is_explained(cli):
     assert "no folder 'team'" in cli("list", "-cd", "team").err
     write("half.yaml", FULL)
     assert "Move its file into" in cli("recipe=fp8", "gpu=half", "-cd", "team").err
+    write("gpu/half.yaml", FULL)
+    assert f"--config-dir {Path('team').absolute()}." in cli("recipe=fp8", "gpu=half", "-cd", "team/gpu").err
 
 
 @pytest.mark.slow

@@ -85,6 +85,8 @@ def test_phrasings(text, expected):
         ("8-bit", "Say which 8 bits"),
         ("fp4", "mxfp4 or nvfp4"),
         ("int8 weight only", "The schemes for weights alone"),
+        ("fp8, down_proj in mxfp4, rest in bf16", "also leaves the rest unquantized"),
+        ("fp8 attention", "no scheme. 'fp8 attention' was taken to mean that attention is computed"),
         ("gguf", "gguf q4_k_m"),
         ("int4_gptq", "write recipe=int4_gptq"),
         ("fp8, evaluate on gsm8k", "recipe.evaluation.tasks"),
@@ -162,6 +164,8 @@ EVERYDAY = {
     "fp8, fp8 attention computation": {"scheme": "fp8", "attention": "fp8"},
     "fp8, calibrate with my.jsonl": {"scheme": "fp8", "calibration": {"dataset": "my.jsonl"}},
     "fp8, 64 samples of 512 tokens": {"scheme": "fp8", "calibration": {"samples": 64, "seq_len": 512}},
+    "fp8 in compressed-tensors": {"scheme": "fp8", "export": {"format": "compressed-tensors"}},
+    "fp8, export as compressed tensors": {"scheme": "fp8", "export": {"format": "compressed-tensors"}},
     "q4_k_m, attention in q8_0": {"scheme": "Q4_K_M", "layers": {"attention": "Q8_0"}, "export": {"format": "gguf"}},
 }
 
@@ -191,6 +195,10 @@ def test_a_word_that_was_passed_over_still_is(tolerant):
         ("attention in fp8", "the weights of the attention layers"),
         ("fp8 for the attention", "the weights of the attention layers"),
         ("attention: FP8", "the weights of the attention layers"),
+        ("fp8 attention only", "the weights of the attention layers"),
+        ("fp8 for attention only", "the weights of the attention layers"),
+        ("attn only in fp8", "the weights of the attention layers"),
+        ("fp8 except attention and mlp in ptpc_fp8", "attention is not quantized at all"),
         ("int4", "uint4_wo_32"),
         ("fp8 weights", "quantizes activations too"),
         ("mxfp4 for experts except the first layer", "not quantized at all"),
@@ -214,6 +222,34 @@ def test_the_advised_words_give_the_other_meaning_and_are_not_ambiguous(text, ot
     advised = reading_of(text).notes[0].split("`")[-2]
     assert understood(f"mxfp4, {advised}") == {"scheme": "mxfp4"} | other
     assert reading_of(advised).notes == []
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "only weights in {}",
+        "quantize just the weights to {}",
+        "weights in {} only",
+        "weights only in {}",
+        "weight-only {}",
+        "{} only for weights",
+        "{} for weights only",
+        "{} weights only",
+    ],
+)
+def test_weights_alone_never_get_a_scheme_with_activations(form):
+    for name, scheme in {"mxfp4": "mxfp4_weight_only", "int4": "uint4_wo_32", "int4_wo_64": "int4_wo_64"}.items():
+        reading = reading_of(form.format(name))
+        assert (reading.keys, reading.problems) == ({"scheme": scheme}, [])
+    for text in (form.format("int8"), form.format("dynamic fp8"), "int8, only weights"):
+        (problem,) = reading_of(text).problems
+        assert "The schemes for weights alone" in problem.fix
+
+
+@pytest.mark.parametrize("text", ["kv_cache in bf16", "keep the KV cache in bf16", "16-bit kv cache"])
+def test_words_turn_off_a_recipes_kv_cache(text):
+    assert reading_of(text).keys == {"kv_cache": None}
+    assert "kv_cache" not in understood(text, "recipe=fp8")
 
 
 PIECES = """fp8 mxfp4 int4 attention mlp experts shared rest everything all first last 2 layers block only just in for

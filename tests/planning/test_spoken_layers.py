@@ -98,6 +98,52 @@ def test_words_for_what_the_model_lacks_are_refused(text, reason, model):
     assert reason in text_of(verdict_on(model(), text).mistakes)
 
 
+DOWN_PROJ = {"scheme": "fp8", "layers": {"*down_proj": "ptpc_fp8"}}
+
+
+@pytest.mark.parametrize(
+    ("text", "recipe", "down_proj", "up_proj", "q_proj"),
+    [
+        ("fp8, down_proj in ptpc_fp8, feed forward in mxfp4", None, "ptpc_fp8", "mxfp4", "fp8"),
+        ("fp8, down_proj in ptpc_fp8, ffn in mxfp4", None, "ptpc_fp8", "mxfp4", "fp8"),
+        ("mxfp4, first block in fp8, mlp in ptpc_fp8", None, "fp8", "fp8", "fp8"),
+        ("mxfp4, first layer in fp8, mlp in ptpc_fp8", None, "fp8", "fp8", "fp8"),
+        ("everything else in mxfp4", DOWN_PROJ, "ptpc_fp8", "mxfp4", "mxfp4"),
+        ("down_proj in mxfp4, rest in bf16", {"extends": "fp8"}, "mxfp4", None, None),
+        ("down_proj in mxfp4, keep the rest in bf16", DOWN_PROJ, "mxfp4", None, None),
+        ("only down_proj, rest in bf16", {"extends": "fp8"}, "fp8", None, None),
+    ],
+)
+def test_the_more_specific_clause_wins(text, recipe, down_proj, up_proj, q_proj, model):
+    found = judge(request_from([f"quantize={text}", "gpu=mi355x", f"model={model()}"], recipe_keys=recipe))
+    first = {layer.leaf: scheme for layer, scheme in found.plan.selection.schemes.items() if ".0." in layer.name}
+    assert [first.get(leaf) for leaf in ("down_proj", "up_proj", "q_proj")] == [down_proj, up_proj, q_proj]
+    assert found.mistakes == []
+    assert not any("no effect" in warning for warning in found.warnings)
+
+
+def test_in_plain_clauses_the_last_still_wins_and_a_warning_says_so(model):
+    found = verdict_on(model(), "fp8, down_proj in ptpc_fp8, mlp in mxfp4")
+    assert by_role(found.plan)["mlp"] == {"mxfp4"}
+    assert any("'*down_proj' in ptpc_fp8 has no effect" in warning for warning in found.warnings)
+
+
+@pytest.mark.parametrize(
+    ("text", "advice", "is_refused"),
+    [
+        ("fp8 for mi300x", "with gpu=mi300x", True),
+        ("weights in int4, activations in fp8", "covers both weights and activations", True),
+        ("fp8 except kv_cache", "`kv cache in bf16`", True),
+        ("fp8, keep kv_cache in bf16", "`kv cache in bf16`", False),
+        ("fp8, fp8 for compressed-tensors", "`fp8, compressed-tensors`", False),
+    ],
+)
+def test_with_a_size_a_word_that_is_no_layer_still_gets_its_advice(text, advice, is_refused):
+    found = judge(request_from([f"quantize={text}", "gpu=mi355x", "params=1b"]))
+    assert bool(found.mistakes) == is_refused
+    assert advice in text_of(found.mistakes) + " ".join(found.warnings)
+
+
 def test_a_plan_a_refused_job_and_a_sweep_say_which_meaning_was_taken(cli, plan, model):
     words = ["quantize=fp8, fp8 attention", "gpu=mi300x", f"model={model()}"]
     note = "'fp8 attention' was taken to mean that attention is computed in FP8"
