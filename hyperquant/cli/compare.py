@@ -5,7 +5,9 @@ from pathlib import Path
 from hyperquant.cli.arguments import parser_for, print_json
 from hyperquant.core.console import console, write_plain
 from hyperquant.core.locations import absolute
-from hyperquant.core.run_files import RESULT, read_result
+from hyperquant.core.result import Result
+from hyperquant.core.run_files import MODEL, RESULT, read_result
+from hyperquant.jobs.provenance import changed_in_export
 from hyperquant.report import comparison
 from hyperquant.report.page import comparison_page
 
@@ -24,7 +26,7 @@ def main(words: list[str]) -> int:
     results = {}
     for path in arguments.runs:
         for folder in _runs_in(path):
-            results[folder] = read_result(folder)
+            results[folder] = _as_it_is_now(folder)
     rows = comparison.compare(results)
 
     if arguments.format == "table":
@@ -38,6 +40,14 @@ def main(words: list[str]) -> int:
     else:
         write_plain(comparison_page(rows), end="")
     return 0
+
+
+def _as_it_is_now(folder: Path) -> Result:
+    """The run's result, with any change to its export since. A result that is kept without its export stands."""
+    result = read_result(folder)
+    if not (folder / MODEL).is_dir():
+        return result
+    return result.model_copy(update={"changed_since_verified": changed_in_export(result, folder / MODEL)})
 
 
 def _runs_in(path: Path) -> list[Path]:

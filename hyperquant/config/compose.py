@@ -19,7 +19,7 @@ from hyperquant.config.digests import BASE_KEY, MODEL_KEY, Digests
 from hyperquant.config.first_line import left_out_warnings
 from hyperquant.config.hydra_setup import our_hydra
 from hyperquant.config.schema import Recipe, Request, Settings
-from hyperquant.config.sentence import default_texts, in_context, read_sentence
+from hyperquant.config.sentence import default_texts, in_context, read_sentence, reading_of
 from hyperquant.config.validation import without_mistakes
 from hyperquant.core.errors import Problem, RequestError, first_line
 
@@ -217,7 +217,8 @@ def _no_scheme(parts: _Parts) -> Problem:
         return Problem("recipe", "Without what was deleted, it names no scheme.", "Add one, as in recipe.scheme=fp8.")
     if "quantize" in parts.values and not parts.recipe_name:
         fix = "Add one: `fp8`, or `attention in fp8` for those layers alone."
-        return Problem("quantize", "It names no scheme.", fix)
+        taken = reading_of(overrides.unquote(parts.values["quantize"])).notes
+        return Problem("quantize", " ".join(["It names no scheme.", *taken]), fix)
     return Problem(parts.recipe_name or "recipe", "It names no scheme.", "Add `scheme: fp8` or `extends: fp8` to it.")
 
 
@@ -256,7 +257,14 @@ def _settings(words: list[str], problems: list[Problem]) -> Settings:
     if not any(word.startswith("gpu=") for word in words):
         # With no GPU, keys of its profile have nothing to be checked against.
         data["gpu"] = None
+    elif isinstance(data["gpu"], dict):
+        data["gpu"] = gpu_profiles.normalized(data["gpu"])
     _, mistakes = without_mistakes(Settings, data, "command line")
     if problems or mistakes:
         raise RequestError(*problems, *mistakes)
-    return Settings(**data)
+    settings = Settings(**data)
+    if settings.gpu:
+        mistakes = gpu_profiles.impossible_values(settings.gpu, "command line: gpu.")
+    if mistakes:
+        raise RequestError(*mistakes)
+    return settings

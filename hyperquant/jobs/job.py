@@ -9,6 +9,7 @@ from typing import Any
 
 from hyperquant.config import gpu_profiles
 from hyperquant.config.digests import Digests
+from hyperquant.config.first_line import command_of
 from hyperquant.config.schema import Request
 from hyperquant.core.diagnosis import explain
 from hyperquant.core.errors import HyperquantError, Problem, RequestError, RunError
@@ -113,7 +114,9 @@ class Job:
         if self.result.status == "failed" and self.folder.holds_earlier_run:
             return
         if self.result.model_path == str(servable(self.folder.model)):
-            write_whole(self.folder.model / CARD, model_card(self.result, self._saved().recipe, self.folder.model))
+            saved = self._saved()
+            card = model_card(self.result, saved.recipe, self.folder.model, command=command_of(saved.text(None)))
+            write_whole(self.folder.model / CARD, card)
         self.folder.record(self._files(self.result))
 
     def record_speed(self, speed: Speed) -> None:

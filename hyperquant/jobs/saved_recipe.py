@@ -3,12 +3,12 @@
 import json
 import shlex
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from hyperquant.config import gpu_profiles, overrides, recipes
 from hyperquant.config.digests import Digests
+from hyperquant.config.first_line import command_in
 from hyperquant.config.portable import before_the_move, relative_path, with_relative_paths
 from hyperquant.config.schema import Recipe, Request
 from hyperquant.core.errors import RequestError, some
@@ -40,10 +40,7 @@ class SavedRecipe:
         data, problems = recipes.load(str(folder / RECIPE))
         if problems:
             raise RequestError(*problems)
-        first_line = (folder / RECIPE).read_text(encoding="utf-8-sig", errors="replace").partition("\n")[0]
-        words: dict[str, str] = {}
-        with suppress(ValueError):
-            words, _ = overrides.split(shlex.split(first_line))
+        words = command_in(folder / RECIPE)
         command = {key: value for key, value in words.items() if _section(key) in _COMMAND_KEYS}
         if "task_dir" in command:
             tasks = absolute(command["task_dir"], folder)
