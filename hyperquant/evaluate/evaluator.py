@@ -14,7 +14,7 @@ from hyperquant.evaluate.scorer import Scorer
 from hyperquant.formats.exporter import Exporter
 from hyperquant.model.identity import identity
 from hyperquant.runtime.context import JobContext
-from hyperquant.runtime.devices import fast_cpu_linear
+from hyperquant.runtime.cpu_products import fast_cpu_linear
 from hyperquant.text.general import sample_kinds
 from hyperquant.text.sources import text_source
 from hyperquant.text.tokens import Sample

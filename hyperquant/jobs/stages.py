@@ -28,7 +28,7 @@ from hyperquant.planning import matrix
 from hyperquant.planning.plan import Plan
 from hyperquant.report import wording
 from hyperquant.runtime.context import JobContext
-from hyperquant.runtime.devices import fast_cpu_linear
+from hyperquant.runtime.cpu_products import fast_cpu_linear
 from hyperquant.text import tokens
 from hyperquant.text.overlap import was_calibrated_on
 from hyperquant.text.sources import Corpus, Purpose

@@ -34,7 +34,7 @@ from hyperquant.formats.exporter import Exporter
 from hyperquant.jobs.launch import LOOPBACK, Place, how_a_worker_ended
 from hyperquant.planning.plan import Plan
 from hyperquant.runtime.context import JobContext
-from hyperquant.runtime.devices import fast_cpu_linear
+from hyperquant.runtime.cpu_products import fast_cpu_linear
 from hyperquant.runtime.workers import ALONE, Workers
 
 # The others wait while the first fetches the model or measures it. A worker's death is noticed at once all the same.

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from hyperquant.runtime.devices import padded_for_a_cpu
+from hyperquant.runtime.cpu_products import padded_for_a_cpu
 
 _FIRST_TOKEN_WEIGHT = 4
 _LEAST_NORM = 0.25

@@ -11,7 +11,8 @@ from hyperquant.core.errors import Problem, RequestError
 from hyperquant.core.progress import Progress
 from hyperquant.model.locate import with_weights
 from hyperquant.planning.plan import Plan
-from hyperquant.runtime.devices import choose_devices, fast_cpu_linear, free_gpu_memory, unused_gpu_warning
+from hyperquant.runtime.cpu_products import fast_cpu_linear
+from hyperquant.runtime.devices import choose_devices, free_gpu_memory, unused_gpu_warning
 from hyperquant.runtime.peak import ActivationPeak
 from hyperquant.runtime.sampling import RunSource, TextSampler
 from hyperquant.runtime.source_check import check_architecture, check_values

@@ -17,7 +17,7 @@ from hyperquant.formats.quark.contents import Contents
 from hyperquant.formats.quark.verify import verify
 from hyperquant.jobs.planner import judge
 from hyperquant.model.folder import read_folder
-from hyperquant.runtime.devices import fast_cpu_linear
+from hyperquant.runtime.cpu_products import fast_cpu_linear
 
 # transformers is the one engine that takes nearly every scheme.
 NO_ENGINE_LOADS = {"int4_fp8"}

@@ -8,8 +8,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import hyperquant
-from hyperquant.runtime import devices
-from hyperquant.runtime.devices import fast_cpu_linear
+from hyperquant.runtime import cpu_products
+from hyperquant.runtime.cpu_products import fast_cpu_linear
 
 
 @pytest.mark.parametrize("rows", [(1, 1), (1, 5), (1, 200), (5,), (200,)])
@@ -24,7 +24,7 @@ def test_the_fast_cpu_product_is_the_rounded_exact_one(rows):
 
 @pytest.mark.parametrize("rows", [5, 70])
 def test_its_gradient_is_right_and_keeps_no_copy_of_the_weight(rows, monkeypatch):
-    monkeypatch.setattr(devices, "_has_bf16_instructions", lambda: False)
+    monkeypatch.setattr(cpu_products, "_has_bf16_instructions", lambda: False)
     torch.manual_seed(0)
     x, weight, after = (torch.randn(*shape).bfloat16() for shape in ((1, rows, 512), (3000, 512), (1, rows, 3000)))
     saved = []
@@ -64,7 +64,7 @@ class NarrowProducts(TorchDispatchMode):
 
 @pytest.mark.slow
 def test_a_job_with_gradients_makes_no_slow_product_on_a_cpu_without_bf16(model, text, monkeypatch):
-    monkeypatch.setattr(devices, "_has_bf16_instructions", lambda: False)
+    monkeypatch.setattr(cpu_products, "_has_bf16_instructions", lambda: False)
     source = model()
     with NarrowProducts() as products:
         result = hyperquant.run("mxfp4_tuned", "mi355x", model=source, overrides=text)

@@ -29,7 +29,7 @@ from hyperquant.planning.evaluation import tokens_to_trace
 from hyperquant.planning.plan import Plan
 from hyperquant.quantize.algorithms import load_algorithm
 from hyperquant.runtime.backward import gradients_at_the_end
-from hyperquant.runtime.devices import fast_cpu_linear
+from hyperquant.runtime.cpu_products import fast_cpu_linear
 from hyperquant.runtime.reader import read_block, read_tensors
 from hyperquant.runtime.reload import Reloaded
 from hyperquant.runtime.skeleton import Skeleton

@@ -22,7 +22,7 @@ from hyperquant.planning.plan import Plan
 from hyperquant.planning.verdict import judge_variant
 from hyperquant.runtime.backward import TOKENS_IN_A_BATCH
 from hyperquant.runtime.context import JobContext
-from hyperquant.runtime.devices import fast_cpu_linear
+from hyperquant.runtime.cpu_products import fast_cpu_linear
 from hyperquant.text.tokens import Sample, in_batches
 
 MOST_TRIALS = 4
