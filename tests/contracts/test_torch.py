@@ -17,14 +17,14 @@ def test_tree_map_only_changes_the_tensors_and_keeps_the_rest():
 
 
 def test_torch_tells_whether_the_cpu_multiplies_bf16():
-    """runtime/devices.py"""
+    """runtime/cpu_products.py"""
     assert isinstance(torch.cpu._is_avx512_supported(), bool)
     assert isinstance(torch.cpu._is_avx512_bf16_supported(), bool)
     assert isinstance(torch.ops.mkldnn._is_mkldnn_bf16_supported(), bool)
 
 
 def test_a_linear_layer_looks_its_function_up_at_each_call(monkeypatch):
-    """runtime/devices.py replaces the function."""
+    """runtime/cpu_products.py replaces the function."""
     layer = torch.nn.Linear(2, 2)
     monkeypatch.setattr(torch.nn.functional, "linear", lambda x, weight, bias: "replaced")
     assert layer(torch.ones(2)) == "replaced"

@@ -67,7 +67,7 @@ def test_stacked_experts_are_two_products_around_apply_gate(model_type, is_trans
 
 
 def test_eager_experts_go_through_the_linear_function(model, monkeypatch):
-    """runtime/sampling.py asks for them, so that the product in runtime/devices.py is used."""
+    """runtime/sampling.py asks for them, so that the product in runtime/cpu_products.py is used."""
     loaded = transformers.AutoModelForCausalLM.from_pretrained(model("mixtral"), experts_implementation="eager")
     monkeypatch.setattr(torch.nn.functional, "linear", lambda x, weight: x.new_zeros(len(x), len(weight)))
     hidden = torch.ones(1, 128, dtype=loaded.dtype)

@@ -8,7 +8,7 @@ import torch
 import transformers
 from plain_quark import reload_with_quark
 
-import hyperquant
+from hyperquant.runtime.cpu_products import fast_cpu_linear
 
 
 def test_fidelity_is_what_the_two_whole_models_give(quantized, model, text):
@@ -19,7 +19,7 @@ def test_fidelity_is_what_the_two_whole_models_give(quantized, model, text):
         transformers.AutoModelForCausalLM.from_pretrained(model("mistral")),
         reload_with_quark(result.model_path),
     )
-    with hyperquant.runtime.devices.fast_cpu_linear(), torch.no_grad():
+    with fast_cpu_linear(), torch.no_grad():
         source, export = (whole(ids, labels=ids) for whole in models)
     p, q = (torch.distributions.Categorical(logits=out.logits[0, :-1].double()) for out in (source, export))
     assert result.fidelity.kl == pytest.approx(float(torch.distributions.kl_divergence(p, q).mean()), rel=1e-3)
