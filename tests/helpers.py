@@ -3,6 +3,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from safetensors.torch import load_file, save_file
 
 ROOT = Path(__file__).parent.parent
@@ -43,3 +44,14 @@ def edit_tensors(folder, change):
     for old in Path(folder).glob("model*.safetensors*"):
         old.unlink()
     save_file(tensors, Path(folder) / "model.safetensors", {"format": "pt"})
+
+
+def pairs(firsts, seconds):
+    """Every pair as a test's case. `make test` runs enough to use each value once, and `make test-engines` the rest."""
+    quick = {(step % len(firsts), step % len(seconds)) for step in range(max(len(firsts), len(seconds)))}
+    cases = []
+    for row, first in enumerate(firsts):
+        for column, second in enumerate(seconds):
+            marks = () if (row, column) in quick else pytest.mark.engines
+            cases.append(pytest.param(first, second, marks=marks))
+    return cases

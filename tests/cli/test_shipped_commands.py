@@ -3,9 +3,19 @@
 import pytest
 from helpers import ROOT
 
+PROFILES = sorted(ROOT.glob("conf/gpu/*.yaml"))
+FILES = [*sorted(ROOT.glob("recipes/*.yaml")), *(pytest.param(file, marks=pytest.mark.engines) for file in PROFILES)]
+
 
 @pytest.mark.slow
-@pytest.mark.parametrize("file", [*ROOT.glob("recipes/*.yaml"), *ROOT.glob("conf/gpu/*.yaml")], ids=lambda f: f.stem)
+@pytest.mark.parametrize("file", PROFILES, ids=lambda file: file.stem)
+def test_each_profile_opens_with_a_command_that_the_plan_accepts(file, cli, model):
+    _, *words = file.read_text().splitlines()[0].removeprefix("# ").split()
+    assert cli("plan", *words, f"model={model('mistral')}").code == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("file", FILES, ids=lambda file: file.stem)
 def test_each_shipped_file_opens_with_a_command_that_runs(file, cli, model, text):
     program, *words = file.read_text().splitlines()[0].removeprefix("# ").split()
     assert program == "hyperquant"

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import pytest
+from helpers import pairs
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -17,9 +18,12 @@ def with_config(checkpoint, **changes):
     return replace(checkpoint, config=checkpoint.config | changes)
 
 
-@pytest.mark.parametrize("model_type", ["llama", "granitemoe", "granitemoehybrid", "mixtral"])
 @pytest.mark.parametrize(
-    "words", [[], ["recipe.scheme=mxfp4"], ["recipe.scheme=int4_wo_32", "recipe.algorithm=[rotation,gptq]"]]
+    ("model_type", "words"),
+    pairs(
+        ["llama", "granitemoe", "granitemoehybrid", "mixtral"],
+        [[], ["recipe.scheme=mxfp4"], ["recipe.scheme=int4_wo_32", "recipe.algorithm=[rotation,gptq]"]],
+    ),
 )
 def test_the_size_is_within_one_percent(model_type, words, plan, quantized, model):
     predicted = plan("recipe=fp8", "gpu=mi355x", f"model={model(model_type)}", *words)["size"]["export_bytes"]

@@ -10,7 +10,9 @@ SAMPLE = [0, *range(200, 240)]
 ONNX = ("recipe.export.format=onnx", "recipe.kv_cache=null")
 
 
-@pytest.mark.parametrize(("model_type", "scheme"), [("llama", "int8"), ("qwen3", "fp8")])
+@pytest.mark.parametrize(
+    ("model_type", "scheme"), [("llama", "int8"), pytest.param("qwen3", "fp8", marks=pytest.mark.engines)]
+)
 def test_onnx_runtime_runs_the_graph_on_any_shape(model_type, scheme, quantized, model):
     import onnxruntime
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import bytes_in, config_of, tensors_in
+from helpers import bytes_in, config_of, pairs, tensors_in
 from plain_quark import reload_with_quark
 from plans import EIGHT_BIT, FOUR_BIT
 
@@ -26,8 +26,9 @@ def assert_it_changed_the_weights(algorithm, result, plain):
         assert changed_blocks == {"0", "1"}
 
 
-@pytest.mark.parametrize("model_type", ["qwen2", "qwen3", "mixtral", "granitemoehybrid"])
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize(
+    ("algorithm", "model_type"), pairs(ALGORITHMS, ["qwen2", "qwen3", "mixtral", "granitemoehybrid"])
+)
 def test_an_algorithm_changes_the_weights_but_not_what_the_model_computes(algorithm, model_type, quantized, model):
     before = bytes_in(model(model_type))
     plain = quantized(model_type, *EIGHT_BIT)
@@ -49,8 +50,9 @@ def test_an_algorithm_lowers_the_error_on_the_text_it_saw(algorithm, quantized, 
     assert reload_with_quark(result.model_path)(torch.tensor([[0, 5, 9]])).logits.isfinite().all()
 
 
-@pytest.mark.parametrize("scheme", ["fp8", "int8", "mxfp4", "mxfp4_fp8", "uint4_wo_64"])
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize(
+    ("algorithm", "scheme"), pairs(ALGORITHMS, ["fp8", "int8", "mxfp4", "mxfp4_fp8", "uint4_wo_64"])
+)
 def test_algorithms_work_with_each_kind_of_scheme(algorithm, scheme, quantized):
     plain = quantized("llama", f"recipe.scheme={scheme}")
     result = quantized("llama", f"recipe.scheme={scheme}", f"recipe.algorithm={algorithm}")
@@ -58,8 +60,10 @@ def test_algorithms_work_with_each_kind_of_scheme(algorithm, scheme, quantized):
     assert result.fidelity.kl < 2 * plain.fidelity.kl
 
 
-@pytest.mark.parametrize("scheme", ["amdfp4", "mxfp6_e3m2", "int4_wa_64", "uint4_wo_per_channel"])
-@pytest.mark.parametrize("algorithm", ["gptq", "awq", "autosmoothquant"])
+@pytest.mark.parametrize(
+    ("algorithm", "scheme"),
+    pairs(["gptq", "awq", "autosmoothquant"], ["amdfp4", "mxfp6_e3m2", "int4_wa_64", "uint4_wo_per_channel"]),
+)
 def test_algorithms_work_with_the_rarer_schemes(algorithm, scheme, quantized):
     words = [f"recipe.scheme={scheme}", "engine=transformers"]
     plain = quantized("llama", *words)
@@ -79,8 +83,9 @@ def test_algorithms_work_with_two_stages_of_scales(algorithm, quantized):
 def test_an_algorithm_that_sees_the_sources_activations_makes_up_for_earlier_layers(algorithm, quantized, text):
     """Given only the quantized model's activations, it would do no better than GPTQ."""
     seen = "recipe.evaluation.text=" + text[0].partition("=")[2]
-    gptq = quantized("llama", *FOUR_BIT, seen, "recipe.algorithm=gptq")
-    result = quantized("llama", *FOUR_BIT, seen, f"recipe.algorithm={algorithm}")
+    words = (*FOUR_BIT, seen, "recipe.evaluation.samples=8")
+    gptq = quantized("llama", *words, "recipe.algorithm=gptq")
+    result = quantized("llama", *words, f"recipe.algorithm={algorithm}")
     assert result.fidelity.kl < 0.92 * gptq.fidelity.kl
 
 

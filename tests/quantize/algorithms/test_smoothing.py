@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 import torch
-from helpers import edit_tensors, tensors_in
+from helpers import edit_tensors, pairs, tensors_in
 from plans import EIGHT_BIT, FOUR_BIT
 from unrounded import run_unrounded
 
@@ -57,8 +57,9 @@ def test_gptq_after_balance_is_not_misled_by_the_outliers_that_are_gone(with_out
     assert quantized(with_outliers, *chain).fidelity.kl < 1.5 * quantized("llama", *chain).fidelity.kl
 
 
-@pytest.mark.parametrize("model_type", ["phi3", "gemma2", "qwen3_moe"])
-@pytest.mark.parametrize("algorithm", ["smoothquant", "balance"])
+@pytest.mark.parametrize(
+    ("algorithm", "model_type"), pairs(["smoothquant", "balance"], ["phi3", "gemma2", "qwen3_moe"])
+)
 def test_smoothing_other_families(algorithm, model_type, quantized, model):
     result = quantized(model_type, *EIGHT_BIT, f"recipe.algorithm={algorithm}")
     gains = "model.layers.1.input_layernorm.weight"
@@ -66,8 +67,7 @@ def test_smoothing_other_families(algorithm, model_type, quantized, model):
     assert result.fidelity.kl < 0.005
 
 
-@pytest.mark.parametrize("feedback", STAGES["error_feedback"])
-@pytest.mark.parametrize("smoothing", STAGES["smoothing"])
+@pytest.mark.parametrize(("smoothing", "feedback"), pairs(STAGES["smoothing"], STAGES["error_feedback"]))
 def test_smoothing_leaves_error_feedback_its_gain(smoothing, feedback, quantized):
     alone, chained = (
         quantized("llama", *FOUR_BIT, f"recipe.algorithm=[{names}]") for names in (feedback, f"{smoothing},{feedback}")
@@ -75,8 +75,9 @@ def test_smoothing_leaves_error_feedback_its_gain(smoothing, feedback, quantized
     assert chained.fidelity.kl < 1.5 * alone.fidelity.kl
 
 
-@pytest.mark.parametrize("excluded", ["*self_attn", "*down_proj", "*mlp"])
-@pytest.mark.parametrize("algorithm", ["awq", "autosmoothquant"])
+@pytest.mark.parametrize(
+    ("algorithm", "excluded"), pairs(["awq", "autosmoothquant"], ["*self_attn", "*down_proj", "*mlp"])
+)
 def test_smoothing_leaves_excluded_layers_as_they_are(algorithm, excluded, quantized, model):
     result = quantized("llama", *FOUR_BIT, f"recipe.algorithm={algorithm}", f"recipe.exclude_layers=[{excluded}]")
     source = tensors_in(model("llama"))

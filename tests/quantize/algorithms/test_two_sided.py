@@ -8,7 +8,7 @@ import pytest
 import tiny
 import torch
 import transformers
-from helpers import tensors_in
+from helpers import pairs, tensors_in
 from plain_quark import reload_with_quark
 from plans import export_logits, exporter_for, plan_of
 
@@ -159,8 +159,12 @@ def test_only_the_gradients_that_are_lost_or_damaged_are_measured_again(model):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("name", ["uint4_wo_32", "int4_wo_64", "mxfp4", "nvfp4", "mxfp8", "ptpc_int8", "fp8"])
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    pairs(
+        ["uint4_wo_32", "int4_wo_64", "mxfp4", "nvfp4", "mxfp8", "ptpc_int8", "fp8"], [torch.bfloat16, torch.float16]
+    ),
+)
 def test_the_export_holds_the_very_weights_that_were_chosen(name, dtype, model, monkeypatch, tmp_path):
     source = shutil.copytree(model("llama", dtype=dtype), tmp_path / "source")
     chosen = {}
