@@ -41,7 +41,8 @@ def test_the_command_is_quiet_and_ends_with_the_table_the_path_and_the_serve_com
 
 
 def test_the_commands_quicker_import_of_quark_gives_the_same_experts(job, model, quantized):
-    assert command(*job, f"model={model('granitemoe')}", "output_dir=run").returncode == 0
+    words = [*job, f"model={model('granitemoe')}", "gpu=mi355x", "allow_emulated=true"]
+    assert command(*words, "output_dir=run").returncode == 0
     assert bytes_in("run/model") == bytes_in(quantized("granitemoe").model_path)
 
 

@@ -83,7 +83,8 @@ def test_algorithms_work_with_two_stages_of_scales(algorithm, quantized):
 def test_an_algorithm_that_sees_the_sources_activations_makes_up_for_earlier_layers(algorithm, quantized, text):
     """Given only the quantized model's activations, it would do no better than GPTQ."""
     seen = "recipe.evaluation.text=" + text[0].partition("=")[2]
-    words = (*FOUR_BIT, seen, "recipe.evaluation.samples=8")
+    # Nearly all of the error is the first block's, or the gain would be lost in the second one's own rounding.
+    words = (*EIGHT_BIT, "recipe.layers={model.layers.0: int4_wo_128}", seen)
     gptq = quantized("llama", *words, "recipe.algorithm=gptq")
     result = quantized("llama", *words, f"recipe.algorithm={algorithm}")
     assert result.fidelity.kl < 0.92 * gptq.fidelity.kl
