@@ -7,7 +7,7 @@ from hyperquant.model import names
 from hyperquant.model.anatomy import Anatomy
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.expansion.headers import is_packed
-from hyperquant.model.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CARD, CONFIG, INDEX, SINGLE_FILE, is_vocabulary
+from hyperquant.model.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, INDEX, SINGLE_FILE, is_vocabulary
 
 WRONG_CONFIG = "Check that config.json belongs to these weights, and that the model was copied whole."
 MERGE_THE_ADAPTER = "Merge it into its base model with peft's merge_and_unload, and name the saved folder."
@@ -112,8 +112,7 @@ def warnings_about(source: Checkpoint) -> Iterator[str]:
 def files_left_out(source: Checkpoint) -> list[str]:
     """The source's files that are neither read nor kept. A folder is named once, and hidden files not at all."""
     if source.merge:
-        cards = [file for file in source.merge.adapter.files if file.lower() == CARD.lower()]
-        return list(dict.fromkeys([*cards, *files_left_out(source.merge.adapter), *files_left_out(source.merge.base)]))
+        return list(dict.fromkeys([*files_left_out(source.merge.adapter), *files_left_out(source.merge.base)]))
     used = {INDEX, *source.defining_files, *source.auxiliary_files}
     left = []
     for file in source.files:

@@ -20,6 +20,7 @@ from safetensors.torch import load_file
 from hyperquant.core.errors import RequestError
 from hyperquant.model.identity import checksums, identity
 from hyperquant.model.locate import open_model, with_weights
+from hyperquant.model.soundness import files_left_out
 
 Q = "base_model.model.model.layers.0.self_attn.q_proj"
 
@@ -203,6 +204,7 @@ def test_the_adapters_files_replace_the_bases(own, gone, adapter, model, tmp_pat
     in_one_folder = bytes_in(source.path("."))
     assert json.loads(in_one_folder.pop("config.json")) == config_of(base)
     assert in_one_folder == expected
+    assert not {"README.md", "LICENSE"} & set(files_left_out(source))
 
 
 @pytest.fixture
