@@ -44,7 +44,7 @@ def unloadable_layers(family):
     texts = []
     for name, facts in family.engines.items():
         if facts.only_unquantized:
-            patterns = ", ".join(f"`{pattern}`" for pattern in facts.only_unquantized)
+            patterns = ", ".join(facts.only_unquantized)
             texts.append(f"{patterns}, in a format that {catalog.engine(name).title} reads")
     return texts
 

@@ -12,6 +12,7 @@ from hyperquant.core import process
 from hyperquant.core.console import write_plain
 from hyperquant.core.errors import Problem
 
+NO_DOCUMENT = object()
 _STDOUT = 1
 _STDERR = 2
 _held: list[Any] | None = None
@@ -27,7 +28,7 @@ def write(data: Any) -> None:
 def offer(data: Any) -> bool:
     """Makes `data` the document, unless there is one already, and returns whether stdout is kept for a document.
 
-    With None, this process prints no document.
+    With NO_DOCUMENT, this process prints none.
     """
     if _held is None:
         return False
@@ -63,7 +64,7 @@ def only_json_on_stdout() -> Iterator[None]:
             yield
     finally:
         _held = None
-    if documents and documents[0] is not None:
+    if documents and documents[0] is not NO_DOCUMENT:
         write(documents[0])
     if process.is_ours:
         # A library may still print as the process ends.

@@ -31,7 +31,7 @@ def main(words: list[str]) -> int:
 def _as_one_of_several(request: Request, progress: Progress, place: Place) -> int:
     """Under torchrun or Slurm. Only the first worker prints, and its exit code is the job's."""
     if place.rank > 0:
-        json_output.offer(None)
+        json_output.offer(json_output.NO_DOCUMENT)
     with libraries_logged_to(Path(os.devnull), progress.console):
         from hyperquant.jobs.worker import Leader, follow
 

@@ -317,8 +317,9 @@ class Result(Record):
     overflows_fp16: bool = False
     """Whether that is past FP16's range, on a GPU that has no BF16."""
     recipe_to_try: str | None = None
-    format_to_try: str | None = Field(default=None, exclude_if=operator.not_)
     """A shipped recipe that should be more faithful on this GPU, if the fidelity is low or poor."""
+    format_to_try: str | None = Field(default=None, exclude_if=operator.not_)
+    """The recipe.export.format to give with that recipe, unless it is the recipe's own."""
     files_left_out: tuple[str, ...] = ()
     """The source's files that were not copied into the export."""
     source_checksums: dict[str, str] = {}

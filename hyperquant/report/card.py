@@ -145,7 +145,10 @@ def _recipe_section(recipe: Recipe, command: str) -> str:
     text = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
     parts = ["## Recipe"]
     if command:
-        parts.append("This command repeats the run. It has the settings that no recipe can hold, such as the engine.")
+        parts.append(
+            "This command repeats the run with the recipe below. It has the settings that no recipe can hold, such as "
+            "the engine. Adjust any paths in it to your machine."
+        )
         parts.append(_code_block("sh", [command]))
     parts.append(_code_block("yaml", [text.rstrip()]))
     return "\n\n".join(parts)

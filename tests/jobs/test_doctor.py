@@ -52,3 +52,8 @@ def test_a_busy_gpu_is_a_problem():
     build, busy = torch_findings({"version": "2.13.0", "rocm": "7.2", "cuda": None, "gpus": [gpu]})
     assert "ROCm 7.2" in build.detail
     assert (busy.status, "gpu=mi300x" in busy.detail) == ("problem", True)
+
+
+def test_a_log_with_no_known_error_is_null_in_json(cli, tmp_path):
+    (tmp_path / "quiet.log").write_text("All is well.")
+    assert json.loads(cli("doctor", "quiet.log", "--json").out) is None

@@ -20,6 +20,7 @@ from hyperquant.jobs.folder import RunFolder, explaining_os_errors, fresh_path
 from hyperquant.jobs.job import Job
 from hyperquant.jobs.keys import export_key
 from hyperquant.jobs.planner import judge
+from hyperquant.jobs.provenance import changed_in_export
 from hyperquant.jobs.saved_recipe import SavedRecipe
 from hyperquant.jobs.start import run_job
 from hyperquant.jobs.sweep.child import Child
@@ -135,7 +136,8 @@ class Sweep:
             with suppress(RequestError):
                 earlier = read_result(run.folder.path)
                 if earlier.status in ("done", "gate_missed") and not _has_outdated_scores(run):
-                    self._finish(run, earlier)
+                    changed = changed_in_export(earlier, run.folder.model)
+                    self._finish(run, earlier.model_copy(update={"changed_since_verified": changed}))
             return
         run.request = _overwriting_a_skip(run)
         RunFolder.for_request(run.request)  # Raises if the folder may not be used.

@@ -56,6 +56,11 @@ def test_six_jobs_give_five_results_and_a_skip_and_nothing_is_done_twice(sweep, 
     assert results()["mxfp4-h100"]["shares_export_with"]
     assert {name: results()[name] for name in before} == before
 
+    for export in Path("sweep").glob("*-mi355x/model"):
+        (export / "added.safetensors").touch()
+    tampered = cli(*words).out
+    assert ("★ For mi300x, serve" in tampered, "★ For mi355x, serve" in tampered) == (True, False)
+
     changed = cli(*words, "recipe.calibration.samples=2")
     assert changed.code == 2
     assert "overwrite=true" in changed.err
