@@ -80,6 +80,7 @@ def test_any_failure_is_exit_3_and_the_command_does_not_run(words, prelude):
 
 
 @pytest.mark.slow
+@pytest.mark.engines
 def test_a_missing_quark_is_exit_3_with_its_fix(prelude, tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['quark'] = None")
     done, _, _ = prelude("--quantize", "fp8", **ON, PYTHONPATH=f"{tmp_path}{os.pathsep}{ROOT}")

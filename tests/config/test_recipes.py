@@ -79,6 +79,7 @@ def test_any_key_is_overridden_without_a_plus():
 
 @pytest.mark.slow
 @given(st.text(st.characters(codec="utf-8", exclude_categories=["Cc"], exclude_characters="$'\""), min_size=1))
+@pytest.mark.engines
 def test_a_path_needs_no_hydra_quoting(name):
     path = f"~/a=b, [é]/{name}"
     assert request("recipe=fp8", f"model={path}").recipe.model == path
@@ -112,7 +113,7 @@ def test_a_recipe_as_people_save_it(content):
         ("gpu: {features: [mxfp4]}", "may not set this"),
         ("output_dir: elsewhere", "may not set this"),
         ("export: {output_dir: elsewhere}", "Unknown key"),
-        ("defaults: [{/gpu: mi355x}]", "Unknown key"),
+        ("defaults: [{/gpu: mi355x}]", "no defaults list"),
         ("hydra: {run: {dir: elsewhere}}", "Unknown key"),
         ("_target_: os.getcwd", "Unknown key"),
         ("scheme: int8", "given twice"),

@@ -133,6 +133,7 @@ def test_sound_text_gets_no_warning(quantized):
 
 
 @pytest.mark.parametrize("algorithm", LEARNING)
+@pytest.mark.engines
 def test_only_the_experts_that_saw_few_tokens_are_rounded_to_nearest(algorithm, quantized, model):
     source = model("mixtral", num_local_experts=8, num_experts_per_tok=1, num_hidden_layers=1)
     result = quantized(source, *FOUR_BIT, NO_EVALUATION, f"recipe.algorithm={algorithm}")

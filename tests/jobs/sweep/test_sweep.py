@@ -70,6 +70,7 @@ def test_six_jobs_give_five_results_and_a_skip_and_nothing_is_done_twice(sweep, 
 
 
 @pytest.mark.slow
+@pytest.mark.engines
 def test_a_killed_job_and_a_wrong_one_do_not_stop_the_others(sweep, cli):
     words = [*sweep, "recipe=ptpc_fp8,ptpc_int8", "gpu=mi300x", "recipe.exclude_layers=[lm_head],[typo]"]
     with subprocess.Popen([*COMMAND, *words], stdout=subprocess.PIPE, text=True) as process:
