@@ -1,6 +1,15 @@
 # What hyperquant knows of peft's LoRA adapters. docs/adapters.md says what is merged.
 
-# Keys of adapter_config.json that have no bearing on a merge. Any other key that is set, and is not read, is refused.
+# The newest peft whose options are all listed here. A key that is not listed is then a trainer's own, and peft ignores it.
+# In an adapter from a later peft it may be a new option, and is refused.
+newest_peft: "0.22"
+
+# Options of peft that cannot be merged.
+refused_options:
+  [alora_invocation_tokens, arrow_config, astra_config, kasa_config, layer_replication, lora_ga_config, megatron_config,
+   monteclora_config, use_bdlora, use_qalora, velora_config]
+
+# Options that have no bearing on a merge.
 ignored_options:
   - auto_mapping
   - corda_config  # This and the next two count only with their initialisation.
@@ -14,7 +23,6 @@ ignored_options:
   - bias  # The adapter's tensors show these two.
   - lora_bias
   - modules_to_tie
-  - peft_version
   - qalora_group_size
   - runtime_config
   - target_modules_to_tie
@@ -67,3 +75,8 @@ fused_experts:
 
 # Their experts are [experts, in, out] in transformers, but do not say so, and peft takes the outputs for the inputs.
 experts_taken_for_plain: [llama4, llama4_text]
+
+# Before this version, peft took the inputs of most stacked experts for their outputs. Which it did to a given adapter
+# depends on the transformers that it ran with, which an adapter does not record. gpt-oss's differ only in 0.19.0.
+experts_as_today_from: "0.19.1"
+experts_as_today_before_0_19: [gpt_oss]

@@ -48,7 +48,7 @@
 - pattern: Transformers does not recognize this architecture|cannot import name '\w+' from 'transformers|No module named '?transformers\.
   stage: loading
   cause: The installed transformers is too old, or too new, for this model or for Quark.
-  fix: Run `pip install "transformers>=5.16.1,<5.17"`. A model that brings its own code needs trust_remote_code=true.
+  fix: Run `pip install --upgrade transformers`. A model that brings its own code needs trust_remote_code=true.
 - pattern: RepositoryNotFound|Repository Not Found|is not a valid model identifier|is not a local folder|LocalEntryNotFound
   stage: loading
   cause: The model is neither a local folder nor within reach on the hub.

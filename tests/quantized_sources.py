@@ -64,7 +64,7 @@ def _block_fp8(name, weight, block=(128, 128), scale_dtype=torch.float32, scale_
 def _by_transformers(codes, scale):
     from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
-    return Fp8Dequantize(None).convert({"weight$": codes, "weight_scale_inv": scale})["weight"]
+    return Fp8Dequantize(None).convert({"weight": codes, "weight_scale_inv": scale})["weight"]
 
 
 def _per_tensor_fp8(name, weight):

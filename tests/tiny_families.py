@@ -373,6 +373,8 @@ def save_family(folder, name, dtype=torch.bfloat16, seed=0, **changes):
         config["text_config"] = config["text_config"] | family.settings | changes
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     tiny.make_tokenizer().save_pretrained(folder)
+    if family.vision is not None:
+        (folder / "preprocessor_config.json").write_text("{}")
     (folder / "LICENSE").write_text("A test model, free for any use.\n")
     return folder
 

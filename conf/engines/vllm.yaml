@@ -12,6 +12,7 @@ serve:
   context: [--max-model-len, "{context}"]
   tensor_parallel: [--tensor-parallel-size, "{tp}"]
   trust_remote_code: [--trust-remote-code]
+  text_only: [--language-model-only]
   fp32: [--dtype, float32]
   listen: [--host, "{host}", --port, "{port}"]
   bench: [--max-model-len, "{context}", --no-enable-prefix-caching]

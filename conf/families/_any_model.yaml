@@ -7,6 +7,9 @@ patterns:
   other_stack: 'vis(ion|ual)|audio|mtp'  # Blocks that are not the language model's.
   embedding: '(^|\.)(\w*embed(?!_out|\w*proj)\w*|wte|wpe)\.weight$'
   head: '^(?!.*mtp)(.*\.)?(lm_head|embed_out|output_layer)$|^head$'
+  positions: 'position|(^|[._])pos[._]|(^|\.)wpe\.'  # A table with a row for each position, and not for each token.
+  other_head: '(^|\.)(score|classifier|v_head|value_head|reward_head|reward_model|regression_\w+|qa_outputs)\.'
+  text_generator: '(ForCausalLM|LMHeadModel|ForConditionalGeneration)(V\d)?$'  # In config.json's `architectures`.
   expert: '^(.*\.experts)\.(\d+)\.(\w+)$'
   tower: 'vis(ion|ual)|audio|image|speech|projector|connector'  # A part that reads something other than text.
   draft: '(^|\.)mtp'  # A head for multi-token prediction.
@@ -15,6 +18,14 @@ patterns:
   prediction_block: '\.(eh_proj|enorm|hnorm)\.'  # A block with such a tensor is a multi-token-prediction head.
   state: '\.A_log$'  # A block with this tensor keeps a state of fixed size, and no KV cache.
   conv1d: 'attn\.c_attn\.weight$'  # GPT-2 stores its matrices transposed.
+
+# The keys of config.json that a plan reckons with, each with a limit far beyond any model's.
+largest_sizes:
+  {num_hidden_layers: 10000, n_layer: 10000, num_layers: 10000, num_nextn_predict_layers: 10000, num_mtp_modules: 10000,
+   num_mtp_layers: 10000, mtp_num_hidden_layers: 10000, num_kv_shared_layers: 10000, num_attention_heads: 100000,
+   num_key_value_heads: 100000, hidden_size: 1000000, head_dim: 1000000, kv_lora_rank: 1000000,
+   qk_rope_head_dim: 1000000, num_experts_per_tok: 1000000, vocab_size: 100000000, sliding_window: 10000000000,
+   max_position_embeddings: 10000000000}
 
 # Checkpoints, transformers and Quark spell some names differently. Families' files use the spelling on the right.
 spellings:

@@ -1,5 +1,6 @@
 title: DeepSeek V3, DeepSeek R1 and Kimi K2
 model_types: [deepseek_v3, kimi_k2]
+built_as: {kimi_k2: deepseek_v3}
 extends: deepseek_v2
 engines:
   sglang:

@@ -4,7 +4,6 @@ checked_in_vllm:
   depth: matching
   why: The CPU build has no kernel for its attention, except in block FP8.
 final_norm: norm
-widened_norms_fail: true
 no_rotation: its hyper-connections mix several residual streams with weights that are not linear layers
 not_smoothed: >-
   The MLPs clamp what up computes, so it cannot take a factor. The router, the compressors and wo_a must stay as they

@@ -15,7 +15,7 @@ checked_on: [HuggingFaceTB/SmolLM2-135M-Instruct]  # The released models that te
 #   any_language_model  The blocks are those of the family that config.json's text_config names.
 #   blocks_sharing_kv   The key of config.json that counts the last blocks, which use the keys and values of earlier ones.
 #   qkv_in_order        The rows of its one layer for q, k and v are those of q, then of k, then of v.
-#   widened_norms_fail  transformers holds its norms in FP32, and then cannot run it in BF16. We hold them in BF16.
+#   built_as            For a model type that transformers lacks, the one with the same architecture that it has.
 # And their parts these:
 #   reads               For a layer that does not read the part's norm: the norm that it does read, or null.
 #   never_quantized     The layers that always stay as they are.

@@ -74,6 +74,7 @@ class Serve(Frozen):
     context: tuple[str, ...] = ()
     tensor_parallel: tuple[str, ...] = ()
     trust_remote_code: tuple[str, ...] = ()
+    text_only: tuple[str, ...] = ()
     fp32: tuple[str, ...] = ()
     listen: tuple[str, ...] = ()
     """With {host} and {port}. hyperquant starts only an engine that has these."""

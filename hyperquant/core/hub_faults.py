@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from http import HTTPStatus
 
-import httpx
 from huggingface_hub import errors
+from huggingface_hub.utils import httpx  # type: ignore[attr-defined]  # It is httpx2 from version 2 on.
 
 from hyperquant.core.errors import first_line
 

@@ -15,7 +15,7 @@ from hyperquant.core.result import Recovery
 from hyperquant.evaluate.recovery import Metric, recover
 from hyperquant.text.files import read_lines
 from hyperquant.text.sources import TextSource
-from hyperquant.text.tokens import Sample
+from hyperquant.text.tokens import Sample, without_opening
 
 WINDOW = 2048
 _KEY = "recipe.evaluation.perplexity"
@@ -24,7 +24,7 @@ _TOKENS_AT_ONCE = 128
 
 def read_windows(name: str, tokenizer: Any, limit: int | None) -> list[Sample]:
     """Returns the first `limit` whole windows of token ids, from "wikitext" or from the text file `name`."""
-    ids = tokenizer.encode(_read_text(name), verbose=False)
+    ids = tokenizer.encode(without_opening(_read_text(name), tokenizer), verbose=False)
     if len(ids) < WINDOW:
         message = f"{name} has {len(ids):,} tokens, fewer than one window."
         raise RequestError(Problem(_KEY, message, "Use a longer text."))

@@ -292,8 +292,9 @@ def _token_embedding(checkpoint: Checkpoint, outside: tuple[str, ...]) -> str | 
         if names.pattern("embedding").search(name) and len(checkpoint.tensors[name].shape) == 2:
             tables.append(name)
 
-    def rows_then_brevity(name: str) -> tuple[int, int]:
+    def likelihood(name: str) -> tuple[bool, bool, int, int]:
+        rows = checkpoint.tensors[name].shape[0]
         # A multi-token-prediction block may hold a copy, under a longer name.
-        return checkpoint.tensors[name].shape[0], -len(name)
+        return not names.pattern("positions").search(name), rows == checkpoint.setting("vocab_size"), rows, -len(name)
 
-    return max(tables, key=rows_then_brevity, default=None)
+    return max(tables, key=likelihood, default=None)

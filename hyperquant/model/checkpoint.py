@@ -99,8 +99,6 @@ class Merge:
     """By their names in the merged model, the tensors that are not the base's."""
     adapters_files: dict[str, str]
     """By their names in the merged model, the files that are not the base's."""
-    updates_tied_matrix: bool
-    """Whether an update is to the embedding or the head, while the two are one matrix."""
 
     def path(self, file: str) -> Path:
         """Where one of the merged model's files lies, in the adapter's folder or in the base's."""
@@ -183,15 +181,27 @@ class Checkpoint:
         return str(self.config.get("model_type"))
 
     @property
+    def built_as(self) -> str:
+        """The model type under which transformers knows this architecture."""
+        family = family_of(self.model_type)
+        return family.built_as.get(self.model_type, self.model_type) if family else self.model_type
+
+    @property
     def block_count(self) -> int | None:
         """How many blocks the config calls for."""
         count: int | None = self.setting("num_hidden_layers", "n_layer", "num_layers")
         return count
 
     @property
-    def is_tied(self) -> bool:
-        """Whether the config says that the head and the embedding are one matrix."""
-        return self.setting("tie_word_embeddings") is True
+    def is_tied(self) -> bool | None:
+        """Whether the head and the embedding are one matrix, or None if the config does not say.
+
+        As in the engines, the outer config wins over the language model's.
+        """
+        tied: bool | None = self.config.get("tie_word_embeddings")
+        if tied is None:
+            tied = self.setting("tie_word_embeddings")
+        return tied
 
     @property
     def auxiliary_files(self) -> list[str]:

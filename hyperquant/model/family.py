@@ -109,7 +109,7 @@ class Family(Frozen):
     qkv_in_order: bool = False
     checked_on: tuple[str, ...] = ()
     checked_in_vllm: EngineCheck = EngineCheck()
-    widened_norms_fail: bool = False
+    built_as: dict[str, str] = {}
     not_smoothed: str | None = None
     no_rotation_with: dict[str, str] = {}
     no_rotation: str | None = None

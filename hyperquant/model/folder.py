@@ -2,13 +2,13 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from hyperquant.core.errors import Problem, RequestError, first_line
+from hyperquant.core.errors import Problem, RequestError, first_line, shorten
 from hyperquant.core.run_files import MODEL, RECIPE, RESULT
 from hyperquant.model.checkpoint import Checkpoint, Tensor
 from hyperquant.model.files import (
@@ -19,9 +19,13 @@ from hyperquant.model.files import (
     PICKLED_ADAPTER,
     SINGLE_FILE,
     holds_only_an_adapter,
+    is_for_people,
+    is_for_serving,
 )
+from hyperquant.model.names import of_any_model
 
 _COPY_AGAIN = "Download or copy the model again."
+_RESTORE_THE_CONFIG = "Correct it, or restore the config that came with these weights."
 
 
 def read_model_or_adapter(folder: Path) -> Checkpoint:
@@ -106,7 +110,7 @@ def survey(folder: Path) -> tuple[Checkpoint, list[Problem]]:
             if name not in header:
                 message = f"The index lists this tensor, but it is missing from {shard}."
                 damage.append(Problem(name, message, _COPY_AGAIN))
-    config = read_json(folder / CONFIG)
+    config = read_model_config(folder / CONFIG)
     return Checkpoint(str(folder), config, tensors, files, folder=folder), damage
 
 
@@ -120,11 +124,35 @@ def read_json(path: Path) -> dict[str, Any]:
     """Return the object in one of a model's JSON files, or raise RequestError if it holds none."""
     try:
         data = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise RequestError(Problem(str(path), f"It cannot be read: {first_line(error)}.", _COPY_AGAIN)) from error
     if not isinstance(data, dict):
         raise RequestError(Problem(str(path), "It is not a JSON object.", _COPY_AGAIN))
     return data
+
+
+def read_model_config(path: Path) -> dict[str, Any]:
+    """Return a model's config.json, or raise RequestError if a value that a plan reckons with cannot be right."""
+    config = read_json(path)
+    problems = list(_config_problems(config, f"{CONFIG}: "))
+    if problems:
+        raise RequestError(*problems)
+    return config
+
+
+def _config_problems(config: dict[str, Any], place: str) -> Iterator[Problem]:
+    kinds = {"text_config": dict, "auto_map": dict, "architectures": list, "layer_types": list, "model_type": str}
+    for key, value in config.items():
+        most = of_any_model("largest_sizes").get(key)
+        if value is None:
+            continue
+        if most and not (type(value) is int and 0 <= value <= most):
+            message = f"It is {shorten(json.dumps(value))}, and must be a whole number of up to {most:,}."
+            yield Problem(place + key, message, _RESTORE_THE_CONFIG)
+        elif not isinstance(value, kinds.get(key, object)):
+            yield Problem(place + key, f"It cannot be {shorten(json.dumps(value))}.", _RESTORE_THE_CONFIG)
+        elif key == "text_config":
+            yield from _config_problems(config[key], f"{place}{key}.")
 
 
 def read_header(folder: Path, file: str) -> dict[str, Tensor]:
@@ -138,12 +166,23 @@ def read_header(folder: Path, file: str) -> dict[str, Tensor]:
 
 
 def _list_files(folder: Path) -> tuple[str, ...]:
-    """Return the relative paths of the files in `folder` and one level below it."""
+    """Return the relative paths of the files in `folder` and one level below it.
+
+    Raises RequestError if a file that an export would keep is a link to nothing.
+    """
     files = []
     for path in [*folder.glob("*"), *folder.glob("*/*")]:
+        name = path.relative_to(folder).as_posix()
         if path.is_file():
-            files.append(path.relative_to(folder).as_posix())
+            files.append(name)
+        elif not path.exists() and _is_kept(name):
+            raise RequestError(Problem(str(path), f"It is a link to {path.readlink()}, which is gone.", _COPY_AGAIN))
     return tuple(sorted(files))
+
+
+def _is_kept(name: str) -> bool:
+    is_code = name.endswith(".py") and "/" not in name
+    return is_for_serving(name) or is_for_people(name) or is_code or name == "additional_chat_templates"
 
 
 def _read_weight_map(index: Path) -> dict[str, str]:

@@ -17,7 +17,14 @@ from hyperquant.core.hub_faults import NOT_THE_HUB, OFFLINE, TIMEOUT_SECONDS, Hu
 from hyperquant.model import hub_cache
 from hyperquant.model.checkpoint import Checkpoint, Tensor
 from hyperquant.model.files import ADAPTER_CONFIG, CONFIG, INDEX, PICKLED_ADAPTER, SINGLE_FILE, holds_only_an_adapter
-from hyperquant.model.folder import adapter_weights, no_weights, read_adapter_header, read_json, read_model_or_adapter
+from hyperquant.model.folder import (
+    adapter_weights,
+    no_weights,
+    read_adapter_header,
+    read_json,
+    read_model_config,
+    read_model_or_adapter,
+)
 
 _FILES_AT_ONCE = 8
 _log = logging.getLogger(__name__)
@@ -108,7 +115,7 @@ def _read_online(model: str, revision: str | None) -> Checkpoint:
         raise RequestError(no_weights(model))
     if CONFIG not in files:
         raise RequestError(Problem(model, "It has no config.json.", "Name a model in transformers' format."))
-    config = read_json(Path(hub.hf_hub_download(model, CONFIG, revision=info.sha)))
+    config = read_model_config(Path(hub.hf_hub_download(model, CONFIG, revision=info.sha)))
     if SINGLE_FILE not in files:
         # get_safetensors_metadata would take a refusal to give the index for a model without one.
         read_json(Path(hub.hf_hub_download(model, INDEX, revision=info.sha)))

@@ -10,6 +10,7 @@ from hyperquant.core.errors import Problem, RequestError
 from hyperquant.core.locations import absolute
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.expansion import expanded
+from hyperquant.model.files import TOKENIZER_CONFIG
 from hyperquant.model.folder import read_json, read_model_or_adapter
 
 _HUB_ID = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?", re.ASCII)
@@ -83,9 +84,9 @@ def folder_with_tokenizer(checkpoint: Checkpoint) -> Path:
 
 
 def _merged(adapter: Checkpoint, base: Checkpoint) -> Checkpoint:
-    from hyperquant.model.adapter import files, merged
+    from hyperquant.model.adapter import merged
 
     def read_tokenizer_config() -> dict[str, Any]:
-        return read_json(with_tokenizer(adapter).path(files.TOKENIZER_CONFIG))
+        return read_json(with_tokenizer(adapter).path(TOKENIZER_CONFIG))
 
     return merged(adapter, base, read_tokenizer_config)

@@ -30,6 +30,9 @@ def storage_problems(source: Checkpoint) -> Iterator[Problem]:
         if adapter[0] in ADAPTER_WEIGHTS:
             fix = "Move the adapter's files to a folder of their own. Then name that one, or this for the base alone."
         yield Problem("model", message, fix)
+    if INDEX in source.files and source.weight_files == [SINGLE_FILE] and _has_other_shards(source):
+        message = f"{source.name} holds both {SINGLE_FILE}, which transformers reads, and shards, which vLLM reads."
+        yield Problem("model", message, "Move the older of the two out of the folder.")
 
     quantized = []
     for name, tensor in source.tensors.items():
@@ -58,8 +61,7 @@ def disagreements(source: Checkpoint, anatomy: Anatomy) -> Iterator[Problem]:
         if anatomy.family and stated is not None and stated != found:
             message = f"{CONFIG} has {key} {stated}, but {anatomy.embedding} has the shape {list(shape)}."
             yield Problem("model", message, WRONG_CONFIG)
-    is_untied = source.setting("tie_word_embeddings") is False and not source.config.get("tie_word_embeddings")
-    if anatomy.head_is_embedding and is_untied:
+    if anatomy.head_is_embedding and source.is_tied is False:
         message = f"{CONFIG} does not tie the head to the embedding, but there is no {names.usual_end('head')}.weight."
         yield Problem("model", message, WRONG_CONFIG)
 
@@ -88,17 +90,15 @@ def warnings_about(source: Checkpoint) -> Iterator[str]:
     if source.file_format:
         return
     if source.merge:
-        if source.merge.updates_tied_matrix:
-            yield (
-                "The adapter updates the embedding or the head, which are one matrix in its base. As in peft's merge, "
-                "each update changes both, so the merged model may answer otherwise than it did in training."
-            )
         source = source.merge.base
     adapter = [file for file in (ADAPTER_CONFIG, *ADAPTER_WEIGHTS) if file in source.files]
     if adapter:
         yield f"{source.name} has a LoRA adapter's {some(adapter)}. No adapter is merged: only the base is quantized."
-    if INDEX in source.files and source.weight_files == [SINGLE_FILE] and _has_other_shards(source):
-        yield f"{source.name} holds both {SINGLE_FILE} and shards. As in transformers, only {SINGLE_FILE} is read."
+    if lacks_processor(source):
+        yield (
+            f"{source.name} has a vision tower but no preprocessor_config.json or processor_config.json, without which "
+            "vLLM serves it for text alone, and SGLang not at all. Copy them from a release in transformers' format."
+        )
     if source.storage and not source.encoded_weights:
         yield f"{CONFIG} has a quantization_config, but no weight is quantized. The weights are read as they are."
     stated = source.setting("dtype", "torch_dtype")
@@ -107,6 +107,12 @@ def warnings_about(source: Checkpoint) -> Iterator[str]:
             f"{CONFIG} gives the type {stated}, but the weights are {_DTYPE_IN_CONFIG[source.dtype]}. They are "
             "quantized and measured as they are stored, while an engine goes by the config."
         )
+
+
+def lacks_processor(source: Checkpoint) -> bool:
+    """Whether the model has a vision tower, and not the settings by which an engine would prepare an image for it."""
+    has_settings = any(file.endswith("processor_config.json") for file in source.files)
+    return bool(source.config.get("vision_config")) and not has_settings
 
 
 def files_left_out(source: Checkpoint) -> list[str]:

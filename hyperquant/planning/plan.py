@@ -181,7 +181,7 @@ class Plan:
     def unties_head(self) -> bool:
         """Whether the export needs a head of its own, where the source has one matrix for head and embedding."""
         changes_head = self.rotates or self.anatomy.head in self.selection.schemes
-        return changes_head and (self.anatomy.head_is_embedding or self.source.is_tied)
+        return changes_head and (self.anatomy.head_is_embedding or bool(self.source.is_tied))
 
     @property
     def weights_key(self) -> str:

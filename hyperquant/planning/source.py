@@ -3,8 +3,6 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from importlib.util import find_spec
-from pathlib import Path
 
 from hyperquant.config import catalog
 from hyperquant.config.schema import Recipe, Request
@@ -12,6 +10,7 @@ from hyperquant.core.errors import Problem, RequestError, some
 from hyperquant.core.locations import absolute
 from hyperquant.core.units import in_bytes
 from hyperquant.model.anatomy import Anatomy, anatomy_of
+from hyperquant.model.architecture import other_purpose
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.expansion import expanded
 from hyperquant.model.locate import open_model
@@ -20,7 +19,6 @@ from hyperquant.model.stand_in import stand_in
 from hyperquant.planning.plan import Capabilities, Plan
 from hyperquant.planning.selection import Names, Selection, select
 
-TRUST_THE_CODE = "Read its .py files, then add trust_remote_code=true to the command."
 # Two schemes with the same bits differ by up to a few hundredths, in their scales and in the layers that they leave.
 _SHARE_WORTH_MAKING = 0.95
 
@@ -90,15 +88,6 @@ def as_found(source: Checkpoint) -> dict[str, str | None]:
     return found
 
 
-def needs_remote_code(source: Checkpoint) -> bool:
-    """Whether transformers has no code of its own for it. Its files are searched, since its import takes seconds."""
-    spec = find_spec("transformers")
-    if "auto_map" not in source.config or spec is None or spec.origin is None:
-        return False
-    names = (Path(spec.origin).parent / "models" / "auto").glob("*.py")
-    return not any(f'("{source.model_type}", ' in file.read_text(encoding="utf-8") for file in names)
-
-
 def _require_quantizable(source: Checkpoint, anatomy: Anatomy) -> None:
     """Raises RequestError for a model that no recipe could quantize."""
 
@@ -108,6 +97,7 @@ def _require_quantizable(source: Checkpoint, anatomy: Anatomy) -> None:
     _refuse_if_any(storage_problems(source))
     if not anatomy.blocks or not anatomy.embedding or source.config.get("is_encoder_decoder"):
         refuse("is not a decoder-only language model.", "Name a model such as a Llama, Qwen or Granite.")
+    _refuse_if_any(filter(None, [other_purpose(source, anatomy)]))
     if anatomy.has_conv1d:
         refuse("has GPT-2's Conv1D layers, which Quark does not quantize.", "Name a model with linear layers.")
     if anatomy.unsplittable:

@@ -9,6 +9,7 @@ from hyperquant.config.sentence import reading_of
 from hyperquant.core.errors import Problem, RequestError, some
 from hyperquant.core.units import in_gib
 from hyperquant.model.anatomy import Anatomy
+from hyperquant.model.architecture import code_problems
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.family import family_of
 from hyperquant.model.locate import is_hub_id
@@ -21,7 +22,7 @@ from hyperquant.planning.kv_scales import with_split_kv_layers, without_unread_k
 from hyperquant.planning.narrow_layers import without_narrow_layers
 from hyperquant.planning.plan import Capabilities, Plan
 from hyperquant.planning.selection import without_idle_patterns
-from hyperquant.planning.source import TRUST_THE_CODE, OpenModel, OpenModels, as_found, needs_remote_code, size_warnings
+from hyperquant.planning.source import OpenModel, OpenModels, as_found, size_warnings
 from hyperquant.planning.spoken_layers import with_words_settled
 from hyperquant.text.sources import resolve_text
 
@@ -124,8 +125,7 @@ def _judge_goal(request: Request, capabilities: Capabilities, models: OpenModels
 def _judge_model(request: Request, model: OpenModel, capabilities: Capabilities, verdict: Verdict) -> None:
     source = model.source
     anatomy = model.anatomy
-    if needs_remote_code(source) and not request.trust_remote_code:
-        verdict.mistakes.append(Problem("model", f"{source.name} needs its own Python code to run.", TRUST_THE_CODE))
+    verdict.mistakes += code_problems(source, request.trust_remote_code)
     verdict.mistakes += adapter_mistakes(request, source)
     verdict.warnings += warnings_about(source)
     verdict.warnings += _guess_warnings(source, anatomy)

@@ -19,7 +19,7 @@ from hyperquant.runtime.source_check import check_architecture, check_values
 from hyperquant.runtime.workers import ALONE, Workers
 from hyperquant.text import general
 from hyperquant.text.sources import GENERAL, SELF, Corpus
-from hyperquant.text.tokens import Sample, template_warnings, tokenize
+from hyperquant.text.tokens import Sample, require_round_trip, template_warnings, tokenize
 
 _CONTEXT_OF_A_TOKENIZER = 64
 
@@ -86,6 +86,7 @@ class JobContext(ExitStack):
         if corpus is None:
             return []
         source = corpus.source
+        require_round_trip(corpus, self.tokenizer)
         if source.name == SELF:
             sampler = TextSampler(self.plan, self.tokenizer, self.devices, self.progress, self._run_source)
             with fast_cpu_linear():

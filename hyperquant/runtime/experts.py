@@ -26,6 +26,8 @@ def split_stacked_experts(model: Any, keep_gate_up_whole: bool = False) -> None:
     for name, module in list(model.named_modules()):
         if not isinstance(getattr(module, _DOWN, None), nn.Parameter):
             continue
+        if getattr(module, "has_post_expert_norm", False):
+            raise NotImplementedError("each expert's output has a norm, which hyperquant does not run")
         is_given_the_routing = len(inspect.signature(module.forward).parameters) > 1
         if is_given_the_routing:
             model.set_submodule(name, _RoutedExperts(module, keep_gate_up_whole))
@@ -136,6 +138,8 @@ class _GroupedExperts(nn.Module):
     """Has the attributes that transformers' grouped path reads. It takes the weights away from `experts`."""
 
     is_transposed = False
+    has_post_expert_norm = False
+    _is_expert_parallel = False
 
     def __init__(self, experts: _RoutedExperts, roundings: Mapping[nn.Module, Rounding]) -> None:
         super().__init__()

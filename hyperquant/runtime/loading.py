@@ -2,43 +2,75 @@
 
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
-from importlib.util import find_spec
 from typing import Any
 
+import tokenizers
 import torch
 import transformers
 from accelerate import init_empty_weights
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
+from hyperquant.model.architecture import is_built_in, own_tokenizer_class
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.expansion import STORAGE_KEYS
+from hyperquant.model.files import PROCESSORS_TEMPLATE, TOKENIZER
+from hyperquant.model.folder import read_json
 from hyperquant.runtime.devices import Devices
 from hyperquant.runtime.reader import TORCH_DTYPES, read_tensors
 
-_MAMBA_CHUNK = 32
+_PROBE = "Two  words, 3.14 and ünïcode.\n\tdef f(x): return x"
 
 
 def read_config(checkpoint: Checkpoint, trust: bool) -> Any:
     """transformers' config of the checkpoint. For a quantized source it is that of the expansion."""
-    config = transformers.AutoConfig.from_pretrained(checkpoint.path("."), trust_remote_code=trust)
+    config: Any
+    if is_built_in(checkpoint):
+        settings, _ = transformers.PreTrainedConfig.get_config_dict(checkpoint.path("."))
+        for part in (settings, settings.get("text_config") or {}):
+            part.pop("auto_map", None)
+        built_in: Any = transformers.CONFIG_MAPPING[checkpoint.built_as]
+        config = built_in.from_dict(settings | {"model_type": checkpoint.built_as})
+    else:
+        config = transformers.AutoConfig.from_pretrained(checkpoint.path("."), trust_remote_code=trust)
     if checkpoint.storage:
         for part in (config, config.get_text_config()):
             for key in STORAGE_KEYS:
                 vars(part).pop(key, None)
-    # Without Mamba's own kernels, the scan's memory grows with the square of its chunk: 4 GB for each
-    # 256 tokens in Granite 4.0 H Small. The chunk's size does not change what is computed.
-    if getattr(config, "mamba_chunk_size", 0) > _MAMBA_CHUNK and not find_spec("mamba_ssm"):
-        config.mamba_chunk_size = _MAMBA_CHUNK
     return config
 
 
 def read_tokenizer(checkpoint: Checkpoint, trust: bool) -> Any:
-    """The checkpoint's tokenizer."""
+    """The checkpoint's tokenizer, with its chat template."""
+    folder = checkpoint.path(".")
+    options = {"config": read_config(checkpoint, trust), "trust_remote_code": trust}
     # Where mistral_common is installed, transformers would prefer it, and lose the chat template.
-    options = {}
-    if "tekken.json" in checkpoint.files and "tokenizer.json" in checkpoint.files:
+    if "tekken.json" in checkpoint.files and TOKENIZER in checkpoint.files:
         options["mistral_format"] = False
-    return transformers.AutoTokenizer.from_pretrained(checkpoint.path("."), trust_remote_code=trust, **options)
+    own_class = own_tokenizer_class(checkpoint)
+    if own_class and trust:
+        # With its config, transformers would convert the vocabulary itself, and get the special tokens wrong.
+        loaded_class: Any = get_class_from_dynamic_module(own_class, folder)
+        tokenizer = loaded_class.from_pretrained(folder)
+    else:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **options)
+    if TOKENIZER in checkpoint.files and getattr(tokenizer, "is_fast", False):
+        _cut_as_stored(tokenizer, tokenizers.Tokenizer.from_file(str(checkpoint.path(TOKENIZER))))
+    if not getattr(tokenizer, "chat_template", None) and PROCESSORS_TEMPLATE in checkpoint.files:
+        tokenizer.chat_template = read_json(checkpoint.path(PROCESSORS_TEMPLATE)).get("chat_template")
+    return tokenizer
+
+
+def _cut_as_stored(tokenizer: Any, stored: Any) -> None:
+    """A class such as LlamaTokenizer takes only the vocabulary from tokenizer.json, and cuts text by its own rules."""
+    stored.no_padding()
+    stored.no_truncation()
+    with suppress(Exception):  # Rules that do not suit the vocabulary may find no token at all.
+        if tokenizer.encode(_PROBE, add_special_tokens=False) == stored.encode(_PROBE, add_special_tokens=False).ids:
+            return
+    for step in ("normalizer", "pre_tokenizer", "model", "decoder"):
+        setattr(tokenizer.backend_tokenizer, step, getattr(stored, step))
 
 
 def load_whole(
@@ -65,10 +97,6 @@ def load_whole(
             "The whole source does not fit the free memory of this job's GPUs, so some of it stays in main memory, "
             "which is many times slower. Free the GPUs, or use more of them."
         )
-    if source.family and source.family.widened_norms_fail:
-        for name, parameter in model.named_parameters():
-            if name.endswith("norm.weight"):
-                parameter.data = parameter.data.to(TORCH_DTYPES[source.dtype])
     use_generation_config(model, source)
     return model
 

@@ -37,7 +37,6 @@ class Skeleton:
         # transformers knows where a tensor goes only while the experts are as it built them.
         targets, self._left_empty = _targets(self.model, plan.source, plan.anatomy)
         family = plan.anatomy.family
-        self._widens_norms = family is None or not family.widened_norms_fail
         split_stacked_experts(self.model, family is not None and family.keeps_gate_up_whole)
         self.model.eval().requires_grad_(False)
         self._paths = _paths(self.model, targets, plan.anatomy)
@@ -149,8 +148,6 @@ class Skeleton:
     def _dtype_for(self, path: str, value: torch.Tensor) -> torch.dtype:
         if not value.is_floating_point():
             return value.dtype
-        if path.endswith("norm.weight") and not self._widens_norms:
-            return self.dtype
         in_fp32 = list(self.model._keep_in_fp32_modules_strict or ())
         if self.dtype == torch.float16:
             in_fp32 += self.model._keep_in_fp32_modules or ()
@@ -189,6 +186,10 @@ def _targets(model: Any, source: Checkpoint, anatomy: Anatomy) -> tuple[dict[str
     outside = set(anatomy.outside)
     for name in source.tensors:
         target, matched = rename_source_key(name, renamings, converters, model.base_model_prefix, known)
+        if target not in known and name in known:
+            # As in transformers' loader, a tensor that has its parameter's name already keeps it.
+            targets[name] = name
+            continue
         if matched is None or name not in outside:
             targets[name] = target
             continue

@@ -10,6 +10,7 @@ from hyperquant.core.locations import absolute
 from hyperquant.formats import format_loaded_by
 from hyperquant.model.anatomy import anatomy_of
 from hyperquant.model.checkpoint import Checkpoint
+from hyperquant.model.soundness import lacks_processor
 from hyperquant.planning import matrix
 from hyperquant.planning.selection import Names, select
 
@@ -46,6 +47,8 @@ def serve_words(request: Request, model: str, quantized: bool, source: Checkpoin
         words += serve.kv_cache
     if quantized:
         words += _advised_flags(request, source)
+    if source and lacks_processor(source):
+        words += serve.text_only
     if request.tp > 1:
         words += serve.tensor_parallel
     if request.context:

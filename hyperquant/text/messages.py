@@ -25,12 +25,12 @@ _ROLES = {
     "observation": "tool",
 }
 _TEXT_PARTS = ("text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal")
-_REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 _CONTENT_FIELDS = ("content", "value", "parts", "text")
 _READ_FIELDS = (
     *("role", "from", "name", "refusal", "tool_calls", "function_call", "tool_call_id", "type"),
     *_CONTENT_FIELDS,
-    *_REASONING_FIELDS,
+    *REASONING_FIELDS,
 )
 
 
@@ -178,7 +178,7 @@ def _add_message(chat: Chat, role: str, fields: dict[str, Any], notes: Notes) ->
             continue
         if name in ("name", "tool_call_id"):
             message[name] = str(value)
-        elif name in _REASONING_FIELDS:
+        elif name in REASONING_FIELDS:
             message["reasoning_content"] = text_of(value, notes)
         elif name in ("tool_calls", "function_call"):
             for call in _objects(value, "tool calls"):

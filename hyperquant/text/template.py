@@ -1,25 +1,44 @@
 """Writes chats out in a model's chat template, and finds what the template leaves out."""
 
+import json
+import re
 from copy import deepcopy
 from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
 from hyperquant.core.errors import Problem, RunError, first_line
-from hyperquant.text.messages import Chat, Conversation
+from hyperquant.text.messages import REASONING_FIELDS, Chat, Conversation, Message
 from hyperquant.text.notes import in_rows
 
 # Some chat templates print today's date, which would make tomorrow's run differ.
 TEMPLATE_DATE = datetime(2026, 1, 1)
 _MARK = "hq0mark"
+_ASKS_THE_DATE = re.compile(r"""strftime_now\(\s*(["'])(?P<format>.*?)\1\s*\)""")
 
 
 def apply_template(chat: Chat, tokenizer: Any, open_reply: bool, date: datetime, **variables: Any) -> str:
     """Return a chat as the template writes it on `date`, given further `variables` such as tools."""
-    text = tokenizer.apply_chat_template(
-        chat, tokenize=False, add_generation_prompt=open_reply, strftime_now=date.strftime, **variables
-    )
-    return str(text)
+
+    def date_as_asked(call: re.Match[str]) -> str:
+        return json.dumps(date.strftime(call["format"]), ensure_ascii=False)
+
+    template = tokenizer.chat_template
+    if isinstance(template, dict):
+        template = tokenizer.get_chat_template(tools=variables.get("tools"))
+    # transformers gives a template only plain data, so its clock cannot be replaced from outside.
+    dated = _ASKS_THE_DATE.sub(date_as_asked, template)
+    if dated != template:
+        variables["chat_template"] = dated
+    chat = list(map(_with_reasoning_under_every_name, chat))
+    return str(tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=open_reply, **variables))
+
+
+def _with_reasoning_under_every_name(message: Message) -> Message:
+    """Each template reads only one of the names."""
+    if "reasoning_content" not in message:
+        return message
+    return message | dict.fromkeys(REASONING_FIELDS, message["reasoning_content"])
 
 
 class Template:

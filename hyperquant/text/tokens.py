@@ -1,10 +1,12 @@
 """Turns documents into samples of token ids, and samples into batches that need no padding."""
 
-from collections import defaultdict
+import re
+import unicodedata
+from collections import Counter, defaultdict
 from datetime import datetime
 from typing import Any
 
-from hyperquant.core.errors import Problem, RunError
+from hyperquant.core.errors import Problem, RequestError, RunError
 from hyperquant.text.messages import Chat, Conversation
 from hyperquant.text.notes import in_rows
 from hyperquant.text.rows import Document
@@ -17,6 +19,10 @@ _USUAL_CHARACTERS_PER_TOKEN = 8
 # Cutting a text changes the tokens beside the cut, so it is made this far from those that are used.
 _SPARE_TOKENS = 512
 _MOST_TOKENS_COUNTED = 32_768
+_PLAIN_ENGLISH = "The old mill by the river grinds wheat, and the town has had its bread from there for 70 years."
+_DOCUMENTS_TRIED = 8
+_CHARACTERS_TRIED = 2000
+_MOST_WORDS_LOST = 0.2
 
 
 def tokenize(corpus: Corpus, tokenizer: Any) -> list[Sample]:
@@ -75,6 +81,43 @@ def template_warnings(corpus: Corpus, tokenizer: Any) -> list[str]:
     return warnings
 
 
+def require_round_trip(corpus: Corpus, tokenizer: Any) -> None:
+    """Raise RequestError if the tokenizer garbles the corpus's start. Case, spacing and a rare character may change."""
+    texts = [_PLAIN_ENGLISH]
+    if corpus.documents:
+        texts = list(map(_words_of, corpus.documents[:_DOCUMENTS_TRIED]))
+    typed: Counter[str] = Counter()
+    decoded: Counter[str] = Counter()
+    for text in texts:
+        start = text[:_CHARACTERS_TRIED]
+        typed.update(_word_counts(start))
+        decoded.update(_word_counts(tokenizer.decode(written_tokens(start, tokenizer))))
+    lost = (typed - decoded).total() / max(typed.total(), 1)
+    if lost > _MOST_WORDS_LOST:
+        message = f"Its tokenizer does not give back {lost:.0%} of the words of the {corpus.source.purpose} text."
+        fix = "Copy the tokenizer's files from the original model, or use a text in a script that the model reads."
+        raise RequestError(Problem("model", message, fix))
+
+
+def _words_of(document: Document) -> str:
+    if isinstance(document, str):
+        return document
+    return "\n".join(message["content"] for message in document.messages)
+
+
+def _word_counts(text: str) -> Counter[str]:
+    return Counter(re.findall(r"\w+", unicodedata.normalize("NFKC", text).casefold()))
+
+
+def without_opening(text: str, tokenizer: Any) -> str:
+    """Return a text without the BOS tokens that are spelt out at its start, if this tokenizer adds one itself."""
+    opening = opening_tokens(tokenizer)
+    spelling = tokenizer.decode(opening) if opening else ""
+    while spelling and text.startswith(spelling):
+        text = text.removeprefix(spelling)
+    return text
+
+
 def opening_tokens(tokenizer: Any) -> Sample:
     """Return the BOS token in a list if this tokenizer starts a text with one, or else an empty list."""
     first: Sample = tokenizer.encode("a")[:1]
@@ -131,7 +174,7 @@ def in_batches(samples: list[Sample], batch_size: int) -> list[list[Sample]]:
 def _cut_running_text(corpus: Corpus, tokenizer: Any) -> list[Sample]:
     choice = corpus.source.choice
     opening = opening_tokens(tokenizer)
-    ids = tokenizer.encode(corpus.documents[0], add_special_tokens=False, verbose=False)
+    ids = written_tokens(without_opening(str(corpus.documents[0]), tokenizer), tokenizer)
     step = choice.seq_len - len(opening)
     samples = []
     for start in range(0, len(ids), step):
@@ -147,7 +190,7 @@ def _one_sample_per_document(corpus: Corpus, tokenizer: Any) -> list[Sample]:
         fed = _as_fed(document, template)
         if isinstance(fed, str):
             keeps_end = getattr(tokenizer, "truncation_side", None) == "left"
-            used = _enough_of(fed, tokenizer, source.choice.seq_len, keeps_end)
+            used = _enough_of(without_opening(fed, tokenizer), tokenizer, source.choice.seq_len, keeps_end)
             samples.append(tokenizer.encode(used, truncation=True, max_length=source.choice.seq_len))
         elif template:
             samples.append(_first_tokens(template.write(fed), tokenizer, source.choice.seq_len))

@@ -74,18 +74,6 @@ def test_eager_experts_go_through_the_linear_function(model, monkeypatch):
     assert not loaded.model.layers[0].mlp.experts(hidden, torch.tensor([[2]]), torch.ones(1, 1)).any()
 
 
-def test_the_mamba_chunk_size_does_not_change_what_is_computed(model):
-    """runtime/loading.py"""
-    logits = []
-    for size in (4, 16):
-        loaded = transformers.AutoModelForCausalLM.from_pretrained(
-            model("granitemoehybrid"), mamba_chunk_size=size, dtype=torch.float32
-        )
-        assert loaded.model.layers[0].mamba.chunk_size == size
-        logits.append(loaded(torch.arange(24)[None], use_cache=False).logits)
-    torch.testing.assert_close(*logits, atol=1e-4, rtol=1e-4)
-
-
 def test_mistral_common_is_preferred_unless_mistral_format_is_false(tmp_path, monkeypatch):
     """runtime/loading.py"""
     from transformers.integrations.mistral import tokenizer

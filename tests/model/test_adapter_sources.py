@@ -43,7 +43,7 @@ REFUSED_OPTIONS = [
     {"alora_invocation_tokens": [5]},
     {"use_qalora": True},
     {"megatron_config": {"tensor_model_parallel_size": 2}},
-    {"an_option_of_next_year": 1},
+    {"an_option_of_next_year": 1, "peft_version": "0.99.0"},
     {"r": 0},
     {"r": "many"},
     {"lora_alpha": float("nan")},

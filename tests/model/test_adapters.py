@@ -1,8 +1,10 @@
 """An adapter, merged as it is read, against peft's own merge."""
 
+import dataclasses
 import random
 import shutil
 
+import peft
 import pytest
 import torch
 from adapters import (
@@ -21,8 +23,13 @@ from quantized_sources import save_release
 from safetensors.torch import save_file
 from tiny_families import FAMILIES, save_family
 
+from hyperquant import RequestError
+from hyperquant.core.conf import read_conf
+from hyperquant.model.adapter.options import LoraOptions
 from hyperquant.model.locate import open_model
 from hyperquant.runtime import merge
+from hyperquant.runtime.devices import choose_devices
+from hyperquant.runtime.loading import load_whole
 
 ENDS = ["embed_tokens", "lm_head"]
 EXPERTS = {"target_modules": ["q_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
@@ -49,12 +56,7 @@ OPTIONS = {
     "a saved embedding, tied": ("llama", {"modules_to_save": ["embed_tokens"]}),
     "saved ends that stay tied": ("llama", {"modules_to_save": ENDS, "ensure_weight_tying": True}),
     "updated ends": ("mistral", {"target_modules": ENDS}),
-    "updated ends, tied": ("llama", {"target_modules": ENDS}),
     "updated ends with one update": ("llama", {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}),
-    "an updated embedding, not saved": (
-        "llama",
-        {"target_modules": ["embed_tokens"], "saving": {"save_embedding_layers": False}},
-    ),
     "an updated head and a saved embedding": (
         "llama",
         {"target_modules": ["lm_head"], "modules_to_save": ["embed_tokens"]},
@@ -87,7 +89,6 @@ QUICK = [
     "lora_bias",
     "biases in a saved module",
     "a saved embedding, tied",
-    "updated ends, tied",
     "added tokens in saved ends",
     "trained added tokens",
     "PiSSA",
@@ -188,3 +189,39 @@ def test_a_quantized_base_is_expanded_and_then_merged(adapter, model, tmp_path):
     theirs = merged_by_peft(adapter, expansion).state_dict()
     del theirs["lm_head.weight"]
     assert differing(ours, theirs) == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("saves_the_layers", [True, False])
+@pytest.mark.parametrize("targets", [["embed_tokens"], ["lm_head"], ENDS])
+@torch.no_grad()
+def test_an_update_to_a_tied_end_answers_as_it_did_in_training(targets, saves_the_layers, model, tmp_path):
+    base = model("llama", dtype=torch.float32)
+    save_adapter(tmp_path, base, target_modules=targets, saving={"save_embedding_layers": saves_the_layers})
+    tokens = torch.arange(3, 40)[None]
+    trained = peft.PeftModel.from_pretrained(load_base(base), tmp_path)(tokens).logits
+    ours = load_whole(open_model(str(tmp_path)), choose_devices("cpu"), trust=False)(tokens).logits
+    torch.testing.assert_close(ours, trained, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.slow
+def test_a_trainers_own_keys_are_passed_over_as_in_peft(model, tmp_path):
+    save_adapter(tmp_path, model())
+    set_options(tmp_path, unsloth_fixed=True, trainer={"name": "ours"})
+    require_pefts_merge(tmp_path, model())
+
+
+def test_every_option_of_peft_is_read_refused_or_known_not_to_matter():
+    known = read_conf("adapters")
+    assert peft.__version__.startswith(f"{known['newest_peft']}.")
+    options = {field.name for field in dataclasses.fields(peft.LoraConfig)}
+    assert options <= {*LoraOptions.model_fields, *known["refused_options"], *known["ignored_options"]}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("version", [None, "0.18.1", "0.19.0"])
+def test_an_older_pefts_update_to_experts_is_refused_even_where_its_shape_fits(version, model, tmp_path):
+    save_adapter(tmp_path, model("mixtral"), target_modules=[], target_parameters=["experts.down_proj"])
+    set_options(tmp_path, peft_version=version)
+    with pytest.raises(RequestError, match="transposed"):
+        open_model(str(tmp_path))

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from family_runs import BATCHES, load_in_transformers, verdict_on
+from family_runs import verdict_on
 from helpers import config_of, edit_json, edit_tensors, tensors_in, text_of
 from plans import exporter_for
 from tiny_families import VARIANTS, save_family
@@ -153,15 +153,13 @@ def test_a_key_projection_that_gives_the_values_too_has_a_scale_for_both(family,
     assert "model.embed_vision.embedding_projection" in config_of(export)["quantization_config"]["exclude"]
 
 
-def test_deepseek_v4_runs_in_bf16_although_transformers_cannot_run_it_so(family, quantized):
+def test_deepseek_v4_runs_in_bf16(family, quantized):
     assert 0 < quantized(family("deepseek_v4"), recipe="ptpc_fp8").fidelity.kl < 0.05
-    with pytest.raises(RuntimeError, match="same dtype"):
-        load_in_transformers(family("deepseek_v4"))(torch.tensor(BATCHES[0]))
 
 
 def test_rotation_is_refused_where_the_layers_that_bring_in_images_are_unknown(family, tmp_path):
     source = shutil.copytree(family("idefics3"), tmp_path / "source")
-    edit_json(source / "config.json", lambda config: config.update(model_type="new_vlm"))
+    edit_json(source / "config.json", lambda config: config.update(model_type="aya_vision"))
     assert "feed it images" in text_of(verdict_on(source, "recipe.algorithm=rotation").mistakes)
     verdict = verdict_on(source, "recipe.algorithm=balance")
     assert verdict.reasons == []

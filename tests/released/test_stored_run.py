@@ -71,7 +71,7 @@ def assert_same_measurements(new, old):
 
 def test_every_stored_result_opens_whole(stored):
     files = list(stored.parent.rglob("result.json"))
-    assert len(files) == 6
+    assert len(files) == 10
     for file in files:
         result = hyperquant.Result.model_validate_json(file.read_bytes())
         assert_holds(result.model_dump(mode="json"), json.loads(file.read_text()))

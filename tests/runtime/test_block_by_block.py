@@ -17,15 +17,6 @@ def test_running_block_by_block_gives_transformers_logits(model_type, model):
 
 
 @pytest.mark.slow
-def test_a_long_mamba_chunk_is_shortened_and_changes_nothing(model):
-    source, sample = model("granitemoehybrid", mamba_chunk_size=128, dtype=torch.float32), list(range(2, 200))
-    ours = reloaded_source(source)
-    assert ours.skeleton.model.config.mamba_chunk_size == 32
-    theirs = transformers.AutoModelForCausalLM.from_pretrained(source)(torch.tensor([sample])).logits[0]
-    torch.testing.assert_close(next(ours.logits([sample], lambda: None)), theirs, rtol=1e-3, atol=1e-3)
-
-
-@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "granitemoehybrid"])
 def test_samples_that_share_a_batch_get_their_own_logits_in_their_own_order(family, model):
     source = model(family, dtype=torch.float32)

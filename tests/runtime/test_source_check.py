@@ -72,7 +72,7 @@ FAULTS = {
     "another width": ("llama", with_config(intermediate_size=512), "calls for [512, 128]"),
     "other heads": ("llama", with_config(num_key_value_heads=4), "k_proj"),
     "another vocabulary": ("llama", with_config(vocab_size=400), "vocab_size 400"),
-    "an unknown type": ("llama", with_config(model_type="llama9"), "cannot build a model"),
+    "an unknown type": ("llama", with_config(model_type="llama9"), "no model of the type llama9"),
     "no tokenizer": ("llama", lambda source: (source / "tokenizer.json").unlink(), "has no tokenizer"),
     "a broken tokenizer": ("llama", with_file("tokenizer.json", "{"), "tokenizer cannot be loaded"),
     "a larger tokenizer": ("llama", with_small_embedding, "only 200 rows"),
@@ -127,13 +127,15 @@ def test_a_sound_source_has_no_warning(quantized):
     assert quantized("llama", recipe="ptpc_fp8").warnings == ()
 
 
-def test_the_single_file_wins_over_an_index_that_an_earlier_save_left(model, quantized, cli):
+def test_an_index_that_an_earlier_save_left_is_passed_over_but_its_shards_are_refused(model, quantized, cli):
     source = Path(shutil.copytree(model(), "source"))
     stale = {name: tensor * 2 for name, tensor in tensors_in(source).items()}
     save_file(stale, source / "model-00001-of-00001.safetensors", {"format": "pt"})
     index = {"weight_map": dict.fromkeys(stale, "model-00001-of-00001.safetensors")}
     (source / "model.safetensors.index.json").write_text(json.dumps(index))
-    assert "only model.safetensors is read" in cli(*JOB).err
+    assert "both model.safetensors" in cli(*JOB).err
+    (source / "model-00001-of-00001.safetensors").unlink()
+    assert cli(*JOB).code == 0
     expected = tensors_in(quantized("llama", recipe="ptpc_fp8").model_path)
     assert torch.equal(tensors_in("run/model")[EMBEDDING], expected[EMBEDDING])
 

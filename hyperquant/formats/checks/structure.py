@@ -78,11 +78,7 @@ def _gaps(contents: ExportContents) -> Iterator[Problem]:
     anatomy = contents.stored_anatomy
     if anatomy.embedding is None:
         yield Problem(usual_end("embedding"), "The embedding is missing.", REQUANTIZE)
-    elif (
-        anatomy.head_is_embedding
-        and contents.export.setting("tie_word_embeddings") is False
-        and usual_end("head") not in contents.modules
-    ):
+    elif anatomy.head_is_embedding and contents.export.is_tied is False and usual_end("head") not in contents.modules:
         yield Problem(f"{usual_end('head')}.weight", "The config does not tie it, but it is missing.", REQUANTIZE)
     for block in range(contents.export.setting("num_hidden_layers") or 0):
         if block >= len(anatomy.blocks) or not anatomy.blocks[block]:

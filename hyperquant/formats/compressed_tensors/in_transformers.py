@@ -23,6 +23,13 @@ def problems(engine: Engine, model: Checkpoint, layers: Sequence[Layer], selecti
     if engine.name != "transformers":
         return
     yield from _experts(model, [layer for layer in layers if layer.role == "experts"], selection)
+    if model.dtype == "F16":
+        for name in sorted(set(selection.schemes.values())):
+            if catalog.schemes()[name].scale != "float":
+                message = (
+                    f"transformers decodes {name} to BF16, and then fails in a model whose other weights are FP16."
+                )
+                yield Problem("recipe.scheme", message, f"Start from a BF16 model, {_OR_ANOTHER_ENGINE}")
     if not model.config.get("text_config"):
         return
     if selection.kv_layers:

@@ -15,12 +15,12 @@ from hyperquant.formats.gguf.choices import file_type_choices
 from hyperquant.formats.gguf.layout import layout_of
 from hyperquant.formats.gguf.llamacpp import CONVERTER, LlamaCpp, locate
 from hyperquant.formats.summary import Summary
+from hyperquant.model.architecture import TRUST_THE_CODE
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.layer import Layer
 from hyperquant.planning.choices import Choices
 from hyperquant.planning.plan import Plan
 from hyperquant.planning.selection import Names
-from hyperquant.planning.source import TRUST_THE_CODE
 
 if TYPE_CHECKING:
     from hyperquant.formats.exporter import Exporter

@@ -54,8 +54,8 @@ class ServedModel:
     def _written_here(self, chat: Any, tools: Any, variables: dict[str, Any]) -> str:
         from transformers.utils.chat_template_utils import render_jinja_template
 
-        variables = self._named_tokens | variables
-        return str(render_jinja_template([chat], tools, chat_template=self.chat_template, **variables)[0][0])
+        variables = {"chat_template": self.chat_template, **self._named_tokens, **variables}
+        return str(render_jinja_template([chat], tools, **variables)[0][0])
 
     def _post(self, path: str, **body: Any) -> Any:
         return self._client.post(path, json=body).raise_for_status().json()

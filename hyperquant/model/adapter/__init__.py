@@ -42,7 +42,7 @@ def merged(adapter: Checkpoint, base: Checkpoint, read_tokenizer_config: Callabl
 
     adapters_files = files.from_adapter(adapter, base)
     kept = sorted([*adapters_files, *files.from_base(base, adapters_files, read_tokenizer_config)])
-    merge = Merge(adapter, base, changes.by_tensor, adapters_files, changes.updates_tied_matrix)
+    merge = Merge(adapter, base, changes.by_tensor, adapters_files)
     # It is on this machine only once both are.
     folder = base.folder and adapter.folder
     return Checkpoint(

@@ -58,11 +58,10 @@ class Changes:
         self.tensors = dict(base.tensors)
         """The headers of the merged model."""
         self.by_tensor: dict[str, Change] = {}
-        self.updates_tied_matrix = False
 
         saved, targets = self._sort_tensors()
         was_tied = base.is_tied or anatomy.head_is_embedding
-        self.unties_head = was_tied and self._has_a_copy_of_an_end(saved)
+        self.unties_head = was_tied and self._trained_an_end_alone(saved, targets)
         self._is_tied = was_tied and not self.unties_head
         if self.unties_head:
             self.tensors[self._head] = base.tensors[self._embedding]
@@ -96,15 +95,13 @@ class Changes:
                     targets[wrapped].parts[part] = stored
         return saved, list(targets.values())
 
-    def _has_a_copy_of_an_end(self, saved: dict[str, str]) -> bool:
-        """peft trains a copy of each of the `modules_to_save`, which is tied to nothing unless it was told so."""
+    def _trained_an_end_alone(self, saved: dict[str, str], targets: list[_Target]) -> bool:
+        """An update, or a copy in `modules_to_save`, reaches no tied module in training, unless peft is told so."""
         if self._options.ensure_weight_tying:
             return False
-        for name in saved:
-            is_an_end = self._places.find(name) in (self._embedding, self._head)
-            if is_an_end and self._options.saves_a_copy_of(name.removesuffix(".weight")):
-                return True
-        return False
+        trained = [name for name in saved if self._options.saves_a_copy_of(name.removesuffix(".weight"))]
+        trained += [f"{target.module}.weight" for target in targets if "a" in target.parts]
+        return any(self._places.find(name) in (self._embedding, self._head) for name in trained)
 
     def _find(self, name: str) -> str | None:
         """The merged model's tensor of this name. What is done to a tied head is done to the embedding."""
@@ -186,7 +183,6 @@ class Changes:
         update = Update(a, b, options.scale_of(name), rounds_first, is_embedding, magnitude, taken)
         self.by_tensor[place] = replace(change, updates=(*change.updates, update))
         self._placed.update(filter(None, (a, b, magnitude)))
-        self.updates_tied_matrix |= is_tied_end
         if "bias" in target.parts:
             self._place_bias(target, update.scale)
 
@@ -224,6 +220,11 @@ class Changes:
             parameters = [fused for fused in parameters if options.targets_parameter(fused.name)]
         if len(parameters) != len(wrappers) or options.use_dora or options.part_taken_from_base:
             return
+        if not options.lays_out_experts_as_today(self._base.model_type):
+            message = f"peft {options.peft_version or 'before 0.18'} may have stored this update to experts transposed."
+            fix = "Merge it with the peft and transformers that it was trained with, and name the saved folder."
+            self._refuse([stored for target in wrappers for stored in target.parts.values()], message, fix)
+            return
         wrappers.sort(key=lambda target: -target.depth)
         for target, fused in zip(wrappers, parameters, strict=True):
             if target.parts.keys() != {"a", "b"}:
@@ -248,7 +249,7 @@ class Changes:
     def _finish_the_ends(self) -> None:
         embedding = self.tensors[self._embedding]
         change = self._change(self._embedding)
-        if change.rows and change.updates:
+        if change.rows and (change.updates or (self.unties_head and self._change(self._head).updates)):
             message = "The embedding has trainable_token_indices, and also an update of its own or of its tied head."
             self._refuse([change.rows[0][0]], message, MERGE_THE_ADAPTER)
         if self._is_tied:

@@ -4,9 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from hyperquant.model.checkpoint import Checkpoint
-from hyperquant.model.files import ADAPTER_CARD, ADAPTER_TERMS, CARD, is_for_people, is_vocabulary
+from hyperquant.model.files import ADAPTER_CARD, ADAPTER_TERMS, CARD, TOKENIZER_CONFIG, is_for_people, is_vocabulary
 
-TOKENIZER_CONFIG = "tokenizer_config.json"
 _PARTS_OF_A_VOCABULARY = ("merges.txt", "added_tokens.json")
 
 

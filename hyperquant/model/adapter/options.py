@@ -30,6 +30,7 @@ class LoraOptions(Frozen):
     base_model_name_or_path: str | None = None
     revision: str | None = None
     peft_type: str
+    peft_version: str | None = None
     task_type: str | None = None
     r: Rank = 8
     lora_alpha: Alpha = 8
@@ -54,6 +55,14 @@ class LoraOptions(Frozen):
         if name in read_conf("adapters")["initialisations"]["repeated"]:
             return name
         return None
+
+    def lays_out_experts_as_today(self, model_type: str) -> bool:
+        """Whether the peft that saved the adapter is known to store an update to stacked experts as today's does."""
+        known = read_conf("adapters")
+        release = _release(self.peft_version)
+        if model_type in known["experts_as_today_before_0_19"] and release < (0, 19):
+            return True
+        return release >= _release(known["experts_as_today_from"])
 
     def rank_of(self, target: str) -> int:
         """The rank of the update to this module or parameter."""
@@ -132,9 +141,16 @@ def _refusals(config: dict[str, Any]) -> Iterator[Problem]:
     if isinstance(start, str) and start.lower() not in usable:
         message = f"It is {start}, which changes the base's weights in a way that hyperquant cannot repeat."
         yield Problem(_at("init_lora_weights"), message, _CONVERT)
+    is_newer = _release(config.get("peft_version"))[:2] > _release(known["newest_peft"])
     for key, value in config.items():
-        if value and key not in LoraOptions.model_fields and key not in known["ignored_options"]:
+        is_unknown = key not in LoraOptions.model_fields and key not in known["ignored_options"]
+        if value and (key in known["refused_options"] or (is_unknown and is_newer)):
             yield Problem(_at(key), "hyperquant does not merge adapters that use this option.", MERGE_THE_ADAPTER)
+
+
+def _release(version: object) -> tuple[int, ...]:
+    """The numbers in a version of peft. One from before 0.18 does not record itself, and has none."""
+    return tuple(map(int, re.findall(r"\d{1,9}", str(version))[:3]))
 
 
 def _require_valid_patterns(options: LoraOptions) -> None:
