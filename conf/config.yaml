@@ -16,6 +16,7 @@ on_unsupported: fail
 allow_emulated: false
 workers: null             # the processes that share the job, one for each GPU; null is one, or torchrun's number
 trust_remote_code: false
+quote_text: false         # quote your own text in the log, the report and result.json
 
 # For evaluation and serving. These can run code or reach a server, so no recipe may set them.
 task_dir: null            # a folder of your own lm-eval tasks

@@ -1,5 +1,6 @@
-# Errors from other libraries: the stage, the cause, and a fix in our own keys. `pattern` and `during` are
-# regular expressions, searched for in the traceback or log without regard to case. The first match wins.
+# Errors from other libraries: the stage, the cause, and a fix in our own keys. The first match wins. `pattern` is a
+# regular expression, searched for in the traceback or log without regard to case. An entry without one is for memory
+# that ran out, in that `work` of a job (see core/progress.py).
 - pattern: No module named '?quark
   stage: set-up
   cause: AMD Quark is not installed.
@@ -67,34 +68,33 @@
   stage: tokenizer
   cause: The model's tokenizer files are missing, or need sentencepiece.
   fix: Copy tokenizer.json and tokenizer_config.json into the folder given as model=, or run `pip install sentencepiece`.
-- pattern: out of memory|OutOfMemory|can't allocate memory|Cannot allocate memory|\bMemoryError
-  during: in whole_model|in _load\n.*load_whole\(source
+- work: whole model
   stage: evaluation
   cause: The whole model, which tasks need in transformers, does not fit in memory.
   fix: Use more GPUs, or serve both models and run `hyperquant evaluate RUN recipe.evaluation.backend=server`.
-- pattern: out of memory|OutOfMemory|can't allocate memory|Cannot allocate memory|\bMemoryError
-  during: from_pretrained|load_block|load_ends|Loading (checkpoint|weights)(?![\s\S]*calibrat)|while loading
+- work: sampling
   stage: loading
   cause: The weights do not fit in memory.
   fix: >-
     Only `self` text needs the whole model: set recipe.calibration.dataset and recipe.evaluation.text to general.
     Or set recipe.device=all, or recipe.device=cpu.
-- pattern: out of memory|OutOfMemory|can't allocate memory|Cannot allocate memory|\bMemoryError
-  during: in score_task
+- work: tasks
   stage: evaluation
   cause: A task's activations do not fit in memory, even for one prompt at a time.
-  needs_smaller_batch: true
   fix: Use more GPUs, lower recipe.evaluation.num_fewshot, or set recipe.evaluation.backend=vllm.
-- pattern: out of memory|OutOfMemory|can't allocate memory|Cannot allocate memory|\bMemoryError
-  during: in measure_fidelity
+- work: fidelity
   stage: evaluation
-  cause: The activations do not fit in memory.
+  cause: The activations of the evaluation text do not fit in memory.
   fix: Lower recipe.evaluation.seq_len or recipe.evaluation.samples.
-- pattern: out of memory|OutOfMemory|can't allocate memory|Cannot allocate memory|\bMemoryError
+- work: quantizing
   stage: calibration
-  cause: The activations do not fit in memory.
-  needs_smaller_batch: true
-  fix: Lower recipe.calibration.batch_size, recipe.calibration.seq_len or recipe.calibration.samples.
+  cause: A block and its activations do not fit in memory.
+  fix: >-
+    Lower recipe.calibration.batch_size, recipe.calibration.seq_len or recipe.calibration.samples. If the block alone is
+    too large, use a larger GPU, or recipe.device=cpu.
+- stage: any
+  cause: Memory ran out.
+  fix: Free some memory, or set recipe.device to a larger device. `hyperquant plan` estimates what the job needs.
 - pattern: >-
     have the same dtype|expected scalar type \w+ but found|Input type \(\S+\) and (weight|bias) type|not implemented
     for '(Half|BFloat16|Float8\w+)'

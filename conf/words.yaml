@@ -1,10 +1,7 @@
 # The everyday words of a request in words. docs/words.md explains them to users.
 
-# A single word for a layer is first tried as the end of a module's name. These words stand for another name.
-names: {attention: self_attn, head: lm_head, routers: router, mlps: mlp, moe: experts}
-
-# Otherwise it means roles. Those after the first give way to a clause that names them.
-# A phrase of several words is never a name, so each entry's first is what messages advise.
+# A word for layers means roles. Those after the first give way to a clause that names them.
+# Each entry's first word is the one that messages use.
 layers:
   - roles: [attention]
     words: [attention weights, attention, attn, self_attn, self-attention, self attention, attention blocks]

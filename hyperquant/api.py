@@ -88,7 +88,8 @@ def plan(
     with _ONE_AT_A_TIME, callers_state():
         found, needs = preview(_request(recipe, named, overrides))
         details = plan_as_json(found, needs)
-    return Verdict(details["supported"], tuple(found.reasons), Size(**details["size"]), tuple(found.warnings), details)
+    warnings = (*found.warnings, *map(str, needs.warnings if needs else ()))
+    return Verdict(details["supported"], tuple(found.reasons), Size(**details["size"]), warnings, details)
 
 
 def verify(

@@ -33,6 +33,7 @@ def exporter_for(plan):
     """Returns what writes, verifies and runs this plan's export."""
     export_format = format_named(plan.recipe.format.name)
     context = JobContext(plan, Progress(console()), Path(), export_format.run_source)
+    context.fetch_source()
     return export_format.exporter(context, context.plan)
 
 
@@ -50,7 +51,9 @@ def export_logits(result, sample):
 def reloaded_source(source):
     """Returns the unquantized model in this folder, to be run block by block."""
     plan = plan_of(source, "recipe=ptpc_fp8", "recipe.kv_cache=null")
-    return Reloaded(plan.source, Decoder(), plan, SimpleNamespace(devices=choose_devices("cpu"), peak=ActivationPeak()))
+    return Reloaded.of(
+        plan.source, Decoder(), plan, SimpleNamespace(devices=choose_devices("cpu"), peak=ActivationPeak())
+    )
 
 
 def source_logits(source, sample):

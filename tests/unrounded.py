@@ -18,7 +18,7 @@ CPU = torch.device("cpu")
 def with_ends_loaded(plan, algorithm_names):
     """Returns the algorithms, a skeleton that holds the ends as they have transformed them, and those ends."""
     algorithms = [load_algorithm(name)(plan, CPU) for name in algorithm_names]
-    skeleton = Skeleton(plan, CPU)
+    skeleton = Skeleton.of(plan, CPU)
     ends = read_tensors(plan.source, plan.anatomy.outside)
     for algorithm in algorithms:
         ends = algorithm.transform_ends(ends)

@@ -35,6 +35,7 @@ rules:  # The first rule that matches decides; no match means unsupported.
     layers: dense
     gpus: [cpu]
     support: weight-only  # PyTorch widens the values to multiply them.
+    inputs_as: ptpc_fp8
   - schemes: [fp8, ptpc_fp8]
     gpus: [cpu]
     support: unsupported
@@ -55,6 +56,7 @@ rules:  # The first rule that matches decides; no match means unsupported.
     layers: dense
     gpus: [cpu]
     support: weight-only
+    inputs_as: fp8_block
     why: it needs AMX, and in vLLM 0.32 it fails on a layer that has a bias
   - {schemes: [fp8_block], layers: experts, gpus: [cuda], support: weight-only}
   - schemes: [fp8_block]
@@ -136,7 +138,8 @@ rules:  # The first rule that matches decides; no match means unsupported.
     why: the kernel needs gfx950, and elsewhere weights are dequantized at every step
 
   - {schemes: [mxfp4_weight_only], gpus: [cuda], support: weight-only}
-  - {schemes: [mxfp4_weight_only], layers: experts, gpus: [gfx942, gfx950], support: weight-only}
+  - {schemes: [mxfp4_weight_only], layers: experts, gpus: [gfx950], support: weight-only, inputs_as: mxfp8}
+  - {schemes: [mxfp4_weight_only], layers: experts, gpus: [gfx942], support: weight-only}
   - schemes: [mxfp4_weight_only]
     support: emulated
     why: no ROCm kernel pairs these MXFP4 weights with 16-bit activations

@@ -43,12 +43,6 @@ stacked_experts:
   input_linear.weight: [gate_proj, up_proj]
   output_linear.weight: [down_proj]
 
-# Where one of these modules lies beside a projection, attention reads its output and not the projection's.
-norms_after:
-  q: [q_norm, q_layernorm, query_layernorm, qk_norm]
-  k: [k_norm, k_layernorm, key_layernorm, qk_norm]
-  v: [v_norm, v_layernorm]
-
 # The names that most of transformers' models use. They also name the layers of a source that has none of its own.
 usual_ends: {embedding: model.embed_tokens, head: lm_head, blocks: model.layers}
 usual_parts:

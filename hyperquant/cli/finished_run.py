@@ -9,6 +9,8 @@ from hyperquant.core.locations import absolute
 from hyperquant.core.result import Result
 from hyperquant.core.run_files import MODEL, RECIPE, read_result
 from hyperquant.jobs.folder import RunFolder
+from hyperquant.jobs.provenance import require_same_recipe
+from hyperquant.jobs.saved_recipe import SavedRecipe
 
 _FOR_ANY_VERB = (
     "recipe.model",
@@ -20,6 +22,7 @@ _FOR_ANY_VERB = (
     "engine_args",
     "llamacpp_dir",
     "trust_remote_code",
+    "quote_text",
 )
 
 
@@ -38,6 +41,7 @@ def read_run(words: list[str], verb: str, purpose: str, example: str, keys: tupl
     earlier = read_result(arguments.run)
     if not (arguments.run / MODEL).is_dir():
         raise RequestError(Problem(str(arguments.run), "This run has no model.", "Run its job again."))
+    require_same_recipe(earlier, SavedRecipe.read(arguments.run).recipe)
     _require_allowed(arguments.overrides, (*keys, *_FOR_ANY_VERB))
 
     gpu = overrides.for_gpu(earlier.gpu, earlier.gpu_profile)

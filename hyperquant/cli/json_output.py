@@ -5,12 +5,13 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout
-from dataclasses import asdict
+from dataclasses import asdict, astuple
 from typing import Any
 
 from hyperquant.core import process
 from hyperquant.core.console import write_plain
 from hyperquant.core.errors import Problem
+from hyperquant.core.private import without_folders
 
 NO_DOCUMENT = object()
 _STDOUT = 1
@@ -38,6 +39,7 @@ def offer(data: Any) -> bool:
 
 def failure(status: str, problems: Sequence[Problem]) -> dict[str, Any]:
     """Returns the keys that say why a command did not finish."""
+    problems = [Problem(*map(without_folders, astuple(problem))) for problem in problems]
     return {
         "status": status,
         "error": "\n".join(map(str, problems)),

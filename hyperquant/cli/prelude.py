@@ -1,6 +1,7 @@
 """hyperquant prelude: the quantization step of AMD's Hyperloom, with its flags and conventions."""
 
 import os
+import re
 import shutil
 import sys
 from argparse import Namespace
@@ -10,7 +11,8 @@ from hyperquant.cli.arguments import parser_for, with_config_dir
 from hyperquant.config.compose import request_from
 from hyperquant.config.schema import Request
 from hyperquant.core.console import console, inert, write_plain
-from hyperquant.core.errors import HyperquantError, Problem, RunError, first_line
+from hyperquant.core.errors import HyperquantError, Problem, RequestError, RunError, first_line, shorten
+from hyperquant.core.locations import absolute
 from hyperquant.core.progress import Progress
 from hyperquant.jobs.planner import judge
 from hyperquant.jobs.start import run_job
@@ -20,7 +22,9 @@ from hyperquant.report.terminal import show_result, show_understood
 
 SWITCH = "HYPERLOOM_QUANTIZE_ENABLED"
 SKIPPED = "HYPERLOOM_QUANTIZATION_SKIPPED"
-_GPU_THAT_RUNS_THE_MOST = "mi355x"
+_MODEL_FLAGS = ("--model", "--model-path")
+# Clients go on asking for the source's name.
+_NAME_FLAGS = ("--served-model-name", "--alias")
 
 
 class _Skip(Exception):
@@ -36,7 +40,7 @@ def main(words: list[str]) -> int:
         arguments = _parse(own_words)
         if command and not shutil.which(command[0]):
             raise RunError(Problem(command[0], "There is no such program.", "Check the command after `--`."))
-        model = _quantize(arguments)
+        model = _quantize(arguments, command)
     except _Skip as skip:
         model = arguments.model
         environment[SKIPPED] = str(skip)
@@ -50,22 +54,35 @@ def main(words: list[str]) -> int:
     sys.stdout.flush()
     try:
         # Replacing this process frees its GPU memory, and hands signals and the exit code to the command.
-        os.execvpe(command[0], with_model(command, model), environment | {"MODEL_PATH": model})
+        os.execvpe(command[0], with_model(command, arguments.model, model), environment | {"MODEL_PATH": model})
     except OSError as error:
         raise RunError(Problem(command[0], f"It cannot be started: {first_line(error)}.")) from error
 
 
-def with_model(command: list[str], model: str) -> list[str]:
-    """Returns the command with `model` as the value of each of its --model flags."""
+def with_model(command: list[str], source: str, model: str) -> list[str]:
+    """Returns the command with `model` as the value of its flags for a model, and wherever else it names `source`."""
     rewritten = command[:1]
     for before, word in pairwise(command):
-        if before == "--model":
-            rewritten.append(model)
-        elif word.startswith("--model="):
-            rewritten.append(f"--model={model}")
-        else:
-            rewritten.append(word)
+        flag, equals, value = word.partition("=")
+        if before in _MODEL_FLAGS or (before not in _NAME_FLAGS and _is_the_source(word, source)):
+            word = model
+        elif equals and (flag in _MODEL_FLAGS or (flag not in _NAME_FLAGS and _is_the_source(value, source))):
+            word = f"{flag}={model}"
+        rewritten.append(word)
     return rewritten
+
+
+def _is_the_source(word: str, source: str) -> bool:
+    return bool(word) and (word == source or (absolute(source).exists() and absolute(word) == absolute(source)))
+
+
+def _require_hand_over(command: list[str], source: str) -> None:
+    """Raises RequestError if the command names the source inside a longer word, as one for a shell does."""
+    spellings = "|".join(map(re.escape, {source, str(absolute(source))}))
+    for word in with_model(command, source, "")[1:]:
+        if " " in word and re.search(rf"""(^|[\s='"])({spellings})/?($|[\s;'"])""", word):
+            message = f"{shorten(word)} names the source, and cannot be rewritten to serve the export."
+            raise RequestError(Problem("prelude", message, "Write $MODEL_PATH there, in single quotes."))
 
 
 def _split_off_command(words: list[str]) -> tuple[list[str], list[str]]:
@@ -86,7 +103,7 @@ def _parse(words: list[str]) -> Namespace:
     return parser.parse_intermixed_args(words)
 
 
-def _quantize(arguments: Namespace) -> str:
+def _quantize(arguments: Namespace, command: list[str]) -> str:
     """Returns the model to go on with: the export, or the source if nothing was asked for."""
     text = _flag_value(arguments.quantize)
     scheme = _flag_value(arguments.quantize_scheme)
@@ -102,6 +119,7 @@ def _quantize(arguments: Namespace) -> str:
         if refusals:
             raise _Skip(" ".join(problem.message for problem in refusals))
 
+    _require_hand_over(command, arguments.model)
     show_understood(progress.console, request)
     result = run_job(request, progress)
     if result.status == "skipped":
@@ -125,8 +143,7 @@ def _request(arguments: Namespace, text: str, scheme: str, progress: Progress) -
     """Turns the pipeline's flags into the main job's request."""
     gpu = (arguments.gpu_type or "").strip()
     if not gpu:
-        gpu = _GPU_THAT_RUNS_THE_MOST
-        progress.warn(f"Neither --gpu-type nor GPU_TYPE names a GPU, so the plan is for {gpu}.")
+        raise RequestError(Problem("--gpu-type", "No GPU is named.", "Add --gpu-type, or set GPU_TYPE."))
     if text and scheme:
         progress.warn("--quantize wins, so --quantize-scheme is not used.")
 

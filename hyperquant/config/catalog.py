@@ -64,6 +64,8 @@ class Rule(Frozen):
     why: str = ""
     flags: tuple[str, ...] = ()
     """Those that `why` asks for. The serve command gets them."""
+    inputs_as: str | None = None
+    """For a weight-only kernel that rounds its inputs all the same, the scheme that rounds them alike."""
 
 
 class Serve(Frozen):

@@ -36,7 +36,6 @@ class Clause:
     joint: str
     """The word or mark between the clause before and this one."""
     found: Found | None = None
-    is_plain: bool = False
     notes: list[str] = field(default_factory=list)
 
 
@@ -53,7 +52,6 @@ def clauses_in(text: str) -> list[Clause]:
         if not _NEGATION.search(clause.words):
             clause.found = read_plain(clause.words)
         if clause.found is not None:
-            clause.is_plain = True
             clause.notes = other_readings(clause.words)
             clauses.append(clause)
         elif _TURN.search(typed):
@@ -168,7 +166,6 @@ def _end_of_the_list(later: list[Clause]) -> Clause | None:
 def _join(clause: Clause, name: str, owner: Clause, rival: Clause | None) -> None:
     """Have a name in a list say of its own layers what `owner` says of others."""
     clause.found = _for_other_layers(owner, name)
-    clause.is_plain = owner.is_plain and "exclude_layers" in clause.found and layer_words.is_a_name(name)
     start = _START_OF_A_LIST.match(clause.words)
     if start and start["only"] and "layers" in clause.found:
         clause.found = {"include_layers": [name], "scheme": clause.found["layers"][name]}

@@ -19,7 +19,7 @@ from hyperquant.config.digests import BASE_KEY, MODEL_KEY, Digests
 from hyperquant.config.first_line import left_out_warnings
 from hyperquant.config.hydra_setup import our_hydra
 from hyperquant.config.schema import Recipe, Request, Settings
-from hyperquant.config.sentence import default_texts, in_context, read_sentence, reading_of
+from hyperquant.config.sentence import in_context, read_sentence, reading_of
 from hyperquant.config.validation import without_mistakes
 from hyperquant.core.errors import Problem, RequestError, first_line
 
@@ -148,8 +148,6 @@ def _read_parts(values: dict[str, str], problems: list[Problem], recipe_keys: Ma
     if named is not None:
         chain, mistakes = recipes.load_chain(named, config_dir)
         problems += mistakes
-    elif sentence:
-        chain = [recipes.Link(default_texts())]
     recipe_data, from_sentence, mistakes = _with_sentence(recipes.merged(chain), sentence, values)
     chain.insert(0, recipes.Link(from_sentence))
     problems += mistakes

@@ -1,7 +1,7 @@
 """What a request's words for layers mean: the end of a module's name, or roles. conf/words.yaml lists them."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -35,9 +35,8 @@ def single_words() -> list[str]:
 
 
 def is_a_name(word: str) -> bool:
-    """Whether a word is a pattern, looks like a module's name, or is known to stand for one."""
-    names = read_conf("words")["names"]
-    return bool(re.search(r"[_.*]", word)) or word.lower() in (*names, *names.values())
+    """Whether a word is a pattern, or looks like a module's name."""
+    return bool(re.search(r"[_.*]", word))
 
 
 def meaning_of(word: str) -> Meaning | None:
@@ -56,22 +55,15 @@ def meaning_of(word: str) -> Meaning | None:
     return _meanings().get(word) or _meanings().get(word.removesuffix(" weights"))
 
 
-def names_blocks(word: str) -> bool:
-    """Whether a single word is "first", "last" or a range of numbers, none of which ends a module's name."""
-    return re.fullmatch(r"first|last|\d+-\d+", word) is not None
-
-
 def pattern_of(word: str) -> str:
-    """A single word means every module whose name ends in it. A phrase stands for itself until `with_roles`."""
-    if " " in word and meaning_of(word):
-        return word.lower()
+    """An everyday word stands for itself until `with_roles`. Any other means every module whose name ends in it."""
+    meaning = meaning_of(word)
+    if meaning:
+        return meaning.plain_words
     word = word.split()[0]
     if "*" in word:
         return word
-    name = word.lower()
-    if ":" in name:
-        return name
-    return f"*{read_conf('words')['names'].get(name, name)}"
+    return word.lower() if ":" in word else f"*{word.lower()}"
 
 
 def is_the_rest(word: str) -> bool:
@@ -92,11 +84,11 @@ def roles_of(pattern: str, words: LayerWords) -> list[str]:
     return [role for role in own.roles if role not in named]
 
 
-def with_roles(keys: Mapping[str, Any], patterns: Collection[str], words: LayerWords) -> dict[str, Any]:
-    """Return a recipe's keys with each of `patterns` replaced by the roles that its word means."""
+def with_roles(keys: Mapping[str, Any], words: LayerWords) -> dict[str, Any]:
+    """Return a recipe's keys with each everyday word replaced by the roles that it means."""
 
     def replaced(pattern: str) -> list[str]:
-        if pattern in patterns:
+        if pattern in words:
             return roles_of(pattern, words)
         return [pattern]
 
@@ -113,33 +105,24 @@ def with_roles(keys: Mapping[str, Any], patterns: Collection[str], words: LayerW
         for pattern, scheme in keys["layers"].items():
             # The last pattern that matches a layer wins, so the rest goes first.
             place = layers
-            if pattern in patterns and is_the_rest(words[pattern]):
+            if pattern in words and is_the_rest(words[pattern]):
                 place = the_rest
             place.update(dict.fromkeys(replaced(pattern), scheme))
         changed["layers"] = the_rest | layers
     return changed
 
 
-def specific_last(layers: Mapping[str, str], own: Collection[str], words: LayerWords) -> dict[str, str]:
-    """Return `layers` with the request's `own` patterns in the order that lets the more specific clause win.
+def specific_last(layers: Mapping[str, str], words: LayerWords) -> dict[str, str]:
+    """Return a request's `layers` in the order that lets the more specific clause win.
 
-    A module's name or a block's number says more than a role does. Other patterns keep their places.
+    A module's name or a block's number says more than a role does.
     """
-    general = []
-    specific = []
-    for pattern in layers:
+
+    def is_specific(pattern: str) -> bool:
         meaning = meaning_of(words.get(pattern, pattern))
-        if pattern in own and meaning and set(meaning.roles) <= set(_ALL_ROLES):
-            general.append(pattern)
-        elif pattern in own:
-            specific.append(pattern)
-    in_order = iter(general + specific)
-    ordered = {}
-    for pattern in layers:
-        if pattern in own:
-            pattern = next(in_order)
-        ordered[pattern] = layers[pattern]
-    return ordered
+        return meaning is None or not set(meaning.roles) <= set(_ALL_ROLES)
+
+    return {pattern: layers[pattern] for pattern in sorted(layers, key=is_specific)}
 
 
 def with_the_rest_first(own: Mapping[str, str], of_recipe: Mapping[str, str], words: LayerWords) -> dict[str, str]:
@@ -171,8 +154,8 @@ def for_named_layers(keys: Mapping[str, Any], words: LayerWords) -> dict[str, An
         elif is_the_rest(word) and pattern in keys.get("exclude_layers", ()):
             # The rest stays as it is anyway, and an exclusion would beat a clause that names a module in it.
             keys["exclude_layers"] = [other for other in keys["exclude_layers"] if other != pattern]
-    keys["layers"] = specific_last(keys["layers"], keys["layers"], words)
-    keys = with_roles(keys, words, words)
+    keys["layers"] = specific_last(keys["layers"], words)
+    keys = with_roles(keys, words)
     if "scheme" in keys or not keys["layers"]:
         return keys
     led = led_by_first_scheme(keys["layers"])

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
@@ -183,3 +183,20 @@ def _with_value(key: str, value: str) -> str:
     if key.startswith(("~", "hydra/")):
         return f"{key}={value}"
     return f"++{key}={value}"
+
+
+def for_patterns(key: str, patterns: Iterable[str]) -> str:
+    """Return the override that sets one of a recipe's lists of patterns."""
+    items = []
+    for pattern in patterns:
+        if re.fullmatch(r"[A-Za-z*][\w*]*(\.[\w*]+)*", pattern):
+            items.append(pattern)
+        else:
+            items.append(QuotedString(pattern, Quote.double).with_quotes())
+    return f"recipe.{key}=[{', '.join(items)}]"
+
+
+def for_layers(schemes: Mapping[str, str]) -> str:
+    """Return the override that adds these patterns to a recipe's `layers`. A mapping's keys take no quotes."""
+    entries = [re.sub(r"[\[\]:]", r"\\\g<0>", pattern) + f": {scheme}" for pattern, scheme in schemes.items()]
+    return f"recipe.layers={{{', '.join(entries)}}}"

@@ -44,6 +44,12 @@ def _two_or_more(lengths: tuple[int, ...]) -> tuple[int, ...]:
     return lengths
 
 
+def _without_quotes(value: Any) -> Any:
+    if isinstance(value, str) and re.fullmatch(r"[0-9]{1,12}", value.strip()):
+        return int(value)
+    return value
+
+
 def _in_a_list(value: Any) -> Any:
     if isinstance(value, int):
         return [value]
@@ -60,10 +66,11 @@ def _export_words() -> list[str]:
     return list(dict.fromkeys(entry.export for entry in catalog.formats().values()))
 
 
-Count = Annotated[int, Field(strict=True, ge=1, le=1_000_000)]
+Whole = BeforeValidator(_without_quotes)
+Count = Annotated[int, Field(strict=True, ge=1, le=1_000_000), Whole]
 Sizes = Annotated[tuple[Count, ...], Field(min_length=1, max_length=50), BeforeValidator(_in_a_list)]
-Length = Annotated[int, Field(strict=True, ge=2, le=1_000_000)]
-Seed = Annotated[int, Field(strict=True, ge=0, lt=2**32)]
+Length = Annotated[int, Field(strict=True, ge=2, le=1_000_000), Whole]
+Seed = Annotated[int, Field(strict=True, ge=0, lt=2**32), Whole]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Text = Annotated[str, Field(min_length=1, max_length=1000)]
 
@@ -82,17 +89,17 @@ class TextChoice(Frozen):
 class Calibration(TextChoice):
     """The text that scales and algorithms learn from."""
 
-    dataset: Text = "self"
+    dataset: Text = "general"
     batch_size: Count = 16
 
 
 class Evaluation(TextChoice):
     """How the export is measured against its source, and the gates that it must pass."""
 
-    text: Annotated[Text | None, OffIsNull] = "self"
+    text: Annotated[Text | None, OffIsNull] = "general"
     tasks: Names = ()
     limit: Count | None = None
-    num_fewshot: Annotated[int, Field(strict=True, ge=0, le=1000)] | None = None
+    num_fewshot: Annotated[int, Field(strict=True, ge=0, le=1000), Whole] | None = None
     chat_template: bool | None = None
     """None leaves it to each task."""
     batch_size: Count | None = None
@@ -190,13 +197,14 @@ class Settings(Frozen):
     params: Annotated[float, BeforeValidator(_parameter_count)] | None
     engine: Annotated[str, one_of("engine", names_in("engines"))] | None
     tp: Annotated[Count, Field(le=1024)]
-    context: Annotated[int, Field(strict=True, ge=1, le=100_000_000)] | None
+    context: Annotated[int, Field(strict=True, ge=1, le=100_000_000), Whole] | None
     output_dir: Text | None
     overwrite: bool
     on_unsupported: Annotated[str, one_of("choice", ["fail", "skip"])]
     allow_emulated: bool
     workers: Annotated[Count, Field(le=1024)] | None
     trust_remote_code: bool
+    quote_text: bool
     task_dir: Text | None
     source_url: Text | None
     export_url: Text | None
@@ -214,6 +222,8 @@ class Request(Settings):
     engine: str
     recipe_name: str
     model_replaced: bool
+    is_made: bool = False
+    """Whether the export exists already, and is only to be measured."""
     config_dir: Path | None = None
     overridden: tuple[str, ...] = ()
     """The keys that the command line sets."""

@@ -10,8 +10,6 @@ from hyperquant.config.clauses import clauses_in, not_understood
 from hyperquant.core.errors import Problem
 
 MAX_CHARACTERS = 2000
-# Other words for the rest, such as "linear", end modules' names in some models.
-_NEVER_A_NAME = {"rest", "others", "remaining"}
 
 
 @dataclass
@@ -23,8 +21,6 @@ class Reading:
     notes: list[str] = field(default_factory=list)
     """What each ambiguous phrase was taken to mean, and how to ask for the other meaning."""
     layer_words: dict[str, str] = field(default_factory=dict)
-    is_plain: bool = True
-    """Whether it has only the plain forms, in which a word for layers has always been the end of a module's name."""
 
 
 def read_sentence(text: str) -> tuple[dict[str, Any], list[Problem]]:
@@ -47,13 +43,12 @@ def reading_of(text: str | None) -> Reading:
             reading.problems.append(not_understood(clause))
             continue
         reading.notes += clause.notes
-        reading.is_plain &= clause.is_plain
         for key, value in _with_patterns(clause.found, reading.layer_words).items():
             if not _put(reading.keys, key, value):
                 message = f"'{clause.typed}' contradicts an earlier clause."
                 reading.problems.append(Problem("quantize", message, "Keep one of them."))
 
-    if not reading.is_plain and _has_two_schemes_for_the_rest(reading):
+    if _has_two_schemes_for_the_rest(reading):
         message = "It gives the whole model a scheme, and also leaves the rest unquantized."
         reading.problems.append(Problem("quantize", message, "Keep one of them."))
 
@@ -64,7 +59,7 @@ def reading_of(text: str | None) -> Reading:
 
 
 def in_context(keys: dict[str, Any], text: str, base: Mapping[str, Any], overrides: Collection[str]) -> dict[str, Any]:
-    """Return the `keys` that `text` sets, with roles in place of the words that cannot be meant as modules' names.
+    """Return the `keys` that `text` sets, with roles in place of its everyday words for layers.
 
     `base` is the recipe that the text extends, and `overrides` the keys on the command line. If none of the three has
     a scheme for the whole model, just the layers that the text gives a scheme are quantized.
@@ -77,26 +72,18 @@ def in_context(keys: dict[str, Any], text: str, base: Mapping[str, Any], overrid
     if "layers" in keys and not has_scheme and not is_overridden:
         return layer_words.for_named_layers(keys, words)
 
-    has_only_names = reading.is_plain and all(pattern.startswith("*") for pattern in words)
-    # With a recipe's own model or a size, a pattern that matches nothing is passed over, and so must these still be.
-    if has_only_names and (base.get("model") or "params" in overrides):
-        return keys
-
     names_layers = "include_layers" in keys or ("layers" in keys and "scheme" not in keys)
-    may_be_a_name = has_only_names and _NEVER_A_NAME.isdisjoint(words.values())
-    if names_layers and layer_words.leaves_the_rest(keys, words) and not may_be_a_name:
+    if names_layers and layer_words.leaves_the_rest(keys, words):
         return _just_the_named_layers(keys, words, has_goal or is_overridden, base)
 
-    as_roles = list(words)
-    if has_only_names:
-        as_roles = [pattern for pattern, word in words.items() if layer_words.names_blocks(word)]
-        if not as_roles:
-            return keys
     if "layers" not in keys:
-        return layer_words.with_roles(keys, as_roles, words)
-    keys = dict(keys, layers=layer_words.specific_last(keys["layers"], keys["layers"], words))
-    keys = layer_words.with_roles(keys, as_roles, words)
-    return keys | {"layers": layer_words.with_the_rest_first(keys["layers"], base.get("layers") or {}, words)}
+        return layer_words.with_roles(keys, words)
+    keys = layer_words.with_roles(dict(keys, layers=layer_words.specific_last(keys["layers"], words)), words)
+    of_recipe = base.get("layers") or {}
+    if base.get("scheme") and any(map(layer_words.is_the_rest, words.values())):
+        # The layers that the recipe includes by name are no part of the rest.
+        of_recipe = dict.fromkeys(base.get("include_layers") or (), keys.get("scheme", base["scheme"])) | of_recipe
+    return keys | {"layers": layer_words.with_the_rest_first(keys["layers"], of_recipe, words)}
 
 
 def _just_the_named_layers(
@@ -120,11 +107,6 @@ def _just_the_named_layers(
 def _has_two_schemes_for_the_rest(reading: Reading) -> bool:
     is_for_all = "scheme" in reading.keys and "include_layers" not in reading.keys
     return is_for_all and layer_words.leaves_the_rest(reading.keys, reading.layer_words)
-
-
-def default_texts() -> dict[str, Any]:
-    """Return the recipe keys that a request in words starts from, if it extends no recipe."""
-    return {"calibration": {"dataset": "general"}, "evaluation": {"text": "general"}}
 
 
 def _with_patterns(found: Found, everyday_words: dict[str, str]) -> Found:

@@ -29,10 +29,10 @@ def writing(path: Path) -> Iterator[Path]:
         partial.unlink(missing_ok=True)
 
 
-def write_whole(path: Path, text: str) -> None:
-    """Replaces the file's contents with this text, in UTF-8."""
+def write_whole(path: Path, content: str | bytes) -> None:
+    """Replaces the file's contents. Text is written in UTF-8."""
     with writing(path) as partial:
-        partial.write_text(text, encoding="utf-8")
+        partial.write_bytes(content.encode() if isinstance(content, str) else content)
 
 
 def write_checked(path: Path, data: bytes) -> None:

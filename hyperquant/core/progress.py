@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Literal
 
 from rich import progress
 from rich.console import Console
@@ -11,6 +12,8 @@ from rich.text import Text
 from hyperquant.core.console import inert
 
 _SECONDS_BETWEEN_LINES = 30
+
+Work = Literal["quantizing", "sampling", "fidelity", "whole model", "tasks"]
 
 
 class Progress:
@@ -21,6 +24,8 @@ class Progress:
         self.warnings: list[str] = []
         self.seconds: dict[str, float] = {}
         self.current_stage = "Starting"
+        self.work: Work | None = None
+        """What takes the memory in the stage that is running, or has failed."""
 
     def say(self, message: str) -> None:
         """Print a message."""
@@ -34,10 +39,11 @@ class Progress:
         self.console.print(Text.assemble(("warning ", "yellow"), inert(message)))
 
     @contextmanager
-    def stage(self, name: str, steps: int | None = None) -> Iterator[Callable[[], None]]:
+    def stage(self, name: str, steps: int | None = None, work: Work | None = None) -> Iterator[Callable[[], None]]:
         """Show and time the stage `name`, and yield the function to call after each of its `steps`."""
         name = inert(name)
         self.current_stage = name
+        outer_work, self.work = self.work, work or self.work
         started = time.monotonic()
         last_line = started
         bar = self._new_bar()
@@ -53,6 +59,7 @@ class Progress:
 
         with bar:
             yield step
+        self.work = outer_work
         elapsed = time.monotonic() - started
         self.seconds[name] = round(self.seconds.get(name, 0) + elapsed, 2)
         self.console.print(Text.assemble(("done ", "green"), name, (f"  {elapsed:.1f} s", "dim")))

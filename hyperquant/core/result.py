@@ -5,6 +5,8 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from hyperquant.core.cache import digest
+
 Status = Literal["done", "skipped", "failed", "gate_missed"]
 KV_CACHE = "KV cache"
 """The `layers` of the loss that comes from rounding keys and values."""
@@ -36,8 +38,8 @@ class TextFed(Record):
 
     purpose: str
     column: str | None
-    first_sample: str
-    """Its start, decoded from the tokens that the model was fed."""
+    first_sample: str | None
+    """Its start, decoded from the tokens that the model was fed. The user's own text is quoted only on request."""
 
 
 class KindFidelity(Record):
@@ -69,13 +71,17 @@ class NextToken(Record):
 
 
 class Disagreement(Record):
-    """A place where the two models' predictions are far apart. It quotes the text, so no model card shows it."""
+    """A place where the two models' predictions are far apart. The user's own text is quoted only on request."""
 
     kind: str | None
-    context: str
+    sample: str | None = Field(default=None, exclude_if=operator.not_)
+    """Where the sample comes from, such as "row 12"."""
+    position: int | None = Field(default=None, exclude_if=operator.not_)
+    """How many of its tokens come before the place."""
+    context: str | None
     kl: float
-    source: NextToken
-    export: NextToken
+    source: NextToken | None
+    export: NextToken | None
 
 
 class Fidelity(Record):
@@ -83,6 +89,9 @@ class Fidelity(Record):
 
     text: str | None = None
     tokens: int = 0
+    """How many tokens were graded, which are those that a served model predicts."""
+    ungraded_tokens: int = Field(default=0, exclude_if=operator.not_)
+    """How many more were fed: the chat template's own, and the prompts in chats."""
     samples_digest: str | None = Field(default=None, exclude_if=lambda digest: digest is None)
     """Tells parts of one text apart."""
     kl: float | None = None
@@ -285,6 +294,9 @@ class Result(Record):
     recipe: str
     scheme: str | None
     model: str | None
+    """A hub id, or the name of a folder."""
+    model_key: str | None = Field(default=None, exclude_if=operator.not_)
+    """A digest that tells two folders of one name apart."""
     revision: str | None = None
     base_model: str | None = Field(default=None, exclude_if=lambda name: name is None)
     base_revision: str | None = Field(default=None, exclude_if=lambda name: name is None)
@@ -320,17 +332,28 @@ class Result(Record):
     """A shipped recipe that should be more faithful on this GPU, if the fidelity is low or poor."""
     format_to_try: str | None = Field(default=None, exclude_if=operator.not_)
     """The recipe.export.format to give with that recipe, unless it is the recipe's own."""
+    overrides_to_try: tuple[str, ...] = Field(default=(), exclude_if=operator.not_)
+    """The overrides to give with it too, which keep the choice of layers that the run made."""
     files_left_out: tuple[str, ...] = ()
     """The source's files that were not copied into the export."""
     source_checksums: dict[str, str] = {}
     export_checksums: dict[str, str] = {}
     """These two hold the files as they were when the export was verified."""
+    export_files: tuple[str, ...] = Field(default=(), exclude_if=operator.not_)
+    """All that the job wrote into model/, and so all that a later job may remove."""
+    recipe_key: str | None = Field(default=None, exclude_if=operator.not_)
+    """A digest of the recipe's keys that made the weights, which shows whether recipe.yaml has been edited."""
     changed_since_verified: tuple[str, ...] = ()
     """The export's files that had changed when it was last measured."""
     unfinished: Literal["evaluation", "benchmark"] | None = None
     """The stage that is still to come, if the job is running or was stopped. It is None after a real failure."""
     job_key: str | None = None
     """A digest of the request, the source and the text, by which the same command knows its own unfinished run."""
+
+    @property
+    def which_model(self) -> str:
+        """Return a value that is the same for all runs of one hub model, or of one folder."""
+        return self.model_key or digest(self.model)
 
     @property
     def exit_code(self) -> int:

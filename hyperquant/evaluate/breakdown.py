@@ -1,4 +1,4 @@
-"""Breaks fidelity down: by kind of text, by the chat template's tokens, and to the places where it is worst."""
+"""Grades a comparison: as a whole, by kind of text, and at the places where it is worst."""
 
 from collections import defaultdict
 from typing import Any
@@ -6,58 +6,69 @@ from typing import Any
 import numpy
 from numpy.typing import NDArray
 
+from hyperquant.core.cache import digest
 from hyperquant.core.result import Disagreement, Fidelity, KindFidelity, NextToken, TemplateShare
 from hyperquant.evaluate.fidelity import Comparison, Predictions
 from hyperquant.evaluate.intervals import SampleSums, means_of_samples
-from hyperquant.text.boilerplate import written_by_template
+from hyperquant.text.graded import graded_tokens, written_by_template
+from hyperquant.text.tokens import Text
 
 _DISAGREEMENTS = 5
 _TOKENS_OF_CONTEXT = 24
 # Two places that end in the same few tokens would show the same thing twice.
 _TOKENS_THAT_TELL_PLACES_APART = 4
 
-
-def broken_down(comparison: Comparison, text: str, kinds: list[str], tokenizer: Any) -> Fidelity:
-    """Returns the whole fidelity on the text called `text`. `kinds` has each sample's kind, or is empty."""
-    flags = []
-    for of_sample in written_by_template(comparison.samples, tokenizer):
-        flags += of_sample[1:]
-    in_template = numpy.array(flags)
-    [interval] = means_of_samples([_sums(comparison, comparison.spans())])
-    details = {
-        "samples": len(comparison.samples),
-        "kl_interval": interval,
-        "kinds": _by_kind(comparison, kinds),
-        "template": _template_share(comparison, in_template),
-        "disagreements": _disagreements(comparison, kinds, in_template, tokenizer),
-    }
-    return comparison.overall(text).model_copy(update=details)
+Entries = NDArray[numpy.int64]
+"""Where one sample's graded tokens lie in a comparison."""
 
 
-def _sums(comparison: Comparison, spans: list[slice]) -> SampleSums:
-    totals = [comparison.kl[span].sum() for span in spans]
-    return SampleSums(numpy.array(totals), numpy.array([span.stop - span.start for span in spans]))
+def graded(comparison: Comparison, name: str, text: Text, tokenizer: Any) -> Fidelity:
+    """Returns the fidelity on the tokens that a served model predicts, in the text that is called `name`."""
+    flags = graded_tokens(comparison.samples, tokenizer)
+    counts = numpy.array([flag for of_sample in flags for flag in of_sample[1:]])
+    entries = [numpy.arange(span.start, span.stop)[counts[span]] for span in comparison.spans()]
+    [interval] = means_of_samples([_sums(comparison, entries)])
+    return Fidelity(
+        text=name,
+        tokens=int(counts.sum()),
+        samples_digest=digest(comparison.samples if counts.all() else [comparison.samples, flags]),
+        kl=max(float(comparison.kl[counts].mean()), 0),
+        top1=float(comparison.agrees[counts].mean()),
+        source_perplexity=comparison.source.perplexity(counts),
+        export_perplexity=comparison.export.perplexity(counts),
+        samples=sum(len(of_sample) > 0 for of_sample in entries),
+        kl_interval=interval,
+        kinds=_by_kind(comparison, text.kinds, entries),
+        disagreements=_disagreements(comparison, text, counts, tokenizer),
+        ungraded_tokens=int((~counts).sum()),
+        template=_template_share(comparison, tokenizer),
+    )
 
 
-def _by_kind(comparison: Comparison, kinds: list[str]) -> tuple[KindFidelity, ...]:
-    if not kinds:
-        return ()
-    spans_by_kind = defaultdict(list)
-    for kind, span in zip(kinds, comparison.spans(), strict=True):
-        spans_by_kind[kind].append(span)
-    all_sums = [_sums(comparison, spans) for spans in spans_by_kind.values()]
+def _sums(comparison: Comparison, entries: list[Entries]) -> SampleSums:
+    entries = [of_sample for of_sample in entries if len(of_sample)]
+    totals = [comparison.kl[of_sample].sum() for of_sample in entries]
+    return SampleSums(numpy.array(totals), numpy.array(list(map(len, entries))))
+
+
+def _by_kind(comparison: Comparison, kinds: list[str], entries: list[Entries]) -> tuple[KindFidelity, ...]:
+    by_kind = defaultdict(list)
+    for kind, of_sample in zip(kinds, entries, strict=False):
+        if len(of_sample):
+            by_kind[kind].append(of_sample)
+    all_sums = [_sums(comparison, of_kind) for of_kind in by_kind.values()]
 
     rows = []
-    agrees = comparison.agrees
-    for (kind, spans), sums, interval in zip(spans_by_kind.items(), all_sums, means_of_samples(all_sums), strict=True):
-        tokens = int(sums.tokens.sum())
-        top1 = sum(int(agrees[span].sum()) for span in spans) / tokens
-        kl = max(sums.mean, 0)
-        rows.append(KindFidelity(kind=kind, samples=len(spans), tokens=tokens, kl=kl, kl_interval=interval, top1=top1))
+    for (kind, of_kind), sums, interval in zip(by_kind.items(), all_sums, means_of_samples(all_sums), strict=True):
+        together = numpy.concatenate(of_kind)
+        figures = {"kl": max(sums.mean, 0), "kl_interval": interval, "top1": comparison.agrees[together].mean()}
+        rows.append(KindFidelity(kind=kind, samples=len(of_kind), tokens=len(together), **figures))
     return tuple(rows)
 
 
-def _template_share(comparison: Comparison, in_template: NDArray[numpy.bool_]) -> TemplateShare | None:
+def _template_share(comparison: Comparison, tokenizer: Any) -> TemplateShare | None:
+    flags = written_by_template(comparison.samples, tokenizer)
+    in_template = numpy.array([flag for of_sample in flags for flag in of_sample[1:]])
     if not in_template.any() or in_template.all():
         return None
     others = ~in_template
@@ -71,10 +82,10 @@ def _template_share(comparison: Comparison, in_template: NDArray[numpy.bool_]) -
 
 
 def _disagreements(
-    comparison: Comparison, kinds: list[str], in_template: NDArray[numpy.bool_], tokenizer: Any
+    comparison: Comparison, text: Text, counts: NDArray[numpy.bool_], tokenizer: Any
 ) -> tuple[Disagreement, ...]:
-    """The worst place of each of the worst samples, outside the template's own words."""
-    kl = numpy.where(in_template, 0, comparison.kl)
+    """The worst graded place of each of the worst samples."""
+    kl = numpy.where(counts, comparison.kl, 0)
     worst = []
     for number, span in enumerate(comparison.spans()):
         position = int(kl[span].argmax())
@@ -89,7 +100,9 @@ def _disagreements(
         if len(before) > _TOKENS_OF_CONTEXT:
             context = f"…{context}"
         place = Disagreement(
-            kind=kinds[number] if kinds else None,
+            kind=text.kinds[number] if text.kinds else None,
+            sample=text.places[number],
+            position=len(before),
             context=context,
             kl=divergence,
             source=_next_token(comparison.source, entry, tokenizer),

@@ -8,9 +8,7 @@ import numpy
 import torch
 from numpy.typing import NDArray
 
-from hyperquant.core.cache import digest
 from hyperquant.core.errors import Problem, RunError
-from hyperquant.core.result import Fidelity
 from hyperquant.text.tokens import Sample
 
 _LOGITS_IN_A_CPUS_CACHE = 1 << 18
@@ -31,8 +29,8 @@ class Predictions:
     probability: Figures
     """That of its first choice."""
 
-    def perplexity(self, tokens: NDArray[numpy.bool_] | slice = slice(None)) -> float:
-        """Returns the perplexity on these tokens, or on all."""
+    def perplexity(self, tokens: NDArray[numpy.bool_]) -> float:
+        """Returns the perplexity on these tokens."""
         return math.exp(min(self.loss[tokens].mean(), _MAX_LOSS))
 
 
@@ -58,18 +56,6 @@ class Comparison:
             spans.append(slice(start, start + len(sample) - 1))
             start += len(sample) - 1
         return spans
-
-    def overall(self, text: str) -> Fidelity:
-        """Returns the KL divergence, the top-1 agreement and both perplexities. `text` names the samples' origin."""
-        return Fidelity(
-            text=text,
-            tokens=len(self.kl),
-            samples_digest=digest(self.samples),
-            kl=max(float(self.kl.mean()), 0),
-            top1=float(self.agrees.mean()),
-            source_perplexity=self.source.perplexity(),
-            export_perplexity=self.export.perplexity(),
-        )
 
 
 def compare_logits(samples: list[Sample], source: Iterable[torch.Tensor], export: Iterable[torch.Tensor]) -> Comparison:

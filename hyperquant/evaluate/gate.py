@@ -41,8 +41,6 @@ def why_unjudged(rows: tuple[Recovery, ...]) -> list[str]:
         if row.verdict and row.recovery_percent is None:
             if row.source == 0:
                 reason = "the source scores 0"
-            elif row.quantized == 0 and not row.higher_is_better:
-                reason = "the export scores 0"
             else:
                 reason = "its scores can be negative, or are not numbers"
             sentences.append(f"{row.label} cannot be judged, since {reason}.")

@@ -56,6 +56,9 @@ def recover(metric: Metric, source: Sequence[Any], export: Sequence[Any]) -> Rec
         bottom = source_score(indices)
         if not metric.higher_is_better:
             top, bottom = bottom, top
+            # No score could be better than none at all.
+            if bottom == 0:
+                return 1
         if bottom > 0:
             return top / bottom
         return None
@@ -70,7 +73,8 @@ def recover(metric: Metric, source: Sequence[Any], export: Sequence[Any]) -> Rec
     interval_percent = None
     if recovery is not None:
         recovery_percent = 100 * recovery
-        interval = _interval(metric, flips, ratio, len(source))
+        is_flawless = not metric.higher_is_better and export_score(all_samples) == 0
+        interval = (1, 1) if is_flawless else _interval(metric, flips, ratio, len(source))
         if interval:
             low, high = interval
             interval_percent = (100 * low, 100 * high)

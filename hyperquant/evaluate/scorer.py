@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 from hyperquant.config.schema import Evaluation
 from hyperquant.core import cache
-from hyperquant.core.diagnosis import needs_smaller_batch
+from hyperquant.core.diagnosis import is_out_of_memory
 from hyperquant.core.errors import Problem, RequestError, RunError
 from hyperquant.core.result import Recovery
 from hyperquant.core.units import in_bytes
 from hyperquant.evaluate.backend_choice import on_this_machine, why_not_vllm
+from hyperquant.evaluate.server_check import require_two_models
 from hyperquant.formats.exporter import Exporter
 from hyperquant.planning.adapters import require_merged_server
 from hyperquant.planning.evaluation import is_meant_for_chat, task_batch_size, whole_model_bytes
@@ -33,16 +34,16 @@ class _BatchTooLarge(Exception):
 
 
 class _NoServer(Exception):
-    """vLLM, which the user had not asked for, did not start."""
+    """vLLM, which the user had not asked for, did not start for the source."""
 
 
 class Scorer:
-    """Runs a job's tasks. `source_key` is all about the source and the machine that its cached scores depend on.
+    """Runs a job's tasks. `source_key` gives all about the source and the machine that cached scores depend on.
 
     It raises RequestError at once for what would otherwise fail only after the model has been quantized.
     """
 
-    def __init__(self, context: JobContext, tasks: "Tasks", source_key: list[Any]) -> None:
+    def __init__(self, context: JobContext, tasks: "Tasks", source_key: Callable[[], list[Any]]) -> None:
         self._context = context
         self._tasks = tasks
         self._source_key = source_key
@@ -67,6 +68,8 @@ class Scorer:
         from hyperquant.evaluate.harness import recoveries
 
         self._choose_backend(exporter)
+        if self._backend == "server":
+            require_two_models(exporter, export)
         try:
             self._score_both(exporter, export)
         except _NoServer as failure:
@@ -146,19 +149,20 @@ class Scorer:
         # What a running server holds can change without our knowing.
         if role == "export" or self._backend == "server":
             return self._score(role, name, model)
-        key = [*self._source_key, self._tasks.key(name, self._options), self._settings(name)]
+        key = [*self._source_key(), self._tasks.key(name, self._options), self._settings(name)]
         return cache.cached("scores", key, partial(self._score, role, name, model))
 
     def _score(self, role: str, name: str, model: Callable[[], Any]) -> Any:
         from hyperquant.evaluate.harness import score_task
 
         batch_size = self._batch_sizes.get(name)
-        with self._progress.stage(f"Scoring the {role} on {name}"):
+        with self._progress.stage(f"Scoring the {role} on {name}", work="whole model"):
             loaded = model()
+            self._progress.work = "tasks"
             try:
                 return score_task(loaded, name, self._tasks.tasks[name], self._options_for(name))
             except (RuntimeError, MemoryError) as error:
-                if batch_size and batch_size > 1 and needs_smaller_batch(error):
+                if batch_size and batch_size > 1 and is_out_of_memory(error):
                     raise _BatchTooLarge from error
                 raise
 
@@ -180,10 +184,11 @@ class Scorer:
             folder = export if role == "export" else source.path(".")
             here = on_this_machine(request, self._context.devices)
             try:
-                url = cleanup.enter_context(serving(here, folder, quantized=role == "export"))
+                url = cleanup.enter_context(serving(here, folder, quantized=role == "export", source=source))
             except RunError as error:
-                if self._options.backend == "auto":
-                    raise _NoServer(f"vLLM could not serve the {role}. {error.problems[0].message}") from error
+                # An export that vLLM cannot serve, where it serves the source, is a fault that no score may hide.
+                if self._options.backend == "auto" and role == "source":
+                    raise _NoServer(f"vLLM could not serve the source. {error.problems[0].message}") from error
                 raise
         server = describe_server(url)
         if role == "source":

@@ -8,16 +8,20 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import datasets
 from lm_eval.tasks import TaskManager
 
 from hyperquant.config.schema import Evaluation, Request
 from hyperquant.core import cache
 from hyperquant.core.errors import Problem, RequestError, did_you_mean, first_line
-from hyperquant.core.locations import absolute
+from hyperquant.core.locations import absolute, writable
 from hyperquant.core.spelling import nearest
 from hyperquant.evaluate.task_data import FactoryWithLocalData
+from hyperquant.evaluate.task_rows import require_readable_files, row_problems
+from hyperquant.planning.own_tasks import task_digests
 
 _KEY = "recipe.evaluation.tasks"
+_MOST_ROWS_NAMED = 10
 
 
 @dataclass(frozen=True)
@@ -62,6 +66,7 @@ def load_tasks(request: Request) -> Tasks:
     folder = None
     if request.task_dir:
         folder = absolute(request.task_dir)
+    datasets.config.HF_DATASETS_CACHE = writable(Path(datasets.config.HF_DATASETS_CACHE))
     manager = _manager(options.tasks, folder)
     # Only names are passed on: lm-eval would also take a path to a YAML file, which can run code.
     _require_known(options.tasks, manager.all_tasks, folder)
@@ -73,17 +78,23 @@ def load_tasks(request: Request) -> Tasks:
         try:
             loaded = manager.load([name])
         except Exception as error:  # A task runs its own code, and its data comes from anywhere.
+            # The libraries' own errors name neither the file nor the row.
+            for config in getattr(manager._factory, "own_configs", ()):
+                require_readable_files(config)
             fix = f"Check the network and the task's files, or leave tasks out with '{_KEY}=[]'."
             problems.append(Problem(_KEY, f"{name} or its data cannot be had: {first_line(error)}.", fix))
             continue
         tasks |= loaded["tasks"]
         groups |= loaded["groups"]
+    own = task_digests(folder, tasks) if folder else {}
     for name, task in tasks.items():
         if getattr(task, "UNSAFE_CODE", False) and not request.trust_remote_code:
             problems.append(Problem(_KEY, f"{name} runs code that the model writes.", "Add trust_remote_code=true."))
         # As in lm-eval's own command, a task that says 0 shots keeps them.
         if task.config.num_fewshot is None or (options.num_fewshot is not None and task.config.num_fewshot != 0):
             task.set_config("num_fewshot", options.num_fewshot or 0)
+        if name in own:
+            problems += islice(row_problems(task), _MOST_ROWS_NAMED)
     if problems:
         raise RequestError(*problems)
     file_digests = cache.task_code_digests(folder) if folder else []

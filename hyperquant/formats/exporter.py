@@ -41,7 +41,7 @@ class Exporter(ABC):
 
     def source_logits(self, samples: list[Sample], step: Step, cache_key: Any = None) -> Iterator[torch.Tensor]:
         """Each sample's, from the source. With a key, they may come from the cache."""
-        source = Reloaded(self.plan.source, Decoder(), self.plan, self.context)
+        source = Reloaded.of(self.plan.source, Decoder(), self.plan, self.context)
         return source.logits(samples, step, cache_key)
 
     def whole_model(self, folder: Path) -> Any:

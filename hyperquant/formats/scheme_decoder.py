@@ -1,29 +1,34 @@
 """Loads the layers of an export in our schemes so that they compute what they will in an engine."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
-from functools import cache
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
 from weakref import ref
 
 import torch
 
-from hyperquant.config.catalog import Scheme
+from hyperquant.config.catalog import LayerKind, Scheme
 from hyperquant.formats.declared import CODES, Declared, name_of
 from hyperquant.model.layer import Layer
-from hyperquant.quantize.quark_adapter import activations, specs
+from hyperquant.quantize.quark_adapter import activations
 from hyperquant.runtime.experts import Rounding
 from hyperquant.runtime.reader import Values
 from hyperquant.runtime.reload import Decoder
 from hyperquant.runtime.skeleton import Skeleton
 from hyperquant.schemes.storage import INPUT_ROTATION, WEIGHT_SCALES, scale_suffix_in
 
+InputsAs = Callable[[str, LayerKind], str | None]
+"""Given a scheme and a kind of layer, the scheme whose rounding of activations the kernel applies, if any."""
+
 
 class SchemeDecoder(Decoder, ABC):
     """Weights are decoded once, on the device that they are loaded to. Activations are rounded as they pass."""
 
-    def __init__(self, declared: Declared) -> None:
+    def __init__(self, declared: Declared, inputs_as: InputsAs | None = None) -> None:
+        """Without `inputs_as`, activations are rounded as the checkpoint declares."""
         self._declared = declared
+        self._inputs_as = inputs_as
+        self.stored_names: dict[str, str] = {}
+        """The names under which another tool's config declares layers, where they are not the source's."""
         self._weight_suffixes = (*CODES, *WEIGHT_SCALES, declared.second_scale, "weight_zero_point")
         # Only the eager implementation ever holds the probabilities.
         if declared.quantizes_attention:
@@ -66,9 +71,12 @@ class SchemeDecoder(Decoder, ABC):
 
         roundings: dict[Layer, Rounding] = {}
         for (scheme, _), group in groups.items():
+            name = name_of(scheme)
+            if name and self._inputs_as:
+                name = self._inputs_as(name, group[0].kind)
             scale = self._largest_input_scale(group, values)
             rotation = values.get(f"{group[0].name}.{INPUT_ROTATION}")
-            rounding = activations.input_rounding(scheme, _quark_config(scheme), scale, rotation, device)
+            rounding = activations.input_rounding(name, scale, rotation, device)
             if rounding is None:
                 continue
             if len(group) > 1:
@@ -81,7 +89,7 @@ class SchemeDecoder(Decoder, ABC):
         """None for a layer that is not quantized."""
         if not scale_suffix_in(_tensors_of(layer, values, WEIGHT_SCALES)):
             return None
-        scheme = self._declared.layer_scheme(layer.name)
+        scheme = self._declared.layer_scheme(self.stored_names.get(layer.name, layer.name))
         assert scheme is not None
         return scheme
 
@@ -110,11 +118,6 @@ class _OncePerInput:
 
     def _forget(self, _values: object) -> None:
         self._last = None
-
-
-@cache
-def _quark_config(scheme: Scheme) -> dict[str, Any]:
-    return dict(specs.layer_config(str(name_of(scheme))).to_dict())
 
 
 def _tensors_of(layer: Layer, values: Values, suffixes: Sequence[str]) -> Values:

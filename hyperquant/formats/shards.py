@@ -4,6 +4,7 @@ import json
 from abc import abstractmethod
 from collections import deque
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -86,7 +87,7 @@ class ShardExporter(Exporter):
 
     def _reload(self, folder: Path) -> Reloaded:
         export = read_folder(folder)
-        return Reloaded(export, self.decoder(export), self.plan, self.context)
+        return Reloaded.of(export, self.decoder(export), self.plan, self.context)
 
     def _write_config(self, folder: Path, quantization_config: dict[str, Any]) -> None:
         config = without_paths(self.plan.source.config)
@@ -106,7 +107,9 @@ def _write_shard(path: Path, values: Values) -> None:
             # That error has no number by which to tell a full disk, and Python's own has.
             partial.write_bytes(save(tensors, {"format": "pt"}))
         # safetensors makes files that only their owner can read, and the server is often another user.
-        partial.chmod(path.parent.stat().st_mode & 0o666)
+        # A bucket has no such modes, and refuses to change them.
+        with suppress(OSError):
+            partial.chmod(path.parent.stat().st_mode & 0o666)
 
 
 def _write_index(folder: Path, shards: list[str]) -> None:

@@ -1,14 +1,17 @@
 """Verifies a checkpoint that is made already, whoever made it."""
 
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from hyperquant.config import catalog
 from hyperquant.config.catalog import Gpu
 from hyperquant.core.errors import Problem, RequestError
-from hyperquant.core.run_files import MODEL
+from hyperquant.core.run_files import MODEL, read_result
 from hyperquant.formats import all_formats
 from hyperquant.formats.findings import CheckReport
 from hyperquant.jobs.folder import servable
+from hyperquant.jobs.provenance import changed_in_export
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.expansion import expanded
 from hyperquant.model.files import CONFIG
@@ -27,7 +30,8 @@ def check_checkpoint(
     for export_format in all_formats().values():
         report = export_format.check(folder, source, catalog.engine(engine_name), tp, gpu)
         if report:
-            return report
+            faults = (*_changes_since_its_run(folder), *report.faults)
+            return replace(report, ok=not faults, faults=faults)
     raise RequestError(
         Problem(
             str(folder),
@@ -35,6 +39,16 @@ def check_checkpoint(
             "See what it is with `hyperquant inspect`.",
         )
     )
+
+
+def _changes_since_its_run(folder: Path) -> list[Problem]:
+    """If the checkpoint lies in a run's folder, a fault for each file that is not as that run verified it."""
+    changed: tuple[str, ...] = ()
+    if folder.name == MODEL:
+        with suppress(RequestError):
+            changed = changed_in_export(read_result(folder.parent), folder)
+    message = "It has changed since its run verified it."
+    return [Problem(file, message, "Restore it, or quantize the model again.") for file in changed]
 
 
 def checkpoint_folder(folder: Path) -> Path:

@@ -22,6 +22,7 @@ from hyperquant.core.locations import absolute
 from hyperquant.core.result import Result
 from hyperquant.core.run_files import LOG, MODEL, RECIPE, REPORT, RESULT, SCORES, read_result
 from hyperquant.jobs.provenance import changed_in_export
+from hyperquant.model.files import CONFIG, INDEX, is_for_people, is_for_serving
 
 _WORK = ".unfinished"
 _REPLACED = ".replaced"
@@ -54,8 +55,8 @@ class RunFolder:
         return folder
 
     @classmethod
-    def with_unfinished_evaluation(cls, request: Request, key: Callable[[], str]) -> "RunFolder | None":
-        """The folder in which the same command has made its model and was then stopped, if there is one.
+    def with_the_model_of(cls, request: Request, key: Callable[[], str]) -> "RunFolder | None":
+        """The folder in which the same command has made its model already, if there is one.
 
         `key` gives the command's job key. With no output_dir, the folders under ./outputs are searched.
         """
@@ -87,8 +88,11 @@ class RunFolder:
         return read_result(self.path)
 
     @contextmanager
-    def claimed(self, request: Request) -> Iterator[None]:
-        """Makes the folder and keeps other runs out of it. Raises RequestError if it may not be used."""
+    def claimed(self, request: Request | None) -> Iterator[None]:
+        """Makes the folder and keeps other runs out of it. Raises RequestError if the request's job may not use it.
+
+        No request is given for more work on the run that the folder holds.
+        """
         with explaining_os_errors(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
             lock = FileLock(self.path / _LOCK, timeout=0).acquire()
@@ -98,7 +102,8 @@ class RunFolder:
                 remove_partial_files(self.path)
                 remove_partial_files(self.model)
                 # Another run may have finished here since the first look.
-                self._require_free(request)
+                if request:
+                    self._require_free(request)
                 self.holds_earlier_run = bool(self._worth_keeping() & set(_A_RUN))
                 self.log.touch()
             try:
@@ -118,20 +123,27 @@ class RunFolder:
 
     def begin_work(self, settings: str | None, search_beside: bool = False) -> None:
         """Keeps what a stopped run with the same settings left, here or else in a folder beside this one."""
-        folders = [self.path]
-        if search_beside:
-            folders += self.path.parent.iterdir()
-        for folder in folders:
+        for folder in self._stopped_with(settings, search_beside):
             with suppress(OSError):
-                if (folder / _WORK / _SETTINGS).read_bytes() == str(settings).encode():
-                    if folder != self.path:
-                        # The lock is held by a run that is still going.
-                        with FileLock(folder / _LOCK, timeout=0):
-                            (folder / _WORK).rename(self.work)
-                    return
+                if folder != self.path:
+                    # The lock is held by a run that is still going.
+                    with FileLock(folder / _LOCK, timeout=0):
+                        (folder / _WORK).rename(self.work)
+                return
         self.drop_work()
         self.work.mkdir()
         write_whole(self.work / _SETTINGS, settings or "")
+
+    def finished_bytes(self, settings: str, search_beside: bool) -> int:
+        """The disk space of the work that `begin_work` would keep."""
+        stopped = next(self._stopped_with(settings, search_beside), None)
+        return sum(path.stat().st_size for path in (stopped / _WORK).rglob("*")) if stopped else 0
+
+    def _stopped_with(self, settings: str | None, search_beside: bool) -> Iterator[Path]:
+        for folder in (self.path, *(self.path.parent.glob("*") if search_beside else ())):
+            with suppress(OSError):
+                if (folder / _WORK / _SETTINGS).read_bytes() == str(settings).encode():
+                    yield folder
 
     def drop_work(self) -> None:
         """Deletes the unfinished work."""
@@ -139,6 +151,7 @@ class RunFolder:
 
     def publish(self, files: dict[str, str]) -> None:
         """Replaces an earlier run with the draft and these files. All writing comes first, as the disk may fill."""
+        self._require_only_ours()
         for name, text in files.items():
             write_whole(self.work / name, text)
         (self.path / _REPLACED).mkdir()
@@ -150,6 +163,9 @@ class RunFolder:
 
     def record(self, files: dict[str, str]) -> None:
         """Writes these files, each given as its name and its text."""
+        # Without a result beside them, the others would be taken for the user's.
+        if not (self.path / RESULT).exists():
+            write_whole(self.path / RESULT, files[RESULT])
         for name, text in files.items():
             write_whole(self.path / name, text)
 
@@ -182,33 +198,67 @@ class RunFolder:
         shutil.rmtree(replaced)
 
     def _require_free(self, request: Request) -> None:
-        source = absolute(request.recipe.model or "")
-        if request.recipe.model and (source == self.path or source.is_relative_to(self.model.resolve())):
-            raise RequestError(Problem("output_dir", f"{self.path} holds the source model.", "Choose another folder."))
+        for name in filter(None, (request.recipe.model, request.recipe.base_model)):
+            source = absolute(name)
+            linked_to = (path.resolve() for path in (source, *source.glob("*")))
+            if source == self.path or any(path.is_relative_to(self.model.resolve()) for path in linked_to):
+                raise RequestError(
+                    Problem("output_dir", f"{self.path} holds the source model.", "Choose another folder.")
+                )
+        self._require_only_ours()
         found = self._worth_keeping()
         if found and not request.overwrite:
-            fix = f"Choose another folder, or add overwrite=true to replace {', '.join(_A_RUN)} in it."
+            fix = "Choose another folder, or add overwrite=true, which replaces only what an earlier job wrote there."
             raise RequestError(Problem("output_dir", f"{self.path} already holds {some(sorted(found))}.", fix))
 
+    def _require_only_ours(self) -> None:
+        """Raises RequestError if a new run would replace a file that the folder's result.json does not account for."""
+        others = [name for name in _A_RUN if os.path.lexists(self.path / name)]
+        with suppress(RequestError):
+            result = read_result(self.path)
+            others = [name for name in others if name == MODEL]
+            if result.model_path and result.status != "skipped" and self.model.is_dir() and not self.model.is_symlink():
+                others = [f"{MODEL}/{file}" for file in files_under(self.model) if not _is_listed(file, result)]
+        if others:
+            message = (
+                f"{self.path} holds {some(others)}, which no job is known to have written, and a run would replace."
+            )
+            raise RequestError(Problem("output_dir", message, "Choose another folder, or move that out of the way."))
+
     def _worth_keeping(self) -> set[str]:
-        """All but the traces of a run of ours that failed before it made a model."""
+        """All but the traces of a job of ours that made no model, since it failed or was skipped."""
         if not self.path.exists():
             return set()
         names = {path.name for path in self.path.iterdir() if not is_partial(path.name)}
         if LOG in names and MODEL not in names:
+            names.remove(LOG)
             with suppress(RequestError):
-                if RESULT not in names or read_result(self.path).status == "failed":
-                    names -= {LOG, *_A_RUN}
+                if read_result(self.path).status in ("failed", "skipped"):
+                    names -= set(_A_RUN)
         return names - {_WORK, _REPLACED, _LOCK}
 
 
+def _is_listed(file: str, result: Result) -> bool:
+    """Whether the job with this result wrote this file of model/. The first releases listed fewer files, or none."""
+    if result.export_files:
+        return file in result.export_files
+    if result.export_checksums:
+        return file in result.export_checksums or is_for_people(file)
+    is_a_shard = re.fullmatch(r"model-\d+-of-\d+\.safetensors", file) or f"{MODEL}/{file}" in str(result.model_path)
+    return bool(is_a_shard) or file in (CONFIG, INDEX) or is_for_serving(file) or is_for_people(file)
+
+
+def files_under(folder: Path) -> list[str]:
+    """The paths from a folder to all files and links in it."""
+    paths = [path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir()]
+    return sorted(path.relative_to(folder).as_posix() for path in paths if not is_partial(path.name))
+
+
 def _can_go_on(request: Request, result: Result) -> bool:
-    if result.unfinished == "benchmark":
-        return request.bench.enabled
-    if result.unfinished == "evaluation":
+    if result.unfinished == "evaluation" or (result.unfinished == "benchmark" and request.bench.enabled):
         return True
-    # After a real failure the model may be at fault, so it is kept only where the job would else be refused.
-    return result.status == "failed" and request.output_dir is not None and not request.overwrite
+    # A model whose job has ended is taken up only where the job would else be refused.
+    return request.output_dir is not None and not request.overwrite
 
 
 def servable(model: Path) -> Path:

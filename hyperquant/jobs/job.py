@@ -11,19 +11,22 @@ from hyperquant.config import gpu_profiles
 from hyperquant.config.digests import Digests
 from hyperquant.config.first_line import command_of
 from hyperquant.config.schema import Request
-from hyperquant.core.diagnosis import explain
+from hyperquant.core.diagnosis import WORK_IN_A_LOG, explain
 from hyperquant.core.errors import HyperquantError, Problem, RequestError, RunError
 from hyperquant.core.files import is_disk_full, write_whole
+from hyperquant.core.locations import absolute
+from hyperquant.core.private import for_sharing
 from hyperquant.core.progress import Progress
 from hyperquant.core.result import Result, Speed
 from hyperquant.core.run_files import RECIPE, REPORT, RESULT, read_result
 from hyperquant.jobs.failure import FailedRun
-from hyperquant.jobs.folder import RunFolder, servable
-from hyperquant.jobs.provenance import changed_in_export
+from hyperquant.jobs.folder import RunFolder, files_under, servable
+from hyperquant.jobs.provenance import changed_in_export, recipe_key
 from hyperquant.jobs.saved_recipe import SavedRecipe
-from hyperquant.model.checkpoint import Checkpoint
+from hyperquant.model.checkpoint import Checkpoint, SourceChanged
 from hyperquant.model.files import CARD
-from hyperquant.planning.advice import WEAK_TIERS, fidelity_tier, format_to_try, recipe_to_try
+from hyperquant.model.locate import is_hub_id
+from hyperquant.planning.advice import WEAK_TIERS, fidelity_tier, format_to_try, overrides_to_try, recipe_to_try
 from hyperquant.planning.inputs import digests_of, model_digests
 from hyperquant.report.card import model_card
 from hyperquant.report.page import run_page
@@ -87,36 +90,41 @@ class Job:
         if warning and overflows:
             self.progress.warn(warning)
         better = in_format = None
-        if fidelity_tier(self.result.fidelity.kl) in WEAK_TIERS:
+        kept: tuple[str, ...] = ()
+        # Another recipe would drop a search's goal.
+        if fidelity_tier(self.result.fidelity.kl) in WEAK_TIERS and not self.result.search:
+            kept = overrides_to_try(self.request.recipe)
             better = recipe_to_try(self.request)
             in_format = format_to_try(self.request, better)
-        self.note(recipe_to_try=better, format_to_try=in_format, overflows_fp16=overflows)
+        self.note(recipe_to_try=better, format_to_try=in_format, overrides_to_try=kept, overflows_fp16=overflows)
         if overflows:
             self.note(**self._model_fields(self.folder.model))
 
     def publish(self) -> None:
         """Makes the verified draft the run's model."""
+        draft = self.folder.draft
+        self.note(recipe_key=recipe_key(self.request.recipe), export_files=tuple(sorted({CARD, *files_under(draft)})))
+        self._note_remedy_command()
         fields = {
-            **self._model_fields(self.folder.draft),
+            **self._model_fields(draft),
             "error": "The evaluation did not finish. The same command goes on with it.",
             "unfinished": "evaluation",
         }
-        self.note()
-        self._note_remedy_command()
-        self.folder.publish(self._files(self.result.model_copy(update=fields)))
+        result = for_sharing(self.result.model_copy(update=fields), self.request.quote_text)
+        self._write_card(result, draft, earlier=self.folder.model / CARD)
+        self.folder.publish(self._files(result))
         self.note(**fields)
 
     def record(self, **fields: Any) -> None:
         """Sets these fields, and writes the result, the report and the model card."""
         self.note(**fields)
         self._note_remedy_command()
+        self.result = for_sharing(self.result, self.request.quote_text)
         # A failure is no reason to lose what an earlier run left here.
         if self.result.status == "failed" and self.folder.holds_earlier_run:
             return
         if self.result.model_path == str(servable(self.folder.model)):
-            saved = self._saved()
-            card = model_card(self.result, saved.recipe, self.folder.model, command=command_of(saved.text(None)))
-            write_whole(self.folder.model / CARD, card)
+            self._write_card(self.result, self.folder.model)
         self.folder.record(self._files(self.result))
 
     def record_speed(self, speed: Speed) -> None:
@@ -125,10 +133,16 @@ class Job:
         has_moved = read_result(self.folder.path).run_folder != str(self.folder.path)
         self.note(speed=speed, unfinished=None)
         self._note_remedy_command(saved)
+        self.result = for_sharing(self.result, self.request.quote_text)
         files = self._files(self.result, saved)
         if not has_moved:
             del files[RECIPE]
         self.folder.record(files)
+
+    def _write_card(self, result: Result, export: Path, earlier: Path | None = None) -> None:
+        saved = self._saved()
+        card = model_card(result, saved.recipe, export, command=command_of(saved.text(None)), earlier=earlier)
+        write_whole(export / CARD, card)
 
     def _note_remedy_command(self, saved: SavedRecipe | None = None) -> None:
         """The command follows the folder, and keeps every setting that the saved recipe's own command has."""
@@ -160,7 +174,7 @@ class Job:
         saved = saved or self._saved()
         return {
             RECIPE: saved.text(self.folder.path),
-            REPORT: run_page(result, saved.recipe.model_copy(update={"digests": None})),
+            REPORT: run_page(result, saved.recipe),
             RESULT: result.model_dump_json(indent=2) + "\n",
         }
 
@@ -168,7 +182,7 @@ class Job:
         """Records the failure, and gives the error to raise."""
         problems = self._explain(error)
         # Finished blocks are kept for the next run, unless they are faulty or are what filled the disk.
-        if isinstance(error, FaultyExport) or is_disk_full(error, self.folder.path):
+        if isinstance(error, FaultyExport | SourceChanged) or is_disk_full(error, self.folder.path):
             self.folder.drop_work()
         if isinstance(error, Exception):
             self.note(unfinished=None)
@@ -176,6 +190,8 @@ class Job:
             self.record(status="failed", error="\n".join(map(str, problems)))
         with suppress(OSError), self.folder.log.open("a") as log:
             traceback.print_exception(error, file=log)
+            if self.progress.work:
+                print(f"{WORK_IN_A_LOG}{self.progress.work}", file=log)
         if not isinstance(error, Exception):
             return error
         if isinstance(error, RequestError) and (self.folder.holds_earlier_run or not self.result.model_path):
@@ -190,7 +206,9 @@ class Job:
             return error.problems
         if isinstance(error, KeyboardInterrupt):
             return (Problem(self.progress.current_stage, "The run was interrupted."),)
-        return (explain(error, self.progress.current_stage, "`hyperquant doctor` checks this machine."),)
+        return (
+            explain(error, self.progress.current_stage, "`hyperquant doctor` checks this machine.", self.progress.work),
+        )
 
 
 def overflow_warning(result: Result) -> str | None:
@@ -213,7 +231,7 @@ def _blank_result(request: Request, folder: RunFolder) -> Result:
         run_folder=str(folder.path),
         recipe=request.recipe_name,
         scheme=request.recipe.scheme,
-        model=request.recipe.model,
+        model=_as_named(request.recipe.model),
         revision=request.recipe.revision,
         base_model=request.recipe.base_model,
         base_revision=request.recipe.base_revision,
@@ -224,3 +242,10 @@ def _blank_result(request: Request, folder: RunFolder) -> Result:
         allow_emulated=request.allow_emulated,
         versions=versions,
     )
+
+
+def _as_named(model: str | None) -> str | None:
+    """A job that fails before it is planned has its folder as it was typed, and others by its whole path."""
+    if model is None or is_hub_id(model):
+        return model
+    return str(absolute(model))

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from hyperquant.config.digests import content_digest
 from hyperquant.core import cache
 from hyperquant.core.locations import absolute
 from hyperquant.model.checkpoint import Checkpoint
@@ -21,7 +22,8 @@ def export_key(
 
     file_digests = []
     for text in (recipe.calibration.dataset, recipe.evaluation.text, recipe.evaluation.perplexity):
-        if text and Path(text).is_absolute():
+        # A calibration text that the job does not read need not be there.
+        if text and Path(text).is_absolute() and Path(text).is_file():
             file_digests.append(identify_text(Path(text)))
     if request.task_dir and recipe.evaluation.tasks:
         file_digests += cache.task_code_digests(absolute(request.task_dir))
@@ -35,11 +37,5 @@ def export_key(
 
 def job_key(plan: Plan) -> str:
     """Returns a digest that is the same only for the same command, files and libraries."""
-    key = export_key(plan, identify_text=_size_and_date)
+    key = export_key(plan, identify_text=content_digest)
     return cache.digest([key, plan.request.gpu.name, plan.request.context, cache.versions()])
-
-
-def _size_and_date(text: Path) -> str:
-    """A job reads only the start of a text, which may be a log of many GB."""
-    status = text.stat()
-    return f"{status.st_size} {status.st_mtime_ns}"

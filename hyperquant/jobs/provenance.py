@@ -2,9 +2,13 @@
 
 from pathlib import Path
 
+from hyperquant.config.schema import Recipe
+from hyperquant.core.cache import digest
 from hyperquant.core.errors import Problem, RequestError, some
+from hyperquant.core.private import last_name
 from hyperquant.core.result import Result
-from hyperquant.model.checkpoint import Checkpoint
+from hyperquant.core.run_files import RECIPE
+from hyperquant.model.checkpoint import Checkpoint, SourceChanged
 from hyperquant.model.files import is_for_people
 from hyperquant.model.identity import checksums, checksums_in
 
@@ -29,6 +33,30 @@ def require_same_source(result: Result, source: Checkpoint) -> None:
     if changed:
         message = f"{source.name} is not the source of this run: {some(changed)} changed since it was quantized."
         raise RequestError(Problem("model", message, NAME_THE_SOURCE))
+
+
+def require_unchanged_source(result: Result, source: Checkpoint) -> None:
+    """Raises SourceChanged if a file of the source is not as it was when the job took its checksums."""
+    now = checksums(source)
+    for file in _changed_files(result.source_checksums or now, now, source):
+        raise SourceChanged(source.name, file)
+
+
+def recipe_key(recipe: Recipe) -> str:
+    """A digest of what a recipe says of the weights. Its files may move, and its evaluation may be done again."""
+    free = {"description", "evaluation", "digests", "device", "base_model", "base_revision"}
+    settings = recipe.model_dump(mode="json", exclude=free)
+    settings["calibration"]["dataset"] = last_name(recipe.calibration.dataset)
+    if not recipe.revision:
+        del settings["model"]
+    return digest(settings)
+
+
+def require_same_recipe(result: Result, recipe: Recipe) -> None:
+    """Raises RequestError if the run's recipe.yaml, which holds `recipe`, no longer says how its model was made."""
+    if recipe.scheme != result.scheme or result.recipe_key not in (None, recipe_key(recipe)):
+        fix = "Undo the edit; the run's report.html shows the recipe. To use the new one, run it as a job of its own."
+        raise RequestError(Problem(RECIPE, "It has been edited, and is not the recipe that made this model.", fix))
 
 
 def changed_in_export(result: Result, model: Path) -> tuple[str, ...]:

@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import hyperquant.quantize.quark_adapter  # noqa: F401 (first, since it imports torch with the garbage collector paused)
-from hyperquant.core.diagnosis import needs_smaller_batch
+from hyperquant.core.diagnosis import is_out_of_memory
 from hyperquant.core.errors import Problem, RequestError, some
+from hyperquant.core.private import BUILT_IN_TEXTS
 from hyperquant.core.process import callers_state
 from hyperquant.core.result import Calibrated, Size, TextFed
 from hyperquant.evaluate import gate
@@ -18,8 +19,14 @@ from hyperquant.jobs.job import FaultyExport, Job
 from hyperquant.jobs.keys import job_key
 from hyperquant.jobs.losses.measure import measure_losses
 from hyperquant.jobs.losses.remedy import with_remedy
-from hyperquant.jobs.poor_text import plan_for_text
-from hyperquant.jobs.provenance import NAME_THE_SOURCE, NO_CHECKSUMS, export_checksums, require_same_source
+from hyperquant.jobs.poor_text import require_useful_text
+from hyperquant.jobs.provenance import (
+    NAME_THE_SOURCE,
+    NO_CHECKSUMS,
+    export_checksums,
+    require_same_source,
+    require_unchanged_source,
+)
 from hyperquant.jobs.worker import Leader
 from hyperquant.model.files import is_for_people
 from hyperquant.model.identity import checksums
@@ -30,14 +37,18 @@ from hyperquant.report import wording
 from hyperquant.runtime.context import JobContext
 from hyperquant.runtime.cpu_products import fast_cpu_linear
 from hyperquant.text import tokens
-from hyperquant.text.overlap import was_calibrated_on
+from hyperquant.text.graded import has_any, predicted_when_served
 from hyperquant.text.sources import Corpus, Purpose
-from hyperquant.text.tokens import Sample
+from hyperquant.text.tokens import Sample, Text
 
 if TYPE_CHECKING:
     from hyperquant.evaluate.tasks import Tasks
 
 _TOKENS_SHOWN = 96
+_NO_REPLIES = (
+    "The evaluation samples hold no reply, so fidelity is graded on their prompts, which a served model does not "
+    "predict. Raise recipe.evaluation.seq_len, or use chats with replies."
+)
 
 
 def run_stages(job: Job, plan: Plan, corpora: dict[Purpose, Corpus], leader: Leader) -> None:
@@ -50,30 +61,32 @@ def _run_stages(job: Job, plan: Plan, corpora: dict[Purpose, Corpus], leader: Le
     tasks = _load_tasks(job)
     export_format = format_named(plan.recipe.format.name)
     with JobContext(plan, job.progress, job.folder.work, export_format.run_source) as context:
+        # All that can refuse the job comes before its weights are downloaded and read.
+        calibration = _text(job, context, corpora.get("calibration"))
+        held_out = _text(job, context, corpora.get("evaluation"), calibration)
+        if calibration and job.result.model_path is None:
+            require_useful_text(plan, calibration.samples, context.tokenizer, job.progress)
+        if held_out and not has_any(predicted_when_served(held_out.samples, context.tokenizer)):
+            job.progress.warn(_NO_REPLIES)
+        evaluator = Evaluator(context, tasks)
+        context.fetch_source()
         plan = context.plan
         exporter = export_format.exporter(context, plan)
-        evaluator = Evaluator(context, tasks)
         if job.result.model_path:
             _check_source_of_finished_run(job, exporter)
-        calibration = _samples(job, context, corpora.get("calibration"))
-        held_out = _samples(job, context, corpora.get("evaluation"))
-        if was_calibrated_on(plan.recipe, calibration, held_out):
-            job.progress.warn("The evaluation text was also calibrated on, so the fidelity may look better than it is.")
 
         is_measured = False
         if job.result.model_path is None:
             _note_source(job, plan)
             job.folder.begin_work(plan.weights_key, search_beside=plan.request.output_dir is None)
-            if calibration:
-                plan = context.plan = plan_for_text(job, plan, calibration, context.tokenizer)
-                exporter = export_format.exporter(context, plan)
             if plan.worker_count == 1:
                 leader.dismiss()
             if plan.choices:
-                exporter = _search(job, leader, context, evaluator, calibration, held_out)
+                exporter = _search(job, leader, context, evaluator, calibration.samples, held_out)
                 is_measured = True
             else:
-                _make(job, leader, exporter, calibration, job.folder.draft)
+                _make(job, leader, exporter, calibration.samples, job.folder.draft)
+            require_unchanged_source(job.result, plan.source)
             job.note(export_checksums=export_checksums(job.folder.draft))
             _note_peak(job, context)
             job.publish()
@@ -83,21 +96,23 @@ def _run_stages(job: Job, plan: Plan, corpora: dict[Purpose, Corpus], leader: Le
         if held_out and not is_measured:
             job.note(fidelity=evaluator.fidelity(exporter, job.folder.model, held_out), losses=None)
         if held_out and job.result.fidelity.kl:
-            losses = measure_losses(exporter, job.folder.model, held_out, job.result.fidelity.kl)
-            job.note(losses=with_remedy(losses, exporter.plan))
+            losses = measure_losses(exporter, job.folder.model, held_out.samples, job.result.fidelity.kl)
+            job.note(losses=with_remedy(losses, exporter.plan, job.result.search))
         _evaluate(job, evaluator, exporter)
 
 
-def _samples(job: Job, context: JobContext, corpus: Corpus | None) -> list[Sample]:
-    """Reads a text, and shows in the log and the result how it starts."""
-    samples = context.samples(corpus)
-    if corpus and samples:
-        start = context.tokenizer.decode(samples[0][:_TOKENS_SHOWN])
+def _text(job: Job, context: JobContext, corpus: Corpus | None, calibrated: Text | None = None) -> Text:
+    """Reads a text, and shows in the log and the result how it was read."""
+    text = context.text(corpus, calibrated)
+    if corpus and text:
+        start = None
+        if job.request.quote_text or corpus.source.name in BUILT_IN_TEXTS:
+            start = context.tokenizer.decode(text.samples[0][:_TOKENS_SHOWN])
         fed = TextFed(purpose=corpus.source.purpose, column=corpus.column, first_sample=start)
         job.folder.add_to_log(wording.text_fed(fed))
-        others = [text for text in job.result.texts if text.purpose != fed.purpose]
+        others = [other for other in job.result.texts if other.purpose != fed.purpose]
         job.note(texts=(*others, fed))
-    return samples
+    return text
 
 
 def _note_source(job: Job, plan: Plan) -> None:
@@ -142,7 +157,7 @@ def _search(
     context: JobContext,
     evaluator: Evaluator,
     calibration: list[Sample],
-    held_out: list[Sample],
+    held_out: Text,
 ) -> Exporter:
     """Leaves the best model that it made as the draft, already measured."""
     from hyperquant.jobs.search.search import Made, run_search
@@ -189,15 +204,17 @@ def _quantize(job: Job, leader: Leader, exporter: Exporter, samples: list[Sample
         fed = Calibrated(dataset=calibration.dataset, samples=len(samples), tokens=sum(map(len, samples)))
         job.note(calibration=fed)
     batch_size = calibration.batch_size
+    job.progress.work = "quantizing"
     while True:
         batches = tokens.in_batches(samples, batch_size)
         try:
             leader.call(exporter, "write", batches, folder)
+            job.progress.work = None
             return
         except (RuntimeError, MemoryError) as error:
             batch_size = max(map(len, batches), default=0) // 2
             # Other workers would be left in the middle of a block.
-            if batch_size == 0 or leader.workers.count > 1 or not needs_smaller_batch(error):
+            if batch_size == 0 or leader.workers.count > 1 or not is_out_of_memory(error):
                 raise
         job.progress.warn(f"Calibration ran out of memory, so it goes on with batches of {batch_size}.")
         # The run's recipe must say what was done, to give the same bytes again.
@@ -220,6 +237,7 @@ def _evaluate(job: Job, evaluator: Evaluator, exporter: Exporter) -> None:
     export = job.folder.model
     limits = job.request.recipe.evaluation
     fresh = evaluator.recovery(exporter, export)
+    require_unchanged_source(job.result, exporter.plan.source)
     # An earlier evaluation's other tasks still hold.
     measured_again = {row.task for row in fresh}
     earlier = [row for row in job.result.recovery if row.task not in measured_again]

@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Sequence
 from contextlib import ExitStack
-from functools import cache, partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hyperquant.config.schema import Request
@@ -16,9 +16,9 @@ from hyperquant.core.result import Result
 from hyperquant.core.run_files import read_result
 from hyperquant.jobs.folder import RunFolder, servable
 from hyperquant.jobs.job import Job
-from hyperquant.jobs.keys import job_key
 from hyperquant.jobs.launch import started_here
 from hyperquant.jobs.planner import capabilities, judge
+from hyperquant.jobs.preview import folder_problems, folder_with_its_model, needs_of, read_corpora
 from hyperquant.jobs.provenance import NO_CHECKSUMS, require_same_source
 from hyperquant.jobs.saved_recipe import SavedRecipe
 from hyperquant.model.files import ADAPTER_CONFIG
@@ -28,14 +28,13 @@ from hyperquant.planning.bases import with_base_of_a_copy
 from hyperquant.planning.evaluation import backend_mistakes
 from hyperquant.planning.formats import engine_refusals
 from hyperquant.planning.inputs import changed_tasks
-from hyperquant.planning.needs import estimate_needs
 from hyperquant.planning.plan import Plan
 from hyperquant.planning.source import open_source
 from hyperquant.planning.verdict import Verdict
 from hyperquant.serve.bench import Benchmark, require_engine_can_load
 from hyperquant.serve.command import serve_command
 from hyperquant.serve.server import describe_server, find_engine
-from hyperquant.text.sources import Corpus, Purpose, read_corpus, text_source
+from hyperquant.text.sources import GENERAL
 
 if TYPE_CHECKING:
     from hyperquant.jobs.worker import Leader
@@ -61,19 +60,17 @@ def run_job(
     if not skips:
         problems += verdict.refusals
     if verdict.plan and not skips and not problems:
-        stopped = RunFolder.with_unfinished_evaluation(request, cache(partial(job_key, verdict.plan)))
-        if stopped:
-            return _go_on(verdict.plan, stopped, progress)
+        made = folder_with_its_model(verdict.plan)
+        if made:
+            return _go_on(verdict.plan, made, progress)
     if verdict.plan and not skips:
-        needs = estimate_needs(verdict.plan)
+        needs = needs_of(verdict.plan)
         warnings += map(str, needs.warnings)
         problems += [*needs.problems, *_backend_problems(request, is_made=False)]
-    try:
-        folder = RunFolder.for_request(request)
-    except RequestError as error:
-        problems += error.problems
+    problems += folder_problems(verdict.plan.request if verdict.plan else request)
     if problems:
         raise RequestError(*problems)
+    folder = RunFolder.for_request(request)
     if skips:
         return _skip(Job(request, folder, progress), verdict.refusals)
 
@@ -83,10 +80,7 @@ def run_job(
     if request.bench.enabled:
         benchmark = Benchmark(plan.request, plan.source)
     job = Job(plan.request_as_given, folder, progress, plan.source)
-    purposes: list[Purpose] = ["evaluation"]
-    if plan.needs_calibration:
-        purposes = ["calibration", "evaluation"]
-    _run_stages(job, plan, purposes, warnings, leader)
+    _run_stages(job, plan, plan.needs_calibration, warnings, leader)
     if benchmark:
         _bench(job, benchmark)
     return job.result
@@ -95,21 +89,27 @@ def run_job(
 def evaluate_again(request: Request, earlier: Result, progress: Progress) -> Result:
     """Measures the model that is in `request.output_dir` already."""
     assert request.output_dir is not None
-    # The calibration text is no longer needed, and may be gone. The result has the model's own checksums, and whatever
-    # the evaluation finds is measured afresh, so no digest stands in its way.
-    unused = {"calibration": request.recipe.calibration.model_copy(update={"dataset": "self"}), "digests": None}
-    verdict = judge(request.model_copy(update={"recipe": request.recipe.model_copy(update=unused)}))
+    # The result has the model's own checksums, and all else is measured afresh, so no digest stands in the
+    # way. The calibration text is read only to measure on other rows, and may be gone.
+    calibration = request.recipe.calibration
+    is_a_file = Path(calibration.dataset).is_absolute() and Path(calibration.dataset).is_file()
+    may_overlap = is_a_file or calibration.dataset == request.recipe.evaluation.text
+    reads_calibration = may_overlap and earlier.calibration.samples > 0
+    if not reads_calibration:
+        calibration = calibration.model_copy(update={"dataset": GENERAL})
+    recipe = request.recipe.model_copy(update={"calibration": calibration, "digests": None})
+    verdict = judge(request.model_copy(update={"recipe": recipe, "is_made": True}))
     problems = [*verdict.mistakes, *_backend_problems(request, is_made=True)]
     if problems:
         raise RequestError(*problems)
     assert verdict.plan is not None
     folder = RunFolder(absolute(str(request.output_dir)))
-    job = Job(verdict.plan.request.model_copy(update={"overwrite": True}), folder, progress, verdict.plan.source)
+    job = Job(verdict.plan.request, folder, progress, verdict.plan.source)
     job.continue_from(earlier)
     # A source on the hub is compared once it has been fetched.
     if verdict.plan.source.folder:
         require_same_source(earlier, verdict.plan.source)
-    return _run_stages(job, verdict.plan, ["evaluation"], job.changes_since_earlier_run())
+    return _run_stages(job, verdict.plan, reads_calibration, job.changes_since_earlier_run())
 
 
 def bench_again(request: Request, earlier: Result, progress: Progress) -> Result:
@@ -135,25 +135,25 @@ def bench_again(request: Request, earlier: Result, progress: Progress) -> Result
 
 
 def _go_on(plan: Plan, folder: RunFolder, progress: Progress) -> Result:
-    """Finishes a job that was stopped after it had made its model."""
-    request = plan.request.model_copy(update={"output_dir": str(folder.path), "overwrite": True})
-    with folder.claimed(request):
+    """Does what is left of a job that has made its model already, which may be nothing."""
+    request = plan.request.model_copy(update={"output_dir": str(folder.path)})
+    with folder.claimed(None):
         folder.drop_work()
         result = read_result(folder.path)
         # A search, or a batch that was too large, has changed the recipe since it was given.
         request = request.model_copy(update={"recipe": SavedRecipe.read(folder.path).recipe})
     progress.say(f"Going on from an earlier run, which finished the model in {folder.path}.")
-    if result.status == "failed" or changed_tasks(request, request.recipe.digests):
+    has_moved = result.run_folder != str(folder.path)
+    if result.status == "failed" or has_moved or changed_tasks(request, request.recipe.digests):
         result = evaluate_again(request, result, progress)
-    if request.bench.enabled:
+    if request.bench.enabled and (result.speed is None or result.unfinished):
         result = bench_again(request, result, progress)
     return result
 
 
 def _bench(job: Job, benchmark: Benchmark) -> Result:
     """A failure leaves the run's result as it was, since its model is as good as before."""
-    replacing = job.request.model_copy(update={"overwrite": True})
-    with job.folder.claimed(replacing), libraries_logged_to(job.folder.log, job.progress.console):
+    with job.folder.claimed(None), libraries_logged_to(job.folder.log, job.progress.console):
         try:
             speed = benchmark.run(servable(job.folder.model), job.folder.path, job.progress)
         except RunError as error:
@@ -162,12 +162,15 @@ def _bench(job: Job, benchmark: Benchmark) -> Result:
     return job.result
 
 
-def _run_stages(
-    job: Job, plan: Plan, purposes: list[Purpose], warnings: list[str], leader: "Leader | None" = None
-) -> Result:
-    corpora = _read_corpora(plan, purposes)
+def _run_stages(job: Job, plan: Plan, calibrates: bool, warnings: list[str], leader: "Leader | None" = None) -> Result:
+    corpora, problems = read_corpora(plan, calibrates)
+    if problems:
+        raise RequestError(*problems)
     job.note_inputs()
-    with job.folder.claimed(job.request), libraries_logged_to(job.folder.log, job.progress.console):
+    with (
+        job.folder.claimed(None if job.result.model_path else job.request),
+        libraries_logged_to(job.folder.log, job.progress.console),
+    ):
         for warning in warnings:
             job.progress.warn(warning)
         try:
@@ -186,22 +189,6 @@ def _run_stages(
         except BaseException as error:
             raise job.fail(error) from error
         return job.result
-
-
-def _read_corpora(plan: Plan, purposes: list[Purpose]) -> dict[Purpose, Corpus]:
-    corpora = {}
-    problems = []
-    for purpose in purposes:
-        source = text_source(plan.recipe, purpose)
-        if source is None:
-            continue
-        try:
-            corpora[source.purpose] = read_corpus(source)
-        except RequestError as error:
-            problems += list(error.problems)
-    if problems:
-        raise RequestError(*problems)
-    return corpora
 
 
 def _backend_problems(request: Request, is_made: bool) -> Sequence[Problem]:

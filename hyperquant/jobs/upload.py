@@ -9,14 +9,15 @@ from hyperquant.config.digests import PATH_KEYS, Digests, content_digest
 from hyperquant.config.first_line import command_of
 from hyperquant.config.hub_recipe import PREFIX
 from hyperquant.core.errors import Problem, RequestError, some
+from hyperquant.core.private import for_sharing
 from hyperquant.core.progress import Progress
 from hyperquant.core.result import Result
 from hyperquant.core.run_files import RECIPE
 from hyperquant.jobs.folder import RunFolder
-from hyperquant.jobs.provenance import changed_in_export
+from hyperquant.jobs.provenance import changed_in_export, require_same_recipe
 from hyperquant.jobs.saved_recipe import SavedRecipe
 from hyperquant.model.files import CARD, is_for_people, is_vocabulary
-from hyperquant.report.card import model_card, serving_section
+from hyperquant.report.card import model_card
 
 # A weight file's metadata is at its start.
 _BYTES_SEARCHED = 4 << 20
@@ -35,6 +36,7 @@ def prepare(folder: RunFolder, result: Result, repository: str, progress: Progre
     """Returns what to upload of the run in `folder`. Raises RequestError if it is not fit to be published."""
     _require_finished(folder, result, allow_missed_gate)
     saved = SavedRecipe.read(folder.path)
+    require_same_recipe(result, saved.recipe)
     with progress.stage("Comparing the export with what was verified"):
         changed = changed_in_export(result, folder.model)
     if changed:
@@ -51,8 +53,9 @@ def prepare(folder: RunFolder, result: Result, repository: str, progress: Progre
             left_out.append(name)
     if left_out:
         progress.warn(f"Not uploaded, since they are no part of the verified export: {some(left_out, 12)}.")
-    files[CARD] = _card(folder, result, saved, repository, progress).encode()
-    files[RECIPE] = saved.text(None, f"{PREFIX}{repository}").encode()
+    recipe_text = saved.text(None, f"{PREFIX}{repository}")
+    files[CARD] = model_card(for_sharing(result), saved.recipe, folder.model, repository, command_of(recipe_text))
+    files[RECIPE] = recipe_text.encode()
 
     problems = [*_paths_in(files, _local_folders(folder, result, saved)), *_texts_among(files, saved)]
     if problems:
@@ -82,29 +85,11 @@ def _require_finished(folder: RunFolder, result: Result, allow_missed_gate: bool
         )
 
 
-def _card(folder: RunFolder, result: Result, saved: SavedRecipe, repository: str, progress: Progress) -> str:
-    """The card in the folder, with whatever the user has added to it, but serving from the repository."""
-    file = folder.model / CARD
-    stored = ""
-    if file.is_file():
-        stored = file.read_text(encoding="utf-8-sig", errors="replace")
-    command = command_of(saved.text(None, f"{PREFIX}{repository}"))
-    stored = stored.replace(command_of(saved.text(None)), command)
-    local = serving_section(result)
-    if stored and local in stored:
-        if not local:
-            return stored
-        return stored.replace(local, serving_section(result, repository))
-    if stored:
-        progress.warn(f"{file} lacks this run's section on serving, so a new card is uploaded in its place.")
-    return model_card(result, saved.recipe, folder.model, repository, command)
-
-
 def _local_folders(folder: RunFolder, result: Result, saved: SavedRecipe) -> set[str]:
     """The paths that this run knows of, and the folders above them. One as short as /tmp gives nothing away."""
     data = saved.recipe.model_dump()
-    names = [str(folder.path), str(Path.home()), result.run_folder, result.model, saved.command.get("task_dir")]
-    names += [result.base_model, *(key.value(data) for key in PATH_KEYS)]
+    names = [str(folder.path), str(Path.home()), result.run_folder, saved.command.get("task_dir")]
+    names += [key.value(data) for key in PATH_KEYS]
     folders = set()
     if len(Path.home().parts) == 2:  # Such as /root.
         folders.add(str(Path.home()))

@@ -3,11 +3,13 @@
 import math
 import re
 from collections import Counter
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Literal
 
+from hyperquant.core.errors import Problem, RunError
 from hyperquant.model.change import Change
 from hyperquant.model.family import Family, InEngine, family_of, family_of_model
 from hyperquant.model.files import (
@@ -30,6 +32,22 @@ def bits_of(dtype: str) -> int:
     if match is None:
         return 8  # BOOL takes a byte.
     return int(match[0])
+
+
+def stamp_of(file: Path) -> tuple[int, int] | None:
+    """The size and the date of a file, which change when it is saved again, or None if it is gone."""
+    with suppress(FileNotFoundError):
+        status = file.stat()
+        return status.st_size, status.st_mtime_ns
+    return None
+
+
+class SourceChanged(RunError):
+    """A model's file was saved again while it was being read."""
+
+    def __init__(self, model: str, file: str) -> None:
+        fix = "Wait until its training has saved it, or copy it to a folder of its own. Then run the command again."
+        super().__init__(Problem("model", f"{file} of {model} changed while it was being read.", fix))
 
 
 @dataclass(frozen=True)
@@ -125,11 +143,18 @@ class Checkpoint:
     """For a quantized source. `config` and `tensors` are then those of its expansion: see model/expansion/."""
     merge: Merge | None = None
     """For an adapter with its base. `config`, `tensors` and `files` are then the merged model's: see model/adapter/."""
+    stamps: dict[str, tuple[int, int] | None] = field(default_factory=dict, compare=False)
+    """The size and the date that each file in its folder had when the headers were read."""
 
     def path(self, file: str) -> Path:
-        """Where one of its files lies on this machine. A merged model's own folder, ".", holds no weights."""
+        """Where one of its files lies on this machine. A merged model's own folder, ".", holds no weights.
+
+        Raises SourceChanged if the file is no longer the one whose header was read.
+        """
         assert self.folder is not None, "the checkpoint has not been downloaded"
         if self.merge is None:
+            if file in self.stamps and not is_for_people(file) and stamp_of(self.folder / file) != self.stamps[file]:
+                raise SourceChanged(self.name, file)
             return self.folder / file
         if file in (".", CONFIG):
             return linked_folder(self.config, {name: self.merge.path(name) for name in self.auxiliary_files}) / file

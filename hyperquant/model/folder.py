@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 
 from hyperquant.core.errors import Problem, RequestError, first_line, shorten
 from hyperquant.core.run_files import MODEL, RECIPE, RESULT
-from hyperquant.model.checkpoint import Checkpoint, Tensor
+from hyperquant.model.checkpoint import Checkpoint, Tensor, stamp_of
 from hyperquant.model.files import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
@@ -35,8 +35,9 @@ def read_model_or_adapter(folder: Path) -> Checkpoint:
     files = _list_files(folder)
     if not holds_only_an_adapter(files):
         return read_folder(folder)
+    stamps = {file: stamp_of(folder / file) for file in files}
     tensors = read_adapter_header(folder, adapter_weights(str(folder), files))
-    return Checkpoint(str(folder), read_json(folder / ADAPTER_CONFIG), tensors, files, folder=folder)
+    return Checkpoint(str(folder), read_json(folder / ADAPTER_CONFIG), tensors, files, folder=folder, stamps=stamps)
 
 
 def adapter_weights(adapter: str, files: Collection[str]) -> str:
@@ -80,6 +81,7 @@ def survey(folder: Path) -> tuple[Checkpoint, list[Problem]]:
         fix = "Name the folder that holds config.json and the .safetensors files."
         raise RequestError(Problem(str(folder), "It has no config.json.", fix))
     files = _list_files(folder)
+    stamps = {file: stamp_of(folder / file) for file in files}
     weight_map = {}
     # transformers takes the single file first, so an index beside it is what an earlier save left.
     if INDEX in files and SINGLE_FILE not in files:
@@ -111,7 +113,7 @@ def survey(folder: Path) -> tuple[Checkpoint, list[Problem]]:
                 message = f"The index lists this tensor, but it is missing from {shard}."
                 damage.append(Problem(name, message, _COPY_AGAIN))
     config = read_model_config(folder / CONFIG)
-    return Checkpoint(str(folder), config, tensors, files, folder=folder), damage
+    return Checkpoint(str(folder), config, tensors, files, folder=folder, stamps=stamps), damage
 
 
 def no_weights(model: str) -> Problem:

@@ -32,7 +32,7 @@ def checksums(checkpoint: Checkpoint) -> dict[str, str]:
     for file in checkpoint.auxiliary_files:
         if not is_for_people(file):
             files.append(file)
-    return checksums_in(checkpoint.path("."), files)
+    return {file: cached_checksum(checkpoint.path(file)) for file in files}
 
 
 def model_digest(file_checksums: Mapping[str, str]) -> str:

@@ -154,6 +154,13 @@ class Layer:
         return self.projection in ("output", "down")
 
     @property
+    def fused_matrix(self) -> "FusedGroup | None":
+        """The group whose weights an engine stacks into one matrix with this layer's, if there is any."""
+        if self.role == "experts" and not self.writes_residual:
+            return FusedGroup("an expert's gate and up", self.parent)
+        return self.fused_group if self.is_dense else None
+
+    @property
     def fused_group(self) -> FusedGroup | None:
         """The group that engines run as one layer with this one, if there is any."""
         if self.role == "experts" and self.expert:

@@ -48,11 +48,6 @@ def expert_in(module: str) -> Expert | None:
     return Expert(match[1], int(match[2]), common_name(module).rpartition(".")[2])
 
 
-def norms_after(projection: Projection) -> list[str]:
-    """The names of the modules beside a projection, if any exists, whose output attention reads in its place."""
-    return list(of_any_model("norms_after").get(projection, ()))
-
-
 def name_when_fused(layer: Layer) -> str | None:
     """For a v projection, the name of the layer that holds q, k and v together in an engine."""
     if layer.projection != "v":

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from hyperquant.core.errors import Problem, some
 from hyperquant.model import names
 from hyperquant.model.anatomy import Anatomy
+from hyperquant.model.card_metadata import card_metadata
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.expansion.headers import is_packed
-from hyperquant.model.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, INDEX, SINGLE_FILE, is_vocabulary
+from hyperquant.model.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CARD, CONFIG, INDEX, SINGLE_FILE, is_vocabulary
 
 WRONG_CONFIG = "Check that config.json belongs to these weights, and that the model was copied whole."
 MERGE_THE_ADAPTER = "Merge it into its base model with peft's merge_and_unload, and name the saved folder."
@@ -107,6 +108,14 @@ def warnings_about(source: Checkpoint) -> Iterator[str]:
             f"{CONFIG} gives the type {stated}, but the weights are {_DTYPE_IN_CONFIG[source.dtype]}. They are "
             "quantized and measured as they are stored, while an engine goes by the config."
         )
+
+
+def require_readable_cards(source: Checkpoint) -> None:
+    """Raises RequestError for a card, among the source's files that are on this machine, whose YAML is past a limit."""
+    for part in source.parts:
+        for file in part.files:
+            if part.folder and file.lower() == CARD.lower():
+                card_metadata(part.path(file))
 
 
 def lacks_processor(source: Checkpoint) -> bool:

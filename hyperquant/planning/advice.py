@@ -2,7 +2,7 @@
 
 from fnmatch import fnmatchcase
 
-from hyperquant.config import catalog, recipes
+from hyperquant.config import catalog, overrides, recipes
 from hyperquant.config.schema import Recipe, Request
 from hyperquant.core.conf import read_conf
 from hyperquant.core.locations import SHIPPED_RECIPES
@@ -39,6 +39,17 @@ def recipe_to_try(request: Request) -> str:
         if matrix.runs_well(matrix.rule_for(engine, request.gpu, str(recipe.scheme))):
             return name
     return "auto"
+
+
+def overrides_to_try(recipe: Recipe) -> tuple[str, ...]:
+    """The overrides that have another recipe quantize the same layers as this one, and keep their own schemes."""
+    words = []
+    for key in ("include_layers", "exclude_layers"):
+        if getattr(recipe, key):
+            words.append(overrides.for_patterns(key, getattr(recipe, key)))
+    if recipe.layers:
+        words.append(overrides.for_layers(recipe.layers))
+    return tuple(words)
 
 
 def format_to_try(request: Request, name: str) -> str | None:

@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from hyperquant.config.schema import Request
+from hyperquant.config.schema import Evaluation, Request
+from hyperquant.config.sentence import reading_of
 from hyperquant.core.errors import Problem
 from hyperquant.core.locations import absolute
+from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.planning.fit import kv_cache_of
 from hyperquant.planning.plan import Plan
 
@@ -26,6 +28,13 @@ def evaluation_mistakes(request: Request) -> Iterator[Problem]:
     options = request.recipe.evaluation
     if options.max_kl is not None and options.text is None:
         yield Problem("recipe.evaluation.max_kl", "There is no text to measure it on.", "Set recipe.evaluation.text.")
+    if not options.tasks:
+        fix = "Name a task in recipe.evaluation.tasks, or gate on fidelity with recipe.evaluation.max_kl."
+        for key in _idle_gates(request):
+            yield Problem(f"recipe.evaluation.{key}", "It is a gate on tasks, and there is none to judge.", fix)
+    if options.perplexity and options.perplexity == request.recipe.calibration.dataset != "wikitext":
+        message = "It is the calibration text, so the perplexity would look better than it is."
+        yield Problem("recipe.evaluation.perplexity", message, "Name another text.")
     if request.task_dir and not absolute(request.task_dir).is_dir():
         yield Problem(
             "task_dir", f"There is no folder {absolute(request.task_dir)}.", "Name the folder of the task's YAML."
@@ -34,6 +43,42 @@ def evaluation_mistakes(request: Request) -> Iterator[Problem]:
         yield Problem(
             "recipe.evaluation.perplexity", f"There is no file {options.perplexity}.", "Use wikitext or a .txt file."
         )
+
+
+def _idle_gates(request: Request) -> list[str]:
+    """The gates that are asked for. A stored recipe spells out the default max_gap, so that asks for none."""
+    options = request.recipe.evaluation
+    typed = {key.removeprefix("recipe.evaluation.") for key in request.overridden}
+    typed.update(reading_of(request.quantize).keys.get("evaluation", ()))
+    asked = [key for key, is_on in (("max_gap", options.max_gap is not None), ("strict", options.strict)) if is_on]
+    # Whoever leaves a recipe's tasks out leaves its gate out with them.
+    if request.is_made or "tasks" in typed:
+        return [key for key in asked if key in typed]
+    return [key for key in asked if key in typed or getattr(options, key) != getattr(Evaluation(), key)]
+
+
+def seq_len_mistakes(plan: Plan) -> Iterator[Problem]:
+    """Yields a problem for each text whose samples would be longer than the model's context."""
+    context = plan.source.setting("max_position_embeddings", "n_positions")
+    recipe = plan.recipe
+    lengths = {}
+    if plan.needs_calibration:
+        lengths["calibration"] = recipe.calibration.seq_len
+    if recipe.evaluation.text:
+        lengths["evaluation"] = recipe.evaluation.seq_len
+    for purpose, length in lengths.items():
+        if context and length > context * _rope_factor(plan.source):
+            message = f"It is {length:,}, and the model takes {context:,} tokens at most."
+            yield Problem(f"recipe.{purpose}.seq_len", message, "Lower it.")
+
+
+def _rope_factor(source: Checkpoint) -> float:
+    """A config that stretches RoPE need not have raised max_position_embeddings with it."""
+    scaling = source.setting("rope_scaling", "rope_parameters")
+    if not isinstance(scaling, dict) or not isinstance(scaling.get("factor"), int | float):
+        return 1
+    context = source.setting("max_position_embeddings", "n_positions")
+    return max(1, float(scaling["factor"] * scaling.get("original_max_position_embeddings", context) / context))
 
 
 def backend_mistakes(request: Request, is_made: bool) -> list[Problem]:

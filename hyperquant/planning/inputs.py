@@ -24,6 +24,7 @@ from hyperquant.planning.own_tasks import task_digests
 from hyperquant.planning.verdict import Verdict
 
 _TASKS = "recipe.evaluation.tasks"
+_CALIBRATION = "recipe.calibration.dataset"
 _OF_THE_BASE = "base/"
 """What starts the names of its base's files among an adapter's checksums."""
 
@@ -69,7 +70,7 @@ def judge_with_digests(request: Request, judge: Callable[[Request], Verdict]) ->
     """Returns what `judge` says of the request, and each way in which its files differ from its recipe's digests."""
     expected = request.recipe.digests
     if expected is None:
-        return judge(request)
+        return _without_unread_text(judge(request), request)
     found = Verdict()
     data = request.recipe.model_dump()
     for key in PATH_KEYS:
@@ -77,15 +78,27 @@ def judge_with_digests(request: Request, judge: Callable[[Request], Verdict]) ->
         if name and getattr(expected, key.name) and not (key.is_model and request.params):
             _compare_file(key, name, getattr(expected, key.name), request, found)
     _compare_tasks(request, expected, found)
-    if found.mistakes:
+    if any(problem.where != _CALIBRATION for problem in found.mistakes):
         return found
 
     # The digests say nothing of what is to be made, so no plan and no key has them.
     verdict = judge(request.model_copy(update={"recipe": request.recipe.model_copy(update={"digests": None})}))
     verdict.warnings += found.warnings
+    if found.mistakes:
+        verdict.mistakes = [
+            *found.mistakes,
+            *(problem for problem in verdict.mistakes if problem.where != _CALIBRATION),
+        ]
     if verdict.plan:
         for key, part in zip((MODEL_KEY, BASE_KEY), verdict.plan.source.parts, strict=False):
             _compare_model(key, part, getattr(expected, key.name), request, verdict)
+    return _without_unread_text(verdict, request)
+
+
+def _without_unread_text(verdict: Verdict, request: Request) -> Verdict:
+    """A recipe may name a calibration file that its scheme has no use for, and that a colleague then need not have."""
+    if verdict.plan and not verdict.plan.needs_calibration and _CALIBRATION not in request.overridden:
+        verdict.mistakes = [problem for problem in verdict.mistakes if problem.where != _CALIBRATION]
     return verdict
 
 

@@ -34,6 +34,14 @@ def rule_for(engine: Engine, gpu: Gpu, scheme: str, layers: LayerKind = "dense")
     return first_match(candidates, gpu)
 
 
+def inputs_as(engine: Engine, gpu: Gpu, scheme: str, layers: LayerKind) -> str | None:
+    """Returns the scheme whose rounding of activations the kernel applies to such layers, if it applies any."""
+    rule = rule_for(engine, gpu, scheme, layers)
+    if rule.support == "weight-only":
+        return rule.inputs_as
+    return scheme
+
+
 def first_match(rules: Iterable[Rule], gpu: Gpu) -> Rule:
     """Returns the first of the rules that covers the GPU, or one that says "unsupported" if none does."""
     for rule in rules:

@@ -45,8 +45,8 @@ class Needs:
     """What will probably not fit. These rest on estimates, so they do not stop the job."""
 
 
-def estimate_needs(plan: Plan) -> Needs:
-    """Estimates the plan's needs, and compares them with this machine."""
+def estimate_needs(plan: Plan, finished_bytes: int = 0) -> Needs:
+    """Estimates the plan's needs, and compares them with this machine, where a stopped job left `finished_bytes`."""
     recipe = plan.recipe
     source = plan.source
     machine = this_machine(recipe.device)
@@ -73,7 +73,8 @@ def estimate_needs(plan: Plan) -> Needs:
     if not source.file_format:
         disk += recipe.format.source_copies * source.tensor_bytes
     download, hub_cache = _download(source)
-    problems = _disk_problems({absolute(plan.request.output_dir or "outputs"): disk, hub_cache: download})
+    output = absolute(plan.request.output_dir or "outputs")
+    problems = _disk_problems({output: max(disk - finished_bytes, 0), hub_cache: download})
     problems += missing_tools(plan)
     problems += _sampling_problems(sampled, source, machine)
     forward, backward = _passes(plan)

@@ -7,12 +7,14 @@ from functools import cached_property
 from pathlib import Path
 
 from hyperquant.config import catalog
+from hyperquant.config.catalog import LayerKind
 from hyperquant.config.schema import Recipe, Request
 from hyperquant.core.cache import digest
 from hyperquant.core.errors import Problem
 from hyperquant.model.anatomy import Anatomy
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.layer import Layer
+from hyperquant.planning import matrix
 from hyperquant.planning.algorithms import Declaration, Declarations
 from hyperquant.planning.choices import Choices
 from hyperquant.planning.condensed import condensed_layers, selection_among
@@ -191,6 +193,10 @@ class Plan:
             if name in catalog.schemes() and catalog.schemes()[name].has_fp8_groups:
                 return digest([settings, catalog.engine(self.request.engine).fp8_groups.scale])
         return digest(settings)
+
+    def inputs_as(self, scheme: str, layers: LayerKind) -> str | None:
+        """The scheme whose rounding of activations the request's engine and GPU apply to such layers, if any."""
+        return matrix.inputs_as(self.request.loader, self.request.gpu, scheme, layers)
 
     def fit_on(self, tp: int) -> Fit:
         """Estimates how the export would fit this many of the request's GPUs."""

@@ -14,7 +14,7 @@ from hyperquant.model.architecture import other_purpose
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.expansion import expanded
 from hyperquant.model.locate import open_model
-from hyperquant.model.soundness import disagreements, storage_problems
+from hyperquant.model.soundness import disagreements, require_readable_cards, storage_problems
 from hyperquant.model.stand_in import stand_in
 from hyperquant.planning.plan import Capabilities, Plan
 from hyperquant.planning.selection import Names, Selection, select
@@ -106,6 +106,7 @@ def _require_quantizable(source: Checkpoint, anatomy: Anatomy) -> None:
             "Use Quark's own scripts for it.",
         )
     _refuse_if_any(disagreements(source, anatomy))
+    require_readable_cards(source)
 
 
 def gains_little(source: Checkpoint, export_bytes: int) -> bool:
@@ -114,18 +115,20 @@ def gains_little(source: Checkpoint, export_bytes: int) -> bool:
 
 
 def size_warnings(plan: Plan) -> Iterator[str]:
-    """Yields a warning if the plan rounds a quantized source again and saves next to nothing."""
+    """Yields a warning if the export is larger than its source, or rounds it again for next to nothing."""
     source = plan.source
-    if not source.storage or not gains_little(source, plan.export_bytes):
-        return
-    comparison = "hardly smaller"
-    if plan.export_bytes >= source.stored_bytes:
-        comparison = "no smaller"
-    yield (
-        f"An export of {in_bytes(plan.export_bytes)} is {comparison} than the source, which takes "
-        f"{in_bytes(source.stored_bytes)} in {source.storage.title}, and rounding again adds error. "
-        "If your engine runs the source as it is, serve that."
-    )
+    if source.storage and gains_little(source, plan.export_bytes):
+        comparison = "no smaller" if plan.export_bytes >= source.stored_bytes else "hardly smaller"
+        yield (
+            f"An export of {in_bytes(plan.export_bytes)} is {comparison} than the source, which takes "
+            f"{in_bytes(source.stored_bytes)} in {source.storage.title}, and rounding again adds error. "
+            "If your engine runs the source as it is, serve that."
+        )
+    elif plan.export_bytes > source.stored_bytes and not source.file_format:
+        yield (
+            f"In {plan.recipe.format.title}, the export takes {in_bytes(plan.export_bytes)}, which is larger than the "
+            f"source: {plan.export_bytes / source.stored_bytes:.0%} of its size."
+        )
 
 
 def _refuse_if_any(problems: Iterable[Problem]) -> None:

@@ -1,4 +1,4 @@
-"""Settles what a request's words for layers mean in one model, and says where that may be a surprise."""
+"""Holds a request's words for layers against one model, and says where they find nothing."""
 
 from collections.abc import Iterator
 
@@ -7,13 +7,13 @@ from hyperquant.config.layer_words import LayerWords
 from hyperquant.config.rewording import known_advice
 from hyperquant.config.schema import Recipe, Request
 from hyperquant.config.sentence import Reading, reading_of
-from hyperquant.core.errors import Problem, RequestError, some
+from hyperquant.core.errors import Problem, RequestError
 from hyperquant.model.layer import Layer
 from hyperquant.planning.selection import ROLE_WORDS, Names
 
 
 def with_words_settled(request: Request, names: Names) -> tuple[Request, list[str]]:
-    """The request with a role for each word that is no module's name in this model, and the warnings on its words.
+    """The request with a main scheme that this model has layers for, and the warnings on its words.
 
     Raises RequestError if a word that stands where a layer should names something else, such as a GPU.
     """
@@ -21,50 +21,25 @@ def with_words_settled(request: Request, names: Names) -> tuple[Request, list[st
         return request, []
     reading = reading_of(request.quantize)
     words = reading.layer_words
-    recipe = request.recipe
-    as_names = [pattern for pattern in words if pattern in (*recipe.layers, *recipe.exclude_layers)]
-    as_roles = []
-    # Where a pattern that matches nothing is only a warning, it is passed over, as it has always been.
-    is_tolerant = request.model_replaced or bool(request.params)
-    warnings = _other_things(reading, recipe, names, is_tolerant)
-    if not is_tolerant:
-        for pattern in as_names:
-            if _is_idle(pattern, recipe, names) and _has_any(layer_words.roles_of(pattern, words), names):
-                as_roles.append(pattern)
-
+    _refuse_other_things(reading, request.recipe, names)
+    warnings = []
     for pattern, word in words.items():
-        if pattern not in as_names and _are_all_lacking(layer_words.roles_of(pattern, words), names):
+        if _are_all_lacking(layer_words.roles_of(pattern, words), names):
             warnings.append(f"The model has no {word}, so what the request says of them is passed over.")
-        elif pattern in as_names and not _is_idle(pattern, recipe, names):
-            warnings += _differences(pattern, words, names)
-
-    layers = recipe.layers
-    if as_roles:
-        layers = layer_words.specific_last(layers, reading.keys.get("layers", ()), words)
-    keys = {"include_layers": recipe.include_layers, "exclude_layers": recipe.exclude_layers, "layers": layers}
-    recipe = recipe.model_copy(update=layer_words.with_roles(keys, as_roles, words))
-    recipe = _with_a_scheme_in_use(recipe, words, names)
+    recipe = _with_a_scheme_in_use(request.recipe, words, names)
     warnings += _overruled(recipe, words, names)
     return request.model_copy(update={"recipe": recipe}), warnings
 
 
-def _other_things(reading: Reading, recipe: Recipe, names: Names, is_tolerant: bool) -> list[str]:
-    """Refuses "fp8 for mi300x", which has the form of "fp8 for attention", or warns where it has always passed."""
+def _refuse_other_things(reading: Reading, recipe: Recipe, names: Names) -> None:
+    """Refuses "fp8 for mi300x", which has the form of "fp8 for attention"."""
     in_force = (*recipe.include_layers, *recipe.layers, *recipe.exclude_layers)
-    warnings = []
     for key in ("include_layers", "layers", "exclude_layers"):
         for pattern in reading.keys.get(key, ()):
             word = pattern.removeprefix("*")
-            if pattern not in in_force or pattern in reading.layer_words or names.find(pattern) is not None:
-                continue
             fix = known_advice(word)
-            if not fix:
-                continue
-            problem = Problem("quantize", f"'{word}' is no layer of the model.", fix)
-            if not is_tolerant or not reading.is_plain or pattern in recipe.include_layers:
-                raise RequestError(problem)
-            warnings.append(str(problem))
-    return warnings
+            if fix and pattern in in_force and pattern not in reading.layer_words and names.find(pattern) is None:
+                raise RequestError(Problem("quantize", f"'{word}' is no layer of the model.", fix))
 
 
 def _overruled(recipe: Recipe, words: LayerWords, names: Names) -> Iterator[str]:
@@ -91,38 +66,9 @@ def _overruled(recipe: Recipe, words: LayerWords, names: Names) -> Iterator[str]
             )
 
 
-def _is_idle(pattern: str, recipe: Recipe, names: Names) -> bool:
-    """Whether the pattern, as a name, would have the request refused."""
-    if pattern in recipe.exclude_layers:
-        return names.find(pattern) is None
-    return not any(layer.can_be_quantized for layer in names.find_all([pattern]))
-
-
-def _has_any(roles: list[str], names: Names) -> bool:
-    """An embedding is found, though it is no layer. A role is always found, even if it has no layers."""
-    return any(names.find(role) or (role.startswith("*") and names.find(role) is not None) for role in roles)
-
-
 def _are_all_lacking(roles: list[str], names: Names) -> bool:
     """A pattern that matches nothing is not passed over, but refused like any other."""
     return bool(roles) and all(role in ROLE_WORDS and not names.find(role) for role in roles)
-
-
-def _differences(pattern: str, words: LayerWords, names: Names) -> Iterator[str]:
-    """Yields a warning if, in this model, a word means other layers as a name than as roles."""
-    by_name = _ordinary(names.find_all([pattern]))
-    by_role = _ordinary(names.find_all(layer_words.roles_of(pattern, words)))
-    differences = []
-    if by_name - by_role:
-        differences.append(f"also covers {some(sorted(by_name - by_role), 1)}")
-    if by_role - by_name:
-        differences.append(f"leaves out {some(sorted(by_role - by_name), 1)}")
-    meaning = layer_words.meaning_of(words[pattern])
-    if meaning and differences:
-        yield (
-            f"'{words[pattern]}' was taken to mean the modules that are named {pattern}, which in this model "
-            f"{', and '.join(differences)}. To choose layers by what they are instead, write `{meaning.plain_words}`."
-        )
 
 
 def _ordinary(layers: set[Layer]) -> set[str]:

@@ -1,6 +1,7 @@
 """Carries the calibration text through the blocks, runs the algorithms on each, and gives its activation ranges."""
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from hyperquant.quantize.algorithms.base import Algorithm, Block
 from hyperquant.quantize.gradients import OutputGradients
 from hyperquant.quantize.ranges import Ranges
 from hyperquant.quantize.routing import rarely_chosen_experts
-from hyperquant.quantize.shares import SampleShare, in_groups, owners_of
+from hyperquant.quantize.shares import SampleShare, in_groups, owners_of, regrouped
 from hyperquant.runtime.context import JobContext
 from hyperquant.runtime.peak import ActivationPeak
 from hyperquant.runtime.skeleton import Skeleton
@@ -43,6 +44,7 @@ class Calibration:
         self._gradients = gradients
         self._workers = context.workers
         self._attention = plan.selection.kv_layers + plan.selection.q_layers
+        self._batch_sizes = list(map(len, batches))
         self._idle_experts: list[str] = []
         self.rare_experts: list[str] = []
         """The experts that the algorithms left alone, since they saw too few tokens."""
@@ -80,6 +82,7 @@ class Calibration:
         return {
             "outputs": [self._share.join(self._stream.outputs), self._source_stream.outputs],
             "shared": [self._share.join(self._stream.shared), self._source_stream.shared],
+            "batch_sizes": self._batch_sizes,
             "seen": self._seen,
             "idle_experts": self._idle_experts,
             "rare_experts": self.rare_experts,
@@ -92,13 +95,14 @@ class Calibration:
         if state["from_cache"] and not self._is_cached:
             return False
         self._idle_experts = state["idle_experts"]
-        self.rare_experts = state.get("rare_experts", [])
+        self.rare_experts = state["rare_experts"]
         if not self._is_cached:
-            outputs, self._source_stream.outputs = state["outputs"]
+            # The batches have become smaller if memory ran out.
+            in_our_batches = partial(regrouped, sizes=state["batch_sizes"], new_sizes=self._batch_sizes)
+            outputs, self._source_stream.outputs = map(in_our_batches, state["outputs"])
             self._stream.outputs = self._share.take(outputs, self._skeleton.device)
-            if "shared" in state:
-                shared, self._source_stream.shared = state["shared"]
-                self._stream.shared = self._share.take(shared, self._skeleton.device)
+            shared, self._source_stream.shared = map(in_our_batches, state["shared"])
+            self._stream.shared = self._share.take(shared, self._skeleton.device)
             self._seen = state["seen"]
         return True
 
@@ -133,6 +137,9 @@ class Calibration:
         workers = self._workers
         device = self._skeleton.device
         rare = set()
+        if self._skeleton.dtype == torch.float16:
+            # An overflow must show before the algorithms learn from it.
+            self._stream.try_block(index)
         if self._plan.learns_from_text:
             found = rarely_chosen_experts(self._skeleton, self._stream, index, schemes, workers)
             self.rare_experts += found

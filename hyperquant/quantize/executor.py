@@ -53,7 +53,7 @@ class Executor:
         self._workers = context.workers
         self._folder = folder
         self._round_weights = round_weights
-        self.skeleton = Skeleton(plan, devices.first)
+        self.skeleton = Skeleton.of(plan, devices.first)
         self.algorithms = [load_algorithm(name)(plan, devices.first) for name in plan.recipe.algorithm]
         gradients = None
         if plan.needs_gradients:

@@ -61,7 +61,7 @@ class OutputGradients:
         forward, back = self._workers.from_first(partial(self._work_to_do, first_block))
         if not back:
             return
-        skeleton = Skeleton(self._plan, self._device)
+        skeleton = Skeleton.of(self._plan, self._device)
         skeleton.load_ends(ends)
         stream = Stream(skeleton, self._share.batches)
 

@@ -8,6 +8,7 @@ import torch
 
 from hyperquant.config.catalog import Scheme
 from hyperquant.quantize.quark_adapter import nvfp4
+from hyperquant.quantize.quark_adapter.rounding import under_its_scale
 from hyperquant.schemes.small_floats import FLOATS, LARGEST_FP8, SmallFloat, power_below
 
 Rounding = Callable[[torch.Tensor], torch.Tensor]
@@ -40,7 +41,7 @@ def observed_grids(linears: Sequence[Any], scheme: Scheme) -> list[Grid]:
         return grids
     for linear in linears:
         quantizer = linear.weight_quantizer
-        quantizer.observe(linear.weight)
+        quantizer.observe(under_its_scale(linear, linear.weight))
         scale = _by_row(quantizer.scale, linear.out_features)
         zero = _by_row(quantizer.zero_point.float(), linear.out_features)
         grids.append(Grid(scale, zero.expand_as(scale)))

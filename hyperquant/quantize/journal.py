@@ -4,6 +4,7 @@ import os
 import shutil
 from collections.abc import Iterable
 from io import BytesIO
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,8 @@ class Journal:
     def __init__(self, plan: Plan, batches: list[list[Sample]], device_name: str, folder: Path) -> None:
         self._folder = folder
         self._path = folder.with_name(_STATE)
-        self._key = cache.digest([plan.weights_key, identity(plan.source), batches, device_name, cache.versions()])
+        samples = list(chain.from_iterable(batches))
+        self._key = cache.digest([plan.weights_key, identity(plan.source), samples, device_name, cache.versions()])
         self._checksums: dict[str, str] = {}
         """Of each finished file, by its path from the state's folder. A run's folder may be moved."""
 

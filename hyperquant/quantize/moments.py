@@ -6,11 +6,13 @@ from typing import Any
 
 import torch
 
+from hyperquant.core.errors import Problem, RunError
 from hyperquant.runtime.cpu_products import padded_for_a_cpu
 
 _FIRST_TOKEN_WEIGHT = 4
 _LEAST_NORM = 0.25
 _NARROWEST_HALF = 384
+_MORE_DAMPING = (0.1, 1, 10)
 
 
 def observe_moments(linears: Iterable[Any], run_block: Callable[[], None], whole: bool) -> dict[Any, torch.Tensor]:
@@ -44,14 +46,33 @@ def observe_moments(linears: Iterable[Any], run_block: Callable[[], None], whole
 def add_outer_products(total: torch.Tensor, tokens: torch.Tensor) -> None:
     """Adds XᵀX to a matrix in FP32.
 
-    The tokens came from 16 bits, so the hardware may multiply them in 16 bits, which is faster. It sums in FP32.
+    The tokens came from 16 bits, so the hardware may multiply them with fewer bits, which is faster. It sums in FP32.
     """
-    usual = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision("medium")
+    products: Any = torch.backends.mkldnn.matmul if total.is_cpu else torch.backends.cuda.matmul  # type: ignore[attr-defined]
+    usual = products.fp32_precision
+    products.fp32_precision = "bf16" if total.is_cpu else "tf32"
     try:
         _add_by_halves(total, padded_for_a_cpu(tokens))
     finally:
-        torch.set_float32_matmul_precision(usual)
+        products.fp32_precision = usual
+
+
+def cholesky(matrices: torch.Tensor) -> torch.Tensor:
+    """The lower factor of each matrix. Rounding can leave one indefinite, and that one is damped until it is not."""
+    lower, failures = torch.linalg.cholesky_ex(matrices)
+    for damping in _MORE_DAMPING:
+        if not failures.any():
+            break
+        matrices = matrices.clone()
+        diagonals = matrices.diagonal(0, -2, -1)
+        diagonals += damping * diagonals.abs().mean(-1, keepdim=True) * (failures != 0)[..., None]
+        lower, failures = torch.linalg.cholesky_ex(matrices)
+    else:
+        if failures.any():
+            message = "The statistics of a layer's inputs cannot be factored, however much they are damped."
+            raise RunError(Problem("recipe.algorithm", message, "Calibrate on other text, or set it to null."))
+    factor: torch.Tensor = lower
+    return factor
 
 
 def _add_by_halves(total: torch.Tensor, tokens: torch.Tensor) -> None:

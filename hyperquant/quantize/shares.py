@@ -2,6 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from itertools import islice
+from operator import itemgetter
 from typing import Any
 
 import psutil
@@ -64,6 +66,18 @@ class SampleShare:
             for (number, _), part in theirs:
                 pieces[number].append(tree_map_only(torch.Tensor, torch.Tensor.cpu, part))
         return [tree_map(joined, *pieces[number]) for number in sorted(pieces)]
+
+
+def regrouped(values: list[Any], sizes: list[int], new_sizes: list[int]) -> list[Any]:
+    """Values for batches of so many samples each, as those for batches of the same samples in the `new_sizes`."""
+    if sizes == new_sizes or not values:
+        return values
+    each = (
+        tree_map_only(torch.Tensor, itemgetter(slice(row, row + 1)), value)
+        for value, size in zip(values, sizes, strict=True)
+        for row in range(size)
+    )
+    return [tree_map(joined, *islice(each, size)) for size in new_sizes]
 
 
 def _rows_of(value: Any, samples: slice, device: torch.device) -> Any:

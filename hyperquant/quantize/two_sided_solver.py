@@ -15,6 +15,7 @@ import torch
 from torch.nn import functional
 
 from hyperquant.quantize.grids import Grid, Rounding
+from hyperquant.quantize.moments import cholesky
 
 STRIPS = 16
 
@@ -155,14 +156,14 @@ class _Feedback:
         backwards = order.columns.flip(1)
         # Cholesky gives LLᵀ. On the reversed matrix, and reversed again, it gives the transpose of the L that we want.
         reversed_factor = _permuted(matrices.input_factor, backwards, backwards)
-        lower = torch.linalg.cholesky_ex(reversed_factor).L.flip(1, 2).mT
+        lower = cholesky(reversed_factor).flip(1, 2).mT
         by_group = (count, groups, order.width, groups, order.width)
         self._within: torch.Tensor = lower.reshape(by_group).diagonal(0, 1, 3).movedim(-1, 0).contiguous()
         taken = lower / lower.diagonal(0, 1, 2)[..., None]
         self._of_columns: torch.Tensor = taken.unflatten(1, (groups, -1)).transpose(0, 1).contiguous()
 
         # The same for rows, but a strip at a time: the rows of one strip are rounded together.
-        lower = torch.linalg.cholesky_ex(_permuted(matrices.output_factor, order.within_bands, order.within_bands)).L
+        lower = cholesky(_permuted(matrices.output_factor, order.within_bands, order.within_bands))
         of_rows = []
         for start in range(0, band_rows, share):
             strip = lower[..., start : start + share]

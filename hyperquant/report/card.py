@@ -10,24 +10,35 @@ import yaml
 from hyperquant.config import catalog
 from hyperquant.config.portable import with_relative_paths
 from hyperquant.config.schema import Recipe
+from hyperquant.core.private import last_name
 from hyperquant.core.result import Result
 from hyperquant.core.run_files import MODEL
+from hyperquant.model.card_metadata import FRONT_MATTER, card_metadata
 from hyperquant.model.files import ADAPTER_CARD, ADAPTER_TERMS, CARD, SOURCE_CARD, is_for_people
 from hyperquant.report import wording
+from hyperquant.report.card_sections import with_marked_sections, with_section
 from hyperquant.report.text import in_markdown, markdown_table
 from hyperquant.serve.command import for_another_machine
 
 _KEPT_METADATA = re.compile(r"license.*|language|pipeline_tag|library_name|extra_gated_.*")
+_OUR_METADATA = re.compile(f"{_KEPT_METADATA.pattern}|base_model.*|tags")
 _SAFE_IN_A_LINK = re.compile(r"[\w. -]+")
-_MAX_METADATA_CHARACTERS = 100_000
 
 
-def model_card(result: Result, recipe: Recipe, export: Path, repository: str | None = None, command: str = "") -> str:
-    """Returns the text of the model card for the export in the folder `export`, in Markdown.
+def model_card(
+    result: Result,
+    recipe: Recipe,
+    export: Path,
+    repository: str | None = None,
+    command: str = "",
+    earlier: Path | None = None,
+) -> bytes:
+    """Returns the model card for the export in the folder `export`, in Markdown, with all that the user has added.
 
     It is served from that folder, or from the `repository` on the hub if one is given. `command` repeats the run.
+    `earlier` is the card of the export that this one replaces.
     """
-    source = _without_folders(str(result.model))
+    source = str(last_name(result.model))
     of_source = _source_metadata(export / SOURCE_CARD)
     of_adapter = _adapter_terms(export)
     metadata = _with_adapter_terms(of_source, of_adapter)
@@ -38,22 +49,40 @@ def model_card(result: Result, recipe: Recipe, export: Path, repository: str | N
         metadata["base_model_relation"] = "quantized"
         source_link = f"[{in_markdown(source)}](https://huggingface.co/{source})"
     if result.base_model:
-        source_link = f"the LoRA adapter {source_link}, merged into {in_markdown(_without_folders(result.base_model))}"
+        source_link = f"the LoRA adapter {source_link}, merged into {in_markdown(last_name(result.base_model))}"
     metadata["tags"] = [recipe.format.tag, "hyperquant"]
 
-    parts = [
-        f"---\n{yaml.safe_dump(metadata, allow_unicode=True)}---",
+    about = [
         f"# {in_markdown(source)} in {in_markdown(result.scheme)}",
         in_markdown(recipe.description),
         f"This is {source_link}, quantized with {recipe.format.maker} by hyperquant. {credit}",
-        serving_section(result, repository),
-        *_results_section(result),
-        _recipe_section(recipe, command),
     ]
-    return "\n\n".join(part.rstrip("\n") for part in parts if part) + "\n"
+    sections = {
+        "about": about,
+        "serving": [_serving_section(result, repository)],
+        "results": _results_section(result),
+        "recipe": [_recipe_section(recipe, command)],
+    }
+    card = _card_to_update(earlier or export / CARD, metadata, is_of_another_export=earlier is not None)
+    for name, parts in sections.items():
+        card = with_section(card, name, "\n\n".join(part.rstrip("\n") for part in parts if part))
+    return card.encode(errors="surrogateescape")
 
 
-def serving_section(result: Result, repository: str | None = None) -> str:
+def _card_to_update(file: Path, metadata: dict[str, Any], is_of_another_export: bool) -> str:
+    """Returns the stored card. Its front matter is the user's to edit, so only a new export changes our keys in it."""
+    stored = ""
+    if file.is_file():
+        stored = with_marked_sections(file.read_text(encoding="utf-8-sig", errors="surrogateescape"))
+    if stored and not is_of_another_export:
+        return stored
+    added = {key: value for key, value in card_metadata(file).items() if not _OUR_METADATA.fullmatch(str(key))}
+    front_matter = FRONT_MATTER.match(stored)
+    body = stored[front_matter.end() :] if front_matter else stored
+    return f"---\n{yaml.safe_dump(added | metadata, allow_unicode=True)}---\n\n{body}"
+
+
+def _serving_section(result: Result, repository: str | None) -> str:
     """Returns the card's section on serving the export, from its folder or its `repository`. ONNX has none."""
     if not result.serve_command or not result.model_path:
         return ""
@@ -70,12 +99,6 @@ def serving_section(result: Result, repository: str | None = None) -> str:
         place = "Run"
     target = f"It was made for {catalog.engine(result.engine).title} on {in_markdown(result.gpu)}. {place}:"
     return f"## Serving\n\n{target}\n\n{_code_block('sh', commands)}"
-
-
-def _without_folders(model: str) -> str:
-    if Path(model).is_absolute():
-        return Path(model).name
-    return model
 
 
 def _adapter_terms(export: Path) -> dict[str, Any]:
@@ -166,21 +189,4 @@ def _code_block(language: str, lines: list[str]) -> str:
 
 def _source_metadata(card: Path) -> dict[str, Any]:
     """Returns the keys in the front matter of the source's card that hold for the export too."""
-    if not card.exists():
-        return {}
-    text = card.read_text(encoding="utf-8-sig", errors="replace")
-    front_matter = re.match(r"\s*---\n(.*?)\n---", text[:_MAX_METADATA_CHARACTERS], re.DOTALL)
-    if not front_matter:
-        return {}
-    try:
-        metadata = yaml.safe_load(front_matter[1])
-    except (yaml.YAMLError, ValueError, RecursionError):
-        return {}  # The card itself is kept and linked, licence and all.
-    if not isinstance(metadata, dict):
-        return {}
-
-    kept = {}
-    for key, value in metadata.items():
-        if _KEPT_METADATA.fullmatch(str(key)):
-            kept[key] = value
-    return kept
+    return {key: value for key, value in card_metadata(card).items() if _KEPT_METADATA.fullmatch(str(key))}

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import os
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any
 from rich.console import Console
 
 from hyperquant.core.console import inert
-from hyperquant.core.locations import absolute
+from hyperquant.core.private import for_sharing
 from hyperquant.core.result import Result
 from hyperquant.core.units import in_bytes
 from hyperquant.report.recommendation import (
@@ -136,29 +137,23 @@ class Group:
 
 def compare(results: dict[Path, Result]) -> list[Row]:
     """Takes results by their run folder, and returns a row for each."""
+    results = {folder: for_sharing(result, quote_text=True) for folder, result in results.items()}
     name_counts = Counter(folder.name for folder in results)
     names = {}
     rivals: dict[tuple[str | None, str], dict[Path, Result]] = defaultdict(dict)
     for folder, result in results.items():
         names[folder] = folder.name
         if name_counts[folder.name] > 1:
-            names[folder] = str(folder)
-        rivals[_model_of(result), result.gpu][folder] = result
+            names[folder] = str(folder.relative_to(os.path.commonpath(list(results))))
+        rivals[result.which_model, result.gpu][folder] = result
     recommendations = {key: recommend(runs, names) for key, runs in rivals.items()}
 
     ranked = [result for result in results.values() if _is_ranked(result)]
     rows = []
     for folder, result in results.items():
         is_best = _is_ranked(result) and not any(_beats(other, result) for other in ranked)
-        rows.append(Row(names[folder], folder, result, is_best, recommendations[_model_of(result), result.gpu]))
+        rows.append(Row(names[folder], folder, result, is_best, recommendations[result.which_model, result.gpu]))
     return rows
-
-
-def _model_of(result: Result) -> str | None:
-    """A job that fails before it is planned records a folder as it was typed, and others by its whole path."""
-    if result.model and Path(result.model).exists():
-        return str(absolute(result.model))
-    return result.model
 
 
 def _is_ranked(result: Result) -> bool:
@@ -176,7 +171,7 @@ def groups_of(rows: list[Row]) -> list[Group]:
     members: dict[Recommendation, list[Row]] = defaultdict(list)
     for row in rows:
         members[row.recommendation].append(row)
-    has_several_models = len({_model_of(row.result) for row in rows}) > 1
+    has_several_models = len({row.result.which_model for row in rows}) > 1
     groups = []
     for recommendation, its_rows in members.items():
         title = recommendation.gpu

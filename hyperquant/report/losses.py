@@ -8,8 +8,6 @@ from hyperquant.core.result import KV_CACHE, Fidelity, Loss, Losses, Result
 from hyperquant.core.units import in_bytes
 
 _ROLE_TITLES = {"mlp": "MLP", "shared_experts": "shared experts"}
-# The template is said to dominate if it has this share of the KL divergence, and twice its share of the tokens.
-_DOMINANT_SHARE = 0.25
 # Beyond this factor between the traced and the measured KL divergence, much of it has another cause.
 _MOST_SCALING = 3
 
@@ -115,31 +113,17 @@ def remedy_effect(result: Result) -> str | None:
     return f"For {cost}, KL should fall by an estimated {remedy.kl_gain / kl:.0%}, to about {kl - remedy.kl_gain:#.2g}."
 
 
-def template_dominates(fidelity: Fidelity) -> bool:
-    """Returns whether the chat template's tokens make the KL divergence look much worse than it is elsewhere."""
-    if fidelity.template is None or not fidelity.kl:
-        return False
-    share_of_tokens = fidelity.template.tokens / fidelity.tokens
-    return _template_share(fidelity) >= max(_DOMINANT_SHARE, 2 * share_of_tokens)
-
-
-def template_note(fidelity: Fidelity) -> str | None:
-    """Returns sentences on the tokens that the chat template wrote, or None if the text has none."""
-    template = fidelity.template
-    if template is None or not fidelity.kl:
+def ungraded_note(fidelity: Fidelity) -> str | None:
+    """Returns sentences on the tokens that were fed and not graded, or None if there are none."""
+    if not fidelity.ungraded_tokens:
         return None
-    return (
-        f"The chat template wrote {template.tokens / fidelity.tokens:.0%} of the tokens, and they hold "
-        f"{_template_share(fidelity):.0%} of the KL divergence. A served model predicts almost none of them. Without "
-        f"them, KL is {template.kl_elsewhere:.3g}, and perplexity goes from "
-        f"{template.source_perplexity_elsewhere:.2f} to {template.export_perplexity_elsewhere:.2f}."
+    note = (
+        f"Another {fidelity.ungraded_tokens:,} tokens were fed and not graded, since a served model is given them and "
+        "does not predict them: the chat template's own, and the prompts in chats."
     )
-
-
-def _template_share(fidelity: Fidelity) -> float:
-    assert fidelity.template is not None
-    assert fidelity.kl
-    return fidelity.template.kl * fidelity.template.tokens / (fidelity.kl * fidelity.tokens)
+    if fidelity.template:
+        note += f" On the template's {fidelity.template.tokens:,}, KL is {fidelity.template.kl:.3g}."
+    return note
 
 
 def visible(token: str) -> str:

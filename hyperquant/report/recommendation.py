@@ -8,7 +8,7 @@ from typing import Any
 from hyperquant.core.result import Result
 from hyperquant.core.units import in_bytes
 from hyperquant.planning.advice import WEAK_TIERS, fidelity_tier
-from hyperquant.report import losses, wording
+from hyperquant.report import wording
 
 # Two schemes with the same bits differ by about this much, in their scales.
 _SAME_SIZE = 1.02
@@ -188,7 +188,4 @@ def _why_none_qualifies(results: list[Result]) -> str:
             plural = {"was": "were", "is": "are", "has": "have", "overflows": "overflow"}.get(verb, verb)
             reason = f"{plural} {rest}".strip().replace(" its ", " their ").replace(" it was ", " they were ")
         clauses.append(f"{count} {reason}")
-    why = f"No run qualifies: {', '.join(clauses)}."
-    if any(losses.template_dominates(result.fidelity) for result in results):
-        why += " Much of the KL divergence is on the chat template's own tokens; each run's page gives it without them."
-    return why
+    return f"No run qualifies: {', '.join(clauses)}."

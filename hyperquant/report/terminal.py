@@ -60,8 +60,6 @@ def _show_measurements(out: Console, result: Result) -> None:
     out.print("", table(["", "source", "quantized"], wording.fidelity_rows(result), numeric_from=1))
     if result.fidelity.text:
         out.print(inert(wording.measured_on(result)), style="dim")
-    if losses.template_dominates(result.fidelity):
-        out.print(losses.template_note(result.fidelity), style="yellow")
     if result.losses and result.losses.remedy:
         out.print(f"\n{losses.remedy_effect(result)} To try it:\n{inert(result.losses.remedy.command)}")
     if result.search:

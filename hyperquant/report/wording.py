@@ -1,6 +1,6 @@
 """A result in words and figures, the same for the terminal, the page and the model card."""
 
-from pathlib import Path
+import shlex
 from typing import Literal
 
 from hyperquant.core.errors import some
@@ -27,39 +27,50 @@ _SPEED_HEADER = [
 
 
 def headline(result: Result) -> str:
-    """Returns how the run ended, in one line with no full stop: first the files, then the model, then the gate."""
+    """Returns how the run ended, in one line with no full stop. Whatever went wrong comes first."""
     if result.status == "skipped":
         return "Skipped: serve the source"
     if result.status == "failed":
         if result.model_path:
-            return "The files are sound, but the evaluation failed"
+            return "Failed: the evaluation did not finish, though the files are sound"
         return "Failed: there is no model"
 
     tier = fidelity_tier(result.fidelity.kl)
-    if result.changed_since_verified:
-        opening = f"Not verified: {some(result.changed_since_verified, 2)} changed after the check"
-    elif tier in WEAK_TIERS or result.overflows_fp16:
-        opening = "The files are sound"
-    else:
-        opening = "Verified: the files are sound"
-
-    if tier is None:
-        clauses = [opening, "fidelity was not measured"]
-    elif tier in WEAK_TIERS:
-        clauses = [f"{opening}, but fidelity is {tier} (KL {result.fidelity.kl:.3g})"]
-        clauses.append(f"try recipe={result.recipe_to_try or 'auto'}")
-        if result.format_to_try:
-            clauses[-1] += f" recipe.export.format={result.format_to_try}"
-    else:
-        clauses = [f"{opening}, and fidelity is {tier} (KL {result.fidelity.kl:.3g})"]
-    if result.overflows_fp16:
-        clauses.append(f"its activations overflow the FP16 in which {result.gpu} serves it")
+    fidelity = f"fidelity is {tier} (KL {result.fidelity.kl:.3g})" if tier else "fidelity was not measured"
     gate = _gate_clause(result)
-    if gate:
+    failures = []
+    if result.changed_since_verified:
+        failures.append(f"not verified: {some(result.changed_since_verified, 2)} changed after the check")
+    if gate and result.status == "gate_missed":
+        failures.append(gate)
+    if result.overflows_fp16:
+        failures.append(f"its activations overflow the FP16 in which {result.gpu} serves it")
+
+    if tier in WEAK_TIERS:
+        clauses = [*failures, fidelity, _what_to_try(result)]
+    elif failures:
+        clauses = [*failures, fidelity]
+    else:
+        clauses = [f"verified: the files are sound{', and' if tier else ';'} {fidelity}"]
+    if (failures or tier in WEAK_TIERS) and not result.changed_since_verified:
+        clauses.append("the files are sound")
+    if gate and gate not in failures:
         clauses.append(gate)
     if result.evidence_is_text_only:
         clauses.append("the evidence covers text only")
-    return "; ".join(clauses)
+    line = "; ".join(clauses)
+    return line[0].upper() + line[1:]
+
+
+def _what_to_try(result: Result) -> str:
+    if result.search and result.search.max_gb:
+        return f"no mixture that was found does better within {result.search.max_gb:g} GB, so raise recipe.goal.max_gb"
+    if result.search:
+        return "for a better model, lower recipe.goal.max_kl, or serve on more GPUs"
+    words = [f"recipe={result.recipe_to_try or 'auto'}", *result.overrides_to_try]
+    if result.format_to_try:
+        words.append(f"recipe.export.format={result.format_to_try}")
+    return f"try {shlex.join(words)}"
 
 
 def tone(result: Result) -> Literal["good", "warn", "bad"]:
@@ -97,6 +108,8 @@ def text_fed(text: TextFed) -> str:
     place = f"The {text.purpose} text"
     if text.column:
         place += f", from the column {text.column},"
+    if text.first_sample is None:
+        return f"{place} is your own, so it is not quoted. quote_text=true shows how it starts."
     return f"{place} starts: {text.first_sample!r}"
 
 
@@ -123,8 +136,6 @@ def measured_on(result: Result) -> str:
         name = "the source's own text"
     elif name == "general":
         name = "the built-in text"
-    elif name.startswith("/"):
-        name = Path(name).name
     return f"Measured on {result.fidelity.tokens:,} tokens of {name}."
 
 

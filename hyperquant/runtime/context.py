@@ -1,4 +1,4 @@
-"""What the stages of a job share: the fetched source, its tokenizer, and the devices."""
+"""What the stages of a job share: the source, its tokenizer, and the devices."""
 
 from contextlib import ExitStack
 from dataclasses import replace
@@ -18,14 +18,15 @@ from hyperquant.runtime.sampling import RunSource, TextSampler
 from hyperquant.runtime.source_check import check_architecture, check_values
 from hyperquant.runtime.workers import ALONE, Workers
 from hyperquant.text import general
-from hyperquant.text.sources import GENERAL, SELF, Corpus
-from hyperquant.text.tokens import Sample, require_round_trip, template_warnings, tokenize
+from hyperquant.text.overlap import held_out
+from hyperquant.text.sources import GENERAL, SELF, Corpus, text_source
+from hyperquant.text.tokens import Sample, Text, require_round_trip, template_warnings, tokenize
 
 _CONTEXT_OF_A_TOKENIZER = 64
 
 
 class JobContext(ExitStack):
-    """Fetches and checks the plan's source. Leaving it frees the devices, and ends any program that it has started.
+    """Checks the source's architecture. Leaving it frees the devices, and ends any program that it has started.
 
     `scratch` is a folder for work files. `run_source` is used only for a source that is one file.
     """
@@ -50,6 +51,7 @@ class JobContext(ExitStack):
         self.devices = choose_devices(plan.recipe.device)
         self.peak = ActivationPeak()
         self._tokenizer = None
+        self._has_source = not workers.is_first
         if self.devices.first.type == "cuda":
             if not workers.is_first:
                 self.devices = choose_devices(f"cuda:{gpu_number}")
@@ -65,13 +67,19 @@ class JobContext(ExitStack):
         if not plan.source.file_format:
             with progress.stage("Checking the source's architecture"):
                 self._tokenizer = check_architecture(plan, progress)
-        if plan.source.folder is None:
-            with progress.stage("Fetching the model"):
-                plan = replace(plan, source=with_weights(plan.source))
-        if not plan.source.file_format:
-            with progress.stage("Checking the source's values"):
-                check_values(plan, progress)
         self.plan = plan
+
+    def fetch_source(self) -> None:
+        """Downloads the source's weights if need be, and checks their values. Only the first call does anything."""
+        if self._has_source:
+            return
+        self._has_source = True
+        if self.plan.source.folder is None:
+            with self.progress.stage("Fetching the model"):
+                self.plan = replace(self.plan, source=with_weights(self.plan.source))
+        if not self.plan.source.file_format:
+            with self.progress.stage("Checking the source's values"):
+                check_values(self.plan, self.progress)
 
     @property
     def tokenizer(self) -> Any:
@@ -81,32 +89,37 @@ class JobContext(ExitStack):
             self._tokenizer = self.enter_context(self._run_source(self.plan, _CONTEXT_OF_A_TOKENIZER, False))
         return self._tokenizer
 
-    def samples(self, corpus: Corpus | None) -> list[Sample]:
-        """The token ids of a corpus's samples. For `self`, the source model writes them."""
+    def text(self, corpus: Corpus | None, calibrated: Text | None = None) -> Text:
+        """The token ids of a corpus's samples, without those that were `calibrated` on. The source writes `self`."""
         if corpus is None:
-            return []
+            return Text()
         source = corpus.source
         require_round_trip(corpus, self.tokenizer)
         if source.name == SELF:
+            self.fetch_source()
             sampler = TextSampler(self.plan, self.tokenizer, self.devices, self.progress, self._run_source)
             with fast_cpu_linear():
                 samples = sampler.sample(source)
             free_gpu_memory()
-            return samples
+            return Text.numbered(samples)
+
+        calibration = text_source(self.plan.recipe, "calibration")
         if source.name == GENERAL:
             mixture = general.mix(source, self.tokenizer)
-            self._require_known_tokens(source.name, mixture.samples)
-            for warning in mixture.warnings:
-                self.progress.warn(warning)
-            return mixture.samples
-        samples = tokenize(corpus, self.tokenizer)
-        self._require_known_tokens(source.name, samples)
-        for warning in (*corpus.warnings, *template_warnings(corpus, self.tokenizer)):
+            text, warnings = Text.numbered(mixture.samples, kinds=mixture.kinds), mixture.warnings
+        else:
+            warnings = [*corpus.warnings, *template_warnings(corpus, self.tokenizer)]
+            if calibrated and calibration:
+                text = held_out(corpus, self.tokenizer, calibrated, calibration)
+            else:
+                text = tokenize(corpus, self.tokenizer)
+            wanted = source.choice.samples
+            if len(text) < wanted:
+                warnings.append(f"{source.name} gives only {len(text)} of the {wanted} {source.purpose} samples.")
+        self._require_known_tokens(source.name, text.samples)
+        for warning in warnings:
             self.progress.warn(warning)
-        wanted = source.choice.samples
-        if len(samples) < wanted:
-            self.progress.warn(f"{source.name} gives only {len(samples)} of the {wanted} {source.purpose} samples.")
-        return samples
+        return text
 
     def _require_known_tokens(self, text_name: str, samples: list[Sample]) -> None:
         rows = self.plan.source.tensors[str(self.plan.anatomy.embedding)].shape[0]

@@ -16,7 +16,8 @@ class ActivationPeak:
     def value(self) -> float:
         if self._on_device is None:
             return self._known
-        return max(self._known, float(self._on_device))
+        # In this order, a NaN is kept.
+        return max(float(self._on_device), self._known)
 
     def note(self, magnitude: float) -> None:
         """Takes a magnitude that was measured elsewhere."""

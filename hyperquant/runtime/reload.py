@@ -17,10 +17,12 @@ from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.layer import Layer
 from hyperquant.model.names import block_prefix
 from hyperquant.planning.plan import Plan
+from hyperquant.runtime.attention_taps import CACHE_ARGUMENTS
 from hyperquant.runtime.context import JobContext
 from hyperquant.runtime.devices import Devices
 from hyperquant.runtime.experts import Rounding, group_experts
 from hyperquant.runtime.loading import use_generation_config
+from hyperquant.runtime.peak import ActivationPeak
 from hyperquant.runtime.reader import Values, read_by_layer
 from hyperquant.runtime.skeleton import Skeleton
 from hyperquant.runtime.stream import Stream
@@ -44,26 +46,33 @@ class Decoder:
 
 
 class Reloaded:
-    """`checkpoint`, which is the plan's source or an export of it, loaded into the source's skeleton.
+    """`checkpoint`, which is a source or an export of it, loaded into the source's skeleton.
 
     Neither transformers' loader nor Quark's can do this for us: both lose experts under the names that
     engines read, and both need the whole model in memory.
     """
 
-    def __init__(self, checkpoint: Checkpoint, decoder: Decoder, plan: Plan, context: JobContext) -> None:
+    def __init__(self, checkpoint: Checkpoint, decoder: Decoder, skeleton: Skeleton, peak: ActivationPeak) -> None:
         self._checkpoint = checkpoint
         self._decoder = decoder
-        self._anatomy = plan.anatomy
-        self.skeleton = Skeleton(plan, context.devices.first, decoder.attention)
-        self._peak = context.peak
+        self._anatomy = skeleton.anatomy
+        self.skeleton = skeleton
+        self._peak = peak
+        self.renamed: dict[str, str] = {}
+        """The source's name for each tensor that the checkpoint stores under another."""
 
         block_of_prefix = {}
         self._names: dict[int | None, list[str]] = {None: []}
-        for index, names in enumerate(plan.anatomy.blocks):
+        for index, names in enumerate(self._anatomy.blocks):
             block_of_prefix[block_prefix(names[0])] = index
             self._names[index] = []
         for name in checkpoint.tensors:
             self._names[block_of_prefix.get(block_prefix(name))].append(name)
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, decoder: Decoder, plan: Plan, context: JobContext) -> "Reloaded":
+        """The plan's source, or an export of it, on the job's device."""
+        return cls(checkpoint, decoder, Skeleton.of(plan, context.devices.first, decoder.attention), context.peak)
 
     @torch.no_grad()
     def logits(self, samples: list[Sample], step: Callable[[], None], cache_key: Any = None) -> Iterator[torch.Tensor]:
@@ -89,7 +98,9 @@ class Reloaded:
             device = devices.all[index * len(devices.all) // len(self.skeleton.blocks)]
             group_experts(block, self.load(index, device))
             if device != self.skeleton.device:
-                add_hook_to_module(block, AlignDevicesHook(device, io_same_device=True, skip_keys=["past_key_values"]))
+                add_hook_to_module(
+                    block, AlignDevicesHook(device, io_same_device=True, skip_keys=list(CACHE_ARGUMENTS))
+                )
         model = self.skeleton.model
         # lm-eval ties the weights again, which would undo a rotated or quantized head.
         model.tie_weights = lambda *_args, **_kwargs: None
@@ -134,6 +145,7 @@ class Reloaded:
         """Loads a block, or with None the model's ends, once. Returns the roundings that it put before the layers."""
         layers = self._anatomy.layers_in(block)
         values = read_by_layer(self._checkpoint, self._names[block], layers)
+        values = {self.renamed.get(name, name): value for name, value in values.items()}
         roundings = {}
         for layer, rounding in self._decoder.input_roundings(layers, values, device).items():
             module = self.skeleton.module(layer)

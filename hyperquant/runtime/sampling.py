@@ -56,7 +56,7 @@ class TextSampler:
     def _with_transformers(self, stage: str, openings: list[Sample], length: int, seed: int) -> list[Sample]:
         starts = range(0, len(openings), _BATCH)
         samples = []
-        with self.progress.stage(stage, len(starts) * (length - 1)) as step:
+        with self.progress.stage(stage, len(starts) * (length - 1), "sampling") as step:
             model = _load(self.plan.source, self.devices, self.plan.request.trust_remote_code, self.progress.warn)
             generator = torch.Generator().manual_seed(seed)
             for start in starts:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 import torch
@@ -15,37 +16,47 @@ from hyperquant.core.memory import return_freed_memory
 from hyperquant.model.anatomy import Anatomy
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.layer import Layer
-from hyperquant.model.names import block_prefix, norms_after, usual_leaf
+from hyperquant.model.names import block_prefix
 from hyperquant.planning.plan import Plan
+from hyperquant.runtime.attention_taps import CacheTaps, QueryTap
 from hyperquant.runtime.experts import split_stacked_experts
 from hyperquant.runtime.loading import model_class, read_config
 from hyperquant.runtime.reader import TORCH_DTYPES
 
 
 class Skeleton:
-    """The model of a plan's source. Tensors go by the source's names, but with one weight for each expert."""
+    """The model of a source. Tensors go by the source's names, but with one weight for each expert."""
 
-    def __init__(self, plan: Plan, device: torch.device, attention: str | None = None) -> None:
-        trust = plan.request.trust_remote_code
+    def __init__(
+        self, source: Checkpoint, anatomy: Anatomy, trust: bool, device: torch.device, attention: str | None = None
+    ) -> None:
         self.device = device
-        self.dtype = TORCH_DTYPES[plan.source.dtype]
-        config = read_config(plan.source, trust)
+        self.dtype = TORCH_DTYPES[source.dtype]
+        self.anatomy = anatomy
+        self._query_tap = cache(QueryTap)
+        self._cache_taps = cache(CacheTaps)
+        config = read_config(source, trust)
         with init_empty_weights():
             self.model: Any = model_class(config).from_config(
                 config, dtype=self.dtype, trust_remote_code=trust, attn_implementation=attention
             )
         # transformers knows where a tensor goes only while the experts are as it built them.
-        targets, self._left_empty = _targets(self.model, plan.source, plan.anatomy)
-        family = plan.anatomy.family
+        targets, self._left_empty = _targets(self.model, source, anatomy)
+        family = anatomy.family
         split_stacked_experts(self.model, family is not None and family.keeps_gate_up_whole)
         self.model.eval().requires_grad_(False)
-        self._paths = _paths(self.model, targets, plan.anatomy)
+        self._paths = _paths(self.model, targets, anatomy)
         """For each tensor that the model has a use for, its name in transformers."""
 
-        self._stack = self._find_stack(plan.anatomy)
+        self._stack = self._find_stack(anatomy)
         self.blocks: list[nn.Module] = list(self.model.get_submodule(self._stack))
         for name, buffer in self.model.named_buffers():
             self._assign(name, buffer.to(device))
+
+    @classmethod
+    def of(cls, plan: Plan, device: torch.device, attention: str | None = None) -> "Skeleton":
+        """The skeleton of a plan's source."""
+        return cls(plan.source, plan.anatomy, plan.request.trust_remote_code, device, attention)
 
     def module(self, layer: Layer) -> Any:
         """The layer's module. Raises RunError if the model has no use for the layer."""
@@ -67,21 +78,20 @@ class Skeleton:
         path = self._paths[f"{block_prefix(reader.name)}{reader.function.norm}.weight"]
         return path.removeprefix(f"{self._stack}.{reader.block}.").removesuffix(".weight")
 
-    def attention_operands(self, projection: Layer) -> list[Any]:
-        """The modules whose output attention reads: in models such as Qwen3, a norm after the projection."""
-        if projection.within:
-            qkv, first_row = projection.within
-            return [_tap(self.module(qkv), first_row, projection.rows)]
-        attention = self.model.get_submodule(self.path(projection).rpartition(".")[0])
-        norms = _modules_among(attention, norms_after(projection.projection))
-        # Llama 4 calls one norm on the queries, and then on the keys.
-        of_queries, of_keys = _modules_among(attention, norms_after("q")), _modules_among(attention, norms_after("k"))
-        if norms and norms == of_queries == of_keys:
-            return [_tap_one_call(attention, norms[0], ["q", "k"].index(projection.projection))]
-        # In some of Gemma 4's blocks the keys' projection gives the values too, through another norm.
-        if projection.projection == "k" and getattr(attention, usual_leaf("attention", "v"), None) is None:
-            norms += _modules_among(attention, norms_after("v"))
-        return norms or [self.module(projection)]
+    def attention_operands(self, projection: Layer) -> list[nn.Module]:
+        """The modules whose output is what attention reads, or the engine caches, of this projection's."""
+        layer = projection.within[0] if projection.within else projection
+        attention = self.model.get_submodule(self.path(layer).rpartition(".")[0])
+        if projection.projection in ("q", "q_b"):
+            return [self._query_tap(attention)]
+        taps = self._cache_taps(attention)
+        if projection.projection == "v":
+            return [taps.values]
+        # In some of Gemma 4's blocks, the keys' projection gives the values too.
+        siblings = self.anatomy.layers_in(projection.block)
+        if projection.projection == "k" and (projection.within or any(other.projection == "v" for other in siblings)):
+            return [taps.keys]
+        return [taps.keys, taps.values]
 
     def value(self, name: str) -> torch.Tensor | None:
         """A tensor as the model holds it now, or None if the model has no use for it."""
@@ -215,43 +225,6 @@ def _paths(model: Any, targets: dict[str, str], anatomy: Anatomy) -> dict[str, s
         if anatomy.head and candidate is head:
             paths[anatomy.head.weight_name] = f"{name}.weight"
     return {name: path for name, path in paths.items() if path in known}
-
-
-def _modules_among(parent: nn.Module, names: list[str]) -> list[Any]:
-    return [getattr(parent, name) for name in names if getattr(parent, name, None) is not None]
-
-
-def _tap(linear: nn.Module, first: int, count: int) -> nn.Module:
-    """A module through which these of the layer's outputs pass from now on, so that a hook can see or change them."""
-    tap = nn.Identity()
-
-    def pass_through(_module: nn.Module, _args: Any, output: torch.Tensor) -> torch.Tensor:
-        before, part, after = output.tensor_split([first, first + count], -1)
-        return torch.cat([before, tap(part), after], -1)
-
-    linear.register_forward_hook(pass_through)
-    return tap
-
-
-def _tap_one_call(attention: nn.Module, norm: nn.Module, number: int) -> nn.Module:
-    """Like `_tap`, for the output of one of the calls that attention makes to the norm, counted from 0."""
-    tap = nn.Identity()
-    calls = 0
-
-    def start_counting(_module: nn.Module, _args: Any) -> None:
-        nonlocal calls
-        calls = 0
-
-    def pass_through(_module: nn.Module, _args: Any, output: torch.Tensor) -> Any:
-        nonlocal calls
-        calls += 1
-        if calls == number + 1:
-            return tap(output)
-        return output
-
-    attention.register_forward_pre_hook(start_counting)
-    norm.register_forward_hook(pass_through)
-    return tap
 
 
 def _unloaded(module: nn.Module, prefix: str) -> list[str]:

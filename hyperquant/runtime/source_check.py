@@ -17,7 +17,7 @@ from hyperquant.model.folder import read_json
 from hyperquant.model.identity import checksums
 from hyperquant.model.locate import with_tokenizer
 from hyperquant.model.names import as_pattern
-from hyperquant.model.soundness import WRONG_CONFIG
+from hyperquant.model.soundness import WRONG_CONFIG, require_readable_cards
 from hyperquant.planning.plan import Plan
 from hyperquant.runtime.loading import read_tokenizer
 from hyperquant.runtime.reader import is_sound, read_tensors
@@ -34,8 +34,9 @@ def check_architecture(plan: Plan, progress: Progress) -> Any:
     Raises RequestError if they disagree. No weights are read or downloaded.
     """
     source = with_tokenizer(plan.source)
+    require_readable_cards(source)
     try:
-        skeleton = Skeleton(replace(plan, source=source), torch.device("cpu"))
+        skeleton = Skeleton.of(replace(plan, source=source), torch.device("cpu"))
     except Exception as error:  # transformers raises many kinds of error for a config that it cannot take.
         message = f"transformers cannot build a model from {CONFIG}: {first_line(error)}."
         fix = "Check that the model loads in transformers. A new model type may need a newer hyperquant."

@@ -1,11 +1,14 @@
 """Runs batches through a model one block at a time, so that only that block needs its weights."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_map, tree_map_only
 
+from hyperquant.core.errors import Problem, RunError
+from hyperquant.runtime.peak import ActivationPeak
 from hyperquant.runtime.skeleton import Skeleton
 from hyperquant.text.tokens import Sample
 
@@ -60,9 +63,19 @@ class Stream:
         return all(kwargs.get(name) is None for name in _ARGUMENTS_OF_EACH_SAMPLE)
 
     def advance(self, block: int) -> None:
-        """Runs the block, which must be loaded, and keeps its outputs."""
+        """Runs the block, which must be loaded, and keeps its outputs. Raises RunError if they are not finite."""
+        peak = ActivationPeak()
         for number, (args, kwargs) in enumerate(self.calls(block)):
             self.outputs[number] = self._skeleton.blocks[block](*args, **kwargs)
+            peak.see(self.outputs[number])
+        if not math.isfinite(peak.value):
+            raise not_finite(block, self._skeleton.dtype)
+
+    def try_block(self, block: int) -> None:
+        """Runs the block as `advance` does, and stays before it."""
+        before = list(self.outputs)
+        self.advance(block)
+        self.outputs = before
 
     def run_hooks(self, block: int) -> None:
         """Runs the block for its hooks' sake, and stays before it."""
@@ -105,3 +118,12 @@ def joined(*pieces: Any) -> Any:
     if isinstance(pieces[0], torch.Tensor):
         return torch.cat(pieces)
     return pieces[0]
+
+
+def not_finite(block: int, dtype: torch.dtype) -> RunError:
+    """The error for a block whose activations are NaN or infinite."""
+    if dtype == torch.float16:
+        message = "Its activations overflow FP16, the type of this model, which ends at 65,504."
+        return RunError(Problem(f"block {block}", message, "Save the source in BF16, and give that as model=."))
+    fix = "Check that the source answers in transformers. If it does, exclude this block."
+    return RunError(Problem(f"block {block}", "Its activations are NaN or infinite.", fix))

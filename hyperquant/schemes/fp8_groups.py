@@ -51,9 +51,13 @@ def _in_groups(scheme: Scheme, values: torch.Tensor) -> torch.Tensor:
 
 
 def _scales_for(scheme: Scheme, extremes: torch.Tensor) -> torch.Tensor:
-    scales = extremes.float().clamp(min=_LEAST_EXTREME) / LARGEST_FP8
+    extremes = extremes.float().clamp(min=_LEAST_EXTREME)
+    # A GPU divides by a plain number through its reciprocal, which gives other last bits than a CPU's division.
+    scales = extremes / extremes.new_full((1,), LARGEST_FP8)
     if scheme.scale == "e8m0":
-        return scales.log2().ceil().exp2()
+        # The next power of two, with no logarithm, whose last bit differs between devices too.
+        fraction, _ = scales.frexp()
+        return torch.where(fraction == 0.5, scales, scales / fraction)
     return scales
 
 

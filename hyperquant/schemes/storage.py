@@ -1,8 +1,10 @@
 """The tensors in which Quark stores a quantized layer."""
 
 import math
-from collections.abc import Container
+from collections import defaultdict
+from collections.abc import Container, Mapping
 
+from hyperquant.config import catalog
 from hyperquant.config.catalog import Engine, Scheme
 from hyperquant.model.checkpoint import Tensor
 from hyperquant.model.layer import Layer
@@ -120,3 +122,16 @@ def width_multiples(scheme: Scheme) -> tuple[int, int]:
     """Returns what a layer's rows and columns must divide by, for groups and packed words to come out whole."""
     packed = 8 if scheme.weights.endswith("int4") else 1
     return packed, scheme.group_size or packed
+
+
+def sharing_a_scale(schemes: Mapping[Layer, str]) -> list[list[Layer]]:
+    """Returns the groups of layers that get one weight scale, since an engine would round them again to share one.
+
+    For dense layers in INT8, the engines keep each layer's own.
+    """
+    groups = defaultdict(list)
+    for layer, name in schemes.items():
+        scheme = catalog.schemes().get(name)
+        if scheme and scheme.per == "tensor" and layer.fused_matrix and (layer.expert or scheme.weights != "int8"):
+            groups[layer.fused_matrix, name].append(layer)
+    return [group for group in groups.values() if len(group) > 1]

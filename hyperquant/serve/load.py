@@ -13,7 +13,7 @@ from hyperquant.core.conf import read_conf
 from hyperquant.core.errors import Problem, RequestError, RunError, first_line
 from hyperquant.core.programs import cause_in, run_program
 from hyperquant.core.result import Load, Throughput
-from hyperquant.serve.server import Server, which
+from hyperquant.serve.server import Server, api_key, which
 
 _OFFLINE = {"HF_HUB_OFFLINE": "1"}
 
@@ -34,7 +34,8 @@ class Generator:
         with TemporaryDirectory() as folder:
             result_file = Path(folder, "result.json")
             words = self._command(server, tokenizer, load, result_file)
-            printed = run_program(self.name, words, variables=os.environ | self._serve.private | _OFFLINE)
+            variables = os.environ | self._serve.private | _OFFLINE | {"OPENAI_API_KEY": api_key()}
+            printed = run_program(self.name, words, variables=variables)
             try:
                 figures = read_figures(self._facts, result_file.read_text(encoding="utf-8"), load.requests)
             except (OSError, ValueError, LookupError, TypeError) as error:

@@ -4,7 +4,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,6 +28,13 @@ class Server:
     url: str
     model: str
     context: int | None
+    loaded_from: str
+    """The folder or hub id that it was started with, or else its model's name."""
+
+
+def api_key() -> str:
+    """Returns the key for the user's servers. OPENAI_API_KEY is never sent, since it is usually meant for OpenAI."""
+    return os.environ.get("HYPERQUANT_API_KEY", "")
 
 
 def describe_server(url: str) -> Server:
@@ -36,7 +43,7 @@ def describe_server(url: str) -> Server:
     try:
         response = httpx.get(f"{base}/models", timeout=30, **_access(url))
         model = response.raise_for_status().json()["data"][0]
-        return Server(base, model["id"], model.get("max_model_len"))
+        return Server(base, model["id"], model.get("max_model_len"), str(model.get("root") or model["id"]))
     except (httpx.HTTPError, httpx.InvalidURL, ValueError, LookupError, TypeError) as error:
         problem = Problem(
             url, f"No OpenAI-compatible server answers: {first_line(error)}.", "Start it, or check the URL."
@@ -52,6 +59,16 @@ def complete(server: Server, prompt: str, tokens: int) -> str:
         return str(response.raise_for_status().json()["choices"][0]["text"])
     except (httpx.HTTPError, ValueError, LookupError, TypeError) as error:
         raise RunError(Problem(server.url, f"It does not answer: {first_line(error)}.", "See its log.")) from error
+
+
+def prompt_logprobs(server: Server, prompt: list[int]) -> list[float] | None:
+    """Returns the log-probability of each token of the prompt after its first, or None if the server gives none."""
+    body = {"model": server.model, "prompt": prompt, "max_tokens": 1, "temperature": 0, "logprobs": 1, "echo": True}
+    with suppress(httpx.HTTPError, ValueError, LookupError, TypeError):
+        response = httpx.post(f"{server.url}/completions", json=body, timeout=_SECONDS_TO_ANSWER, **_access(server.url))
+        logprobs = response.raise_for_status().json()["choices"][0]["logprobs"]["token_logprobs"]
+        return [float(logprobs[position]) for position in range(1, len(prompt))]
+    return None
 
 
 def which(program: str) -> str | None:
@@ -99,8 +116,7 @@ def serving(
 def _access(url: str) -> dict[str, Any]:
     """Returns httpx's options for reaching `url`. A proxy in the environment is not for our own servers."""
     headers = {}
-    key = os.environ.get("OPENAI_API_KEY")
-    if key:
-        headers["Authorization"] = f"Bearer {key}"
+    if api_key():
+        headers["Authorization"] = f"Bearer {api_key()}"
     is_loopback = f"//{HOST}:" in url
     return {"headers": headers, "trust_env": not is_loopback}

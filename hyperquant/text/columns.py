@@ -1,6 +1,7 @@
 """Knows the usual names of columns, and chooses those that make a sample."""
 
 import re
+from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import astuple, dataclass, replace
 from typing import Any
@@ -16,7 +17,8 @@ REPLIES = (
     *("target", "targets", "assistant", "response_body", "choices", "result"),
 )
 TOOLS = ("tools", "functions")
-USUAL = (*CHATS, *TEXTS, *SYSTEMS, *PROMPTS, *CONTEXTS, *REPLIES, *TOOLS, "rejected", "non_preferred_output")
+REJECTED = ("rejected", "non_preferred_output")
+USUAL = (*CHATS, *TEXTS, *SYSTEMS, *PROMPTS, *CONTEXTS, *REPLIES, *TOOLS, *REJECTED)
 
 
 @dataclass(frozen=True)
@@ -71,13 +73,12 @@ def named_columns(column: str, present: Collection[str]) -> list[str] | None:
 def by_plain_name(cells: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
     """Return (name, value) pairs by their names in lower case. A repeated name is numbered, as in text, text.1."""
     fields: dict[str, Any] = {}
+    repeats: Counter[str] = Counter()
     for given, value in cells:
-        first_choice = plain_name(given) or "unnamed"
-        name = first_choice
-        repeats = 0
+        first_choice = name = plain_name(given) or "unnamed"
         while name in fields:
-            repeats += 1
-            name = f"{first_choice}.{repeats}"
+            repeats[first_choice] += 1
+            name = f"{first_choice}.{repeats[first_choice]}"
         fields[name] = value
     return fields
 

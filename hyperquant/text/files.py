@@ -3,7 +3,8 @@
 import csv
 import json
 from collections.abc import Iterator
-from itertools import chain
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -91,19 +92,30 @@ def _without_nulls(value: Any) -> Any:
 
 
 def _json_lines(file: TextIO, path: Path, column: str | None, notes: Notes) -> Iterator[Any]:
-    first = file.readline()
-    second = file.readline()
-    rows = _parse_lines(chain([first, second], file), path)
-    if second:
-        return rows
-    # Without lines=True, pandas writes the whole table on one line, whatever the file is called.
-    only = next(rows)
+    lines = list(islice(filter(str.strip, file), 2))
+    file.seek(0)
+    if not lines or (len(lines) == 2 and _is_json(lines[0])):
+        return json_lines(file, path)
+    # Whatever the file is called, it may be one value, as json.dump writes it and pandas without lines=True.
+    try:
+        only = json.load(file)
+    except json.JSONDecodeError:
+        file.seek(0)
+        return json_lines(file, path)
     if layouts.is_one_row(only, column):
         return iter([only])
     return iter(layouts.rows_of(only, column, notes))
 
 
-def _parse_lines(lines: Iterator[str], path: Path) -> Iterator[Any]:
+def _is_json(line: str) -> bool:
+    with suppress(json.JSONDecodeError):
+        json.loads(line)
+        return True
+    return False
+
+
+def json_lines(lines: Iterator[str], path: Path) -> Iterator[Any]:
+    """Yield the value on each line of a file, or raise RequestError that names the line."""
     for number, line in enumerate(lines, start=1):
         if not line.strip():
             # An empty row keeps the rows' numbers equal to the lines'.

@@ -6,6 +6,7 @@ from collections import Counter, deque
 from dataclasses import dataclass
 from typing import Any
 
+from hyperquant.config.schema import TextChoice
 from hyperquant.core.locations import CONF
 from hyperquant.text.messages import Conversation
 from hyperquant.text.plainer import as_plain_text, richest_form
@@ -54,11 +55,9 @@ def mix(source: TextSource, tokenizer: Any) -> Mixture:
     return Mixture(samples, kinds, [*writer.warnings(), *_shortage(source, samples)])
 
 
-def sample_kinds(source: TextSource, tokenizer: Any) -> list[str]:
-    """Return the kind of each of a source's samples, such as "code", or [] for any source but `general`."""
-    if source.name != GENERAL:
-        return []
-    return mix(source, tokenizer).kinds
+def probe(tokenizer: Any, samples: int, seq_len: int) -> list[Sample]:
+    """Return a few samples of the evaluation text, for a check that only needs some ordinary input."""
+    return mix(TextSource("evaluation", GENERAL, TextChoice(samples=samples, seq_len=seq_len)), tokenizer).samples
 
 
 def _rows_by_kind(source: TextSource) -> dict[str, list[Document]]:

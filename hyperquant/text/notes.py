@@ -1,8 +1,12 @@
 """Keeps account of what was read from a source and of what was left out."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 
-from hyperquant.core.errors import some
+from hyperquant.core.errors import Problem, RequestError, some
+
+# A title or a summary is far shorter than its text.
+_SHARE_OF_A_RIVAL = 0.5
 
 
 @dataclass
@@ -15,7 +19,10 @@ class Notes:
     row: int = 0
     """The number of the row that is being read."""
     chosen: list[str] = field(default_factory=list)
-    unused: list[str] = field(default_factory=list)
+    unused: dict[str, None] = field(default_factory=dict)
+    characters_fed: int = 0
+    rivals: Counter[str] = field(default_factory=Counter)
+    """For each unused column that could have been the text, how many characters it would have given."""
     rows_by_remark: dict[str, list[int]] = field(default_factory=dict)
     parts_by_type: dict[str, int] = field(default_factory=dict)
 
@@ -27,8 +34,7 @@ class Notes:
 
     def leave_out(self, name: str) -> None:
         """Record a column or a field that is not fed."""
-        if name not in self.unused:
-            self.unused.append(name)
+        self.unused[name] = None
 
     def leave_out_part(self, kind: str) -> None:
         """Count one part of a message that is not text."""
@@ -39,6 +45,14 @@ class Notes:
         rows = self.rows_by_remark.setdefault(remark, [])
         if self.row and self.row not in rows[-1:]:
             rows.append(self.row)
+
+    def require_one_text(self) -> None:
+        """Raise RequestError if a column that was not fed holds about as much text as those that were, or more."""
+        for name, characters in self.rivals.most_common(1):
+            if characters >= _SHARE_OF_A_RIVAL * self.characters_fed:
+                message = f"Both {some(self.chosen, 1)} and {name} hold text, so it is not clear which to feed."
+                fix = f"Choose with {self.column_key}={name}, or several with NAME+NAME."
+                raise RequestError(Problem(self.name, message, fix))
 
     def column(self) -> str | None:
         """Return the chosen columns and the unused ones in words, or None if the rows had no columns."""

@@ -1,28 +1,55 @@
-"""Tells whether a model is measured on text that it was calibrated on."""
+"""Keeps a model from being measured on text that it was calibrated on."""
 
 from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from hyperquant.config.schema import Recipe
-from hyperquant.text.sources import GENERAL, SELF
-from hyperquant.text.tokens import Sample
+from hyperquant.core.errors import Problem, RequestError
+from hyperquant.text.sources import Corpus, TextSource, read_corpus
+from hyperquant.text.tokens import Sample, Text, tokenize
 
-
-def was_calibrated_on(recipe: Recipe, calibration: list[Sample], held_out: list[Sample]) -> bool:
-    """Return whether a held-out sample is among the calibration samples, as far as the shorter of the two goes."""
-    name = recipe.calibration.dataset
-    if not calibration or not held_out:
-        return False
-    if name == recipe.evaluation.text:
-        if name in (GENERAL, SELF):
-            return False
-        if Path(name).is_absolute() and recipe.calibration.column == recipe.evaluation.column:
-            return True
-    length = min(recipe.calibration.seq_len, recipe.evaluation.seq_len)
-    return not _own_openings(calibration, length).isdisjoint(_own_openings(held_out, length))
+_TOKENS_IN_A_PASSAGE = 32
 
 
-def _own_openings(samples: list[Sample], length: int) -> set[tuple[int, ...]]:
-    """An opening that several samples share is a system prompt or the like, and tells nothing of their text."""
-    counts = Counter(tuple(sample[:length]) for sample in samples)
-    return {opening for opening, count in counts.items() if count == 1}
+def held_out(corpus: Corpus, tokenizer: Any, calibrated: Text, calibration: TextSource) -> Text:
+    """Return the corpus's samples, with later ones in place of those that were `calibrated` on.
+
+    Raises RequestError if none is left.
+    """
+    source = corpus.source
+    seen = _own_passages(calibrated.samples)
+    # Rows that are cut early, or read from another column, need share no passage.
+    is_same_table = source.name == calibration.name and Path(source.name).is_absolute() and not corpus.is_running_text
+    rows_seen = set(calibrated.places if is_same_table else ())
+
+    def unseen_in(text: Text) -> list[int]:
+        numbers = [number for number, place in enumerate(text.places) if place not in rows_seen]
+        return [number for number in numbers if seen.isdisjoint(_passages(text.samples[number]))]
+
+    text = tokenize(corpus, tokenizer)
+    if len(unseen_in(text)) < len(text):
+        most_seen = max(len(calibrated), sum(map(len, calibrated.samples)) // (source.choice.seq_len - 1)) + 1
+        more = source.choice.model_copy(update={"samples": source.choice.samples + most_seen})
+        text = tokenize(read_corpus(replace(source, choice=more)), tokenizer)
+    unseen = unseen_in(text)[: source.choice.samples]
+    if not unseen:
+        message = f"All of {source.short_name} is calibrated on, so the fidelity would look better than it is."
+        fix = f"Lower recipe.calibration.samples from {calibration.choice.samples}, or name another text, or general."
+        raise RequestError(Problem(source.key, message, fix))
+    return text.only(unseen)
+
+
+def _own_passages(samples: list[Sample]) -> set[tuple[int, ...]]:
+    """A passage that different samples share is a system prompt or the like, and tells nothing of their text."""
+    counts: Counter[tuple[int, ...]] = Counter()
+    for sample in set(map(tuple, samples)):
+        counts.update(set(_passages(list(sample))))
+    return {passage for passage, count in counts.items() if count == 1}
+
+
+def _passages(sample: Sample) -> Iterator[tuple[int, ...]]:
+    """A sample that is shorter than a passage is one."""
+    for start in range(max(1, len(sample) - _TOKENS_IN_A_PASSAGE + 1)):
+        yield tuple(sample[start : start + _TOKENS_IN_A_PASSAGE])

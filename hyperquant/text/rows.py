@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
+from hyperquant.config.plain_yaml import MAX_VALUES
 from hyperquant.core.errors import Problem, RequestError, some
 from hyperquant.text import columns, logs
 from hyperquant.text.columns import Columns, by_plain_name
@@ -33,13 +34,16 @@ _START_OF_JSON = re.compile(r"[\s\[]*\{")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-def documents(table: Iterable[Any], column: str | None, name: str, notes: Notes) -> Iterator[Document]:
-    """Yield the text or chat of each row that has one, from `column` or else from columns of usual names.
+def documents(table: Iterable[Any], column: str | None, name: str, notes: Notes) -> Iterator[tuple[int, Document]]:
+    """Yield each row's number and its text or chat, if it has one, from `column` or from columns of usual names.
 
     What is left out goes into `notes`. A row that cannot be read raises RequestError, which calls the table `name`.
     """
     for number, row in enumerate(table, start=1):
         notes.row = number
+        if isinstance(row, dict) and len(row) > MAX_VALUES:
+            message = f"It has {len(row):,} columns, over the limit of {MAX_VALUES:,}."
+            raise RequestError(Problem(f"{name}, row {number}", message, "Save only the columns that hold the text."))
         if _is_empty(row):
             continue
         try:
@@ -53,7 +57,7 @@ def documents(table: Iterable[Any], column: str | None, name: str, notes: Notes)
             fix = f"Choose one with {notes.column_key}=NAME, or several with NAME+NAME."
             raise RequestError(Problem(f"{name}, row {number}", str(error), fix)) from error
         if document:
-            yield document
+            yield number, document
         else:
             notes.warn("Skipped, because the chosen column holds no text.")
 
@@ -85,10 +89,14 @@ def _read_row(row: Any, column: str | None, notes: Notes) -> Document:
 
     chosen = _without_idle_columns(chosen, fields)
     document = _read_columns(fields, chosen, notes)
+    notes.characters_fed += sum(map(len, _strings(document)))
+    fed = " ".join(" ".join(_strings(document)).split())
     for name in _record(fields, chosen.names(), notes):
-        if document and _is_other_text(name, fields[name], document):
+        if _is_other_text(name, fields[name], fed):
             advice = f"To choose, set {notes.column_key}=NAME, or NAME+NAME for several."
             notes.warn(f"The column {name} also holds text, but only {' + '.join(chosen.names())} was fed. {advice}")
+            if name not in columns.REJECTED:
+                notes.rivals[name] += sum(map(len, _strings(fields[name])))
     return document
 
 
@@ -271,9 +279,8 @@ def _lists_tools(message: dict[str, Any], tools: list[dict[str, Any]]) -> bool:
     return all(f'"name": "{tool["function"]["name"]}"' in prompt for tool in tools)
 
 
-def _is_other_text(name: str, value: Any, document: Document) -> bool:
+def _is_other_text(name: str, value: Any, fed: str) -> bool:
     """Tell whether an unused column could have been the text, and is not just a copy of a piece of what is fed."""
-    fed = " ".join(" ".join(_strings(document)).split())
     has_usual_name = name.split(".")[0] in columns.USUAL and name not in ("body", "user")
     for text in _strings(value):
         words = text.split()

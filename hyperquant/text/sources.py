@@ -12,13 +12,13 @@ from hyperquant.config import catalog
 from hyperquant.config.schema import Recipe, TextChoice
 from hyperquant.core.errors import Problem, RequestError, did_you_mean
 from hyperquant.core.locations import absolute
+from hyperquant.core.private import BUILT_IN_TEXTS
 from hyperquant.core.spelling import nearest
 from hyperquant.text import files, rows
 from hyperquant.text.notes import Notes
 from hyperquant.text.rows import Document
 
-GENERAL = "general"
-SELF = "self"
+GENERAL, SELF = BUILT_IN_TEXTS
 Purpose = Literal["calibration", "evaluation"]
 _NAME_KEYS: dict[Purpose, str] = {"calibration": "dataset", "evaluation": "text"}
 _HUB_ID = re.compile(r"\w[\w-]*(/\w[\w.-]*)?", re.ASCII)
@@ -55,6 +55,8 @@ class Corpus:
 
     source: TextSource
     documents: tuple[Document, ...] = ()
+    rows: tuple[int, ...] = ()
+    """The number of each document's row."""
     is_running_text: bool = False
     """One long text that is cut into samples, rather than one sample to a document."""
     column: str | None = None
@@ -118,13 +120,15 @@ def read_corpus(source: TextSource) -> Corpus:
         column = column or named.column
     documents = rows.documents(table, column, source.name, notes)
     if named and named.joined:
-        lines = (str(document).strip() for document in documents)
+        lines = (str(document).strip() for _, document in documents)
         corpus = Corpus(source, (_running_text(lines, source.choice),), is_running_text=True, column=column)
     elif path.suffix.lower() in files.RUNNING_TEXT:
         corpus = Corpus(source, (_running_text(table, source.choice),), is_running_text=True)
     else:
-        taken = tuple(islice(documents, source.choice.samples))
-        corpus = Corpus(source, taken, column=notes.column(), warnings=notes.warnings())
+        by_row = dict(islice(documents, source.choice.samples))
+        notes.require_one_text()
+        taken = tuple(by_row.values())
+        corpus = Corpus(source, taken, tuple(by_row), column=notes.column(), warnings=notes.warnings())
 
     if any(corpus.documents):
         return corpus

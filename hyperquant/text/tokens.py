@@ -3,6 +3,8 @@
 import re
 import unicodedata
 from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any
 
@@ -25,24 +27,50 @@ _CHARACTERS_TRIED = 2000
 _MOST_WORDS_LOST = 0.2
 
 
-def tokenize(corpus: Corpus, tokenizer: Any) -> list[Sample]:
+@dataclass(frozen=True)
+class Text:
+    """The samples that a model is fed, and what is known of each."""
+
+    samples: list[Sample] = field(default_factory=list)
+    places: list[str] = field(default_factory=list)
+    """Where each comes from, such as "row 12", by which a report names it without quoting it."""
+    kinds: list[str] = field(default_factory=list)
+    """Only the built-in text has them."""
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    @classmethod
+    def numbered(cls, samples: list[Sample], word: str = "sample", kinds: Iterable[str] = ()) -> "Text":
+        """Return the text of samples that have no rows, and are known by their order."""
+        return cls(samples, [f"{word} {number + 1}" for number in range(len(samples))], list(kinds))
+
+    def only(self, numbers: Sequence[int]) -> "Text":
+        """Return the text of the samples with these indices."""
+        kinds = [self.kinds[number] for number in numbers if self.kinds]
+        return Text([self.samples[number] for number in numbers], [self.places[number] for number in numbers], kinds)
+
+
+def tokenize(corpus: Corpus, tokenizer: Any) -> Text:
     """Return the corpus as samples of at most `seq_len` token ids, or raise RunError if none is usable."""
     if corpus.is_running_text:
-        samples = _cut_running_text(corpus, tokenizer)
+        text = Text.numbered(_cut_running_text(corpus, tokenizer), "window")
     else:
-        samples = _one_sample_per_document(corpus, tokenizer)
+        text = Text.numbered(_one_sample_per_document(corpus, tokenizer))
+    if corpus.rows:
+        text = replace(text, places=[f"row {row}" for row in corpus.rows])
     # A single token predicts nothing.
-    usable = [sample for sample in samples if len(sample) > 1]
+    usable = [number for number, sample in enumerate(text.samples) if len(sample) > 1]
     if not usable:
         fix = "Use a longer text, or general."
         raise RunError(Problem(corpus.source.key, "No sample is longer than one token.", fix))
-    return usable
+    return text.only(usable)
 
 
 def template_warnings(corpus: Corpus, tokenizer: Any) -> list[str]:
     """Return a warning for each kind of content in the corpus's chats that does not reach the samples.
 
-    Like `tokenize`, it raises RunError if the template refuses a chat.
+    Raises RunError if the template refuses a chat, and RequestError if no sample holds a word of the user's.
     """
     template = _template(corpus, tokenizer)
     if template is None:
@@ -73,11 +101,14 @@ def template_warnings(corpus: Corpus, tokenizer: Any) -> list[str]:
         amount = f"up to {longest_preamble:,} tokens"
         if longest_preamble == most_counted:
             amount = f"{longest_preamble:,} tokens or more"
-        warnings.append(
-            f"{in_rows(source.short_name, rows_cut_early)}: The sample ends before the user's first words, because "
-            f"the system prompt and tools take {amount}. "
-            f"Raise recipe.{source.purpose}.seq_len from {source.choice.seq_len} to well above that."
+        problem = Problem(
+            in_rows(source.short_name, rows_cut_early),
+            f"The sample ends before the user's first words, because the system prompt and tools take {amount}.",
+            f"Raise recipe.{source.purpose}.seq_len from {source.choice.seq_len} to well above that.",
         )
+        if len(rows_cut_early) == len(corpus.documents):
+            raise RequestError(problem)
+        warnings.append(str(problem))
     return warnings
 
 

@@ -100,11 +100,11 @@ def test_a_known_family_runs_transformers_class_and_never_its_own(model_type, tr
 
 @pytest.mark.parametrize("name", ["deepseek_v4", "kimi_k25"])
 def test_a_model_runs_as_transformers_saves_it(name, tmp_path):
-    folder = save_family(tmp_path / "released", name)
+    folder = save_family(tmp_path / "released", name, torch.float32)
     load_in_transformers(folder).save_pretrained(tmp_path / "saved")
     tiny.make_tokenizer().save_pretrained(tmp_path / "saved")
-    again = run(tmp_path / "saved", "recipe.algorithm=balance", recipe="ptpc_fp8")
-    assert again.fidelity.kl == pytest.approx(run(folder, "recipe.algorithm=balance", recipe="ptpc_fp8").fidelity.kl)
+    assert_same_logits(streamed(tmp_path / "saved", "balance")[0], transformers_logits(folder))
+    assert 0 < run(tmp_path / "saved", recipe="ptpc_fp8").fidelity.kl < 0.05
 
 
 @pytest.mark.parametrize(

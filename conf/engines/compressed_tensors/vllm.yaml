@@ -10,8 +10,8 @@ rules:
   # FP8. Below compute capability 8.9, dense layers go to Marlin, for which ROCm and a CPU have no counterpart.
   - {schemes: [fp8, ptpc_fp8, fp8_block], gpus: [fp8], support: native}
   - {schemes: [fp8, ptpc_fp8, fp8_block], gpus: [cuda], support: weight-only}
-  - {schemes: [ptpc_fp8], layers: dense, gpus: [cpu], support: weight-only}
-  - {schemes: [fp8_block], layers: dense, gpus: [cpu], support: weight-only, why: it needs AMX}
+  - {schemes: [ptpc_fp8], layers: dense, gpus: [cpu], support: weight-only, inputs_as: ptpc_fp8}
+  - {schemes: [fp8_block], layers: dense, gpus: [cpu], support: weight-only, inputs_as: fp8_block, why: it needs AMX}
   - schemes: [fp8, ptpc_fp8, fp8_block]
     gpus: [cpu]
     support: unsupported

@@ -61,10 +61,8 @@ def unshared_scales(contents: ExportContents, engine: Engine) -> Iterator[Proble
         name = f"{layer.name}.{second_scale}"
         if layer.name not in in_nvfp4 or name not in contents.export.tensors:
             continue
-        if layer.is_dense and layer.fused_group:
-            groups[layer.parent, layer.fused_group.title].append(name)
-        elif layer.expert and not layer.writes_residual:
-            groups[layer.parent, "an expert's gate and up"].append(name)
+        if layer.fused_matrix:
+            groups[layer.fused_matrix].append(name)
 
     # Opening a shard means reading its whole header, so all scales are read at once.
     present = {file for file in contents.export.weight_files if contents.export.path(file).is_file()}
@@ -74,7 +72,7 @@ def unshared_scales(contents: ExportContents, engine: Engine) -> Iterator[Proble
     scales = read_tensors(contents.export, readable)
 
     unshared: dict[str, list[str]] = defaultdict(list)
-    for (_, title), names in groups.items():
+    for (title, _), names in groups.items():
         values = {tuple(scales[name].flatten().tolist()) for name in names if name in scales}
         if len(values) > 1:
             unshared[title] += names

@@ -110,6 +110,20 @@ class ExportContents(ABC):
         """The tensors in which some of Quark's own exports hold one such matrix for many layers."""
         return [name for name in self.export.tensors if f"shared_{INPUT_ROTATION}_" in name]
 
+    @cached_property
+    def source_names(self) -> dict[str, str]:
+        """For each of the export's tensors that another tool has renamed, its name in an export of ours."""
+        assert self.source is not None
+        assert self.source_anatomy is not None
+        modules = [name.rpartition(".")[0] for name in self.source.tensors]
+        ours = {common_name(name): name for name in (*modules, *(layer.name for layer in self.source_anatomy.layers))}
+        names = {}
+        for name in self.export.tensors:
+            module, _, suffix = name.rpartition(".")
+            if ours.get(common_name(module), module) != module:
+                names[name] = f"{ours[common_name(module)]}.{suffix}"
+        return names
+
     def counterpart(self, source_name: str) -> str | None:
         """Returns the export's name for a source tensor, which may be packed or renamed, or None if it is lost."""
         names = (source_name, f"{source_name}_packed")

@@ -10,11 +10,13 @@ from hyperquant.config.catalog import Engine, Gpu
 from hyperquant.core.errors import Problem, some
 from hyperquant.formats.checks.as_loaded import misread_layers, unshared_scales
 from hyperquant.formats.checks.contents import ExportContents
+from hyperquant.formats.checks.forward import RUNS_AS_THE_SOURCE, check_forward_pass
 from hyperquant.formats.checks.structure import check_structure
 from hyperquant.formats.checks.values import check_values
 from hyperquant.formats.declared import name_of
 from hyperquant.formats.findings import CheckReport, Verification
 from hyperquant.formats.kept_files import check_config, check_files
+from hyperquant.formats.scheme_decoder import SchemeDecoder
 from hyperquant.model.engine_names import family_facts
 from hyperquant.model.layer import Layer
 from hyperquant.planning import matrix, rules
@@ -28,6 +30,7 @@ _NEED_A_SOURCE = (
     "that the tokenizer, the generation config and the config are the source's",
     "that excluded tensors are unchanged",
     "that quantized weights are near the source's",
+    RUNS_AS_THE_SOURCE,
 )
 
 
@@ -60,11 +63,26 @@ def with_plan_faults(
 
 
 def check_report(
-    contents: ExportContents, faults: Iterable[Problem], engine: Engine, tp: int, gpu: Gpu | None
+    contents: ExportContents,
+    faults: Iterable[Problem],
+    decoder: SchemeDecoder,
+    engine: Engine,
+    tp: int,
+    gpu: Gpu | None,
 ) -> CheckReport:
-    """Adds to a checkpoint's `faults` the rules of `engine` on `tp` GPUs that it breaks, and what was not checked."""
-    faults = (*faults, *_engine_faults(contents, engine, tp, gpu))
-    return CheckReport(not faults, faults, tuple(_skipped_checks(contents, engine, gpu)), len(contents.quantized))
+    """Adds to a checkpoint's `faults` those of a forward pass, and the rules of `engine` on `tp` GPUs that it breaks.
+
+    The report also says what was not checked.
+    """
+    faults = list(faults)
+    skipped = _skipped_checks(contents, engine, gpu)
+    if contents.source and faults:
+        skipped.append(f"{RUNS_AS_THE_SOURCE}, since it has the faults above")
+    elif contents.source:
+        faults, not_run = check_forward_pass(contents, decoder)
+        skipped += not_run
+    faults += _engine_faults(contents, engine, tp, gpu)
+    return CheckReport(not faults, tuple(faults), tuple(skipped), len(contents.quantized))
 
 
 def _has_own_head(contents: ExportContents) -> bool:
@@ -126,10 +144,17 @@ def _engine_faults(contents: ExportContents, engine: Engine, tp: int, gpu: Gpu |
 
     if gpu is None:
         return
-    for scheme, kind in sorted(selection.used_schemes):
-        rule = matrix.rule_for(engine, gpu, scheme, kind)
-        if rule.support == "unsupported":
-            message = f"{scheme} in {kind} layers is unsupported on {gpu.name}: {rule.why}."
+    used = {
+        f"{scheme} in {kind} layers": matrix.rule_for(engine, gpu, scheme, kind)
+        for scheme, kind in sorted(selection.used_schemes)
+    }
+    if selection.kv_layers:
+        used["An FP8 KV cache"] = matrix.first_match(engine.kv_cache, gpu)
+    if selection.q_layers:
+        used["FP8 attention"] = matrix.first_match(engine.attention, gpu)
+    for feature, rule in used.items():
+        if not matrix.runs_well(rule):
+            message = f"{feature} is {rule.support} on {gpu.name}: {rule.why}."
             yield Problem(engine.title, message, f"See what runs there with `hyperquant plan gpu={gpu.name} model=…`.")
 
 

@@ -12,13 +12,14 @@ from hyperquant.core.errors import Problem
 from hyperquant.core.memory import return_freed_memory
 from hyperquant.formats.checks.contents import ExportContents, Quantized
 from hyperquant.formats.checks.structure import layout_faults
-from hyperquant.formats.declared import Declared
+from hyperquant.formats.declared import Declared, name_of
 from hyperquant.formats.findings import REQUANTIZE
+from hyperquant.model.layer import Layer
 from hyperquant.runtime.reader import is_sound, read_tensors, weight_of
 from hyperquant.runtime.workers import ALONE, Workers
 from hyperquant.schemes import hadamard
 from hyperquant.schemes.dequantize import decode_scale
-from hyperquant.schemes.storage import INPUT_ROTATION
+from hyperquant.schemes.storage import INPUT_ROTATION, sharing_a_scale
 
 _SCALE = re.compile(r"(weight|input|output)_(global_)?scale(_2|_inv)?$|\.[kv]_scale$")
 # The most that rounding can move a weight: a share of itself, plus a share of the largest weight under
@@ -155,6 +156,7 @@ def _weight_faults(
     if source:
         originals = read_tensors(source, {layer.source.tensor for layer in layers if layer.source})
 
+    largest = _largest_under_shared_scales(layers, originals)
     measures = {}
     compared = {}
     for layer in layers:
@@ -166,7 +168,7 @@ def _weight_faults(
             original = _sent(weight_of(layer.source, originals), device)
             if declared.rescaled:
                 original = _rescaled_like(weights, original)
-            comparison = _compare(layer.scheme, weights, original)
+            comparison = _compare(layer.scheme, weights, original, largest.get(layer.source, 0))
             compared[layer.codes] = layer.name
         measures[layer.codes] = torch.cat([weights.sum()[None], comparison]).double()
 
@@ -183,6 +185,16 @@ def _weight_faults(
             if is_too_far:
                 message = f"It is further from the source than rounding explains (relative error {error:.2f})."
                 yield Problem(name, message, "Check that this is its source, or quantize again.")
+
+
+def _largest_under_shared_scales(layers: list[Quantized], originals: Mapping[str, torch.Tensor]) -> dict[Layer, float]:
+    """A layer that may share its scale is rounded as coarsely as the largest weight of its group makes it."""
+    schemes = {layer.source: str(name_of(layer.scheme)) for layer in layers if layer.source and originals}
+    largest: dict[Layer, float] = {}
+    for group in sharing_a_scale(schemes):
+        extremes = [abs(float(extreme)) for layer in group for extreme in weight_of(layer, originals).aminmax()]
+        largest |= dict.fromkeys(group, max(extremes))
+    return largest
 
 
 def _decoded(
@@ -213,13 +225,13 @@ def _rescaled_like(weights: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
     return scaled
 
 
-def _compare(scheme: Scheme, weights: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+def _compare(scheme: Scheme, weights: torch.Tensor, source: torch.Tensor, largest_in_group: float) -> torch.Tensor:
     """Three sums: the squared error, the squared source, and the groups with a weight beyond rounding's reach."""
     of_itself, of_largest = _ROUNDING[scheme.weights]
     if scheme.has_fp8_groups and scheme.scale == "e8m0":
         of_itself = _MOST_CLIPPED_IN_MXFP8
     low, high = source.aminmax()
-    largest = torch.maximum(-low, high).float()
+    largest = torch.maximum(-low, high).float().clamp(min=largest_in_group)
     # Scales have a limited range too, which costs the smallest groups their precision.
     least_underflow = 2**-16 if scheme.scale == "e5m3" else 2**-23
     underflow = (largest * 2e-5).clamp(min=least_underflow)

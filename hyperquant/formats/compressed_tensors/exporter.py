@@ -3,21 +3,18 @@
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from hyperquant.config import catalog
 from hyperquant.formats.checks.report import with_plan_faults
 from hyperquant.formats.compressed_tensors.config import quantization_config
 from hyperquant.formats.compressed_tensors.declaration import CompressedConfig
+from hyperquant.formats.compressed_tensors.decoder import CompressedDecoder
 from hyperquant.formats.compressed_tensors.layout import cache_scale_names
 from hyperquant.formats.compressed_tensors.packing import repack
 from hyperquant.formats.compressed_tensors.verify import Contents, verify
 from hyperquant.formats.findings import Verification
-from hyperquant.formats.scheme_decoder import SchemeDecoder
 from hyperquant.formats.shards import ShardExporter
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.folder import survey
-from hyperquant.model.layer import Layer
 from hyperquant.quantize.executor import Executor
 from hyperquant.quantize.quantized import QuantizedBlock
 from hyperquant.runtime.reader import Values
@@ -46,32 +43,10 @@ class CompressedExporter(ShardExporter):
         return quantization_config(self.plan, algorithms, executor.skeleton)
 
     def decoder(self, export: Checkpoint) -> Decoder:
-        return _CompressedDecoder(CompressedConfig(export.config["quantization_config"]))
+        return CompressedDecoder(CompressedConfig(export.config["quantization_config"]), self.plan.inputs_as)
 
     def verify(self, folder: Path) -> Verification:
         export, damage = survey(folder)
         contents = Contents(export, self.plan.source, is_ours=True)
         found = verify(contents, self.context.workers, self.context.devices.first)
         return with_plan_faults(found, damage, contents, self.plan)
-
-
-class _CompressedDecoder(SchemeDecoder):
-    def input_scale(self, layer: Layer, values: Values) -> torch.Tensor | None:
-        if f"{layer.name}.input_global_scale" in values:
-            return 1 / values[f"{layer.name}.input_global_scale"].squeeze()
-        return _single(values, f"{layer.name}.input_scale")
-
-    def output_scale(self, layer: Layer, values: Values) -> torch.Tensor | None:
-        of_keys, of_values = cache_scale_names(layer)
-        if layer.projection == "k":
-            return _single(values, of_keys)
-        if layer.projection == "v":
-            return _single(values, of_values)
-        return None
-
-
-def _single(values: Values, name: str) -> torch.Tensor | None:
-    """Without its axis, a scale in FP32 leaves the activations in their own type."""
-    if name not in values:
-        return None
-    return values[name].squeeze()

@@ -15,6 +15,7 @@ from hyperquant.formats.checks.contents import ExportContents
 from hyperquant.formats.checks.report import check_report, declared_selection, verify_contents
 from hyperquant.formats.compressed_tensors import in_transformers
 from hyperquant.formats.compressed_tensors.declaration import CompressedConfig, is_declared
+from hyperquant.formats.compressed_tensors.decoder import CompressedDecoder
 from hyperquant.formats.compressed_tensors.layout import cache_scale_names
 from hyperquant.formats.declared import name_of
 from hyperquant.formats.findings import REQUANTIZE, CheckReport, Verification
@@ -82,7 +83,7 @@ def check_checkpoint(
             message = f"{engine.title} refuses groups in activation order."
             fix = "Quantize it again with `actorder: weight`, or with none."
             faults.append(Problem(f"{_CONFIG}.config_groups.{name}.weights.actorder", message, fix))
-    report = check_report(contents, faults, engine, tp, gpu)
+    report = check_report(contents, faults, CompressedDecoder(contents.declared), engine, tp, gpu)
     if source and not contents.declared.lists_algorithms and contents.their_algorithms is None:
         skipped = "that each weight is within rounding of the source's, since nothing says which algorithms moved them"
         return replace(report, not_checked=(skipped, *report.not_checked))

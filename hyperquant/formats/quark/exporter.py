@@ -24,7 +24,7 @@ class QuarkExporter(ShardExporter):
         return specs.quantization_config(self.plan, algorithm_configs)
 
     def decoder(self, export: Checkpoint) -> Decoder:
-        return QuarkDecoder(QuarkConfig(export.config["quantization_config"]))
+        return QuarkDecoder(QuarkConfig(export.config["quantization_config"]), self.plan.inputs_as)
 
     def verify(self, folder: Path) -> Verification:
         export, damage = survey(folder)

@@ -34,6 +34,7 @@ from hyperquant.runtime.reader import read_block, read_tensors
 from hyperquant.runtime.reload import Reloaded
 from hyperquant.runtime.skeleton import Skeleton
 from hyperquant.runtime.stream import Stream
+from hyperquant.text.graded import graded_tokens
 from hyperquant.text.tokens import Sample
 
 _SHORTEST_START = 64
@@ -51,19 +52,22 @@ def measure_losses(exporter: Exporter, export: Path, samples: list[Sample], kl: 
         return Losses(unavailable=obstacle)
 
     on_gpu = exporter.context.devices.first.type != "cpu"
-    batch = _starts_of(samples, tokens_to_trace(plan, sum(map(len, samples)), on_gpu))
+    tokenizer = exporter.context.tokenizer
+    batch = _starts_of(samples, tokens_to_trace(plan, sum(map(len, samples)), on_gpu), tokenizer)
+    # The logits at each position predict the next token.
+    counts = torch.tensor([[*flags[1:], flags[-1]] for flags in graded_tokens(batch, tokenizer)])
     progress = exporter.context.progress
     try:
         with progress.stage("Tracing the loss", 2 * len(plan.anatomy.blocks)) as step, fast_cpu_linear():
             tracer = _Tracer(exporter, export)
-            tracer.run(batch, step)
+            tracer.run(batch, counts, step)
     except Exception as error:
         # Gradients ask more of the memory and of a model's code than serving does, and the export is sound without.
         logging.getLogger(__name__).warning("Tracing the loss failed.", exc_info=True)
         reason = f"Gradients could not be carried through this model: {first_line(error)}."
         progress.warn(f"The report cannot say where the loss comes from. {reason}")
         return Losses(unavailable=reason)
-    return tracer.losses(len(batch) * len(batch[0]), kl)
+    return tracer.losses(int(counts.sum()), kl)
 
 
 def _obstacle(plan: Plan) -> str | None:
@@ -77,12 +81,16 @@ def _obstacle(plan: Plan) -> str | None:
     return None
 
 
-def _starts_of(samples: list[Sample], wanted: int) -> list[Sample]:
-    """One batch, of the starts of the first samples that are not short. Those of `general` differ in kind."""
+def _starts_of(samples: list[Sample], wanted: int, tokenizer: Any) -> list[Sample]:
+    """One batch, of the starts of the first samples that are not short and have most to grade there."""
     median_length = sorted(map(len, samples))[len(samples) // 2]
     long_enough = [sample for sample in samples if len(sample) >= median_length]
     length = min(median_length, max(_SHORTEST_START, wanted // len(long_enough)))
-    return [sample[:length] for sample in long_enough[: wanted // length]]
+    starts = [sample[:length] for sample in long_enough]
+    shares = [sum(flags) / length for flags in graded_tokens(starts, tokenizer)]
+    # Those of `general` differ in kind, so their order is kept among all that are mostly graded.
+    best_first = sorted(range(len(starts)), key=lambda number: -min(shares[number], 0.5))
+    return [starts[number] for number in best_first[: wanted // length]]
 
 
 class _Tracer:
@@ -94,8 +102,8 @@ class _Tracer:
         self._run_folder = export.parent
         checkpoint = read_folder(export)
         decoder = exporter.decoder(checkpoint)
-        self._export = Reloaded(checkpoint, decoder, plan, exporter.context)
-        self._source = Skeleton(plan, device, decoder.attention)
+        self._export = Reloaded.of(checkpoint, decoder, plan, exporter.context)
+        self._source = Skeleton.of(plan, device, decoder.attention)
         # The source is rotated as the export was, so that both have one residual stream.
         self._algorithms = [load_algorithm(name)(plan, device) for name in plan.recipe.algorithm]
         self._wider_schemes = wider_schemes(plan)
@@ -104,7 +112,7 @@ class _Tracer:
         self._standard_errors: dict[Group, float] = defaultdict(float)
 
     @torch.no_grad()
-    def run(self, batch: list[Sample], step: Callable[[], None]) -> None:
+    def run(self, batch: list[Sample], counts: torch.Tensor, step: Callable[[], None]) -> None:
         ends = read_tensors(self._plan.source, self._plan.anatomy.outside)
         for algorithm in self._algorithms:
             ends = algorithm.transform_ends(ends)
@@ -122,8 +130,10 @@ class _Tracer:
                 stream.advance(index)
                 self._source.drop_block(index)
                 step()
-            self._compare_heads(stream, batch)
+            counts = counts.to(self._source.device)
+            self._compare_heads(stream, batch, counts)
             [gradient] = gradients_at_the_end(stream)
+            gradient[~counts] = 0
             for index in reversed(blocks):
                 stream.outputs = torch.load(inputs[index], self._source.device, weights_only=True)
                 gradient = self._compare_blocks(index, BlockProbe(self._plan, index, *stream.calls(index)), gradient)
@@ -170,14 +180,14 @@ class _Tracer:
                 self._add(scheme, probe.errors(self._source, with_cache=False))
         return before
 
-    def _compare_heads(self, stream: Stream, batch: list[Sample]) -> None:
+    def _compare_heads(self, stream: Stream, batch: list[Sample], counts: torch.Tensor) -> None:
         head = head_of(self._plan)
         if head is None:
             return
         self._export.load(None, self._source.device)
         in_export = Stream(self._export.skeleton, [batch])
         in_export.outputs = stream.outputs
-        expected, found = (next(model.logits()).float().log_softmax(-1) for model in (stream, in_export))
+        expected, found = (next(model.logits())[counts].float().log_softmax(-1) for model in (stream, in_export))
         kl = torch.nn.functional.kl_div(found, expected, reduction="sum", log_target=True)
         self._sums[head] = {None: 2 * float(kl)}
 
@@ -200,7 +210,8 @@ class _Tracer:
                     module = self._source.module(layer)
                     for rows in module.weight.split(max(1, _ROUNDED_AT_ONCE // layer.columns)):
                         rows.copy_(_rounded_rows(kind, rows))
-                    hooks.enter_context(module.register_forward_pre_hook(partial(_round_input, kind)))
+                    if self._plan.inputs_as(scheme, layer.kind):
+                        hooks.enter_context(module.register_forward_pre_hook(partial(_round_input, kind)))
             yield
         self._source.drop_block(index)
 

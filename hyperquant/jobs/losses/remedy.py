@@ -1,12 +1,10 @@
 """Finds the override that wins back the most KL divergence for the fewest bytes, among those that the plan accepts."""
 
-import re
 from dataclasses import dataclass
 
-from hydra.core.override_parser.types import Quote, QuotedString
-
+from hyperquant.config import overrides
 from hyperquant.config.schema import Recipe
-from hyperquant.core.result import Losses, Remedy
+from hyperquant.core.result import Losses, Remedy, Search
 from hyperquant.jobs.losses.groups import Group, all_groups, wider_schemes
 from hyperquant.model.layer import Layer
 from hyperquant.planning import algorithms, formats, matrix
@@ -43,13 +41,16 @@ class _Step:
         return self.gain / self.bytes
 
 
-def with_remedy(losses: Losses, plan: Plan) -> Losses:
-    """The losses with the best override for the plan's GPU and engine, if it has one. The job adds its command."""
+def with_remedy(losses: Losses, plan: Plan, search: Search | None = None) -> Losses:
+    """The losses with the best override for the plan's GPU and engine, if it has one. The job adds its command.
+
+    After a `search`, the override keeps to the size that its goal allows.
+    """
     best = None
     best_worth = 0.0
     total = sum(loss.kl for loss in losses.groups)
     if total:
-        variants = _Variants(plan)
+        variants = _Variants(plan, search.max_bytes if search else None)
         for scheme in (*variants.first_accepted(wider_schemes(plan)), None):
             steps = variants.accepted_among(_worthwhile(_steps(losses, variants, scheme)), scheme)
             gain = sum(step.likely_gain for step in steps)
@@ -92,8 +93,9 @@ def _worthwhile(steps: list[_Step]) -> list[_Step]:
 class _Variants:
     """Plans the run again with some of its groups in another scheme."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, most_bytes: int | None) -> None:
         self._plan = plan
+        self._most_bytes = most_bytes
         self._names = Names(plan.anatomy)
         self._extra_bytes: dict[tuple[object, ...], int | None] = {}
         self.groups = all_groups(plan)
@@ -168,6 +170,8 @@ class _Variants:
         variant = verdict.plan
         if verdict.reasons or variant is None or variant.request.context != plan.request.context:
             return None
+        if self._most_bytes and variant.export_bytes > self._most_bytes:
+            return None
         if matrix.is_emulated(variant.request, variant.selection.used_schemes - plan.selection.used_schemes):
             return None
 
@@ -183,17 +187,7 @@ class _Variants:
 
 
 def _as_override(recipe: Recipe, patterns: list[str], scheme: str | None) -> str:
-    """Hydra adds to a mapping, but replaces a list. A mapping's keys take no quotes."""
+    """Hydra adds to a mapping, but replaces a list."""
     if scheme is None:
-        items = []
-        for pattern in (*recipe.exclude_layers, *patterns):
-            if re.fullmatch(r"[A-Za-z*][\w*]*(\.[\w*]+)+", pattern):
-                items.append(pattern)
-            else:
-                items.append(QuotedString(pattern, Quote.double).with_quotes())
-        return f"recipe.exclude_layers=[{', '.join(items)}]"
-    entries = []
-    for pattern in patterns:
-        key = pattern.replace("[", r"\[").replace("]", r"\]")
-        entries.append(f"{key}: {scheme}")
-    return f"recipe.layers={{{', '.join(entries)}}}"
+        return overrides.for_patterns("exclude_layers", (*recipe.exclude_layers, *patterns))
+    return overrides.for_layers(dict.fromkeys(patterns, scheme))

@@ -234,7 +234,10 @@ def _costs(context: JobContext, choices: Choices, samples: list[Sample], scratch
 
     def measure() -> Costs:
         scratch.mkdir(exist_ok=True)
-        with context.progress.stage("Measuring sensitivity", 2 * len(plan.anatomy.blocks)) as step, fast_cpu_linear():
+        with (
+            context.progress.stage("Measuring sensitivity", 2 * len(plan.anatomy.blocks), "quantizing") as step,
+            fast_cpu_linear(),
+        ):
             costs = measure_costs(plan, wanted, batches, context.devices.first, scratch, step)
         shutil.rmtree(scratch)
         return costs

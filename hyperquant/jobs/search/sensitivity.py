@@ -47,7 +47,7 @@ def measure_costs(
     It holds one block at a time on `device`, and each block's inputs wait in `scratch`. `step` is called twice for
     each block.
     """
-    skeleton = Skeleton(plan, device)
+    skeleton = Skeleton.of(plan, device)
     skeleton.load_ends(read_tensors(plan.source, plan.anatomy.outside))
     stream = Stream(skeleton, batches)
     blocks = range(len(plan.anatomy.blocks))
@@ -82,6 +82,7 @@ class _BlockStatistics(ExitStack):
     """Gathers one block's sums while gradients pass through it. Leaving the context removes its hooks."""
 
     def __init__(self, plan: Plan, skeleton: Skeleton, index: int, wanted: Mapping[Layer, Collection[str]]) -> None:
+        self._inputs_as = plan.inputs_as
         super().__init__()
         assert plan.choices is not None
         self._wanted = wanted
@@ -190,7 +191,8 @@ class _BlockStatistics(ExitStack):
 
     def _rounding_of_inputs(self, layer: Layer, scheme: str) -> tuple[Any, bool]:
         """The scheme's format for activations, and whether this layer's would be rotated first."""
-        return simulate.activation_format(scheme), layer in self._rotatable and online_rotation.is_mxfp4(scheme)
+        as_served = simulate.activation_format(self._inputs_as(scheme, layer.kind) or "")
+        return as_served, layer in self._rotatable and online_rotation.is_mxfp4(scheme)
 
     def _watch_output(self, layer: Layer, _module: Any, args: tuple[torch.Tensor, ...], output: torch.Tensor) -> None:
         if output.requires_grad:

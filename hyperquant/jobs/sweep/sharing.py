@@ -4,12 +4,14 @@ import os
 import shutil
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 
 from hyperquant.core.locations import absolute
+from hyperquant.core.private import without_folders
 from hyperquant.core.progress import Progress
 from hyperquant.core.result import Result
 from hyperquant.core.run_files import SCORES, read_result
-from hyperquant.jobs.folder import RunFolder, is_weight_file
+from hyperquant.jobs.folder import RunFolder, files_under, is_weight_file
 from hyperquant.jobs.job import Job, overflow_warning
 from hyperquant.jobs.losses.remedy import with_remedy
 from hyperquant.planning import matrix
@@ -17,9 +19,9 @@ from hyperquant.planning.verdict import Verdict
 
 
 def reuse_export(
-    verdict: Verdict, original: RunFolder, original_plan_warnings: Sequence[str], progress: Progress
+    verdict: Verdict, original: RunFolder, original_plan_warnings: Sequence[str], progress: Progress, is_measured: bool
 ) -> Result:
-    """Finishes the job in `verdict` with the export and measurements of `original`, and returns its result.
+    """Gives the job in `verdict` the export of `original` and, if it `is_measured`, its figures. Returns its result.
 
     The two jobs differ only in their GPU, so the warnings about the original's GPU give way to this job's own.
     """
@@ -30,19 +32,21 @@ def reuse_export(
 
     progress.warnings = list(verdict.warnings)
     for warning in earlier.warnings:
-        if warning not in original_plan_warnings and warning != overflow_warning(earlier):
+        if warning not in map(without_folders, original_plan_warnings) and warning != overflow_warning(earlier):
             progress.warnings.append(warning)
 
     with job.folder.claimed(request.model_copy(update={"overwrite": True})):
         job.folder.begin_work(None)
-        shutil.copytree(original.model, job.folder.draft, copy_function=_link_or_copy)
-        if (original.path / SCORES).exists():
+        # copytree would also copy the folders' modes, which a bucket refuses.
+        for file in earlier.export_files or files_under(original.model):
+            (job.folder.draft / file).parent.mkdir(parents=True, exist_ok=True)
+            _link_or_copy(original.model / file, job.folder.draft / file)
+        if is_measured and (original.path / SCORES).exists():
             shutil.copyfile(original.path / SCORES, job.folder.work / SCORES)
         job.note(
             size=earlier.size,
             calibration=earlier.calibration,
-            fidelity=earlier.fidelity,
-            recovery=earlier.recovery,
+            shares_export_with=str(original.path),
             layer_errors=earlier.layer_errors,
             texts=earlier.texts,
             evidence_is_text_only=earlier.evidence_is_text_only,
@@ -52,15 +56,19 @@ def reuse_export(
             export_checksums=earlier.export_checksums,
             emulated=matrix.is_emulated(request, verdict.plan.selection.used_schemes),
         )
+        if not is_measured:
+            job.publish()
+            return job.result
+        job.note(fidelity=earlier.fidelity, recovery=earlier.recovery)
         if earlier.losses:
             job.note(losses=with_remedy(earlier.losses, verdict.plan))
         job.publish()
         job.advise()
-        job.record(status=earlier.status, error=earlier.error, unfinished=None, shares_export_with=str(original.path))
+        job.record(status=earlier.status, error=earlier.error, unfinished=None)
     return job.result
 
 
-def _link_or_copy(source: str, target: str) -> None:
+def _link_or_copy(source: Path, target: Path) -> None:
     """Weights are hard-linked, to take no more disk. Other files are copied."""
     if is_weight_file(source):
         # Not every file system has hard links.

@@ -13,6 +13,7 @@ from hyperquant.config.schema import Request
 from hyperquant.core.errors import HyperquantError, Problem, RequestError, RunError, some
 from hyperquant.core.files import write_whole
 from hyperquant.core.locations import absolute
+from hyperquant.core.private import for_sharing, without_folders
 from hyperquant.core.progress import Progress
 from hyperquant.core.result import Result
 from hyperquant.core.run_files import REPORT, read_result
@@ -38,7 +39,7 @@ from hyperquant.report.page import comparison_page
 from hyperquant.report.terminal import show_problems
 from hyperquant.serve.bench import Benchmark
 
-_SERVING_KEYS = ("engine_path", "engine_args", "llamacpp_dir", "trust_remote_code")
+_SERVING_KEYS = ("engine_path", "engine_args", "llamacpp_dir", "trust_remote_code", "quote_text")
 _URL_KEYS = ("source_url", "export_url")
 _FINISHED_CODES = (0, 4)
 """The exit codes of a job that ran to its end: it is done, or it missed its gate."""
@@ -100,7 +101,12 @@ class Sweep:
         if not self.folder.exists():
             return
         names = sorted(path.name for path in self.folder.iterdir())
-        if names and RECORDS_FOLDER not in names and not self._jobs[0].request.overwrite:
+        if not names or RECORDS_FOLDER in names:
+            return
+        if REPORT in names:
+            message = f"{self.folder} holds a {REPORT} that no sweep has written, and this one would replace."
+            raise RequestError(Problem("output_dir", message, "Choose another folder, or move that out of the way."))
+        if not self._jobs[0].request.overwrite:
             message = f"{self.folder} holds {some(names)}, and no sweep."
             raise RequestError(Problem("output_dir", message, "Choose another folder, or add overwrite=true."))
 
@@ -116,7 +122,7 @@ class Sweep:
             try:
                 if run.verdict.reasons or run.verdict.plan is None:
                     # The job does no work: it records its skip, or raises its mistakes.
-                    self._finish(run, run_job(_overwriting_a_skip(run), Progress(self._out), verdict=run.verdict))
+                    self._finish(run, run_job(run.request, Progress(self._out), verdict=run.verdict))
                     continue
                 if run.request.bench.enabled:
                     # This refuses a benchmark that cannot run, before any model is made.
@@ -139,7 +145,6 @@ class Sweep:
                     changed = changed_in_export(earlier, run.folder.model)
                     self._finish(run, earlier.model_copy(update={"changed_since_verified": changed}))
             return
-        run.request = _overwriting_a_skip(run)
         RunFolder.for_request(run.request)  # Raises if the folder may not be used.
         if run.folder.model.exists():
             # With overwrite=true the earlier model stays until the new one is verified, so the key must wait too.
@@ -149,24 +154,28 @@ class Sweep:
 
     def _make_exports(self, groups: list[list[_Run]]) -> None:
         """Launches one job of each group, its leader, and then gives that job's export to the others."""
-        leaders = []
-        waiting = []
-        children = []
-        for group in groups:
-            leader = _leader_of(group)
-            leaders.append(leader)
-            if leader.result is None:
-                waiting.append(leader)
-                children.append(self._child_for(leader))
+        leaders = list(map(_leader_of, groups))
+        self._launch([leader for leader in leaders if leader.result is None])
 
-        outcomes = self._launcher.launch(children)
-        for run, outcome in zip(waiting, outcomes, strict=True):
-            self._collect(run, outcome)
+        # An export is measured once for each way in which these GPUs' kernels round its activations.
+        measured: dict[tuple[int, object], _Run] = {}
+        unmeasured = []
+        for number, (leader, group) in enumerate(zip(leaders, groups, strict=True)):
+            for run in sorted((leader, *group), key=lambda run: run.result is None):
+                if measured.setdefault((number, _kernels(run)), run) is run and run.result is None:
+                    self._share_export(run, leader, is_measured=False)
+                    unmeasured.append(run)
+        self._launch([run for run in unmeasured if run.result is None])
 
-        for leader, group in zip(leaders, groups, strict=True):
+        for number, group in enumerate(groups):
             for run in group:
                 if run.result is None:
-                    self._share_export(run, leader)
+                    self._share_export(run, measured[number, _kernels(run)], is_measured=True)
+
+    def _launch(self, runs: list[_Run]) -> None:
+        outcomes = self._launcher.launch(list(map(self._child_for, runs)))
+        for run, outcome in zip(runs, outcomes, strict=True):
+            self._collect(run, outcome)
 
     def _child_for(self, run: _Run) -> Child:
         """Returns the command that finishes the job: all of it, or only its evaluation if the model is there."""
@@ -194,16 +203,21 @@ class Sweep:
         else:
             self._fail(run, _cause_of_failure(run, outcome), RunError.exit_code)
 
-    def _share_export(self, run: _Run, leader: _Run) -> None:
+    def _share_export(self, run: _Run, leader: _Run, is_measured: bool) -> None:
+        """Gives the job the leader's export. That ends the job, if the leader's measurements hold for it too."""
         assert leader.result is not None
+        assert run.verdict.plan is not None
         if leader.result.status == "failed":
             self._fail(run, f"It shares the export of {leader.job.name}, which failed.", leader.exit_code)
             return
         try:
-            result = reuse_export(run.verdict, leader.folder, leader.verdict.warnings, Progress(self._out))
-            self._finish(run, result)
+            result = reuse_export(run.verdict, leader.folder, leader.verdict.warnings, Progress(self._out), is_measured)
         except OSError as error:
             self._fail(run, f"The export of {leader.job.name} could not be shared: {error}.", RunError.exit_code)
+            return
+        self._records.save_key(run.job.name, export_key(run.verdict.plan))
+        if is_measured:
+            self._finish(run, result)
 
     def _benchmark(self, groups: list[list[_Run]]) -> None:
         """Times each finished job that asks for it and has no timing with its present settings."""
@@ -243,7 +257,7 @@ class Sweep:
 
     def _finish(self, run: _Run, result: Result) -> None:
         """Ends the job with this result, and stores the key of its export."""
-        run.result = result
+        run.result = for_sharing(result, run.request.quote_text)
         run.exit_code = result.exit_code
         if run.verdict.plan and result.status != "skipped":
             self._records.save_key(run.job.name, export_key(run.verdict.plan))
@@ -255,14 +269,14 @@ class Sweep:
         has_own_record = False
         with suppress(RequestError):
             recorded = read_result(run.folder.path)
-            if recorded.error == cause:
+            if recorded.error == without_folders(cause):
                 has_own_record = True
                 job.result = recorded
         # This writes nothing over the job's own record, a model, or the user's files.
         with suppress(RequestError, OSError), run.folder.claimed(run.request):
             if not has_own_record:
                 job.record()
-        run.result = job.result
+        run.result = for_sharing(job.result, run.request.quote_text)
         run.exit_code = exit_code
 
     def _show_error(self, run: _Run, error: HyperquantError) -> None:
@@ -281,6 +295,13 @@ def _group_key(run: _Run, key: str) -> tuple[object, ...]:
     return key, programs
 
 
+def _kernels(run: _Run) -> tuple[str | None, ...]:
+    """How the job's GPU rounds the activations of each of its schemes."""
+    plan = run.verdict.plan
+    assert plan is not None
+    return tuple(plan.inputs_as(scheme, kind) for scheme, kind in sorted(plan.selection.used_schemes))
+
+
 def _leader_of(group: list[_Run]) -> _Run:
     """Returns the job whose export the group shares: one that has a model already, or else the first."""
     for run in group:
@@ -294,14 +315,6 @@ def _has_outdated_scores(run: _Run) -> bool:
     if not run.request.task_dir:
         return False
     return bool(changed_tasks(run.request, SavedRecipe.read(run.folder.path).recipe.digests))
-
-
-def _overwriting_a_skip(run: _Run) -> Request:
-    """Returns the job's request, allowed to overwrite if its folder holds only a skip, which is judged afresh."""
-    with suppress(RequestError):
-        if read_result(run.folder.path).status == "skipped" and not run.folder.model.exists():
-            return run.request.model_copy(update={"overwrite": True})
-    return run.request
 
 
 def _cause_of_failure(run: _Run, outcome: int | str) -> str:

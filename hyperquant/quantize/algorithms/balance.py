@@ -87,7 +87,8 @@ def balancing_factors(input_power: torch.Tensor, weight_power: torch.Tensor) -> 
 
 
 def _with_floor(power: torch.Tensor) -> torch.Tensor:
-    return power.clamp(min=_LEAST_POWER * power.mean() + torch.finfo(power.dtype).tiny)
+    """Where all is zero, as in a layer of zeros, no channel counts for more than another."""
+    return torch.where(power.any(), power.clamp(min=_LEAST_POWER * power.mean() + torch.finfo(power.dtype).tiny), 1)
 
 
 ALGORITHM = Balance

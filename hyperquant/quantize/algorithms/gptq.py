@@ -14,6 +14,7 @@ from hyperquant.config.catalog import Scheme
 from hyperquant.planning.algorithms import Declaration
 from hyperquant.quantize.algorithms.base import Algorithm, Block
 from hyperquant.quantize.grids import Rounding, keep_grid, observed_grids, rounding_to
+from hyperquant.quantize.moments import cholesky
 from hyperquant.quantize.quark_adapter import algorithm_configs
 from hyperquant.quantize.shares import matrices_at_once
 
@@ -85,7 +86,7 @@ def _factor(hessian: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Te
     damped = hessian[backwards][:, backwards]
     damped.diagonal().add_(DAMPING * damped.diagonal().mean() + torch.finfo(damped.dtype).tiny)
     # The inverse's upper Cholesky factor is the inverse of this one, so one factorization is enough.
-    upper = torch.linalg.cholesky_ex(damped).L.flip(0, 1)
+    upper = cholesky(damped).flip(0, 1)
     identity = torch.eye(len(order), device=hessian.device)
     spread = torch.linalg.solve_triangular(upper / upper.diagonal(), identity, upper=True, unitriangular=True)
     return order, spread, upper.diagonal().square()[order.argsort()]

@@ -1,16 +1,15 @@
 """Rounds activations as an export's Quark config says, which is what an engine does while it runs the export."""
 
-from functools import partial
+from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from quark.torch.export.nn.modules.realquantizer import get_real_quantizer
-from quark.torch.quantization.config.config import QLayerConfig
 from quark.torch.quantization.model_transformation import prepare_for_attention_quant
 from torch import nn
 
-from hyperquant.config.catalog import Scheme
+from hyperquant.config import catalog
 from hyperquant.quantize.quark_adapter import specs
 from hyperquant.runtime.experts import Rounding
 from hyperquant.schemes import hadamard, small_floats
@@ -18,23 +17,18 @@ from hyperquant.schemes.fp8_groups import round_activations
 
 
 def input_rounding(
-    scheme: Scheme,
-    config: dict[str, Any],
-    scale: torch.Tensor | None,
-    rotation: torch.Tensor | None,
-    device: torch.device,
+    scheme: str | None, scale: torch.Tensor | None, rotation: torch.Tensor | None, device: torch.device
 ) -> Rounding | None:
-    """What an engine does to the input of a layer with this Quark `config`, or None if it does nothing.
+    """What an engine does to a layer's input, which it rounds as `scheme` does, or None if it does nothing.
 
     `scale` is the layer's static input scale and `rotation` its stored Hadamard matrix, if it has them.
     """
-    spec = QLayerConfig.from_dict(config).input_tensors
     rounding: Rounding | None = None
-    if scheme.has_fp8_groups:
+    if scheme and catalog.schemes()[scheme].has_fp8_groups:
         # These take the engines' scales, not Quark's.
-        rounding = partial(round_activations, scheme)
-    elif spec:
-        rounding = token_rounding(spec, scale, device)
+        rounding = partial(round_activations, catalog.schemes()[scheme])
+    elif scheme and _input_spec(scheme):
+        rounding = token_rounding(_input_spec(scheme), scale, device)
     if rotation is None:
         return rounding
     matrix = rotation.to(device, copy=True)
@@ -110,3 +104,8 @@ def _quantizer(spec: Any, scale: torch.Tensor | None, device: torch.device) -> A
         if hasattr(last_stage, "zero_point"):
             last_stage.zero_point.zero_()
     return quantizer
+
+
+@cache
+def _input_spec(scheme: str) -> Any:
+    return specs.layer_config(scheme).input_tensors

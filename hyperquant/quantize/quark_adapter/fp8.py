@@ -17,6 +17,7 @@ from hyperquant.quantize.quark_adapter.rounding import avoid_default_scale
 from hyperquant.quantize.ranges import Ranges
 from hyperquant.runtime.skeleton import Skeleton
 from hyperquant.schemes.small_floats import LARGEST_FP8
+from hyperquant.schemes.storage import sharing_a_scale
 
 _WEIGHTS_IN_A_CPUS_CACHE = 1 << 19
 
@@ -42,6 +43,9 @@ def round_to_fp8(skeleton: Skeleton, schemes: Mapping[Layer, str], ranges: Range
             largest[layer, "weight_scale"] = largest_in_rows.amax()
         if scheme.static:
             largest[layer, "input_scale"] = ranges.inputs[layer].abs().amax()
+    for group in sharing_a_scale(schemes):
+        keys = [(layer, "weight_scale") for layer in group]
+        largest.update(dict.fromkeys(keys, torch.stack([largest[key] for key in keys]).amax()))
 
     quantized = {layer: QuantizedLayer(layer, scheme_name, {}) for layer, scheme_name in schemes.items()}
     for (layer, suffix), scale in _scales(largest).items():

@@ -18,6 +18,7 @@ from hyperquant.model.layer import Layer
 from hyperquant.model.scaling import ScalingGroup, fed_rows
 from hyperquant.quantize.algorithms.base import Block
 from hyperquant.quantize.quark_adapter import specs, transforms
+from hyperquant.quantize.quark_adapter.rounding import under_its_scale
 
 SmoothQuant = SmoothQuantProcessor
 _STAND_INS = "stand_ins"
@@ -134,7 +135,9 @@ class _ErrorFeedback:
             return
         # Quark would make FP32 scales, which take twice the room, and which engines round after the fact.
         dtype = layer.weight.dtype
-        algorithm.quantizer.observer.register_forward_pre_hook(lambda _, args: args[0].to(dtype))
+        algorithm.quantizer.observer.register_forward_pre_hook(
+            lambda _, args: under_its_scale(layer, args[0].to(dtype))
+        )
         # Where there is a GPU, Quark waits for it by the weight's device, which raises if that is the CPU.
         with ExitStack() as patches:
             if layer.weight.is_cpu:

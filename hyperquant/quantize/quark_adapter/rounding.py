@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from itertools import chain
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from hyperquant.quantize.quark_adapter import specs
 from hyperquant.quantize.quark_adapter.packing import quick_packing
 from hyperquant.quantize.ranges import Ranges
 from hyperquant.runtime.skeleton import Skeleton
-from hyperquant.schemes.storage import is_written
+from hyperquant.schemes.storage import is_written, sharing_a_scale
 
 _QUANTIZER_TENSOR = re.compile(r"(\w+)_quantizer\.(?:(\d)\.)?(\w+)")
 
@@ -31,7 +32,7 @@ def round_layers(
     `calibrate` is called once Quark's layers are in place, to run the algorithms and observe ranges.
     """
     model = _LayersToRound(skeleton, block, list(schemes))
-    quantizer = _Quantizer(model.quark_config(schemes), calibrate)
+    quantizer = _Quantizer(model.quark_config(schemes), calibrate, sharing_a_scale(schemes))
     quantizer.freeze(quantizer.quantize_model(model, [torch.zeros(1, 1)]))
     layers = []
     for layer, scheme in schemes.items():
@@ -46,6 +47,14 @@ def round_layers(
                 tensors[suffix] = value
         layers.append(QuantizedLayer(layer, scheme, tensors))
     return layers
+
+
+def under_its_scale(linear: Any, weight: torch.Tensor) -> torch.Tensor:
+    """What to show an observer of this layer's `weight`: that or, under a shared scale, all the extremes."""
+    group = getattr(linear, "under_one_scale", None)
+    if group is None:
+        return weight
+    return torch.stack([torch.stack(member.weight.aminmax()) for member in group]).to(weight.dtype)
 
 
 def attention_scale(seen: torch.Tensor, at_least: float = 0) -> torch.Tensor:
@@ -130,14 +139,24 @@ class _LayersToRound(nn.Module):
 
 
 class _Quantizer(ModelQuantizer):  # type: ignore[misc]
-    def __init__(self, config: Any, calibrate: Callable[[], Ranges]) -> None:
+    def __init__(self, config: Any, calibrate: Callable[[], Ranges], sharing: list[list[Layer]]) -> None:
         super().__init__(config)
         self._calibrate = calibrate
+        self._sharing = sharing
 
     def _apply_advanced_quant_algo(self, model: _LayersToRound, _dataloader: Any) -> _LayersToRound:
         for module in model.modules():
             if isinstance(module, FakeQuantizeBase):
                 module.disable_fake_quant()
                 module.disable_observer()
+        groups: list[list[Any]] = [
+            [model.get_submodule(model.paths[layer]) for layer in group] for group in self._sharing
+        ]
+        for group in groups:
+            for linear in group:
+                linear.under_one_scale = group
         model.ranges = self._calibrate()
+        for linear in chain.from_iterable(groups):
+            # An observer keeps the extremes of all that it has been shown.
+            linear.weight_quantizer.observe(under_its_scale(linear, linear.weight))
         return model

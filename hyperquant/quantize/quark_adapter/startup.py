@@ -17,6 +17,7 @@ from platformdirs import user_cache_path
 
 from hyperquant.core import process
 from hyperquant.core.errors import RequestError
+from hyperquant.core.locations import writable
 
 # Each imports a large library for functions that a job never calls.
 _EXTRAS = ("quark.torch.export.onnx", "quark.torch.export.gguf_export.api", "quark.torch.utils.llm.data_preparation")
@@ -36,7 +37,7 @@ def import_quark() -> None:
         problem = missing_gpu_compiler()
         if problem:
             raise RequestError(problem)
-        root = Path(os.environ.get("TORCH_EXTENSIONS_DIR") or user_cache_path("torch_extensions"))
+        root = Path(os.environ.get("TORCH_EXTENSIONS_DIR") or writable(user_cache_path("torch_extensions")))
         builds = root / f"hyperquant-{sys.implementation.cache_tag}-torch{torch.__version__}"
         settings = {
             "TORCH_EXTENSIONS_DIR": str(builds),
