@@ -177,31 +177,32 @@ def theirs(rival, words, folder, arguments):
         raise RequestError(*verdict.mistakes, *verdict.refusals)
     export_format = format_named(verdict.plan.recipe.format.name)
     with JobContext(verdict.plan, Progress(console(stderr=True)), folder, export_format.run_source) as context:
+        context.fetch_source()
         plan = context.plan
-        held_out = [samples_of(context, plan.recipe, "evaluation")]
+        held_out = [text_of(context, plan.recipe, "evaluation")]
         for text in arguments.also:
             request = request_for("int4_tuned", [*overrides, f"recipe.evaluation.text={text}"], folder, arguments)
-            held_out.append(samples_of(context, judge(request).plan.recipe, "evaluation"))
+            held_out.append(text_of(context, judge(request).plan.recipe, "evaluation"))
         job = {
             "rival": rival,
             "scheme": scheme,
             "options": options,
             "model": str(plan.source.folder),
-            "calibration": in_equal_windows(samples_of(context, plan.recipe, "calibration")),
-            "held_out": held_out,
+            "calibration": in_equal_windows(text_of(context, plan.recipe, "calibration").samples),
+            "held_out": [text.samples for text in held_out],
         }
         seconds = run_rival(job, folder)
 
         exporter = export_format.exporter(context, plan)
         fidelities = []
-        for text, samples in enumerate(held_out):
-            fidelities.append(Evaluator(context, None).fidelity(RivalExport(exporter, text), folder, samples))
+        for number, text in enumerate(held_out):
+            fidelities.append(Evaluator(context, None).fidelity(RivalExport(exporter, number), folder, text))
     return Row(weight_bytes(folder / "model"), plan.source.bytes_on_disk(), seconds, fidelities)
 
 
-def samples_of(context, recipe, purpose):
+def text_of(context, recipe, purpose):
     """The token ids that a job with this recipe calibrates or measures on."""
-    return context.samples(read_corpus(text_source(recipe, purpose)))
+    return context.text(read_corpus(text_source(recipe, purpose)))
 
 
 def run_rival(job, folder):

@@ -1,13 +1,18 @@
 """Overrides, plans and exporters that the tests of several layers share."""
 
+import json
 from pathlib import Path
 from types import SimpleNamespace
+
+import transformers
 
 from hyperquant.config.compose import request_from
 from hyperquant.core.console import console
 from hyperquant.core.progress import Progress
+from hyperquant.evaluate.fidelity import compare_logits
 from hyperquant.formats import format_named
 from hyperquant.jobs.planner import judge
+from hyperquant.jobs.saved_recipe import SavedRecipe
 from hyperquant.runtime.context import JobContext
 from hyperquant.runtime.devices import choose_devices
 from hyperquant.runtime.peak import ActivationPeak
@@ -40,7 +45,7 @@ def exporter_for(plan):
 def exporter_of(result):
     """Returns the exporter that wrote a finished run's model."""
     words = [f"recipe={result.run_folder}/recipe.yaml", f"engine={result.engine}", "allow_emulated=true"]
-    return exporter_for(plan_of(result.model, *words))
+    return exporter_for(plan_of(SavedRecipe.read(Path(result.run_folder)).recipe.model, *words))
 
 
 def export_logits(result, sample):
@@ -59,3 +64,16 @@ def reloaded_source(source):
 def source_logits(source, sample):
     """Returns what the model in this folder predicts, as hyperquant runs it."""
     return next(reloaded_source(source).logits([sample], lambda: None))
+
+
+def kl_on(samples, result, source):
+    """Returns a finished run's KL on these samples, which a job would refuse to measure if it calibrated on them."""
+    export = exporter_of(result).logits(Path(result.model_path), samples, lambda: None)
+    return compare_logits(samples, reloaded_source(source).logits(samples, lambda: None), export).kl.mean()
+
+
+def calibration_samples(source, text):
+    """Returns the token ids of the `text` fixture's calibration rows."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+    rows = Path(text[0].partition("=")[2]).read_text().splitlines()
+    return [tokenizer.encode(json.loads(row)["text"]) for row in rows]

@@ -1,6 +1,7 @@
 """The Python interface."""
 
 import json
+import shutil
 import subprocess
 import sys
 from copy import deepcopy
@@ -96,9 +97,10 @@ def test_run_and_verify_with_a_dict(model, text, cli):
     sound = hyperquant.verify("run", source=model(), gpu="MI300X")
     assert (sound.ok, sound.faults, sound.not_checked) == (True, (), ())
 
-    # Only a comparison with the source can find this fault.
+    # Away from its run's checksums, only a comparison with the source can find this fault.
     edit_tensors("run/model", lambda tensors: tensors["model.norm.weight"].mul_(2))
-    assert hyperquant.verify(Path("run/model")).ok
+    assert hyperquant.verify(shutil.copytree("run/model", Path("copy"))).ok
+    assert not hyperquant.verify("run").ok
     faulty = hyperquant.verify("run", source=model())
     assert (faulty.ok, faulty.faults[0].where) == (False, "model.norm.weight")
     assert json.loads(json.dumps(asdict(faulty))) == json.loads(cli("verify", "run", "--source", model(), "--json").out)

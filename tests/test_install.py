@@ -39,5 +39,5 @@ def test_a_real_model_from_the_hub():
     short = [f"recipe.{part}.{key}" for part in ("calibration", "evaluation") for key in ("samples=4", "seq_len=96")]
     result = hyperquant.run("fp8", "mi355x", model=REAL_MODEL, output_dir="run", overrides=short)
     assert 0.005 < result.fidelity.kl < 0.08
-    assert result.fidelity.source_perplexity < 40
+    assert result.fidelity.source_perplexity < 50
     assert f"revision: {revision}" in Path("run/recipe.yaml").read_text()

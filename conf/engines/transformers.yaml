@@ -2,7 +2,7 @@
 # The rules for dense layers were confirmed by loading each scheme on a CPU.
 name: transformers
 title: transformers
-version: "5.16.1"
+version: "5.27.1"
 
 serve:
   command: [transformers, serve, "{model}"]

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from weakref import ref
 
 import torch
@@ -29,6 +30,8 @@ class SchemeDecoder(Decoder, ABC):
         self._inputs_as = inputs_as
         self.stored_names: dict[str, str] = {}
         """The names under which another tool's config declares layers, where they are not the source's."""
+        self.forgives_outliers = False
+        """Whether to skip the rounding of inputs to integers under a static scale that fits their largest value."""
         self._weight_suffixes = (*CODES, *WEIGHT_SCALES, declared.second_scale, "weight_zero_point")
         # Only the eager implementation ever holds the probabilities.
         if declared.quantizes_attention:
@@ -79,6 +82,8 @@ class SchemeDecoder(Decoder, ABC):
             rounding = activations.input_rounding(name, scale, rotation, device)
             if rounding is None:
                 continue
+            if self.forgives_outliers and scheme.static and scheme.weights == "int8":
+                rounding = partial(_only_if_the_scale_is_wrong, rounding)
             if len(group) > 1:
                 rounding = _OncePerInput(rounding)
             for layer in group:
@@ -118,6 +123,12 @@ class _OncePerInput:
 
     def _forget(self, _values: object) -> None:
         self._last = None
+
+
+def _only_if_the_scale_is_wrong(rounding: Rounding, values: torch.Tensor) -> torch.Tensor:
+    """One outlier can leave the other values no step, under a scale that is right. A wrong one moves the outlier."""
+    rounded = rounding(values)
+    return values.clone() if (rounded - values).abs().amax() <= values.abs().amax() / 4 else rounded
 
 
 def _tensors_of(layer: Layer, values: Values, suffixes: Sequence[str]) -> Values:

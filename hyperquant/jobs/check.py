@@ -30,7 +30,8 @@ def check_checkpoint(
     for export_format in all_formats().values():
         report = export_format.check(folder, source, catalog.engine(engine_name), tp, gpu)
         if report:
-            faults = (*_changes_since_its_run(folder), *report.faults)
+            named = {fault.where for fault in report.faults}
+            faults = (*report.faults, *(fault for fault in _changes_since_its_run(folder) if fault.where not in named))
             return replace(report, ok=not faults, faults=faults)
     raise RequestError(
         Problem(

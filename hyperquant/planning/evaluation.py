@@ -108,16 +108,28 @@ def whole_model_bytes(plan: Plan) -> int:
     return sum(tensor.bytes for tensor in plan.source.tensors.values())
 
 
+def scan_bytes(plan: Plan) -> int:
+    """What transformers' own Mamba scan holds for each token, in FP32. Mamba's kernels, if installed, take less."""
+    if not plan.anatomy.blocks_with_state:
+        return 0
+    source = plan.source
+    channels = (source.setting("mamba_expand", "expand") or 2) * (source.setting("hidden_size") or 0)
+    states = source.setting("mamba_d_state", "ssm_state_size", "state_size") or 0
+    chunk = source.setting("mamba_chunk_size", "chunk_size")
+    heads = source.setting("mamba_n_heads", "mamba_num_heads", "num_heads")
+    if chunk and heads:
+        # Mamba 2 has a state and a row of the chunk's scores for each head, and not for each channel.
+        return int(4 * (3 * heads * (chunk + states) + 7 * channels))
+    return int(4 * 3 * channels * states)
+
+
 def prompt_bytes(plan: Plan) -> int:
     """Estimates the memory that each prompt in a batch of tasks takes in transformers."""
     source = plan.source
     hidden = source.setting("hidden_size") or 0
     # A token's logits and their logarithms, and about 16 hidden states.
     for_a_token = 2 * 2 * (source.setting("vocab_size") or 0) + 16 * 2 * hidden
-    if plan.anatomy.blocks_with_state:
-        # Without Mamba's own kernels, the scan holds about three FP32 copies of the state for every token.
-        inner = (source.setting("mamba_expand", "expand") or 2) * hidden
-        for_a_token += 3 * 4 * inner * (source.setting("mamba_d_state", "ssm_state_size", "state_size") or 0)
+    for_a_token += scan_bytes(plan)
     kv_cache = kv_cache_of(source, plan.anatomy, tp=1, in_fp8=False)
     # The answer may be as long as the prompt.
     return int(for_a_token * _TOKENS_IN_A_PROMPT + kv_cache.bytes_at(2 * _TOKENS_IN_A_PROMPT))

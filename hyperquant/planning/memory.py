@@ -8,7 +8,7 @@ from hyperquant.config import catalog
 from hyperquant.model.anatomy import Anatomy
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.layer import Layer
-from hyperquant.planning.evaluation import prompt_bytes, tokens_to_trace, whole_model_bytes
+from hyperquant.planning.evaluation import prompt_bytes, scan_bytes, tokens_to_trace, whole_model_bytes
 from hyperquant.planning.plan import Plan
 from hyperquant.planning.statistics import MOST_BYTES_FOR_A_GROUP, statistics_bytes
 
@@ -125,7 +125,7 @@ def _fidelity_bytes(plan: Plan) -> int:
     evaluation = plan.recipe.evaluation
     between_blocks = 4 * evaluation.samples * (plan.source.setting("hidden_size") or 0)
     logits: int = 8 * (plan.source.setting("vocab_size") or 0)
-    total: int = evaluation.seq_len * (between_blocks + logits)
+    total: int = evaluation.seq_len * (between_blocks + logits + scan_bytes(plan))
     return total
 
 
@@ -145,6 +145,7 @@ def _calibration_bytes(plan: Plan, layers: list[Layer]) -> int:
     between_blocks: int = calibration.samples * (plan.source.setting("hidden_size") or widest)
     in_a_batch = 4 * min(calibration.batch_size, calibration.samples) * widest
     total = 2 * calibration.seq_len * (between_blocks + in_a_batch)
+    total += min(calibration.batch_size, calibration.samples) * calibration.seq_len * scan_bytes(plan)
     total += _statistics_held(plan, layers)
     if plan.needs_hessians:
         total += max(_SIDE_BY_SIDE_BYTES, *(16 * layer.elements + 24 * layer.columns**2 for layer in layers))
@@ -192,6 +193,6 @@ def _backward_bytes(plan: Plan, layers: list[Layer], tokens: int) -> int:
             widths[layer.block] += layer.rows + layer.columns
         elif layer.expert.number == 0:
             widths[layer.block] += (plan.source.setting("num_experts_per_tok") or 1) * (layer.rows + layer.columns)
-    in_a_batch = 12 * tokens * max(widths.values())
+    in_a_batch = tokens * (12 * max(widths.values()) + 2 * scan_bytes(plan))
     logits: int = 10 * min(tokens, 1024) * (plan.source.setting("vocab_size") or 0)
     return max(in_a_batch, logits)

@@ -24,8 +24,11 @@ def with_words_settled(request: Request, names: Names) -> tuple[Request, list[st
     _refuse_other_things(reading, request.recipe, names)
     warnings = []
     for pattern, word in words.items():
-        if _are_all_lacking(layer_words.roles_of(pattern, words), names):
-            warnings.append(f"The model has no {word}, so what the request says of them is passed over.")
+        if not _are_all_lacking(layer_words.roles_of(pattern, words), names):
+            continue
+        if pattern in reading.keys.get("layers", ()):
+            raise RequestError(Problem("quantize", f"This model has no {word} to quantize.", "Leave that clause out."))
+        warnings.append(f"The model has no {word}, so what the request says of them is passed over.")
     recipe = _with_a_scheme_in_use(request.recipe, words, names)
     warnings += _overruled(recipe, words, names)
     return request.model_copy(update={"recipe": recipe}), warnings

@@ -58,7 +58,7 @@ def _measured_on(result: Result) -> tuple[object, ...]:
 
 
 def _source_of(result: Result) -> tuple[str | None, ...]:
-    return result.model, result.revision, result.base_model, result.base_revision
+    return result.which_model, result.revision, result.base_model, result.base_revision
 
 
 def ruled_out(result: Result) -> str | None:

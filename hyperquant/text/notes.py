@@ -51,7 +51,7 @@ class Notes:
         for name, characters in self.rivals.most_common(1):
             if characters >= _SHARE_OF_A_RIVAL * self.characters_fed:
                 message = f"Both {some(self.chosen, 1)} and {name} hold text, so it is not clear which to feed."
-                fix = f"Choose with {self.column_key}={name}, or several with NAME+NAME."
+                fix = f"Choose with {self.column_key}=NAME, or several with NAME+NAME."
                 raise RequestError(Problem(self.name, message, fix))
 
     def column(self) -> str | None:

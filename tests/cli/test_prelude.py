@@ -41,7 +41,7 @@ def test_the_command_gets_the_export(prelude):
     [
         (["--quantize", "fp8"], {}, "HYPERLOOM_QUANTIZE_ENABLED"),
         (["--quantize-scheme", "fp8"], {"HYPERLOOM_QUANTIZE_ENABLED": "0"}, "HYPERLOOM_QUANTIZE_ENABLED"),
-        (["--quantize-scheme", "nf4"], ON, "vLLM does not load"),
+        (["--quantize-scheme", "nf4"], ON | {"GPU_TYPE": "mi355x"}, "vLLM does not load"),
         (["--quantize-scheme", "mxfp4"], ON | {"GPU_TYPE": "mi300x"}, "emulated on mi300x"),
         (["--quantize-scheme", "fp8", "--gpu-type", "mi210"], ON | {"GPU_TYPE": "mi355x"}, "unsupported on mi210"),
     ],
@@ -99,7 +99,9 @@ def test_with_no_command_the_last_line_is_the_model(cli, model, text, monkeypatc
     words = ["prelude", "--model", model(), "--quantize", "fp8, fp8 kv cache", *text]
     assert cli(*words).out.splitlines()[-1] == str(model())
     monkeypatch.setenv("HYPERLOOM_QUANTIZE_ENABLED", "1")
+    refused = cli(*words)
+    assert (refused.code, "No GPU is named" in refused.err) == (2, True)
+    monkeypatch.setenv("GPU_TYPE", "mi300x")
     done = cli(*words)
     assert Path(done.out.splitlines()[-1], "model.safetensors.index.json").exists()
-    assert "Neither --gpu-type nor GPU_TYPE" in done.err
     assert cli(*words, "--", "no-such-program").code == 3

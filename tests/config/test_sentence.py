@@ -12,13 +12,7 @@ from hyperquant.config.sentence import in_context, reading_of
 
 def understood(text, *words):
     recipe = request_from([f"quantize={text}", "gpu=mi300x", *words]).recipe
-    keys = recipe.model_dump(mode="json", exclude_defaults=True)
-    for section, key in (("calibration", "dataset"), ("evaluation", "text")):
-        if keys[section][key] == "general":
-            del keys[section][key]
-        if not keys[section]:
-            del keys[section]
-    return keys
+    return recipe.model_dump(mode="json", exclude_defaults=True)
 
 
 CLAUSES = {
@@ -119,7 +113,7 @@ def test_words_add_to_a_recipes_exclusions():
 def test_the_recipe_is_shown_and_run(cli, model, text):
     done = cli("quantize=fp8 global scheme, fp8 kv_cache, exclude lm_head", "gpu=mi300x", f"model={model()}", *text)
     assert done.code == 0
-    assert "scheme: fp8\nkv_cache: fp8\nexclude_layers:\n- '*lm_head'" in done.out
+    assert "scheme: fp8\nkv_cache: fp8\nexclude_layers:\n- '@head'" in done.out
 
 
 def test_other_formats_are_named_by_their_scheme():
@@ -181,9 +175,10 @@ def test_layers_are_names_on_top_of_a_scheme_from_elsewhere(scheme):
     assert (recipe["layers"], "include_layers" in recipe) == ({"*self_attn": "fp8"}, False)
 
 
-@pytest.mark.parametrize("tolerant", [["recipe=mistral_nemo_fp8", "model=other"], ["recipe=fp8", "params=7b"]])
-def test_a_word_that_was_passed_over_still_is(tolerant):
-    assert understood("exclude last layer", *tolerant)["exclude_layers"][-1] == "*last"
+@pytest.mark.parametrize("context", [["recipe=mistral_nemo_fp8", "model=other"], ["recipe=fp8", "params=7b"]])
+def test_a_word_means_the_same_whatever_it_extends(context):
+    plain = understood("exclude last layer", "recipe=fp8")["exclude_layers"]
+    assert understood("exclude last layer", *context)["exclude_layers"][-len(plain) :] == plain
 
 
 @pytest.mark.parametrize(

@@ -128,3 +128,11 @@ def test_a_managers_factory_loads_each_config_and_datasets_looks_in_the_working_
     assert manager._factory._load_full_config(manager.task_index["mine"], None)["dataset_path"] == "json"
     with pytest.raises(FileNotFoundError):
         manager.load(["mine"])
+
+
+def test_a_servers_model_keeps_its_longest_answer_under_a_private_name():
+    """evaluate/backends.py"""
+    from lm_eval.models.openai_completions import LocalCompletionsAPI
+
+    served = LocalCompletionsAPI(base_url="http://127.0.0.1:1", tokenizer_backend=None, max_gen_toks=7)
+    assert served._max_gen_toks == 7

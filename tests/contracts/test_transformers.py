@@ -130,3 +130,19 @@ def test_the_loader_does_not_miss_what_the_model_says_may_be_missing(model, monk
 def test_a_model_lists_the_tensors_that_it_expects_and_does_not_load():
     patterns = transformers.Qwen3NextForCausalLM._keys_to_ignore_on_load_unexpected
     assert any("mtp" in pattern for pattern in patterns)
+
+
+def test_attention_looks_its_function_up_at_each_call_by_the_configs_name(model):
+    """runtime/attention_taps.py"""
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(model())
+    name, seen = loaded.config._attn_implementation, []
+    attend = ALL_ATTENTION_FUNCTIONS[name]
+    ALL_ATTENTION_FUNCTIONS[name] = lambda module, *args, **more: seen.append(module) or attend(module, *args, **more)
+    try:
+        loaded(torch.tensor([[2, 3]]))
+    finally:
+        del ALL_ATTENTION_FUNCTIONS[name]
+    assert seen == [block.self_attn for block in loaded.model.layers]
+    assert ALL_ATTENTION_FUNCTIONS[name] is attend

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from hyperquant.core.conf import read_conf
-from hyperquant.core.diagnosis import diagnose
+from hyperquant.core.diagnosis import WORK_IN_A_LOG, diagnose
 
 LOGS = {
     "ModuleNotFoundError: No module named 'quark'": "Quark is not installed",
@@ -24,12 +24,12 @@ LOGS = {
     "RepositoryNotFoundError: 401 Client Error.": "neither a local folder",
     "ImportError: LlamaTokenizer requires the SentencePiece library": "needs a package",
     "OSError: Can't load tokenizer for 'a/b'.": "tokenizer files",
-    "  in from_pretrained\ntorch.OutOfMemoryError: HIP out of memory.": "weights do not fit",
-    "  in _do_calibration\ntorch.OutOfMemoryError: CUDA out of memory.": "activations do not fit",
-    "  in whole_model\n  in load_block\ntorch.OutOfMemoryError: HIP out of memory.": "The whole model",
-    "  in _load\n    load_whole(source)\n  in from_pretrained\nOutOfMemoryError": "The whole model",
-    "  in score_task\ntorch.OutOfMemoryError: CUDA out of memory.": "task's activations",
-    "  in measure_fidelity\ntorch.OutOfMemoryError: CUDA out of memory.": "Stage: evaluation",
+    f"torch.OutOfMemoryError: HIP out of memory.\n{WORK_IN_A_LOG}sampling": "weights do not fit",
+    f"torch.OutOfMemoryError: CUDA out of memory.\n{WORK_IN_A_LOG}quantizing": "activations do not fit",
+    f"RuntimeError: DefaultCPUAllocator: can't allocate memory\n{WORK_IN_A_LOG}whole model": "The whole model",
+    f"torch.OutOfMemoryError: CUDA out of memory.\n{WORK_IN_A_LOG}tasks": "task's activations",
+    f"MemoryError\n{WORK_IN_A_LOG}fidelity": "evaluation text",
+    "  in any_function\ntorch.OutOfMemoryError: CUDA out of memory.": "Memory ran out",
     "OSError: CUDA_HOME environment variable is not set.\nJIT compilation failed.": "nvcc or hipcc",
     "Error building extension 'x'\n/bin/sh: 1: /opt/rocm/bin/hipcc: not found": "nvcc or hipcc",
     "RuntimeError: mat1 and mat2 must have the same dtype, but got Float and BFloat16": "different dtypes",

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import ROOT, tensors_in
-from plans import export_logits, exporter_for, plan_of, source_logits
+from plans import export_logits, exporter_for, exporter_of, source_logits
 
 from hyperquant.config import catalog
 from hyperquant.config.compose import request_from
@@ -56,7 +56,7 @@ def theirs(results, tmp_path_factory):
 @pytest.mark.parametrize("job", JOBS)
 def test_vllm_picks_our_scheme_and_decodes_our_weights(job, results, theirs):
     result = results[job]
-    planned = plan_of(result.model, f"recipe={result.run_folder}/recipe.yaml").selection.schemes
+    planned = exporter_of(result).plan.selection.schemes
     tensors = tensors_in(result.model_path)
     layers = theirs["exports"][str(result.model_path)]
     assert layers.keys() == {layer.name for layer in planned}
@@ -102,7 +102,7 @@ def test_vllm_predicts_what_we_measured(job, results, vllm):
     assert "error" not in answer, answer["error"][-3000:]
     ours = of_the_tokens(export_logits(result, TOKENS))
     # That kernel leaves the activations in 16 bits, so the yardstick is what quantization itself changes.
-    effect = (of_the_tokens(source_logits(result.model, TOKENS)) - ours).abs().mean()
+    effect = (of_the_tokens(source_logits(exporter_of(result).plan.source.folder, TOKENS)) - ours).abs().mean()
     assert (torch.tensor(answer["logprobs"]) - ours).abs().mean() < effect
 
 

@@ -1,5 +1,6 @@
 """Where `backend: auto` runs the tasks, and in what batches."""
 
+from itertools import accumulate
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -11,7 +12,7 @@ from hyperquant.config import catalog
 from hyperquant.config.compose import request_from
 from hyperquant.evaluate.backend_choice import why_not_vllm
 from hyperquant.jobs.planner import judge
-from hyperquant.planning.evaluation import prompt_bytes, task_batch_size, whole_model_bytes
+from hyperquant.planning.evaluation import prompt_bytes, scan_bytes, task_batch_size, whole_model_bytes
 from hyperquant.runtime.devices import Devices, choose_devices
 
 GIB = 2**30
@@ -72,7 +73,18 @@ def test_the_batch_is_the_largest_power_of_two_that_fits_beside_the_weights(mode
             assert task_batch_size(plan, memory, gpus) == expected
 
 
-def test_a_prompt_counts_mambas_scan(model):
-    small, large = (plan_of(model("granitemoehybrid", mamba_d_state=size), "recipe=fp8") for size in (16, 32))
-    inner = small.source.setting("mamba_expand") * small.source.setting("hidden_size")
-    assert prompt_bytes(large) - prompt_bytes(small) == pytest.approx(1024 * 3 * 4 * inner * 16, rel=0.01)
+@pytest.mark.slow
+@pytest.mark.parametrize(("chunk", "states"), [(256, 128), (64, 32)])
+def test_the_plan_counts_what_mambas_scan_holds(chunk, states, model):
+    from transformers.models.granitemoehybrid.modeling_granitemoehybrid import mamba2_chunk_scan
+
+    plan = plan_of(model("granitemoehybrid", mamba_d_state=states, mamba_chunk_size=chunk), "recipe=fp8")
+    heads, width, tokens = plan.source.setting("mamba_n_heads"), plan.source.setting("mamba_d_head"), 512
+    inputs = [torch.rand(1, tokens, heads, width), torch.rand(1, tokens, heads), -torch.rand(heads)]
+    inputs += [torch.rand(1, tokens, 1, states)] * 2
+    with torch.profiler.profile(profile_memory=True) as profile:
+        mamba2_chunk_scan(*inputs, chunk, D=torch.ones(heads))
+    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    peak = max(accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
+    assert 0.7 * peak < tokens * scan_bytes(plan) < 1.5 * peak
+    assert prompt_bytes(plan) > 1024 * scan_bytes(plan)

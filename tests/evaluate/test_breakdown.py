@@ -9,13 +9,12 @@ import tiny
 import torch
 
 from hyperquant.core.run_files import read_result
-from hyperquant.evaluate.breakdown import broken_down
+from hyperquant.evaluate.breakdown import graded
 from hyperquant.evaluate.fidelity import compare_logits
 from hyperquant.evaluate.intervals import SampleSums, means_of_samples
 from hyperquant.formats.exporter import Exporter
-from hyperquant.report import losses
-from hyperquant.text.boilerplate import written_by_template
-from hyperquant.text.tokens import chat_tokens
+from hyperquant.text.graded import graded_tokens, written_by_template
+from hyperquant.text.tokens import Text, chat_tokens
 
 TEMPLATE = (
     "<s>system: Be brief, and kind to every miller.</s>"
@@ -55,7 +54,9 @@ def test_only_what_the_template_wrote_is_marked_even_in_a_cut_sample(tokenizer):
 
 def test_each_kind_and_each_place_gets_its_own_tokens(tokenizer):
     samples = [tokenizer.encode(sentence) for sentence in tiny.sentences(4, shortest=8, longest=16)]
-    fidelity = broken_down(compared(samples, {(1, 2): 9, (3, 4): 6}), "t", ["prose", "code"] * 2, tokenizer)
+    fidelity = graded(
+        compared(samples, {(1, 2): 9, (3, 4): 6}), "t", Text.numbered(samples, kinds=["prose", "code"] * 2), tokenizer
+    )
     prose, code = fidelity.kinds
     assert (prose.kl, prose.top1, code.samples) == (0, 1, 2)
     assert code.tokens == len(samples[1]) + len(samples[3]) - 2
@@ -69,13 +70,31 @@ def test_each_kind_and_each_place_gets_its_own_tokens(tokenizer):
     assert worst.export.probability == pytest.approx(numpy.exp(9) / (numpy.exp(9) + numpy.exp(4) + 318), rel=1e-5)
 
 
-def test_a_template_that_holds_the_loss_is_said_to_and_is_not_quoted(tokenizer):
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        (TEMPLATE, "grinds bread</s>"),
+        ("{% for m in messages %}<s>[{{ m.role }}] says:\n{{ m.content }}</s>\n{% endfor %}", "grinds bread</s>"),
+        ("{% for m in messages %}### The {{ m.role }}:\n{{ m.content }}\n\n{% endfor %}", "grinds bread"),
+    ],
+)
+def test_in_a_chat_only_the_replies_are_graded(template, expected):
+    tokenizer = tiny.make_tokenizer()
+    tokenizer.chat_template = template
+    [flags] = graded_tokens([chat(tokenizer)], tokenizer)
+    graded_ids = [token for token, flag in zip(chat(tokenizer)[1:], flags[1:], strict=True) if flag]
+    assert tokenizer.decode(graded_ids).strip() == expected
+
+
+def test_a_loss_in_the_template_is_reported_apart_from_the_grade(tokenizer):
     samples = [chat(tokenizer), tokenizer.encode(tiny.sentences(1, shortest=200, longest=200)[0])]
-    fidelity = broken_down(compared(samples, {(0, 4): 30, (1, 9): 5}), "t", [], tokenizer)
-    assert losses.template_dominates(fidelity)
-    assert fidelity.template.kl_elsewhere < fidelity.kl / 10
-    assert [place.context for place in fidelity.disagreements] == [tokenizer.decode(samples[1][:10])]
-    assert not losses.template_dominates(broken_down(compared(samples, {(1, 9): 5}), "t", [], tokenizer))
+    with_it, without = (
+        graded(compared(samples, moves), "t", Text.numbered(samples), tokenizer)
+        for moves in ({(0, 4): 30, (1, 9): 5}, {(1, 9): 5})
+    )
+    assert (with_it.kl, with_it.top1) == (without.kl, without.top1)
+    assert with_it.template.kl > 10 * with_it.kl > 0 == without.template.kl
+    assert [place.context for place in with_it.disagreements] == [tokenizer.decode(samples[1][:10])]
 
 
 @pytest.mark.parametrize("counts", [(3, 3, 3, 3, 2, 2), (16,), (1, 4)])
@@ -116,10 +135,11 @@ def test_kinds_stay_with_their_samples_when_a_format_drops_one(model, cli, monke
 
 
 @pytest.mark.slow
-def test_a_users_text_is_quoted_as_text_in_the_page_and_not_in_the_card(model, cli):
+def test_on_request_a_users_text_is_quoted_as_text_in_the_page_and_not_in_the_card(model, cli):
     rows = [{"text": f"<zq>{'<zq>' * number} &zq; <zq>"} for number in range(2, 6)]
     Path("private.jsonl").write_text("\n".join(map(json.dumps, rows)))
     words = ["recipe=ptpc_fp8", "gpu=mi300x", f"model={model()}", "recipe.evaluation.text=private.jsonl"]
+    words.append("quote_text=true")
     assert cli(*words, "output_dir=run").code == 0
     fidelity = read_result(Path("run")).fidelity
     assert (fidelity.kinds, fidelity.samples) == ((), 4)

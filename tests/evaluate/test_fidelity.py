@@ -12,8 +12,8 @@ from hyperquant.runtime.cpu_products import fast_cpu_linear
 
 
 def test_fidelity_is_what_the_two_whole_models_give(quantized, model, text):
-    result = quantized("mistral", "recipe.evaluation.samples=1")
-    document = json.loads(Path(result.fidelity.text).read_text().splitlines()[0])["text"]
+    result = quantized("mistral", "recipe.evaluation.samples=1", "recipe.kv_cache=null")
+    document = json.loads(Path(text[2].partition("=")[2]).read_text().splitlines()[0])["text"]
     ids = torch.tensor([transformers.AutoTokenizer.from_pretrained(model("mistral")).encode(document)])
     models = (
         transformers.AutoModelForCausalLM.from_pretrained(model("mistral")),

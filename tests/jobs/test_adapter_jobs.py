@@ -55,7 +55,7 @@ def test_the_export_and_its_fidelity_are_those_of_pefts_merged_model(tuned, quan
         assert (export / file).read_bytes() == (tuned.adapter / file).read_bytes()
     assert not list(export.glob("adapter*"))
 
-    assert (ours.model, ours.base_model) == (str(tuned.adapter), str(tuned.base))
+    assert (ours.model, ours.base_model) == (tuned.adapter.name, tuned.base.name)
     assert "base_model" not in theirs.model_dump()
     assert f"the LoRA adapter adapter, merged into {tuned.base.name}" in (export / "README.md").read_text()
     assert str(tuned.base) not in (export / "README.md").read_text()

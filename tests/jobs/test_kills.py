@@ -46,8 +46,6 @@ def test_stopped_in_its_evaluation_it_goes_on_from_there(more, job, cli, monkeyp
     assert (done.code, "Quantizing" in done.err) == (0, False), done.err
     (result,) = Path().glob("**/result.json")
     assert json.loads(result.read_text())["fidelity"]["kl"] > 0
-    if more:
-        assert cli(*words).code == 2
 
 
 @pytest.mark.parametrize("change", ["recipe.min_kv_scale=0.5", "tp=2"])

@@ -95,8 +95,8 @@ def test_evaluating_again_keeps_how_the_model_was_made_and_is_served(job, cli):
 def test_a_skip_is_a_result_too(job, cli):
     skip = [*job, "recipe=mxfp4", "on_unsupported=skip"]
     cli(*skip, "output_dir=skipped")
-    assert cli(*job, "output_dir=skipped").code == 2
-    assert cli(*job, "output_dir=skipped", "overwrite=true").code == 0
+    assert cli(*job, "output_dir=skipped").code == 0
+    assert cli(*skip, "output_dir=skipped").code == 2
     assert cli(*skip, "output_dir=skipped", "overwrite=true").code == 0
     assert result_in("skipped")["status"] == "skipped"
 

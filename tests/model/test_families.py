@@ -83,7 +83,7 @@ def test_keys_are_scaled_where_they_enter_the_cache(quantized, model, tmp_path):
 
 @pytest.mark.parametrize("algorithm", ["null", "gptq", "awq"])
 def test_an_expert_that_sees_no_token_gets_sound_weights_and_a_warning(algorithm, quantized, model, tmp_path):
-    (tmp_path / "short.txt").write_text("the mill")
+    (tmp_path / "short.txt").write_text(" ".join(tiny.WORDS[:12]))
     source = model("granitemoe", num_local_experts=32, num_experts_per_tok=1)
     result = quantized(source, f"recipe.calibration.dataset={tmp_path}/short.txt", f"recipe.algorithm={algorithm}")
     assert any("No calibration token reached" in warning for warning in result.warnings)

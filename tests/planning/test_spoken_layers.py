@@ -66,29 +66,23 @@ def test_a_word_that_is_no_modules_name_means_its_role(family):
 
 
 @pytest.mark.slow
-def test_a_word_that_is_a_modules_name_keeps_that_meaning_and_says_where_it_differs(family):
-    as_a_name = verdict_on(family("deepseek_v3"), "ptpc_fp8, mxfp4 for experts")
-    assert by_role(as_a_name.plan)["shared_experts"] == {"mxfp4"}
-    (warning,) = [warning for warning in as_a_name.warnings if "was taken" in warning]
-    assert "also covers model.layers.1.mlp.shared_experts.down_proj" in warning
-
-    advised = verdict_on(family("deepseek_v3"), f"ptpc_fp8, mxfp4 for {warning.split('`')[1]}")
-    assert (by_role(advised.plan)["experts"], by_role(advised.plan)["shared_experts"]) == ({"mxfp4"}, {"ptpc_fp8"})
-    assert not any("was taken" in warning for warning in advised.warnings)
+def test_a_word_for_layers_means_their_role_and_not_their_name(family):
+    found = by_role(verdict_on(family("deepseek_v3"), "ptpc_fp8, mxfp4 for experts").plan)
+    assert (found["experts"], found["shared_experts"]) == ({"mxfp4"}, {"ptpc_fp8"})
 
 
 @pytest.mark.slow
-def test_a_name_that_was_passed_over_for_a_replaced_model_still_is(family):
-    found = verdict_on(family("gpt_neox"), "exclude attention", "recipe=mistral_nemo_fp8")
-    assert "attention" in by_role(found.plan)
-    assert any("'*self_attn' matches no layer" in warning for warning in found.warnings)
+def test_a_word_is_heeded_where_a_recipes_model_is_replaced(family):
+    assert by_role(verdict_on(family("gpt_neox"), "exclude attention", "recipe=mistral_nemo_fp8").plan).keys() == {
+        "mlp"
+    }
 
 
 @pytest.mark.parametrize(
     ("text", "reason"),
     [
         ("mxfp4 for experts", "This model has no experts to quantize"),
-        ("fp8, mxfp4 for experts", "The model has no experts."),
+        ("fp8, mxfp4 for experts", "This model has no experts to quantize"),
         ("fp8, exclude block 9", "'*layers.9' matches no layer"),
         ("fp8 on an mi300x", "with gpu=mi300x"),
         ("fp8 for vllm", "with engine=vllm"),
@@ -122,26 +116,32 @@ def test_the_more_specific_clause_wins(text, recipe, down_proj, up_proj, q_proj,
     assert not any("no effect" in warning for warning in found.warnings)
 
 
-def test_in_plain_clauses_the_last_still_wins_and_a_warning_says_so(model):
-    found = verdict_on(model(), "fp8, down_proj in ptpc_fp8, mlp in mxfp4")
-    assert by_role(found.plan)["mlp"] == {"mxfp4"}
-    assert any("'*down_proj' in ptpc_fp8 has no effect" in warning for warning in found.warnings)
+@pytest.mark.parametrize("clauses", ["down_proj in mxfp4, mlp in ptpc_int8", "mlp in ptpc_int8, down_proj in mxfp4"])
+@pytest.mark.parametrize("unrelated", ["", ", kv cache in bf16", ", keep the router in bf16", ", 8 samples"])
+def test_the_narrower_clause_wins_whatever_else_is_said(clauses, unrelated, model):
+    schemes = verdict_on(model(), f"ptpc_fp8, {clauses}{unrelated}").plan.selection.schemes
+    found = {layer.name.rpartition(".")[2]: scheme for layer, scheme in schemes.items()}
+    assert (found["down_proj"], found["up_proj"], found["q_proj"]) == ("mxfp4", "ptpc_int8", "ptpc_fp8")
+
+
+@pytest.mark.parametrize("rest", ["the rest", "everything else", "other layers"])
+def test_the_rest_is_what_the_recipe_does_not_name(rest, model):
+    found = by_role(verdict_on(model("qwen3_moe"), f"{rest} in fp8", "recipe=mxfp4_moe").plan)
+    assert (found["experts"], found["attention"]) == ({"mxfp4"}, {"fp8"})
 
 
 @pytest.mark.parametrize(
-    ("text", "advice", "is_refused"),
+    ("text", "advice"),
     [
-        ("fp8 for mi300x", "with gpu=mi300x", True),
-        ("weights in int4, activations in fp8", "covers both weights and activations", True),
-        ("fp8 except kv_cache", "`kv cache in bf16`", True),
-        ("fp8, keep kv_cache in bf16", "`kv cache in bf16`", False),
-        ("fp8, fp8 for compressed-tensors", "`fp8, compressed-tensors`", False),
+        ("fp8 for mi300x", "with gpu=mi300x"),
+        ("weights in int4, activations in fp8", "covers both weights and activations"),
+        ("fp8 except kv_cache", "`kv cache in bf16`"),
+        ("fp8, keep kv_cache in bf16", "`kv cache in bf16`"),
+        ("fp8, fp8 for compressed-tensors", "`fp8, compressed-tensors`"),
     ],
 )
-def test_with_a_size_a_word_that_is_no_layer_still_gets_its_advice(text, advice, is_refused):
-    found = judge(request_from([f"quantize={text}", "gpu=mi355x", "params=1b"]))
-    assert bool(found.mistakes) == is_refused
-    assert advice in text_of(found.mistakes) + " ".join(found.warnings)
+def test_with_a_size_a_word_that_is_no_layer_is_refused_with_advice(text, advice):
+    assert advice in text_of(judge(request_from([f"quantize={text}", "gpu=mi355x", "params=1b"])).mistakes)
 
 
 def test_a_plan_a_refused_job_and_a_sweep_say_which_meaning_was_taken(cli, plan, model):

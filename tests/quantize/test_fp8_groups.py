@@ -8,7 +8,7 @@ import pytest
 import torch
 from helpers import config_of, edit_tensors, tensors_in
 from plain_quark import reload_with_quark
-from plans import export_logits, plan_of, source_logits
+from plans import calibration_samples, export_logits, kl_on, plan_of, source_logits
 
 from hyperquant.config import catalog
 from hyperquant.formats.quark.sizes import stored_as
@@ -132,11 +132,10 @@ def test_a_short_last_block_and_the_head_as_overrides(quantized, model):
 @pytest.mark.parametrize("scheme", BOTH)
 @pytest.mark.parametrize(("algorithm", "most"), [("[rotation,smoothquant]", 1.5), ("[balance,clip,gptq]", 0.7)])
 def test_an_algorithm_works(algorithm, most, scheme, quantized, dense, text):
-    seen = "recipe.evaluation.text=" + text[0].partition("=")[2]
-    plain = quantized(dense, seen, recipe=scheme)
-    result = quantized(dense, seen, f"recipe.algorithm={algorithm}", recipe=scheme)
-    assert result.fidelity.kl != plain.fidelity.kl
-    assert result.fidelity.kl < most * plain.fidelity.kl
+    seen = calibration_samples(dense, text)
+    plain = kl_on(seen, quantized(dense, recipe=scheme), dense)
+    kl = kl_on(seen, quantized(dense, f"recipe.algorithm={algorithm}", recipe=scheme), dense)
+    assert plain != kl < most * plain
 
 
 def test_gptq_exports_the_scales_that_it_rounded_to(quantized, experts):

@@ -8,16 +8,14 @@ import pytest
 import tiny
 import torch
 import yaml
-from helpers import config_of, tensors_in
+from helpers import tensors_in
 from plans import FOUR_BIT, plan_of
 
 import hyperquant
 from hyperquant.config import catalog
 from hyperquant.core.console import console
 from hyperquant.core.progress import Progress
-from hyperquant.jobs.folder import RunFolder
-from hyperquant.jobs.job import Job
-from hyperquant.jobs.poor_text import plan_for_text
+from hyperquant.jobs.poor_text import require_useful_text
 from hyperquant.quantize.algorithms import declarations
 from hyperquant.text.variety import least_variety, repeated_share, variety
 
@@ -70,47 +68,19 @@ def warning_about(words, result):
 
 
 @pytest.mark.parametrize("kind", UNIFORM)
-def test_uniform_text_of_any_kind_gives_plain_rounding(kind, quantized, calibrated_on):
-    algorithms = "recipe.algorithm=[balance,clip,gptq]"
-    result = quantized("llama", *FOUR_BIT, NO_EVALUATION, algorithms, calibrated_on(UNIFORM[kind]))
-    assert weights_of(result) == weights_of(quantized("llama", *FOUR_BIT))
-    warning = warning_about("too uniform", result)
-    assert "plain rounding: balance, clip, gptq." in warning
-    assert "recipe.calibration.dataset" in warning
-
-
-@pytest.mark.parametrize("algorithm", LEARNING)
-def test_every_algorithm_that_learns_is_left_out_and_no_file_claims_it(algorithm, quantized, one_word):
-    result = quantized("llama", *FOUR_BIT, NO_EVALUATION, f"recipe.algorithm={algorithm}", one_word)
-    plain = quantized("llama", *FOUR_BIT)
-    assert weights_of(result) == weights_of(plain)
-    assert config_of(result.model_path) == config_of(plain.model_path)
-    assert recipe_of(result)["algorithm"] == []
-    assert result.calibration.tokens == 0
-
-
-def test_rotation_and_static_scales_stay_and_the_runs_recipe_gives_the_same_bytes(quantized, one_word):
-    result = quantized("llama", "recipe.algorithm=[rotation,smoothquant,gptq]", one_word)
-    assert recipe_of(result)["algorithm"] == ["rotation"]
-    assert "static scales" in warning_about("smoothquant, gptq", result)
-    again = hyperquant.run(f"{result.run_folder}/recipe.yaml", "mi355x", output_dir="again")
-    assert weights_of(again) == weights_of(result)
-    assert "Left out" not in warning_about("static scales", again)
-
-
-def test_a_search_warns_once_and_goes_without_the_algorithms(quantized, one_word):
-    result = quantized("llama", "recipe.goal.max_kl=0.05", one_word, recipe="auto")
-    assert "sensitivity" in warning_about("plain rounding: balance", result)
-    assert recipe_of(result)["algorithm"] == []
-    assert not config_of(result.model_path)["quantization_config"]["algo_config"]
-
-
-def test_ggufs_importance_matrix_gets_a_warning(model):
-    plan = plan_of(model("llama"), "recipe=gguf_q4_k_m", "engine=llamacpp", "output_dir=run")
-    job = Job(plan.request, RunFolder.for_request(plan.request), Progress(console()))
+def test_uniform_text_of_any_kind_is_refused(kind, model):
     tokenizer = tiny.make_tokenizer()
-    assert plan_for_text(job, plan, [tokenizer.encode("mill " * 200)], tokenizer) is plan
-    assert "importance matrix" in warning_about("too uniform", job.progress)
+    samples = [tokenizer.encode(document) for document in UNIFORM[kind]]
+    for words in (["recipe=int4_gptq"], ["recipe=gguf_q4_k_m", "engine=llamacpp"]):
+        with pytest.raises(hyperquant.RequestError, match=r"(?s)recipe\.calibration\.dataset.*too uniform"):
+            require_useful_text(plan_of(model(), *words), samples, tokenizer, Progress(console()))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("job", ["recipe=fp8", "recipe=int4_gptq", "recipe=auto recipe.goal.max_kl=0.05"])
+def test_a_job_that_reads_it_ends_with_2_and_leaves_nothing(job, model, one_word, cli):
+    done = cli(*job.split(), "gpu=mi355x", f"model={model()}", one_word, "output_dir=run")
+    assert (done.code, "too uniform" in done.err, Path("run").exists()) == (2, True, False)
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import weakref
 from pathlib import Path
 
 import pytest
+import tiny
 from helpers import bytes_in, edit_tensors
 from tiny_families import save_family
 
@@ -92,13 +93,13 @@ def test_with_no_output_dir_it_finds_the_stopped_run(job, cli, interrupted):
 
 @pytest.mark.parametrize("change", ["recipe.min_kv_scale=0.5", "recipe.calibration.samples=3", "weights", "text"])
 def test_it_never_goes_on_from_other_work(change, job, cli, interrupted):
-    Path("text.txt").write_text("the mill grinds " * 99)
+    Path("text.txt").write_text(" ".join(tiny.sentences(9)))
     words = [*job, "recipe.calibration.dataset=text.txt", "output_dir=run"]
     interrupted(words)
     if change == "weights":
         edit_tensors("source", lambda tensors: tensors["model.layers.0.self_attn.q_proj.weight"].mul_(2))
     elif change == "text":
-        Path("text.txt").write_text("the river carries " * 99)
+        Path("text.txt").write_text(" ".join(tiny.sentences(9, seed=1)))
     else:
         words.append(change)
     done = cli(*words)

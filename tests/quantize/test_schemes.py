@@ -1,14 +1,12 @@
 """Every scheme, against Quark used alone."""
 
-import json
 import shutil
 
 import pytest
 import torch
-import transformers
 from helpers import config_of, edit_tensors, tensors_in
 from plain_quark import export_with_quark, reload_with_quark
-from plans import export_logits
+from plans import calibration_samples, export_logits
 
 from hyperquant.config import catalog
 from hyperquant.config.compose import request_from
@@ -27,13 +25,23 @@ SCHEMES = sorted(catalog.schemes().keys() - NO_ENGINE_LOADS - QUARK_CANNOT_MAKE)
 
 
 def words_for(scheme):
-    return [f"recipe.scheme={scheme}", "engine=vllm" if scheme == "nvfp4" else "engine=transformers"]
+    # Quark rounds keys before RoPE, so test_as_served.py judges the KV cache by transformers' own.
+    engine = "engine=vllm" if scheme == "nvfp4" else "engine=transformers"
+    return [f"recipe.scheme={scheme}", engine, "recipe.kv_cache=null"]
 
 
-def calibration_samples(source, text):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
-    with open(text[0].partition("=")[2]) as file:  # noqa: PTH123
-        return [tokenizer.encode(json.loads(line)["text"]) for line in file]
+def with_equal_extremes(tensors):
+    """Quark scales each layer alone, and we a fused group as one. The two agree if the layers' extremes do."""
+    for name, weight in tensors.items():
+        if name.endswith("_proj.weight"):
+            weight[0, :2] = torch.tensor([0.125, -0.125])
+
+
+@pytest.fixture(scope="module")
+def source(model, tmp_path_factory):
+    folder = shutil.copytree(model("mistral"), tmp_path_factory.mktemp("equal") / "source")
+    edit_tensors(folder, with_equal_extremes)
+    return folder
 
 
 def assert_same_tensors(ours, theirs):
@@ -44,13 +52,12 @@ def assert_same_tensors(ours, theirs):
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
-def test_a_scheme_gives_plain_quarks_tensors_and_predictions(scheme, quantized, model, text, tmp_path):
-    source = model("mistral")
-    result = quantized("mistral", *words_for(scheme))
+def test_a_scheme_gives_plain_quarks_tensors_and_predictions(scheme, quantized, source, text, tmp_path):
+    result = quantized(source, *words_for(scheme))
     export = tmp_path / result.model_path
     samples = calibration_samples(source, text)
     with fast_cpu_linear():
-        export_with_quark(source, tmp_path / "quark", scheme, samples, kv_cache_scheme="fp8")
+        export_with_quark(source, tmp_path / "quark", scheme, samples)
 
     assert_same_tensors(tensors_in(export), tensors_in(tmp_path / "quark"))
     assert config_of(export)["quantization_config"] == config_of(tmp_path / "quark")["quantization_config"]
@@ -73,11 +80,12 @@ def test_fp8_gives_plain_quarks_bytes_for_weights_of_any_size(scheme, dtype, qua
         weight *= torch.logspace(-9, 0, weight.shape[1]).to(dtype)
         weight *= torch.logspace(-20 if dtype == torch.bfloat16 else -1, 1, len(weight)).to(dtype)[:, None]
         weight[3] = 0
+        with_equal_extremes({name: tensor for name, tensor in tensors.items() if tensor is not weight})
 
     edit_tensors(source, spread)
     result = quantized(source, *words_for(scheme), "recipe.evaluation.text=null")
     with fast_cpu_linear():
-        export_with_quark(source, tmp_path / "quark", scheme, calibration_samples(source, text), kv_cache_scheme="fp8")
+        export_with_quark(source, tmp_path / "quark", scheme, calibration_samples(source, text))
     assert_same_tensors(tensors_in(result.model_path), tensors_in(tmp_path / "quark"))
 
 
@@ -98,7 +106,7 @@ def test_we_know_every_scheme_that_quark_lists():
 
 def test_layers_override_the_scheme_and_the_last_pattern_wins(quantized):
     layers = "recipe.layers={*mlp*:int4_wo_32,*down_proj:ptpc_int8,model.layers.1.self_attn:ptpc_fp8}"
-    result = quantized("llama", layers)
+    result = quantized("llama", layers, "recipe.kv_cache=null")
     export = result.model_path
     tensors = tensors_in(export)
     assert tensors["model.layers.0.mlp.up_proj.weight"].dtype == torch.int32

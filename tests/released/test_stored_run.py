@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -57,7 +58,8 @@ def assert_same_export(new, old):
 
 def assert_same_measurements(new, old):
     """Another CPU sums in another order, so the figures are near the stored ones and the text is the same."""
-    for key in ("text", "tokens", "samples_digest"):
+    assert new["fidelity"]["text"] == Path(old["fidelity"]["text"]).name
+    for key in ("tokens", "samples_digest"):
         assert new["fidelity"][key] == old["fidelity"][key]
     for key in ("kl", "source_perplexity", "export_perplexity"):
         assert new["fidelity"][key] == pytest.approx(old["fidelity"][key], rel=0.1)
@@ -86,7 +88,7 @@ def test_compare_gives_the_stored_figures_under_their_names(home, cli):
         "status": "done",
         "recipe": "ours",
         "scheme": "ptpc_fp8",
-        "model": str(home / "source"),
+        "model": "source",
         "gpu": "mi355x",
         "model_path": str(home / "run/model"),
         "export_bytes": result["size"]["export_bytes"],
@@ -204,7 +206,8 @@ def test_a_users_recipe_gives_the_same_bytes_from_python(home):
     assert (result.status, result.recipe, result.model_path) == ("done", "ours", str(home / "again/model"))
     assert_same_export(home / "again/model", home / "run/model")
     expected = recipe_in(home / "run")
-    expected["evaluation"]["tasks"] = []
+    # A gate on tasks goes with them.
+    expected["evaluation"] |= {"tasks": [], "max_gap": 0.03}
     # The user's recipe sets neither, and their defaults now leave the choice to the task and the machine.
     expected["evaluation"] |= {"chat_template": None, "backend": "auto"}
     assert_holds(new_recipe_in(home / "again"), expected)

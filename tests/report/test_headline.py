@@ -27,15 +27,17 @@ def result_with(kl=None, **fields):
         (0.02, "fidelity is maximum", "good"),
         (0.021, "fidelity is high", "good"),
         (0.1, "fidelity is medium", "good"),
-        (0.25, "but fidelity is low", "warn"),
-        (1.22, "but fidelity is poor (KL 1.22); try recipe=", "bad"),
+        (0.25, "Fidelity is low", "warn"),
+        (1.22, "Fidelity is poor (KL 1.22); try recipe=", "bad"),
         (None, "fidelity was not measured", "warn"),
     ],
 )
 def test_it_grades_by_the_documented_tiers(kl, words, colour):
     result = result_with(kl)
     assert (words in headline(result), tone(result)) == (True, colour)
-    assert ("Verified" in headline(result)) == ("but" not in words)
+    is_a_failure = words.startswith("Fidelity")
+    assert headline(result).startswith(words if is_a_failure else "Verified")
+    assert ("Verified" in headline(result)) != is_a_failure
 
 
 @pytest.mark.parametrize(
@@ -73,8 +75,9 @@ def test_the_plan_accepts_what_the_headline_says_to_try(words, ending, model):
     request = request_from(words.split())
     better = recipe_to_try(request)
     line = headline(result_with(1.0, recipe_to_try=better, format_to_try=format_to_try(request, better)))
-    assert line.endswith(ending)
-    plan_of(model(), *line.partition("try ")[2].split(), f"gpu={request.gpu.name}")
+    advice = line.partition("try ")[2].partition(";")[0]
+    assert advice.endswith(ending)
+    plan_of(model(), *advice.split(), f"gpu={request.gpu.name}")
 
 
 def row(task, source, quantized, recovery, interval=None):
@@ -130,7 +133,7 @@ def test_a_poor_model_is_called_so_everywhere_and_exits_with_0(model, text, cli)
     done = cli("recipe=mxfp4", "gpu=mi355x", f"model={model(initializer_range=0.3)}", *text, "output_dir=run")
     assert done.code == 0
     for shown in (done.out, Path("run/report.html").read_text(), Path("run/model/README.md").read_text()):
-        assert "fidelity is poor" in shown
+        assert "Fidelity is poor" in shown
         assert "recipe=mxfp4_tuned" in shown
         assert "Verified" not in shown
 
@@ -165,10 +168,10 @@ def test_activations_past_fp16_are_a_warning_on_a_gpu_without_bf16(factors, seen
 
 
 @pytest.mark.slow
-def test_the_first_sample_is_in_the_log_and_the_report_and_not_in_the_card(model, cli):
+def test_on_request_the_first_sample_is_in_the_log_and_the_report_and_not_in_the_card(model, cli):
     Path("rows.csv").write_text("id,text\n1,<b>the river</b> grinds the old stone\n2,a quiet town by the water\n")
     words = ["recipe=fp8", "gpu=mi355x", f"model={model()}", "recipe.evaluation.text=null", "output_dir=run"]
-    assert cli(*words, "recipe.calibration.dataset=rows.csv").code == 0
+    assert cli(*words, "recipe.calibration.dataset=rows.csv", "quote_text=true").code == 0
     assert "<s><b>the river</b> grinds" in Path("run/hyperquant.log").read_text()
     assert "&lt;s&gt;&lt;b&gt;the river" in Path("run/report.html").read_text()
     assert "river" not in Path("run/model/README.md").read_text()

@@ -13,7 +13,7 @@ from hyperquant.core.progress import Progress
 from hyperquant.jobs.folder import RunFolder
 from hyperquant.jobs.job import Job
 from hyperquant.jobs.planner import judge
-from hyperquant.report.card import serving_section
+from hyperquant.report.card import _serving_section
 from hyperquant.serve.command import serve_command
 
 
@@ -85,8 +85,8 @@ def test_llama_server_is_named_so_that_a_shell_finds_it_but_no_card_has_its_fold
 
     job = Job(request, RunFolder(tmp_path / "run"), Progress(console()))
     job.note(serve_command=command, model_path=export)
-    assert "```sh\nllama-server --model b.gguf\n```" in serving_section(job.result)
-    assert "hf download a/c b.gguf --local-dir .\nllama-server --model b.gguf\n" in serving_section(job.result, "a/c")
+    assert "```sh\nllama-server --model b.gguf\n```" in _serving_section(job.result, None)
+    assert "hf download a/c b.gguf --local-dir .\nllama-server --model b.gguf\n" in _serving_section(job.result, "a/c")
     monkeypatch.setenv("PATH", str(program.parent))
     assert serve_command(request, "M") == "llama-server --model M"
     named = request.model_copy(update={"engine_path": "env/server"})

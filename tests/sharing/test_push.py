@@ -59,7 +59,7 @@ def test_a_pushed_run_is_private_holds_nothing_local_and_is_repeated_elsewhere(
     assert again.code == 0, again.err
     assert bytes_in("again/model") == export
     result = json.loads(Path("again/result.json").read_text())
-    assert (result["recipe"], result["model"]) == ("tuned-1.5-fp8", str(theirs.resolve() / "models/tuned"))
+    assert (result["recipe"], result["model"]) == ("tuned-1.5-fp8", "tuned")
 
 
 UNFIT = {

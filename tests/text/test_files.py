@@ -50,7 +50,7 @@ def test_what_a_csv_writer_wrote_is_read_back(corpus, texts, separator):
 def test_parquet_and_a_chosen_column(corpus):
     pyarrow.parquet.write_table(pyarrow.table({"question": TEXTS, "messages": [CHAT, CHAT]}), "a.parquet")
     assert corpus("a.parquet", column="Question").documents == TEXTS
-    assert corpus("a.parquet", samples=1).documents == (Conversation(CHAT),)
+    assert corpus("a.parquet", samples=1, column="messages").documents == (Conversation(CHAT),)
 
 
 @pytest.mark.parametrize(

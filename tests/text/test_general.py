@@ -63,7 +63,7 @@ def test_no_passage_is_in_both_parts():
 @pytest.mark.parametrize("purpose", ["calibration", "evaluation"])
 @pytest.mark.parametrize("seed", [0, 1])
 def test_any_number_of_samples_is_a_fair_mixture(purpose, seed, tokenizer):
-    kinds = general.sample_kinds(source(purpose, samples=40, seq_len=64, seed=seed), tokenizer)
+    kinds = general.mix(source(purpose, samples=40, seq_len=64, seed=seed), tokenizer).kinds
     shares = Counter(row["kind"] for row in rows(purpose))
     assert set(kinds[:6]) == KINDS == set(shares)
     for count in range(1, 41):
@@ -160,10 +160,6 @@ def test_a_templates_long_preamble_is_cut_so_that_chats_differ(tokenizer):
     assert general.mix(source(seq_len=enough), tokenizer).warnings == []
 
 
-def test_other_sources_have_no_kinds(tokenizer):
-    assert general.sample_kinds(TextSource("evaluation", "self", TextChoice()), tokenizer) == []
-
-
 @pytest.mark.parametrize("name", recipes.available())
 def test_every_shipped_recipe_uses_it(name):
     keys = recipes.load(name)[0]
@@ -172,12 +168,11 @@ def test_every_shipped_recipe_uses_it(name):
 
 
 @pytest.mark.slow
-def test_words_use_it_and_a_recipe_that_names_no_text_does_not():
-    Path("old.yaml").write_text("scheme: fp8")
+def test_it_is_the_default_in_words_and_in_recipes():
+    Path("mine.yaml").write_text("scheme: fp8")
     assert texts_of("quantize=fp8, 8 samples") == ("general", "general")
     assert texts_of("quantize=fp8, self calibration") == ("self", "general")
-    assert texts_of("recipe=old.yaml") == texts_of("recipe=old.yaml", "quantize=gptq") == ("self", "self")
-    assert texts_of("recipe=old.yaml", "quantize=General calibration") == ("general", "self")
+    assert texts_of("recipe=mine.yaml") == texts_of("recipe=mine.yaml", "quantize=gptq") == ("general", "general")
 
 
 @pytest.mark.parametrize("make", [Path.touch, Path.mkdir])
@@ -201,6 +196,6 @@ def test_perplexity_needs_a_running_text(name, cli, model):
 def test_a_job_learns_from_the_full_amount_and_warns_of_nothing(quantized):
     words = ["recipe.calibration.dataset=general", "recipe.evaluation.text=GENERAL", "recipe.calibration.seq_len=64"]
     result = quantized("llama", *words, recipe="int4_gptq")
-    assert (result.calibration.tokens, result.fidelity.tokens) == (8 * 64, 4 * 255)
+    assert (result.calibration.tokens, result.fidelity.tokens + result.fidelity.ungraded_tokens) == (8 * 64, 4 * 255)
     assert (result.fidelity.text, result.warnings) == ("general", ())
     assert not any("Sampling" in stage for stage in result.seconds)

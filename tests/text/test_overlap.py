@@ -1,39 +1,41 @@
-"""The warning that a model was measured on its calibration text."""
+"""A model is never measured on text that it was calibrated on."""
 
 import pytest
 import tiny
 
-from hyperquant.config.schema import Recipe
-from hyperquant.text.overlap import was_calibrated_on
+from hyperquant import RequestError
+from hyperquant.text.overlap import held_out
 from hyperquant.text.tokens import tokenize
+
+QUESTIONS = tiny.sentences(8, shortest=150, longest=200)
 
 
 def chats(system, questions):
     return [[{"role": "system", "content": system}, {"role": "user", "content": question}] for question in questions]
 
 
+def measured_on(evaluation, calibration):
+    tokenizer = tiny.make_tokenizer()
+    return held_out(evaluation, tokenizer, tokenize(calibration, tokenizer), calibration.source)
+
+
 @pytest.mark.parametrize("lengths", [(256, 256), (128, 256), (256, 128)])
-@pytest.mark.parametrize(
-    ("prompt_words", "first_held_out", "expected"), [(0, 4, False), (10, 4, False), (200, 4, False), (10, 3, True)]
-)
-def test_a_shared_row_counts_and_a_shared_system_prompt_does_not(
-    prompt_words, first_held_out, expected, lengths, corpus
-):
-    tokenizer, questions = tiny.make_tokenizer(), tiny.sentences(8, shortest=150, longest=200)
+@pytest.mark.parametrize(("prompt_words", "first"), [(0, 4), (10, 4), (200, 4), (10, 2)])
+def test_a_shared_row_is_left_out_and_a_shared_system_prompt_is_not(prompt_words, first, lengths, corpus):
     system = "Be kind. " * prompt_words
-    seen = corpus("a.jsonl", chats(system, questions[:4]), seq_len=lengths[0])
-    held_out = corpus("b.jsonl", chats(system, questions[first_held_out:]), seq_len=lengths[1])
-    recipe = Recipe(
-        calibration={"dataset": seen.source.name, "seq_len": lengths[0]},
-        evaluation={"text": held_out.source.name, "seq_len": lengths[1]},
-    )
-    assert was_calibrated_on(recipe, tokenize(seen, tokenizer), tokenize(held_out, tokenizer)) == expected
+    calibration = corpus("a.jsonl", chats(system, QUESTIONS[:4]), seq_len=lengths[0])
+    evaluation = corpus("b.jsonl", chats(system, QUESTIONS[first:]), seq_len=lengths[1])
+    assert measured_on(evaluation, calibration).places == [f"row {row - first}" for row in (5, 6, 7, 8)]
 
 
-@pytest.mark.parametrize(
-    ("name", "samples", "expected"),
-    [("/a.csv", [[1, 2]] * 2, True), ("general", [[1, 2]], False), ("self", [[1, 2]], False)],
-)
-def test_one_file_for_both_counts_but_a_built_in_source_has_two_parts(name, samples, expected):
-    recipe = Recipe(calibration={"dataset": name}, evaluation={"text": name})
-    assert was_calibrated_on(recipe, samples, samples) == expected
+def test_one_file_gives_other_rows_for_each(corpus):
+    calibration = corpus("a.jsonl", [{"text": text} for text in QUESTIONS], samples=5)
+    assert measured_on(corpus("a.jsonl", samples=2), calibration).places == ["row 6", "row 7"]
+    with pytest.raises(RequestError, match=r"All of a\.jsonl is calibrated on"):
+        measured_on(corpus("a.jsonl", samples=2), corpus("a.jsonl", samples=8))
+
+
+def test_running_text_is_measured_past_what_was_calibrated_on(corpus):
+    calibration = corpus("a.txt", "\n".join(QUESTIONS), samples=3, seq_len=128)
+    found = measured_on(corpus("a.txt", samples=2, seq_len=128), calibration)
+    assert found.samples == tokenize(corpus("a.txt", samples=5, seq_len=128), tiny.make_tokenizer()).samples[3:]

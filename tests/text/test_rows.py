@@ -214,21 +214,30 @@ def test_what_is_odd_in_a_log_is_reported(corpus, row, warning):
         ({"text": "one", "Text": "two"}, "text", "text.1"),
         ({"text": "one", "body": "the old mill grinds the corn"}, "text", "body"),
         ({"text": "one", "body": "磨坊在磨面" * 5}, "text", "body"),
-        ({"messages": [USER], "text": "two"}, "messages", "text"),
-        ({"messages": [SYSTEM, USER], "system": "two"}, "messages", "system"),
+        ({"messages": [USER], "text": "the old mill grinds the corn of the town"}, "messages", "text"),
         ({"prompt": "one", "result": "passed"}, "prompt", "result"),
-        ({"prompt": "one", "chosen": "two", "rejected": "three"}, "prompt + chosen", "rejected"),
+        ({"document": "doc-0001", "body": "the old mill grinds the corn"}, "document", "body"),
     ],
 )
 @pytest.mark.parametrize("name", ["a.jsonl", "a.csv"])
-def test_a_choice_between_columns_is_never_silent(corpus, row, fed, other, name):
-    found = corpus(save(name, row))
-    [warning] = found.warnings
-    assert warning.startswith(f"{name}, rows 1, 2: The column {other} also holds text, but only {fed} was fed.")
-    assert "recipe.calibration.column=" in warning
+def test_a_choice_between_columns_is_the_users(corpus, row, fed, other, name):
+    with pytest.raises(RequestError, match=rf"(?s)Both .* and {other} hold text.*recipe\.calibration\.column="):
+        corpus(save(name, row))
     chosen = corpus(name, column=fed)
-    assert (chosen.documents, chosen.warnings) == (found.documents, ())
-    assert chosen.column == found.column == f"{fed} (left out: {other})"
+    assert (len(chosen.documents), chosen.warnings, chosen.column) == (2, (), f"{fed} (left out: {other})")
+
+
+@pytest.mark.parametrize(
+    ("row", "fed", "other"),
+    [
+        ({"messages": [SYSTEM, USER], "system": "two"}, "messages", "system"),
+        ({"prompt": "the old mill", "chosen": "grinds corn", "rejected": "three"}, "prompt + chosen", "rejected"),
+        ({"text": "the old mill grinds the corn of the town", "content": "A title"}, "text", "content"),
+    ],
+)
+def test_a_little_text_beside_what_is_fed_is_named(corpus, row, fed, other):
+    [warning] = corpus(save("a.jsonl", row)).warnings
+    assert warning.startswith(f"a.jsonl, rows 1, 2: The column {other} also holds text, but only {fed} was fed.")
 
 
 def test_several_columns_can_be_named(corpus):

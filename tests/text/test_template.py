@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import tiny
 
-from hyperquant import RunError
+from hyperquant import RequestError, RunError
 from hyperquant.text.tokens import template_warnings, tokenize
 
 TOOLS = [{"type": "function", "function": {"name": "find"}}]
@@ -45,7 +45,7 @@ def tool_aware(without=None):
 
 
 def fed(corpus, tokenizer):
-    return [tokenizer.decode(sample) for sample in tokenize(corpus, tokenizer)]
+    return [tokenizer.decode(sample) for sample in tokenize(corpus, tokenizer).samples]
 
 
 def kinds_left_out(corpus, tokenizer):
@@ -82,11 +82,11 @@ def test_a_separate_template_for_tools_is_used(corpus):
     assert kinds_left_out(corpus("a.jsonl", [LOG]), tokenizer) == []
 
 
-def test_samples_that_hold_only_the_tools_are_a_warning(corpus):
+def test_samples_that_hold_only_the_tools_are_refused(corpus):
     tokenizer = tool_aware()
     preamble = len(tokenizer.encode(f"{json.dumps(TOOLS)}\nsystem: be brief\nuser: "))
-    [warning] = template_warnings(corpus("a.jsonl", [LOG], seq_len=preamble), tokenizer)
-    assert f"up to {preamble} tokens. Raise recipe.calibration.seq_len" in warning
+    with pytest.raises(RequestError, match=f"up to {preamble} tokens. Raise recipe.calibration.seq_len"):
+        template_warnings(corpus("a.jsonl", [LOG], seq_len=preamble), tokenizer)
     assert template_warnings(corpus("a.jsonl", [LOG], seq_len=preamble + 1), tokenizer) == []
 
 

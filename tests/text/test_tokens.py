@@ -28,7 +28,7 @@ CHAT = [{"role": "user", "content": "the mill"}, {"role": "assistant", "content"
 )
 def test_chats_go_through_the_template_with_one_bos(corpus, name, content):
     tokenizer = tiny.make_tokenizer()
-    [sample] = tokens.tokenize(corpus(name, content), tokenizer)
+    [sample] = tokens.tokenize(corpus(name, content), tokenizer).samples
     assert tokenizer.decode(sample) == "<s>user: the mill\nassistant: grinds\n"
 
 
@@ -41,7 +41,7 @@ def test_a_chat_template_does_not_see_todays_date():
 def test_running_text_is_cut_into_samples_whatever_its_line_ends(corpus):
     tokenizer, lines = tiny.make_tokenizer(), tiny.sentences(30)
     clean = tokens.tokenize(corpus("a.txt", "\n".join(lines), samples=5, seq_len=32), tokenizer)
-    assert [(len(sample), sample.count(0)) for sample in clean] == [(32, 1)] * 5
+    assert [(len(sample), sample.count(0)) for sample in clean.samples] == [(32, 1)] * 5
     assert (
         tokens.tokenize(corpus("b.txt", "\ufeff" + "\r\n\r\n".join(lines), samples=5, seq_len=32), tokenizer) == clean
     )
@@ -77,7 +77,7 @@ def test_a_long_row_gives_the_tokens_of_its_whole_text(unit, side, corpus):
     tokenizer.truncation_side = side
     text = "By " + unit * (12_000 // len(unit)) + "water."
     chat = [{"role": "user", "content": text}]
-    plain, written = tokens.tokenize(corpus("a.jsonl", [{"text": text}, chat], seq_len=64), tokenizer)
+    plain, written = tokens.tokenize(corpus("a.jsonl", [{"text": text}, chat], seq_len=64), tokenizer).samples
     assert plain == tokenizer.encode(text, truncation=True, max_length=64)
     assert written == tokens.chat_tokens(chat, tokenizer)[:64]
 
@@ -94,8 +94,8 @@ def test_only_the_start_of_a_long_row_is_tokenized(role, corpus, monkeypatch):
     monkeypatch.setattr(tokenizer, "encode", measured)
     text = "the old mill grinds. " * 50_000
     row = {"messages": [{"role": role, "content": text}, *CHAT]} if role else {"text": text}
-    long = corpus("a.jsonl", [row])
-    assert len(tokens.tokenize(long, tokenizer)[0]) == 256
+    long = corpus("a.jsonl", [row, {"messages": CHAT}])
+    assert len(tokens.tokenize(long, tokenizer).samples[0]) == 256
     warnings = tokens.template_warnings(long, tokenizer)
     assert ["32,768 tokens or more" in warning for warning in warnings] == ([True] if role == "system" else [])
     assert max(lengths) < (300_000 if role == "system" else 10_000)

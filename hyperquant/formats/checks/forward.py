@@ -70,6 +70,7 @@ def check_forward_pass(contents: ExportContents, decoder: SchemeDecoder) -> tupl
 
     with torch.no_grad(), fast_cpu_linear():
         decoder.stored_names = {layer.source.name: layer.name for layer in contents.quantized if layer.source}
+        decoder.forgives_outliers = True
         models[1].renamed = contents.source_names
         comparison = _Comparison(contents, *models)
         faults = list(comparison.faults(batch))

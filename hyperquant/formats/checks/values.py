@@ -12,7 +12,7 @@ from hyperquant.core.errors import Problem
 from hyperquant.core.memory import return_freed_memory
 from hyperquant.formats.checks.contents import ExportContents, Quantized
 from hyperquant.formats.checks.structure import layout_faults
-from hyperquant.formats.declared import Declared, name_of
+from hyperquant.formats.declared import CODES, Declared, name_of
 from hyperquant.formats.findings import REQUANTIZE
 from hyperquant.model.layer import Layer
 from hyperquant.runtime.reader import is_sound, read_tensors, weight_of
@@ -135,9 +135,16 @@ def _scale_faults(
             yield Problem(name, "This scale is infinite, or becomes so when an engine doubles it.", REQUANTIZE)
         elif low <= 0 and not zero_is_rounding:
             yield Problem(name, "This scale is zero or negative.", REQUANTIZE)
-        elif low == high == 1:
+        elif low == high == 1 and not _scales_only_zeros(name, values):
             fix = "Quantize again, with calibration text that reaches this layer."
             yield Problem(name, "This scale is 1.0, the default: it was never calibrated.", fix)
+
+
+def _scales_only_zeros(name: str, values: Mapping[str, torch.Tensor]) -> bool:
+    """Over weights that are all zero, the default scale is as right as any."""
+    module, _, suffix = name.rpartition(".")
+    codes = [values[f"{module}.{key}"] for key in CODES if f"{module}.{key}" in values]
+    return suffix.startswith("weight") and bool(codes) and not codes[0].view(torch.uint8).any()
 
 
 def _weight_faults(

@@ -141,7 +141,7 @@ def test_transformers_rounds_the_cache_with_our_scales_and_finds_overrides_and_e
     assert config_of("export")["quantization_config"]["format"] == "mixed-precision"
 
 
-def test_a_job_is_measured_and_served_as_a_quark_export_is(quantized, task_dir, cli):
+def test_a_job_is_measured_and_served_as_a_quark_export_is(quantized, model, task_dir, cli):
     words = [f"task_dir={task_dir}", "recipe.evaluation.tasks=[read]", "recipe.evaluation.limit=4"]
     ours = quantized("llama", FORMAT, *words)
     quarks = quantized("llama", *words)
@@ -149,7 +149,7 @@ def test_a_job_is_measured_and_served_as_a_quark_export_is(quantized, task_dir, 
     assert (ours.fidelity.kl, ours.layer_errors) == (quarks.fidelity.kl, quarks.layer_errors)
     assert ours.recovery == quarks.recovery
     assert ours.serve_command.endswith(f"vllm serve {ours.model_path} --kv-cache-dtype fp8")
-    assert cli("verify", ours.run_folder, "--source", ours.model, "--gpu", "h100").code == 0
+    assert cli("verify", ours.run_folder, "--source", model(), "--gpu", "h100").code == 0
     assert "compressed-tensors: fp8 in 14 layers, an FP8 KV cache" in cli("inspect", ours.model_path).out
 
 

@@ -6,8 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import edit_tensors, tensors_in
-from plans import export_logits, exporter_of, reloaded_source
-from tiny_families import save_family
+from plans import export_logits, exporter_of
 
 pytestmark = pytest.mark.slow
 SAMPLE = list(range(2, 40))
@@ -54,19 +53,3 @@ def test_the_model_for_tasks_groups_its_experts_and_still_rounds_their_inputs(fa
     with torch.no_grad():
         grouped = whole(torch.tensor([SAMPLE])).logits[0]
     torch.testing.assert_close(grouped, export_logits(result, SAMPLE), rtol=1e-4, atol=1e-4)
-
-
-def test_queries_and_keys_that_share_a_norm_are_kept_apart():
-    reloaded = reloaded_source(save_family(Path("source").absolute(), "llama4"))
-    attention = reloaded.skeleton.blocks[0].self_attn
-    through_the_norm = []
-    attention.qk_norm.register_forward_hook(lambda _module, _args, output: through_the_norm.append(output))
-    seen = {"q": [], "k": []}
-    for layer in reloaded._anatomy.layers_in(0):
-        if layer.projection in seen:
-            [module] = reloaded.skeleton.attention_operands(layer)
-            module.register_forward_hook(lambda _module, _args, output, to=seen[layer.projection]: to.append(output))
-    list(reloaded.logits([SAMPLE, SAMPLE[:9]], lambda: None))
-    assert len(through_the_norm) == 4
-    assert list(map(id, seen["q"])) == list(map(id, through_the_norm[::2]))
-    assert list(map(id, seen["k"])) == list(map(id, through_the_norm[1::2]))

@@ -79,7 +79,7 @@ def test_the_advice_mends_the_planted_layers_as_it_says(pattern, culprits, algor
     assert result.fidelity.kl - advised.fidelity.kl == pytest.approx(remedy.kl_gain, rel=0.35)
     # Only the headers' length is not known to the byte.
     assert advised.size.export_bytes - result.size.export_bytes == pytest.approx(remedy.extra_bytes, abs=200)
-    assert remedy.command.replace("'", "&#39;") in Path("run/report.html").read_text()
+    assert remedy.override in Path("run/report.html").read_text()
 
 
 @pytest.mark.parametrize(

@@ -52,8 +52,10 @@ def test_six_jobs_give_five_results_and_a_skip_and_nothing_is_done_twice(sweep, 
 
     before = results()
     again = cli(*words, "gpu=mi300x,mi355x,h100")
-    assert (again.code, "done Importing" in again.err) == (0, False)
+    assert (again.code, "done Quantizing" in again.err, again.err.count("done Measuring fidelity")) == (0, False, 1)
     assert results()["mxfp4-h100"]["shares_export_with"]
+    # An H100 does not round the activations.
+    assert results()["mxfp4-h100"]["fidelity"]["kl"] < 0.8 * results()["mxfp4-mi355x"]["fidelity"]["kl"]
     assert {name: results()[name] for name in before} == before
 
     for export in Path("sweep").glob("*-mi355x/model"):

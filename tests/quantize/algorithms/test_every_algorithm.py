@@ -4,7 +4,7 @@ import pytest
 import torch
 from helpers import bytes_in, config_of, pairs, tensors_in
 from plain_quark import reload_with_quark
-from plans import EIGHT_BIT, FOUR_BIT
+from plans import EIGHT_BIT, FOUR_BIT, calibration_samples, kl_on
 
 from hyperquant.config import catalog
 
@@ -40,13 +40,12 @@ def test_an_algorithm_changes_the_weights_but_not_what_the_model_computes(algori
 
 
 @pytest.mark.parametrize("algorithm", ["gptq", "gptaq", "qronos", "awq"])
-def test_an_algorithm_lowers_the_error_on_the_text_it_saw(algorithm, quantized, text):
-    seen = "recipe.evaluation.text=" + text[0].partition("=")[2]
-    plain = quantized("llama", *FOUR_BIT, seen)
-    result = quantized("llama", *FOUR_BIT, seen, f"recipe.algorithm={algorithm}")
-    assert result.fidelity.kl < 0.9 * plain.fidelity.kl
+def test_an_algorithm_lowers_the_error_on_the_text_it_saw(algorithm, quantized, model, text):
+    seen = calibration_samples(model(), text)
+    plain = quantized("llama", *FOUR_BIT)
+    result = quantized("llama", *FOUR_BIT, f"recipe.algorithm={algorithm}")
+    assert kl_on(seen, result, model()) < 0.9 * kl_on(seen, plain, model())
     assert result.size == plain.size
-    assert any("also calibrated on" in warning for warning in result.warnings)
     assert reload_with_quark(result.model_path)(torch.tensor([[0, 5, 9]])).logits.isfinite().all()
 
 
@@ -82,14 +81,14 @@ def test_algorithms_work_with_two_stages_of_scales(algorithm, quantized):
 
 
 @pytest.mark.parametrize("algorithm", ["gptaq", "qronos"])
-def test_an_algorithm_that_sees_the_sources_activations_makes_up_for_earlier_layers(algorithm, quantized, text):
+def test_an_algorithm_that_sees_the_sources_activations_makes_up_for_earlier_layers(algorithm, quantized, model, text):
     """Given only the quantized model's activations, it would do no better than GPTQ."""
-    seen = "recipe.evaluation.text=" + text[0].partition("=")[2]
+    seen = calibration_samples(model(), text)
     # Nearly all of the error is the first block's, or the gain would be lost in the second one's own rounding.
-    words = (*EIGHT_BIT, "recipe.layers={model.layers.0: int4_wo_128}", seen)
+    words = (*EIGHT_BIT, "recipe.layers={model.layers.0: int4_wo_128}")
     gptq = quantized("llama", *words, "recipe.algorithm=gptq")
     result = quantized("llama", *words, f"recipe.algorithm={algorithm}")
-    assert result.fidelity.kl < 0.92 * gptq.fidelity.kl
+    assert kl_on(seen, result, model()) < 0.92 * kl_on(seen, gptq, model())
 
 
 def test_algorithms_chain(quantized):
