@@ -18,11 +18,11 @@ test-fast: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
-	$(BIN)/pytest -n 2 --dist worksteal -m "not slow and not engines" --ignore tests/engines --ignore tests/contracts
+	$(BIN)/pytest -n 2 --dist worksteal -m "not slow and not engines and not long" --ignore tests/engines --ignore tests/contracts
 
 test-engines: .venv/installed .venv-vllm/installed .venv-guidellm/installed
 	$(BIN)/hyperquant setup llamacpp
-	$(BIN)/pytest -m engines
+	$(BIN)/pytest -m "engines or long"
 
 # The report is printed however the checks end. What the jobs themselves print goes to the log.
 test-gpu:

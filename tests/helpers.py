@@ -52,6 +52,24 @@ def pairs(firsts, seconds):
     cases = []
     for row, first in enumerate(firsts):
         for column, second in enumerate(seconds):
-            marks = () if (row, column) in quick else pytest.mark.engines
+            marks = () if (row, column) in quick else pytest.mark.long
             cases.append(pytest.param(first, second, marks=marks))
     return cases
+
+
+def result_in(folder):
+    return json.loads(Path(folder, "result.json").read_text())
+
+
+def assert_holds(new, old, where="it"):
+    """Checks that every key of `old` has the same value in `new`. A later version may add keys."""
+    if isinstance(old, dict):
+        for key in old:
+            assert key in new, f"{where} has lost {key}"
+            assert_holds(new[key], old[key], f"{where}.{key}")
+    elif isinstance(old, list):
+        assert len(new) == len(old), where
+        for index, item in enumerate(old):
+            assert_holds(new[index], item, f"{where}[{index}]")
+    else:
+        assert new == old, where

@@ -8,5 +8,5 @@ def wider(*cases):
     marked = []
     for case in cases:
         arguments = case if isinstance(case, tuple) else (case,)
-        marked.append(pytest.param(*arguments, marks=pytest.mark.engines))
+        marked.append(pytest.param(*arguments, marks=pytest.mark.long))
     return marked

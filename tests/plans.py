@@ -45,6 +45,7 @@ def exporter_for(plan):
 def exporter_of(result):
     """Returns the exporter that wrote a finished run's model."""
     words = [f"recipe={result.run_folder}/recipe.yaml", f"engine={result.engine}", "allow_emulated=true"]
+    words.append(f"gpu={result.gpu}")
     return exporter_for(plan_of(SavedRecipe.read(Path(result.run_folder)).recipe.model, *words))
 
 

@@ -31,7 +31,7 @@ class SchemeDecoder(Decoder, ABC):
         self.stored_names: dict[str, str] = {}
         """The names under which another tool's config declares layers, where they are not the source's."""
         self.forgives_outliers = False
-        """Whether to skip the rounding of inputs to integers under a static scale that fits their largest value."""
+        """Whether inputs under a static INT8 scale that fits their largest value are only clipped, and not rounded."""
         self._weight_suffixes = (*CODES, *WEIGHT_SCALES, declared.second_scale, "weight_zero_point")
         # Only the eager implementation ever holds the probabilities.
         if declared.quantizes_attention:
@@ -82,8 +82,8 @@ class SchemeDecoder(Decoder, ABC):
             rounding = activations.input_rounding(name, scale, rotation, device)
             if rounding is None:
                 continue
-            if self.forgives_outliers and scheme.static and scheme.weights == "int8":
-                rounding = partial(_only_if_the_scale_is_wrong, rounding)
+            if self.forgives_outliers and scale is not None and scheme.weights == "int8":
+                rounding = partial(_clipped_if_the_step_fits, rounding, scale.to(device, copy=True).squeeze())
             if len(group) > 1:
                 rounding = _OncePerInput(rounding)
             for layer in group:
@@ -125,10 +125,9 @@ class _OncePerInput:
         self._last = None
 
 
-def _only_if_the_scale_is_wrong(rounding: Rounding, values: torch.Tensor) -> torch.Tensor:
-    """One outlier can leave the other values no step, under a scale that is right. A wrong one moves the outlier."""
-    rounded = rounding(values)
-    return values.clone() if (rounded - values).abs().amax() <= values.abs().amax() / 4 else rounded
+def _clipped_if_the_step_fits(rounding: Rounding, step: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """Under a scale that is right, one outlier can leave all other values less than a step. That is no fault."""
+    return torch.where(16 * step <= values.abs().amax(), values.clamp(-128 * step, 127 * step), rounding(values))
 
 
 def _tensors_of(layer: Layer, values: Values, suffixes: Sequence[str]) -> Values:

@@ -12,13 +12,13 @@ from hyperquant.model.layer import Layer
 from hyperquant.planning.selection import ROLE_WORDS, Names
 
 
-def with_words_settled(request: Request, names: Names) -> tuple[Request, list[str]]:
-    """The request with a main scheme that this model has layers for, and the warnings on its words.
+def check_words(request: Request, names: Names) -> list[str]:
+    """Returns the warnings on the request's words for layers.
 
-    Raises RequestError if a word that stands where a layer should names something else, such as a GPU.
+    Raises RequestError if a word that stands where a layer should names something that the model lacks, such as a GPU.
     """
     if not request.quantize:
-        return request, []
+        return []
     reading = reading_of(request.quantize)
     words = reading.layer_words
     _refuse_other_things(reading, request.recipe, names)
@@ -29,9 +29,7 @@ def with_words_settled(request: Request, names: Names) -> tuple[Request, list[st
         if pattern in reading.keys.get("layers", ()):
             raise RequestError(Problem("quantize", f"This model has no {word} to quantize.", "Leave that clause out."))
         warnings.append(f"The model has no {word}, so what the request says of them is passed over.")
-    recipe = _with_a_scheme_in_use(request.recipe, words, names)
-    warnings += _overruled(recipe, words, names)
-    return request.model_copy(update={"recipe": recipe}), warnings
+    return [*warnings, *_overruled(request.recipe, words, names)]
 
 
 def _refuse_other_things(reading: Reading, recipe: Recipe, names: Names) -> None:
@@ -76,20 +74,3 @@ def _are_all_lacking(roles: list[str], names: Names) -> bool:
 
 def _ordinary(layers: set[Layer]) -> set[str]:
     return {layer.name for layer in layers if layer.is_quantized_by_default}
-
-
-def _with_a_scheme_in_use(recipe: Recipe, words: LayerWords, names: Names) -> Recipe:
-    """If the model lacks the layers of the clause that gave the main scheme, the next clause gives it."""
-    spoken = set()
-    for pattern in words:
-        spoken.update(layer_words.roles_of(pattern, words))
-    included = recipe.include_layers
-    if not included or not spoken.issuperset(included) or names.find_all(included):
-        return recipe
-    others = {}
-    for pattern, scheme in recipe.layers.items():
-        if pattern not in spoken or names.find(pattern):
-            others[pattern] = scheme
-    if not others or recipe.goal:
-        return recipe
-    return recipe.model_copy(update=layer_words.led_by_first_scheme(others))

@@ -23,7 +23,7 @@ from hyperquant.planning.narrow_layers import without_narrow_layers
 from hyperquant.planning.plan import Capabilities, Plan
 from hyperquant.planning.selection import without_idle_patterns
 from hyperquant.planning.source import OpenModel, OpenModels, as_found, size_warnings
-from hyperquant.planning.spoken_layers import with_words_settled
+from hyperquant.planning.spoken_layers import check_words
 from hyperquant.text.sources import resolve_text
 
 _SHORTEST_USEFUL_CONTEXT = 1024
@@ -75,8 +75,7 @@ def judge(request: Request, capabilities: Capabilities, models: OpenModels) -> V
         return verdict
     try:
         model = models.open(request, capabilities)
-        request, warnings = with_words_settled(request, model.names)
-        verdict.warnings += warnings
+        verdict.warnings += check_words(request, model.names)
         _judge_model(request, model, capabilities, verdict)
     except RequestError as error:
         verdict.mistakes += error.problems
@@ -110,8 +109,7 @@ def _judge_goal(request: Request, capabilities: Capabilities, models: OpenModels
     """If the smallest choice passes, there is something to search among."""
     request = goal.prepared(request, capabilities)
     model = models.open(request, capabilities)
-    request, warnings = with_words_settled(request, model.names)
-    verdict.warnings += warnings
+    verdict.warnings += check_words(request, model.names)
     choices, verdict.refusals = goal.choices_for(request, model, capabilities)
     if choices is None:
         return

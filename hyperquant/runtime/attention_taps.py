@@ -37,6 +37,10 @@ class CacheTaps:
             return keys, values
         return self._cache.update(keys, values, *args, **kwargs)
 
+    def get_seq_length(self, *args: Any) -> Any:
+        """How many tokens are cached, by which Llama 4 scales its queries."""
+        return 0 if self._cache is None else self._cache.get_seq_length(*args)
+
     def __getattr__(self, name: str) -> Any:
         return getattr(self._cache, name)
 

@@ -47,8 +47,14 @@ def _around_replies(tokenizer: Any) -> tuple[set[tuple[int, ...]], set[int]]:
     ends = set()
     special = {*getattr(tokenizer, "all_special_ids", ()), *getattr(tokenizer, "added_tokens_decoder", ())}
     for written in _probes(tokenizer):
+        before_prompts = [written_tokens(piece.rstrip(" "), tokenizer) for piece in written.split(_MARK)[:-1]]
         for before, after in pairwise(written.split(_REPLY)):
-            openings.add(tuple(written_tokens(before.rpartition(_MARK)[2].rstrip(" "), tokenizer)[-_TOKENS_IN_A_RUN:]))
+            opening = written_tokens(before.rpartition(_MARK)[2].rstrip(" "), tokenizer)
+            # The role may be named early in the opening, which then ends as a user's turn does.
+            length = _TOKENS_IN_A_RUN
+            while length < len(opening) and any(other[-length:] == opening[-length:] for other in before_prompts):
+                length += 1
+            openings.add(tuple(opening[-length:]))
             ends.update(special.intersection(written_tokens(after.partition(_MARK)[0].lstrip(), tokenizer)[:1]))
     return openings - {()}, ends
 

@@ -86,7 +86,7 @@ def test_a_flag_that_cannot_be_followed_is_explained(words, expected, cli):
     assert expected in done.err
 
 
-@pytest.mark.engines
+@pytest.mark.long
 def test_deleting_any_key_of_a_recipe_gives_its_default_and_changes_no_other():
     whole = request().recipe
     for key in Recipe.model_fields.keys() - {"scheme"}:

@@ -10,7 +10,7 @@ from hyperquant.model.folder import read_folder
 
 
 @pytest.mark.parametrize("scheme", ["fp8", "int4_wo_32", "mxfp4", "mxfp6_e2m3", "nvfp4"])
-@pytest.mark.engines
+@pytest.mark.long
 def test_inspect_counts_the_parameters_behind_packed_weights(scheme, quantized, model, cli):
     result = quantized("granitemoe", f"recipe.scheme={scheme}")
     found = json.loads(cli("inspect", result.model_path, "--json").out)

@@ -22,7 +22,7 @@ def job(model, text):
 @pytest.mark.parametrize(
     ("words", "code", "status"),
     [
-        pytest.param([], 0, "done", marks=pytest.mark.engines),
+        pytest.param([], 0, "done", marks=pytest.mark.long),
         pytest.param(
             ["quantize=ptpc_int8", "recipe.evaluation.max_kl=1e-12"], 4, "gate_missed", marks=pytest.mark.slow
         ),

@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 from helpers import ROOT, command
 
+from hyperquant.cli.prelude import with_model
+
 SHOW = "import json, os, sys; print(json.dumps([sys.argv[1:], dict(os.environ)])); sys.exit(7)"
 ON = {"HYPERLOOM_QUANTIZE_ENABLED": "Yes"}
 
@@ -80,7 +82,7 @@ def test_any_failure_is_exit_3_and_the_command_does_not_run(words, prelude):
 
 
 @pytest.mark.slow
-@pytest.mark.engines
+@pytest.mark.long
 def test_a_missing_quark_is_exit_3_with_its_fix(prelude, tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['quark'] = None")
     done, _, _ = prelude("--quantize", "fp8", **ON, PYTHONPATH=f"{tmp_path}{os.pathsep}{ROOT}")
@@ -100,8 +102,29 @@ def test_with_no_command_the_last_line_is_the_model(cli, model, text, monkeypatc
     assert cli(*words).out.splitlines()[-1] == str(model())
     monkeypatch.setenv("HYPERLOOM_QUANTIZE_ENABLED", "1")
     refused = cli(*words)
-    assert (refused.code, "No GPU is named" in refused.err) == (2, True)
+    assert (refused.code, "No GPU is named" in refused.err) == (3, True)
     monkeypatch.setenv("GPU_TYPE", "mi300x")
     done = cli(*words)
     assert Path(done.out.splitlines()[-1], "model.safetensors.index.json").exists()
     assert cli(*words, "--", "no-such-program").code == 3
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ("vllm serve source --port 1", "vllm serve EXPORT --port 1"),
+        ("vllm serve ./source/ --served-model-name source", "vllm serve EXPORT --served-model-name source"),
+        ("python -m sglang.launch_server --model-path source", "python -m sglang.launch_server --model-path EXPORT"),
+        ("serve --model-path=other --weights=source", "serve --model-path=EXPORT --weights=EXPORT"),
+    ],
+)
+def test_the_export_takes_the_sources_place_however_the_command_names_it(given, expected):
+    Path("source").mkdir()
+    assert with_model(given.split(), "source", "EXPORT") == expected.split()
+
+
+def test_a_source_inside_a_shells_command_is_refused_before_the_work(cli, model, monkeypatch):
+    monkeypatch.setenv("HYPERLOOM_QUANTIZE_ENABLED", "1")
+    words = ["prelude", "--model", model(), "--quantize", "fp8", "--gpu-type", "mi300x"]
+    done = cli(*words, "--", "sh", "-c", f"vllm serve {model()} --port 1")
+    assert (done.code, "$MODEL_PATH" in done.err, Path("outputs").exists()) == (3, True, False)

@@ -4,7 +4,7 @@ import pytest
 from helpers import ROOT
 
 PROFILES = sorted(ROOT.glob("conf/gpu/*.yaml"))
-FILES = [*sorted(ROOT.glob("recipes/*.yaml")), *(pytest.param(file, marks=pytest.mark.engines) for file in PROFILES)]
+FILES = [*sorted(ROOT.glob("recipes/*.yaml")), *(pytest.param(file, marks=pytest.mark.long) for file in PROFILES)]
 
 
 @pytest.mark.slow

@@ -79,7 +79,7 @@ def test_any_key_is_overridden_without_a_plus():
 
 @pytest.mark.slow
 @given(st.text(st.characters(codec="utf-8", exclude_categories=["Cc"], exclude_characters="$'\""), min_size=1))
-@pytest.mark.engines
+@pytest.mark.long
 def test_a_path_needs_no_hydra_quoting(name):
     path = f"~/a=b, [é]/{name}"
     assert request("recipe=fp8", f"model={path}").recipe.model == path

@@ -17,8 +17,8 @@ def understood(text, *words):
 
 CLAUSES = {
     "fp8 kv_cache": {"kv_cache": "fp8"},
-    "exclude lm_head": {"exclude_layers": ["*lm_head"]},
-    "self_attn in ptpc_fp8": {"layers": {"*self_attn": "ptpc_fp8"}},
+    "exclude lm_head": {"exclude_layers": ["head"]},
+    "self_attn in ptpc_fp8": {"layers": {"attention": "ptpc_fp8"}},
     "use GPTQ": {"algorithm": ["gptq"]},
     "calibrate on ~/Données/a=b.jsonl": {"calibration": {"dataset": "~/Données/a=b.jsonl"}},
     "accept up to 5% relative eval gap": {"evaluation": {"max_gap": 0.05}},
@@ -39,8 +39,11 @@ def test_clauses_combine_in_any_order(clauses, separator):
         ("Quantize the model to W_FP8_A_FP8.", {}),
         ("fp8 with an FP8 KV cache and fp8 attention", {"kv_cache": "fp8", "attention": "fp8"}),
         ("scheme=fp8, kv cache: fp8", {"kv_cache": "fp8"}),
-        ("fp8, exclude lm_head, *router.* and down_proj", {"exclude_layers": ["*lm_head", "*router.*", "*down_proj"]}),
-        ("fp8, mxfp4 for the mlp layers, attention in int8", {"layers": {"*mlp": "mxfp4", "*self_attn": "int8"}}),
+        ("fp8, exclude lm_head, *router.* and down_proj", {"exclude_layers": ["head", "*router.*", "*down_proj"]}),
+        (
+            "fp8, mxfp4 for the mlp layers, attention in int8",
+            {"layers": {"mlp": "mxfp4", "experts": "mxfp4", "shared_experts": "mxfp4", "attention": "int8"}},
+        ),
         ("fp8, gptq and quarot", {"algorithm": ["rotation", "gptq"]}),
         (
             "fp8, 1,024 samples of pileval, seq_len 512",
@@ -113,7 +116,7 @@ def test_words_add_to_a_recipes_exclusions():
 def test_the_recipe_is_shown_and_run(cli, model, text):
     done = cli("quantize=fp8 global scheme, fp8 kv_cache, exclude lm_head", "gpu=mi300x", f"model={model()}", *text)
     assert done.code == 0
-    assert "scheme: fp8\nkv_cache: fp8\nexclude_layers:\n- '@head'" in done.out
+    assert "scheme: fp8\nkv_cache: fp8\nexclude_layers:\n- head" in done.out
 
 
 def test_other_formats_are_named_by_their_scheme():
@@ -170,9 +173,9 @@ def test_everyday_phrasings(text):
 
 
 @pytest.mark.parametrize("scheme", ["recipe=mxfp4", "recipe.scheme=mxfp4", "recipe=auto"])
-def test_layers_are_names_on_top_of_a_scheme_from_elsewhere(scheme):
+def test_layers_go_on_top_of_a_scheme_from_elsewhere(scheme):
     recipe = understood("attention in fp8", scheme)
-    assert (recipe["layers"], "include_layers" in recipe) == ({"*self_attn": "fp8"}, False)
+    assert (recipe["layers"], "include_layers" in recipe) == ({"attention": "fp8"}, False)
 
 
 @pytest.mark.parametrize("context", [["recipe=mistral_nemo_fp8", "model=other"], ["recipe=fp8", "params=7b"]])
@@ -209,7 +212,7 @@ def test_an_ambiguous_phrase_says_how_it_was_taken(text, taken):
 @pytest.mark.parametrize(
     ("text", "other"),
     [
-        ("fp8 attention", {"layers": {"*self_attn": "fp8"}}),
+        ("fp8 attention", {"layers": {"attention": "fp8"}}),
         ("attention in fp8", {"attention": "fp8", "kv_cache": "fp8"}),
     ],
 )

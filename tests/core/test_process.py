@@ -32,7 +32,7 @@ assert state() == before, (state()[1:], before[1:])
 """
 
 
-@pytest.mark.engines
+@pytest.mark.long
 def test_the_callers_settings_stay_and_do_not_reach_the_export(model, text, task_dir, quantized):
     tasks = [f"task_dir={task_dir}", "recipe.evaluation.tasks=[pick]", "recipe.evaluation.limit=4"]
     done = subprocess.run([sys.executable, "-c", CALLER, model(), *text, *tasks], capture_output=True, text=True)
@@ -72,7 +72,7 @@ def test_a_closed_pipe_leaves_the_exit_code_as_it_is(words, code):
     assert with_no_reader(*words.split()) == code
 
 
-@pytest.mark.engines
+@pytest.mark.long
 def test_a_job_goes_on_after_its_pipe_has_closed(model, text):
     assert with_no_reader("recipe=ptpc_fp8", "gpu=mi355x", f"model={model()}", *text, "output_dir=run") == 0
     assert Path("run/model/config.json").exists()

@@ -17,7 +17,7 @@ from hyperquant.jobs.search.sensitivity import measure_costs
 from hyperquant.model.anatomy import anatomy_of
 from hyperquant.model.folder import read_folder
 
-pytestmark = pytest.mark.engines
+pytestmark = pytest.mark.long
 CASES = {name: (name, {}) for name in FAMILIES} | VARIANTS
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 GENERAL_RECIPES = [name for name in recipes.available() if not recipes.load(name)[0].get("model")]
@@ -118,6 +118,7 @@ def test_quarks_smoothing_leaves_the_logits(case, tmp_path):
         assert smoothed
 
 
+@pytest.mark.engines
 def test_vllm_loads_the_kv_scales_of_a_fused_qkv(quantized, vllm):
     export = quantized("phi3").model_path
     answer = vllm("load", export)

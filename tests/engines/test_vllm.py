@@ -9,7 +9,7 @@ from plans import export_logits, source_logits
 
 import hyperquant
 
-pytestmark = pytest.mark.engines
+pytestmark = [pytest.mark.engines, pytest.mark.guard]
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENS = [0, *range(200, 260)]
 NO_KV = "recipe.kv_cache=null"

@@ -9,7 +9,7 @@ import pytest
 from hyperquant.config.compose import request_from
 from hyperquant.serve.server import serving
 
-pytestmark = pytest.mark.engines
+pytestmark = [pytest.mark.engines, pytest.mark.guard]
 
 
 def test_vllm_and_a_running_server_score_as_transformers_does(cli, model, text, task_dir, vllm_on_a_cpu):

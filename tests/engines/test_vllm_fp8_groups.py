@@ -15,7 +15,7 @@ from hyperquant.jobs.planner import judge
 from hyperquant.schemes.dequantize import dequantize
 from hyperquant.schemes.fp8_groups import round_activations
 
-pytestmark = pytest.mark.engines
+pytestmark = [pytest.mark.engines, pytest.mark.guard]
 TOKENS = [0, *range(200, 260)]
 WHOLE_BLOCKS = {"num_key_value_heads": 4}
 JOBS = {

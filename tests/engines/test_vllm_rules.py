@@ -6,7 +6,7 @@ from plans import exporter_for
 from hyperquant.config.compose import request_from
 from hyperquant.jobs.planner import judge
 
-pytestmark = pytest.mark.engines
+pytestmark = [pytest.mark.engines, pytest.mark.guard]
 
 
 @pytest.mark.parametrize(

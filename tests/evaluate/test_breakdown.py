@@ -118,7 +118,7 @@ def test_one_sample_has_no_interval():
 @pytest.mark.slow
 def test_kinds_stay_with_their_samples_when_a_format_drops_one(model, cli, monkeypatch):
     words = ["recipe=ptpc_fp8", "gpu=mi300x", f"model={model()}", "output_dir=run"]
-    assert cli(*words, "recipe.evaluation.samples=6", "recipe.evaluation.seq_len=32").code == 0
+    assert cli(*words, "recipe.evaluation.samples=6", "recipe.evaluation.seq_len=512").code == 0
     kinds = {kind.kind: kind.kl for kind in read_result(Path("run")).fidelity.kinds}
     assert set(kinds) == {"prose", "chat", "code", "maths", "languages", "tools"}
 

@@ -84,7 +84,7 @@ def test_the_interval_for_answers_covers_the_truth_95_times_in_100(count, chance
 
 
 @pytest.mark.slow
-@pytest.mark.engines
+@pytest.mark.long
 def test_the_interval_for_perplexity_covers_the_truth_95_times_in_100():
     randomness, covered = numpy.random.default_rng(0), []
     for _ in range(200):
@@ -102,3 +102,10 @@ def test_the_interval_for_perplexity_covers_the_truth_95_times_in_100():
 def test_a_bootstrap_on_few_samples_proves_nothing_however_narrow_it_is(count, verdict):
     scores = [(-20.0, 10)] * count
     assert gate.judged(recover(PERPLEXITY, scores, scores), 0.03).verdict == verdict
+
+
+@pytest.mark.parametrize("source", [[0] * 20, [0] * 19 + [1]])
+def test_a_rate_of_errors_that_is_zero_in_the_export_is_kept(source):
+    row = recover(Metric("task", "toxic", "none", metrics.mean, False), source, [0] * 20)
+    assert (row.recovery_percent, row.interval_percent) == (100, (100, 100))
+    assert recover(Metric("task", "toxic", "none", metrics.mean, False), [0] * 20, [1] * 20).recovery_percent == 0

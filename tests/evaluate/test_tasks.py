@@ -60,7 +60,7 @@ for more in (["--output_path", "chat-False"], ["--output_path", "chat-True", "--
 
 @pytest.mark.slow
 @pytest.mark.parametrize("chat", [False, True])
-@pytest.mark.engines
+@pytest.mark.long
 def test_the_sources_scores_are_those_of_lm_evals_own_command(chat, job, cli, by_lm_eval):
     done = cli(*job, *tasks("write", "pick", num_fewshot=2, limit=12, chat_template=chat, max_gap="null"))
     assert done.code == 0, done.err
@@ -201,7 +201,7 @@ def test_tasks_and_their_data_are_checked_before_quantizing(job, cli, task_dir):
 
 
 @pytest.mark.slow
-@pytest.mark.engines
+@pytest.mark.long
 def test_a_built_in_task_out_of_reach_names_the_way_out(job):
     done = command(*job, *tasks("gsm8k"), env=os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": "empty"})
     assert done.returncode == 2

@@ -13,7 +13,7 @@ from hyperquant.runtime.skeleton import Skeleton
 from hyperquant.runtime.workers import Workers
 
 pytestmark = pytest.mark.slow
-LONG = pytest.mark.engines
+LONG = pytest.mark.long
 JOBS = QUICK_JOBS | LONGER_JOBS | JOBS_FOR_TWO_GPUS
 # vLLM loads no dense layer in these, so their jobs are refused.
 NOT_SERVED = ("uint4_wo_per_channel", "int4_wo_per_channel", "int4_wa_64", "int4_fp8", "amdfp4", "amdfp4_g32")

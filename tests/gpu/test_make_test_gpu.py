@@ -34,7 +34,7 @@ def test_the_report_names_a_failures_cause_and_goes_on(monkeypatch):
     assert report.endswith("skipped: it needs two GPUs\n\nChecks that failed: 1\n")
 
 
-@pytest.mark.engines
+@pytest.mark.long
 def test_a_job_that_is_verified_but_worse_on_the_gpu_fails(model, monkeypatch):
     avoid_default_scale = fp8.avoid_default_scale
 
@@ -78,7 +78,7 @@ def test_it_says_how_to_get_a_torch_that_sees_the_gpu(driver, installs, cause, m
     assert machine == installs
 
 
-@pytest.mark.engines
+@pytest.mark.long
 def test_it_keeps_the_torch_of_a_container(machine, monkeypatch):
     Path("amd").touch()
     monkeypatch.setattr(

@@ -61,7 +61,7 @@ def test_the_export_and_its_fidelity_are_those_of_pefts_merged_model(tuned, quan
     assert str(tuned.base) not in (export / "README.md").read_text()
 
 
-@pytest.mark.engines
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("recipe", "words"),
     [
@@ -98,7 +98,7 @@ def test_a_finished_run_notices_another_base(tuned, quantized, cli, model):
     assert "base/model.safetensors changed" in " ".join(done.err.split())
 
 
-@pytest.mark.engines
+@pytest.mark.long
 def test_a_sweep_keeps_its_model_only_while_the_adapter_is_the_same(tuned, cli, text):
     adapter = shutil.copytree(tuned.adapter, Path("adapter"))
     words = ["-m", "recipe=fp8", "gpu=mi300x", f"model={adapter}", "output_dir=sweep", *text]
@@ -154,7 +154,7 @@ def server_of(name):
         server.shutdown()
 
 
-@pytest.mark.engines
+@pytest.mark.long
 def test_the_base_is_never_served_as_the_source(tuned, quantized, cli, task_dir):
     run = shutil.copytree(quantized(tuned.adapter).run_folder, Path("run").resolve())
     done = cli("bench", run, "bench.input_len=16", "bench.output_len=4")

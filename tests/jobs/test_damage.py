@@ -77,7 +77,7 @@ def test_a_job_gives_the_same_result_whatever_happens_to_its_cache(job, cli, mon
 
 @pytest.mark.slow
 @pytest.mark.parametrize("damage", [truncate, zero_a_page])
-@pytest.mark.engines
+@pytest.mark.long
 def test_damaged_unfinished_work_is_done_again(damage, job, cli, monkeypatch):
     def press_ctrl_c(*_):
         raise KeyboardInterrupt

@@ -16,7 +16,7 @@ def statuses(**variables):
 
 
 @pytest.mark.slow
-@pytest.mark.engines
+@pytest.mark.long
 def test_this_machine_is_sound():
     code, found = statuses()
     assert code == 0

@@ -83,8 +83,8 @@ def run_forked(words):
     main(words)
 
 
-@pytest.mark.parametrize("kills", [3, pytest.param(100, marks=pytest.mark.engines)])
-@pytest.mark.engines
+@pytest.mark.parametrize("kills", [3, pytest.param(100, marks=pytest.mark.long)])
+@pytest.mark.long
 def test_kills_at_random_moments(kills, job, task_dir, cli, tmp_path, monkeypatch):
     """The job is forked from this process, so that the kills fall in its work and not in its imports."""
     monkeypatch.setenv("HYPERQUANT_CACHE", str(tmp_path / "cache"))

@@ -1,6 +1,5 @@
 """Nothing is lost, and a run can be repeated."""
 
-import json
 import resource
 import shutil
 import signal
@@ -10,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
-from helpers import COMMAND, bytes_in, edit_tensors
+from helpers import COMMAND, bytes_in, edit_tensors, result_in
 
 from hyperquant.config.compose import request_from
 from hyperquant.jobs.folder import RunFolder
@@ -19,10 +18,6 @@ from hyperquant.jobs.folder import RunFolder
 @pytest.fixture
 def job(model, text):
     return ["recipe=fp8", "gpu=mi300x", f"model={model()}", *text]
-
-
-def result_in(folder):
-    return json.loads((Path(folder) / "result.json").read_text())
 
 
 @pytest.mark.slow
@@ -146,7 +141,7 @@ def test_a_full_disk_harms_no_earlier_result_and_leaves_no_half_model(job, cli):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("stop", "code"), [pytest.param(signal.SIGKILL, -9, marks=pytest.mark.engines), (signal.SIGINT, 130)]
+    ("stop", "code"), [pytest.param(signal.SIGKILL, -9, marks=pytest.mark.long), (signal.SIGINT, 130)]
 )
 def test_a_stopped_run_leaves_no_model_and_can_be_run_again(stop, code, job, cli, model):
     words = [*job, f"model={model('llama', num_hidden_layers=24)}", "output_dir=run"]

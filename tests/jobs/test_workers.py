@@ -22,7 +22,7 @@ from hyperquant.quantize.journal import Journal
 from hyperquant.runtime.workers import Workers
 
 RESUMED = "Going on from an earlier run"
-LONG = pytest.mark.engines
+LONG = pytest.mark.long
 
 
 @pytest.fixture

@@ -101,7 +101,7 @@ QUICK = [
 
 def cases(names):
     """All but the quick ones are left to `make test-engines`."""
-    return [pytest.param(name, marks=() if name in QUICK else pytest.mark.engines) for name in names]
+    return [pytest.param(name, marks=() if name in QUICK else pytest.mark.long) for name in names]
 
 
 @pytest.mark.slow
@@ -112,7 +112,7 @@ def test_the_merge_has_pefts_bytes(case, model, tmp_path):
     require_pefts_merge(tmp_path, model(model_type), options.get("vocabulary"))
 
 
-@pytest.mark.engines
+@pytest.mark.long
 @pytest.mark.parametrize("seed", range(12))
 def test_any_mix_of_options_and_types_has_pefts_bytes(seed, model, tmp_path):
     randomness = random.Random(seed)

@@ -30,7 +30,7 @@ def test_the_file_lists_every_layer(model_type, source):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
-@pytest.mark.engines
+@pytest.mark.long
 def test_smoothing_and_rotation_change_the_weights_and_not_the_logits(model_type, source):
     plain = run_unrounded(source)
     algorithms = ["balance"]

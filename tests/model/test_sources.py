@@ -37,7 +37,7 @@ def test_tensors_and_files_that_the_model_ignores_are_carried_over(quantized, mo
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 @pytest.mark.parametrize("recipe", ["fp8", "mxfp4", "int4_gptq"])
-@pytest.mark.engines
+@pytest.mark.long
 def test_other_source_dtypes(dtype, recipe, quantized, model):
     result = quantized(model("llama", dtype=dtype), recipe=recipe)
     assert tensors_in(result.model_path)["model.norm.weight"].dtype == dtype

@@ -39,7 +39,7 @@ def by_role(plan):
 
 def each_family():
     for name in FAMILIES:
-        yield pytest.param(name, marks=pytest.mark.slow if name in QUICK else pytest.mark.engines)
+        yield pytest.param(name, marks=pytest.mark.slow if name in QUICK else pytest.mark.long)
 
 
 @pytest.mark.parametrize("name", list(each_family()))
@@ -50,10 +50,12 @@ def test_with_no_scheme_for_the_model_just_the_named_layers_are_quantized(name, 
     has_experts = "mxfp4" in expected.values()
     for text in ("mxfp4 for experts, attention in fp8", "attention in fp8, mxfp4 for experts"):
         found = verdict_on(family(name), text)
+        if not has_experts:
+            assert "This model has no experts to quantize" in text_of(found.mistakes)
+            continue
         assert found.mistakes == []
         assert found.plan.selection.schemes == expected
         assert found.plan.recipe.scheme in expected.values()
-        assert any("The model has no experts" in warning for warning in found.warnings) != has_experts
 
 
 @pytest.mark.slow

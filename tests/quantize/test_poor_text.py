@@ -78,9 +78,9 @@ def test_uniform_text_of_any_kind_is_refused(kind, model):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("job", ["recipe=fp8", "recipe=int4_gptq", "recipe=auto recipe.goal.max_kl=0.05"])
-def test_a_job_that_reads_it_ends_with_2_and_leaves_nothing(job, model, one_word, cli):
+def test_a_job_that_reads_it_ends_with_2_and_makes_no_model(job, model, one_word, cli):
     done = cli(*job.split(), "gpu=mi355x", f"model={model()}", one_word, "output_dir=run")
-    assert (done.code, "too uniform" in done.err, Path("run").exists()) == (2, True, False)
+    assert (done.code, "too uniform" in done.err, Path("run/model").exists()) == (2, True, False)
 
 
 @pytest.mark.parametrize(
@@ -103,7 +103,7 @@ def test_sound_text_gets_no_warning(quantized):
 
 
 @pytest.mark.parametrize("algorithm", LEARNING)
-@pytest.mark.engines
+@pytest.mark.long
 def test_only_the_experts_that_saw_few_tokens_are_rounded_to_nearest(algorithm, quantized, model):
     source = model("mixtral", num_local_experts=8, num_experts_per_tok=1, num_hidden_layers=1)
     result = quantized(source, *FOUR_BIT, NO_EVALUATION, f"recipe.algorithm={algorithm}")

@@ -9,9 +9,11 @@ from pathlib import Path
 import pytest
 import tiny
 from helpers import bytes_in, edit_tensors
+from plans import plan_of
 from tiny_families import save_family
 
 from hyperquant.formats import shards
+from hyperquant.jobs.preview import needs_of
 from hyperquant.quantize.executor import Executor
 from hyperquant.quantize.journal import Journal
 from hyperquant.runtime.stream import Stream
@@ -47,7 +49,7 @@ def interrupted(cli, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "algorithm", ["null", "[rotation,gptq]", "two_sided", pytest.param("[awq,gptaq]", marks=pytest.mark.engines)]
+    "algorithm", ["null", "[rotation,gptq]", "two_sided", pytest.param("[awq,gptaq]", marks=pytest.mark.long)]
 )
 def test_it_ends_with_the_same_bytes_wherever_it_was_stopped(algorithm, job, cli, interrupted):
     words = [*job, f"recipe.algorithm={algorithm}"]
@@ -131,3 +133,14 @@ def test_a_finished_block_is_freed_before_the_next_is_quantized(job, cli, monkey
     monkeypatch.setattr(Executor, "_quantize_block", watched)
     assert cli(*job).code == 0
     assert (len(finished), still_held) == (3, [])
+
+
+def test_finished_blocks_count_towards_the_disk_that_it_needs(job, cli, interrupted, monkeypatch):
+    words = [*job, "output_dir=run"]
+    needed = needs_of(plan_of("source", *words)).disk_bytes
+    interrupted(words)
+    usage = shutil.disk_usage(".")._replace(free=needed - sum(map(len, bytes_in("run").values())) // 2)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _folder: usage)
+    assert "of disk" in cli(*job, "output_dir=fresh").err
+    done = cli(*words)
+    assert (done.code, RESUMED in done.err) == (0, True), done.err

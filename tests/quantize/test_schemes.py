@@ -34,7 +34,7 @@ def with_equal_extremes(tensors):
     """Quark scales each layer alone, and we a fused group as one. The two agree if the layers' extremes do."""
     for name, weight in tensors.items():
         if name.endswith("_proj.weight"):
-            weight[0, :2] = torch.tensor([0.125, -0.125])
+            weight[0, :2] = torch.tensor([0.5, -0.5])
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,4 @@
-"""What version 0.2.0 promised its users. These tests use only the command and the public names."""
+"""What the releases promised their users. These tests use only the command and the public names."""
 
 import shutil
 from pathlib import Path
@@ -16,10 +16,10 @@ def stored():
 
 
 @pytest.fixture
-def home(tmp_path, monkeypatch):
+def home(stored, tmp_path, monkeypatch):
     """A copy of the stored files, as if they had been made there. It is the current folder."""
     folder = tmp_path.resolve() / "example"
-    shutil.copytree(STORED, folder)
+    shutil.copytree(stored, folder)
     for path in folder.rglob("*"):
         if path.is_file() and path.suffix != ".safetensors":
             path.write_bytes(path.read_bytes().replace(MADE_IN, bytes(folder)))

@@ -9,13 +9,9 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from helpers import bytes_in, config_of, edit_tensors, tensors_in
+from helpers import assert_holds, bytes_in, config_of, edit_tensors, result_in, tensors_in
 
 import hyperquant
-
-
-def result_in(folder):
-    return json.loads((folder / "result.json").read_text())
 
 
 def recipe_in(folder):
@@ -28,20 +24,6 @@ def new_recipe_in(folder):
     for holder, key in ((recipe, "model"), (recipe["calibration"], "dataset"), (recipe["evaluation"], "text")):
         holder[key] = str((folder / holder[key]).resolve())
     return recipe
-
-
-def assert_holds(new, old, where="it"):
-    """Checks that every key of `old` has the same value in `new`. A later version may add keys."""
-    if isinstance(old, dict):
-        for key in old:
-            assert key in new, f"{where} has lost {key}"
-            assert_holds(new[key], old[key], f"{where}.{key}")
-    elif isinstance(old, list):
-        assert len(new) == len(old), where
-        for index, item in enumerate(old):
-            assert_holds(new[index], item, f"{where}[{index}]")
-    else:
-        assert new == old, where
 
 
 def assert_same_export(new, old):

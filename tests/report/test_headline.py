@@ -1,6 +1,7 @@
 """The headline tells sound files from a good model, alike in the terminal, the page and the card."""
 
 import json
+import shlex
 import shutil
 from pathlib import Path
 
@@ -176,3 +177,21 @@ def test_on_request_the_first_sample_is_in_the_log_and_the_report_and_not_in_the
     assert "&lt;s&gt;&lt;b&gt;the river" in Path("run/report.html").read_text()
     assert "river" not in Path("run/model/README.md").read_text()
     assert "text" in json.loads(Path("run/result.json").read_text())["texts"][0]["column"]
+
+
+@pytest.mark.slow
+def test_a_missed_gate_opens_the_headline(quantized):
+    assert headline(quantized("llama", "recipe.evaluation.max_kl=0.000001")).startswith("It missed its")
+
+
+@pytest.mark.slow
+def test_the_advice_keeps_the_layers_and_the_goal_that_were_asked_for(quantized, model):
+    source = model("qwen3_moe", initializer_range=0.3)
+    advice = headline(quantized(source, recipe="mxfp4_moe")).partition("try ")[2].partition(";")[0]
+    advised = plan_of(source, *shlex.split(advice))
+    assert {layer.role for layer in advised.selection.schemes} == {"experts"}
+    assert advised.recipe.algorithm
+
+    size = plan_of(source, "recipe=mxfp4").export_bytes
+    searched = headline(quantized(source, f"recipe.goal.max_gb={1.05 * size / 1e9}", recipe="auto"))
+    assert ("recipe.goal.max_gb" in searched, "try recipe=" in searched) == (True, False)

@@ -2,11 +2,12 @@
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from hyperquant.config import catalog
 from hyperquant.jobs.search import simulate
 from hyperquant.schemes.dequantize import dequantize
-from hyperquant.schemes.fp8_groups import encode, round_activations, weight_scales
+from hyperquant.schemes.fp8_groups import _scales_for, encode, round_activations, weight_scales
 from hyperquant.schemes.storage import stored_tensors
 
 BLOCK = catalog.schemes()["fp8_block"]
@@ -73,3 +74,21 @@ def test_the_search_estimates_the_errors_that_an_export_has(name):
     torch.testing.assert_close(simulate.squared_weight_error(values, name, {}), error.square())
     input_error = simulate.input_error(values, *simulate.activation_format(name))
     torch.testing.assert_close(input_error, round_activations(scheme, values) - values)
+
+
+class _DividingAsAGpuDoes(TorchDispatchMode):
+    """CUDA multiplies by the reciprocal of a plain number, or of a tensor with no axes on the CPU."""
+
+    def __torch_dispatch__(self, function, _types, arguments=(), options=None):
+        if function is torch.ops.aten.div.Tensor and torch.as_tensor(arguments[1]).dim() == 0:
+            return arguments[0] * (1 / torch.as_tensor(arguments[1], dtype=torch.float32))
+        return function(*arguments, **(options or {}))
+
+
+@pytest.mark.parametrize("name", ["fp8_block", "mxfp8"])
+def test_the_scales_do_not_depend_on_how_a_device_divides(name):
+    extremes = torch.rand(4096, generator=torch.Generator().manual_seed(0))
+    with _DividingAsAGpuDoes():
+        on_a_gpu, plainly = _scales_for(catalog.schemes()[name], extremes), extremes / 448
+    assert not torch.equal(plainly, extremes / 448)
+    assert torch.equal(on_a_gpu, _scales_for(catalog.schemes()[name], extremes))

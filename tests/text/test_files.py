@@ -185,3 +185,13 @@ def test_code_keeps_its_indentation(corpus, code):
 def test_padding_is_not_indentation(corpus):
     assert corpus("a.txt", "mill . \n \n = Bread = \n It is old . \n").documents == ("mill .\n= Bread =\nIt is old .",)
     assert corpus("a.jsonl", ["  one ", " two\nthree"]).documents == ("one", "two\nthree")
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_json_lines_that_are_one_array_give_its_rows(indent, corpus):
+    assert corpus("a.jsonl", json.dumps([{"text": text} for text in TEXTS], indent=indent) + "\n").documents == TEXTS
+
+
+def test_a_table_past_the_limit_of_columns_is_refused(corpus):
+    with pytest.raises(RequestError, match="50,001 columns"):
+        corpus("a.csv", "text" + ",a" * 50_000 + "\nthe mill" + ",1" * 50_000)

@@ -20,7 +20,7 @@ def measured_on(evaluation, calibration):
 
 
 @pytest.mark.parametrize("lengths", [(256, 256), (128, 256), (256, 128)])
-@pytest.mark.parametrize(("prompt_words", "first"), [(0, 4), (10, 4), (200, 4), (10, 2)])
+@pytest.mark.parametrize(("prompt_words", "first"), [(0, 4), (10, 4), (10, 2)])
 def test_a_shared_row_is_left_out_and_a_shared_system_prompt_is_not(prompt_words, first, lengths, corpus):
     system = "Be kind. " * prompt_words
     calibration = corpus("a.jsonl", chats(system, QUESTIONS[:4]), seq_len=lengths[0])

@@ -116,3 +116,11 @@ def test_a_template_that_reads_only_parts_gets_parts(corpus):
 def test_a_prompt_and_its_completion_are_both_fed(corpus, template, prompt, completion, text):
     pairs, tokenizer = corpus("a.jsonl", [{"prompt": prompt, "completion": completion}]), with_template(template)
     assert (fed(pairs, tokenizer), template_warnings(pairs, tokenizer)) == ([text], [])
+
+
+@pytest.mark.parametrize("given", ["reasoning_content", "reasoning", "thinking"])
+@pytest.mark.parametrize("read", ["reasoning_content", "reasoning", "thinking"])
+def test_thoughts_reach_the_template_under_whichever_name_it_reads(given, read, corpus):
+    tokenizer = with_template("{% for m in messages %}{{ m." + read + " }}|{{ m.content }};{% endfor %}")
+    turns = [{"role": "user", "content": "the mill"}, {"role": "assistant", "content": "grinds", given: "hm"}]
+    assert fed(corpus("a.jsonl", [{"messages": turns}]), tokenizer) == ["|the mill;hm|grinds;"]

@@ -99,3 +99,11 @@ def test_only_the_start_of_a_long_row_is_tokenized(role, corpus, monkeypatch):
     warnings = tokens.template_warnings(long, tokenizer)
     assert ["32,768 tokens or more" in warning for warning in warnings] == ([True] if role == "system" else [])
     assert max(lengths) < (300_000 if role == "system" else 10_000)
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.txt"])
+def test_a_text_that_starts_with_bos_gets_no_second(name, corpus):
+    tokenizer = tiny.make_tokenizer()
+    content = "<s>the old mill grinds" if name == "a.txt" else [{"text": "<s>the old mill grinds"}]
+    [sample] = tokens.tokenize(corpus(name, content), tokenizer).samples
+    assert tokenizer.decode(sample).strip() == "<s>the old mill grinds"

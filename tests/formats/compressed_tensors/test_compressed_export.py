@@ -29,7 +29,7 @@ from hyperquant.schemes.dequantize import dequantize
 from hyperquant.schemes.storage import stored_tensors
 
 SCHEMES = catalog.formats()["compressed_tensors"].schemes
-LONG = pytest.mark.engines
+LONG = pytest.mark.long
 QUICK = ("fp8", "fp8_block", "ptpc_int8", "uint4_wo_32", "nvfp4")
 # compressed-tensors takes a single column of blocks for a scale on each row.
 WIDE = {"hidden_size": 256, "num_hidden_layers": 1}

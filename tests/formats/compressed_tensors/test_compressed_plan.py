@@ -92,7 +92,7 @@ def test_what_transformers_would_not_load_is_refused(model_type, words, reason, 
     assert verdict_on(model(model_type), FORMAT, *words, gpu="h100").reasons == []
 
 
-@pytest.mark.engines
+@pytest.mark.long
 @pytest.mark.parametrize(("model_type", "words"), [case[:2] for case in NOT_IN_TRANSFORMERS])
 def test_transformers_still_does_not_load_it(model_type, words, model, monkeypatch):
     """When a case fails, its rule in in_transformers.py can go."""
@@ -102,14 +102,14 @@ def test_transformers_still_does_not_load_it(model_type, words, model, monkeypat
         assert_transformers_predicts_what_we_measured(exporter, Path("export"))
 
 
-@pytest.mark.engines
+@pytest.mark.long
 @pytest.mark.parametrize("scheme", ["fp8", "int4_wo_32", "mxfp4", "mxfp4_weight_only"])
 def test_transformers_decodes_experts(scheme, model):
     exporter = write(model("mixtral"), Path("export"), *IN_TRANSFORMERS, f"recipe.scheme={scheme}")
     assert_transformers_predicts_what_we_measured(exporter, Path("export"), share=2)
 
 
-@pytest.mark.engines
+@pytest.mark.long
 def test_llama4s_experts_load_only_quantized_and_take_an_override():
     source = save_family(Path("source").absolute(), "llama4")
     excluded = verdict_on(source, FORMAT, *IN_TRANSFORMERS, "recipe.exclude_layers=[*.experts]")
@@ -118,7 +118,7 @@ def test_llama4s_experts_load_only_quantized_and_take_an_override():
     assert_transformers_predicts_what_we_measured(exporter, Path("export"), share=2)
 
 
-@pytest.mark.engines
+@pytest.mark.long
 @pytest.mark.parametrize("family", FAMILIES)
 def test_transformers_loads_every_family(family):
     source = save_family(Path("source").absolute(), family)

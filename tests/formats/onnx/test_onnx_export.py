@@ -11,7 +11,7 @@ ONNX = ("recipe.export.format=onnx", "recipe.kv_cache=null")
 
 
 @pytest.mark.parametrize(
-    ("model_type", "scheme"), [("llama", "int8"), pytest.param("qwen3", "fp8", marks=pytest.mark.engines)]
+    ("model_type", "scheme"), [("llama", "int8"), pytest.param("qwen3", "fp8", marks=pytest.mark.long)]
 )
 def test_onnx_runtime_runs_the_graph_on_any_shape(model_type, scheme, quantized, model):
     import onnxruntime

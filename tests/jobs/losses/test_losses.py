@@ -19,7 +19,7 @@ from hyperquant.runtime.skeleton import Skeleton
 
 pytestmark = pytest.mark.slow
 INT4 = ["recipe.scheme=int4_wo_32", "gpu=mi300x"]
-engines = pytest.mark.engines
+LONG = pytest.mark.long
 
 
 def planted(folder, pattern):
@@ -63,7 +63,7 @@ def shares(result, *keys):
     [
         ("down_proj", {(0, "mlp", "down"), (1, "mlp", "down")}, "[]"),
         ("1.mlp.gate_proj", {(1, "mlp", "gate, up")}, "[]"),
-        pytest.param("down_proj", {(0, "mlp", "down"), (1, "mlp", "down")}, "[rotation]", marks=engines),
+        pytest.param("down_proj", {(0, "mlp", "down"), (1, "mlp", "down")}, "[rotation]", marks=LONG),
     ],
 )
 def test_the_advice_mends_the_planted_layers_as_it_says(pattern, culprits, algorithm, model, text, cli):
@@ -87,12 +87,12 @@ def test_the_advice_mends_the_planted_layers_as_it_says(pattern, culprits, algor
     [
         ("llama", ("recipe.algorithm=[rotation,smoothquant]", "recipe.scheme=fp8")),
         ("granitemoehybrid", ("recipe.scheme=ptpc_fp8", "recipe.kv_cache=null")),
-        pytest.param("qwen3", ("recipe.algorithm=[balance,clip,gptq]", "recipe.scheme=uint4_wo_32"), marks=engines),
-        pytest.param("llama", ("recipe.algorithm=online_rotation", "recipe.scheme=mxfp4"), marks=engines),
-        pytest.param("mixtral", ("recipe.algorithm=[rotation,balance]", "recipe.scheme=ptpc_fp8"), marks=engines),
-        pytest.param("phi3", ("recipe.algorithm=smoothquant",), marks=engines),
-        pytest.param("gemma2", ("recipe.algorithm=awq", "recipe.scheme=uint4_wo_32"), marks=engines),
-        pytest.param("qwen2_moe", (), marks=engines),
+        pytest.param("qwen3", ("recipe.algorithm=[balance,clip,gptq]", "recipe.scheme=uint4_wo_32"), marks=LONG),
+        pytest.param("llama", ("recipe.algorithm=online_rotation", "recipe.scheme=mxfp4"), marks=LONG),
+        pytest.param("mixtral", ("recipe.algorithm=[rotation,balance]", "recipe.scheme=ptpc_fp8"), marks=LONG),
+        pytest.param("phi3", ("recipe.algorithm=smoothquant",), marks=LONG),
+        pytest.param("gemma2", ("recipe.algorithm=awq", "recipe.scheme=uint4_wo_32"), marks=LONG),
+        pytest.param("qwen2_moe", (), marks=LONG),
     ],
 )
 def test_the_traced_loss_is_the_measured_one_before_any_scaling(family, words, quantized):
@@ -106,7 +106,7 @@ def test_the_traced_loss_is_the_measured_one_before_any_scaling(family, words, q
         assert set(shares(result, "role")) == {("mixer",), ("attention",), ("experts",), ("shared_experts",)}
 
 
-@engines
+@LONG
 @pytest.mark.parametrize("name", FAMILIES)
 def test_every_family_is_traced(name, quantized, tmp_path):
     result = quantized(save_family(tmp_path / name, name), "recipe.scheme=ptpc_fp8", "recipe.evaluation.samples=2")
@@ -143,7 +143,7 @@ def test_a_quantized_head_has_its_share(model, text, cli):
     assert shares(result, "block", "role").most_common(1)[0][0] == (None, "head")
 
 
-@engines
+@LONG
 def test_quantized_routers_say_why_nothing_is_traced(model, text, cli):
     words = ["recipe=ptpc_fp8", "gpu=mi300x", f"model={model('qwen3_moe')}", "recipe.layers={router: ptpc_fp8}"]
     assert run(cli, *words, *text).losses.groups == ()
@@ -155,9 +155,9 @@ def test_quantized_routers_say_why_nothing_is_traced(model, text, cli):
     [
         ("granitemoehybrid", ["recipe=fp8", "gpu=mi300x"]),
         ("llama", ["recipe.scheme=int4_wo_32", "gpu=t4", "recipe.exclude_layers=[first:1]"]),
-        pytest.param("llama", ["recipe=fp8", "gpu=h100", "engine=sglang"], marks=engines),
-        pytest.param("llama", ["recipe=nf4", "gpu=t4"], marks=engines),
-        pytest.param("mixtral", ["recipe=mxfp4", "gpu=mi355x", "recipe.layers={attention: ptpc_fp8}"], marks=engines),
+        pytest.param("llama", ["recipe=fp8", "gpu=h100", "engine=sglang"], marks=LONG),
+        pytest.param("llama", ["recipe=nf4", "gpu=t4"], marks=LONG),
+        pytest.param("mixtral", ["recipe=mxfp4", "gpu=mi355x", "recipe.layers={attention: ptpc_fp8}"], marks=LONG),
     ],
 )
 def test_the_plan_accepts_the_command_as_a_shell_would_pass_it(family, words, model, text, cli):

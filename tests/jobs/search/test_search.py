@@ -23,7 +23,7 @@ def test_tighter_goals_are_met_by_larger_models(searched):
 
 
 @pytest.mark.parametrize("model_type", ["llama", "granitemoehybrid", "qwen3_moe", "olmo"])
-@pytest.mark.engines
+@pytest.mark.long
 def test_its_recipe_has_no_goal_and_gives_the_same_bytes(model_type, searched, model, cli):
     budget = int(1.15 * search_plan_of(model(model_type), "recipe.goal.max_gb=1").export_bytes)
     result = searched(model_type, f"recipe.goal.max_gb={budget / 1e9}")

@@ -72,7 +72,7 @@ def test_six_jobs_give_five_results_and_a_skip_and_nothing_is_done_twice(sweep, 
 
 
 @pytest.mark.slow
-@pytest.mark.engines
+@pytest.mark.long
 def test_a_killed_job_and_a_wrong_one_do_not_stop_the_others(sweep, cli):
     words = [*sweep, "recipe=ptpc_fp8,ptpc_int8", "gpu=mi300x", "recipe.exclude_layers=[lm_head],[typo]"]
     with subprocess.Popen([*COMMAND, *words], stdout=subprocess.PIPE, text=True) as process:
@@ -97,7 +97,7 @@ def test_a_killed_job_and_a_wrong_one_do_not_stop_the_others(sweep, cli):
 @pytest.mark.parametrize(
     "launcher", [["hydra/launcher=parallel", "hydra.launcher.n_jobs=2"], ["hydra/launcher=submitit_local"]]
 )
-@pytest.mark.engines
+@pytest.mark.long
 def test_parallel_jobs_share_one_cache(launcher, sweep, tmp_path):
     words = [
         *sweep,
@@ -143,7 +143,7 @@ def test_a_mistake_stops_a_sweep_before_it_starts(word, sweep, cli):
 
 
 @pytest.mark.slow
-@pytest.mark.engines
+@pytest.mark.long
 def test_jobs_with_one_goal_each_record_the_recipe_that_was_made(sweep, cli):
     assert cli(*sweep, "recipe=auto", "gpu=mi355x", "recipe.goal.max_kl=0.002", "bench.seed=0,1").code == 0
     assert all(result["search"] for result in results().values())
@@ -151,13 +151,13 @@ def test_jobs_with_one_goal_each_record_the_recipe_that_was_made(sweep, cli):
 
 
 @pytest.mark.slow
-@pytest.mark.engines
+@pytest.mark.long
 def test_jobs_that_name_other_programs_share_nothing(sweep, cli):
     assert cli(*sweep, "recipe=ptpc_fp8", "gpu=mi355x", "llamacpp_dir=old,new").code == 0
     assert [result["shares_export_with"] for result in results().values()] == [None, None]
 
 
-@pytest.mark.engines
+@pytest.mark.long
 def test_changed_rows_are_scored_again_on_the_same_model(model, cli):
     rows = write_tasks(Path("tasks").resolve()) / "rows.jsonl"
     words = ["-m", "recipe=ptpc_fp8", "gpu=mi300x,mi355x", f"model={model()}", "output_dir=sweep", "task_dir=tasks"]

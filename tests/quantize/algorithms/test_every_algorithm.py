@@ -63,7 +63,7 @@ def test_algorithms_work_with_each_kind_of_scheme(algorithm, scheme, quantized):
     ("algorithm", "scheme"),
     pairs(["gptq", "awq", "autosmoothquant"], ["amdfp4", "mxfp6_e3m2", "int4_wa_64", "uint4_wo_per_channel"]),
 )
-@pytest.mark.engines
+@pytest.mark.long
 def test_algorithms_work_with_the_rarer_schemes(algorithm, scheme, quantized):
     words = [f"recipe.scheme={scheme}", "engine=transformers"]
     plain = quantized("llama", *words)
@@ -73,7 +73,7 @@ def test_algorithms_work_with_the_rarer_schemes(algorithm, scheme, quantized):
 
 
 @pytest.mark.parametrize("algorithm", ["rotation", "smoothquant", "balance", "gptq", "[clip,gptq]"])
-@pytest.mark.engines
+@pytest.mark.long
 def test_algorithms_work_with_two_stages_of_scales(algorithm, quantized):
     result = quantized("llama", "recipe.scheme=nvfp4", f"recipe.algorithm={algorithm}")
     assert_it_changed_the_weights(algorithm, result, quantized("llama", "recipe.scheme=nvfp4"))

@@ -68,7 +68,7 @@ def test_smoothing_other_families(algorithm, model_type, quantized, model):
 
 
 @pytest.mark.parametrize(("smoothing", "feedback"), pairs(STAGES["smoothing"], STAGES["error_feedback"]))
-@pytest.mark.engines
+@pytest.mark.long
 def test_smoothing_leaves_error_feedback_its_gain(smoothing, feedback, quantized):
     alone, chained = (
         quantized("llama", *FOUR_BIT, f"recipe.algorithm=[{names}]") for names in (feedback, f"{smoothing},{feedback}")
