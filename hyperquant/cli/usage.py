@@ -35,11 +35,12 @@ Keys:
   context=N                 the longest sequence that must fit
   params=7b                 for plan: a size in place of a model
   output_dir=DIR            the run's folder; by default a new one under ./outputs
-  overwrite=false           replace an earlier result in output_dir
+  overwrite=false           replace what an earlier job wrote in output_dir
   on_unsupported=fail       skip: exit with 0 and give the source as the model to serve
   allow_emulated=false      accept a scheme that the GPU only simulates
   workers=1                 share the job among this many processes, one for each GPU
   trust_remote_code=false   run the model's own Python code
+  quote_text=false          quote your own text in the log, the report and result.json
   bench.enabled=false       end the job with `bench`
   llamacpp_dir=DIR          your own llama.cpp
   task_dir=DIR              a folder of your own lm-eval tasks
