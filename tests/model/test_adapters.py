@@ -56,7 +56,6 @@ OPTIONS = {
     "a saved embedding, tied": ("llama", {"modules_to_save": ["embed_tokens"]}),
     "saved ends that stay tied": ("llama", {"modules_to_save": ENDS, "ensure_weight_tying": True}),
     "updated ends": ("mistral", {"target_modules": ENDS}),
-    "updated ends with one update": ("llama", {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}),
     "an updated head and a saved embedding": (
         "llama",
         {"target_modules": ["lm_head"], "modules_to_save": ["embed_tokens"]},
@@ -194,10 +193,12 @@ def test_a_quantized_base_is_expanded_and_then_merged(adapter, model, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("saves_the_layers", [True, False])
 @pytest.mark.parametrize("targets", [["embed_tokens"], ["lm_head"], ENDS])
+@pytest.mark.parametrize("stays_tied", [False, True])
 @torch.no_grad()
-def test_an_update_to_a_tied_end_answers_as_it_did_in_training(targets, saves_the_layers, model, tmp_path):
+def test_an_update_to_a_tied_end_answers_as_it_did_in_training(stays_tied, targets, saves_the_layers, model, tmp_path):
     base = model("llama", dtype=torch.float32)
-    save_adapter(tmp_path, base, target_modules=targets, saving={"save_embedding_layers": saves_the_layers})
+    saving = {"save_embedding_layers": saves_the_layers}
+    save_adapter(tmp_path, base, target_modules=targets, ensure_weight_tying=stays_tied, saving=saving)
     tokens = torch.arange(3, 40)[None]
     trained = peft.PeftModel.from_pretrained(load_base(base), tmp_path)(tokens).logits
     ours = load_whole(open_model(str(tmp_path)), choose_devices("cpu"), trust=False)(tokens).logits
@@ -224,4 +225,11 @@ def test_an_older_pefts_update_to_experts_is_refused_even_where_its_shape_fits(v
     save_adapter(tmp_path, model("mixtral"), target_modules=[], target_parameters=["experts.down_proj"])
     set_options(tmp_path, peft_version=version)
     with pytest.raises(RequestError, match="transposed"):
+        open_model(str(tmp_path))
+
+
+@pytest.mark.slow
+def test_dora_on_ends_that_stay_tied_is_refused(model, tmp_path):
+    save_adapter(tmp_path, model(), target_modules=ENDS, ensure_weight_tying=True, use_dora=True)
+    with pytest.raises(RequestError, match="two tied ends"):
         open_model(str(tmp_path))

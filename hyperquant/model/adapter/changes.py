@@ -175,13 +175,19 @@ class Changes:
             message = f"use_dora is {str(options.use_dora).lower()}, and its lora_magnitude_vector does not fit that."
             self._refuse(list(target.parts.values()), message, SAVE_AGAIN)
             return
+        if is_tied_end and magnitude:
+            message = "DoRA trains a magnitude for each of two tied ends, which one matrix cannot hold."
+            self._refuse([magnitude], message, "Train it without use_dora, or without ensure_weight_tying.")
+            return
         change = self._change(place)
         taken = options.part_taken_from_base
         if change.starts_in_adapter:
             taken = None  # The layer was saved as the initialisation left it.
         rounds_first = is_embedding or is_parameter or options.init_lora_weights == "mica"
         update = Update(a, b, options.scale_of(name), rounds_first, is_embedding, magnitude, taken)
-        self.by_tensor[place] = replace(change, updates=(*change.updates, update))
+        # Ends that stay tied are trained with one update, which peft saves for each.
+        if not (is_tied_end and change.updates):
+            self.by_tensor[place] = replace(change, updates=(*change.updates, update))
         self._placed.update(filter(None, (a, b, magnitude)))
         if "bias" in target.parts:
             self._place_bias(target, update.scale)
