@@ -41,6 +41,10 @@ class CacheTaps:
         """How many tokens are cached, by which Llama 4 scales its queries."""
         return 0 if self._cache is None else self._cache.get_seq_length(*args)
 
+    def update_compressed_states(self, states: torch.Tensor, *args: Any) -> Any:
+        """Takes the keys of sparse attention's indexer, which are not tapped, and returns all that it is to read."""
+        return states if self._cache is None else self._cache.update_compressed_states(states, *args)
+
     def __getattr__(self, name: str) -> Any:
         return getattr(self._cache, name)
 
