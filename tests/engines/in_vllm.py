@@ -1,14 +1,9 @@
 """Runs inside vLLM's venv. Each line of input is a JSON request, answered by a forked child."""
 
-import json
-import os
-import sys
-import traceback
-from pathlib import Path
-
 import no_torchvision  # noqa: F401
 import torch
 import vllm_modules
+from forking_server import serve
 from vllm import LLM, SamplingParams
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.models import registry
@@ -64,21 +59,6 @@ def modules(folder, with_draft, reply):
     reply({"modules": vllm_modules.describe(folder, with_draft)})
 
 
-def answer(task, log, answer, **arguments):
-    def reply(content):
-        Path(answer).write_text(json.dumps(content))
-        os._exit(0)
-
-    with Path(log).open("w") as file:
-        for descriptor in (1, 2):
-            os.dup2(file.fileno(), descriptor)
-    try:
-        {"predict": predict, "load": load, "modules": modules}[task](**arguments, reply=reply)
-    except BaseException:
-        traceback.print_exc()
-    os._exit(1)
-
-
 if __name__ == "__main__":
     # Importing these takes longer than loading a tiny model, so it is done once.
     import vllm.v1.worker.cpu_worker  # noqa: F401
@@ -86,8 +66,4 @@ if __name__ == "__main__":
     # vLLM would start another Python to inspect each model's class, and each request has a process of its own.
     registry._run_in_subprocess = lambda inspect: inspect()
 
-    for line in sys.stdin:
-        if (child := os.fork()) == 0:
-            answer(**json.loads(line))
-        os.waitpid(child, 0)
-        print("answered", flush=True)
+    serve({"predict": predict, "load": load, "modules": modules})

@@ -3,15 +3,13 @@
 import pkgutil
 import sys
 import tempfile
-from collections import defaultdict
 from contextlib import suppress
 from dataclasses import replace
 from importlib import import_module
 from unittest.mock import MagicMock
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from origins import modules_after
 from vllm import EngineArgs
 from vllm.config import ModelConfig, set_current_vllm_config
 from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
@@ -26,43 +24,6 @@ from vllm.model_executor.models.utils import WeightsMapper
 from vllm.platforms.cpu import CpuPlatform
 from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.utils.torch_utils import set_default_torch_dtype
-
-
-class Origins(TorchDispatchMode):
-    """Follows the checkpoint's tensors through a loader, by the memory that each step writes."""
-
-    def __init__(self):
-        super().__init__()
-        self._names = defaultdict(set)
-        self._kept = []  # So that no address is used twice.
-        self._in_a_number = set()
-
-    def follow(self, weights):
-        for name, tensor in weights:
-            copy = tensor.clone()
-            self._kept.append(copy)
-            self.of(copy).add(name)
-            yield name, copy
-
-    def of(self, tensor):
-        if tensor.untyped_storage().nbytes() == 0:
-            return set()
-        return self._names[tensor.untyped_storage().data_ptr()]
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **(kwargs or {}))
-        names = set()
-        for tensor in filter(torch.is_tensor, tree_leaves((args, kwargs))):
-            names |= self.of(tensor)
-        # A scale may pass through Python, as in `parameter.fill_(scale.item())`.
-        if function is torch.ops.aten._local_scalar_dense.default:
-            self._in_a_number = names
-        elif function is torch.ops.aten.fill_.Scalar:
-            names |= self._in_a_number
-        for tensor in filter(torch.is_tensor, tree_leaves(result)):
-            self._kept.append(tensor)
-            self.of(tensor).update(names)
-        return result
 
 
 def do_without_kernels():
@@ -182,18 +143,4 @@ def _load(config, model_config, title):
     if model_config.hf_config.model_type == "deepseek_v4":
         _keep_quarks_scale_names(model.hf_to_vllm_mapper.orig_to_new_regex)
     weights = DefaultModelLoader(config.load_config).get_all_weights(model_config, model)
-    with Origins() as origins, torch.no_grad():
-        model.load_weights(origins.follow(weights))
-
-    modules = {}
-    for name, module in model.named_modules(prefix=title):
-        parameters = {}
-        for leaf, parameter in module.named_parameters(recurse=False):
-            if parameter.numel():
-                parameters[leaf] = sorted(origins.of(parameter))
-        for leaf, buffer in module.named_buffers(recurse=False):
-            if origins.of(buffer):
-                parameters[leaf] = sorted(origins.of(buffer))
-        if parameters:
-            modules[name] = {"entry": getattr(module, "chosen_entry", None), "parameters": parameters}
-    return modules
+    return modules_after(model.load_weights, model, weights, title)
