@@ -20,7 +20,7 @@ test-fast: .venv/installed
 	$(BIN)/lint-imports
 	$(BIN)/pytest -n 2 --dist worksteal -m "not slow and not engines and not long" --ignore tests/engines --ignore tests/contracts
 
-test-engines: .venv/installed .venv-vllm/installed .venv-guidellm/installed
+test-engines: .venv/installed .venv-vllm/installed .venv-sglang/installed .venv-guidellm/installed
 	$(BIN)/hyperquant setup llamacpp
 	$(BIN)/pytest -m "engines or long"
 
@@ -54,6 +54,12 @@ test-lowest:
 	@echo "Installing vLLM into .venv-vllm. This takes a few minutes."
 	$(PYTHON) -m venv .venv-vllm
 	.venv-vllm/bin/python $<
+	touch $@
+
+.venv-sglang/installed: tests/engines/install_sglang.py
+	@echo "Installing SGLang, without its kernels, into .venv-sglang. This takes about a minute."
+	$(PYTHON) -m venv .venv-sglang
+	.venv-sglang/bin/python $<
 	touch $@
 
 .venv-guidellm/installed:
