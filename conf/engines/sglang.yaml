@@ -1,7 +1,8 @@
 # Read from srt/layers/quantization/quark/ (quark.py, schemes/), srt/layers/quantization/kv_cache.py,
 # srt/layers/quantization/__init__.py, srt/model_loader/weight_utils.py, srt/layers/attention/,
 # srt/arg_groups/fields/, srt/environ.py and srt/entrypoints/http_server.py.
-# No rule was run. ROCm rules assume that AITER is installed.
+# tests/engines/test_sglang_families.py runs its loader on each family, but no kernel, so the rules for GPUs were only
+# read. ROCm rules assume that AITER is installed.
 name: sglang
 title: SGLang
 version: "1.0.1"
@@ -24,7 +25,19 @@ serve:
 
 fuses_layers: true
 kv_projections: [k, v]
-# These three, and the `sglang` entries in conf/families/, were read from srt/models/ too, and never run.
+# Each model's class has its own `load_weights`, and most raise on a KV cache's scales or drop them. These take them.
+kv_scales_in:
+  [apertus, exaone4, gemma3_text, gemma3/gemma3_text, gemma4_text, gemma4/gemma4_text, llama, llava/llama, llava/mistral,
+   ministral3, mistral, mistral3/ministral3, mistral3/mistral, nemotron_h, phi3]
+rejected_schemes:
+  # It joins the rows of latent attention's q_a and kv_a. Of two scales for a whole tensor it keeps the first, with no
+  # error, and Quark's INT4 has its rows in the other axis.
+  "*.q_a_proj": [fp8, "int4_*"]
+through_transformers: [ernie4_5, gpt_neox, "idefics3*", ministral, nemotron, seed_oss, smollm3, "smolvlm*"]
+unloadable:
+  jamba: it has no class for it, and cannot use that of transformers
+  llama4_text: its class for the language model alone drops the experts, with no error
+  "*/mistral4": it has a class for it only in Mistral's own layout of files
 splits_qkv: false
 overrides_with_kv_cache: false  # It drops the KV cache's spec only from the patterns, and then refuses the rest.
 with_copied_mamba_groups: []  # It asserts that such a model is not quantized.

@@ -10,3 +10,6 @@ parts:
     fed_by: {output: kv_b}
     feed: last_rows_of_each_head
     fused: [[q_a, kv_a]]
+engines:
+  sglang:
+    rejected_shared_experts: [partly excluded]

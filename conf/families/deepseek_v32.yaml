@@ -27,4 +27,8 @@ parts:
     fused: [[q_a, kv_a]]
 engines:
   sglang:
+    rejected_shared_experts: [partly excluded]
     also_excluded: {'^(.*)\.eh_proj$': '\1'}  # It leaves the MTP block unquantized if the block's own name is listed.
+    in_format:
+      compressed_tensors:
+        also_excluded: {'\.eh_proj$': 're:model[.]decoder[.]'}  # Its name for the MTP block.

@@ -45,3 +45,14 @@ parts:
 engines:
   # Its classes for ROCm and for a CPU take every input scale for NVFP4's.
   vllm: {rejected_tensors: ["*.input_scale"]}
+  sglang:
+    rejected_shared_experts: [partly excluded]
+    also_excluded: {'^(.*\.attn)\.wq_a$': '\1.wqkv_a'}
+    # It fuses wq_a with wkv by joining their rows, which suits neither a scale for a whole tensor nor INT4.
+    rejected_schemes: {"*.wq_a": [fp8, nvfp4, "*int4_*"]}
+    in_format:
+      compressed_tensors:
+        rejected_schemes: {"*.wkv": ["mxfp4*"]}  # It drops packed weights as it fuses them.
+        renamed:
+          {'^layers\.': model.layers., '\.attn\.': .self_attn., '\.ffn\.': .mlp., '\.self_attn\.(wq_a|wkv)$': .self_attn.wqkv_a,
+           '\.w1$': .gate_proj, '\.w3$': .up_proj, '\.w2$': .down_proj}

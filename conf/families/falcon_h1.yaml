@@ -20,5 +20,6 @@ engines:
     renamed: {'\.self_attn\.': ., '\.layers\.\d+\.mamba\.': '.{second_number}.mixer.'}
   sglang:
     renamed: {'\.mamba\.': .mixer., '\.feed_forward\.': .mlp.}
+    rejected_schemes: {"*.mamba.*": ["*"]}  # It builds them unquantized.
     no_exclusions: ["*.self_attn.*"]  # It builds them without their names.
     no_overrides: ["*.self_attn.*"]

@@ -32,4 +32,9 @@ parts:
 engines:
   vllm:
     also_named: &keys_as_values {'\.k_proj$': .v_proj}  # A block with no v_proj uses its keys as values.
-  sglang: {also_named: *keys_as_values, splits_qkv: true}
+  sglang:
+    also_named: *keys_as_values
+    splits_qkv: true
+    renamed: {'(\d)\.experts$': '\1.moe.experts'}
+    also_excluded: {'^model\.(vision|audio)_tower\.': 're:model[.]\1_tower[.]'}  # It fuses the towers' layers.
+    builds_unread_kv: true

@@ -10,4 +10,6 @@ parts:
     fused: [[gate, up]]
 engines:
   sglang:
+    # It fuses them whatever the config says.
+    rejected_shared_experts: [excluded, partly excluded, quantized alone, in another scheme]
     also_excluded: {'\.eh_proj$': 're:model[.]decoder[.]'}  # Its name for the MTP block.

@@ -22,3 +22,9 @@ engines:
     rejected_expert_schemes: [nvfp4, "int4_wo_*", "uint4_wo_*"]  # Its experts in these have no biases.
     in_format:
       compressed_tensors: {rejected_expert_schemes: ["*"]}  # It reads this format's experts only stacked.
+  sglang:
+    rejected_schemes: {"*.self_attn.*": ["*"]}  # It builds them unquantized.
+    # Its experts in FP8 have no biases, and it chooses a kernel for this family that lacks MXFP4.
+    rejected_expert_schemes: [fp8, ptpc_fp8, fp8_block, mxfp8, mxfp4]
+    in_format:
+      compressed_tensors: {rejected_expert_schemes: ["*"]}  # It reads this format's experts only stacked.

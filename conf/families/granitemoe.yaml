@@ -7,4 +7,4 @@ parts:
     norm: post_attention_layernorm
     layers: {router: router}
 engines:
-  sglang: {reads_kv_scales: false, splits_qkv: true}
+  sglang: {splits_qkv: true}

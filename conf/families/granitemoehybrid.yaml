@@ -17,5 +17,4 @@ engines:
   sglang:
     renamed: {'\.mamba\.': .mixer.}
     splits_qkv: true
-    reads_kv_scales: false
     rejected_tensors: ["*.router.weight"]

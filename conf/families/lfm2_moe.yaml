@@ -14,4 +14,6 @@ parts:
     layers: {gate: router}
 engines:
   vllm: {no_overrides: ["*.conv.in_proj"], reads_kv_scales: false}
-  sglang: {splits_qkv: true}
+  sglang:
+    splits_qkv: true
+    renamed: {'\.w1$': .gate_proj, '\.w3$': .up_proj, '\.w2$': .down_proj}

@@ -35,3 +35,6 @@ parts:  # By role: attention, mixer, mlp, experts, shared_experts or router.
     layers: {gate_proj: gate, up_proj: up, down_proj: down}
     fed_by: {down: up}
     fused: [[gate, up]]
+engines:
+  sglang:
+    renamed: {'^language_model\.model\.': model.}  # Beside a tower, its layers have the names that they have alone.

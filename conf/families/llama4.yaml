@@ -18,4 +18,7 @@ parts:
 engines:
   vllm:
     rejected_expert_schemes: ["int4_wo_*", "uint4_wo_*"]  # Its loader cannot reshape their tensors.
-  sglang: {splits_qkv: true}
+  sglang:
+    splits_qkv: true
+    # It reorders the rows of q and k in each head, but neither their scales nor packed weights.
+    rejected_schemes: {"*.self_attn.[qk]_proj": ["ptpc_*", "mx*", nvfp4, "*int4_*"]}

@@ -13,4 +13,6 @@ parts:
     norm: post_attention_layernorm
     layers: {gate: router}
 engines:
-  sglang: {reads_kv_scales: false}
+  sglang:
+    in_format:
+      compressed_tensors: {renamed: {'^model\.': ''}}  # It has another class for Quark's format.

@@ -9,4 +9,8 @@ parts:
     layers: {in_proj_qkv: input, in_proj_z: z, in_proj_b: b, in_proj_a: a, out_proj: output}
     fused: [[input, z], [b, a]]
 engines:
-  sglang: {splits_qkv: true}
+  sglang:
+    splits_qkv: true
+    no_exclusions: ["*.experts.*"]  # Once it has seen one block's experts stacked, it drops those that are not.
+    in_format:
+      compressed_tensors: {rejected_shared_experts: [in another scheme]}  # It fuses them on ROCm.

@@ -12,4 +12,9 @@ parts:
     layers: {in_proj_qkvz: input, in_proj_ba: other, out_proj: output}
 engines:
   vllm: {no_overrides: ["*.in_proj_qkvz", "*.in_proj_ba"]}
-  sglang: {splits_qkv: true}
+  sglang:
+    rejected_shared_experts: [quantized alone]
+    splits_qkv: true
+    rejected_schemes: {"*.in_proj_ba": [fp8_block]}  # It takes b and a for two layers, each shorter than a block.
+    in_format:
+      compressed_tensors: {rejected_shared_experts: [in another scheme]}

@@ -126,6 +126,18 @@ class Engine(Frozen):
     """Patterns of the schemes in which Mamba's input layer loads where `tp` does not divide its groups."""
     kv_projections: tuple[str, ...] = ()
     """The only projections whose KV-cache scales it reads; none means any."""
+    kv_scales_in: tuple[str, ...] | None = None
+    """The only models whose KV-cache scales it reads, by their `full_type`; None means any."""
+    rejected_schemes: dict[str, tuple[str, ...]] = {}
+    """As in a family's file, for layers of these names in any family."""
+    unmixed_expert_schemes: tuple[str, ...] = ()
+    """Patterns of the schemes in which experts load only if every other layer's scheme matches one of them too."""
+    unloadable: dict[str, str] = {}
+    """Patterns of the `full_type` of models that it cannot load at all, each with the reason."""
+    through_transformers: tuple[str, ...] = ()
+    """Patterns of the `full_type` of models that it has no class for, and builds from transformers' code."""
+    loads_through_transformers: bool = True
+    """Whether those models load in this format."""
     quantized_head: bool = False
     quantized_routers: bool = False
     reordered_groups: bool = True

@@ -1,11 +1,12 @@
 """What a search may choose in a format that holds our schemes: a scheme, or none, for each group of fused layers."""
 
+from collections import defaultdict
 from dataclasses import replace
 
 from hyperquant.core.conf import read_conf
 from hyperquant.core.errors import Problem, RequestError
 from hyperquant.formats.shard_sizes import StoredAs, file_bytes, layer_tensors
-from hyperquant.model.engine_names import EngineNames
+from hyperquant.model.engine_names import EngineNames, family_facts
 from hyperquant.model.layer import Layer
 from hyperquant.planning import matrix, rules
 from hyperquant.planning.choices import Choices, Decision, Option, in_fused_groups
@@ -38,16 +39,23 @@ def scheme_choices(plan: Plan, names: Names, stored_as: StoredAs) -> Choices:
 
 
 def _with_one_scheme(plan: Plan, layers: list[Layer]) -> list[tuple[Layer, ...]]:
-    """The fused groups. All layers on which the engine ignores overrides are one group more."""
+    """The fused groups. All layers on which the engine ignores overrides are one group more.
+
+    Where the engine fuses shared experts with the routed ones, those of each block are one group.
+    """
+    fuses_experts = bool(family_facts(plan.source, plan.request.loader).rejected_shared_experts)
     engine_names = EngineNames(plan.source, plan.request.loader)
     tied = []
     free = []
+    experts_by_block = defaultdict(list)
     for layer in layers:
         if engine_names.ignores_override(layer):
             tied.append(layer)
+        elif fuses_experts and layer.role in ("experts", "shared_experts"):
+            experts_by_block[layer.block].append(layer)
         else:
             free.append(layer)
-    groups = in_fused_groups(free)
+    groups = in_fused_groups(free) + [tuple(experts) for experts in experts_by_block.values()]
     if tied:
         groups.append(tuple(tied))
     return groups
@@ -76,6 +84,8 @@ def _decision(plan: Plan, layers: tuple[Layer, ...], stored_as: StoredAs) -> Dec
 def _first_that_suits(plan: Plan, layers: tuple[Layer, ...], line: list[str], is_asked_for: bool) -> str | None:
     request = plan.request
     engine = request.loader
+    engine_names = EngineNames(plan.source, engine)
+    kinds = {layer.kind for layer in layers}
     emulated = None
     for scheme in line:
         if any(rules.misfit(plan.source, layer, scheme, request.tp) for layer in layers):
@@ -84,13 +94,18 @@ def _first_that_suits(plan: Plan, layers: tuple[Layer, ...], line: list[str], is
             continue
         if rules.rejects_input_scale(plan.source, layers[0], scheme, engine):
             continue
-        if layers[0].kind == "experts" and rules.rejects_experts(plan.source, scheme, engine):
+        if any(engine_names.rejects(layer, scheme) for layer in layers):
             continue
-        rule = matrix.rule_for(engine, request.gpu, scheme, layers[0].kind)
+        if "experts" in kinds and rules.rejects_experts(plan.source, scheme, engine):
+            continue
+        if "experts" in kinds and rules.mixes_badly(scheme, engine) and not is_asked_for:
+            continue
+        found = [matrix.rule_for(engine, request.gpu, scheme, kind) for kind in kinds]
         # A rule with a caveat is taken only if the goal asks for its scheme.
-        if matrix.runs_well(rule) and (is_asked_for or not rule.why):
+        if all(matrix.runs_well(rule) and (is_asked_for or not rule.why) for rule in found):
             return scheme
-        if rule.support == "emulated" and request.allow_emulated and emulated is None:
+        supports = {rule.support for rule in found}
+        if "emulated" in supports and "unsupported" not in supports and request.allow_emulated and emulated is None:
             emulated = scheme
     return emulated
 

@@ -161,10 +161,7 @@ class _LayerFinder:
         self._family = checkpoint.family
         self._activation = checkpoint.setting("mlp_hidden_act", "hidden_act")
         self._functions: dict[str, LayerFunction] = {}
-        self._blocks_sharing_kv = range(0)
-        if self._family and self._family.blocks_sharing_kv and checkpoint.block_count:
-            sharing = checkpoint.setting(self._family.blocks_sharing_kv) or 0
-            self._blocks_sharing_kv = range(checkpoint.block_count - sharing, checkpoint.block_count)
+        self._blocks_sharing_kv = checkpoint.blocks_sharing_kv
 
     def plain_layer(self, tensor: str, block: int | None) -> Layer:
         module = tensor.removesuffix(".weight")

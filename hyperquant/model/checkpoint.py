@@ -206,6 +206,19 @@ class Checkpoint:
         return str(self.config.get("model_type"))
 
     @property
+    def full_type(self) -> str:
+        """Its model type, followed by that of a language model inside it, as in "llava/qwen2"."""
+        inner = self._text_config.get("model_type")
+        return f"{self.model_type}/{inner}" if inner else self.model_type
+
+    @property
+    def blocks_sharing_kv(self) -> range:
+        """The last blocks, if they use the keys and values of earlier ones."""
+        if not (self.family and self.family.blocks_sharing_kv and self.block_count):
+            return range(0)
+        return range(self.block_count - (self.setting(self.family.blocks_sharing_kv) or 0), self.block_count)
+
+    @property
     def built_as(self) -> str:
         """The model type under which transformers knows this architecture."""
         family = family_of(self.model_type)

@@ -24,6 +24,7 @@ class EngineNames:
     def __init__(self, model: Checkpoint, engine: Engine) -> None:
         self._model = model
         self._facts = family_facts(model, engine)
+        self._rejected_schemes = [*engine.rejected_schemes.items(), *self._facts.rejected_schemes.items()]
         self._fused_names = engine.fused_names
         self._splits_qkv = engine.splits_qkv or self._facts.splits_qkv
 
@@ -82,6 +83,15 @@ class EngineNames:
         """Whether the engine loads this layer only as it is in the source."""
         return layer.function.never_quantized or _matches(layer, self._facts.only_unquantized)
 
+    def rejects(self, layer: Layer, scheme: str) -> bool:
+        """Whether the engine cannot load this layer in a scheme in which it loads others."""
+        if self._facts.builds_unread_kv and layer.projection == "q" and layer.block in self._model.blocks_sharing_kv:
+            return True
+        for pattern, schemes in self._rejected_schemes:
+            if fnmatchcase(layer.name, pattern) and any(fnmatchcase(scheme, rejected) for rejected in schemes):
+                return True
+        return False
+
     def finds_rotation(self, layer: Layer) -> bool:
         """Whether the engine finds this layer's online rotation, for which it knows only the checkpoint's name."""
         has_own_name = self.names_of(layer) == [layer.name] and not self.ignores_override(layer)
@@ -99,6 +109,14 @@ def family_facts(model: Checkpoint, engine: Engine) -> InEngine:
         return facts
     defaults = {key: getattr(InEngine(), key) for key in engine.without_family_facts}
     return facts.model_copy(update=defaults).together_with(facts.in_format.get(engine.format_name, InEngine()))
+
+
+def reads_kv_scales(model: Checkpoint, engine: Engine) -> bool:
+    """Whether the engine's code for this model puts KV-cache scales wherever its attention needs them."""
+    facts = family_facts(model, engine)
+    if engine.kv_scales_in is not None and model.full_type not in engine.kv_scales_in:
+        return False
+    return facts.reads_kv_scales and not (facts.builds_unread_kv and model.blocks_sharing_kv)
 
 
 def in_every_engine(model: Checkpoint, format_name: str | None = None) -> list[EngineNames]:

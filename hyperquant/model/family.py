@@ -9,6 +9,9 @@ from hyperquant.model.layer import MIXER_ROLES, Feed, LayerFunction, Projection,
 
 _NOT_INHERITED = ("title", "model_types", "checked_on", "checked_in_vllm", "engines")
 
+SharedExperts = Literal["excluded", "partly excluded", "quantized alone", "in another scheme"]
+"""How a block's shared experts can differ from its routed ones."""
+
 
 class Part(Frozen):
     """One part of a block, such as its attention. conf/families/llama.yaml explains each key."""
@@ -50,6 +53,12 @@ class InEngine(Frozen):
     """Patterns of names that other tools write and that the loader dies on."""
     rejected_expert_schemes: tuple[str, ...] = ()
     """Patterns of the schemes in which it loads other families' experts, but not this one's."""
+    rejected_schemes: dict[str, tuple[str, ...]] = {}
+    """Patterns of dense layers, each with patterns of the schemes in which it loads them wrongly or not at all."""
+    rejected_shared_experts: tuple[SharedExperts, ...] = ()
+    """The ways in which a block's shared experts may not differ from its routed ones, with which it fuses them."""
+    builds_unread_kv: bool = False
+    """Whether it builds k and v in a block that uses an earlier one's, fused with q and with scales of their own."""
     renamed: dict[str, str] = {}
     """Regular expressions and their replacements, which turn a layer's name into the one that the engine looks up.
 

@@ -49,7 +49,7 @@ def choices_for(request: Request, model: OpenModel, capabilities: Capabilities) 
 
     # What the recipe's own patterns settle is not for the search to decide.
     recipe, _ = without_idle_patterns(request.recipe, model.names)
-    recipe, _ = without_unread_kv_scales(recipe, anatomy, request.loader)
+    recipe, _ = without_unread_kv_scales(recipe, model.source, anatomy, request.loader)
     selection, mistakes = model.select(recipe.model_copy(update={"scheme": UNDECIDED}))
     if mistakes:
         raise RequestError(*mistakes)

@@ -5,6 +5,9 @@ from dataclasses import replace
 from hyperquant.config.catalog import Engine
 from hyperquant.config.schema import Recipe
 from hyperquant.model.anatomy import Anatomy
+from hyperquant.model.checkpoint import Checkpoint
+from hyperquant.model.engine_names import reads_kv_scales
+from hyperquant.model.family import family_of
 from hyperquant.planning.selection import Selection
 
 _INSTEAD = (
@@ -12,14 +15,18 @@ _INSTEAD = (
 )
 
 
-def without_unread_kv_scales(recipe: Recipe, anatomy: Anatomy, engine: Engine) -> tuple[Recipe, list[str]]:
-    """The recipe without its KV cache, and a warning, if this kind of attention has no scales that the engine reads.
+def without_unread_kv_scales(
+    recipe: Recipe, model: Checkpoint, anatomy: Anatomy, engine: Engine
+) -> tuple[Recipe, list[str]]:
+    """The recipe without its KV cache, and a warning, if the engine reads no scales for this model's attention.
 
     A recipe that names the layers itself, or that quantizes attention too, stays as it is and is judged as it is.
     """
     if not recipe.kv_cache or recipe.attention or recipe.template.kv_layers:
         return recipe, []
     reason = _why_unread(anatomy, engine)
+    if reason is None and not reads_kv_scales(model, engine):
+        reason = _why_not_for(model, engine)
     if reason is None:
         return recipe, []
     return recipe.model_copy(update={"kv_cache": None}), [f"recipe.kv_cache is left out: {reason}. {_INSTEAD}"]
@@ -35,10 +42,16 @@ def with_split_kv_layers(selection: Selection, anatomy: Anatomy, engine: Engine)
     return replace(selection, kv_layers=tuple(kv_layers))
 
 
+def _why_not_for(model: Checkpoint, engine: Engine) -> str:
+    if model.blocks_sharing_kv:
+        return f"{engine.title} reads no KV-cache scales in the blocks that use an earlier block's keys and values"
+    if model.family and family_of(model.model_type):
+        return f"{engine.title} reads no KV-cache scales for {model.full_type}"
+    return f"{engine.title} is not known to read KV-cache scales for {model.full_type}"
+
+
 def _why_unread(anatomy: Anatomy, engine: Engine) -> str | None:
     family = anatomy.family
-    if family and engine.name in family.engines and not family.engines[engine.name].reads_kv_scales:
-        return f"{engine.title} reads no KV-cache scales for {family.title}"
     projections = {layer.projection for layer in anatomy.layers if layer.is_dense}
     if "k" in projections or (family and family.qkv_in_order):
         return None

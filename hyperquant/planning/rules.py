@@ -9,9 +9,11 @@ from hyperquant.config import catalog
 from hyperquant.config.catalog import Engine
 from hyperquant.core.errors import Problem, some
 from hyperquant.model.checkpoint import Checkpoint
-from hyperquant.model.engine_names import EngineNames, family_facts, global_scheme, in_every_engine
+from hyperquant.model.engine_names import EngineNames, family_facts, global_scheme, in_every_engine, reads_kv_scales
 from hyperquant.model.family import InEngine
 from hyperquant.model.layer import Layer
+from hyperquant.model.names import as_pattern
+from hyperquant.planning import shared_experts
 from hyperquant.planning.block_rows import pieces_of
 from hyperquant.planning.condensed import name_one_of
 from hyperquant.planning.selection import Selection
@@ -50,6 +52,7 @@ class Subject:
 
 def check(subject: Subject) -> Iterator[Problem]:
     """Yields each of the engine's rules that the checkpoint breaks."""
+    yield from _model_class(subject)
     if subject.engine.fuses_layers:
         yield from _fused_layers(subject)
         yield from _unreachable_layers(subject)
@@ -60,6 +63,8 @@ def check(subject: Subject) -> Iterator[Problem]:
         yield from _mamba_groups(subject)
         yield from _input_scales(subject)
         yield from _expert_schemes(subject)
+        yield from _layer_schemes(subject)
+        yield from _shared_experts(subject)
         yield from _lost_scales(subject)
         yield from _short_blocks(subject)
     yield from _head_and_routers(subject)
@@ -113,6 +118,11 @@ def rejects_experts(model: Checkpoint, scheme: str, engine: Engine) -> bool:
     return any(fnmatchcase(scheme, pattern) for pattern in patterns)
 
 
+def mixes_badly(scheme: str, engine: Engine) -> bool:
+    """Whether the engine loads experts in this scheme only beside layers that are packed alike."""
+    return any(fnmatchcase(scheme, pattern) for pattern in engine.unmixed_expert_schemes)
+
+
 def rejects_input_scale(model: Checkpoint, layer: Layer, scheme: str, engine: Engine) -> bool:
     """Whether the scheme gives this layer a static input scale, which the engine's code for the model dies on."""
     facts = catalog.schemes()[scheme]
@@ -135,6 +145,18 @@ def _shards(layer: Layer, tp: int) -> tuple[int, int]:
     if layer.writes_residual:
         return 1, tp
     return tp, 1
+
+
+def _model_class(subject: Subject) -> Iterator[Problem]:
+    engine = subject.engine
+    full_type = subject.model.full_type
+    for pattern, why in engine.unloadable.items():
+        if fnmatchcase(full_type, pattern):
+            yield Problem("engine", f"{engine.title} cannot load {full_type}: {why}.", "Choose another engine.")
+    has_no_class = any(fnmatchcase(full_type, pattern) for pattern in engine.through_transformers)
+    if has_no_class and not engine.loads_through_transformers:
+        message = f"{engine.title} builds {full_type} from transformers' code, and cannot load this format that way."
+        yield Problem("recipe.export.format", message, "Set recipe.export.format=safetensors, or use engine=vllm.")
 
 
 def _fused_layers(subject: Subject) -> Iterator[Problem]:
@@ -217,13 +239,50 @@ def _input_scales(subject: Subject) -> Iterator[Problem]:
 
 
 def _expert_schemes(subject: Subject) -> Iterator[Problem]:
+    others = sorted(scheme for scheme in set(subject.schemes.values()) if not mixes_badly(scheme, subject.engine))
     for scheme, kind in sorted(subject.selection.used_schemes):
+        if kind == "experts" and others and mixes_badly(scheme, subject.engine):
+            message = f"{subject.engine.title} cannot load experts in {scheme} beside {others[0]}."
+            yield Problem("recipe.layers", message, f"Give the other layers {scheme} too, or exclude them.")
         if kind == "experts" and rejects_experts(subject.model, scheme, subject.engine):
             message = f"{subject.engine.title} cannot load the experts of {subject.model.model_type} in {scheme}."
             fix = "Give them a scheme such as mxfp4 or ptpc_fp8."
-            if subject.engine.format_name:
+            if rejects_experts(subject.model, "mxfp4", catalog.engine(subject.engine.name)):
+                fix = "Choose another engine."
+            elif subject.engine.format_name:
                 fix = "Exclude '*.experts', or set recipe.export.format=safetensors."
             yield Problem("recipe.scheme", message, fix)
+
+
+def _layer_schemes(subject: Subject) -> Iterator[Problem]:
+    engine_names = EngineNames(subject.model, subject.engine)
+    rejected = defaultdict(list)
+    for layer, scheme in subject.schemes.items():
+        if engine_names.rejects(layer, scheme):
+            rejected[scheme].append(layer)
+    for scheme, layers in rejected.items():
+        message = f"{subject.engine.title} cannot load {name_one_of(layers)} of {subject.model.model_type} in {scheme}."
+        fix = f"Add 'recipe.exclude_layers=[{','.join(_patterns_of(layers, subject))}]', or use engine=vllm."
+        yield Problem("recipe.scheme", message, fix)
+
+
+def _patterns_of(layers: list[Layer], subject: Subject) -> list[str]:
+    """Names the layers and those fused with them, by one pattern for all blocks if no other layer fits it."""
+    groups = {layer.fused_group or layer for layer in layers}
+    meant = [layer.name for layer in subject.layers if (layer.fused_group or layer) in groups]
+    others = {as_pattern(layer.name) for layer in subject.schemes if layer.name not in meant}
+    return list(dict.fromkeys(name if as_pattern(name) in others else as_pattern(name) for name in meant))
+
+
+def _shared_experts(subject: Subject) -> Iterator[Problem]:
+    for block, difference in shared_experts.differences(subject.layers, subject.schemes):
+        if difference in subject.family_facts.rejected_shared_experts:
+            message = (
+                f"{subject.engine.title} runs the shared experts of {subject.model.model_type} together with the "
+                f"routed ones, but in block {block} they are {difference}."
+            )
+            yield Problem("recipe.layers", message, "Give experts and shared_experts one scheme.")
+            return
 
 
 def _widths(subject: Subject) -> Iterator[Problem]:
@@ -309,7 +368,7 @@ def _cache_scales(subject: Subject) -> Iterator[Problem]:
     for layer in selection.kv_layers:
         if engine.kv_projections and layer.projection not in engine.kv_projections:
             unread.add(layer.leaf)
-    if unread or (selection.kv_layers and not subject.family_facts.reads_kv_scales):
+    if unread or (selection.kv_layers and not reads_kv_scales(subject.model, engine)):
         scales = "KV-cache scales"
         if unread:
             scales += f" on {some(unread)}"

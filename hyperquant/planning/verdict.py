@@ -138,7 +138,7 @@ def _judge_model(request: Request, model: OpenModel, capabilities: Capabilities,
     verdict.warnings += warnings
     verdict.warnings += algorithms.model_warnings(recipe, anatomy, capabilities.algorithms)
     engine = request.loader
-    recipe, warnings = without_unread_kv_scales(recipe, anatomy, engine)
+    recipe, warnings = without_unread_kv_scales(recipe, source, anatomy, engine)
     verdict.warnings += warnings
     recipe, idle = without_idle_patterns(recipe, names)
     # A recipe that was written for another model may well name layers that this one lacks.

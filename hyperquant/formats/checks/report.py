@@ -17,7 +17,7 @@ from hyperquant.formats.declared import name_of
 from hyperquant.formats.findings import CheckReport, Verification
 from hyperquant.formats.kept_files import check_config, check_files
 from hyperquant.formats.scheme_decoder import SchemeDecoder
-from hyperquant.model.engine_names import family_facts
+from hyperquant.model.engine_names import family_facts, reads_kv_scales
 from hyperquant.model.layer import Layer
 from hyperquant.planning import matrix, rules
 from hyperquant.planning.plan import Plan
@@ -131,6 +131,10 @@ def _engine_faults(contents: ExportContents, engine: Engine, tp: int, gpu: Gpu |
     main_scheme = name_of(contents.declared.main_scheme)
     for problem in rules.check(rules.Subject(export, layers, selection, engine, tp, main_scheme)):
         yield Problem(engine.title, problem.message, f"Quantize it again: {problem.fix}")
+    # The rules see a cache only through its k and v layers, which latent attention lacks.
+    if contents.declared.has_kv_cache and not selection.kv_layers and not reads_kv_scales(export, engine):
+        message = f"{engine.title} does not read KV-cache scales for {export.model_type}."
+        yield Problem(engine.title, message, "Quantize it again: Set recipe.kv_cache=null.")
     if engine.fuses_layers:
         yield from misread_layers(contents, engine)
         yield from unshared_scales(contents, engine)
