@@ -61,6 +61,25 @@ def grouped_table(column, texts_of):
     return markdown_table(["Families", column], rows)
 
 
+def sglang_table():
+    """Returns a Markdown table of what SGLang does with some model types, and not with others."""
+    engine = catalog.engine("sglang")
+    compressed = catalog.loader("sglang", "compressed_tensors")
+    only_compressed = [name for name in compressed.kv_scales_in if name not in engine.kv_scales_in]
+    rows = [
+        [", ".join(engine.kv_scales_in), "It takes KV-cache scales in both formats."],
+        [", ".join(only_compressed), "It takes KV-cache scales only in compressed-tensors."],
+        [
+            ", ".join(engine.through_transformers),
+            "It has no class of its own, and uses transformers' code with its own layers. That loads Quark's format "
+            "without KV-cache scales, and no compressed-tensors.",
+        ],
+    ]
+    for pattern, why in engine.unloadable.items():
+        rows.append([pattern, f"The plan refuses it: {why}."])
+    return markdown_table(["model_type, and after a slash the language model's", "In SGLang"], rows)
+
+
 def page():
     """Returns the whole of families.md: its introduction as it stands, and fresh tables."""
     parts = [
@@ -68,6 +87,8 @@ def page():
         markdown_table(FAMILY_COLUMNS, family_rows()),
         "## Where the check in vLLM stops",
         markdown_table(ENGINE_GAP_COLUMNS, engine_gap_rows()),
+        "## Model types in SGLang",
+        sglang_table(),
         "## Where smoothing stops",
         grouped_table("Reason", smoothing_gaps),
         "## Where rotation is refused",
