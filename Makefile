@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: demo test test-fast test-engines test-gpu test-lowest
+.PHONY: demo test test-fast test-guards test-engines test-gpu test-lowest
 
 demo: .venv/installed
 	$(BIN)/hyperquant recipe=fp8 gpu=mi355x model=HuggingFaceTB/SmolLM2-135M-Instruct recipe.device=cpu
@@ -20,9 +20,13 @@ test-fast: .venv/installed
 	$(BIN)/lint-imports
 	$(BIN)/pytest -n 2 --dist worksteal -m "not slow and not engines and not long" --ignore tests/engines --ignore tests/contracts
 
+test-guards: .venv/installed .venv-vllm/installed .venv-sglang/installed
+	$(BIN)/pytest -n 2 --dist worksteal -m guard \
+		--ignore tests/engines/test_llamacpp.py --ignore tests/engines/test_bench_for_real.py
+
 test-engines: .venv/installed .venv-vllm/installed .venv-sglang/installed .venv-guidellm/installed
 	$(BIN)/hyperquant setup llamacpp
-	$(BIN)/pytest -m "engines or long"
+	$(BIN)/pytest -n 2 --dist worksteal -m "engines or long"
 
 # The report is printed however the checks end. What the jobs themselves print goes to the log.
 test-gpu:

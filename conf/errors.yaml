@@ -92,7 +92,7 @@
   fix: >-
     Lower recipe.calibration.batch_size, recipe.calibration.seq_len or recipe.calibration.samples. If the block alone is
     too large, use a larger GPU, or recipe.device=cpu.
-- stage: any
+- stage: memory
   cause: Memory ran out.
   fix: Free some memory, or set recipe.device to a larger device. `hyperquant plan` estimates what the job needs.
 - pattern: >-

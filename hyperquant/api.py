@@ -14,6 +14,7 @@ from hyperquant.core.conf import names_in
 from hyperquant.core.console import console
 from hyperquant.core.errors import Problem, RequestError, suggest
 from hyperquant.core.locations import absolute
+from hyperquant.core.private import all_without_folders
 from hyperquant.core.process import callers_state
 from hyperquant.core.progress import Progress
 from hyperquant.core.result import Result, Size
@@ -87,7 +88,7 @@ def plan(
     named = {"gpu": gpu, "model": model, CONFIG_DIR: config_dir}
     with _ONE_AT_A_TIME, callers_state():
         found, needs = preview(_request(recipe, named, overrides))
-        details = plan_as_json(found, needs)
+        details = all_without_folders(plan_as_json(found, needs))
     warnings = (*found.warnings, *map(str, needs.warnings if needs else ()))
     return Verdict(details["supported"], tuple(found.reasons), Size(**details["size"]), warnings, details)
 

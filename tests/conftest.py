@@ -28,10 +28,15 @@ settings.load_profile("seeded")
 # This must run before pytest's own hook, which applies `-m`.
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Marks as slow every test that asks for a quantized model, directly or through another fixture."""
+    """Marks as slow every test that asks for a quantized model, and as a guard one case of each that is left out."""
+    guarded = set()
     for item in items:
         if "quantized" in item.fixturenames:
             item.add_marker(pytest.mark.slow)
+        is_left_out = item.get_closest_marker("long") or item.get_closest_marker("engines")
+        if is_left_out and item.function not in guarded:
+            guarded.add(item.function)
+            item.add_marker(pytest.mark.guard)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -5,13 +5,13 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout
-from dataclasses import asdict, astuple
+from dataclasses import asdict
 from typing import Any
 
 from hyperquant.core import process
 from hyperquant.core.console import write_plain
 from hyperquant.core.errors import Problem
-from hyperquant.core.private import without_folders
+from hyperquant.core.private import all_without_folders
 
 NO_DOCUMENT = object()
 _STDOUT = 1
@@ -21,9 +21,12 @@ _held: list[Any] | None = None
 
 
 def write(data: Any) -> None:
-    """Prints `data` as indented JSON. A value that JSON lacks becomes a string, or null if it is NaN or infinite."""
+    """Prints `data` as indented JSON, without local folders.
+
+    A value that JSON lacks becomes a string, or null if it is NaN or infinite.
+    """
     valid = json.loads(json.dumps(data, default=str), parse_constant=lambda _: None)
-    write_plain(json.dumps(valid, indent=2))
+    write_plain(json.dumps(all_without_folders(valid), indent=2))
 
 
 def offer(data: Any) -> bool:
@@ -39,7 +42,6 @@ def offer(data: Any) -> bool:
 
 def failure(status: str, problems: Sequence[Problem]) -> dict[str, Any]:
     """Returns the keys that say why a command did not finish."""
-    problems = [Problem(*map(without_folders, astuple(problem))) for problem in problems]
     return {
         "status": status,
         "error": "\n".join(map(str, problems)),

@@ -62,12 +62,18 @@ def main(words: list[str]) -> int:
 def with_model(command: list[str], source: str, model: str) -> list[str]:
     """Returns the command with `model` as the value of its flags for a model, and wherever else it names `source`."""
     rewritten = command[:1]
+    last_flag = ""
     for before, word in pairwise(command):
         flag, equals, value = word.partition("=")
-        if before in _MODEL_FLAGS or (before not in _NAME_FLAGS and _is_the_source(word, source)):
+        if word.startswith("-"):
+            last_flag = flag
+        names_it = last_flag not in _NAME_FLAGS
+        if before in _MODEL_FLAGS or (names_it and _is_the_source(word, source)):
             word = model
-        elif equals and (flag in _MODEL_FLAGS or (flag not in _NAME_FLAGS and _is_the_source(value, source))):
+        elif equals and (flag in _MODEL_FLAGS or (names_it and _is_the_source(value, source))):
             word = f"{flag}={model}"
+        if equals:
+            last_flag = ""
         rewritten.append(word)
     return rewritten
 
@@ -80,9 +86,11 @@ def _require_hand_over(command: list[str], source: str) -> None:
     """Raises RequestError if the command names the source inside a longer word, as one for a shell does."""
     spellings = "|".join(map(re.escape, {source, str(absolute(source))}))
     for word in with_model(command, source, "")[1:]:
-        if " " in word and re.search(rf"""(^|[\s='"])({spellings})/?($|[\s;'"])""", word):
+        rest = re.sub(rf"({'|'.join(_NAME_FLAGS)})[= ]\S+", "", word)
+        is_inside = re.search(rf"""(^|[\s='"])(\./)?({spellings})/?($|[\s;,'"])""", rest)
+        if is_inside and not _is_the_source(word, source):
             message = f"{shorten(word)} names the source, and cannot be rewritten to serve the export."
-            raise RequestError(Problem("prelude", message, "Write $MODEL_PATH there, in single quotes."))
+            raise RequestError(Problem("prelude", message, "Have a shell put $MODEL_PATH there."))
 
 
 def _split_off_command(words: list[str]) -> tuple[list[str], list[str]]:

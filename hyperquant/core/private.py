@@ -3,33 +3,61 @@
 import os
 import re
 from pathlib import Path
+from typing import Any
 
 from hyperquant.core.result import Result
 
-BUILT_IN_TEXTS = ("general", "self")
-_PATH_TO_THE_LINES_END = re.compile(r"(?:(?<![\w/.:~<*-])|(?<=:adapter:))/[^\s/][^\n]*")
+GENERAL = "general"
+SELF = "self"
+BUILT_IN_TEXTS = (GENERAL, SELF)
+
+_START_OF_A_PATH = re.compile(r"(?:(?<![\w/.:~<*+-])|(?<=:adapter:))(?:file://)?(~?)(?=/[^\s/])")
 _FOLDERS_WITHOUT_SPACES = re.compile(r"(?:[^\s/\"'`<>()\[\],]+/)*")
-_SYSTEM_FOLDERS = ("/bin/", "/dev/", "/etc/", "/lib/", "/proc/", "/sys/", "/usr/")
+_SYSTEM_FOLDERS = ("/bin/", "/etc/", "/proc/", "/sys/", "/usr/bin/", "/usr/local/bin/", "/dev/null")
+_LONGEST_PATH = 4096
+# Those that lead a program to a run's own output, and those that quote a text on request.
+_KEYS_LEFT_WHOLE = {"model_path", "run_folder", "shares_export_with", "serve_command", "command", "folder", "report"}
+_KEYS_LEFT_WHOLE |= {"first_sample", "context", "token"}
 
 
 def without_folders(text: str) -> str:
-    """Returns the text with each path of this machine cut to its last name.
+    """Returns the text with each path of this machine cut to its last name."""
+    kept = []
+    done = 0
+    for start in _START_OF_A_PATH.finditer(text):
+        if start.start() < done:
+            continue
+        folders = _folders_of(text[start.end() : start.end() + _LONGEST_PATH], start[1])
+        if folders:
+            kept.append(text[done : start.start()])
+            done = start.end() + len(folders)
+    return "".join([*kept, text[done:]])
+
+
+def _folders_of(text: str, home: str) -> str:
+    """The folders of the path that the text starts with, or nothing if it is no private path of this machine.
 
     Only the disk can say where a path with spaces ends, and that /v1/completions is no path.
     """
+    if text.startswith("/." if home else _SYSTEM_FOLDERS):
+        return ""
+    end = 0
+    for slash in re.finditer("(?<=.)/", text):
+        # Path.is_dir would raise on an overlong name.
+        if not os.path.isdir(os.path.expanduser(home + text[: slash.start()])):  # noqa: PTH111, PTH112
+            break
+        end = slash.end()
+    more = _FOLDERS_WITHOUT_SPACES.match(text, end)
+    return text[: more.end()] if end and more else ""
 
-    def cut(match: re.Match[str]) -> str:
-        rest = match[0]
-        start = 0
-        for slash in re.finditer("/", rest[1:]):
-            if not os.path.isdir(rest[: slash.end()]):  # noqa: PTH112 (Path.is_dir raises on an overlong name)
-                break
-            start = slash.end() + 1
-        if not start or rest.startswith(_SYSTEM_FOLDERS):
-            return "/" + without_folders(rest[1:])
-        return without_folders(_FOLDERS_WITHOUT_SPACES.sub("", rest[start:], count=1))
 
-    return _PATH_TO_THE_LINES_END.sub(cut, text)
+def all_without_folders(data: Any) -> Any:
+    """Returns a JSON document with the paths in its texts cut, but for those by which a program finds a run."""
+    if isinstance(data, dict):
+        return {key: value if key in _KEYS_LEFT_WHOLE else all_without_folders(value) for key, value in data.items()}
+    if isinstance(data, list | tuple):
+        return list(map(all_without_folders, data))
+    return without_folders(data) if isinstance(data, str) else data
 
 
 def last_name(name: str | None) -> str | None:

@@ -13,11 +13,11 @@ from hyperquant.config.schema import TextChoice
 from hyperquant.core.errors import Problem, RequestError
 from hyperquant.core.result import Recovery
 from hyperquant.evaluate.recovery import Metric, recover
+from hyperquant.planning.evaluation import PERPLEXITY_WINDOW
 from hyperquant.text.files import read_lines
 from hyperquant.text.sources import TextSource
 from hyperquant.text.tokens import Sample, without_opening
 
-WINDOW = 2048
 _KEY = "recipe.evaluation.perplexity"
 _TOKENS_AT_ONCE = 128
 
@@ -25,12 +25,12 @@ _TOKENS_AT_ONCE = 128
 def read_windows(name: str, tokenizer: Any, limit: int | None) -> list[Sample]:
     """Returns the first `limit` whole windows of token ids, from "wikitext" or from the text file `name`."""
     ids = tokenizer.encode(without_opening(_read_text(name), tokenizer), verbose=False)
-    if len(ids) < WINDOW:
+    if len(ids) < PERPLEXITY_WINDOW:
         message = f"{name} has {len(ids):,} tokens, fewer than one window."
         raise RequestError(Problem(_KEY, message, "Use a longer text."))
     windows = []
-    for start in range(0, len(ids) - WINDOW + 1, WINDOW):
-        windows.append(ids[start : start + WINDOW])
+    for start in range(0, len(ids) - PERPLEXITY_WINDOW + 1, PERPLEXITY_WINDOW):
+        windows.append(ids[start : start + PERPLEXITY_WINDOW])
     return windows[:limit]
 
 
@@ -69,5 +69,5 @@ def perplexity_recovery(name: str, source: list[float], export: list[float]) -> 
         return math.exp(-sum(scores) / len(scores))
 
     task = "wikitext-2" if name == "wikitext" else Path(name).name
-    metric = Metric(task, f"perplexity@{WINDOW}", "none", perplexity, higher_is_better=False)
+    metric = Metric(task, f"perplexity@{PERPLEXITY_WINDOW}", "none", perplexity, higher_is_better=False)
     return recover(metric, source, export).model_copy(update={"gated": False})

@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-import numpy
 import torch
 
 from hyperquant.core.errors import Problem, RequestError
@@ -15,10 +14,12 @@ from hyperquant.text.general import probe
 _TOKENS = 128
 # Two servers of one model differ by their kernels' noise, which is far below what quantizing changes.
 _LEAST_SHARE_OF_THE_EFFECT = 0.25
+_MOST_NOISE = 0.25
+"""In nats a token, for an engine's kernels against ours."""
 
 
 def require_two_models(exporter: Exporter, export: Path) -> None:
-    """Raises RequestError if the request's two servers hold one model, or if that for the export holds the source."""
+    """Raises RequestError unless the request's two servers hold the source and the export, as far as they show."""
     request = exporter.plan.request
     source_server, export_server = (describe_server(str(url)) for url in (request.source_url, request.export_url))
     [sample] = probe(exporter.context.tokenizer, 1, min(_TOKENS, (export_server.context or 2 * _TOKENS) - 2))
@@ -37,9 +38,19 @@ def require_two_models(exporter: Exporter, export: Path) -> None:
     with exporter.context.progress.stage("Checking what the servers hold", work="fidelity"), fast_cpu_linear():
         of_source = _logprobs(next(exporter.source_logits([sample], lambda: None)), sample)
         of_export = _logprobs(next(exporter.logits(export, [sample], lambda: None)), sample)
-    effect = float((of_source - of_export).abs().mean())
-    if numpy.abs(numpy.diff(numpy.array(served), axis=0)).mean() < _LEAST_SHARE_OF_THE_EFFECT * effect:
+    effect = _distance(of_source, of_export)
+    at_source_url, at_export_url = map(torch.tensor, served)
+    if _distance(at_source_url, at_export_url) < _LEAST_SHARE_OF_THE_EFFECT * effect:
         raise _refusal("Both servers predict alike, where the export differs from its source.", export)
+    source_is_off, export_is_off = _distance(at_source_url, of_source), _distance(at_export_url, of_export)
+    if _distance(at_export_url, of_source) < source_is_off / 2:
+        raise _refusal("This server predicts as the source does, and that of source_url does not.", export)
+    if max(source_is_off, export_is_off) > 2 * effect + _MOST_NOISE:
+        raise _refusal("One of the two servers holds another model than it should.", export)
+
+
+def _distance(logprobs: torch.Tensor, others: torch.Tensor) -> float:
+    return float((logprobs - others).abs().mean())
 
 
 def _names(server: Server, model: str) -> bool:
@@ -47,7 +58,7 @@ def _names(server: Server, model: str) -> bool:
 
 
 def _logprobs(logits: torch.Tensor, sample: list[int]) -> torch.Tensor:
-    return logits.float().log_softmax(-1)[range(len(sample) - 1), sample[1:]]
+    return logits.float().log_softmax(-1)[range(len(sample) - 1), sample[1:]].cpu()
 
 
 def _refusal(message: str, export: Path) -> RequestError:

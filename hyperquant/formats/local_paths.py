@@ -12,7 +12,7 @@ from hyperquant.model.files import ADAPTER_CARD, SOURCE_CARD, name_in_export
 # They say where something was when the model was saved. Loaders look in the model's own folder instead.
 _BOOKKEEPING_KEY = re.compile(r".*(name_or_path|_file|_dir)|base_model|model_name")
 _HUB_ID_OR_NAME = re.compile(r"(\w[\w.-]*/)?[^/\\]*|https?://\S+")
-_BASE_IN_A_CARD = re.compile(r"base_model:(?:adapter:| +|\s+- )['\"]?([^\r\n'\"]+)")
+_BASE_IN_A_CARD = re.compile(r"base_model:(?:adapter:| +|\s+- )['\"]?([^\r\n'\"\[]+)")
 
 
 def without_paths(settings: Any) -> Any:
@@ -66,7 +66,9 @@ def _without_recorded_paths(source: Checkpoint, file: str) -> str:
     for path in sorted(filter(_is_a_path, recorded), key=len, reverse=True):
         # YAML may fold a long value at any of its spaces.
         spelt = r"\s+".join(map(re.escape, path.split()))
-        card = re.sub(spelt, PureWindowsPath(path.strip()).name, card)
+        name = PureWindowsPath(path.strip()).name
+        if name.strip("."):
+            card = re.sub(rf"(?<![\w./-]){spelt}(?![\w-])", name, card)
     return card
 
 

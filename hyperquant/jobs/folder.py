@@ -216,9 +216,12 @@ class RunFolder:
         others = [name for name in _A_RUN if os.path.lexists(self.path / name)]
         with suppress(RequestError):
             result = read_result(self.path)
+            may_have_scores = result.recovery or result.status == "failed"
+            theirs = [name for name in others if name == SCORES and not may_have_scores]
             others = [name for name in others if name == MODEL]
             if result.model_path and result.status != "skipped" and self.model.is_dir() and not self.model.is_symlink():
                 others = [f"{MODEL}/{file}" for file in files_under(self.model) if not _is_listed(file, result)]
+            others += theirs
         if others:
             message = (
                 f"{self.path} holds {some(others)}, which no job is known to have written, and a run would replace."

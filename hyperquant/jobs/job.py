@@ -118,6 +118,9 @@ class Job:
     def record(self, **fields: Any) -> None:
         """Sets these fields, and writes the result, the report and the model card."""
         self.note(**fields)
+        if self.result.recipe_key:
+            # `evaluate` may have been given a copy of the source, which the recipe then names.
+            self.note(recipe_key=recipe_key(self._saved().recipe))
         self._note_remedy_command()
         self.result = for_sharing(self.result, self.request.quote_text)
         # A failure is no reason to lose what an earlier run left here.

@@ -3,9 +3,9 @@
 from typing import Any
 
 from hyperquant.core.errors import Problem, RequestError
+from hyperquant.core.private import GENERAL, SELF
 from hyperquant.core.progress import Progress
 from hyperquant.planning.plan import Plan
-from hyperquant.text.sources import GENERAL, SELF
 from hyperquant.text.tokens import Sample, in_equal_windows
 from hyperquant.text.variety import least_variety, repeated_share, variety
 
@@ -41,7 +41,8 @@ def require_useful_text(plan: Plan, samples: list[Sample], tokenizer: Any, progr
 def _what_rests_on_text(plan: Plan) -> list[str]:
     sentences = []
     if plan.learns_from_text:
-        sentences.append(f"Expect less gain from {', '.join(plan.recipe.algorithm)}.")
+        learners = [name for name in plan.recipe.algorithm if plan.capabilities.algorithms[name].needs_text]
+        sentences.append(f"Expect less gain from {', '.join(learners)}.")
     if plan.needs_ranges:
         sentences.append("The static scales come from it, so they may clip the activations of other text.")
     # A format needs text for nothing else.

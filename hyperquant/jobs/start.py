@@ -11,6 +11,7 @@ from hyperquant.config.sentence import reading_of
 from hyperquant.core.errors import Problem, RequestError, RunError
 from hyperquant.core.locations import absolute
 from hyperquant.core.log import libraries_logged_to
+from hyperquant.core.private import GENERAL, for_sharing
 from hyperquant.core.progress import Progress
 from hyperquant.core.result import Result
 from hyperquant.core.run_files import read_result
@@ -34,7 +35,6 @@ from hyperquant.planning.verdict import Verdict
 from hyperquant.serve.bench import Benchmark, require_engine_can_load
 from hyperquant.serve.command import serve_command
 from hyperquant.serve.server import describe_server, find_engine
-from hyperquant.text.sources import GENERAL
 
 if TYPE_CHECKING:
     from hyperquant.jobs.worker import Leader
@@ -144,7 +144,9 @@ def _go_on(plan: Plan, folder: RunFolder, progress: Progress) -> Result:
         request = request.model_copy(update={"recipe": SavedRecipe.read(folder.path).recipe})
     progress.say(f"Going on from an earlier run, which finished the model in {folder.path}.")
     has_moved = result.run_folder != str(folder.path)
-    if result.status == "failed" or has_moved or changed_tasks(request, request.recipe.digests):
+    is_unquoted = any(text.purpose == "evaluation" and text.first_sample is None for text in result.texts)
+    quotes_otherwise = is_unquoted if request.quote_text else for_sharing(result) != result
+    if result.status == "failed" or has_moved or quotes_otherwise or changed_tasks(request, request.recipe.digests):
         result = evaluate_again(request, result, progress)
     if request.bench.enabled and (result.speed is None or result.unfinished):
         result = bench_again(request, result, progress)

@@ -11,6 +11,8 @@ from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.planning.fit import kv_cache_of
 from hyperquant.planning.plan import Plan
 
+PERPLEXITY_WINDOW = 2048
+
 _LARGEST_BATCH = 64
 _TOKENS_IN_A_PROMPT = 1024
 _USABLE_SHARE = 0.9
@@ -32,9 +34,6 @@ def evaluation_mistakes(request: Request) -> Iterator[Problem]:
         fix = "Name a task in recipe.evaluation.tasks, or gate on fidelity with recipe.evaluation.max_kl."
         for key in _idle_gates(request):
             yield Problem(f"recipe.evaluation.{key}", "It is a gate on tasks, and there is none to judge.", fix)
-    if options.perplexity and options.perplexity == request.recipe.calibration.dataset != "wikitext":
-        message = "It is the calibration text, so the perplexity would look better than it is."
-        yield Problem("recipe.evaluation.perplexity", message, "Name another text.")
     if request.task_dir and not absolute(request.task_dir).is_dir():
         yield Problem(
             "task_dir", f"There is no folder {absolute(request.task_dir)}.", "Name the folder of the task's YAML."
@@ -57,19 +56,33 @@ def _idle_gates(request: Request) -> list[str]:
     return [key for key in asked if key in typed or getattr(options, key) != getattr(Evaluation(), key)]
 
 
-def seq_len_mistakes(plan: Plan) -> Iterator[Problem]:
-    """Yields a problem for each text whose samples would be longer than the model's context."""
+def without_idle_gates(request: Request) -> Request:
+    """If the command leaves a recipe's tasks out, their gates go too, or they would refuse the run's own recipe."""
+    recipe = request.recipe
+    if recipe.evaluation.tasks or request.is_made or "recipe.evaluation.tasks" not in request.overridden:
+        return request
+    ungated = recipe.evaluation.model_copy(update={"max_gap": Evaluation().max_gap, "strict": False})
+    return request.model_copy(update={"recipe": recipe.model_copy(update={"evaluation": ungated})})
+
+
+def text_mistakes(plan: Plan) -> Iterator[Problem]:
+    """Yields a problem for each text whose samples would outrun the model's context, or that would mislead."""
     context = plan.source.setting("max_position_embeddings", "n_positions")
     recipe = plan.recipe
     lengths = {}
     if plan.needs_calibration:
-        lengths["calibration"] = recipe.calibration.seq_len
+        lengths["calibration.seq_len"] = recipe.calibration.seq_len
     if recipe.evaluation.text:
-        lengths["evaluation"] = recipe.evaluation.seq_len
-    for purpose, length in lengths.items():
+        lengths["evaluation.seq_len"] = recipe.evaluation.seq_len
+    if recipe.evaluation.perplexity:
+        lengths["evaluation.perplexity"] = PERPLEXITY_WINDOW
+    for key, length in lengths.items():
         if context and length > context * _rope_factor(plan.source):
-            message = f"It is {length:,}, and the model takes {context:,} tokens at most."
-            yield Problem(f"recipe.{purpose}.seq_len", message, "Lower it.")
+            message = f"It needs {length:,} tokens at once, and the model takes {context:,} tokens at most."
+            yield Problem(f"recipe.{key}", message, "Lower it." if key.endswith("seq_len") else "Set it to null.")
+    if plan.needs_calibration and recipe.evaluation.perplexity == recipe.calibration.dataset != "wikitext":
+        message = "It is the calibration text, so the perplexity would look better than it is."
+        yield Problem("recipe.evaluation.perplexity", message, "Name another text.")
 
 
 def _rope_factor(source: Checkpoint) -> float:

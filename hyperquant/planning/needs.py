@@ -8,13 +8,13 @@ from pathlib import Path
 
 from hyperquant.core.errors import Problem
 from hyperquant.core.locations import absolute
+from hyperquant.core.private import GENERAL, SELF
 from hyperquant.core.units import in_bytes
 from hyperquant.model.checkpoint import Checkpoint, bits_of
 from hyperquant.planning.formats import missing_tools
 from hyperquant.planning.machine import Machine, this_machine
 from hyperquant.planning.memory import GPU_RUNTIME_BYTES, LIBRARIES_BYTES, streaming_peaks, task_bytes
 from hyperquant.planning.plan import Plan
-from hyperquant.text.sources import GENERAL, SELF
 
 _OTHER_FILES_BYTES = 50_000_000
 _SCORE_ON_SERVERS = (

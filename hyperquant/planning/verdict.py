@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 
 from hyperquant.config import catalog, gpu_profiles
 from hyperquant.config.catalog import LayerKind
-from hyperquant.config.schema import Evaluation, Request
+from hyperquant.config.schema import Request
 from hyperquant.config.sentence import reading_of
 from hyperquant.core.errors import Problem, RequestError, some
 from hyperquant.core.units import in_gib
@@ -17,7 +17,7 @@ from hyperquant.model.names import as_pattern
 from hyperquant.model.soundness import warnings_about
 from hyperquant.planning import algorithms, formats, goal, matrix, online_rotation, rules
 from hyperquant.planning.adapters import adapter_mistakes
-from hyperquant.planning.evaluation import evaluation_mistakes, seq_len_mistakes
+from hyperquant.planning.evaluation import evaluation_mistakes, text_mistakes, without_idle_gates
 from hyperquant.planning.kv_scales import with_split_kv_layers, without_unread_kv_scales
 from hyperquant.planning.narrow_layers import without_narrow_layers
 from hyperquant.planning.plan import Capabilities, Plan
@@ -53,11 +53,8 @@ def judge(request: Request, capabilities: Capabilities, models: OpenModels) -> V
     verdict.warnings += gpu_profiles.warnings_about(request.gpu)
     verdict.mistakes += algorithms.check_combination(recipe, capabilities.algorithms)
     verdict.mistakes += evaluation_mistakes(request)
-    if not recipe.evaluation.tasks and not request.is_made and "recipe.evaluation.tasks" in request.overridden:
-        # The run's recipe must not be left with a gate that would refuse it.
-        ungated = recipe.evaluation.model_copy(update={"max_gap": Evaluation().max_gap, "strict": False})
-        recipe = recipe.model_copy(update={"evaluation": ungated})
-        request = request.model_copy(update={"recipe": recipe})
+    request = without_idle_gates(request)
+    recipe = request.recipe
     if recipe.goal:
         try:
             _judge_goal(request, capabilities, models, verdict)
@@ -167,7 +164,7 @@ def _judge_model(request: Request, model: OpenModel, capabilities: Capabilities,
         plan = _judge_online_rotation(plan, verdict)
     plan = _judge_fit(plan, verdict)
     verdict.mistakes += formats.model_mistakes(plan)
-    verdict.mistakes += seq_len_mistakes(plan)
+    verdict.mistakes += text_mistakes(plan)
     verdict.warnings += plan.format_rules.warnings(plan.condensed)
     verdict.warnings += size_warnings(plan)
     if plan.worker_count < (request.workers or 1):

@@ -21,7 +21,6 @@ from hyperquant.report.text import in_markdown, markdown_table
 from hyperquant.serve.command import for_another_machine
 
 _KEPT_METADATA = re.compile(r"license.*|language|pipeline_tag|library_name|extra_gated_.*")
-_OUR_METADATA = re.compile(f"{_KEPT_METADATA.pattern}|base_model.*|tags")
 _SAFE_IN_A_LINK = re.compile(r"[\w. -]+")
 
 
@@ -70,16 +69,22 @@ def model_card(
 
 
 def _card_to_update(file: Path, metadata: dict[str, Any], is_of_another_export: bool) -> str:
-    """Returns the stored card. Its front matter is the user's to edit, so only a new export changes our keys in it."""
+    """Returns the stored card. Only a new export renews its front matter, and keeps what the user has set there."""
     stored = ""
     if file.is_file():
         stored = with_marked_sections(file.read_text(encoding="utf-8-sig", errors="surrogateescape"))
     if stored and not is_of_another_export:
         return stored
-    added = {key: value for key, value in card_metadata(file).items() if not _OUR_METADATA.fullmatch(str(key))}
+    inherited = _with_adapter_terms(_source_metadata(file.with_name(SOURCE_CARD)), _adapter_terms(file.parent))
+    users = {key: value for key, value in card_metadata(file).items() if inherited.get(key) != value}
+    tags = users.pop("tags", None)
+    if isinstance(tags, list):
+        formats = [entry.tag for entry in catalog.formats().values()]
+        metadata["tags"] += [tag for tag in tags if tag not in (*metadata["tags"], *formats)]
+    users = {key: value for key, value in users.items() if not str(key).startswith("base_model")}
     front_matter = FRONT_MATTER.match(stored)
     body = stored[front_matter.end() :] if front_matter else stored
-    return f"---\n{yaml.safe_dump(added | metadata, allow_unicode=True)}---\n\n{body}"
+    return f"---\n{yaml.safe_dump(metadata | users, allow_unicode=True)}---\n\n{body}"
 
 
 def _serving_section(result: Result, repository: str | None) -> str:

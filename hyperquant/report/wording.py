@@ -109,7 +109,7 @@ def text_fed(text: TextFed) -> str:
     if text.column:
         place += f", from the column {text.column},"
     if text.first_sample is None:
-        return f"{place} is your own, so it is not quoted. quote_text=true shows how it starts."
+        return f"{place} is not built in, so it is not quoted. quote_text=true shows how it starts."
     return f"{place} starts: {text.first_sample!r}"
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from hyperquant.core.errors import Problem, RequestError
+from hyperquant.core.private import GENERAL, SELF
 from hyperquant.core.progress import Progress
 from hyperquant.model.locate import with_weights
 from hyperquant.planning.plan import Plan
@@ -19,7 +20,7 @@ from hyperquant.runtime.source_check import check_architecture, check_values
 from hyperquant.runtime.workers import ALONE, Workers
 from hyperquant.text import general
 from hyperquant.text.overlap import held_out
-from hyperquant.text.sources import GENERAL, SELF, Corpus, text_source
+from hyperquant.text.sources import Corpus, text_source
 from hyperquant.text.tokens import Sample, Text, require_round_trip, template_warnings, tokenize
 
 _CONTEXT_OF_A_TOKENIZER = 64

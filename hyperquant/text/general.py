@@ -8,10 +8,11 @@ from typing import Any
 
 from hyperquant.config.schema import TextChoice
 from hyperquant.core.locations import CONF
+from hyperquant.core.private import GENERAL
 from hyperquant.text.messages import Conversation
 from hyperquant.text.plainer import as_plain_text, richest_form
 from hyperquant.text.rows import Document
-from hyperquant.text.sources import GENERAL, TextSource
+from hyperquant.text.sources import TextSource
 from hyperquant.text.template import Template
 from hyperquant.text.tokens import Sample, opening_tokens, written_tokens
 

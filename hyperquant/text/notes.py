@@ -1,6 +1,7 @@
 """Keeps account of what was read from a source and of what was left out."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from hyperquant.core.errors import Problem, RequestError, some
@@ -60,7 +61,7 @@ class Notes:
             return None
         words = some(self.chosen)
         if self.unused:
-            words += f" (left out: {some(self.unused, 8)})"
+            words += f" (left out: {column_names(self.unused)})"
         return words
 
     def warnings(self) -> tuple[str, ...]:
@@ -81,3 +82,8 @@ def in_rows(name: str, rows: list[int]) -> str:
     if len(rows) == 1:
         return f"{name}, row {rows[0]}"
     return f"{name}, rows {some(map(str, rows))}"
+
+
+def column_names(names: Iterable[str]) -> str:
+    """Return some of these names in words. A long one may be the user's text, as in a table with no header."""
+    return some([name if len(name) <= 32 and len(name.split()) <= 3 else "a long name" for name in names], 8)

@@ -11,6 +11,8 @@ from hyperquant.text.sources import Corpus, TextSource, read_corpus
 from hyperquant.text.tokens import Sample, Text, tokenize
 
 _TOKENS_IN_A_PASSAGE = 32
+# Different rows may well go on from one system prompt with the same few words, each of which ends a passage.
+_PASSAGES_OF_A_COPY = 16
 
 
 def held_out(corpus: Corpus, tokenizer: Any, calibrated: Text, calibration: TextSource) -> Text:
@@ -19,14 +21,21 @@ def held_out(corpus: Corpus, tokenizer: Any, calibrated: Text, calibration: Text
     Raises RequestError if none is left.
     """
     source = corpus.source
-    seen = _own_passages(calibrated.samples)
+    seen = _passage_counts(calibrated.samples)
     # Rows that are cut early, or read from another column, need share no passage.
     is_same_table = source.name == calibration.name and Path(source.name).is_absolute() and not corpus.is_running_text
     rows_seen = set(calibrated.places if is_same_table else ())
 
     def unseen_in(text: Text) -> list[int]:
-        numbers = [number for number, place in enumerate(text.places) if place not in rows_seen]
-        return [number for number in numbers if seen.isdisjoint(_passages(text.samples[number]))]
+        # A passage that different samples share is a system prompt or the like, and tells nothing of their text.
+        counts = _passage_counts(text.samples)
+        numbers = []
+        for number, sample in enumerate(text.samples):
+            own = {passage for passage in _passages(sample) if counts[passage] == 1 and seen[passage] <= 1}
+            is_a_copy = sum(seen[passage] for passage in own) >= max(1, min(_PASSAGES_OF_A_COPY, len(own)))
+            if not is_a_copy and text.places[number] not in rows_seen:
+                numbers.append(number)
+        return numbers
 
     text = tokenize(corpus, tokenizer)
     if len(unseen_in(text)) < len(text):
@@ -41,12 +50,12 @@ def held_out(corpus: Corpus, tokenizer: Any, calibrated: Text, calibration: Text
     return text.only(unseen)
 
 
-def _own_passages(samples: list[Sample]) -> set[tuple[int, ...]]:
-    """A passage that different samples share is a system prompt or the like, and tells nothing of their text."""
+def _passage_counts(samples: list[Sample]) -> Counter[tuple[int, ...]]:
+    """In how many different samples each passage is."""
     counts: Counter[tuple[int, ...]] = Counter()
     for sample in set(map(tuple, samples)):
         counts.update(set(_passages(list(sample))))
-    return {passage for passage, count in counts.items() if count == 1}
+    return counts
 
 
 def _passages(sample: Sample) -> Iterator[tuple[int, ...]]:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from hyperquant.config.plain_yaml import MAX_VALUES
-from hyperquant.core.errors import Problem, RequestError, some
+from hyperquant.core.errors import Problem, RequestError
 from hyperquant.text import columns, logs
 from hyperquant.text.columns import Columns, by_plain_name
 from hyperquant.text.messages import (
@@ -22,7 +22,7 @@ from hyperquant.text.messages import (
     read_tools,
     text_of,
 )
-from hyperquant.text.notes import Notes
+from hyperquant.text.notes import Notes, column_names
 
 Document = str | Conversation
 Fields = dict[str, Any]
@@ -82,7 +82,7 @@ def _read_row(row: Any, column: str | None, notes: Notes) -> Document:
     if chosen is None and len(fields) == 1:
         return _read_named(fields, next(iter(fields)), notes)
     if chosen is None:
-        message = f"It has no column of a usual name, such as text, only {some(fields, 8)}."
+        message = f"It has no column of a usual name, such as text, only {column_names(fields)}."
         if logs.is_response(decoded(fields.get("response"))):
             message += " A batch's output needs each request beside its response, under `request`."
         raise _NoColumnError(message)
@@ -107,7 +107,7 @@ def _read_named(fields: Fields, column: str, notes: Notes) -> Document:
         fields = logs.open_request(fields)
         names = columns.named_columns(column, fields)
     if names is None:
-        raise _NoColumnError(f"It has no column {column}, only {some(fields, 8)}.")
+        raise _NoColumnError(f"It has no column {column}, only {column_names(fields)}.")
 
     named = {name: fields[name] for name in names}
     first = fields[names[0]]

@@ -12,13 +12,12 @@ from hyperquant.config import catalog
 from hyperquant.config.schema import Recipe, TextChoice
 from hyperquant.core.errors import Problem, RequestError, did_you_mean
 from hyperquant.core.locations import absolute
-from hyperquant.core.private import BUILT_IN_TEXTS
+from hyperquant.core.private import GENERAL, SELF
 from hyperquant.core.spelling import nearest
 from hyperquant.text import files, rows
 from hyperquant.text.notes import Notes
 from hyperquant.text.rows import Document
 
-GENERAL, SELF = BUILT_IN_TEXTS
 Purpose = Literal["calibration", "evaluation"]
 _NAME_KEYS: dict[Purpose, str] = {"calibration": "dataset", "evaluation": "text"}
 _HUB_ID = re.compile(r"\w[\w-]*(/\w[\w.-]*)?", re.ASCII)

@@ -3,12 +3,14 @@
 import json
 import os
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 from helpers import ROOT, command
 
-from hyperquant.cli.prelude import with_model
+from hyperquant import RequestError
+from hyperquant.cli.prelude import _require_hand_over, with_model
 
 SHOW = "import json, os, sys; print(json.dumps([sys.argv[1:], dict(os.environ)])); sys.exit(7)"
 ON = {"HYPERLOOM_QUANTIZE_ENABLED": "Yes"}
@@ -85,7 +87,7 @@ def test_any_failure_is_exit_3_and_the_command_does_not_run(words, prelude):
 @pytest.mark.long
 def test_a_missing_quark_is_exit_3_with_its_fix(prelude, tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['quark'] = None")
-    done, _, _ = prelude("--quantize", "fp8", **ON, PYTHONPATH=f"{tmp_path}{os.pathsep}{ROOT}")
+    done, _, _ = prelude("--quantize", "fp8", "--gpu-type", "mi300x", **ON, PYTHONPATH=f"{tmp_path}{os.pathsep}{ROOT}")
     assert done.returncode == 3
     assert "AMD Quark is not installed" in done.stderr
 
@@ -115,6 +117,7 @@ def test_with_no_command_the_last_line_is_the_model(cli, model, text, monkeypatc
         ("vllm serve source --port 1", "vllm serve EXPORT --port 1"),
         ("vllm serve ./source/ --served-model-name source", "vllm serve EXPORT --served-model-name source"),
         ("python -m sglang.launch_server --model-path source", "python -m sglang.launch_server --model-path EXPORT"),
+        ("serve source --served-model-name a source", "serve EXPORT --served-model-name a source"),
         ("serve --model-path=other --weights=source", "serve --model-path=EXPORT --weights=EXPORT"),
     ],
 )
@@ -128,3 +131,17 @@ def test_a_source_inside_a_shells_command_is_refused_before_the_work(cli, model,
     words = ["prelude", "--model", model(), "--quantize", "fp8", "--gpu-type", "mi300x"]
     done = cli(*words, "--", "sh", "-c", f"vllm serve {model()} --port 1")
     assert (done.code, "$MODEL_PATH" in done.err, Path("outputs").exists()) == (3, True, False)
+
+
+@pytest.mark.parametrize(
+    ("word", "is_refused"),
+    [
+        ("pretrained=m,dtype=auto", True),
+        ("vllm serve ./m", True),
+        ("vllm serve $MODEL_PATH --served-model-name m", False),
+        ("python -m serve --max m2", False),
+    ],
+)
+def test_the_source_is_found_inside_a_longer_word(word, is_refused):
+    with pytest.raises(RequestError) if is_refused else nullcontext():
+        _require_hand_over(["sh", "-c", word], "m")

@@ -45,6 +45,8 @@ REFUSALS = {
     # Most of these tiny models' weights are in layers that are 64 wide.
     ("gemma4 with experts", "fp8_block"): "does not divide by 128",
     ("nemotron_h with latent experts", "fp8_block"): "does not divide by 128",
+    ("qwen3_next", "gguf_q4_k_m"): "cannot load a model of the type",
+    ("qwen3_next", "gguf_q8_0"): "cannot load a model of the type",
     ("qwen3_moe", "fp8_block"): "does not divide by 128",
 }
 

@@ -168,6 +168,7 @@ def test_each_model_type_has_a_tiny_model(source):
 
 
 @pytest.mark.parametrize("case", LOADED[QUARK])
+@pytest.mark.guard
 def test_sglang_loads_every_tensor_of_the_recipe_fp8(case, source, load):
     plan = accepted(source(case), QUARK, "recipe=fp8", *mixture(source(case), QUARK, "fp8"))
     assert bool(plan.selection.kv_layers) == reads_kv_scales(plan.source, SGLANG)

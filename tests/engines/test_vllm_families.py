@@ -80,7 +80,7 @@ def assert_same_schemes(plan, modules):
 
 
 @pytest.mark.parametrize("family", MATCHED)
-@pytest.mark.parametrize("case", ["even", "fp8", "odd", "nvfp4", "uint4_wo_32"])
+@pytest.mark.parametrize("case", ["even", pytest.param("fp8", marks=pytest.mark.guard), "odd", "nvfp4", "uint4_wo_32"])
 def test_vllm_picks_the_scheme_that_we_wrote_and_loads_every_tensor(family, case, source, vllm, tmp_path):
     if (family, case) in REFUSED:
         pytest.skip("the plan refuses it")

@@ -39,6 +39,16 @@ def test_a_server_of_the_source_is_refused_as_the_export(tells_by, evaluate, mod
     assert Path("run/result.json").read_bytes() == before
 
 
+@pytest.mark.parametrize("mistake", ["swapped", "another model"])
+def test_servers_of_other_models_are_refused(mistake, evaluate, quantized, model):
+    logits = [partial(export_logits, quantized("llama", recipe="mxfp4")), partial(source_logits, model())]
+    if mistake == "another model":
+        logits = [logits[1], partial(source_logits, model(initializer_range=0.3))]
+    with serving(logits=logits[0]) as source, serving(logits=logits[1]) as export:
+        done = evaluate(source, export)
+    assert (done.code, "export_url" in done.err) == (2, True), done.err
+
+
 def test_an_export_under_its_sources_name_is_scored_and_gets_only_our_own_key(evaluate, quantized, model, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "meant-for-another")
     monkeypatch.setenv("HYPERQUANT_API_KEY", "ours")

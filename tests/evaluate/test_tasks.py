@@ -61,6 +61,7 @@ for more in (["--output_path", "chat-False"], ["--output_path", "chat-True", "--
 @pytest.mark.slow
 @pytest.mark.parametrize("chat", [False, True])
 @pytest.mark.long
+@pytest.mark.guard
 def test_the_sources_scores_are_those_of_lm_evals_own_command(chat, job, cli, by_lm_eval):
     done = cli(*job, *tasks("write", "pick", num_fewshot=2, limit=12, chat_template=chat, max_gap="null"))
     assert done.code == 0, done.err

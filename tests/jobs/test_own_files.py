@@ -51,9 +51,10 @@ def test_overwrite_replaces_a_run_but_not_a_file_that_was_put_into_its_model(mod
     words = [*JOB, f"model={model()}", "output_dir=run", "overwrite=true"]
     assert cli(*words).code == 0
     Path("run/notes.txt").write_text("beside the run")
-    Path("run/model/calibration.jsonl").write_text("inside its model")
-    assert "model/calibration.jsonl" in cli(*words, "recipe.scheme=ptpc_int8").err
-    Path("run/model/calibration.jsonl").unlink()
+    for name in ("model/calibration.jsonl", "scores.json"):
+        Path("run", name).write_text("in a run's place")
+        assert name in cli(*words, "recipe.scheme=ptpc_int8").err
+        Path("run", name).unlink()
     assert cli(*words, "recipe.scheme=ptpc_int8").code == 0
     assert Path("run/notes.txt").read_text() == "beside the run"
 
@@ -83,7 +84,7 @@ def test_only_our_own_sections_of_a_card_are_rewritten(again, model, cli):
     words = [*JOB, f"model={model()}", "output_dir=run"]
     cli(*words)
     card = Path("run/model/README.md")
-    edited = card.read_text().replace("---\n", "---\ndatasets: [mill]\n", 1)
+    edited = card.read_text().replace("---\n", "---\nlicense: other\n", 1).replace("tags:\n", "tags:\n- mill\n")
     card.write_text(
         edited.replace(
             "<!-- hyperquant rewrites this section: results", f"{ADDED}\n<!-- hyperquant rewrites this section: results"
@@ -94,7 +95,10 @@ def test_only_our_own_sections_of_a_card_are_rewritten(again, model, cli):
     assert cli(*repeat, "recipe.evaluation.samples=3").code == 0
     tokens = json.loads(Path("run/result.json").read_text())["fidelity"]["tokens"]
     assert (card.read_text().count(ADDED), card.read_text().count("## Results")) == (2, 1)
-    assert ("datasets:" in card.read_text(), f"Measured on {tokens} tokens" in card.read_text()) == (True, True)
+    assert (
+        all(own in card.read_text() for own in ("license: other", "- mill")),
+        f"Measured on {tokens} tokens" in card.read_text(),
+    ) == (True, True)
 
 
 def test_a_finished_job_that_is_run_again_gives_its_result_and_does_nothing(model, cli):

@@ -76,3 +76,11 @@ def test_a_bad_row_in_an_own_task_is_named_before_the_model_is_made(change, said
     done = cli("recipe=fp8", "gpu=mi355x", f"model={model()}", "task_dir=tasks", "recipe.evaluation.tasks=[pick]")
     assert (done.code, "rows.jsonl" in done.err, said in done.err) == (2, True, True), done.err
     assert "Quantizing" not in done.err
+
+
+def test_a_perplexity_needs_its_window_and_a_text_that_is_not_calibrated_on(model):
+    Path("a.txt").write_text("the old mill")
+    words = ["recipe.evaluation.perplexity=a.txt", "recipe.calibration.dataset=a.txt"]
+    assert "512 tokens at most" in reasons(model(), words[0])
+    assert "is the calibration text" in reasons(model(max_position_embeddings=2048), *words)
+    assert reasons(model(max_position_embeddings=2048), *words, recipe="ptpc_fp8") == ""

@@ -7,9 +7,11 @@ from pathlib import Path
 import pytest
 import tiny
 from adapters import save_adapter
-from helpers import bytes_in
+from helpers import bytes_in, edit_json
 
 from hyperquant.core.private import without_folders
+from hyperquant.formats.local_paths import cleaned
+from hyperquant.model.folder import read_folder
 
 pytestmark = pytest.mark.slow
 FOR_PROGRAMS = ("model_path", "run_folder", "serve_command")
@@ -60,7 +62,15 @@ def test_a_failure_in_json_names_no_folder(model, cli, tmp_path):
 def test_only_paths_of_this_machine_are_cut(tmp_path):
     (tmp_path / "My Drive").mkdir()
     assert without_folders(f"See {tmp_path}/My Drive/base, and {tmp_path}/a/b.txt.") == "See base, and b.txt."
-    for text in ("POST to /v1/chat/completions.", "https://huggingface.co/a/b", "q/k/v and 1/2", "/usr/bin/env"):
+    assert without_folders(f"file://{tmp_path}/a/b") == "b"
+    for text in (
+        "data:image/png;base64," + "a=/b+/" * 50_000,
+        "~/.cache/huggingface",
+        "POST to /v1/chat/completions.",
+        "https://huggingface.co/a/b",
+        "q/k/v and 1/2",
+        "/usr/bin/env",
+    ):
         assert without_folders(text) == text
 
 
@@ -85,3 +95,34 @@ def test_a_calibration_file_that_is_never_read_need_not_be_there(model, text, cl
     for number, recipe in enumerate(("shared.yaml", "run/recipe.yaml")):
         assert cli(f"recipe={recipe}", "gpu=mi355x", f"model={model()}", f"output_dir=again{number}").code == 0
     assert cli("recipe=shared.yaml", "gpu=mi355x", f"model={model()}", "recipe.scheme=fp8").code == 2
+
+
+@pytest.mark.parametrize("recorded", ["./", "/model", "org/a"])
+def test_a_recorded_path_changes_nothing_else_in_a_card(recorded, model):
+    source = shutil.copytree(model(), Path("source").resolve())
+    edit_json(source / "config.json", lambda config: config.update(_name_or_path=recorded))
+    card = "---\nbase_model: [org/a, org/b]\n---\nRun ./run.sh, see ../a.md, /v1/models and hf.co/org/model-7b.\n"
+    (source / "README.md").write_text(card)
+    assert cleaned(read_folder(source), "README.md").decode() == card
+
+
+def test_no_verbs_json_names_a_folder_or_a_question(model, cli, tmp_path):
+    source = shutil.copytree(model(), tmp_path / "Acme Corp" / "base")
+    Path("faq.json").write_text(json.dumps({f"why is Zq7 of row {row} so late?": "because" for row in range(3)}))
+    job = ["recipe=fp8", "gpu=mi355x", f"model={source}"]
+    for words in (["plan", *job], ["inspect", source], [*job, "recipe.evaluation.text=faq.json"]):
+        out = cli(*words, "--json").out.lower()
+        assert ("base" in out or "faq" in out, "acme" in out, "zq7" in out) == (True, False, False), out
+
+
+def test_a_finished_job_quotes_its_text_or_not_as_it_is_asked_again(model, text, cli):
+    job = ["recipe=ptpc_fp8", "gpu=mi355x", f"model={model()}", *text, "output_dir=run", "--json"]
+    for is_quoted in (False, True, False):
+        [fed] = json.loads(cli(*job, f"quote_text={is_quoted}").out)["texts"]
+        assert bool(fed["first_sample"]) == is_quoted
+
+
+def test_a_run_that_was_evaluated_on_a_copy_of_its_hub_source_is_not_taken_for_edited(model, text, hub, cli):
+    hub.publish("org/tiny", bytes_in(model()))
+    assert cli("recipe=ptpc_fp8", "gpu=mi355x", "model=org/tiny", *text, "output_dir=run").code == 0
+    assert cli("evaluate", "run", f"recipe.model={model()}").code == cli("evaluate", "run").code == 0

@@ -39,3 +39,11 @@ def test_running_text_is_measured_past_what_was_calibrated_on(corpus):
     calibration = corpus("a.txt", "\n".join(QUESTIONS), samples=3, seq_len=128)
     found = measured_on(corpus("a.txt", samples=2, seq_len=128), calibration)
     assert found.samples == tokenize(corpus("a.txt", samples=5, seq_len=128), tiny.make_tokenizer()).samples[3:]
+
+
+@pytest.mark.parametrize("rows", [1, 4])
+def test_rows_that_only_open_with_the_same_words_are_all_kept(rows, corpus):
+    openings = ["What is ", "How can ", "Please ", "Can "] * 2
+    questions = [opening + question for opening, question in zip(openings, QUESTIONS, strict=True)]
+    calibration = corpus("a.jsonl", chats("Be kind. " * 10, questions[:rows]))
+    assert len(measured_on(corpus("b.jsonl", chats("Be kind. " * 10, questions[4:])), calibration)) == 4
