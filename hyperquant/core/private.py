@@ -15,9 +15,13 @@ _START_OF_A_PATH = re.compile(r"(?:(?<![\w/.:~<*+-])|(?<=:adapter:))(?:file://)?
 _FOLDERS_WITHOUT_SPACES = re.compile(r"(?:[^\s/\"'`<>()\[\],]+/)*")
 _SYSTEM_FOLDERS = ("/bin/", "/etc/", "/proc/", "/sys/", "/usr/bin/", "/usr/local/bin/", "/dev/null")
 _LONGEST_PATH = 4096
-# Those that lead a program to a run's own output, and those that quote a text on request.
-_KEYS_LEFT_WHOLE = {"model_path", "run_folder", "shares_export_with", "serve_command", "command", "folder", "report"}
-_KEYS_LEFT_WHOLE |= {"first_sample", "context", "token"}
+_KEYS_LEFT_WHOLE = {
+    # By these a program finds a run's own output, or runs a job.
+    *("model_path", "run_folder", "shares_export_with", "folder", "report"),
+    *("serve_command", "command", "advice", "recipe"),
+    # These quote a text on request.
+    *("first_sample", "context", "token"),
+}
 
 
 def without_folders(text: str) -> str:

@@ -75,7 +75,9 @@ def _card_to_update(file: Path, metadata: dict[str, Any], is_of_another_export: 
         stored = with_marked_sections(file.read_text(encoding="utf-8-sig", errors="surrogateescape"))
     if stored and not is_of_another_export:
         return stored
-    inherited = _with_adapter_terms(_source_metadata(file.with_name(SOURCE_CARD)), _adapter_terms(file.parent))
+    inherited = {}
+    if stored:
+        inherited = _with_adapter_terms(_source_metadata(file.with_name(SOURCE_CARD)), _adapter_terms(file.parent))
     users = {key: value for key, value in card_metadata(file).items() if inherited.get(key) != value}
     tags = users.pop("tags", None)
     if isinstance(tags, list):

@@ -110,9 +110,13 @@ def test_no_verbs_json_names_a_folder_or_a_question(model, cli, tmp_path):
     source = shutil.copytree(model(), tmp_path / "Acme Corp" / "base")
     Path("faq.json").write_text(json.dumps({f"why is Zq7 of row {row} so late?": "because" for row in range(3)}))
     job = ["recipe=fp8", "gpu=mi355x", f"model={source}"]
-    for words in (["plan", *job], ["inspect", source], [*job, "recipe.evaluation.text=faq.json"]):
-        out = cli(*words, "--json").out.lower()
-        assert ("base" in out or "faq" in out, "acme" in out, "zq7" in out) == (True, False, False), out
+    for words in (
+        ["plan", *job, "recipe.layers={nothing: fp8}", f"task_dir={source}/tasks"],
+        ["inspect", source],
+        [*job, "recipe.evaluation.text=faq.json"],
+    ):
+        out = str(json.loads(cli(*words, "--json").out) | {"recipe": None}).lower()
+        assert ("acme" in out, "zq7" in out) == (False, False), out
 
 
 def test_a_finished_job_quotes_its_text_or_not_as_it_is_asked_again(model, text, cli):

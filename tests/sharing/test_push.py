@@ -223,7 +223,7 @@ def test_a_strangers_recipe_reads_a_text_only_here_and_only_if_it_knows_it(key, 
 
     def mistakes(name, digest=None, *words):
         recipe = {section: {inner: name}, "digests": {digest_key: digest}}
-        return text_of(verdict_of(hub, recipe, f"model={model()}", *words).mistakes)
+        return text_of(verdict_of(hub, recipe, f"model={model(max_position_embeddings=2048)}", *words).mistakes)
 
     for name in (str(outside), "../diary.txt", "notes.txt", "docs/notes.txt", "json", "~/.bashrc"):
         assert "with no digest" in mistakes(name)
