@@ -9,6 +9,7 @@ import torch
 from helpers import config_of, edit_tensors, tensors_in
 from plain_quark import reload_with_quark
 from plans import calibration_samples, export_logits, kl_on, plan_of, source_logits
+from tiny_families import save_family
 
 from hyperquant.config import catalog
 from hyperquant.formats.quark.sizes import stored_as
@@ -70,9 +71,11 @@ def test_the_engine_changes_no_number(scheme, quantized, experts):
     assert torch.equal(export_logits(for_vllm, SAMPLE), export_logits(for_sglang, SAMPLE))
 
 
-def test_sglang_is_told_that_every_mxfp8_layer_is_in_blocks_of_one_row(quantized):
+def test_sglang_is_told_that_every_mxfp8_layer_is_in_blocks_of_one_row(quantized, tmp_path):
     words = ["engine=sglang", "recipe.kv_cache=fp8", "recipe.layers={*0.mlp:fp8_block}"]
-    config = config_of(quantized("gemma2", "recipe.scheme=mxfp8", *words).model_path)["quantization_config"]
+    config = config_of(quantized(save_family(tmp_path / "source", "gemma3"), "recipe.scheme=mxfp8", *words).model_path)[
+        "quantization_config"
+    ]
     overrides = config["layer_quant_config"]
     for layer in (config["global_quant_config"], overrides["*k_proj"], config["kv_cache_quant_config"]["*v_proj"]):
         weight = layer["weight"]
@@ -81,7 +84,7 @@ def test_sglang_is_told_that_every_mxfp8_layer_is_in_blocks_of_one_row(quantized
             [1, 32],
             "float8_e8m0fnu",
         )
-    assert overrides["model.layers.0.mlp.down_proj"]["weight"]["block_size"] == [128, 128]
+    assert overrides["language_model.model.layers.0.mlp.down_proj"]["weight"]["block_size"] == [128, 128]
 
 
 def test_quark_decodes_our_blocks_as_we_do(quantized, dense):
