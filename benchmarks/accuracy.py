@@ -80,9 +80,9 @@ class TimedProgress(Progress):
         self.measuring = 0
 
     @contextmanager
-    def stage(self, name, steps=None):
+    def stage(self, name, *more, **options):
         started = cpu_seconds()
-        with super().stage(name, steps) as step:
+        with super().stage(name, *more, **options) as step:
             yield step
         if name == "Measuring fidelity":
             self.measuring += cpu_seconds() - started
