@@ -265,7 +265,9 @@ def stand_in_gpus(count=1):
         "_maybe_exchange_device": exchange_device,
         "synchronize": lambda *_: None,
         "get_device_name": lambda *_: NAME,
-        "get_device_properties": lambda *_: SimpleNamespace(name=NAME, major=9, minor=0, total_memory=_MEMORY),
+        "get_device_properties": lambda *_: SimpleNamespace(
+            name=NAME, major=9, minor=0, total_memory=_MEMORY, memory_clock_rate=2_619_000, memory_bus_width=5120
+        ),
         "get_device_capability": lambda *_: (9, 0),
         "is_current_stream_capturing": lambda: False,
         "mem_get_info": lambda *_: (_MEMORY, _MEMORY),

@@ -17,7 +17,6 @@ from hyperquant.core.units import in_bytes
 from hyperquant.evaluate.backend_choice import on_this_machine, why_not_vllm
 from hyperquant.evaluate.server_check import require_two_models
 from hyperquant.formats.exporter import Exporter
-from hyperquant.planning.adapters import require_merged_server
 from hyperquant.planning.evaluation import is_meant_for_chat, task_batch_size, whole_model_bytes
 from hyperquant.runtime.context import JobContext
 from hyperquant.runtime.devices import free_gpu_memory
@@ -191,8 +190,6 @@ class Scorer:
                     raise _NoServer(f"vLLM could not serve the source. {error.problems[0].message}") from error
                 raise
         server = describe_server(url)
-        if role == "source":
-            require_merged_server(source, server.model)
         length = server.context or request.context or self._context.plan.fit.context
         return Served(server.url, server.model, length, source, request.trust_remote_code)
 

@@ -7,6 +7,7 @@ import torch
 from hyperquant.core.errors import Problem, RequestError
 from hyperquant.core.locations import absolute
 from hyperquant.formats.exporter import Exporter
+from hyperquant.planning.adapters import require_merged_server
 from hyperquant.runtime.cpu_products import fast_cpu_linear
 from hyperquant.serve.server import Server, describe_server, prompt_logprobs
 from hyperquant.text.general import probe
@@ -22,6 +23,7 @@ def require_two_models(exporter: Exporter, export: Path) -> None:
     """Raises RequestError unless the request's two servers hold the source and the export, as far as they show."""
     request = exporter.plan.request
     source_server, export_server = (describe_server(str(url)) for url in (request.source_url, request.export_url))
+    require_merged_server(exporter.plan.source, source_server.model)
     [sample] = probe(exporter.context.tokenizer, 1, min(_TOKENS, (export_server.context or 2 * _TOKENS) - 2))
     served = [prompt_logprobs(server, sample) for server in (source_server, export_server)]
     gives_logprobs = None not in served

@@ -48,13 +48,14 @@ def add_outer_products(total: torch.Tensor, tokens: torch.Tensor) -> None:
 
     The tokens came from 16 bits, so the hardware may multiply them with fewer bits, which is faster. It sums in FP32.
     """
-    products: Any = torch.backends.mkldnn.matmul if total.is_cpu else torch.backends.cuda.matmul  # type: ignore[attr-defined]
-    usual = products.fp32_precision
-    products.fp32_precision = "bf16" if total.is_cpu else "tf32"
+    on_cpu: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    on_gpu = torch.backends.cuda.matmul
+    usual = on_cpu.fp32_precision, on_gpu.fp32_precision
+    on_cpu.fp32_precision, on_gpu.fp32_precision = "bf16", "tf32"
     try:
         _add_by_halves(total, padded_for_a_cpu(tokens))
     finally:
-        products.fp32_precision = usual
+        on_cpu.fp32_precision, on_gpu.fp32_precision = usual
 
 
 def cholesky(matrices: torch.Tensor) -> torch.Tensor:

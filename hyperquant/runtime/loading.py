@@ -88,6 +88,8 @@ def load_whole(
         config=read_config(source, trust),
         state_dict=_state_dict(source),
         dtype=TORCH_DTYPES[source.dtype],
+        # It would download code from the hub, and run the source on other kernels than the export.
+        use_kernels=False,
         **devices.placement(),
         **options,
     )

@@ -60,6 +60,9 @@ class Stream:
     def samples_share_arguments(self, block: int) -> bool:
         """Whether all that the block is given beside its input, such as masks, is the same for every sample."""
         _, kwargs = self.call_for_one_sample(block)
+        # Sparse attention's mask holds counts of tokens, and must have a row for each sample.
+        if getattr(kwargs.get("attention_mask"), "dtype", None) in (torch.int32, torch.int64):
+            return False
         return all(kwargs.get(name) is None for name in _ARGUMENTS_OF_EACH_SAMPLE)
 
     def advance(self, block: int) -> None:

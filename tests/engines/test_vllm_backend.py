@@ -27,8 +27,13 @@ def test_vllm_and_a_running_server_score_as_transformers_does(cli, model, text, 
     )
     assert not [child for child in psutil.Process().children(recursive=True) if "serve" in child.cmdline()]
 
-    with serving(request_from([*job, *vllm_on_a_cpu]), Path("run/model").resolve(), quantized=True) as url:
-        urls = [f"source_url={url}", f"export_url={url}/v1"]
-        served = scores(cli("evaluate", "run", *tasks, "recipe.evaluation.backend=server", *urls))
-    assert served[1::2] == pytest.approx(expected[1::2], rel=0.01)
-    assert served[::2] == pytest.approx(served[1::2], rel=1e-3)
+    request = request_from([*job, *vllm_on_a_cpu])
+    with (
+        serving(request, model(), quantized=False) as source,
+        serving(request, Path("run/model").resolve(), True) as export,
+    ):
+        on_servers = ["evaluate", "run", *tasks, "recipe.evaluation.backend=server"]
+        assert scores(cli(*on_servers, f"source_url={source}", f"export_url={export}/v1")) == pytest.approx(
+            expected, rel=0.01
+        )
+        assert cli(*on_servers, f"source_url={export}", f"export_url={source}").code == 2

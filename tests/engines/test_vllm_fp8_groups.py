@@ -117,7 +117,8 @@ def test_vllm_predicts_what_we_measured(job, results, vllm):
 )
 def test_vllm_refuses_the_widths_that_we_refuse(model_type, excluded, message, model, vllm, tmp_path):
     words = ["recipe=fp8_block", "gpu=mi300x", f"model={model(model_type)}", f"recipe.exclude_layers={excluded}"]
-    verdict = judge(request_from(words))
+    # Layers that get the scheme by name are not left in 16 bits.
+    verdict = judge(request_from([*words, "recipe.layers={model.layers.*: fp8_block}"]))
     assert any("does not divide by 128" in refusal.message for refusal in verdict.refusals)
     exporter_for(verdict.plan).write([], tmp_path / "export")
     assert message in vllm("load", tmp_path / "export").get("error", "it loaded")

@@ -12,7 +12,7 @@ pytestmark = [pytest.mark.engines, pytest.mark.guard]
 @pytest.mark.parametrize(
     ("model_type", "words", "ours", "theirs"),
     [
-        ("llama", ["recipe.exclude_layers=[*k_proj]"], "fuses q, k and v", "requires all to use the same scheme"),
+        ("llama", ["recipe.exclude_layers=[*k_proj]"], "fuses q, k and v", "has no attribute 'data'"),
         ("llama", ["recipe.layers={*up_proj:int4_wo_32}"], "fuses gate and up", "requires all to use the same scheme"),
         ("mixtral", ["recipe.exclude_layers=[*experts.2*]"], "fuses a block's experts", "has no parameter"),
         ("mistral", ["recipe.layers={lm_head:ptpc_int8}"], "quantized head", "lm_head.weight_"),

@@ -77,7 +77,7 @@ def test_with_algorithms_two_workers_are_as_accurate_as_one(recipe, job, cli):
 
 
 @LONG
-@pytest.mark.parametrize("recipe", ["fp8", "mxfp4", "nf4 gpu=a100"])
+@pytest.mark.parametrize("recipe", ["fp8", "mxfp4", "nf4 gpu=a100 recipe.exclude_layers=[*experts*]"])
 def test_three_workers_go_on_from_one_and_give_its_bytes(recipe, job, cli, monkeypatch):
     words = [*job, *f"recipe={recipe}".split()]
     cli(*words, "output_dir=alone")

@@ -19,7 +19,8 @@ import hyperquant
 from hyperquant.model.anatomy import anatomy_of
 from hyperquant.model.architecture import _classes
 from hyperquant.model.folder import read_folder
-from hyperquant.runtime.loading import read_tokenizer
+from hyperquant.runtime.devices import choose_devices
+from hyperquant.runtime.loading import load_whole, read_tokenizer
 
 pytestmark = pytest.mark.slow
 FAILS_TO_IMPORT = "from transformers.utils import a_name_that_was_removed"
@@ -237,3 +238,7 @@ def test_small_floats_in_an_fp16_model_are_refused_for_transformers(scheme, mode
     words += [f"recipe.scheme={scheme}", "recipe.kv_cache=null"]
     assert hyperquant.plan("fp8", "mi355x", model=model(), overrides=words).supported
     assert_both_refuse(model(dtype=torch.float16), "FP16", *words)
+
+
+def test_a_whole_source_takes_no_kernels_from_the_hub(model):
+    assert not load_whole(read_folder(model()), choose_devices("cpu"), trust=False).use_kernels

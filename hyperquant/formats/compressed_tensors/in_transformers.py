@@ -30,11 +30,12 @@ def problems(engine: Engine, model: Checkpoint, layers: Sequence[Layer], selecti
                     f"transformers decodes {name} to BF16, and then fails in a model whose other weights are FP16."
                 )
                 yield Problem("recipe.scheme", message, f"Start from a BF16 model, {_OR_ANOTHER_ENGINE}")
-    if not model.config.get("text_config"):
+    if not model.config.get("text_config") and not model.config.get("vision_config"):
         return
     if selection.kv_layers:
         message = f"transformers cannot load KV-cache scales {_NESTED}."
         yield Problem("recipe.kv_cache", message, f"Set recipe.kv_cache=null, {_OR_ANOTHER_ENGINE}")
+    # transformers 5.27 loads these, and 5.19 does not.
     for name in sorted(set(selection.schemes.values())):
         if has_fp32_scales(catalog.schemes()[name]):
             message = f"transformers fails on the FP32 scales of {name} {_NESTED}."

@@ -93,7 +93,7 @@ def test_what_transformers_would_not_load_is_refused(model_type, words, reason, 
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(("model_type", "words"), [case[:2] for case in NOT_IN_TRANSFORMERS])
+@pytest.mark.parametrize(("model_type", "words"), [case[:2] for case in NOT_IN_TRANSFORMERS if "FP32" not in case[2]])
 def test_transformers_still_does_not_load_it(model_type, words, model, monkeypatch):
     """When a case fails, its rule in in_transformers.py can go."""
     monkeypatch.setattr(in_transformers, "problems", lambda *_: ())
