@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from hyperquant.core.errors import Problem
 
 REQUANTIZE = "Quantize the model again."
+RUNS_AS_THE_SOURCE = "that it computes what the source does, in a forward pass"
 
 
 @dataclass(frozen=True)

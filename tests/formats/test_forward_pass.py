@@ -1,10 +1,11 @@
 """`verify --source` runs both models, and so finds faults that no tensor shows alone."""
 
+import os
 import shutil
 from pathlib import Path
 
 import pytest
-from helpers import edit_json, edit_tensors
+from helpers import command, edit_json, edit_tensors
 
 import hyperquant
 
@@ -86,3 +87,12 @@ def test_a_scheme_that_the_gpu_only_emulates_is_a_fault(quantized, cli):
     done = cli("verify", export, "--gpu", "mi300x")
     assert (done.code, "emulated on mi300x" in done.out + done.err) == (3, True)
     assert cli("verify", export, "--gpu", "mi355x").code == 0
+
+
+@pytest.mark.long
+def test_only_the_forward_pass_needs_quark_and_it_prints_nothing_of_its_own(quantized, model):
+    export = quantized("llama").model_path
+    done = command("verify", export, "--source", model())
+    assert (done.returncode, done.stderr) == (0, "")
+    Path("sitecustomize.py").write_text("import sys; sys.modules['quark'] = None")
+    assert command("verify", export, env=os.environ | {"PYTHONPATH": str(Path.cwd())}).returncode == 0

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from hyperquant.config.catalog import Scheme
 from hyperquant.formats.declared import Declared, codes_suffix_in
@@ -13,6 +14,9 @@ from hyperquant.model.checkpoint import Checkpoint, Tensor, bits_of
 from hyperquant.model.layer import Layer
 from hyperquant.model.names import common_name
 from hyperquant.schemes.storage import INPUT_ROTATION, scale_suffix_in
+
+if TYPE_CHECKING:
+    from hyperquant.formats.scheme_decoder import SchemeDecoder
 
 
 @dataclass(frozen=True)
@@ -109,6 +113,10 @@ class ExportContents(ABC):
     def shared_rotations(self) -> list[str]:
         """The tensors in which some of Quark's own exports hold one such matrix for many layers."""
         return [name for name in self.export.tensors if f"shared_{INPUT_ROTATION}_" in name]
+
+    @abstractmethod
+    def decoder(self) -> "SchemeDecoder":
+        """Returns what loads the checkpoint's layers to run them. Its module is imported only now."""
 
     @cached_property
     def source_names(self) -> dict[str, str]:

@@ -16,8 +16,7 @@ from torch import nn
 from hyperquant.core.errors import Problem, first_line
 from hyperquant.formats.checks.contents import ExportContents
 from hyperquant.formats.declared import name_of
-from hyperquant.formats.findings import REQUANTIZE
-from hyperquant.formats.scheme_decoder import SchemeDecoder
+from hyperquant.formats.findings import REQUANTIZE, RUNS_AS_THE_SOURCE
 from hyperquant.model.architecture import is_built_in, own_tokenizer_class
 from hyperquant.model.layer import Layer
 from hyperquant.model.names import block_prefix
@@ -33,8 +32,6 @@ from hyperquant.schemes import storage
 from hyperquant.text.general import probe
 from hyperquant.text.tokens import Sample
 
-RUNS_AS_THE_SOURCE = "that it computes what the source does, in a forward pass"
-
 _SAMPLES = 4
 _TOKENS = 64
 # The most by which a part's output may be off, as a share of its size, by the fewest bits of its weights.
@@ -45,7 +42,7 @@ _MOST_ERROR_UNQUANTIZED = 0.1
 _ROWS_FOR_EACH_COLUMN = 3
 
 
-def check_forward_pass(contents: ExportContents, decoder: SchemeDecoder) -> tuple[list[Problem], list[str]]:
+def check_forward_pass(contents: ExportContents) -> tuple[list[Problem], list[str]]:
     """Returns a fault for each part of the checkpoint whose output is not its source's, and what was not checked."""
     source, anatomy = contents.source, contents.source_anatomy
     assert source is not None
@@ -56,6 +53,7 @@ def check_forward_pass(contents: ExportContents, decoder: SchemeDecoder) -> tupl
         return [], [f"{RUNS_AS_THE_SOURCE}, since some of its layers have no counterpart in the source"]
     if not is_built_in(source) or own_tokenizer_class(source):
         return [], [f"{RUNS_AS_THE_SOURCE}, since that would run the model's own code"]
+    decoder = contents.decoder()
     device = choose_devices("auto").first
     try:
         models = [
@@ -77,7 +75,7 @@ def check_forward_pass(contents: ExportContents, decoder: SchemeDecoder) -> tupl
     skipped = []
     if comparison.experts_not_reached:
         skipped.append(
-            f"what {len(comparison.experts_not_reached)} experts compute, since no token of the text chose them"
+            f"{len(comparison.experts_not_reached)} of the experts in the forward pass, since no token chose them"
         )
     if any(layer.scheme and layer.scheme.activations and not name_of(layer.scheme) for layer in contents.quantized):
         skipped.append("the scales of activations in schemes that are not ours")

@@ -10,13 +10,11 @@ from hyperquant.config.catalog import Engine, Gpu
 from hyperquant.core.errors import Problem, some
 from hyperquant.formats.checks.as_loaded import misread_layers, unshared_scales
 from hyperquant.formats.checks.contents import ExportContents
-from hyperquant.formats.checks.forward import RUNS_AS_THE_SOURCE, check_forward_pass
 from hyperquant.formats.checks.structure import check_structure
 from hyperquant.formats.checks.values import check_values
 from hyperquant.formats.declared import name_of
-from hyperquant.formats.findings import CheckReport, Verification
+from hyperquant.formats.findings import RUNS_AS_THE_SOURCE, CheckReport, Verification
 from hyperquant.formats.kept_files import check_config, check_files
-from hyperquant.formats.scheme_decoder import SchemeDecoder
 from hyperquant.model.engine_names import family_facts, reads_kv_scales
 from hyperquant.model.layer import Layer
 from hyperquant.planning import matrix, rules
@@ -63,12 +61,7 @@ def with_plan_faults(
 
 
 def check_report(
-    contents: ExportContents,
-    faults: Iterable[Problem],
-    decoder: SchemeDecoder,
-    engine: Engine,
-    tp: int,
-    gpu: Gpu | None,
+    contents: ExportContents, faults: Iterable[Problem], engine: Engine, tp: int, gpu: Gpu | None
 ) -> CheckReport:
     """Adds to a checkpoint's `faults` those of a forward pass, and the rules of `engine` on `tp` GPUs that it breaks.
 
@@ -79,7 +72,10 @@ def check_report(
     if contents.source and faults:
         skipped.append(f"{RUNS_AS_THE_SOURCE}, since it has the faults above")
     elif contents.source:
-        faults, not_run = check_forward_pass(contents, decoder)
+        # Only this check needs transformers, and Quark with its compiler.
+        from hyperquant.formats.checks.forward import check_forward_pass
+
+        faults, not_run = check_forward_pass(contents)
         skipped += not_run
     faults += _engine_faults(contents, engine, tp, gpu)
     return CheckReport(not faults, tuple(faults), tuple(skipped), len(contents.quantized))

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 from pydantic import ValidationError
@@ -15,7 +16,6 @@ from hyperquant.formats.checks.contents import ExportContents
 from hyperquant.formats.checks.report import check_report, declared_selection, verify_contents
 from hyperquant.formats.compressed_tensors import in_transformers
 from hyperquant.formats.compressed_tensors.declaration import CompressedConfig, is_declared
-from hyperquant.formats.compressed_tensors.decoder import CompressedDecoder
 from hyperquant.formats.compressed_tensors.layout import cache_scale_names
 from hyperquant.formats.declared import name_of
 from hyperquant.formats.findings import REQUANTIZE, CheckReport, Verification
@@ -23,6 +23,9 @@ from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.folder import survey
 from hyperquant.runtime.reader import read_tensors
 from hyperquant.runtime.workers import ALONE, Workers
+
+if TYPE_CHECKING:
+    from hyperquant.formats.scheme_decoder import SchemeDecoder
 
 _CONFIG = "config.json: quantization_config"
 _THEIR_RECIPE = "recipe.yaml"
@@ -51,6 +54,11 @@ class Contents(ExportContents):
         if not modifiers or modifiers - _MODIFIERS.keys():
             return None
         return set(filter(None, map(_MODIFIERS.get, modifiers)))
+
+    def decoder(self) -> "SchemeDecoder":
+        from hyperquant.formats.compressed_tensors.decoder import CompressedDecoder
+
+        return CompressedDecoder(self.declared)
 
 
 def verify(contents: Contents, workers: Workers = ALONE, device: torch.device | None = None) -> Verification:
@@ -83,7 +91,7 @@ def check_checkpoint(
             message = f"{engine.title} refuses groups in activation order."
             fix = "Quantize it again with `actorder: weight`, or with none."
             faults.append(Problem(f"{_CONFIG}.config_groups.{name}.weights.actorder", message, fix))
-    report = check_report(contents, faults, CompressedDecoder(contents.declared), engine, tp, gpu)
+    report = check_report(contents, faults, engine, tp, gpu)
     if source and not contents.declared.lists_algorithms and contents.their_algorithms is None:
         skipped = "that each weight is within rounding of the source's, since nothing says which algorithms moved them"
         return replace(report, not_checked=(skipped, *report.not_checked))

@@ -8,7 +8,6 @@ from hyperquant.core.errors import Problem, some
 from hyperquant.formats.checks.report import check_report
 from hyperquant.formats.findings import CheckReport
 from hyperquant.formats.quark.contents import Contents
-from hyperquant.formats.quark.decoder import QuarkDecoder
 from hyperquant.formats.quark.online_rotation import unloadable_rotations
 from hyperquant.formats.quark.verify import verify
 from hyperquant.model.checkpoint import Checkpoint
@@ -42,7 +41,7 @@ def check_checkpoint(
     faults = [*damage, *verify(contents).faults]
     faults += _misnamed_scales(contents, engine)
     faults += unloadable_rotations(contents, engine)
-    return check_report(contents, faults, QuarkDecoder(contents.declared), engine, tp, gpu)
+    return check_report(contents, faults, engine, tp, gpu)
 
 
 def _misnamed_scales(contents: Contents, engine: Engine) -> Iterator[Problem]:
