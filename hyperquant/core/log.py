@@ -1,5 +1,6 @@
 """Sends what the libraries print to the run's log."""
 
+import logging
 import os
 import sys
 from collections.abc import Iterator
@@ -35,6 +36,17 @@ def libraries_logged_to(path: Path, console: Console) -> Iterator[None]:
                 os.dup2(original, descriptor)
                 os.close(original)
             console.file = sys.stderr
+
+
+@contextmanager
+def libraries_kept_quiet() -> Iterator[None]:
+    """Drop what libraries log below a warning, for a command that has no log file."""
+    usual = logging.root.manager.disable
+    logging.disable(max(usual, logging.INFO))
+    try:
+        yield
+    finally:
+        logging.disable(usual)
 
 
 def _flush() -> None:

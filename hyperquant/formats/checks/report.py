@@ -8,6 +8,7 @@ import torch
 from hyperquant.config import catalog
 from hyperquant.config.catalog import Engine, Gpu
 from hyperquant.core.errors import Problem, some
+from hyperquant.core.log import libraries_kept_quiet
 from hyperquant.formats.checks.as_loaded import misread_layers, unshared_scales
 from hyperquant.formats.checks.contents import ExportContents
 from hyperquant.formats.checks.structure import check_structure
@@ -73,7 +74,8 @@ def check_report(
         skipped.append(f"{RUNS_AS_THE_SOURCE}, since it has the faults above")
     elif contents.source:
         # Only this check needs transformers, and Quark with its compiler.
-        from hyperquant.formats.checks.forward import check_forward_pass
+        with libraries_kept_quiet():
+            from hyperquant.formats.checks.forward import check_forward_pass
 
         faults, not_run = check_forward_pass(contents)
         skipped += not_run

@@ -1,7 +1,6 @@
 """Imports Quark, around the traps of its first import."""
 
 import gc
-import logging
 import os
 import sys
 import sysconfig
@@ -52,19 +51,8 @@ def import_quark() -> None:
         with _without_extras():
             # Workers take turns to import Quark, so the slowest part of that is done beforehand, side by side.
             import_module("transformers.modeling_utils")
-            with _sole_builder(builds), patch.dict(os.environ, settings), _without_model_survey(), _quietly():
+            with _sole_builder(builds), patch.dict(os.environ, settings), _without_model_survey():
                 import_module("quark.torch")
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """Quark announces each step of its import, and `verify` has no log for that."""
-    usual = logging.root.manager.disable
-    logging.disable(max(usual, logging.INFO))
-    try:
-        yield
-    finally:
-        logging.disable(usual)
 
 
 @contextmanager
