@@ -77,7 +77,7 @@ def check_report(
         with libraries_kept_quiet():
             from hyperquant.formats.checks.forward import check_forward_pass
 
-        faults, not_run = check_forward_pass(contents)
+            faults, not_run = check_forward_pass(contents)
         skipped += not_run
     faults += _engine_faults(contents, engine, tp, gpu)
     return CheckReport(not faults, tuple(faults), tuple(skipped), len(contents.quantized))
