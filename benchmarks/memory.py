@@ -38,12 +38,15 @@ MODELS = {
     "blocks of 0.2 GB": SMALL,
     "blocks of 0.8 GB": SMALL | {"hidden_size": 2048, "n_routed_experts": 128, "first_k_dense_replace": 0},
     "blocks of 0.6 GB, from FP8": SMALL | AS_RELEASED | {"n_routed_experts": 192, "first_k_dense_replace": 0},
+    "a wide vocabulary": SMALL | {"vocab_size": 151936, "n_routed_experts": 8},
 }
 JOBS = [
     ("blocks of 0.2 GB", "fp8"),
     ("blocks of 0.8 GB", "fp8"),
     ("blocks of 0.6 GB, from FP8", "fp8"),
     ("blocks of 0.2 GB", "int4_gptq"),
+    ("blocks of 0.8 GB", "mxfp4_moe recipe.evaluation.text=null"),
+    ("a wide vocabulary", "int4_tuned recipe.calibration.samples=2 recipe.calibration.seq_len=4096"),
 ]
 
 
@@ -109,18 +112,19 @@ def main():
     ]
     ratios = []
     with tempfile.TemporaryDirectory() as scratch:
-        for title, recipe in JOBS:
+        for title, job in JOBS:
+            recipe, *more = job.split()
             folder = Path(scratch, str(list(MODELS).index(title)))
             if not folder.exists():
                 # A child's peak starts at its parent's size, so this process must stay small.
                 writer = multiprocessing.Process(target=write_seeded, args=(folder, MODELS[title], arguments.tokenizer))
                 writer.start()
                 writer.join()
-            words = [f"recipe={recipe}", f"model={folder}", *common]
+            words = [f"recipe={recipe}", f"model={folder}", *common, *more]
             estimate, peak = estimated_bytes(words), peak_bytes(words, scratch)
             ratios.append(estimate / peak)
             figures = f"estimate {estimate / 1e9:.2f} GB, peak {peak / 1e9:.2f} GB, ratio {estimate / peak:.2f}"
-            print(f"{recipe:10}{title:30}{figures}", flush=True)
+            print(f"{recipe:12}{title:30}{figures}", flush=True)
     return int(min(ratios) < 1 or max(ratios) > 1.3)
 
 

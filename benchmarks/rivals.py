@@ -1,10 +1,14 @@
 """One job, done as each rival's own documentation does it. speed.py runs this, in the rival's own venv."""
 
 import argparse
+import fnmatch
 import json
+import sys
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
+
+IGNORED = ["lm_head", "re:.*router.*", "re:.*mlp.gate$"]
 
 
 def quark(model, tokenizer, texts, job):
@@ -32,21 +36,30 @@ def llm_compressor(model, tokenizer, texts, job):
     from llmcompressor import oneshot
     from llmcompressor.modifiers.quantization import GPTQModifier, QuantizationModifier
 
-    ignore = ["lm_head", "re:.*router.*"]
     if job.gptq:
         weights = {"num_bits": 4, "type": "int", "symmetric": False, "strategy": "group", "group_size": 32}
-        recipe = GPTQModifier(config_groups={"all": {"targets": ["Linear"], "weights": weights}}, ignore=ignore)
+        recipe = GPTQModifier(config_groups={"all": {"targets": ["Linear"], "weights": weights}}, ignore=IGNORED)
     elif job.scheme == "fp8":
         cache = {"num_bits": 8, "type": "float", "strategy": "tensor", "dynamic": False, "symmetric": True}
-        recipe = QuantizationModifier(targets="Linear", scheme="FP8", ignore=ignore, kv_cache_scheme=cache)
+        recipe = QuantizationModifier(targets="Linear", scheme="FP8", ignore=IGNORED, kv_cache_scheme=cache)
     else:
-        recipe = QuantizationModifier(targets="Linear", scheme="FP8_DYNAMIC", ignore=ignore)
+        recipe = QuantizationModifier(targets="Linear", scheme="FP8_DYNAMIC", ignore=IGNORED)
     data = {}
     if texts:
         rows = Dataset.from_dict(dict(tokenizer(texts, truncation=True, max_length=job.seq_len)))
         data = {"dataset": rows, "max_seq_length": job.seq_len, "num_calibration_samples": len(texts)}
     oneshot(model=model, recipe=recipe, **data)
     model.save_pretrained(job.output, save_compressed=True)
+
+
+def model_free_ptq(job):
+    """llm-compressor's flow from file to file, which loads no model. In mxfp4, it takes only the experts."""
+    import llmcompressor
+
+    scheme, ignored = "FP8_DYNAMIC", [*IGNORED, "model.embed_tokens"]
+    if job.scheme == "mxfp4":
+        scheme, ignored = "MXFP4", [*ignored, "re:.*self_attn.*"]
+    llmcompressor.model_free_ptq(job.model, job.output, scheme=scheme, ignore=ignored)
 
 
 @torch.no_grad()
@@ -61,16 +74,31 @@ def floor_in_fp32(model, *rest):
     floor(model.float(), *rest)
 
 
+def load(job):
+    if job.rival != "llm_compressor":
+        return AutoModelForCausalLM.from_pretrained(job.model)
+    from llmcompressor.utils.dev import load_context
+
+    # transformers 5.16 imports all of these as it patches a model's classes, and they need torchvision.
+    for name in fnmatch.filter(sys.modules, "transformers.models.*.image_processing_*_fast"):
+        del sys.modules[name]
+    # It gives each expert layers of its own, which would else stay unquantized.
+    with load_context():
+        return AutoModelForCausalLM.from_pretrained(job.model)
+
+
 if __name__ == "__main__":
     rivals = {rival.__name__: rival for rival in (quark, llm_compressor, floor, floor_in_fp32)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("rival", choices=rivals)
+    parser.add_argument("rival", choices=[*rivals, "model_free_ptq"])
     for name in ("model", "scheme", "output"):
         parser.add_argument(name)
     parser.add_argument("--texts", type=argparse.FileType(), help="a .jsonl file of the documents")
     parser.add_argument("--seq-len", type=int)
     parser.add_argument("--gptq", action="store_true")
     job = parser.parse_args()
-    texts = [json.loads(line)["text"] for line in job.texts or ()]
-    model, tokenizer = AutoModelForCausalLM.from_pretrained(job.model), AutoTokenizer.from_pretrained(job.model)
-    rivals[job.rival](model, tokenizer, texts, job)
+    if job.rival == "model_free_ptq":
+        model_free_ptq(job)
+    else:
+        texts = [json.loads(line)["text"] for line in job.texts or ()]
+        rivals[job.rival](load(job), AutoTokenizer.from_pretrained(job.model), texts, job)

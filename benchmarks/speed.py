@@ -1,8 +1,8 @@
 """hyperquant beside plain Quark, llm-compressor and the floor: whole processes, in turn, with cold caches.
 
-    python benchmarks/speed.py DOCUMENTS.jsonl HELD_OUT.txt [fp8] [moe] [large] [gptq] [sweep] [scaling] [search]
-        [default] [workers]
+    python benchmarks/speed.py DOCUMENTS.jsonl HELD_OUT.txt [JOB…]
 
+With no JOB, it runs the races that have a target, and prints their table. It uses a GPU where there is one.
 llm-compressor needs its own venv: `make .venv-llmcompressor/installed`.
 """
 
@@ -68,7 +68,11 @@ def ours(label, model, *words, texts=None, seq_len=512, held_out=None):
 
 
 def rival(name, model, scheme, *flags, texts=None, seq_len=512):
-    python = HERE.parent / ".venv-llmcompressor/bin/python" if name == "llm_compressor" else sys.executable
+    python = (
+        HERE.parent / ".venv-llmcompressor/bin/python"
+        if name in ("llm_compressor", "model_free_ptq")
+        else sys.executable
+    )
     flags += ("--texts", texts, "--seq-len", seq_len) if texts else ()
     return measure(
         f"{name}, {scheme}", lambda folder: [python, HERE / "rivals.py", name, model, scheme, folder, *flags]
@@ -88,7 +92,7 @@ def documents(count, words_each=None):
 
 def fetched(model):
     """Its weights are read once, or whoever runs first would pay for the disk and the others would not."""
-    folder = with_weights(open_model(model)).folder
+    folder = with_weights(open_model(str(model))).folder
     for path in Path(folder).glob("*.safetensors"):
         with path.open("rb") as weights, Path(os.devnull).open("wb") as nowhere:
             shutil.copyfileobj(weights, nowhere)
@@ -102,6 +106,42 @@ def paired(first, second):
         slow, quick = first(), second()
         ratios.append(slow.seconds / quick.seconds)
     return statistics.median(ratios), quick
+
+
+def race(title, theirs, mine):
+    """A row of the table: the rival's median time and memory against ours, over pairs of runs."""
+    pairs = [(theirs(), mine()) for _ in range(arguments.pairs)]
+    ratio = statistics.median(slow.seconds / quick.seconds for slow, quick in pairs)
+    cells = []
+    for costs in reversed(list(zip(*pairs, strict=True))):
+        seconds = statistics.median(cost.seconds for cost in costs)
+        cells.append(f"{seconds:.1f} s, {max(cost.peak_gb for cost in costs):.1f} GB")
+    return f"| {title} | {' | '.join(cells)} | {ratio:.2f} |"
+
+
+def to_nearest():
+    for shape, recipe, scheme in (("dense", "ptpc_fp8", "ptpc_fp8"), ("moe", "mxfp4_moe", "mxfp4")):
+        model = seeded(shape, arguments.blocks)
+        mine = partial(ours, f"hyperquant, {recipe}", model, f"recipe={recipe}")
+        yield race(
+            f"`{recipe}`, {shape}, against `model_free_ptq`", partial(rival, "model_free_ptq", model, scheme), mine
+        )
+
+
+def static():
+    model, texts = seeded("dense", arguments.blocks), documents(16, words_each=600)
+    theirs = partial(rival, "llm_compressor", model, "fp8", texts=texts)
+    yield race(
+        "`fp8`, dense, against llm-compressor", theirs, partial(ours, "hyperquant", model, "recipe=fp8", texts=texts)
+    )
+
+
+def wide_gptq():
+    for shape in ("dense", "moe"):
+        model, texts = seeded(shape, arguments.gptq_blocks), documents(16, words_each=600)
+        theirs = partial(rival, "llm_compressor", model, "uint4_wo_32", "--gptq", texts=texts)
+        mine = partial(ours, "hyperquant", model, "recipe=int4_gptq", "recipe.algorithm=gptq", texts=texts)
+        yield race(f"GPTQ, {shape}, against llm-compressor", theirs, mine)
 
 
 def fp8():
@@ -122,7 +162,7 @@ def moe():
 
 
 def large():
-    model = seeded("7b", blocks=32, width=4096, inner=11008)
+    model = seeded("dense", 32)
     costs = ours("ptpc_fp8", model, "recipe=ptpc_fp8"), ours("fp8", model, "recipe=fp8", texts=documents(4), seq_len=64)
     yield f"a peak of {max(cost.peak_gb for cost in costs):.2f} GB"
 
@@ -137,12 +177,12 @@ def gptq():
 
 
 def default():
-    """The README's job, with its evidence, against the same job with a file of text and no evaluation."""
+    """The README's job, with its evidence, against the same job with none. Here a lower ratio is better."""
     model = fetched(SMOLLM)
     words = [*HYPERQUANT, "recipe=fp8", "gpu=mi355x", f"model={model}"]
     as_typed = partial(measure, "as typed", lambda folder: [*words, f"output_dir={folder}/out"])
-    bare = partial(ours, "a file, no evaluation", model, "recipe=fp8", texts=documents(16), seq_len=128)
-    yield f"{paired(as_typed, bare)[0]:.2f} times the time of the bare job"
+    bare = partial(ours, "with no evidence", model, "recipe=fp8")
+    yield race("`fp8` on SmolLM2 with no evidence, against the same as typed", as_typed, bare)
 
 
 def workers():
@@ -164,9 +204,7 @@ def sweep():
 
 def scaling():
     def job(blocks, samples):
-        model = scratch / str(blocks)
-        model = model if model.exists() else seeded(str(blocks), blocks, width=1024, inner=2816)
-        texts = documents(samples, words_each=200)
+        model, texts = seeded("narrow", blocks), documents(samples, words_each=200)
         return ours(f"{blocks} blocks, {samples} samples", model, "recipe=fp8", texts=texts, seq_len=128)
 
     base = job(4, 4)
@@ -184,26 +222,34 @@ def search():
         yield f"{stage}: {stages[stage] / one_pass:.1f} calibration passes"
 
 
-def seeded(name, blocks, width, inner):
-    # In a process of its own, since a child's peak memory starts from its parent's.
-    call = f"write_llama(Path({str(scratch / name)!r}), {SMOLLM!r}, {blocks}, {width}, {inner})"
-    subprocess.run(
-        [sys.executable, "-c", f"from pathlib import Path; from seeded_llama import *; {call}"], cwd=HERE, check=True
-    )
-    return scratch / name
+def seeded(shape, blocks):
+    folder = scratch / f"{shape}-{blocks}"
+    if not folder.exists():
+        # In a process of its own, since a child's peak memory starts from its parent's.
+        subprocess.run([sys.executable, HERE / "seeded.py", shape, str(blocks), SMOLLM, folder], check=True)
+        os.sync()
+    return fetched(folder)
 
 
-JOBS = {job.__name__: job for job in (fp8, moe, large, gptq, sweep, scaling, search, default, workers)}
+RACES = (to_nearest, static, wide_gptq, default)
+JOBS = {job.__name__: job for job in (*RACES, fp8, moe, large, gptq, sweep, scaling, search, workers)}
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("documents", type=Path)
 parser.add_argument("held_out", type=Path, help="other text, for the KL divergence after GPTQ")
 parser.add_argument("--count", type=int, default=64, help="how many documents the jobs fp8 and sweep calibrate on")
-parser.add_argument("--pairs", type=int, default=3, help="of runs, for the jobs moe, gptq, default and workers")
-parser.add_argument("jobs", nargs="*", default=list(JOBS), metavar="JOB")
+parser.add_argument("--pairs", type=int, default=3, help="of runs, for each ratio that is a median")
+parser.add_argument("--blocks", type=int, default=4, help="of real width, for to_nearest and static; 32 suits a GPU")
+parser.add_argument("--gptq-blocks", type=int, default=1, help="of real width, for wide_gptq; 8 suits a GPU")
+parser.add_argument("jobs", nargs="*", default=[job.__name__ for job in RACES], metavar="JOB", help=", ".join(JOBS))
 arguments = parser.parse_intermixed_args()
+table = []
 with tempfile.TemporaryDirectory() as name:
     scratch = Path(name)
     for job in arguments.jobs:
         print(job, flush=True)
-        for ratio in JOBS[job]():
-            print(f"  => {ratio}", flush=True)
+        for finding in JOBS[job]():
+            print(f"  => {finding}", flush=True)
+            if JOBS[job] in RACES:
+                table.append(finding)
+if table:
+    print("", "| Job | Ours | The other | Its time over ours |", "|---|---|---|---|", *table, sep="\n")

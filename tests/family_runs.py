@@ -1,14 +1,12 @@
 """Runs a model through hyperquant's skeleton and algorithms with no rounding, and through transformers."""
 
-from contextlib import suppress
-
 import torch
 import transformers
 from unrounded import block_of, with_ends_loaded
 
 from hyperquant.config.compose import request_from
 from hyperquant.jobs.planner import judge
-from hyperquant.quantize.quark_adapter.rounding import round_layers
+from hyperquant.quantize.quark_adapter.rounding import add_quantizers
 from hyperquant.runtime.loading import model_class
 from hyperquant.runtime.reader import read_block
 from hyperquant.runtime.stream import Stream
@@ -16,10 +14,6 @@ from hyperquant.runtime.stream import Stream
 CPU = torch.device("cpu")
 # Two batches of two samples, longer than the tiny models' windows and chunks.
 BATCHES = torch.randint(3, 320, (2, 2, 20), generator=torch.Generator().manual_seed(0)).tolist()
-
-
-class _BeforeRounding(Exception):
-    pass
 
 
 def verdict_on(folder, *words, recipe="ptpc_fp8", gpu="mi355x"):
@@ -81,22 +75,15 @@ def _run_block(plan, skeleton, stream, index, algorithms):
     before = {name: value.clone() for name, value in values.items()}
     skeleton.load_block(index, values)
     block = block_of(plan, skeleton, index, stream)
+    if set(plan.recipe.algorithm) - {"rotation", "balance"}:
+        add_quantizers(skeleton, block.layers, any(algorithm.rounds_with_quark for algorithm in plan.algorithms))
+    for algorithm in algorithms:
+        algorithm.apply(block)
+    stream.advance(index)
     changed = set()
-
-    def transform_and_run():
-        for algorithm in algorithms:
-            algorithm.apply(block)
-        stream.advance(index)
-        for name, value in before.items():
-            now = skeleton.value(name)
-            if now is not None and not torch.equal(now, value):
-                changed.add(name)
-        raise _BeforeRounding
-
-    # Quark's own algorithms need its layers in place.
-    with suppress(_BeforeRounding):
-        if set(plan.recipe.algorithm) - {"rotation", "balance"}:
-            round_layers(skeleton, index, block.layers, transform_and_run)
-        transform_and_run()
+    for name, value in before.items():
+        now = skeleton.value(name)
+        if now is not None and not torch.equal(now, value):
+            changed.add(name)
     skeleton.drop_block(index)
     return changed

@@ -6,7 +6,7 @@ import struct
 from dataclasses import replace
 from functools import partial
 
-from hyperquant.formats.quark.sizes import stored_as
+from hyperquant.formats.quark import stored_as
 from hyperquant.formats.shard_sizes import layer_tensors
 
 DEEPSEEK_V3 = {

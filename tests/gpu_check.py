@@ -24,7 +24,7 @@ import torch
 from helpers import ROOT
 
 import hyperquant
-from hyperquant.runtime.gpu_compiler import missing_gpu_compiler
+from hyperquant.runtime.devices import missing_gpu_compiler
 
 _LIBRARIES = ("hyperquant", "torch", "amd-quark", "transformers", "accelerate")
 _MOST_SECONDS_FOR_A_CHECK = 1800
@@ -164,8 +164,8 @@ def _stop_and_resume(run):
     save = Journal.save
     finished_blocks = []
 
-    def save_and_stop_once(journal, files, **state):
-        save(journal, files, **state)
+    def save_and_stop_once(journal, manifest, files, state):
+        save(journal, manifest, files, state)
         finished_blocks.append(state["finished"])
         if len(finished_blocks) == 1:
             raise _Stop

@@ -15,8 +15,8 @@ from hyperquant.jobs.planner import judge
 from hyperquant.jobs.saved_recipe import SavedRecipe
 from hyperquant.runtime.context import JobContext
 from hyperquant.runtime.devices import choose_devices
-from hyperquant.runtime.peak import ActivationPeak
 from hyperquant.runtime.reload import Decoder, Reloaded
+from hyperquant.runtime.stream import ActivationPeak
 
 FOUR_BIT = ("recipe.scheme=int4_wo_32", "recipe.kv_cache=null")
 EIGHT_BIT = ("recipe.scheme=ptpc_int8", "recipe.kv_cache=null")

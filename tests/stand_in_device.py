@@ -12,7 +12,7 @@ import runpy
 import subprocess
 import sys
 from collections import Counter
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -41,6 +41,7 @@ class StandIn(TorchFunctionMode):
         super().__init__()
         self.count = count
         self.current = 0
+        self.capturing = None
         self.waits = 0
         """How often a value was read back from a GPU."""
         self.calls = Counter()
@@ -67,6 +68,8 @@ class StandIn(TorchFunctionMode):
         if name == "linear":
             # A job may have put a quicker one there, and must get the same bytes as on the CPU.
             function = functional.linear
+        if name == "mm" and "out_dtype" in kwargs and _device_of(args[0]) != CPU:
+            function = _product_in_a_wider_type
         if name == "histc" and _device_of(args[0]) != CPU:
             function = _histogram_of_any_type
         if getattr(function, "_qualified_op_name", "") == "quark::fake_quantize_per_tensor_affine":
@@ -79,9 +82,13 @@ class StandIn(TorchFunctionMode):
         if device == CPU:
             return function(*args, **kwargs)
         _require_possible_on_a_gpu(name, device, kwargs)
+        if self.capturing and name in _WAIT:
+            raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
         self.calls[name] += 1
         self.waits += name in _WAIT
         result = function(*args, **kwargs)
+        if self.capturing:
+            self.capturing.steps.append((function, args, kwargs, result))
         for tensor in _tensors_in([result]):
             self.place(tensor.untyped_storage(), device)
         return result
@@ -133,6 +140,8 @@ class StandIn(TorchFunctionMode):
         if device.type == "meta":
             return tensor.to(device, **kwargs)
         converted = tensor.to(CPU, **kwargs)
+        # Such a copy is waited for by `synchronize`, once for all.
+        self.waits -= bool(kwargs.get("non_blocking")) and device == CPU and _device_of(tensor) != CPU
         if _device_of(tensor) != CPU:
             self.place(converted.untyped_storage(), _device_of(tensor))
         return self._copy_to(device, converted)
@@ -165,6 +174,36 @@ def _quarks_source_of(operator):
     if library != "quark":
         return None
     return getattr(sys.modules["quark.torch.kernel.hw_emulation.hw_emulation_interface"], f"{name}_impl", None)
+
+
+def _product_in_a_wider_type(left, right, out_dtype):
+    """Only a GPU has it."""
+    return left.to(out_dtype) @ right.to(out_dtype)
+
+
+class _Graph:
+    """Does the captured operations again, on the very same memory, as one launch."""
+
+    def __init__(self, gpus):
+        self.gpus = gpus
+        self.steps = []
+
+    @contextmanager
+    def capture(self, *_pool_and_stream, **_options):
+        self.gpus.capturing = self
+        try:
+            yield
+        finally:
+            self.gpus.capturing = None
+
+    def replay(self):
+        self.gpus.calls["replay"] += 1
+        with torch._C.DisableTorchFunction():
+            for function, args, kwargs, results in self.steps:
+                again = function(*args, **kwargs)
+                for old, new in zip(_tensors_in([results]), _tensors_in([again]), strict=True):
+                    if old.data_ptr() != new.data_ptr():
+                        old.copy_(new)
 
 
 def _histogram_of_any_type(values, **options):
@@ -254,6 +293,9 @@ def stand_in_gpus(count=1):
         previous, gpus.current = gpus.current, index
         return previous
 
+    def wait(_device=None):
+        gpus.waits += 1
+
     def reset_peak(_device=None):
         gpus.bytes_taken = 0
 
@@ -263,7 +305,13 @@ def stand_in_gpus(count=1):
         "current_device": lambda: gpus.current,
         "_exchange_device": exchange_device,
         "_maybe_exchange_device": exchange_device,
-        "synchronize": lambda *_: None,
+        "synchronize": wait,
+        "set_device": lambda _device: None,
+        "CUDAGraph": lambda: _Graph(gpus),
+        "graph": _Graph.capture,
+        "graph_pool_handle": object,
+        "Stream": lambda device: device,
+        "stream": nullcontext,
         "get_device_name": lambda *_: NAME,
         "get_device_properties": lambda *_: SimpleNamespace(
             name=NAME, major=9, minor=0, total_memory=_MEMORY, memory_clock_rate=2_619_000, memory_bus_width=5120
@@ -278,6 +326,7 @@ def stand_in_gpus(count=1):
     }
     with ExitStack() as patches:
         patches.enter_context(patch.multiple(torch.cuda, **answers))
+        patches.enter_context(patch.object(torch.Tensor, "pin_memory", torch.Tensor.clone))
         # transformers would move the weights in threads of its own.
         patches.enter_context(patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"))
         patches.enter_context(_saving_and_loading(gpus))

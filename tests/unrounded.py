@@ -7,7 +7,7 @@ from plans import plan_of
 
 from hyperquant.quantize.algorithms import load_algorithm
 from hyperquant.quantize.algorithms.base import Block
-from hyperquant.runtime.reader import read_blocks, read_tensors
+from hyperquant.runtime.reader import read_block, read_tensors
 from hyperquant.runtime.skeleton import Skeleton
 from hyperquant.runtime.stream import Stream
 
@@ -42,7 +42,8 @@ def run_unrounded(source, *algorithm_names):
 
     stream = Stream(skeleton, [[SAMPLE]])
     weights = {}
-    for index, values in enumerate(read_blocks(plan.source, plan.anatomy, 0, False)):
+    for index in range(len(plan.anatomy.blocks)):
+        values = read_block(plan.source, plan.anatomy, index)
         for algorithm in algorithms:
             values = algorithm.transform_block(index, values)
         skeleton.load_block(index, values)

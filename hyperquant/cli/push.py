@@ -10,8 +10,7 @@ from hyperquant.core.locations import absolute
 from hyperquant.core.progress import Progress
 from hyperquant.core.run_files import read_result
 from hyperquant.jobs.folder import RunFolder
-from hyperquant.jobs.push import push
-from hyperquant.jobs.upload import prepare
+from hyperquant.jobs.push import prepare, push
 
 
 def main(words: list[str]) -> int:

@@ -1,7 +1,7 @@
 """The one rule for when a recipe's base holds, whether a recipe extends it or the command line overrides it.
 
 A base belongs to the model that is named with it or before it, or else to the first one that is named after it. It is
-dropped when another model takes that one's place. planning/bases.py gives it back to a copy of the same adapter.
+dropped when another model takes that one's place. planning/inputs.py gives it back to a copy of the same adapter.
 """
 
 import os

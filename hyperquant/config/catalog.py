@@ -240,7 +240,7 @@ def format_of_engine(engine_name: str) -> FormatEntry:
 
 def algorithm_stages() -> dict[str, list[str]]:
     """The algorithms' names by stage, in the order in which they run."""
-    return dict(read_conf("algorithms")["stages"])
+    return {stage: list(names) for stage, names in read_conf("algorithms")["stages"].items()}
 
 
 def algorithms() -> list[str]:
@@ -280,3 +280,57 @@ def loader(engine_name: str, format_name: str) -> Engine:
 def datasets() -> dict[str, NamedDataset]:
     """The hub's data sets that have a short name."""
     return {name: NamedDataset(**fields) for name, fields in read_conf("datasets").items()}
+
+
+class Declaration(Frozen):
+    """What an algorithm needs, and which schemes it suits."""
+
+    paper: str
+    needs_text: bool = False
+    """Whether it learns from the calibration text."""
+    needs_hessians: bool = False
+    """Whether it holds a square matrix for each layer's input."""
+    needs_source_activations: bool = False
+    """Whether it also sees what the unquantized model would feed each block."""
+    needs_gradients: bool = False
+    """Whether it is given the gradient at each block's output, for which the text goes through the source and back."""
+    needs_family: bool = False
+    """Whether it moves factors between layers, for which a file in conf/families/ must say how they connect."""
+    is_optional: bool = False
+    """Whether a model with no family goes on without it, with a warning, instead of being refused."""
+    needs_algorithm: str | None = None
+    """A later algorithm that it only prepares for."""
+    balances_powers: bool = False
+    """Whether it scales channels by `balancing_factors`, which a search then allows for in its estimates."""
+    rotates: bool = False
+    """Whether it rotates the residual stream, and so changes the embedding and the head too."""
+    rotates_inputs: bool = False
+    """Whether the engine must rotate layers' inputs for it. It is left out, with a warning, where none can."""
+    suits_two_stages: bool = False
+    """Whether it suits all schemes whose scales have scales of their own."""
+    suits_nvfp4: bool = False
+    """Whether it suits nvfp4, though not int4_fp8."""
+    rounds_with_quark: bool = False
+    """Whether it calls Quark's quantizers, which fp8_block and mxfp8 do not use."""
+    can_be_shared: bool = False
+    """Whether it can work on part of a block's layers and of the samples, so that workers can share it."""
+    unsuited_weights: tuple[str, ...] = ()
+    """The types of weights that it cannot round to."""
+
+    def why_unsuited(self, scheme: Scheme) -> str | None:
+        """What the scheme has that this algorithm cannot work with, or None if it suits it."""
+        suits_its_stages = self.suits_two_stages or (self.suits_nvfp4 and scheme.weights == "fp4")
+        if scheme.two_stage and not suits_its_stages:
+            return "two stages of scales"
+        if scheme.has_fp8_groups and self.rounds_with_quark:
+            return "scales that Quark does not compute"
+        if scheme.weights in self.unsuited_weights:
+            return f"{scheme.weights} weights"
+        return None
+
+
+@cache
+def declarations() -> dict[str, Declaration]:
+    """Each algorithm's declaration, by its name."""
+    stages = read_conf("algorithms")["stages"].values()
+    return {name: Declaration(**fields) for stage in stages for name, fields in stage.items()}

@@ -1,8 +1,12 @@
-"""Composes a recipe, a GPU profile and overrides into one typed request. DictConfig ends here."""
+"""Composes a recipe, a GPU profile and overrides into one typed request. DictConfig ends here.
+
+Hydra's ~KEY deletes a key so that it has its default again, and ~KEY=VALUE does so only for VALUE.
+"""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
@@ -12,16 +16,20 @@ from hydra.core.config_store import ConfigStore
 from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
+from pydantic import BaseModel
 
-from hyperquant.config import deletions, gpu_profiles, overrides, recipes
+from hyperquant.config import gpu_profiles, overrides, recipes
 from hyperquant.config.bases import Base, held_and_dropped
 from hyperquant.config.digests import BASE_KEY, MODEL_KEY, Digests
 from hyperquant.config.first_line import left_out_warnings
 from hyperquant.config.hydra_setup import our_hydra
 from hyperquant.config.schema import Recipe, Request, Settings
 from hyperquant.config.sentence import in_context, read_sentence, reading_of
-from hyperquant.config.validation import without_mistakes
-from hyperquant.core.errors import Problem, RequestError, first_line
+from hyperquant.config.validation import section, without_mistakes
+from hyperquant.core.conf import read_conf
+from hyperquant.core.errors import Problem, RequestError, first_line, shorten, suggest
+
+_IN_LAYERS = "~recipe.layers."
 
 
 @dataclass
@@ -151,7 +159,7 @@ def _read_parts(values: dict[str, str], problems: list[Problem], recipe_keys: Ma
     recipe_data, from_sentence, mistakes = _with_sentence(recipes.merged(chain), sentence, values)
     chain.insert(0, recipes.Link(from_sentence))
     problems += mistakes
-    written = deletions.without_deleted_patterns(Recipe(**recipe_data), values)
+    written = without_deleted_patterns(Recipe(**recipe_data), values)
     overrides_scheme = any(key.startswith(("recipe.scheme", "recipe.goal")) for key in values)
     has_recipe = named is not None or bool(sentence) or overrides_scheme
 
@@ -237,7 +245,7 @@ def _given_to_hydra(parts: _Parts) -> Iterator[tuple[Any, list[str]]]:
             if parts.gpu_name:
                 words.append(f"gpu={overrides.as_text(parts.gpu_name)}")
             try:
-                words = deletions.checked([*words, *parts.hydra_overrides])
+                words = checked([*words, *parts.hydra_overrides])
             except RequestError as error:
                 raise RequestError(*parts.problems, *error.problems) from error
             yield hydra, words
@@ -251,7 +259,7 @@ def _given_to_hydra(parts: _Parts) -> Iterator[tuple[Any, list[str]]]:
 def _settings(words: list[str], problems: list[Problem]) -> Settings:
     """Have Hydra compose the words, and check the outcome. Its mistakes are raised together with `problems`."""
     composed = cast(dict[str, Any], OmegaConf.to_container(compose("config", words), resolve=False))
-    data = deletions.with_defaults(composed)
+    data = with_defaults(composed)
     if not any(word.startswith("gpu=") for word in words):
         # With no GPU, keys of its profile have nothing to be checked against.
         data["gpu"] = None
@@ -266,3 +274,71 @@ def _settings(words: list[str], problems: list[Problem]) -> Settings:
     if mistakes:
         raise RequestError(*mistakes)
     return settings
+
+
+def without_deleted_patterns(recipe: Recipe, values: dict[str, str]) -> Recipe:
+    """Return the recipe without the patterns that `values` delete from `layers`, and take those words out of `values`.
+
+    Hydra cannot do this, since its keys hold no * or colon, and end at a dot.
+    """
+    layers = dict(recipe.layers)
+    for key, expected in list(values.items()):
+        pattern = key.removeprefix(_IN_LAYERS)
+        if key.startswith(_IN_LAYERS) and pattern in layers and expected.lower() in ("", layers[pattern].lower()):
+            del layers[pattern]
+            del values[key]
+    return recipe.model_copy(update={"layers": layers})
+
+
+def checked(hydra_overrides: list[str]) -> list[str]:
+    """Return the overrides without the deletions of keys that are unset, which Hydra would refuse.
+
+    Raises RequestError for each key that does not exist or has another value. Hydra must be set up.
+    """
+    kept: list[str] = []
+    problems = []
+    for word in hydra_overrides:
+        if not word.startswith("~"):
+            kept.append(word)
+            continue
+        key, _, typed = word[1:].partition("=")
+        config = compose("config", kept, return_hydra_config=True)
+        value = OmegaConf.select(config, key, throw_on_resolution_failure=False)
+        if OmegaConf.is_list(OmegaConf.select(config, key.rpartition(".")[0], throw_on_resolution_failure=False)):
+            problems.append(Problem(key, "Hydra cannot delete from a list.", "Give the whole list instead."))
+        elif value is None:
+            problems += _unknown_key(key)
+        elif typed and overrides.parsed(word) != value:
+            message = f"It is {shorten(str(value))} and not {shorten(typed)}, so it cannot be deleted."
+            problems.append(Problem(key, message, f"~{key} deletes it whatever it is."))
+        else:
+            kept.append(word)
+    if problems:
+        raise RequestError(*problems)
+    return kept
+
+
+def with_defaults(data: dict[str, Any]) -> dict[str, Any]:
+    """Return a composed config with the defaults of its deleted keys. Those of a recipe are left to its schema."""
+    defaults: dict[str, Any] = deepcopy(read_conf("config"))
+    del defaults["defaults"]
+    defaults["gpu"] = {"memory_gb": None, "bandwidth_gb_s": None}
+    filled = defaults | data
+    for key, value in defaults.items():
+        if isinstance(value, dict) and isinstance(filled[key], dict):
+            filled[key] = value | filled[key]
+    return filled
+
+
+def _unknown_key(key: str) -> list[Problem]:
+    schema: type[BaseModel] | None = Settings
+    for part in key.split("."):
+        if schema is None:
+            return [Problem(key, "There is no such entry to delete.", "--cfg job shows what there is.")]
+        if part not in schema.model_fields:
+            fix = suggest(part, schema.model_fields)
+            if schema is Settings and part in Recipe.model_fields:
+                fix = f"Did you mean ~recipe.{key}?"
+            return [Problem(key, "There is no such key to delete.", fix)]
+        schema = section(schema, part)
+    return []

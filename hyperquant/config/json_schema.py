@@ -11,9 +11,8 @@ from pydantic_core import core_schema, to_jsonable_python
 
 from hyperquant.config import catalog
 from hyperquant.config.plain_yaml import files_in
-from hyperquant.config.schema import Recipe
+from hyperquant.config.schema import Algorithms, Fp8OrOff, Listed, OffIsNull, Recipe, SchemeName
 from hyperquant.config.validation import section
-from hyperquant.config.words import Algorithms, Fp8OrOff, Listed, OffIsNull, SchemeName
 from hyperquant.core.conf import read_conf
 from hyperquant.core.locations import SHIPPED_RECIPES
 

@@ -29,33 +29,43 @@ def digest(value: Any) -> str:
 
 def cached(kind: str, key: Any, make: Callable[[], Json]) -> Json:
     """The stored value, or else the one that `make` returns, which is then stored as JSON."""
-
-    def make_bytes() -> bytes:
-        return json.dumps(make()).encode()
-
-    value: Json = json.loads(cached_bytes(kind, key, make_bytes))
+    value: Json = json.loads(cached_bytes(kind, key, lambda: json.dumps(make()).encode()))
     return value
 
 
 def cached_bytes(kind: str, key: Any, make: Callable[[], bytes]) -> bytes:
     """The stored bytes, or else those that `make` returns. A second job waits for the first, and then reads them."""
-    path = _path(kind, key)
-    with _locked(path):
-        data = read_checked(path)
+    with _locked(_path(kind, key)):
+        data = recall_bytes(kind, key)
         if data is None:
             data = make()
-            _write(path, data)
+            store_bytes(kind, key, data)
     return data
 
 
 def recall(kind: str, key: Any) -> Any:
     """The value that `store` kept, or None."""
-    return json.loads(read_checked(_path(kind, key)) or "null")
+    return json.loads(recall_bytes(kind, key) or "null")
 
 
 def store(kind: str, key: Any, value: Any) -> None:
     """Keeps a value for `recall`, as JSON."""
-    _write(_path(kind, key), json.dumps(value).encode())
+    store_bytes(kind, key, json.dumps(value).encode())
+
+
+def recall_bytes(kind: str, key: Any) -> bytes | None:
+    """The bytes that `store_bytes` kept, or None."""
+    return read_checked(_path(kind, key))
+
+
+def store_bytes(kind: str, key: Any, data: bytes) -> None:
+    """Keeps bytes for `recall_bytes`."""
+    path = _path(kind, key)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_checked(path, data)
+    except OSError as error:
+        logging.getLogger(__name__).warning("The cache cannot be written, so a later job will be slower: %s", error)
 
 
 def versions() -> list[str]:
@@ -78,27 +88,24 @@ def file_digest(path: Path) -> str:
     return cached_for_file("digests", path, read)
 
 
-def cached_checksum(path: Path) -> str:
+def cached_checksum(path: Path, from_the_disk: bool = False) -> str:
     """The checksum of a file, which is read again only once it has changed."""
-    return cached_for_file("checksums", path, partial(checksum, path))
+    return cached_for_file("checksums", path, partial(checksum, path, from_the_disk))
 
 
 def cached_for_file(kind: str, path: Path, make: Callable[[], Json]) -> Json:
     """The value that `make` returns for a file, which is made again only once the file has changed."""
+    return cached(kind, file_key(path), make)
+
+
+def file_key(path: Path) -> list[str | int]:
+    """A key that changes whenever the file does, and for which it need not be read."""
     status = path.stat()
-    return cached(kind, [str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns], make)
+    return [str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
 def _path(kind: str, key: Any) -> Path:
     return cache_folder() / kind / digest(key)
-
-
-def _write(path: Path, data: bytes) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_checked(path, data)
-    except OSError as error:
-        logging.getLogger(__name__).warning("The cache cannot be written, so a later job will be slower: %s", error)
 
 
 @contextmanager

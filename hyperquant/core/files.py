@@ -1,13 +1,13 @@
 """The one way to write a file: so that a reader, or a crash, never finds half of it."""
 
 import errno
-import hashlib
 import os
 import secrets
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 import xxhash
 
@@ -15,6 +15,8 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _LEAST_FREE_BYTES = 1 << 20
 _PARTIAL = ".partial-"
 _CHECKSUM_BYTES = 16
+_BYTES_HASHED_AT_ONCE = 1 << 18
+BYTES_BETWEEN_DROPS = 16 << 20
 
 
 @contextmanager
@@ -35,7 +37,7 @@ def write_whole(path: Path, content: str | bytes) -> None:
         partial.write_bytes(content.encode() if isinstance(content, str) else content)
 
 
-def write_checked(path: Path, data: bytes) -> None:
+def write_checked(path: Path, data: bytes | memoryview) -> None:
     """Replaces the file's contents with a checksum and this data, for `read_checked`."""
     with writing(path) as partial, partial.open("wb") as file:
         file.write(xxhash.xxh3_128_digest(data))
@@ -55,10 +57,28 @@ def read_checked(path: Path) -> bytes | None:
     return data
 
 
-def checksum(path: Path) -> str:
-    """A fingerprint of a file's contents that is as quick as reading it. It shows damage, and not forgery."""
+def checksum(path: Path, from_the_disk: bool = False) -> str:
+    """A fingerprint of a file's contents that is as quick as reading it. It shows damage, and not forgery.
+
+    A flushed file can be read `from_the_disk`, and is then not kept in the page cache.
+    """
+    hasher = xxhash.xxh3_128()
+    buffer = memoryview(bytearray(_BYTES_HASHED_AT_ONCE))
     with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+        while True:
+            if from_the_disk and file.tell() % BYTES_BETWEEN_DROPS == 0:
+                drop_from_page_cache(file, end=file.tell())
+            size = file.readinto(buffer)
+            if size == 0:
+                return hasher.hexdigest()
+            hasher.update(buffer[:size])
+
+
+def drop_from_page_cache(file: BinaryIO, end: int = 0) -> None:
+    """Starts to flush a file up to `end`, where 0 is all of it, and frees the memory of what is on the disk already."""
+    # macOS cannot be asked to.
+    if hasattr(os, "posix_fadvise"):
+        os.posix_fadvise(file.fileno(), 0, end, os.POSIX_FADV_DONTNEED)
 
 
 def is_partial(name: str) -> bool:

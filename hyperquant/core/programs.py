@@ -1,15 +1,19 @@
-"""Runs other programs, with their output in our log, and always ends them and their workers."""
+"""Runs other programs and local servers, with their output in our log, and always ends them and their workers."""
 
 import os
 import re
 import signal
+import socket
 import subprocess
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO
+
+import httpx
 
 from hyperquant.core.errors import Problem, RunError, first_line, shorten
 
@@ -17,6 +21,8 @@ _SECONDS_TO_STOP = 30
 _LONGEST_CAUSE = 400
 # Python's exceptions, argument parsers' complaints, and llama.cpp's failures.
 _ERROR = re.compile(r"\b(\w*(Error|Exception)|ERROR(:[\w-]+)?|error( [\w ]+)?|failed to quantize): ?\S.*")
+HOST = "127.0.0.1"
+_SECONDS_TO_START = 3600
 
 
 @contextmanager
@@ -130,3 +136,32 @@ def _end(process: subprocess.Popen[bytes]) -> None:
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
+
+
+@contextmanager
+def on_loopback(
+    title: str, words: Sequence[object], listen: Sequence[str], health: str, variables: Mapping[str, str]
+) -> Iterator[str]:
+    """Runs `words` and yields the server's URL, once the path `health` answers.
+
+    `listen` holds the server's flags for its address, in which {host} and {port} are filled in.
+    """
+    with socket.create_server((HOST, 0)) as probe:
+        port = probe.getsockname()[1]
+    url = f"http://{HOST}:{port}"
+    address = [word.format(host=HOST, port=port) for word in listen]
+    with running([*words, *address], variables) as (process, printed):
+        if not _becomes_healthy(process, url + health):
+            fix = "Adjust it with engine_args=[…]."
+            raise RunError(Problem(title, f"It did not start: {cause_in(printed())}", fix))
+        yield url
+
+
+def _becomes_healthy(process: subprocess.Popen[bytes], url: str) -> bool:
+    deadline = time.monotonic() + _SECONDS_TO_START
+    while process.poll() is None and time.monotonic() < deadline:
+        with suppress(httpx.HTTPError):
+            if httpx.get(url, trust_env=False).is_success:
+                return True
+        time.sleep(0.5)
+    return False

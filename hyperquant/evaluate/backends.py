@@ -1,4 +1,4 @@
-"""lm-eval's models, made to check and record the token ids that they are fed."""
+"""lm-eval's models, made to check and record the token ids that they are fed, and to leave out a model's thoughts."""
 
 import hashlib
 import re
@@ -14,7 +14,6 @@ from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_tex
 from hyperquant.config.schema import Evaluation
 from hyperquant.core.conf import read_conf
 from hyperquant.core.errors import Problem, RunError
-from hyperquant.evaluate import thoughts
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.serve.server import api_key
 from hyperquant.text.tokens import opening_tokens
@@ -68,14 +67,14 @@ class ScoresAfterThoughts(RecordsTokens):
     def hidden_marks(self) -> list[str]:
         """All special tokens, if thoughts are marked by any. They must then be decoded, and be removed afterwards."""
         special = [str(token) for token in self.tokenizer.added_tokens_decoder.values() if token.special]
-        marks = "\n".join([*thoughts.marks(), *thoughts.marks().values()])
-        return special if any(token in marks for token in special) else []
+        all_marks = "\n".join([*thought_marks(), *thought_marks().values()])
+        return special if any(token in all_marks for token in special) else []
 
     def generate_until(self, requests: list[Any], *args: Any, **kwargs: Any) -> list[str]:
         """Answers as lm-eval does. A task's limits would cut thoughts short, so a model that thinks is asked again."""
         generate = partial(super().generate_until, **kwargs)  # type: ignore[misc]
         answers = list(generate(requests, *args))
-        thinking = [at for at, request in enumerate(requests) if thoughts.starts_thinking(request.args[0], answers[at])]
+        thinking = [at for at, request in enumerate(requests) if starts_thinking(request.args[0], answers[at])]
         if thinking:
             # Which prompts are asked again differs between two models, and says nothing of what they were fed.
             fed = set(self._seen)
@@ -83,7 +82,7 @@ class ScoresAfterThoughts(RecordsTokens):
             again = generate([self._with_room_to_think(requests[at], longest) for at in thinking])
             self._seen = fed
             for at, answer in zip(thinking, again, strict=True):
-                answers[at] = thoughts.after_thoughts(answer) or ""
+                answers[at] = after_thoughts(answer) or ""
         return [self._as_scored(answer, request.args[1]) for answer, request in zip(answers, requests, strict=True)]
 
     def _with_room_to_think(self, request: Any, longest_prompt: int) -> Any:
@@ -162,3 +161,21 @@ def _without_trailing_zeros(row: list[int]) -> list[int]:
     while len(row) > 1 and row[-1] == 0:
         row.pop()
     return row
+
+
+def thought_marks() -> dict[str, str]:
+    """Returns each mark that opens a model's thoughts, with the one that ends them."""
+    return dict(read_conf("thoughts")["marks"])
+
+
+def starts_thinking(prompt: str, answer: str) -> bool:
+    """Returns whether the answer opens with thoughts, or goes on with thoughts that the prompt has opened."""
+    return any(prompt.rstrip().endswith(opening) or answer.lstrip().startswith(opening) for opening in thought_marks())
+
+
+def after_thoughts(answer: str) -> str | None:
+    """Returns what follows the end of the thoughts in an answer, or None if none end in it."""
+    for end in thought_marks().values():
+        if end in answer:
+            return answer.rpartition(end)[2].lstrip()
+    return None

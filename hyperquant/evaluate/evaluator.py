@@ -9,11 +9,9 @@ from typing import TYPE_CHECKING, Any
 from hyperquant.core import cache
 from hyperquant.core.result import Fidelity, Recovery
 from hyperquant.evaluate import perplexity
-from hyperquant.evaluate.breakdown import graded
-from hyperquant.evaluate.fidelity import compare_logits
+from hyperquant.evaluate.fidelity import compare_logits, graded
 from hyperquant.evaluate.scorer import Scorer
 from hyperquant.formats.exporter import Exporter
-from hyperquant.model.identity import identity
 from hyperquant.runtime.context import JobContext
 from hyperquant.runtime.cpu_products import fast_cpu_linear
 from hyperquant.text.tokens import Sample, Text
@@ -34,7 +32,7 @@ class Evaluator:
         """Each sample's scores, for "source" and "export", once `recovery` has run."""
         self._scorer = None
         if tasks:
-            self._scorer = Scorer(context, tasks, self._key)
+            self._scorer = Scorer(context, tasks, self._context.key_for)
 
         # All text is read now, so that a fault in it does not wait until the model is quantized.
         self._windows = []
@@ -45,8 +43,7 @@ class Evaluator:
         """How closely the export in this folder follows the source's predictions on the text."""
         with self._progress.stage("Measuring fidelity", 2 * self._blocks, "fidelity") as step, fast_cpu_linear():
             text = _as_read(exporter, export, text)
-            source = exporter.source_logits(text.samples, step, cache_key=self._key(text.samples))
-            comparison = compare_logits(text.samples, source, exporter.logits(export, text.samples, step))
+            comparison = compare_logits(text.samples, *exporter.both_logits(export, text.samples, step))
             return graded(comparison, str(self._options.text), text, self._context.tokenizer)
 
     def recovery(self, exporter: Exporter, export: Path) -> list[Recovery]:
@@ -58,7 +55,7 @@ class Evaluator:
         if self._options.perplexity:
             windows = exporter.as_read(export, self._windows)
             score_source = partial(self._window_scores, "source", windows, exporter.source_logits)
-            of_source = cache.cached("perplexity", self._key(windows), score_source)
+            of_source = cache.cached("perplexity", self._context.key_for(windows), score_source)
             of_export = self._window_scores("export", windows, partial(exporter.logits, export))
             rows.append(perplexity.perplexity_recovery(self._options.perplexity, of_source, of_export))
         return rows
@@ -69,9 +66,6 @@ class Evaluator:
             fast_cpu_linear(),
         ):
             return perplexity.window_scores(windows, logits(windows, step))
-
-    def _key(self, *settings: Any) -> list[Any]:
-        return [identity(self._context.plan.source), self._context.devices.name, cache.versions(), *settings]
 
 
 def _as_read(exporter: Exporter, export: Path, text: Text) -> Text:

@@ -1,7 +1,7 @@
 """What the shared checks and the decoder ask of a checkpoint's `quantization_config`, however a format spells it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from hyperquant.config import catalog
@@ -97,6 +97,20 @@ class Declared(ABC):
     @abstractmethod
     def dequantize(self, scheme: Scheme, stored: Mapping[str, "torch.Tensor"]) -> "torch.Tensor":
         """A layer's weights in FP32, from those tensors."""
+
+    def dequantize_rows(
+        self, scheme: Scheme, stored: Mapping[str, "torch.Tensor"], parts: Sequence[slice]
+    ) -> Iterator["torch.Tensor"]:
+        """Yields the weights of these runs of rows, which cover the layer.
+
+        Where rows are stored apart, each run is decoded only when it is taken, and is then still in a CPU's cache.
+        """
+        if scheme.per == "block" or scheme.weights.endswith("int4"):
+            yield from map(self.dequantize(scheme, stored).__getitem__, parts)
+            return
+        rows = (parts[-1].stop,)
+        for part in parts:
+            yield self.dequantize(scheme, {end: it[part] if it.shape[:1] == rows else it for end, it in stored.items()})
 
 
 def name_of(scheme: Scheme | None) -> str | None:

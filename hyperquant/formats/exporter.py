@@ -1,7 +1,7 @@
 """The half of a format that handles weights."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,8 +28,11 @@ class Exporter(ABC):
         self.plan = plan
 
     @abstractmethod
-    def write(self, batches: list[list[Sample]], folder: Path) -> None:
-        """Writes the export, calibrated on `batches`. Work that is no part of it may be kept beside `folder`."""
+    def write(self, batches: list[list[Sample]], folder: Path, held_out: Sequence[Sample] = ()) -> None:
+        """Writes the export, calibrated on `batches`. Work that is no part of it may be kept beside `folder`.
+
+        `both_logits` will be asked about the samples in `held_out`, which a format may run as it writes.
+        """
 
     @abstractmethod
     def verify(self, folder: Path) -> Verification:
@@ -43,6 +46,12 @@ class Exporter(ABC):
         """Each sample's, from the source. With a key, they may come from the cache."""
         source = Reloaded.of(self.plan.source, Decoder(), self.plan, self.context)
         return source.logits(samples, step, cache_key)
+
+    def both_logits(
+        self, folder: Path, samples: list[Sample], step: Step
+    ) -> tuple[Iterator[torch.Tensor], Iterator[torch.Tensor]]:
+        """Each sample's, from the source and from the export."""
+        return self.source_logits(samples, step, self.context.key_for(samples)), self.logits(folder, samples, step)
 
     def whole_model(self, folder: Path) -> Any:
         """The export as a transformers model, for lm-eval. A format without this `lacks` evaluation.tasks."""

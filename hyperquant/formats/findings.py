@@ -2,10 +2,14 @@
 
 from dataclasses import dataclass
 
-from hyperquant.core.errors import Problem
+from hyperquant.core.errors import Problem, RunError
 
 REQUANTIZE = "Quantize the model again."
 RUNS_AS_THE_SOURCE = "that it computes what the source does, in a forward pass"
+
+
+class FaultyExport(RunError):
+    """Verification found faults in what was made."""
 
 
 @dataclass(frozen=True)
@@ -15,6 +19,9 @@ class Verification:
     faults: tuple[Problem, ...]
     layer_errors: dict[str, float]
     """The relative error of each layer's weights, where they can be compared with the source's."""
+
+    def __add__(self, other: "Verification") -> "Verification":
+        return Verification(self.faults + other.faults, self.layer_errors | other.layer_errors)
 
 
 @dataclass(frozen=True)

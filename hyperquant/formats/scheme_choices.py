@@ -10,9 +10,8 @@ from hyperquant.model.engine_names import EngineNames, family_facts
 from hyperquant.model.layer import Layer
 from hyperquant.planning import matrix, rules
 from hyperquant.planning.choices import Choices, Decision, Option, in_fused_groups
-from hyperquant.planning.condensed import condensed_layers
 from hyperquant.planning.plan import Plan
-from hyperquant.planning.selection import UNDECIDED, Names
+from hyperquant.planning.selection import UNDECIDED, Names, condensed_layers
 
 
 def scheme_choices(plan: Plan, names: Names, stored_as: StoredAs) -> Choices:

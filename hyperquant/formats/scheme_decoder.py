@@ -11,6 +11,7 @@ from hyperquant.config.catalog import LayerKind, Scheme
 from hyperquant.formats.declared import CODES, Declared, name_of
 from hyperquant.model.layer import Layer
 from hyperquant.quantize.quark_adapter import activations
+from hyperquant.runtime.devices import row_chunks
 from hyperquant.runtime.experts import Rounding
 from hyperquant.runtime.reader import Values
 from hyperquant.runtime.reload import Decoder
@@ -51,7 +52,11 @@ class SchemeDecoder(Decoder, ABC):
             stored = {}
             for suffix, tensor in _tensors_of(layer, values, self._weight_suffixes).items():
                 stored[suffix] = tensor.to(device)
-            values[layer.weight_name] = self._declared.dequantize(scheme, stored).to(skeleton.dtype)
+            weight = torch.empty(layer.rows, layer.columns, dtype=skeleton.dtype, device=device)
+            parts = row_chunks(layer.rows, layer.columns, device)
+            for part, rows in zip(parts, self._declared.dequantize_rows(scheme, stored, parts), strict=True):
+                weight[part] = rows
+            values[layer.weight_name] = weight
 
         output_scale = self.output_scale(layer, values)
         if output_scale is not None:

@@ -1,37 +1,41 @@
-"""What formats have in common that are a folder of safetensors shards, one for each block, as transformers reads."""
+"""What formats have in common that are a folder of safetensors shards, as transformers reads."""
 
 import json
 from abc import abstractmethod
-from collections import deque
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import save, save_file
 
-from hyperquant.core.files import remove_hidden_files, write_whole, writing
+from hyperquant.core.errors import Problem
+from hyperquant.core.files import remove_hidden_files, write_whole
 from hyperquant.formats.exporter import Exporter, Step
-from hyperquant.formats.kept_files import copy_files
-from hyperquant.formats.local_paths import without_paths
+from hyperquant.formats.findings import Verification
+from hyperquant.formats.kept_files import copy_files, without_paths
+from hyperquant.formats.one_pass import OnePass, Predictions
+from hyperquant.formats.shard_writer import require_on_disk
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.files import CONFIG, INDEX
 from hyperquant.model.folder import read_folder, read_header
+from hyperquant.model.pieces import Piece, as_one, pieces_of
 from hyperquant.quantize.executor import Executor, RoundWeights
-from hyperquant.quantize.quantized import QuantizedBlock
-from hyperquant.runtime.reader import Values
+from hyperquant.quantize.quantized import QuantizedPiece
+from hyperquant.runtime.reader import Values, names_by_block, read_tensors
 from hyperquant.runtime.reload import Decoder, Reloaded
 from hyperquant.text.tokens import Sample
 
 
 class ShardExporter(Exporter):
-    """Writes what the executor yields. A subclass says how that is declared in config.json, decoded and verified."""
+    """Writes what the executor returns. A subclass says how that is declared in config.json, decoded and verified."""
 
     can_verify_later = True
     round_weights: RoundWeights | None = None
     """Set this for schemes that Quark lacks."""
+    _layer_errors: dict[str, float] | None = None
+    """What the pass has measured, if this exporter has written the export."""
+    _predictions: Predictions | None = None
 
     @abstractmethod
     def quantization_config(self, executor: Executor) -> dict[str, Any]:
@@ -41,9 +45,17 @@ class ShardExporter(Exporter):
     def decoder(self, export: Checkpoint) -> Decoder:
         """What turns this export's tensors back into weights."""
 
-    def tensors_of(self, block: QuantizedBlock) -> Values:
-        """What goes into the block's shard, by name. By default, that is laid out as Quark would store it."""
-        return block.tensors()
+    @abstractmethod
+    def check_piece(self, export: Checkpoint, tensors: Values, piece: Piece, source: Values) -> Verification:
+        """Compares the values of the export's `tensors` for a piece with the `source`'s. `export` has their headers."""
+
+    @abstractmethod
+    def check_files(self, folder: Path) -> list[Problem]:
+        """Returns the faults in the export's files, config and headers."""
+
+    def tensors_of(self, piece: QuantizedPiece) -> Values:
+        """What goes into the piece's shard, by name. By default, that is laid out as Quark would store it."""
+        return piece.tensors()
 
     def algorithm_configs(self, executor: Executor) -> list[Any]:
         """For each of the executor's algorithms that verification must allow for, Quark's config of the closest."""
@@ -54,30 +66,53 @@ class ShardExporter(Exporter):
                 configs.append(config)
         return configs
 
-    def write(self, batches: list[list[Sample]], folder: Path) -> None:
+    def config(self, executor: Executor) -> dict[str, Any]:
+        """The export's config.json."""
+        config = without_paths(self.plan.source.config)
+        config["quantization_config"] = self.quantization_config(executor)
+        if self.plan.unties_head:
+            for part in (config, config.get("text_config", {})):
+                part["tie_word_embeddings"] = False
+        # The pass checks the tensors against the config as an engine will read it.
+        return dict(json.loads(json.dumps(config)))
+
+    def write(self, batches: list[list[Sample]], folder: Path, held_out: Sequence[Sample] = ()) -> None:
         progress = self.context.progress
-        blocks = len(self.plan.anatomy.blocks)
-        shards = [f"model-{number:05}-of-{blocks + 1:05}.safetensors" for number in range(1, blocks + 2)]
         progress.current_stage = "Quantizing"
-        executor = Executor(self.plan, batches, self.context, folder, self.round_weights)
-        if not self.context.workers.is_first:
-            deque(executor.blocks(), maxlen=0)
-            return
-        with progress.stage("Quantizing", len(shards)) as step:
-            if executor.first_block:
-                progress.say(f"Going on from an earlier run, which finished {executor.first_block} of {blocks} blocks.")
-            for _ in range(executor.first_block):
-                step()
-            folder.mkdir(exist_ok=True)
-            for block in executor.blocks():
-                _write_shard(folder / shards[block.number], self.tensors_of(block))
-                del block  # The next one needs its memory.
-                step()
-            self._write_config(folder, self.quantization_config(executor))
-            _write_index(folder, shards)
+        one_pass = OnePass(self, batches, folder)
+        with progress.stage("Quantizing", len(one_pass.shards)) as step:
+            checksums = one_pass.run(list(held_out), step)
+            if not self.context.workers.is_first:
+                return
+            _write_json(folder / CONFIG, one_pass.config)
+            _write_index(folder, [shard.name for shard in one_pass.shards.values()])
             copy_files(self.plan.source, self.plan.source.auxiliary_files, folder)
             remove_hidden_files(folder)
-        executor.report()
+            # Only a shard that has changed since it was read back is read again.
+            for shard, checksum in checksums.items():
+                require_on_disk(shard, checksum)
+        one_pass.executor.report()
+        self._layer_errors, self._predictions = one_pass.layer_errors, one_pass.predictions
+
+    def verify(self, folder: Path) -> Verification:
+        """The values of an export that this exporter has written were checked on their way to the disk."""
+        found = Verification(tuple(self.check_files(folder)), self._layer_errors or {})
+        if found.faults or self._layer_errors is not None:
+            return found
+        source, anatomy, export = self.plan.source, self.plan.anatomy, read_folder(folder)
+        for block, names in names_by_block(export, anatomy).items():
+            piece = as_one(pieces_of(source, anatomy, block))
+            headers = replace(export, tensors={name: export.tensors[name] for name in names})
+            found += self.check_piece(headers, read_tensors(export, names), piece, read_tensors(source, piece.names))
+        return found
+
+    def both_logits(
+        self, folder: Path, samples: list[Sample], step: Step
+    ) -> tuple[Iterator[torch.Tensor], Iterator[torch.Tensor]]:
+        predictions, self._predictions = self._predictions, None
+        if predictions is None:
+            return super().both_logits(folder, samples, step)
+        return predictions.source.logits(), predictions.export.logits()
 
     def logits(self, folder: Path, samples: list[Sample], step: Step) -> Iterator[torch.Tensor]:
         return self._reload(folder).logits(samples, step)
@@ -88,28 +123,6 @@ class ShardExporter(Exporter):
     def _reload(self, folder: Path) -> Reloaded:
         export = read_folder(folder)
         return Reloaded.of(export, self.decoder(export), self.plan, self.context)
-
-    def _write_config(self, folder: Path, quantization_config: dict[str, Any]) -> None:
-        config = without_paths(self.plan.source.config)
-        config["quantization_config"] = quantization_config
-        if self.plan.unties_head:
-            for part in (config, config.get("text_config", {})):
-                part["tie_word_embeddings"] = False
-        _write_json(folder / CONFIG, config)
-
-
-def _write_shard(path: Path, values: Values) -> None:
-    tensors = {name: value.cpu().contiguous() for name, value in values.items()}
-    with writing(path) as partial:
-        try:
-            save_file(tensors, partial, {"format": "pt"})
-        except SafetensorError:
-            # That error has no number by which to tell a full disk, and Python's own has.
-            partial.write_bytes(save(tensors, {"format": "pt"}))
-        # safetensors makes files that only their owner can read, and the server is often another user.
-        # A bucket has no such modes, and refuses to change them.
-        with suppress(OSError):
-            partial.chmod(path.parent.stat().st_mode & 0o666)
 
 
 def _write_index(folder: Path, shards: list[str]) -> None:

@@ -1,11 +1,17 @@
-"""What `hyperquant inspect` reports about a model in any format."""
+"""What `hyperquant inspect` reports about a model, whether it is our export, another tool's, or not quantized."""
 
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from hyperquant.core.errors import RequestError
+from hyperquant.formats.declared import Declared, name_of
+from hyperquant.formats.unpacked import unpacked
+from hyperquant.model.checkpoint import Checkpoint
+from hyperquant.model.expansion import declaration, expanded
 from hyperquant.model.names import as_pattern
+from hyperquant.schemes.storage import WEIGHT_SCALES
 
 
 @dataclass(frozen=True)
@@ -45,3 +51,55 @@ def in_groups(tensors: Iterable[tuple[str, str, tuple[int, ...], int]]) -> tuple
     for (pattern, dtype, shape, size), count in sorted(counts.items()):
         groups.append(TensorGroup(pattern, dtype, shape, count, count * size))
     return tuple(groups)
+
+
+def summarize(model: Checkpoint, declared: Declared | None) -> Summary:
+    """Describes the model from its config and its tensors' headers. `declared` is None unless its format is ours."""
+    parameters = _parameters(model, declared)
+    architectures = model.config.get("architectures") or [model.model_type]
+    size_bytes = model.tensor_bytes
+    if model.folder:
+        size_bytes = model.bytes_on_disk()
+    metadata = dict(model.config)
+    metadata.pop("quantization_config", None)
+    return Summary(
+        name=model.name,
+        format="safetensors",
+        architecture=architectures[0],
+        parameters=parameters,
+        layers=model.block_count,
+        context=model.setting("max_position_embeddings", "n_positions"),
+        embedding_size=model.setting("hidden_size", "n_embd"),
+        vocabulary_size=model.setting("vocab_size"),
+        quantization=_quantization(model, declared),
+        bits_per_weight=round(8 * model.tensor_bytes / (parameters or 1), 2),
+        size_bytes=size_bytes,
+        metadata=metadata,
+        tensors=in_groups((key, tensor.dtype, tensor.shape, tensor.bytes) for key, tensor in model.tensors.items()),
+    )
+
+
+def _parameters(model: Checkpoint, declared: Declared | None) -> int:
+    try:
+        return expanded(model).parameters
+    except RequestError:  # A model that cannot be a source is described all the same.
+        return unpacked(model, declared).parameters
+
+
+def _quantization(model: Checkpoint, declared: Declared | None) -> str | None:
+    config = declaration(model)
+    if not isinstance(config, dict):
+        return None
+    if declared is None:
+        return str(config.get("quant_method"))
+
+    layers_by_scheme = Counter[str]()
+    for name in model.tensors:
+        layer, _, suffix = name.rpartition(".")
+        if suffix in WEIGHT_SCALES:
+            layers_by_scheme[name_of(declared.layer_scheme(layer)) or "another scheme"] += 1
+    parts = [f"{scheme} in {count} layers" for scheme, count in layers_by_scheme.most_common()]
+    if declared.has_kv_cache:
+        parts.append("an FP8 KV cache")
+    parts += sorted(declared.algorithms)
+    return f"{declared.title}: {', '.join(parts)}"

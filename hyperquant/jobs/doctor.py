@@ -18,13 +18,13 @@ from hyperquant.core.conf import names_in
 from hyperquant.core.diagnosis import diagnose
 from hyperquant.core.errors import shorten
 from hyperquant.core.units import in_bytes
-from hyperquant.planning.local_gpus import DRIVERS, matching_profile, unused_drivers
+from hyperquant.planning.machine import DRIVERS, matching_profile, unused_drivers
 from hyperquant.serve.command import usual_program
 from hyperquant.serve.server import how_to_install
 
 _TORCH_PROBE = """
 import json, torch
-from hyperquant.runtime.gpu_compiler import missing_gpu_compiler
+from hyperquant.runtime.devices import missing_gpu_compiler
 gpus = []
 for index in range(torch.cuda.device_count()):
     found = torch.cuda.get_device_properties(index)

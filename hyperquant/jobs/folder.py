@@ -21,8 +21,8 @@ from hyperquant.core.files import is_partial, remove_partial_files, write_whole
 from hyperquant.core.locations import absolute
 from hyperquant.core.result import Result
 from hyperquant.core.run_files import LOG, MODEL, RECIPE, REPORT, RESULT, SCORES, read_result
+from hyperquant.jobs.migration import was_written
 from hyperquant.jobs.provenance import changed_in_export
-from hyperquant.model.files import CONFIG, INDEX, is_for_people, is_for_serving
 
 _WORK = ".unfinished"
 _REPLACED = ".replaced"
@@ -242,13 +242,8 @@ class RunFolder:
 
 
 def _is_listed(file: str, result: Result) -> bool:
-    """Whether the job with this result wrote this file of model/. The first releases listed fewer files, or none."""
-    if result.export_files:
-        return file in result.export_files
-    if result.export_checksums:
-        return file in result.export_checksums or is_for_people(file)
-    is_a_shard = re.fullmatch(r"model-\d+-of-\d+\.safetensors", file) or f"{MODEL}/{file}" in str(result.model_path)
-    return bool(is_a_shard) or file in (CONFIG, INDEX) or is_for_serving(file) or is_for_people(file)
+    """Whether the job with this result wrote this file of model/."""
+    return file in result.export_files if result.export_files else was_written(file, result)
 
 
 def files_under(folder: Path) -> list[str]:

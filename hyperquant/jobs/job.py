@@ -12,18 +12,19 @@ from hyperquant.config.digests import Digests
 from hyperquant.config.first_line import command_of
 from hyperquant.config.schema import Request
 from hyperquant.core.diagnosis import WORK_IN_A_LOG, explain
-from hyperquant.core.errors import HyperquantError, Problem, RequestError, RunError
+from hyperquant.core.errors import HyperquantError, Problem, RequestError
 from hyperquant.core.files import is_disk_full, write_whole
 from hyperquant.core.locations import absolute
 from hyperquant.core.private import for_sharing
 from hyperquant.core.progress import Progress
 from hyperquant.core.result import Result, Speed
 from hyperquant.core.run_files import RECIPE, REPORT, RESULT, read_result
+from hyperquant.formats.findings import FaultyExport
 from hyperquant.jobs.failure import FailedRun
 from hyperquant.jobs.folder import RunFolder, files_under, servable
 from hyperquant.jobs.provenance import changed_in_export, recipe_key
 from hyperquant.jobs.saved_recipe import SavedRecipe
-from hyperquant.model.checkpoint import Checkpoint, SourceChanged
+from hyperquant.model.checkpoint import Checkpoint, SourceChanged, UnsoundSource
 from hyperquant.model.files import CARD
 from hyperquant.model.locate import is_hub_id
 from hyperquant.planning.advice import WEAK_TIERS, fidelity_tier, format_to_try, overrides_to_try, recipe_to_try
@@ -34,10 +35,6 @@ from hyperquant.serve.command import serve_command
 
 _LARGEST_FP16 = 65504
 _LIBRARIES = ("hyperquant", "amd-quark", "torch", "transformers", "lm-eval", "hydra-core")
-
-
-class FaultyExport(RunError):
-    """Verification found faults in what was written."""
 
 
 class Job:
@@ -185,7 +182,7 @@ class Job:
         """Records the failure, and gives the error to raise."""
         problems = self._explain(error)
         # Finished blocks are kept for the next run, unless they are faulty or are what filled the disk.
-        if isinstance(error, FaultyExport | SourceChanged) or is_disk_full(error, self.folder.path):
+        if isinstance(error, FaultyExport | SourceChanged | UnsoundSource) or is_disk_full(error, self.folder.path):
             self.folder.drop_work()
         if isinstance(error, Exception):
             self.note(unfinished=None)

@@ -1,18 +1,16 @@
-"""Hands the formats and the algorithms to the plan, which lies below them and cannot import them."""
+"""Hands the formats to the plan, which lies below them and cannot import them."""
 
 from hyperquant.config.schema import Request
 from hyperquant.formats import all_formats
 from hyperquant.planning import verdict
-from hyperquant.planning.bases import dropped_base_warning, with_base_of_a_copy
-from hyperquant.planning.inputs import judge_with_digests
+from hyperquant.planning.inputs import dropped_base_warning, judge_with_digests, with_base_of_a_copy
 from hyperquant.planning.plan import Capabilities
 from hyperquant.planning.source import OpenModels
-from hyperquant.quantize.algorithms import declarations
 
 
 def capabilities() -> Capabilities:
-    """Every format's rules and every algorithm's declaration. This imports no torch."""
-    return Capabilities(all_formats(), declarations())
+    """Every format's rules. This imports no torch."""
+    return Capabilities(all_formats())
 
 
 def judge(request: Request, models: OpenModels | None = None) -> verdict.Verdict:

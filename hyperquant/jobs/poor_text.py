@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from hyperquant.config.catalog import declarations
 from hyperquant.core.errors import Problem, RequestError
 from hyperquant.core.private import GENERAL, SELF
 from hyperquant.core.progress import Progress
@@ -41,7 +42,7 @@ def require_useful_text(plan: Plan, samples: list[Sample], tokenizer: Any, progr
 def _what_rests_on_text(plan: Plan) -> list[str]:
     sentences = []
     if plan.learns_from_text:
-        learners = [name for name in plan.recipe.algorithm if plan.capabilities.algorithms[name].needs_text]
+        learners = [name for name in plan.recipe.algorithm if declarations()[name].needs_text]
         sentences.append(f"Expect less gain from {', '.join(learners)}.")
     if plan.needs_ranges:
         sentences.append("The static scales come from it, so they may clip the activations of other text.")

@@ -7,8 +7,8 @@ from hyperquant.config.schema import Request
 from hyperquant.core.errors import Problem, RequestError
 from hyperquant.core.locations import absolute
 from hyperquant.jobs.folder import RunFolder
-from hyperquant.jobs.keys import job_key
 from hyperquant.jobs.planner import judge
+from hyperquant.jobs.provenance import job_key
 from hyperquant.jobs.saved_recipe import SavedRecipe
 from hyperquant.planning.evaluation import backend_mistakes
 from hyperquant.planning.needs import Needs, estimate_needs

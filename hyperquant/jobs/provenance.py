@@ -1,19 +1,23 @@
-"""Tells whether a finished run's source and export are still those that it verified."""
+"""Tells whether work is still that of the same recipe, source and export, by their digests and checksums."""
 
+from collections.abc import Callable
 from pathlib import Path
 
+from hyperquant.config.digests import content_digest
 from hyperquant.config.schema import Recipe
+from hyperquant.core import cache
 from hyperquant.core.cache import digest
 from hyperquant.core.errors import Problem, RequestError, some
+from hyperquant.core.locations import absolute
 from hyperquant.core.private import last_name
 from hyperquant.core.result import Result
 from hyperquant.core.run_files import RECIPE
 from hyperquant.model.checkpoint import Checkpoint, SourceChanged
 from hyperquant.model.files import is_for_people
-from hyperquant.model.identity import checksums, checksums_in
+from hyperquant.model.identity import checksums, checksums_in, identity
+from hyperquant.planning.plan import Plan
 
 NAME_THE_SOURCE = "Name the model that it was made from with recipe.model=, or quantize the new one."
-NO_CHECKSUMS = "This run is of version 0.2 and has no checksums, so a change to its source may go unnoticed."
 
 
 def export_checksums(model: Path) -> dict[str, str]:
@@ -74,3 +78,38 @@ def _changed_files(then: dict[str, str], now: dict[str, str], source: Checkpoint
     if source.file_format and list(then.values()) == list(now.values()):
         return []
     return [file for file in then | now if then.get(file) != now.get(file)]
+
+
+def export_key(
+    plan: Plan,
+    identify: Callable[[Checkpoint], str] = identity,
+    identify_text: Callable[[Path], str] = cache.file_digest,
+) -> str:
+    """Returns a digest of all that the plan's export and its measurements depend on. Sweeps store it."""
+    request = plan.request_as_given
+    recipe = request.recipe
+
+    file_digests = []
+    for text in (recipe.calibration.dataset, recipe.evaluation.text, recipe.evaluation.perplexity):
+        # A calibration text that the job does not read need not be there.
+        if text and Path(text).is_absolute() and Path(text).is_file():
+            file_digests.append(identify_text(Path(text)))
+    if request.task_dir and recipe.evaluation.tasks:
+        file_digests += cache.task_code_digests(absolute(request.task_dir))
+
+    settings = [recipe.model_dump(mode="json"), request.engine, request.tp, request.engine_args]
+    if recipe.goal:
+        # What meets a goal depends on the GPU.
+        settings += [request.gpu.model_dump(mode="json"), request.context, request.allow_emulated]
+    return cache.digest([settings, identify(plan.source), file_digests])
+
+
+def job_key(plan: Plan, command: str | None = None) -> str:
+    """Returns a digest that is the same only for the same source and `command_key`, which may be given."""
+    return cache.digest([command or command_key(plan), identity(plan.source)])
+
+
+def command_key(plan: Plan) -> str:
+    """Returns a digest of the command, its texts and tasks as they now are, and the libraries. It reads no weights."""
+    key = export_key(plan, identify=lambda _source: "", identify_text=content_digest)
+    return cache.digest([key, plan.request.gpu.name, plan.request.context, cache.versions()])

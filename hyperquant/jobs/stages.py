@@ -1,41 +1,43 @@
 """The stages of a job that read weights: calibrate and quantize, verify, publish, evaluate."""
 
 import math
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import hyperquant.quantize.quark_adapter  # noqa: F401 (first, since it imports torch with the garbage collector paused)
+from hyperquant.analysis.losses import measure_losses
+from hyperquant.analysis.remedy import with_remedy
 from hyperquant.core.diagnosis import is_out_of_memory
-from hyperquant.core.errors import Problem, RequestError, some
+from hyperquant.core.errors import some
 from hyperquant.core.private import BUILT_IN_TEXTS
 from hyperquant.core.process import callers_state
-from hyperquant.core.result import Calibrated, Size, TextFed
+from hyperquant.core.result import Calibrated, Losses, Size, TextFed
 from hyperquant.evaluate import gate
 from hyperquant.evaluate.evaluator import Evaluator
 from hyperquant.formats import format_named
 from hyperquant.formats.exporter import Exporter
+from hyperquant.formats.findings import FaultyExport
 from hyperquant.jobs.folder import weight_bytes
-from hyperquant.jobs.job import FaultyExport, Job
-from hyperquant.jobs.keys import job_key
-from hyperquant.jobs.losses.measure import measure_losses
-from hyperquant.jobs.losses.remedy import with_remedy
+from hyperquant.jobs.job import Job
+from hyperquant.jobs.migration import NO_CHECKSUMS, require_near_its_source
 from hyperquant.jobs.poor_text import require_useful_text
 from hyperquant.jobs.provenance import (
-    NAME_THE_SOURCE,
-    NO_CHECKSUMS,
+    command_key,
     export_checksums,
+    job_key,
     require_same_source,
     require_unchanged_source,
 )
 from hyperquant.jobs.worker import Leader
-from hyperquant.model.files import is_for_people
-from hyperquant.model.identity import checksums
 from hyperquant.model.soundness import files_left_out
 from hyperquant.planning import matrix
+from hyperquant.planning.evaluation import is_cheap_to_trace
 from hyperquant.planning.plan import Plan
 from hyperquant.report import wording
 from hyperquant.runtime.context import JobContext
 from hyperquant.runtime.cpu_products import fast_cpu_linear
+from hyperquant.runtime.devices import free_gpu_memory
 from hyperquant.text import tokens
 from hyperquant.text.graded import has_any, predicted_when_served
 from hyperquant.text.sources import Corpus, Purpose
@@ -45,6 +47,10 @@ if TYPE_CHECKING:
     from hyperquant.evaluate.tasks import Tasks
 
 _TOKENS_SHOWN = 96
+_NOT_TRACED = (
+    "Tracing it reads the weights several times more, so the job has left that out. To add it, run "
+    "`hyperquant evaluate` with this run's folder."
+)
 _NO_REPLIES = (
     "The evaluation samples hold no reply, so fidelity is graded on their prompts, which a served model does not "
     "predict. Raise recipe.evaluation.seq_len, or use chats with replies."
@@ -53,52 +59,53 @@ _NO_REPLIES = (
 
 def run_stages(job: Job, plan: Plan, corpora: dict[Purpose, Corpus], leader: Leader) -> None:
     """Makes the plan's model and evaluates it. A job that has its model already is only evaluated."""
-    with callers_state():
-        _run_stages(job, plan, corpora, leader)
-
-
-def _run_stages(job: Job, plan: Plan, corpora: dict[Purpose, Corpus], leader: Leader) -> None:
-    tasks = _load_tasks(job)
+    is_made = job.result.model_path is not None
     export_format = format_named(plan.recipe.format.name)
-    with JobContext(plan, job.progress, job.folder.work, export_format.run_source) as context:
-        # All that can refuse the job comes before its weights are downloaded and read.
-        calibration = _text(job, context, corpora.get("calibration"))
-        held_out = _text(job, context, corpora.get("evaluation"), calibration)
-        if calibration and job.result.model_path is None:
-            require_useful_text(plan, calibration.samples, context.tokenizer, job.progress)
-        if held_out and not has_any(predicted_when_served(held_out.samples, context.tokenizer)):
-            job.progress.warn(_NO_REPLIES)
+    with callers_state(), ExitStack() as cleanup:
+        # All that can refuse the job without its weights comes before they are downloaded.
+        tasks = _load_tasks(job)
+        context = cleanup.enter_context(JobContext(plan, job.progress, job.folder.work, export_format.run_source))
+        calibration, held_out = _texts(job, context, corpora)
         evaluator = Evaluator(context, tasks)
         context.fetch_source()
-        plan = context.plan
-        exporter = export_format.exporter(context, plan)
-        if job.result.model_path:
-            _check_source_of_finished_run(job, exporter)
+        exporter = export_format.exporter(context, context.plan)
 
-        is_measured = False
-        if job.result.model_path is None:
-            _note_source(job, plan)
-            job.folder.begin_work(plan.weights_key, search_beside=plan.request.output_dir is None)
-            if plan.worker_count == 1:
-                leader.dismiss()
+        if is_made:
+            _check_source_of_finished_run(job, exporter)
+        else:
+            # A log that serves as text may grow while the job runs.
+            command = command_key(context.plan)
+            _begin_work(job, context.plan, leader)
             if plan.choices:
                 exporter = _search(job, leader, context, evaluator, calibration.samples, held_out)
-                is_measured = True
             else:
-                _make(job, leader, exporter, calibration.samples, job.folder.draft)
-            require_unchanged_source(job.result, plan.source)
-            job.note(export_checksums=export_checksums(job.folder.draft))
-            _note_peak(job, context)
-            job.publish()
+                _make(job, leader, exporter, calibration.samples, held_out, job.folder.draft)
+            _publish(job, context, command)
         leader.dismiss()
+
         is_emulated = matrix.is_emulated(plan.request, exporter.plan.selection.used_schemes)
         job.note(evidence_is_text_only=plan.anatomy.has_tower, emulated=is_emulated)
-        if held_out and not is_measured:
+        # A search has measured each of its trials.
+        if held_out and (is_made or not plan.choices):
             job.note(fidelity=evaluator.fidelity(exporter, job.folder.model, held_out), losses=None)
+        free_gpu_memory()
         if held_out and job.result.fidelity.kl:
-            losses = measure_losses(exporter, job.folder.model, held_out.samples, job.result.fidelity.kl)
+            losses = Losses(unavailable=_NOT_TRACED)
+            if is_made or is_cheap_to_trace(plan):
+                losses = measure_losses(exporter, job.folder.model, held_out.samples, job.result.fidelity.kl)
             job.note(losses=with_remedy(losses, exporter.plan, job.result.search))
         _evaluate(job, evaluator, exporter)
+
+
+def _texts(job: Job, context: JobContext, corpora: dict[Purpose, Corpus]) -> tuple[Text, Text]:
+    """The text to calibrate on, and the one that is held out to measure on."""
+    calibration = _text(job, context, corpora.get("calibration"))
+    held_out = _text(job, context, corpora.get("evaluation"), calibration)
+    if calibration and job.result.model_path is None:
+        require_useful_text(context.plan, calibration.samples, context.tokenizer, job.progress)
+    if held_out and not has_any(predicted_when_served(held_out.samples, context.tokenizer)):
+        job.progress.warn(_NO_REPLIES)
+    return calibration, held_out
 
 
 def _text(job: Job, context: JobContext, corpus: Corpus | None, calibrated: Text | None = None) -> Text:
@@ -115,18 +122,23 @@ def _text(job: Job, context: JobContext, corpus: Corpus | None, calibrated: Text
     return text
 
 
-def _note_source(job: Job, plan: Plan) -> None:
-    left_out = []
-    if not plan.source.file_format:
-        left_out = files_left_out(plan.source)
+def _begin_work(job: Job, plan: Plan, leader: Leader) -> None:
+    left_out = [] if plan.source.file_format else files_left_out(plan.source)
     if left_out:
         job.progress.say(f"Not copied into the export, since serving does not need them: {some(left_out, 12)}.")
-    job.note(
-        size=Size(source_bytes=plan.source.bytes_on_disk()),
-        files_left_out=tuple(left_out),
-        source_checksums=checksums(plan.source),
-        job_key=job_key(plan),
-    )
+    job.note(size=Size(source_bytes=plan.source.bytes_on_disk()), files_left_out=tuple(left_out))
+    job.folder.begin_work(plan.weights_key, search_beside=plan.request.output_dir is None)
+    if plan.worker_count == 1:
+        leader.dismiss()
+
+
+def _publish(job: Job, context: JobContext, command: str) -> None:
+    """Makes the verified draft the run's model, if the source is still the one that was read."""
+    job.note(source_checksums=context.manifest.whole(), job_key=job_key(context.plan, command))
+    require_unchanged_source(job.result, context.plan.source)
+    job.note(export_checksums=export_checksums(job.folder.draft))
+    _note_peak(job, context)
+    job.publish()
 
 
 def _note_peak(job: Job, context: JobContext) -> None:
@@ -140,15 +152,10 @@ def _check_source_of_finished_run(job: Job, exporter: Exporter) -> None:
     require_same_source(job.result, source)
     if job.result.source_checksums:
         return
-    # Runs of version 0.2 have no checksums, but an export that is far from its source gives most changes away.
     job.progress.say(NO_CHECKSUMS)
-    if not exporter.can_verify_later:
-        return
-    with job.progress.stage("Comparing the export with the source"):
-        faults = [fault for fault in exporter.verify(job.folder.model).faults if not is_for_people(fault.where)]
-    if faults:
-        message = f"{source.name} and this run's export no longer match. {faults[0].where}: {faults[0].message}"
-        raise RequestError(Problem("model", message, NAME_THE_SOURCE))
+    if exporter.can_verify_later:
+        with job.progress.stage("Comparing the export with the source"):
+            require_near_its_source(exporter.verify(job.folder.model), source)
 
 
 def _search(
@@ -160,17 +167,19 @@ def _search(
     held_out: Text,
 ) -> Exporter:
     """Leaves the best model that it made as the draft, already measured."""
-    from hyperquant.jobs.search.search import Made, run_search
+    from hyperquant.analysis.search import Made, run_search
 
     def attempt(plan: Plan, folder: Path) -> Made:
         exporter = format_named(plan.recipe.format.name).exporter(context, plan)
         job.request = plan.request
         job.note(scheme=plan.recipe.scheme, calibration=Calibrated())
-        _make(job, leader, exporter, calibration, folder)
+        _make(job, leader, exporter, calibration, held_out, folder)
         if held_out:
             job.note(fidelity=evaluator.fidelity(exporter, folder, held_out))
+        free_gpu_memory()
         return Made(exporter, job.request, job.result)
 
+    context.check_whole_source()
     best, search = run_search(context, calibration, job.folder.draft, attempt)
     job.request = best.request
     job.result = best.result
@@ -178,12 +187,12 @@ def _search(
     return best.exporter
 
 
-def _make(job: Job, leader: Leader, exporter: Exporter, samples: list[Sample], folder: Path) -> None:
+def _make(job: Job, leader: Leader, exporter: Exporter, samples: list[Sample], held_out: Text, folder: Path) -> None:
     if not exporter.plan.needs_calibration:
         samples = []
     with fast_cpu_linear():
-        _quantize(job, leader, exporter, samples, folder)
-    _verify(job, leader, exporter, folder)
+        _quantize(job, leader, exporter, samples, held_out, folder)
+    _verify(job, exporter, folder)
 
 
 def _load_tasks(job: Job) -> "Tasks | None":
@@ -195,7 +204,9 @@ def _load_tasks(job: Job) -> "Tasks | None":
         return load_tasks(job.request)
 
 
-def _quantize(job: Job, leader: Leader, exporter: Exporter, samples: list[Sample], folder: Path) -> None:
+def _quantize(
+    job: Job, leader: Leader, exporter: Exporter, samples: list[Sample], held_out: Text, folder: Path
+) -> None:
     plan = exporter.plan
     calibration = plan.recipe.calibration
     if plan.learns_from_text:
@@ -208,7 +219,7 @@ def _quantize(job: Job, leader: Leader, exporter: Exporter, samples: list[Sample
     while True:
         batches = tokens.in_batches(samples, batch_size)
         try:
-            leader.call(exporter, "write", batches, folder)
+            leader.call(exporter, "write", batches, folder, held_out.samples)
             job.progress.work = None
             return
         except (RuntimeError, MemoryError) as error:
@@ -216,15 +227,16 @@ def _quantize(job: Job, leader: Leader, exporter: Exporter, samples: list[Sample
             # Other workers would be left in the middle of a block.
             if batch_size == 0 or leader.workers.count > 1 or not is_out_of_memory(error):
                 raise
+        free_gpu_memory()
         job.progress.warn(f"Calibration ran out of memory, so it goes on with batches of {batch_size}.")
         # The run's recipe must say what was done, to give the same bytes again.
         smaller = {"calibration": calibration.model_copy(update={"batch_size": batch_size})}
         job.request = job.request.model_copy(update={"recipe": plan.recipe.model_copy(update=smaller)})
 
 
-def _verify(job: Job, leader: Leader, exporter: Exporter, folder: Path) -> None:
+def _verify(job: Job, exporter: Exporter, folder: Path) -> None:
     with job.progress.stage("Verifying"):
-        verification = leader.call(exporter, "verify", folder)
+        verification = exporter.verify(folder)
         if verification.faults:
             raise FaultyExport(*verification.faults)
     job.note(

@@ -18,17 +18,18 @@ from hyperquant.core.run_files import read_result
 from hyperquant.jobs.folder import RunFolder, servable
 from hyperquant.jobs.job import Job
 from hyperquant.jobs.launch import started_here
+from hyperquant.jobs.migration import NO_CHECKSUMS
 from hyperquant.jobs.planner import capabilities, judge
 from hyperquant.jobs.preview import folder_problems, folder_with_its_model, needs_of, read_corpora
-from hyperquant.jobs.provenance import NO_CHECKSUMS, require_same_source
+from hyperquant.jobs.provenance import require_same_source
 from hyperquant.jobs.saved_recipe import SavedRecipe
 from hyperquant.model.files import ADAPTER_CONFIG
+from hyperquant.model.identity import Manifest
 from hyperquant.model.locate import is_hub_id, with_weights
 from hyperquant.planning.adapters import NOT_ON_DISK
-from hyperquant.planning.bases import with_base_of_a_copy
 from hyperquant.planning.evaluation import backend_mistakes
 from hyperquant.planning.formats import engine_refusals
-from hyperquant.planning.inputs import changed_tasks
+from hyperquant.planning.inputs import changed_tasks, with_base_of_a_copy
 from hyperquant.planning.plan import Plan
 from hyperquant.planning.source import open_source
 from hyperquant.planning.verdict import Verdict
@@ -181,6 +182,9 @@ def _run_stages(job: Job, plan: Plan, calibrates: bool, warnings: list[str], lea
                 # They are started first, so that they import torch while this process does.
                 if leader is None and plan.worker_count > 1 and job.result.model_path is None:
                     place = cleanup.enter_context(started_here(plan.worker_count))
+                if plan.source.folder and job.result.model_path is None:
+                    # The first files come off the disk, and are hashed, while the libraries are imported.
+                    cleanup.enter_context(Manifest(plan.source)).read_ahead_of(())
                 with job.progress.stage("Importing torch and Quark"):
                     from hyperquant.jobs import stages, worker
 

@@ -1,4 +1,4 @@
-"""The first worker runs the job, and tells the others when to help it write or verify an export."""
+"""The first worker runs the job, and tells the others when to help it write an export."""
 
 import os
 import signal
@@ -40,7 +40,7 @@ from hyperquant.runtime.workers import ALONE, Workers
 # The others wait while the first fetches the model or measures it. A worker's death is noticed at once all the same.
 _LONGEST_WAIT = timedelta(days=7)
 _LONGEST_WAIT_TO_MEET = timedelta(minutes=15)
-_GO_ON = "The same command goes on from the last finished block, with any number of workers."
+_GO_ON = "The same command goes on from the last saved block, with any number of workers."
 
 
 class _Task(NamedTuple):

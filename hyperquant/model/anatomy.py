@@ -1,5 +1,6 @@
-"""Finds a model's blocks and linear layers, from its family and from the names and shapes of its tensors."""
+"""Finds a model's blocks and linear layers, and what each does: from its family's file, or else from its name."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -9,9 +10,9 @@ from typing import Literal
 
 from hyperquant.model import names
 from hyperquant.model.checkpoint import FLOATS, Checkpoint
-from hyperquant.model.family import Family, function_in
-from hyperquant.model.guess import guess_function, guess_projection
-from hyperquant.model.layer import Layer, LayerFunction, Projection
+from hyperquant.model.family import Family, function_in, fused_with
+from hyperquant.model.layer import Layer, LayerFunction, Projection, Role
+from hyperquant.model.names import of_any_model, usual_parts
 
 
 @dataclass(frozen=True)
@@ -295,3 +296,32 @@ def _token_embedding(checkpoint: Checkpoint, outside: tuple[str, ...]) -> str | 
         return not names.pattern("positions").search(name), rows == checkpoint.setting("vocab_size"), rows, -len(name)
 
     return max(tables, key=likelihood, default=None)
+
+
+def guess_function(path: str) -> LayerFunction:
+    """What the layer at this path inside a block probably does. It names no norm, since none is known."""
+    usual = function_in(usual_parts(), path)
+    if usual:
+        return replace(usual, known_from="usual name")
+    projection = guess_projection(path)
+    fused = fused_with(projection, of_any_model("guesses")["fused"])
+    reads_residual = projection not in ("output", "down")
+    return LayerFunction(_guess_role(path), projection, fused=fused, known_from="guess", reads_residual=reads_residual)
+
+
+def guess_projection(name: str) -> Projection:
+    """What a layer computes within its part, from the last word of its name."""
+    leaf = name.rpartition(".")[2]
+    leaves_of: dict[Projection, list[str]] = of_any_model("guesses")["projections"]
+    for projection, leaves in leaves_of.items():
+        if leaf in leaves:
+            return projection
+    return "other"
+
+
+def _guess_role(path: str) -> Role:
+    patterns: dict[Role, str] = of_any_model("guesses")["roles"]
+    for role, pattern in patterns.items():
+        if re.search(pattern, f".{path}"):
+            return role
+    return "mlp"

@@ -3,13 +3,15 @@
 import math
 import re
 from collections import Counter
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any, Literal
 
-from hyperquant.core.errors import Problem, RunError
+from hyperquant.core.errors import Problem, RequestError, RunError
 from hyperquant.model.change import Change
 from hyperquant.model.family import Family, InEngine, family_of, family_of_model
 from hyperquant.model.files import (
@@ -48,6 +50,10 @@ class SourceChanged(RunError):
     def __init__(self, model: str, file: str) -> None:
         fix = "Wait until its training has saved it, or copy it to a folder of its own. Then run the command again."
         super().__init__(Problem("model", f"{file} of {model} changed while it was being read.", fix))
+
+
+class UnsoundSource(RequestError):
+    """A model holds values from which no export can be made."""
 
 
 @dataclass(frozen=True)
@@ -273,6 +279,14 @@ class Checkpoint:
         if self.storage:
             return self.storage.weights
         return {}
+
+    def stored_for(self, names: Iterable[str]) -> dict[str, Tensor]:
+        """Those of its `stored_tensors` from which these tensors are read."""
+        if self.merge:
+            return self.merge.base.stored_for(name for name in names if name in self.merge.base.tensors)
+        encoded = self.encoded_weights
+        parts = (encoded[name].parts if name in encoded else [name] for name in names)
+        return {part: self.stored_tensors[part] for part in chain.from_iterable(parts)}
 
     def is_computed(self, name: str) -> bool:
         """Whether this tensor is expanded or merged as it is read, and so lies in no file."""

@@ -26,7 +26,6 @@ ADAPTER_TERMS = "terms-adapter-"
 """What starts the name of an adapter's card in an export, and of a licence whose name its base has too."""
 ADAPTER_CARD = f"{ADAPTER_TERMS}{CARD}"
 
-_OTHER_WEIGHTS = re.compile(r"\.(safetensors|bin|pt|pth|ckpt|h5|msgpack|gguf|onnx|onnx_data)(\.index\.json)?$")
 # In an auto_map, as in "modeling_x.XModel". A class from another repository has that one's name and -- before it.
 _NAMED_CLASS = re.compile(r'"(\w+)\.\w+"')
 _RELATIVE_IMPORT = re.compile(rb"^\s*from\s+\.(\w*)\s+import\s+([\w, ]*)", re.MULTILINE)
@@ -86,16 +85,6 @@ def remote_code(files: Collection[str], folder: Path | None) -> list[str]:
             for module, names in _RELATIVE_IMPORT.findall((folder / file).read_bytes()):
                 waiting += (module or names).decode().replace(",", " ").split()
     return sorted(found)
-
-
-def format_1_files(files: Collection[str]) -> list[str]:
-    """The files that exports kept up to version 0.2, on which the keys of its stored sweeps depend."""
-    kept = []
-    for file in files:
-        is_top_level = "/" not in file or file.startswith("additional_chat_templates/")
-        if is_top_level and file != CONFIG and not file.startswith(".") and not _OTHER_WEIGHTS.search(file):
-            kept.append(file)
-    return kept
 
 
 def _is_listed(file: str, kind: str) -> bool:

@@ -1,4 +1,8 @@
-"""Reads a hub model's facts without its weights, and downloads them when they are needed."""
+"""Reads a hub model's facts without its weights, and downloads them when they are needed.
+
+When the hub cannot be asked, the model is looked for on this machine. We download by commit, and the hub's client then
+does not note which branch that was. So our own cache keeps that, and the tensors' headers, for the plan.
+"""
 
 import json
 import logging
@@ -10,13 +14,22 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub as hub
-from huggingface_hub import errors
+from huggingface_hub import constants, errors, try_to_load_from_cache
+from huggingface_hub.file_download import REGEX_COMMIT_HASH, repo_folder_name
 
+from hyperquant.core import cache
 from hyperquant.core.errors import HyperquantError, Problem, RequestError, RunError, first_line, some
 from hyperquant.core.hub_faults import NOT_THE_HUB, OFFLINE, TIMEOUT_SECONDS, HubFault, hub_fault
-from hyperquant.model import hub_cache
 from hyperquant.model.checkpoint import Checkpoint, Tensor
-from hyperquant.model.files import ADAPTER_CONFIG, CONFIG, INDEX, PICKLED_ADAPTER, SINGLE_FILE, holds_only_an_adapter
+from hyperquant.model.files import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    INDEX,
+    PICKLED_ADAPTER,
+    SINGLE_FILE,
+    holds_only_an_adapter,
+    is_vocabulary,
+)
 from hyperquant.model.folder import (
     adapter_weights,
     no_weights,
@@ -28,14 +41,15 @@ from hyperquant.model.folder import (
 
 _FILES_AT_ONCE = 8
 _log = logging.getLogger(__name__)
+_MAIN = "main"
 
 
 def read_hub(model: str, revision: str | None) -> Checkpoint:
     """Return the facts of the hub model `model` at `revision`, from the cache if the hub cannot answer."""
     # A commit never changes, so the hub has nothing to add to one that has been downloaded.
-    if revision in hub_cache.commits(model):
-        downloaded = hub_cache.find(model, revision)
-        if downloaded and downloaded.folder and not hub_cache.may_lack_files(downloaded):
+    if revision in commits(model):
+        downloaded = find(model, revision)
+        if downloaded and downloaded.folder and not may_lack_files(downloaded):
             return downloaded
     try:
         checkpoint = _read_online(model, revision)
@@ -60,7 +74,7 @@ def read_hub(model: str, revision: str | None) -> Checkpoint:
             message = f"{model} is not a folder here, and it cannot be downloaded: {fault.cause}."
             raise RequestError(Problem("model", message, fault.fix)) from error
         return _read_cached(model, revision, fault)
-    hub_cache.remember(checkpoint, revision)
+    remember(checkpoint, revision)
     return checkpoint
 
 
@@ -145,20 +159,20 @@ def _tensors_in(header: Any, file: str) -> dict[str, Tensor]:
 
 def _read_cached(model: str, revision: str | None, fault: HubFault) -> Checkpoint:
     """Return the model's facts from the cache, or raise RequestError that names `fault` and what the cache lacks."""
-    checkpoint = hub_cache.find(model, revision)
+    checkpoint = find(model, revision)
     if checkpoint:
-        if hub_cache.may_lack_files(checkpoint):
+        if may_lack_files(checkpoint):
             _log.warning("The cache holds no tokenizer of %s, so its base's is used: %s.", model, fault.cause)
         if fault != OFFLINE:
             _log.warning("%s is read from the cache, at commit %s: %s.", model, checkpoint.revision, fault.cause)
         return checkpoint
 
-    downloaded = hub_cache.downloaded_commits(model)
+    downloaded = downloaded_commits(model)
     if downloaded:
         message = f"No commit of {model} in the cache is known to be {revision or 'main'}, and {fault.cause}."
         fix = f"Set recipe.revision to one that is there: {', '.join(downloaded)}."
         raise RequestError(Problem("recipe.revision", message, fix))
-    if hub_cache.commits(model):
+    if commits(model):
         message = f"The weights of {model} are missing from the cache or damaged there, and {fault.cause}."
     else:
         message = f"{model} is not a folder here or in the cache, and {fault.cause}."
@@ -173,10 +187,111 @@ def _download_error(checkpoint: Checkpoint, files: list[str], error: Exception) 
             missing.append(file)
     fault = hub_fault(error) or HubFault(f"the download failed ({first_line(error)})", "Run the command again.")
     fix = fault.fix
-    downloaded = hub_cache.downloaded_commits(checkpoint.name)
+    downloaded = downloaded_commits(checkpoint.name)
     if downloaded:
         fix += f" Or set recipe.revision to a commit that is in the cache: {', '.join(downloaded)}."
     problem = Problem("model", f"The cache lacks {some(missing)} of {checkpoint.name}, and {fault.cause}.", fix)
     if fault == OFFLINE:
         return RequestError(problem)
     return RunError(problem)
+
+
+def remember(checkpoint: Checkpoint, revision: str | None) -> None:
+    """Keep the facts that the hub gave for `checkpoint`, and that they were its answer for `revision`."""
+    headers = {}
+    for name, tensor in checkpoint.tensors.items():
+        headers[name] = [tensor.dtype, tensor.shape, tensor.file]
+    facts = {"config": checkpoint.config, "headers": headers, "files": checkpoint.files}
+
+    branches = _branches(checkpoint.name)
+    branch = revision or _MAIN
+    if checkpoint.revision and not REGEX_COMMIT_HASH.fullmatch(branch):
+        newest_first = [checkpoint.revision, *branches.get(branch, [])]
+        branches[branch] = list(dict.fromkeys(newest_first))
+    cache.store("hub-facts", [checkpoint.name, checkpoint.revision], facts)
+    cache.store("hub-branches", checkpoint.name, branches)
+
+
+def find(model: str, revision: str | None) -> Checkpoint | None:
+    """Return `model` at `revision` as it was last downloaded, or else its facts with no folder, or else None."""
+    candidates = _candidates(model, revision or _MAIN)
+    for commit in candidates:
+        checkpoint = _read_snapshot(model, commit)
+        if checkpoint:
+            return checkpoint
+    for commit in candidates:
+        facts = cache.recall("hub-facts", [model, commit])
+        if facts:
+            tensors = {}
+            for name, (dtype, shape, file) in facts["headers"].items():
+                tensors[name] = Tensor(dtype, tuple(shape), file)
+            return Checkpoint(model, facts["config"], tensors, tuple(facts["files"]), commit)
+    return None
+
+
+def may_lack_files(downloaded: Checkpoint) -> bool:
+    """Return whether it is an adapter of which another program, as peft does, may have left out the tokenizer."""
+    if not downloaded.is_adapter or any(map(is_vocabulary, downloaded.files)):
+        return False
+    return cache.recall("hub-facts", [downloaded.name, downloaded.revision]) is None
+
+
+def commits(model: str) -> list[str]:
+    """Return the commits of `model` of which the hub's cache holds any file."""
+    return sorted(snapshot.name for snapshot in _repository(model).glob("snapshots/*"))
+
+
+def downloaded_commits(model: str) -> list[str]:
+    """Return the commits of `model` of which the hub's cache holds all the weights."""
+    return [commit for commit in commits(model) if _read_snapshot(model, commit)]
+
+
+def _candidates(model: str, revision: str) -> list[str]:
+    """Return the commits that `revision` is known to have stood for, the likeliest first."""
+    branches = _branches(model)
+    candidates = list(branches.get(revision, []))
+    # This finds a commit's own hash, and a branch that another program downloaded.
+    for file in (CONFIG, ADAPTER_CONFIG):
+        config = try_to_load_from_cache(model, file, revision=revision)
+        if isinstance(config, str):
+            candidates.append(Path(config).parent.name)
+    if candidates or revision != _MAIN:
+        return candidates
+
+    # The hub's cache may have come without ours, as from another machine. A lone download is then the one meant.
+    downloaded = downloaded_commits(model)
+    if len(downloaded) == 1 and not _is_on_a_branch(model, downloaded[0]):
+        candidates.append(downloaded[0])
+    return candidates
+
+
+def _is_on_a_branch(model: str, commit: str) -> bool:
+    """Return whether we or the hub's client have noted `commit` under the name of a branch or tag."""
+    for known_commits in _branches(model).values():
+        if commit in known_commits:
+            return True
+    return any(ref.is_file() and ref.read_text() == commit for ref in _repository(model).glob("refs/**/*"))
+
+
+def _branches(model: str) -> dict[str, list[str]]:
+    """Return the commits that the hub has given us for each branch or tag of `model`, the newest first."""
+    return cache.recall("hub-branches", model) or {}
+
+
+def _read_snapshot(model: str, commit: str) -> Checkpoint | None:
+    """Return the model at `commit`, or None unless the hub's cache holds all its weights."""
+    try:
+        checkpoint = read_model_or_adapter(_repository(model) / "snapshots" / commit)
+    except RequestError:
+        return None
+    # A model without its tokenizer is refused later, but an adapter would be given its base's.
+    facts = cache.recall("hub-facts", [model, commit])
+    if checkpoint.is_adapter and facts:
+        listed = replace(checkpoint, files=tuple(facts["files"]), folder=None)
+        if not set(listed.auxiliary_files) <= set(checkpoint.files):
+            return None
+    return replace(checkpoint, name=model, revision=commit)
+
+
+def _repository(model: str) -> Path:
+    return Path(constants.HF_HUB_CACHE) / repo_folder_name(repo_id=model, repo_type="model")

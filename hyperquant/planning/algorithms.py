@@ -1,10 +1,9 @@
 """Which algorithms can run on a model, with which schemes, and in which order."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator
 
 from hyperquant.config import catalog
-from hyperquant.config.catalog import Scheme
+from hyperquant.config.catalog import Declaration, declarations
 from hyperquant.config.schema import Recipe
 from hyperquant.core.errors import Problem
 from hyperquant.model.anatomy import Anatomy
@@ -13,101 +12,47 @@ from hyperquant.model.checkpoint import Checkpoint
 _KEY = "recipe.algorithm"
 
 
-@dataclass(frozen=True)
-class Declaration:
-    """What an algorithm needs, and which schemes it suits. Each algorithm's file has one, named DECLARATION."""
-
-    paper: str
-    needs_text: bool = False
-    """Whether it learns from the calibration text."""
-    needs_hessians: bool = False
-    """Whether it holds a square matrix for each layer's input."""
-    needs_source_activations: bool = False
-    """Whether it also sees what the unquantized model would feed each block."""
-    needs_gradients: bool = False
-    """Whether it is given the gradient at each block's output, for which the text goes through the source and back."""
-    needs_family: bool = False
-    """Whether it moves factors between layers, for which a file in conf/families/ must say how they connect."""
-    is_optional: bool = False
-    """Whether a model with no family goes on without it, with a warning, instead of being refused."""
-    needs_algorithm: str | None = None
-    """A later algorithm that it only prepares for."""
-    balances_powers: bool = False
-    """Whether it scales channels by `balancing_factors`, which a search then allows for in its estimates."""
-    rotates: bool = False
-    """Whether it rotates the residual stream, and so changes the embedding and the head too."""
-    rotates_inputs: bool = False
-    """Whether the engine must rotate layers' inputs for it. It is left out, with a warning, where none can."""
-    suits_two_stages: bool = False
-    """Whether it suits all schemes whose scales have scales of their own."""
-    suits_nvfp4: bool = False
-    """Whether it suits nvfp4, though not int4_fp8."""
-    rounds_with_quark: bool = False
-    """Whether it calls Quark's quantizers, which fp8_block and mxfp8 do not use."""
-    can_be_shared: bool = False
-    """Whether it can work on part of a block's layers and of the samples, so that workers can share it."""
-    unsuited_weights: tuple[str, ...] = ()
-    """The types of weights that it cannot round to."""
-
-    def why_unsuited(self, scheme: Scheme) -> str | None:
-        """What the scheme has that this algorithm cannot work with, or None if it suits it."""
-        suits_its_stages = self.suits_two_stages or (self.suits_nvfp4 and scheme.weights == "fp4")
-        if scheme.two_stage and not suits_its_stages:
-            return "two stages of scales"
-        if scheme.has_fp8_groups and self.rounds_with_quark:
-            return "scales that Quark does not compute"
-        if scheme.weights in self.unsuited_weights:
-            return f"{scheme.weights} weights"
-        return None
-
-
-Declarations = Mapping[str, Declaration]
-"""By the algorithm's name."""
-
-
-def check_combination(recipe: Recipe, declarations: Declarations) -> Iterator[Problem]:
+def check_combination(recipe: Recipe) -> Iterator[Problem]:
     """Yields what is wrong with the recipe's algorithms, among themselves and with its schemes."""
     yield from _order_problems(recipe.algorithm)
     for name in recipe.algorithm:
-        needed = declarations[name].needs_algorithm
+        needed = declarations()[name].needs_algorithm
         if needed and needed not in recipe.algorithm:
             yield Problem(_KEY, f"{name} only prepares for {needed}.", f"Write [{name}, {needed}].")
     for scheme in dict.fromkeys([recipe.scheme, *recipe.layers.values()]):
         if scheme in catalog.schemes():
-            yield from _scheme_problems(recipe.algorithm, str(scheme), declarations)
+            yield from _scheme_problems(recipe.algorithm, str(scheme))
 
 
-def without_optional(
-    recipe: Recipe, source: Checkpoint, anatomy: Anatomy, declarations: Declarations
-) -> tuple[Recipe, list[str]]:
+def without_optional(recipe: Recipe, source: Checkpoint, anatomy: Anatomy) -> tuple[Recipe, list[str]]:
     """The recipe without the optional algorithms that cannot run on this model, and a warning for each."""
     kept = []
     warnings = []
     for name in recipe.algorithm:
-        if declarations[name].is_optional and _obstacle(declarations[name], source, anatomy):
+        if declarations()[name].is_optional and _obstacle(declarations()[name], source, anatomy):
             warnings.append(f"{name} is left out, since it has no config for the model type {source.model_type}.")
         else:
             kept.append(name)
     return recipe.model_copy(update={"algorithm": tuple(kept)}), warnings
 
 
-def check_model(recipe: Recipe, source: Checkpoint, anatomy: Anatomy, declarations: Declarations) -> Iterator[Problem]:
+def check_model(recipe: Recipe, source: Checkpoint, anatomy: Anatomy) -> Iterator[Problem]:
     """Yields a problem for each of the recipe's algorithms that cannot run on this model."""
     for_any_model = []
-    for name, declaration in declarations.items():
+    for name, declaration in declarations().items():
         if not (declaration.needs_family or declaration.needs_algorithm or declaration.rotates_inputs):
             for_any_model.append(name)
     for name in recipe.algorithm:
-        obstacle = _obstacle(declarations[name], source, anatomy)
+        obstacle = _obstacle(declarations()[name], source, anatomy)
         if obstacle:
             message = f"{name} has no config for the model type {source.model_type}: {obstacle}."
             yield Problem(_KEY, message, f"Use {', '.join(for_any_model)}, which need none.")
 
 
-def model_warnings(recipe: Recipe, anatomy: Anatomy, declarations: Declarations) -> Iterator[str]:
+def model_warnings(recipe: Recipe, anatomy: Anatomy) -> Iterator[str]:
     """Yields what the recipe's algorithms will cost this model, beyond rounding."""
     for name in recipe.algorithm:
-        if declarations[name].rotates and anatomy.has_draft_head:
+        if declarations()[name].rotates and anatomy.has_draft_head:
             yield f"{name} does not turn the head for multi-token prediction, so do not serve with speculation from it."
 
 
@@ -139,12 +84,12 @@ def _order_problems(names: tuple[str, ...]) -> Iterator[Problem]:
         yield Problem(_KEY, message, f"List at most one of each, in this order: {order}.")
 
 
-def _scheme_problems(names: tuple[str, ...], scheme_name: str, declarations: Declarations) -> Iterator[Problem]:
+def _scheme_problems(names: tuple[str, ...], scheme_name: str) -> Iterator[Problem]:
     scheme = catalog.schemes()[scheme_name]
     for name in names:
-        reason = declarations[name].why_unsuited(scheme)
+        reason = declarations()[name].why_unsuited(scheme)
         if reason:
-            suited = [other for other in declarations if not declarations[other].why_unsuited(scheme)]
+            suited = [other for other in declarations() if not declarations()[other].why_unsuited(scheme)]
             message = f"{name} cannot round to {scheme_name}, which has {reason}."
             yield Problem(_KEY, message, f"Use {', '.join(suited)}, or another scheme.")
             return

@@ -23,6 +23,8 @@ _FEWEST_TRACED = 128
 # On a GPU, or after an algorithm that takes far longer, more tokens are not felt.
 _FEWEST_TRACED_WHERE_CHEAP = 512
 _MOST_TRACED = 1024
+# Up to this size, importing the libraries takes far longer than tracing the loss does.
+_PARAMETERS_TRACED_AT_NO_COST = 200_000_000
 
 
 def evaluation_mistakes(request: Request) -> Iterator[Problem]:
@@ -155,6 +157,11 @@ def task_batch_size(plan: Plan, gpu_bytes: int, gpus: int) -> int:
     while size > 1 and size * prompt_bytes(plan) > room:
         size //= 2
     return size
+
+
+def is_cheap_to_trace(plan: Plan) -> bool:
+    """Whether tracing the loss, which reads the weights several times more, adds under a quarter to the plan's job."""
+    return plan.learns_from_text or bool(plan.choices) or plan.source.parameters <= _PARAMETERS_TRACED_AT_NO_COST
 
 
 def tokens_to_trace(plan: Plan, text_tokens: int, on_gpu: bool) -> int:

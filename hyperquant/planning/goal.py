@@ -125,7 +125,7 @@ def _mistakes(request: Request, capabilities: Capabilities) -> Iterator[Problem]
             yield Problem(f"{_KEY}.schemes", f"{name} cannot be written as {entry.title}.", f"Use {entry.advice}")
             return
     for name in goal.schemes:
-        yield from algorithms.check_combination(recipe.model_copy(update={"scheme": name}), capabilities.algorithms)
+        yield from algorithms.check_combination(recipe.model_copy(update={"scheme": name}))
 
 
 def _most_bytes(choices: Choices, source: Checkpoint, anatomy: Anatomy) -> int | None:

@@ -1,10 +1,15 @@
-"""Compares the local model, texts and tasks of a request with the digests in its recipe."""
+"""Compares the local model, texts and tasks of a request with the digests in its recipe.
+
+Those also settle what config/bases.py cannot: whether the model that replaced a recipe's adapter is a copy of it.
+"""
 
 import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
+from hyperquant.config.bases import Base
 from hyperquant.config.digests import (
     BASE_KEY,
     MODEL_KEY,
@@ -15,11 +20,12 @@ from hyperquant.config.digests import (
     PathKey,
     content_digest,
 )
-from hyperquant.config.schema import Request
-from hyperquant.core.errors import Problem, some
+from hyperquant.config.schema import Recipe, Request
+from hyperquant.core.errors import Problem, RequestError, some
 from hyperquant.core.locations import absolute
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.identity import checksums, model_digest
+from hyperquant.model.locate import is_hub_id, open_as_stored
 from hyperquant.planning.own_tasks import task_digests
 from hyperquant.planning.verdict import Verdict
 
@@ -183,3 +189,44 @@ def _is_chosen(key: PathKey, request: Request) -> bool:
     if key == MODEL_KEY:
         return request.model is not None or "recipe.model" in request.overridden
     return key.override in request.overridden
+
+
+def with_base_of_a_copy(request: Request) -> Request:
+    """Returns the request with its dropped base again, if its model has the digest of that base's adapter."""
+    base = request.dropped_base
+    if base is None or not _is_a_copy(request.recipe, base):
+        return request
+    recipe = request.recipe
+    if recipe.base_revision or "recipe.base_revision" in request.overridden:
+        base = replace(base, revision=recipe.base_revision)
+    keys: dict[str, object] = {"base_model": base.name, "base_revision": base.revision}
+    if recipe.digests is not None:
+        keys["digests"] = recipe.digests.model_copy(update={"base_model": base.digest})
+    return request.model_copy(update={"recipe": recipe.model_copy(update=keys), "dropped_base": None})
+
+
+def dropped_base_warning(base: Base, source: Checkpoint) -> str:
+    """Says that the recipe's base is not used for this source, and which one is."""
+    keys = []
+    if base.name:
+        keys.append(f"recipe.base_model={base.name}")
+    if base.revision:
+        keys.append(f"recipe.base_revision={base.revision}")
+    words = " ".join(keys)
+    start = f"The recipe's base ({words}) is for another adapter, so it is not used."
+    if source.merge is None:
+        return f"{start} {source.name} is a whole model, and needs none."
+    return (
+        f"{start} {source.name} is merged into {source.merge.base.name}, which it names itself. "
+        "To use the recipe's base, add those words to the command."
+    )
+
+
+def _is_a_copy(recipe: Recipe, base: Base) -> bool:
+    if not base.adapter_digest or not recipe.model or is_hub_id(recipe.model):
+        return False
+    # The plan itself reports a model that cannot be read.
+    with suppress(RequestError):
+        model = open_as_stored(recipe.model)
+        return model.is_adapter and model_digest(checksums(model)) == base.adapter_digest
+    return False

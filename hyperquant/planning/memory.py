@@ -1,16 +1,24 @@
 """Estimates the peak memory of a job. benchmarks/memory.py compares the figures for a CPU with real peaks."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from hyperquant.config import catalog
 from hyperquant.model.anatomy import Anatomy
-from hyperquant.model.checkpoint import Checkpoint
+from hyperquant.model.checkpoint import Checkpoint, bits_of
 from hyperquant.model.layer import Layer
-from hyperquant.planning.evaluation import prompt_bytes, scan_bytes, tokens_to_trace, whole_model_bytes
+from hyperquant.model.pieces import piece_limit, pieces_of
+from hyperquant.planning.evaluation import (
+    is_cheap_to_trace,
+    prompt_bytes,
+    scan_bytes,
+    tokens_to_trace,
+    whole_model_bytes,
+)
 from hyperquant.planning.plan import Plan
-from hyperquant.planning.statistics import MOST_BYTES_FOR_A_GROUP, statistics_bytes
+from hyperquant.schemes.storage import is_rounded_in_one_step
 
 LIBRARIES_BYTES = 650_000_000
 GPU_RUNTIME_BYTES = 1_500_000_000
@@ -20,6 +28,10 @@ _GAPS_IN_THE_HEAP = 0.75
 _EXPANDED_AT_ONCE_BYTES = 1 << 20
 _SIDE_BY_SIDE_BYTES = 500_000_000
 """Small matrices are solved side by side, up to about this."""
+MOST_BYTES_FOR_A_GROUP = 8_000_000_000
+"""A block's experts are taken in groups whose statistics stay within this, and within the memory that is free."""
+MOST_ROWS_IN_A_BAND = 640
+"""A Fisher matrix's output factor is kept only for bands of rows along its diagonal."""
 
 
 @dataclass(frozen=True)
@@ -31,39 +43,57 @@ class Peaks:
 
 
 def streaming_peaks(plan: Plan, on_gpu: bool) -> Peaks:
-    """The peaks over quantizing, verifying, measuring fidelity and tracing the loss."""
-    source = plan.source
-    anatomy = plan.anatomy
+    """The peaks over the one pass, and over tracing the loss after it."""
+    source, anatomy, evaluation = plan.source, plan.anatomy, plan.recipe.evaluation
     layers = [layer for layer in plan.condensed.anatomy.layers if layer.block is not None]
-    names = max(anatomy.blocks, key=lambda block: _bytes_of(source, block))
+    largest = max(range(len(anatomy.blocks)), key=lambda block: _bytes_of(source, anatomy.blocks[block]))
+    names: Iterable[str] = anatomy.blocks[largest]
+    assert anatomy.head is not None
+    limit = piece_limit(source)
+    ends = _end_bytes(source, anatomy)
+    # The embedding and the head are pieces of their own, and the writer holds what is not on the disk yet.
+    passing = max(_bytes_of(source, [str(anatomy.embedding)]), min(limit, _bytes_of(source, anatomy.outside)))
+
+    measures = bool(evaluation.text or evaluation.perplexity)
+    held = 0
+    if measures or plan.needs_calibration or plan.algorithms:
+        # A vision tower is held with the ends, and a draft head is not.
+        held = min(_bytes_of(source, anatomy.outside), ends + limit)
+    else:
+        names = max((piece.names for piece in pieces_of(source, anatomy, largest)), key=partial(_bytes_of, source))
     block = _bytes_of(source, names)
     codes = _code_bytes(source, names)
     packed = _packed_bytes(plan, block)
-    ends = _end_bytes(source, anatomy)
-    one_layer = 12 * max(layer.elements for layer in layers)
+    waiting = min(limit, 2 * packed if held else plan.export_bytes)
 
-    working = packed + one_layer + _calibration_bytes(plan, layers)
-    if _copies_the_block(plan):
+    working = packed + _rounding_bytes(plan, layers, on_gpu) + _calibration_bytes(plan, layers)
+    if plan.needs_calibration and not on_gpu:
+        working += _score_bytes(plan)
+    if plan.algorithms or plan.choices:
         working += block
-    # The source's ends stay loaded while the export's blocks are decoded.
-    measuring = 0
-    if plan.recipe.evaluation.text or plan.recipe.evaluation.perplexity:
-        measuring = 2 * ends + block + packed + max(_fidelity_bytes(plan), _trace_bytes(plan, layers, on_gpu))
-        if not on_gpu:
-            # Decoding leaves gaps in the heap, and only the rows that are used of an embedding are read.
-            measuring += int(_GAPS_IN_THE_HEAP * block) - ends // 2
+    if measures:
+        working = max(working, packed + _fidelity_bytes(plan))
+    on_device = max(passing, held + block + max(codes, working) + _expansion_gaps(source, names))
+    if evaluation.text and (plan.request.is_made or is_cheap_to_trace(plan)):
+        on_device = max(on_device, 2 * ends + block + packed + _trace_bytes(plan, layers, on_gpu))
 
-    # All that lies outside the blocks is copied, and then compared with the source. It may be a whole block, for
-    # multi-token prediction. What is expanded of it stays in memory while the blocks are quantized.
-    outside = _bytes_of(source, anatomy.outside)
-    comparing = 2 * outside - ends + _code_bytes(source, anatomy.outside)
-    held = ends + _bytes_of(source, source.encoded_weights.keys() & set(anatomy.outside))
-    held += _expansion_gaps(source, (*names, *anatomy.outside))
+    # The state for resuming is copied, and then saved.
+    saving = 2 * state_bytes(plan)
     if on_gpu:
-        # The next block is read ahead, from its mapped file into memory.
-        reading = held + 2 * block + (codes or block)
-        return Peaks(max(reading, comparing), max(ends + block + working, measuring))
-    return Peaks(max(held + block + max(codes, working), measuring, comparing), None)
+        # Two blocks or pieces wait in pinned memory, which is not given back, and one of them is still mapped.
+        pinned = 2 * _pinned_bytes(source, names) + _pinned_bytes(source, {str(anatomy.embedding), anatomy.head.tensor})
+        return Peaks(pinned + (codes or block) + waiting + packed + saving, on_device)
+    return Peaks(on_device + waiting + saving, None)
+
+
+def state_bytes(plan: Plan) -> int:
+    """The calibration's activations between two blocks, which are nearly all of a stopped job's state."""
+    if not plan.needs_calibration:
+        return 0
+    tokens = plan.recipe.calibration.samples * plan.recipe.calibration.seq_len
+    streams = 1 + any(algorithm.needs_source_activations for algorithm in plan.algorithms)
+    width: int = plan.source.setting("hidden_size") or 0
+    return streams * tokens * width * bits_of(plan.source.dtype) // 8
 
 
 def task_bytes(plan: Plan) -> int:
@@ -73,6 +103,11 @@ def task_bytes(plan: Plan) -> int:
 
 def _bytes_of(source: Checkpoint, names: Iterable[str]) -> int:
     return sum(source.tensors[name].bytes for name in names)
+
+
+def _pinned_bytes(source: Checkpoint, names: Iterable[str]) -> int:
+    """torch rounds each tensor's pinned memory up to a power of two."""
+    return sum(1 << (tensor.bytes - 1).bit_length() for tensor in source.stored_for(names).values())
 
 
 def _code_bytes(source: Checkpoint, names: Iterable[str]) -> int:
@@ -110,20 +145,19 @@ def _packed_bytes(plan: Plan, block_bytes: int) -> int:
     return int(block_bytes * max(share, 0))
 
 
-def _copies_the_block(plan: Plan) -> bool:
-    """Only plain FP8 is rounded straight from the source's weights."""
-    if plan.algorithms or plan.choices:
-        return True
-    for name in set(plan.condensed.selection.schemes.values()):
-        if name in catalog.schemes() and catalog.schemes()[name].weights != "fp8_e4m3":
-            return True
-    return False
+def _rounding_bytes(plan: Plan, layers: list[Layer], on_gpu: bool) -> int:
+    """FP8 and MXFP4 are rounded and checked in chunks, which on a CPU are tiny. Other schemes take whole layers."""
+    schemes = [catalog.schemes().get(name) for name in set(plan.condensed.selection.schemes.values())]
+    in_chunks = all(scheme and is_rounded_in_one_step(scheme) for scheme in schemes) and plan.source.dtype == "BF16"
+    if in_chunks and not (plan.algorithms or plan.choices or on_gpu):
+        return 0
+    return 12 * max(layer.elements for layer in layers)
 
 
 def _fidelity_bytes(plan: Plan) -> int:
     """The activations between blocks, and one sample's logits from both models."""
     evaluation = plan.recipe.evaluation
-    between_blocks = 4 * evaluation.samples * (plan.source.setting("hidden_size") or 0)
+    between_blocks = 6 * evaluation.samples * (plan.source.setting("hidden_size") or 0)
     logits: int = 8 * (plan.source.setting("vocab_size") or 0)
     total: int = evaluation.seq_len * (between_blocks + logits + scan_bytes(plan))
     return total
@@ -148,10 +182,19 @@ def _calibration_bytes(plan: Plan, layers: list[Layer]) -> int:
     total += min(calibration.batch_size, calibration.samples) * calibration.seq_len * scan_bytes(plan)
     total += _statistics_held(plan, layers)
     if plan.needs_hessians:
-        total += max(_SIDE_BY_SIDE_BYTES, *(16 * layer.elements + 24 * layer.columns**2 for layer in layers))
+        total += max(_SIDE_BY_SIDE_BYTES, *(16 * layer.elements + 12 * layer.columns**2 for layer in layers))
     if plan.needs_gradients:
         total += _gradient_bytes(plan, layers)
     return total
+
+
+def _score_bytes(plan: Plan) -> int:
+    """On a CPU, torch has no fused kernel for latent attention, and holds a batch's scores whole, in FP32."""
+    if not plan.source.setting("kv_lora_rank"):
+        return 0
+    calibration = plan.recipe.calibration
+    heads: int = plan.source.setting("num_attention_heads") or 0
+    return 2 * 4 * heads * min(calibration.batch_size, calibration.samples) * calibration.seq_len**2
 
 
 def _statistics_held(plan: Plan, layers: list[Layer]) -> int:
@@ -196,3 +239,17 @@ def _backward_bytes(plan: Plan, layers: list[Layer], tokens: int) -> int:
     in_a_batch = tokens * (12 * max(widths.values()) + 2 * scan_bytes(plan))
     logits: int = 10 * min(tokens, 1024) * (plan.source.setting("vocab_size") or 0)
     return max(in_a_batch, logits)
+
+
+def statistics_bytes(plan: Plan, layers: Sequence[Layer]) -> int:
+    """What the plan's algorithms hold for these layers of one block, in FP32."""
+    if not (plan.needs_hessians or plan.needs_gradients):
+        return 0
+    gated = {layer.parent for layer in layers if layer.projection == "gate"}
+    values = 0
+    for layer in layers:
+        if layer.projection not in ("k", "v") and (layer.projection != "up" or layer.parent not in gated):
+            values += layer.columns**2  # The others share that of q or of gate.
+        if plan.needs_gradients:
+            values += layer.rows * min(layer.rows, MOST_ROWS_IN_A_BAND)
+    return 4 * values

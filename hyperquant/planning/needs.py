@@ -10,10 +10,10 @@ from hyperquant.core.errors import Problem
 from hyperquant.core.locations import absolute
 from hyperquant.core.private import GENERAL, SELF
 from hyperquant.core.units import in_bytes
-from hyperquant.model.checkpoint import Checkpoint, bits_of
+from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.planning.formats import missing_tools
 from hyperquant.planning.machine import Machine, this_machine
-from hyperquant.planning.memory import GPU_RUNTIME_BYTES, LIBRARIES_BYTES, streaming_peaks, task_bytes
+from hyperquant.planning.memory import GPU_RUNTIME_BYTES, LIBRARIES_BYTES, state_bytes, streaming_peaks, task_bytes
 from hyperquant.planning.plan import Plan
 
 _OTHER_FILES_BYTES = 50_000_000
@@ -69,7 +69,7 @@ def estimate_needs(plan: Plan, finished_bytes: int = 0) -> Needs:
     if not machine.uses_gpu:
         memory = max(memory, LIBRARIES_BYTES + whole_model)
 
-    disk = _export_disk_bytes(plan) + _gradient_disk_bytes(plan) + _OTHER_FILES_BYTES
+    disk = _export_disk_bytes(plan) + _gradient_disk_bytes(plan) + 2 * state_bytes(plan) + _OTHER_FILES_BYTES
     if not source.file_format:
         disk += recipe.format.source_copies * source.tensor_bytes
     download, hub_cache = _download(source)
@@ -161,9 +161,7 @@ def _gradient_disk_bytes(plan: Plan) -> int:
     """Each block's input, whose place its gradient then takes."""
     if not plan.needs_gradients:
         return 0
-    tokens = plan.recipe.calibration.samples * plan.recipe.calibration.seq_len
-    width: int = plan.source.setting("hidden_size") or 0
-    return (len(plan.anatomy.blocks) + 1) * tokens * width * bits_of(plan.source.dtype) // 8
+    return (len(plan.anatomy.blocks) + 1) * state_bytes(plan)
 
 
 def _passes(plan: Plan) -> tuple[int, int]:

@@ -13,14 +13,13 @@ from hyperquant.model.anatomy import Anatomy
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.planning import formats, matrix, rules
 from hyperquant.planning.adapters import needs_merged_copy
-from hyperquant.planning.condensed import condensed_layers, weights_in
 from hyperquant.planning.fit import useful_context
 from hyperquant.planning.machine import this_machine
 from hyperquant.planning.memory import task_bytes
 from hyperquant.planning.narrow_layers import narrow_layers
 from hyperquant.planning.needs import task_warnings
 from hyperquant.planning.plan import Capabilities, Plan
-from hyperquant.planning.selection import Selection, with_one_scheme
+from hyperquant.planning.selection import Selection, condensed_layers, weights_in, with_one_scheme
 from hyperquant.planning.source import OpenModels, gains_little
 
 _WORST_FIRST: tuple[Support, ...] = ("unsupported", "emulated", "weight-only", "native")

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from hyperquant.config import catalog
-from hyperquant.config.catalog import LayerKind
+from hyperquant.config.catalog import Declaration, LayerKind, declarations
 from hyperquant.config.schema import Recipe, Request
 from hyperquant.core.cache import digest
 from hyperquant.core.errors import Problem
@@ -15,12 +15,10 @@ from hyperquant.model.anatomy import Anatomy
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.layer import Layer
 from hyperquant.planning import matrix
-from hyperquant.planning.algorithms import Declaration, Declarations
 from hyperquant.planning.choices import Choices
-from hyperquant.planning.condensed import condensed_layers, selection_among
 from hyperquant.planning.fit import Fit, estimate_fit, kv_cache_of
 from hyperquant.planning.online_rotation import rotatable_layers
-from hyperquant.planning.selection import Names, Selection
+from hyperquant.planning.selection import Names, Selection, condensed_layers, selection_among
 
 
 class FormatRules(ABC):
@@ -66,10 +64,9 @@ class FormatRules(ABC):
 
 @dataclass(frozen=True)
 class Capabilities:
-    """The formats and algorithms that exist. They lie in higher layers, so they are handed to the plan."""
+    """The formats that exist. They lie in a higher layer, so they are handed to the plan."""
 
     formats: Mapping[str, FormatRules]
-    algorithms: Declarations
 
 
 @dataclass(frozen=True)
@@ -110,7 +107,7 @@ class Plan:
     @property
     def algorithms(self) -> list[Declaration]:
         """What each of the recipe's algorithms declares."""
-        return [self.capabilities.algorithms[name] for name in self.recipe.algorithm]
+        return [declarations()[name] for name in self.recipe.algorithm]
 
     @property
     def needs_ranges(self) -> bool:

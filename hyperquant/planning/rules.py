@@ -15,8 +15,7 @@ from hyperquant.model.layer import Layer
 from hyperquant.model.names import as_pattern
 from hyperquant.planning import shared_experts
 from hyperquant.planning.block_rows import pieces_of
-from hyperquant.planning.condensed import name_one_of
-from hyperquant.planning.selection import Selection
+from hyperquant.planning.selection import Selection, name_one_of
 from hyperquant.schemes.storage import width_multiples
 
 _COUNTS_TO_SHARE = {

@@ -1,17 +1,21 @@
-"""Judges a request: a plan, or every reason against it."""
+"""Judges a request, and its words for layers, against one model: a plan, or every reason against it."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
-from hyperquant.config import catalog, gpu_profiles
+from hyperquant.config import catalog, gpu_profiles, layer_words
 from hyperquant.config.catalog import LayerKind
-from hyperquant.config.schema import Request
-from hyperquant.config.sentence import reading_of
+from hyperquant.config.layer_words import LayerWords
+from hyperquant.config.rewording import known_advice
+from hyperquant.config.schema import Recipe, Request
+from hyperquant.config.sentence import Reading, reading_of
 from hyperquant.core.errors import Problem, RequestError, some
 from hyperquant.core.units import in_gib
 from hyperquant.model.anatomy import Anatomy
 from hyperquant.model.architecture import code_problems
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.family import family_of
+from hyperquant.model.layer import Layer
 from hyperquant.model.locate import is_hub_id
 from hyperquant.model.names import as_pattern
 from hyperquant.model.soundness import warnings_about
@@ -21,9 +25,8 @@ from hyperquant.planning.evaluation import evaluation_mistakes, text_mistakes, w
 from hyperquant.planning.kv_scales import with_split_kv_layers, without_unread_kv_scales
 from hyperquant.planning.narrow_layers import without_narrow_layers
 from hyperquant.planning.plan import Capabilities, Plan
-from hyperquant.planning.selection import without_idle_patterns
+from hyperquant.planning.selection import ROLE_WORDS, Names, without_idle_patterns
 from hyperquant.planning.source import OpenModel, OpenModels, as_found, size_warnings
-from hyperquant.planning.spoken_layers import check_words
 from hyperquant.text.sources import resolve_text
 
 _SHORTEST_USEFUL_CONTEXT = 1024
@@ -51,7 +54,7 @@ def judge(request: Request, capabilities: Capabilities, models: OpenModels) -> V
     request = request.model_copy(update={"recipe": recipe})
     verdict = Verdict(list(mistakes), warnings=reading_of(request.quantize).notes)
     verdict.warnings += gpu_profiles.warnings_about(request.gpu)
-    verdict.mistakes += algorithms.check_combination(recipe, capabilities.algorithms)
+    verdict.mistakes += algorithms.check_combination(recipe)
     verdict.mistakes += evaluation_mistakes(request)
     request = without_idle_gates(request)
     recipe = request.recipe
@@ -116,7 +119,7 @@ def _judge_goal(request: Request, capabilities: Capabilities, models: OpenModels
 
     assert verdict.plan is not None
     # Each trial leaves out the online rotation for itself, since that depends on the schemes.
-    for_trials, _ = algorithms.without_optional(request.recipe, model.source, model.anatomy, capabilities.algorithms)
+    for_trials, _ = algorithms.without_optional(request.recipe, model.source, model.anatomy)
     resolved = {**as_found(model.source), "algorithm": for_trials.algorithm}
     request = request.model_copy(update={"recipe": request.recipe.model_copy(update=resolved)})
     verdict.plan = replace(verdict.plan, choices=replace(choices, request=request))
@@ -131,9 +134,9 @@ def _judge_model(request: Request, model: OpenModel, capabilities: Capabilities,
     verdict.warnings += _guess_warnings(source, anatomy)
 
     names = model.names
-    recipe, warnings = algorithms.without_optional(request.recipe, source, anatomy, capabilities.algorithms)
+    recipe, warnings = algorithms.without_optional(request.recipe, source, anatomy)
     verdict.warnings += warnings
-    verdict.warnings += algorithms.model_warnings(recipe, anatomy, capabilities.algorithms)
+    verdict.warnings += algorithms.model_warnings(recipe, anatomy)
     engine = request.loader
     recipe, warnings = without_unread_kv_scales(recipe, source, anatomy, engine)
     verdict.warnings += warnings
@@ -152,7 +155,7 @@ def _judge_model(request: Request, model: OpenModel, capabilities: Capabilities,
     selection, mistakes = model.select(recipe)
     selection = with_split_kv_layers(selection, anatomy, engine)
     verdict.mistakes += mistakes
-    verdict.mistakes += algorithms.check_model(recipe, source, anatomy, capabilities.algorithms)
+    verdict.mistakes += algorithms.check_model(recipe, source, anatomy)
     plan = Plan(request, source, anatomy, selection, capabilities)
     condensed = plan.condensed
     verdict.refusals, warnings = _judge_support(request, condensed.selection.used_schemes)
@@ -253,3 +256,67 @@ def _enough_gpus(plan: Plan) -> int | None:
         if can_share and (plan.fit_on(tp).longest_context or 0) >= needed:
             return tp
     return None
+
+
+def check_words(request: Request, names: Names) -> list[str]:
+    """Returns the warnings on the request's words for layers.
+
+    Raises RequestError if a word that stands where a layer should names something that the model lacks, such as a GPU.
+    """
+    if not request.quantize:
+        return []
+    reading = reading_of(request.quantize)
+    words = reading.layer_words
+    _refuse_other_things(reading, request.recipe, names)
+    warnings = []
+    for pattern, word in words.items():
+        if not _are_all_lacking(layer_words.roles_of(pattern, words), names):
+            continue
+        if pattern in reading.keys.get("layers", ()):
+            raise RequestError(Problem("quantize", f"This model has no {word} to quantize.", "Leave that clause out."))
+        warnings.append(f"The model has no {word}, so what the request says of them is passed over.")
+    return [*warnings, *_overruled(request.recipe, words, names)]
+
+
+def _refuse_other_things(reading: Reading, recipe: Recipe, names: Names) -> None:
+    """Refuses "fp8 for mi300x", which has the form of "fp8 for attention"."""
+    in_force = (*recipe.include_layers, *recipe.layers, *recipe.exclude_layers)
+    for key in ("include_layers", "layers", "exclude_layers"):
+        for pattern in reading.keys.get(key, ()):
+            word = pattern.removeprefix("*")
+            fix = known_advice(word)
+            if fix and pattern in in_force and pattern not in reading.layer_words and names.find(pattern) is None:
+                raise RequestError(Problem("quantize", f"'{word}' is no layer of the model.", fix))
+
+
+def _overruled(recipe: Recipe, words: LayerWords, names: Names) -> Iterator[str]:
+    """Yields a warning for each clause or pattern whose layers all get another scheme from later ones."""
+    in_order = list(recipe.layers.items())
+    if recipe.scheme:
+        in_order[:0] = [(pattern, recipe.scheme) for pattern in recipe.include_layers if pattern not in recipe.layers]
+    said_as = dict(words)
+    for pattern, word in words.items():
+        said_as.update(dict.fromkeys(layer_words.roles_of(pattern, words), word))
+
+    asked: dict[tuple[str, str], set[str]] = {}
+    given: dict[str, str] = {}
+    for pattern, scheme in in_order:
+        layers = _ordinary(names.find_all([pattern]))
+        asked.setdefault((said_as.get(pattern, pattern), scheme), set()).update(layers)
+        given.update(dict.fromkeys(layers, scheme))
+    for (word, scheme), layers in asked.items():
+        instead = {given[layer] for layer in layers}
+        if layers and scheme not in instead:
+            yield (
+                f"'{word}' in {scheme} has no effect, since what comes after it puts all of those layers in "
+                f"{' or '.join(sorted(instead))}. To keep it, say it last in the request."
+            )
+
+
+def _are_all_lacking(roles: list[str], names: Names) -> bool:
+    """A pattern that matches nothing is not passed over, but refused like any other."""
+    return bool(roles) and all(role in ROLE_WORDS and not names.find(role) for role in roles)
+
+
+def _ordinary(layers: set[Layer]) -> set[str]:
+    return {layer.name for layer in layers if layer.is_quantized_by_default}

@@ -1,29 +1,81 @@
-"""Carries the calibration text through the blocks, runs the algorithms on each, and gives its activation ranges."""
+"""Carries the calibration text through the blocks, runs the algorithms on each, and observes its activations.
+
+A static scale depends only on their range, whatever the scheme. An algorithm skips experts that see few tokens.
+"""
 
 import math
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from hyperquant.config import catalog
 from hyperquant.core import cache
-from hyperquant.model.identity import identity
 from hyperquant.model.layer import Layer
 from hyperquant.planning.plan import Plan
 from hyperquant.quantize.algorithms.base import Algorithm, Block
 from hyperquant.quantize.gradients import OutputGradients
-from hyperquant.quantize.ranges import Ranges
-from hyperquant.quantize.routing import rarely_chosen_experts
 from hyperquant.quantize.shares import SampleShare, in_groups, owners_of, regrouped
 from hyperquant.runtime.context import JobContext
-from hyperquant.runtime.peak import ActivationPeak
+from hyperquant.runtime.devices import as_numbers
 from hyperquant.runtime.skeleton import Skeleton
-from hyperquant.runtime.stream import Stream
+from hyperquant.runtime.stream import ActivationPeak, Stream
+from hyperquant.runtime.workers import Workers
 from hyperquant.text.tokens import Sample
 
 Seen = dict[str, dict[str, list[float]]]
 """Under "inputs" and "outputs", each layer's least and greatest value; under "blocks", those of each block's output."""
+LEAST_TOKENS = 32
+
+
+class Ranges:
+    """For each layer, a tensor of the least and the greatest value seen."""
+
+    def __init__(self, inputs: dict[Layer, torch.Tensor], outputs: dict[Layer, torch.Tensor]) -> None:
+        self.inputs = inputs
+        self.outputs = outputs
+        self._last: tuple[torch.Tensor, torch.Tensor] | None = None
+
+    @contextmanager
+    def observing(self, skeleton: Skeleton, inputs_of: list[Layer], outputs_of: list[Layer]) -> Iterator[None]:
+        """Widens the ranges by all that passes through these layers while the context lasts."""
+        with ExitStack() as hooks:
+            for layer in inputs_of:
+                module = skeleton.module(layer)
+                hooks.enter_context(module.register_forward_pre_hook(partial(self._see_input, layer)))
+            for layer in outputs_of:
+                for module in skeleton.attention_operands(layer):
+                    hooks.enter_context(module.register_forward_hook(partial(self._see_output, layer)))
+            yield
+        self._last = None
+
+    def lend_to_idle_experts(self, layers: list[Layer]) -> list[Layer]:
+        """Gives each expert that saw no token the widest range of its peers, and returns those layers."""
+        idle = [layer for layer in layers if layer.role == "experts" and layer not in self.inputs]
+        for layer in idle:
+            peers = [seen for peer, seen in self.inputs.items() if peer.role == "experts" and peer.leaf == layer.leaf]
+            self.inputs[layer] = torch.stack(torch.stack(peers).aminmax())
+        return idle
+
+    def _see_input(self, layer: Layer, _module: Any, args: tuple[torch.Tensor, ...]) -> None:
+        self._widen(self.inputs, layer, args[0])
+
+    def _see_output(self, layer: Layer, _module: Any, _args: Any, output: torch.Tensor) -> None:
+        self._widen(self.outputs, layer, output)
+
+    def _widen(self, ranges: dict[Layer, torch.Tensor], layer: Layer, values: torch.Tensor) -> None:
+        if values.numel() == 0:
+            return
+        # q, k and v read one tensor, and so do gate and up.
+        if self._last is None or self._last[0] is not values:
+            self._last = values, torch.stack(values.aminmax())
+        seen = self._last[1]
+        if layer in ranges:
+            seen = torch.stack(torch.cat([ranges[layer], seen]).aminmax())
+        ranges[layer] = seen
 
 
 class Calibration:
@@ -51,7 +103,7 @@ class Calibration:
 
         self._key = None
         if batches and not plan.changes_loaded_blocks and plan.anatomy.head not in plan.selection.schemes:
-            self._key = [identity(plan.source), batches, plan.recipe.algorithm, context.devices.name, cache.versions()]
+            self._key = context.key_for(batches, plan.recipe.algorithm)
         cached = self._workers.from_first(self._cached_ranges)
         self._is_cached = cached is not None
         self._seen: Seen = cached or {"inputs": {}, "outputs": {}, "blocks": {}}
@@ -77,9 +129,20 @@ class Calibration:
                 largest = max(largest, -least, greatest)
         return largest
 
+    @property
+    def runs_blocks(self) -> bool:
+        """Whether blocks must be loaded, since an algorithm changes them or the text goes through them."""
+        return self._observes or self._plan.changes_loaded_blocks
+
+    @property
+    def state_bytes(self) -> int:
+        """About the size of `state`, which is nearly all activations."""
+        held = [self._stream.outputs, self._stream.shared, self._source_stream.outputs, self._source_stream.shared]
+        return self._workers.count * sum(leaf.nbytes for leaf in tree_leaves(held) if isinstance(leaf, torch.Tensor))
+
     def state(self) -> dict[str, Any]:
         """All that `restore` needs to go on with the next block. Only the first worker gets it whole."""
-        return {
+        state = {
             "outputs": [self._share.join(self._stream.outputs), self._source_stream.outputs],
             "shared": [self._share.join(self._stream.shared), self._source_stream.shared],
             "batch_sizes": self._batch_sizes,
@@ -88,6 +151,9 @@ class Calibration:
             "rare_experts": self.rare_experts,
             "from_cache": self._is_cached,
         }
+        # It is saved while the next block runs, so it shares no list with this object.
+        copy: dict[str, Any] = tree_map_only(torch.Tensor, torch.Tensor.cpu, state)
+        return copy
 
     def restore(self, state: dict[str, Any]) -> bool:
         """Takes up a stopped job's state, and returns whether that was possible."""
@@ -116,7 +182,7 @@ class Calibration:
         if block is not None and schemes and self._plan.changes_loaded_blocks:
             self._apply_algorithms(block, schemes)
         attention = [layer for layer in self._attention if layer.block == block]
-        if self._observes:
+        if self._observes and (block is not None or schemes):
             self._observe(block, attention)
 
         calibrated = []
@@ -180,7 +246,7 @@ class Calibration:
                     pass
             else:
                 self._stream.advance(block)
-        mine = {"inputs": _as_numbers(ranges.inputs), "outputs": _as_numbers(ranges.outputs), "blocks": {}}
+        mine = {"inputs": _by_name(ranges.inputs), "outputs": _by_name(ranges.outputs), "blocks": {}}
         if block is not None:
             peak = ActivationPeak()
             for output in self._stream.outputs:
@@ -204,15 +270,43 @@ class Calibration:
         tensors = {}
         for layer in layers:
             if layer.name in seen:
-                tensors[layer] = torch.tensor(
-                    seen[layer.name], dtype=self._skeleton.dtype, device=self._skeleton.device
-                )
+                tensors[layer] = torch.tensor(seen[layer.name], dtype=self._skeleton.dtype)
         return tensors
 
 
-def _as_numbers(ranges: dict[Layer, torch.Tensor]) -> dict[str, list[float]]:
-    """A GPU is waited for once for all layers."""
-    if not ranges:
-        return {}
-    extremes = torch.stack(list(ranges.values())).tolist()
-    return {layer.name: least_and_greatest for layer, least_and_greatest in zip(ranges, extremes, strict=True)}
+def _by_name(ranges: dict[Layer, torch.Tensor]) -> dict[str, list[float]]:
+    return {layer.name: extremes for layer, extremes in as_numbers(ranges).items()}
+
+
+def rarely_chosen_experts(
+    skeleton: Skeleton, stream: Stream, block: int, layers: Iterable[Layer], workers: Workers
+) -> list[str]:
+    """The names of the experts among a loaded block's `layers` that get fewer than LEAST_TOKENS.
+
+    Tokens with the very same activations, such as the opening of every chat, count once.
+    """
+    first_layers: dict[str, Layer] = {}
+    for layer in layers:
+        if layer.role == "experts":
+            first_layers.setdefault(layer.parent, layer)
+    if not first_layers:
+        return []
+    seen: dict[str, set[float]] = {expert: set() for expert in first_layers}
+
+    with ExitStack() as hooks:
+        for expert, layer in first_layers.items():
+            hooks.enter_context(skeleton.module(layer).register_forward_pre_hook(partial(_note_tokens, seen[expert])))
+        for args, kwargs in stream.calls(block):
+            skeleton.blocks[block](*args, **kwargs)
+            if min(map(len, seen.values())) >= LEAST_TOKENS:
+                break
+    for theirs in workers.from_all(seen):
+        for expert, tokens in theirs.items():
+            seen[expert] = seen[expert] | tokens
+    return [expert for expert, tokens in seen.items() if len(tokens) < LEAST_TOKENS]
+
+
+def _note_tokens(seen: set[float], _linear: Any, args: tuple[torch.Tensor]) -> None:
+    if len(seen) < LEAST_TOKENS:
+        # A token's sum is enough to tell it from the others.
+        seen.update(args[0].sum(-1, dtype=torch.float64).flatten().tolist())

@@ -1,28 +1,25 @@
-"""Reads, calibrates and quantizes a model, one block at a time."""
+"""Calibrates and quantizes a model, a piece or a whole block at a time."""
 
-from collections.abc import Callable, Iterator, Mapping
-from functools import cache, partial
-from pathlib import Path
+from collections.abc import Callable, Iterable
+from itertools import chain
+from typing import Any
 
 import torch
 
 from hyperquant.config import catalog
 from hyperquant.core.errors import some
 from hyperquant.model.layer import Layer
+from hyperquant.model.pieces import Piece
 from hyperquant.planning import online_rotation
 from hyperquant.planning.plan import Plan
 from hyperquant.quantize.algorithms import load_algorithm
-from hyperquant.quantize.calibration import Calibration
+from hyperquant.quantize.calibration import LEAST_TOKENS, Calibration, Ranges
 from hyperquant.quantize.gradients import OutputGradients
-from hyperquant.quantize.journal import Journal
-from hyperquant.quantize.quantized import QuantizedBlock, QuantizedLayer
-from hyperquant.quantize.quark_adapter import fp8, fp8_groups
-from hyperquant.quantize.quark_adapter.rounding import attention_scale, round_layers
-from hyperquant.quantize.ranges import Ranges
-from hyperquant.quantize.routing import LEAST_TOKENS
+from hyperquant.quantize.quantized import QuantizedLayer, QuantizedPiece
+from hyperquant.quantize.quark_adapter import rounding
 from hyperquant.quantize.shares import owners_of
 from hyperquant.runtime.context import JobContext
-from hyperquant.runtime.reader import Values, read_block, read_blocks, read_tensors
+from hyperquant.runtime.reader import Values, by_layer, read_block
 from hyperquant.runtime.skeleton import Skeleton
 from hyperquant.schemes import hadamard
 from hyperquant.schemes.storage import INPUT_ROTATION
@@ -30,75 +27,81 @@ from hyperquant.text.tokens import Sample
 
 RoundWeights = Callable[[torch.Tensor], Values]
 """For a format whose schemes Quark lacks: a layer's matrix in, its tensors out, by the end of their names."""
+Quantizers = dict[Layer, Any]
 
 
 class Executor:
-    """Quantizes the plan's source, calibrated on `batches`.
+    """Quantizes the plan's source, calibrated on `batches`. It is given the source's pieces in turn.
 
-    `folder` is where the caller writes the blocks. If a stopped job left some there, this one goes on after them.
-    Where workers share the job, each has an executor, and only the first one's blocks hold the quantized layers.
+    Where workers share the job, each has an executor, and only the first one's results hold the quantized layers.
     """
 
     def __init__(
-        self,
-        plan: Plan,
-        batches: list[list[Sample]],
-        context: JobContext,
-        folder: Path,
-        round_weights: RoundWeights | None = None,
+        self, plan: Plan, batches: list[list[Sample]], context: JobContext, round_weights: RoundWeights | None = None
     ) -> None:
-        devices = context.devices
+        device = context.devices.first
         self._plan = plan
         self._context = context
         self._workers = context.workers
-        self._folder = folder
         self._round_weights = round_weights
-        self.skeleton = Skeleton.of(plan, devices.first)
-        self.algorithms = [load_algorithm(name)(plan, devices.first) for name in plan.recipe.algorithm]
-        gradients = None
-        if plan.needs_gradients:
-            gradients = OutputGradients(plan, batches, context)
-        self._calibration = Calibration(plan, self.skeleton, self.algorithms, batches, context, gradients)
+        self._ends: Values = {}
+        self.skeleton = Skeleton.of(plan, device)
+        self.algorithms = [load_algorithm(name)(plan, device) for name in plan.recipe.algorithm]
+        self._gradients = OutputGradients(plan, batches, context) if plan.needs_gradients else None
+        self.calibration = Calibration(plan, self.skeleton, self.algorithms, batches, context, self._gradients)
 
-        self._ends = read_tensors(plan.source, plan.anatomy.outside)
+    def start(self, ends: Values, first_block: int) -> Values:
+        """For a job that takes whole blocks, loads the embedding and the head. Returns them as they are transformed."""
         for algorithm in self.algorithms:
-            self._ends = algorithm.transform_ends(self._ends)
-        self.skeleton.load_ends(self._ends)
+            ends = algorithm.transform_ends(ends)
+        self._ends = ends
+        self.skeleton.load_ends(ends)
+        if self._gradients:
+            self._context.check_whole_source()
+            self._gradients.measure(first_block, ends, self._read_transformed)
+        return ends
 
-        self._journal = Journal(plan, batches, devices.name, folder)
-        self.first_block = 0
-        state = self._workers.from_first(partial(self._journal.recall, devices.first, context.progress))
-        if state and self._calibration.restore(state):
-            self.first_block = state["finished"]
-        elif self._workers.is_first:
-            self._journal.forget()
-        if gradients:
-            gradients.measure(self.first_block, self._ends, self._read_transformed)
+    @torch.no_grad()
+    def quantize(self, piece: Piece, source: Values) -> QuantizedPiece:
+        """Returns what the export holds for a piece, given the `source`'s tensors, which stay as they are."""
+        block = piece.block
+        chosen = self._plan.selection.schemes
+        schemes = {layer: chosen[layer] for layer in piece.layers if layer in chosen}
+        owners = owners_of(schemes, self._workers)
+        mine = {layer: scheme for layer, scheme in schemes.items() if owners[layer] == self._workers.rank}
+        values = by_layer(source, piece.layers)
+        if block is not None:
+            values = self._transformed(block, values)
+        elif self._ends.keys() >= source.keys():
+            values = by_layer(self._ends, piece.layers)
 
-    # With torch.no_grad() on it, this generator would keep each block in memory until the next is done.
-    def blocks(self) -> Iterator[QuantizedBlock]:
-        """Yields each block from `first_block` on. A block counts as finished once the next is asked for."""
-        plan = self._plan
-        on_a_gpu = self.skeleton.device.type != "cpu"
-        sources = read_blocks(plan.source, plan.anatomy, self.first_block, ahead=on_a_gpu)
-        for index in range(self.first_block, len(plan.anatomy.blocks)):
-            yield self._quantize_block(index, next(sources))
-            state = self._calibration.state()
-            if self._workers.is_first:
-                self._journal.save(self._folder.glob("[!.]*"), finished=index + 1, **state)
-        yield self._quantize_ends()
-        self._calibration.store_ranges()
-        self._context.peak.note(self._calibration.largest_activation)
+        if self._round_weights:
+            ranges, weights = Ranges({}, {}), self._weights(mine, values)
+            layers = [QuantizedLayer(layer, name, self._round_weights(weights[layer])) for layer, name in mine.items()]
+        elif block is None or not self.calibration.runs_blocks:
+            ranges = self.calibration.run(block, schemes)
+            layers = self._round(mine, values, ranges, {})
+        else:
+            values, ranges, quantizers = self._calibrate(block, values, schemes)
+            layers = self._round(mine, values, ranges, quantizers)
+            self.skeleton.drop_block(block)
+        layers = list(chain.from_iterable(self._workers.to_first(layers)))
+        return QuantizedPiece(layers, self._attention_scales(ranges), self._unquantized(piece, source, values, schemes))
+
+    def finish(self) -> None:
+        """Keeps what later jobs can use, once all pieces are done."""
+        self.calibration.store_ranges()
+        self._context.peak.note(self.calibration.largest_activation)
 
     def report(self) -> None:
         """Warns of what the calibration text has missed."""
-        idle = self._calibration.idle_experts
+        idle = self.calibration.idle_experts
         if idle:
             self._context.progress.warn(
                 f"No calibration token reached {len(idle)} experts ({some(idle, 2)}). They were rounded to nearest, "
                 "with the widest input range of their peers. More samples, or more varied ones, would reach them."
             )
-        rare = [expert for expert in self._calibration.rare_experts if expert not in idle]
+        rare = [expert for expert in self.calibration.rare_experts if expert not in idle]
         if rare:
             self._context.progress.warn(
                 f"{len(rare)} experts ({some(rare, 2)}) saw fewer than {LEAST_TOKENS} calibration tokens, too few to "
@@ -106,98 +109,66 @@ class Executor:
             )
 
     def _read_transformed(self, index: int) -> Values:
-        return self._transformed(index, read_block(self._plan.source, self._plan.anatomy, index))
+        return self._transformed(index, read_block(self._plan.source, self._plan.anatomy, index, self.skeleton.device))
 
     def _transformed(self, index: int, values: Values) -> Values:
         for algorithm in self.algorithms:
             values = algorithm.transform_block(index, values)
         return values
 
-    @torch.no_grad()
-    def _quantize_block(self, index: int, values: Values) -> QuantizedBlock:
-        values = self._transformed(index, values)
-        self.skeleton.load_block(index, values)
-        self._calibration.run_unquantized(index)
-        layers, attention_scales = self._round(index)
-        unquantized = {}
-        if self._workers.is_first:
-            unquantized = self._unquantized(index, values, layers)
-        self.skeleton.drop_block(index)
-        return QuantizedBlock(index, layers, attention_scales, unquantized)
+    def _calibrate(self, block: int, values: Values, schemes: dict[Layer, str]) -> tuple[Values, Ranges, Quantizers]:
+        """Runs the algorithms and the text on a block. Returns its tensors as they then are, its ranges and grids."""
+        skeleton = self.skeleton
+        if not self._plan.changes_loaded_blocks:
+            skeleton.load_block(block, values)
+            return values, self.calibration.run(block, schemes), {}
 
-    @torch.no_grad()
-    def _quantize_ends(self) -> QuantizedBlock:
-        layers: list[QuantizedLayer] = []
-        if self._plan.anatomy.head in self._plan.selection.schemes:
-            layers, _ = self._round(None)
-        return QuantizedBlock(len(self._plan.anatomy.blocks), layers, {}, _without(self._ends, layers))
+        # Algorithms change weights in place, and the export is later compared with the source's.
+        skeleton.load_block(block, {name: value.clone() for name, value in values.items()})
+        self.calibration.run_unquantized(block)
+        rounding.add_quantizers(skeleton, schemes, any(each.rounds_with_quark for each in self._plan.algorithms))
+        ranges = self.calibration.run(block, schemes)
 
-    def _round(self, block: int | None) -> tuple[list[QuantizedLayer], Values]:
-        """The block's quantized layers, and its scales for attention. None stands for the head."""
-        chosen = self._plan.selection.schemes
-        schemes = {layer: chosen[layer] for layer in self._plan.anatomy.layers_in(block) if layer in chosen}
-        owners = owners_of(schemes, self._workers)
-        mine = {layer: scheme for layer, scheme in schemes.items() if owners[layer] == self._workers.rank}
-        if self._round_weights:
-            return self._gathered(self._round_with(self._round_weights, mine)), {}
+        changed = {layer.weight_name: skeleton.module(layer).weight.data for layer in schemes}
+        for name in values.keys() - changed.keys():
+            # What no factor has moved into keeps the source's own bytes and type.
+            now = skeleton.value(name)
+            if now is not None and not torch.equal(now, values[name].to(now)):
+                changed[name] = now.to(values[name])
+        return values | changed, ranges, {layer: rounding.take_quantizer(skeleton.module(layer)) for layer in schemes}
 
-        in_fp8_groups = {}
-        in_one_step = {}
-        by_quark = {}
-        for layer, scheme in mine.items():
-            if catalog.schemes()[scheme].has_fp8_groups:
-                in_fp8_groups[layer] = scheme
-            elif fp8.can_round(self.skeleton, layer, scheme) and not self._plan.learns_from_text:
-                in_one_step[layer] = scheme
-            else:
-                by_quark[layer] = scheme
-        # The algorithms need Quark's layers in place, so Quark decides when the block is calibrated. It happens once.
-        calibrate = cache(partial(self._calibration.run, block, schemes))
-        fp8_groups.add_quantizers(self.skeleton, in_fp8_groups)
-        layers = []
-        if by_quark:
-            layers += round_layers(self.skeleton, block, by_quark, calibrate)
-        if in_one_step:
-            layers += fp8.round_to_fp8(self.skeleton, in_one_step, calibrate())
-        ranges = calibrate()
-        layers += fp8_groups.round_layers(self.skeleton, in_fp8_groups, catalog.engine(self._plan.request.engine))
+    def _weights(self, layers: Iterable[Layer], values: Values) -> dict[Layer, torch.Tensor]:
+        weights = {}
+        for layer in layers:
+            # A tied head has the embedding's tensor.
+            weight = values[layer.weight_name if layer.weight_name in values else layer.tensor]
+            weights[layer] = self.skeleton.as_loaded(layer.weight_name, weight, self.skeleton.device)
+        return weights
+
+    def _round(
+        self, schemes: dict[Layer, str], values: Values, ranges: Ranges, quantizers: Quantizers
+    ) -> list[QuantizedLayer]:
+        rounding.widen_for_all_experts(ranges.inputs, schemes, self.skeleton.path)
+        engine = catalog.engine(self._plan.request.engine)
+        layers = rounding.round_layers(schemes, self._weights(schemes, values), ranges.inputs, engine, quantizers)
         for quantized in layers:
             if quantized.layer in self._plan.rotated_inputs:
                 quantized.tensors[INPUT_ROTATION] = hadamard.sylvester(online_rotation.SIZE)
-        return self._gathered(layers), self._attention_scales(ranges)
-
-    def _gathered(self, mine: list[QuantizedLayer]) -> list[QuantizedLayer]:
-        layers = []
-        for theirs in self._workers.to_first(mine):
-            layers += theirs
         return layers
 
-    def _round_with(self, round_weights: RoundWeights, schemes: Mapping[Layer, str]) -> list[QuantizedLayer]:
-        layers = []
-        for layer, scheme in schemes.items():
-            layers.append(QuantizedLayer(layer, scheme, round_weights(self.skeleton.module(layer).weight.data)))
-        return layers
-
-    def _unquantized(self, index: int, values: Values, quantized: list[QuantizedLayer]) -> Values:
-        """The source's own bytes, except where an algorithm has moved a factor into a norm or a bias."""
-        tensors = _without(values, quantized)
-        if self._plan.learns_from_text:
-            for name, value in tensors.items():
-                now = self.skeleton.value(name)
-                if now is not None and not torch.equal(now, value.to(now)):
-                    tensors[name] = now.to(value)
-
+    def _unquantized(self, piece: Piece, source: Values, values: Values, schemes: dict[Layer, str]) -> Values:
+        quantized = {layer.weight_name for layer in schemes}
+        tensors = {name: value for name, value in values.items() if name not in quantized}
         # Experts that nothing has touched go back into the tensors in which the source stacks them.
-        stacked = [layer for layer in self._plan.anatomy.layers_in(index) if layer.is_stacked]
-        if not self._plan.rotates and not any(each.layer.is_stacked for each in quantized):
-            stacks = set()
+        stacked = [layer for layer in piece.layers if layer.is_stacked]
+        is_rotated = self._plan.rotates and piece.block is not None
+        if not is_rotated and not any(layer in schemes for layer in stacked):
             for layer in stacked:
                 del tensors[layer.weight_name]
-                stacks.add(layer.tensor)
+                tensors[layer.tensor] = source[layer.tensor]
                 if layer.stacked_bias:
                     del tensors[layer.bias_name]
-                    stacks.add(layer.stacked_bias)
-            tensors.update(read_tensors(self._plan.source, stacks))
+                    tensors[layer.stacked_bias] = source[layer.stacked_bias]
         return tensors
 
     def _attention_scales(self, ranges: Ranges) -> Values:
@@ -207,17 +178,10 @@ class Executor:
         for layer in cached:
             # Some attention kernels take one scale for both keys and values.
             seen = torch.cat([ranges.outputs[other] for other in cached if other.parent == layer.parent])
-            scales[f"{layer.name}.output_scale"] = attention_scale(seen, self._plan.recipe.min_kv_scale)
+            scales[f"{layer.name}.output_scale"] = rounding.attention_scale(seen, self._plan.recipe.min_kv_scale)
         for layer, seen in ranges.outputs.items():
             if layer in selection.q_layers:
-                scales[f"{layer.name}.output_scale"] = attention_scale(seen)
+                scales[f"{layer.name}.output_scale"] = rounding.attention_scale(seen)
                 # The first token attends to itself alone, so probabilities always reach 1.
-                scales[f"{layer.parent}.prob_output_scale"] = attention_scale(seen.new_tensor([0, 1]))
+                scales[f"{layer.parent}.prob_output_scale"] = rounding.attention_scale(seen.new_tensor([0, 1]))
         return scales
-
-
-def _without(values: Values, quantized: list[QuantizedLayer]) -> Values:
-    rest = dict(values)
-    for each in quantized:
-        rest.pop(each.layer.weight_name, None)
-    return rest

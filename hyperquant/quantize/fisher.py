@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from hyperquant.planning.statistics import MOST_ROWS_IN_A_BAND
+from hyperquant.planning.memory import MOST_ROWS_IN_A_BAND
 from hyperquant.quantize.moments import add_outer_products
 from hyperquant.quantize.two_sided_solver import STRIPS
 from hyperquant.runtime.backward import run_with_gradients

@@ -14,7 +14,6 @@ import torch
 
 from hyperquant.core import cache
 from hyperquant.core.files import read_checked, write_checked
-from hyperquant.model.identity import identity
 from hyperquant.planning.plan import Plan
 from hyperquant.quantize.shares import SampleShare
 from hyperquant.runtime import backward
@@ -41,14 +40,7 @@ class OutputGradients:
         size = min(max(self._batch_sizes), backward.TOKENS_IN_A_BATCH // len(self._samples[0]))
         self._small_batch = max(1, size)
         self._share = SampleShare(in_batches(self._samples, self._small_batch), self._workers, may_cut=True)
-        key = [
-            identity(plan.source),
-            self._samples,
-            self._small_batch,
-            plan.rotates,
-            context.devices.name,
-            cache.versions(),
-        ]
+        key = context.key_for(self._samples, self._small_batch, plan.rotates)
         self._folder = context.scratch / "gradients" / cache.digest(key)
 
     def after_block(self, index: int) -> list[torch.Tensor]:

@@ -1,4 +1,7 @@
-"""The values that a layer's weights can take: a type's own values, times a scale, shifted by a zero point."""
+"""The values that a layer's weights can take: a type's own values, times a scale, shifted by a zero point.
+
+An algorithm starts from the grid that spans the weights, may try other candidates, and leaves its choice with Quark.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -7,13 +10,19 @@ from typing import Any, NamedTuple
 import torch
 
 from hyperquant.config.catalog import Scheme
-from hyperquant.quantize.quark_adapter import nvfp4
 from hyperquant.quantize.quark_adapter.rounding import under_its_scale
-from hyperquant.schemes.small_floats import FLOATS, LARGEST_FP8, SmallFloat, power_below
+from hyperquant.schemes.small_floats import FLOATS, LARGEST_FP4, LARGEST_FP8, SmallFloat, power_below
 
 Rounding = Callable[[torch.Tensor], torch.Tensor]
 
 _INTEGER_RANGES = {"int8": (-128, 127), "int4": (-8, 7), "uint4": (0, 15)}
+_SHARES_OF_THE_RANGE = (1.02, 0.995, 0.97, 0.945, 0.92, 0.895, 0.87, 0.84)
+# Steps of an E4M3 scale from the one that puts a group's largest weight at 6. Four or five steps up, it lands on 4.
+_STEPS_OF_AN_FP8_SCALE = (-2, -1, 0, 1, 2, 4, 5, 6)
+_LARGEST_E4M3_CODE = 126
+# FP16 still holds it.
+_LEAST_SCALE = 2.0**-23
+_LEAST_FP8 = 2.0**-9
 
 
 class Grid(NamedTuple):
@@ -34,9 +43,9 @@ def observed_grids(linears: Sequence[Any], scheme: Scheme) -> list[Grid]:
     """For each of Quark's layers that read one input, the grid that spans its weights."""
     grids = []
     if scheme.two_stage:
-        second = nvfp4.second_scale([linear.weight for linear in linears])
+        second = second_scale([linear.weight for linear in linears])
         for linear in linears:
-            scale = nvfp4.spanning_scales(linear.weight, scheme, second)
+            scale = spanning_scales(linear.weight, scheme, second)
             grids.append(Grid(scale, torch.zeros_like(scale), second))
         return grids
     for linear in linears:
@@ -52,7 +61,7 @@ def keep_grid(linear: Any, scheme: Scheme, grid: Grid) -> None:
     """Has the layer exported on this grid, which is its observed one or another of that shape."""
     quantizer = linear.weight_quantizer
     if scheme.two_stage:
-        nvfp4.keep_scales(linear, grid.scale, grid.second)
+        keep_scales(linear, grid.scale, grid.second)
     elif scheme.per != "tensor":
         quantizer.scale = grid.scale.reshape_as(quantizer.scale).to(quantizer.scale.dtype)
     if scheme.weights == "uint4":
@@ -92,3 +101,74 @@ def _by_row(values: torch.Tensor, rows: int) -> torch.Tensor:
     if values.numel() == 1:
         return values.expand(rows, 1)
     return values.reshape(rows, -1)
+
+
+def candidate_grids(scheme: Scheme, dtype: torch.dtype, tiles: torch.Tensor, widest: Grid) -> Grid:
+    """Grids of [tiles, candidates, rows] for weights of [tiles, group, rows], with scales that can be stored.
+
+    `dtype` is the model's. `widest` spans the weights as they first stood. nvfp4's second scale must be 1.
+    """
+    if scheme.per != "group" or scheme.scale == "e5m3":
+        return widest
+    if scheme.weights == "uint4":
+        return _around_the_middle(tiles, dtype)
+
+    largest = tiles.abs().amax(1, keepdim=True)
+    if scheme.weights == "int4":
+        scale = _stored(largest / 7.5 * tiles.new_tensor(_SHARES_OF_THE_RANGE)[:, None], dtype)
+    elif scheme.scale == "e8m0":
+        scale = _powers_of_two(largest, scheme)
+    else:
+        scale = fp8_scales(largest / LARGEST_FP4)
+    return Grid(scale, torch.zeros_like(scale))
+
+
+def _around_the_middle(tiles: torch.Tensor, dtype: torch.dtype) -> Grid:
+    high = tiles.amax(1, keepdim=True).clamp_(min=0)
+    low = tiles.amin(1, keepdim=True).clamp_(max=0)
+    scale = _stored((high - low) / 15 * tiles.new_tensor(_SHARES_OF_THE_RANGE)[:, None], dtype)
+    return Grid(scale, centred_zero((high + low) / 2, scale))
+
+
+def _powers_of_two(largest: torch.Tensor, scheme: Scheme) -> torch.Tensor:
+    """The least that clips nothing, and the next one down."""
+    spanning = (largest / FLOATS[scheme.weights].largest).clamp_(min=2 * _LEAST_SCALE).log2_().ceil_().exp2_()
+    return torch.cat([spanning, spanning / 2], 1)
+
+
+def fp8_scales(spanning: torch.Tensor) -> torch.Tensor:
+    """The E4M3 scales worth trying, as [:, candidates, :], given those of [:, 1, :] that would span each group."""
+    nearest = spanning.clamp(max=LARGEST_FP8).to(torch.float8_e4m3fn).view(torch.int8).int()
+    codes = (nearest + nearest.new_tensor(_STEPS_OF_AN_FP8_SCALE)[:, None]).clamp_(1, _LARGEST_E4M3_CODE)
+    return codes.to(torch.int8).view(torch.float8_e4m3fn).float()
+
+
+def _stored(scale: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return scale.clamp_(min=_LEAST_SCALE).to(dtype).float()
+
+
+def second_scale(weights: list[torch.Tensor]) -> float:
+    """One scale for these matrices, with room for error feedback to widen a group.
+
+    It is a power of two, so that 16 bits hold every rounded weight exactly.
+    """
+    largest = torch.stack([weight.abs().max() for weight in weights]).max().float().clamp(min=1e-20)
+    return float((2 * largest / (LARGEST_FP4 * LARGEST_FP8)).log2().ceil().exp2())
+
+
+def spanning_scales(weight: torch.Tensor, scheme: Scheme, second: float) -> torch.Tensor:
+    """For each row's groups, the product of the two scales that comes nearest to spanning it."""
+    largest = weight.float().unflatten(1, (-1, scheme.group_size)).abs().amax(2)
+    first: torch.Tensor = (largest / (LARGEST_FP4 * second)).clamp_(min=_LEAST_FP8).to(torch.float8_e4m3fn).float()
+    return first * second
+
+
+def keep_scales(linear: Any, scales: torch.Tensor, second: float) -> None:
+    """`scales` are the products of the two stages, for each row's groups.
+
+    Quark works both stages out from the largest weights that it has observed, so it is shown weights that give these.
+    """
+    of_groups, of_scales = linear.weight_quantizer
+    group_size = linear.in_features // scales.shape[1]
+    of_groups.observe((LARGEST_FP4 * scales).repeat_interleave(group_size, 1))
+    of_scales.observe(scales.new_full((1, 1), LARGEST_FP4 * LARGEST_FP8 * second))

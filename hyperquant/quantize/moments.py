@@ -1,7 +1,7 @@
 """The second moments of a block's layer inputs, from one pass. Layers that read one tensor share theirs."""
 
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -46,14 +46,24 @@ def observe_moments(linears: Iterable[Any], run_block: Callable[[], None], whole
 def add_outer_products(total: torch.Tensor, tokens: torch.Tensor) -> None:
     """Adds XᵀX to a matrix in FP32.
 
-    The tokens came from 16 bits, so the hardware may multiply them with fewer bits, which is faster. It sums in FP32.
+    The tokens came from 16 bits, so they are multiplied in 16 bits, where the hardware can. The sums are in FP32.
     """
+    tokens = tokens.bfloat16()
+    if not _multiplies_bf16_into_fp32(tokens.device):
+        tokens = tokens.float()
+    with products_in_fewer_bits():
+        _add_by_halves(total, padded_for_a_cpu(tokens))
+
+
+@contextmanager
+def products_in_fewer_bits() -> Iterator[None]:
+    """Lets the hardware round the factors of FP32 products, to BF16 on a CPU and TF32 on a GPU. It sums in FP32."""
     on_cpu: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     on_gpu = torch.backends.cuda.matmul
     usual = on_cpu.fp32_precision, on_gpu.fp32_precision
     on_cpu.fp32_precision, on_gpu.fp32_precision = "bf16", "tf32"
     try:
-        _add_by_halves(total, padded_for_a_cpu(tokens))
+        yield
     finally:
         on_cpu.fp32_precision, on_gpu.fp32_precision = usual
 
@@ -76,18 +86,30 @@ def cholesky(matrices: torch.Tensor) -> torch.Tensor:
     return factor
 
 
+def _multiplies_bf16_into_fp32(device: torch.device) -> bool:
+    # Some ROCm builds of torch 2.9 refuse such a product.
+    is_refused = torch.version.hip and torch.__version__ < "2.10"
+    return device.type == "cuda" and not is_refused and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
 def _add_by_halves(total: torch.Tensor, tokens: torch.Tensor) -> None:
     """XᵀX is symmetric, so of a wide one's two off-diagonal blocks only one is computed."""
     half = len(total) // 2
     if half < _NARROWEST_HALF:
-        total.addmm_(tokens.T, tokens)
+        total += _product(tokens.T, tokens)
         return
     left, right = tokens[:, :half], tokens[:, half:]
     _add_by_halves(total[:half, :half], left)
     _add_by_halves(total[half:, half:], right)
-    crossed = left.T @ right
+    crossed = _product(left.T, right)
     total[:half, half:] += crossed
     total[half:, :half] += crossed.T
+
+
+def _product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    if left.dtype == torch.float32:
+        return left @ right
+    return torch.mm(left, right, out_dtype=torch.float32)
 
 
 def _weighted(inputs: torch.Tensor) -> torch.Tensor:

@@ -1,8 +1,9 @@
-"""What the executor yields, and a format writes."""
+"""What the executor returns, and a format writes."""
 
 from dataclasses import dataclass
 
 from hyperquant.model.layer import Layer
+from hyperquant.model.pieces import Piece
 from hyperquant.runtime.reader import Values
 
 
@@ -17,13 +18,23 @@ class QuantizedLayer:
 
 
 @dataclass(frozen=True)
-class QuantizedBlock:
-    """All of one block's tensors. Those outside the blocks come last, as one block more."""
+class QuantizedPiece:
+    """All that the export holds for a piece of the source."""
 
-    number: int
     layers: list[QuantizedLayer]
     attention_scales: Values
     unquantized: Values
+
+    def part_for(self, piece: Piece, is_first: bool) -> "QuantizedPiece":
+        """What belongs to one of the pieces that were quantized as one. The first has the scales of attention."""
+        layers = set(piece.layers)
+        names = {*piece.names, *(layer.weight_name for layer in layers)}
+        names |= {layer.bias_name for layer in layers if layer.stacked_bias}
+        return QuantizedPiece(
+            [each for each in self.layers if each.layer in layers],
+            self.attention_scales if is_first else {},
+            {name: value for name, value in self.unquantized.items() if name in names},
+        )
 
     def tensors(self) -> Values:
         """Every tensor, by its full name."""

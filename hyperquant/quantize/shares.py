@@ -6,14 +6,14 @@ from itertools import islice
 from operator import itemgetter
 from typing import Any
 
-import psutil
 import torch
 from torch.utils._pytree import tree_map, tree_map_only
 
 from hyperquant.config import catalog
+from hyperquant.core.memory import available_memory
 from hyperquant.model.layer import Layer
+from hyperquant.planning.memory import MOST_BYTES_FOR_A_GROUP, statistics_bytes
 from hyperquant.planning.plan import Plan
-from hyperquant.planning.statistics import MOST_BYTES_FOR_A_GROUP, statistics_bytes
 from hyperquant.runtime.stream import joined
 from hyperquant.runtime.workers import Workers
 from hyperquant.text.tokens import Sample
@@ -21,6 +21,7 @@ from hyperquant.text.tokens import Sample
 _WEIGHTS_IN_A_CPUS_CACHE = 1 << 22
 # A solver holds about sixteen copies of its weights, in FP32.
 _BYTES_FOR_SOLVING_A_WEIGHT = 64
+_SHARE_FOR_SOLVING = 1 / 8
 
 
 class SampleShare:
@@ -145,12 +146,13 @@ def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         held_but_unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + held_but_unused
-    return int(psutil.virtual_memory().available)
+    return available_memory()
 
 
 def matrices_at_once(rows: int, columns: int, device: torch.device) -> int:
     """How many matrices of this shape a solver takes side by side: enough to fill a GPU, or a CPU's cache."""
     weights = _WEIGHTS_IN_A_CPUS_CACHE
     if device.type == "cuda":
-        weights = free_bytes(device) // _BYTES_FOR_SOLVING_A_WEIGHT
+        # It does not go by the free memory, since the last bits of a product depend on how many are taken together.
+        weights = int(_SHARE_FOR_SOLVING * torch.cuda.mem_get_info(device)[1]) // _BYTES_FOR_SOLVING_A_WEIGHT
     return max(1, weights // (columns * max(rows, columns)))

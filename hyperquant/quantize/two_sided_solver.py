@@ -9,6 +9,7 @@ Sizes have the same names throughout: `count` matrices, `groups` of `width` colu
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -16,6 +17,7 @@ from torch.nn import functional
 
 from hyperquant.quantize.grids import Grid, Rounding
 from hyperquant.quantize.moments import cholesky
+from hyperquant.runtime.replay import Replayed
 
 STRIPS = 16
 
@@ -34,8 +36,8 @@ class Matrices(NamedTuple):
     """The grid that spans the weights: [count, rows, groups]."""
 
 
-def solve(matrices: Matrices, candidates: Candidates, to_grid: Rounding) -> tuple[torch.Tensor, Grid]:
-    """Returns the rounded weights in FP32, and the grid that they lie on."""
+def solve(matrices: Matrices, candidates: Candidates, round_tiles: Replayed) -> tuple[torch.Tensor, Grid]:
+    """Returns the rounded weights in FP32, and the grid that they lie on. `round_tiles` is from `tile_rounding`."""
     order = _Order(matrices)
     feedback = _Feedback(matrices, order)
     weights = order.as_tiles(matrices.weights.float(), order.columns)
@@ -53,13 +55,17 @@ def solve(matrices: Matrices, candidates: Candidates, to_grid: Rounding) -> tupl
         from_columns = feedback.from_earlier_columns(groups, strips)
         wanted = (tiles + from_columns + feedback.from_earlier_rows(groups, strips)).flatten(0, 1)
         grids = candidates(wanted, Grid(scale.flatten(0, 1), zero.flatten(0, 1)))
-        rounded, best = _round_tiles(tiles.flatten(0, 1), wanted, grids, feedback.within(groups), to_grid)
+        # Only the longest diagonals come often enough to be replayed.
+        loop = round_tiles if len(tiles) == min(STRIPS, len(weights)) else round_tiles.function
+        rounded, best_scale, best_zero = loop(
+            tiles.flatten(0, 1), wanted, grids.scale, grids.zero, feedback.within(groups)
+        )
 
         rounded = rounded.view_as(tiles)
         feedback.add_errors(offset, groups, tiles - rounded, from_columns)
         tiles.copy_(rounded)
-        scale.copy_(best.scale.view_as(scale))
-        zero.copy_(best.zero.view_as(zero))
+        scale.copy_(best_scale.view_as(scale))
+        zero.copy_(best_zero.view_as(zero))
 
     grid = Grid(order.from_tiles(scales, order.groups), order.from_tiles(zeros, order.groups))
     return order.from_tiles(weights, order.columns), grid
@@ -70,10 +76,21 @@ def _diagonal(tiles: torch.Tensor, offset: int) -> torch.Tensor:
     return tiles.diagonal(offset, 0, 1).movedim(-1, 0)
 
 
+def tile_rounding(to_grid: Rounding) -> Replayed:
+    """Returns the solver's inner loop for a type of weights. It is worth keeping from one block to the next."""
+    return Replayed(partial(_round_tiles, to_grid))
+
+
 def _round_tiles(
-    weights: torch.Tensor, wanted: torch.Tensor, grids: Grid, within: torch.Tensor, to_grid: Rounding
-) -> tuple[torch.Tensor, Grid]:
-    """GPTQ within each tile, on every candidate grid at once. Returns each row's best result, and its grid."""
+    to_grid: Rounding,
+    weights: torch.Tensor,
+    wanted: torch.Tensor,
+    scales: torch.Tensor,
+    zeros: torch.Tensor,
+    within: torch.Tensor,
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """GPTQ within each tile, on every candidate grid at once. Returns each row's best result, with its grid."""
+    grids = Grid(scales, zeros)
     tiles, width, height = weights.shape
     tried = grids.scale.shape[1]
     step = grids.step.reshape(tiles, 1, -1)
@@ -95,7 +112,8 @@ def _round_tiles(
     error = errors.view(tiles, width, tried, height).gather(2, chosen[:, None].expand(-1, width, -1, -1))[:, :, 0]
     best = Grid(grids.scale.gather(1, chosen), grids.zero.gather(1, chosen))
     # The subtraction is not exact, so its result is put on the grid once more.
-    return to_grid(torch.addcdiv(best.zero, weights - error, best.step)).sub_(best.zero).mul_(best.step), best
+    codes = to_grid(torch.addcdiv(best.zero, weights - error, best.step))
+    return codes.sub_(best.zero).mul_(best.step), best.scale, best.zero
 
 
 class _Order:

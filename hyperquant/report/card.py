@@ -1,4 +1,7 @@
-"""The export's model card. It may be published, so it names no local folder."""
+"""The export's model card. It may be published, so it names no local folder.
+
+The sections that hyperquant writes are marked, so that rewriting them leaves all else as it is.
+"""
 
 import re
 import shlex
@@ -16,12 +19,20 @@ from hyperquant.core.run_files import MODEL
 from hyperquant.model.card_metadata import FRONT_MATTER, card_metadata
 from hyperquant.model.files import ADAPTER_CARD, ADAPTER_TERMS, CARD, SOURCE_CARD, is_for_people
 from hyperquant.report import wording
-from hyperquant.report.card_sections import with_marked_sections, with_section
 from hyperquant.report.text import in_markdown, markdown_table
 from hyperquant.serve.command import for_another_machine
 
 _KEPT_METADATA = re.compile(r"license.*|language|pipeline_tag|library_name|extra_gated_.*")
 _SAFE_IN_A_LINK = re.compile(r"[\w. -]+")
+_START = "<!-- hyperquant rewrites this section: {name} -->"
+_END = "<!-- end of hyperquant's section -->"
+# The shapes of our sections in a card that has no marks, as the first releases wrote it.
+_UNMARKED = {
+    "about": r"^# .+ in .+\n\n(?:.+\n\n)?This is .+ by hyperquant\..*",
+    "serving": r"^## Serving\n\nIt was made for .*\n\n(`{3,})sh\n(?:.*\n)+?\1$",
+    "results": r"^## Results\n\n.+(?:\n\n(?:\|.*(?:\n\|.*)*|(?:Measured on|Scored in|With the chat template:) .*))+",
+    "recipe": r"^## Recipe\n\n(?:This command repeats .*\n\n(`{3,})sh\n.*\n\1\n\n)?(`{3,})yaml\n(?:.*\n)+?\2$",
+}
 
 
 def model_card(
@@ -197,3 +208,30 @@ def _code_block(language: str, lines: list[str]) -> str:
 def _source_metadata(card: Path) -> dict[str, Any]:
     """Returns the keys in the front matter of the source's card that hold for the export too."""
     return {key: value for key, value in card_metadata(card).items() if _KEPT_METADATA.fullmatch(str(key))}
+
+
+def with_section(card: str, name: str, text: str) -> str:
+    """Returns the card with this text in the named section, which goes to the end if the card lacks it."""
+    start = re.escape(_START.format(name=name))
+    # If its end mark has been deleted, the section must not run on through the user's text to the next one's.
+    found = re.search(f"^{start}\n(?:(?!<!-- hyperquant).*\n)*?{re.escape(_END)}", card, re.MULTILINE)
+    if found:
+        return card[: found.start()] + _marked(name, text) + card[found.end() :]
+    if not text:
+        return card
+    return f"{card.rstrip()}\n\n{_marked(name, text)}\n"
+
+
+def with_marked_sections(card: str) -> str:
+    """Returns a stored card with our sections marked, if they are not yet."""
+    if _END in card:
+        return card
+    for name, shape in _UNMARKED.items():
+        found = re.search(shape, card, re.MULTILINE)
+        if found:
+            card = card[: found.start()] + _marked(name, found[0]) + card[found.end() :]
+    return card
+
+
+def _marked(name: str, text: str) -> str:
+    return f"{_START.format(name=name)}\n\n{text}\n\n{_END}"

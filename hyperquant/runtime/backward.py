@@ -4,10 +4,13 @@ Their outer product is, on average, the model's Fisher information. Near the sou
 squared error weighted by it, so these gradients say which errors matter. They need no labels.
 """
 
+from collections.abc import Callable, Iterator
+from io import BytesIO
+from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from hyperquant.runtime.stream import Call, Stream
 
@@ -15,14 +18,55 @@ TOKENS_IN_A_BATCH = 1024
 """A batch's logits and their gradient are the largest tensors here."""
 
 
+def there_and_back(
+    stream: Stream, load: Callable[[int], None], scratch: Path, step: Callable[[], None]
+) -> Iterator[int]:
+    """Runs the stream through every block, and returns the blocks' numbers from the last to the first.
+
+    When a number is taken, the stream stands before that block again and the block is loaded, until the next is taken.
+    The blocks' inputs wait in `scratch`, in a file with no name, of which even a killed job leaves nothing.
+    """
+    skeleton = stream.skeleton
+    inputs = TemporaryFile(dir=scratch)  # noqa: SIM115 (the way back closes it)
+    places = []
+    for index in range(len(skeleton.anatomy.blocks)):
+        saved = BytesIO()
+        torch.save(stream.outputs, saved)
+        places.append((inputs.tell(), inputs.write(saved.getbuffer())))
+        load(index)
+        stream.advance(index)
+        skeleton.drop_block(index)
+        step()
+
+    def back() -> Iterator[int]:
+        with inputs:
+            for index, (start, size) in reversed(list(enumerate(places))):
+                inputs.seek(start)
+                stream.outputs = torch.load(BytesIO(inputs.read(size)), skeleton.device, weights_only=True)
+                load(index)
+                yield index
+                skeleton.drop_block(index)
+                step()
+
+    return back()
+
+
 def gradients_at_the_end(stream: Stream) -> list[torch.Tensor]:
     """For each batch of a stream that has run every block, the gradient at the last block's output."""
     randomness = torch.Generator().manual_seed(0)
-    gradients: list[torch.Tensor] = []
-    stream.outputs = tree_map_only(torch.Tensor, _as_leaf, stream.outputs)
-    with torch.enable_grad():
-        for output, logits in zip(stream.outputs, stream.logits(), strict=True):
-            gradients += torch.autograd.grad(logits, hidden_of(output), random_gradient(logits.detach(), randomness))
+    gradients = []
+    for number, output in enumerate(stream.outputs):
+        hidden = hidden_of(output)
+        # The head reads each position alone, so a long sample's logits are never held whole.
+        at_once = max(1, TOKENS_IN_A_BATCH // len(hidden))
+        spans: list[torch.Tensor] = []
+        for start in range(0, hidden.shape[1], at_once):
+            positions = slice(start, start + at_once)
+            part = _as_leaf(hidden[:, positions])
+            with torch.enable_grad():
+                logits = stream.logits_at(number, positions, (part, *output[1:]) if isinstance(output, tuple) else part)
+            spans += torch.autograd.grad(logits, part, random_gradient(logits.detach(), randomness))
+        gradients.append(torch.cat(spans, dim=1))
     return gradients
 
 

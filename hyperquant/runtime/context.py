@@ -2,26 +2,28 @@
 
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from hyperquant.core import cache
 from hyperquant.core.errors import Problem, RequestError
 from hyperquant.core.private import GENERAL, SELF
 from hyperquant.core.progress import Progress
+from hyperquant.model.identity import Manifest, cache_key
 from hyperquant.model.locate import with_weights
 from hyperquant.planning.plan import Plan
 from hyperquant.runtime.cpu_products import fast_cpu_linear
 from hyperquant.runtime.devices import choose_devices, free_gpu_memory, unused_gpu_warning
-from hyperquant.runtime.peak import ActivationPeak
 from hyperquant.runtime.sampling import RunSource, TextSampler
-from hyperquant.runtime.source_check import check_architecture, check_values
+from hyperquant.runtime.source_check import check_architecture, check_source, warn_of_zeros
+from hyperquant.runtime.stream import ActivationPeak
 from hyperquant.runtime.workers import ALONE, Workers
 from hyperquant.text import general
-from hyperquant.text.overlap import held_out
 from hyperquant.text.sources import Corpus, text_source
-from hyperquant.text.tokens import Sample, Text, require_round_trip, template_warnings, tokenize
+from hyperquant.text.tokens import Sample, Text, held_out, require_round_trip, template_warnings, tokenize
 
 _CONTEXT_OF_A_TOKENIZER = 64
 
@@ -52,14 +54,14 @@ class JobContext(ExitStack):
         self.devices = choose_devices(plan.recipe.device)
         self.peak = ActivationPeak()
         self._tokenizer = None
-        self._has_source = not workers.is_first
+        self.source_is_checked = not workers.is_first
         if self.devices.first.type == "cuda":
             if not workers.is_first:
                 self.devices = choose_devices(f"cuda:{gpu_number}")
             # NCCL and parts of Quark use the current GPU, whichever one holds their tensors.
             self.enter_context(torch.cuda.device(self.devices.first))
         if not workers.is_first:
-            # The first worker has fetched and checked the source.
+            # The first worker has fetched the source, and checks it.
             self.plan = plan
             return
         warning = unused_gpu_warning(plan.recipe.device)
@@ -71,16 +73,30 @@ class JobContext(ExitStack):
         self.plan = plan
 
     def fetch_source(self) -> None:
-        """Downloads the source's weights if need be, and checks their values. Only the first call does anything."""
-        if self._has_source:
-            return
-        self._has_source = True
+        """Downloads the source's weights, if they are not on this machine."""
         if self.plan.source.folder is None:
             with self.progress.stage("Fetching the model"):
                 self.plan = replace(self.plan, source=with_weights(self.plan.source))
+
+    @cached_property
+    def manifest(self) -> Manifest:
+        """The checksums of the source's files, as this job has read them. The source must have been fetched."""
+        return self.enter_context(Manifest(self.plan.source))
+
+    def check_whole_source(self) -> None:
+        """Checks the source's values, for work that uses them outside the one pass. Only the first call does so."""
+        if self.source_is_checked:
+            return
+        self.source_is_checked = True
+        self.fetch_source()
+        self.manifest.whole()
         if not self.plan.source.file_format:
             with self.progress.stage("Checking the source's values"):
-                check_values(self.plan, self.progress)
+                warn_of_zeros(check_source(self.plan, self.devices.first), self.progress)
+
+    def key_for(self, *settings: Any) -> list[Any]:
+        """The cache's key for what is computed from the source on this device, with these settings."""
+        return [cache_key(self.plan.source), self.devices.name, cache.versions(), *settings]
 
     @property
     def tokenizer(self) -> Any:
@@ -97,7 +113,7 @@ class JobContext(ExitStack):
         source = corpus.source
         require_round_trip(corpus, self.tokenizer)
         if source.name == SELF:
-            self.fetch_source()
+            self.check_whole_source()
             sampler = TextSampler(self.plan, self.tokenizer, self.devices, self.progress, self._run_source)
             with fast_cpu_linear():
                 samples = sampler.sample(source)

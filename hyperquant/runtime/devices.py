@@ -1,15 +1,21 @@
-"""Where the work is done, which need not be where the model will be served."""
+"""Where the work is done, which need not be where the model will be served, and what those devices can do."""
 
 import gc
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, TypeVar
 
-import psutil
 import torch
 
 from hyperquant.config import catalog
 from hyperquant.core.errors import Problem, RequestError
-from hyperquant.planning.local_gpus import matching_profile, unused_drivers
+from hyperquant.core.memory import available_memory
+from hyperquant.planning.machine import matching_profile, unused_drivers
+
+CPU = torch.device("cpu")
+Key = TypeVar("Key")
 
 _SHARE_FOR_WEIGHTS = 0.9
 
@@ -59,7 +65,7 @@ class Devices:
         if self.first.type == "cpu":
             return {"device_map": "cpu"}
         room = {gpu.index: int(torch.cuda.mem_get_info(gpu)[0] * _SHARE_FOR_WEIGHTS) for gpu in self.all}
-        return {"device_map": "auto", "max_memory": {**room, "cpu": psutil.virtual_memory().available}}
+        return {"device_map": "auto", "max_memory": {**room, "cpu": available_memory()}}
 
 
 def choose_devices(wanted: str) -> Devices:
@@ -91,3 +97,59 @@ def free_gpu_memory() -> None:
     """torch keeps what it has once used, which an engine or one of llama.cpp's programs could then not have."""
     gc.collect()
     torch.cuda.empty_cache()
+
+
+def values_at_once(device: torch.device) -> int:
+    """Returns how many values a chain of operations takes at a time: what fits a CPU's cache, or fills a GPU."""
+    return 1 << 19 if device.type == "cpu" else 1 << 26
+
+
+def as_numbers(rows: Mapping[Key, torch.Tensor]) -> dict[Key, list[float]]:
+    """Returns rows of one length as lists. A GPU is waited for once for all of them."""
+    numbers: dict[Key, list[float]] = {}
+    for device in {row.device for row in rows.values()}:
+        here = {key: row for key, row in rows.items() if row.device == device}
+        numbers |= zip(here, torch.stack(list(here.values())).tolist(), strict=True)
+    return {key: numbers[key] for key in rows}
+
+
+def row_chunks(rows: int, columns: int, device: torch.device) -> list[slice]:
+    """Cuts the rows of a matrix into runs of about `values_at_once`."""
+    at_once = max(1, values_at_once(device) // columns)
+    return [slice(start, min(start + at_once, rows)) for start in range(0, rows, at_once)]
+
+
+def missing_gpu_compiler() -> Problem | None:
+    """What to install, if torch sees a GPU and finds no nvcc or hipcc for it. Importing Quark would then fail."""
+    if not torch.cuda.is_available() or _quark_has_built_kernels():
+        return None
+    from torch.utils import cpp_extension
+
+    if torch.version.hip:
+        compiler = "hipcc"
+        home = cpp_extension.ROCM_HOME
+        release = ".".join(torch.version.hip.split(".")[:2])
+        install = (
+            f"Install the HIP SDK of ROCm {release} (`apt install rocm-hip-sdk`), or name its folder in ROCM_HOME."
+        )
+        hiding = "HIP_VISIBLE_DEVICES"
+    elif torch.version.cuda:
+        compiler = "nvcc"
+        home = cpp_extension.CUDA_HOME
+        package = f"cuda-toolkit-{torch.version.cuda.replace('.', '-')}"
+        install = f"Install CUDA {torch.version.cuda} (`apt install {package}`), or name its folder in CUDA_HOME."
+        hiding = "CUDA_VISIBLE_DEVICES"
+    else:
+        return None
+    if home and Path(home, "bin", compiler).exists():
+        return None
+    message = f"Where torch sees a GPU, Quark builds its kernels with {compiler}, which was not found."
+    return Problem(compiler, message, f"{install} To work on the CPU instead, set {hiding}=-1.")
+
+
+def _quark_has_built_kernels() -> bool:
+    """PyPI's wheel has none, but one that was built for a machine may."""
+    quark = find_spec("quark")
+    if quark is None or quark.origin is None:
+        return False
+    return any(Path(quark.origin).parent.glob("torch/kernel/hw_emulation/**/*.so"))

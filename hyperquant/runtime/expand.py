@@ -8,15 +8,14 @@ import torch
 from hyperquant.core.errors import Problem, RequestError
 from hyperquant.model.checkpoint import EncodedWeight
 from hyperquant.model.expansion.headers import DAMAGED
+from hyperquant.runtime.devices import row_chunks
 from hyperquant.schemes.dequantize import decode_scale, fp4_values, fp8_values
-
-# So few values are in FP32 at a time that they stay in the processor's cache.
-_VALUES_AT_ONCE = 1 << 18
 
 
 def expand(weight: EncodedWeight, stored: Mapping[str, torch.Tensor], dtype: torch.dtype) -> torch.Tensor:
-    """The weight's values, from the `stored` tensors that it names. Each is computed in FP32 and rounded once."""
-    result = torch.empty(weight.shape, dtype=dtype)
+    """The weight's values, on the device of the `stored` tensors. Each is computed in FP32 and rounded once."""
+    device = stored[weight.codes].device
+    result = torch.empty(weight.shape, dtype=dtype, device=device)
     # A single matrix is treated as a stack of one.
     matrices = result.view(-1, *weight.shape[-2:])
     if weight.is_transposed:
@@ -30,16 +29,14 @@ def expand(weight: EncodedWeight, stored: Mapping[str, torch.Tensor], dtype: tor
         zero_points = _int4_values(stored[weight.zero_point].T).T
     group_of_column = _group_of_column(weight, stored, columns)
 
-    rows_at_once = max(1, _VALUES_AT_ONCE // columns)
     for number in range(count):
         scale = decode_scale(scales[number], "e8m0")
-        for start in range(0, rows, rows_at_once):
-            end = min(start + rows_at_once, rows)
-            values = _DECODERS[weight.element](codes[number, start:end])
+        for part in row_chunks(rows, columns, device):
+            values = _DECODERS[weight.element](codes[number, part])
             if zero_points is not None:
-                values = _by_group(torch.sub, values, zero_points[start:end], block_columns, group_of_column)
-            scale_of_rows = scale[torch.arange(start, end) // block_rows]
-            matrices[number, start:end] = _by_group(torch.mul, values, scale_of_rows, block_columns, group_of_column)
+                values = _by_group(torch.sub, values, zero_points[part], block_columns, group_of_column)
+            scale_of_rows = scale[torch.arange(part.start, part.stop, device=device) // block_rows]
+            matrices[number, part] = _by_group(torch.mul, values, scale_of_rows, block_columns, group_of_column)
     return result
 
 
@@ -66,7 +63,7 @@ def _group_of_column(weight: EncodedWeight, stored: Mapping[str, torch.Tensor], 
             raise RequestError(Problem(weight.group_index, "It names groups that have no scale.", DAMAGED))
         return index
     if columns % width:
-        return torch.arange(columns) // width
+        return torch.arange(columns, device=stored[weight.codes].device) // width
     return None
 
 

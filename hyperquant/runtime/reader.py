@@ -1,9 +1,9 @@
 """The one reader of a checkpoint's tensor values."""
 
 import math
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
 from safetensors import safe_open
@@ -11,7 +11,11 @@ from safetensors import safe_open
 from hyperquant.model.anatomy import Anatomy
 from hyperquant.model.checkpoint import Checkpoint, Merge
 from hyperquant.model.files import PICKLED_ADAPTER
+from hyperquant.model.identity import Manifest
 from hyperquant.model.layer import Layer
+from hyperquant.model.names import block_prefix
+from hyperquant.model.pieces import Piece
+from hyperquant.runtime.devices import CPU, as_numbers
 from hyperquant.runtime.expand import expand
 from hyperquant.runtime.merge import merge
 
@@ -20,36 +24,63 @@ TORCH_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float
 Values = dict[str, torch.Tensor]
 """Tensors, by name."""
 
+_READERS = 8
 
-def read_tensors(checkpoint: Checkpoint, names: Iterable[str]) -> Values:
-    """Views on the mapped files, but for weights that are expanded, or merged with an adapter, into memory.
 
-    Their memory is given back once all from one call are dropped.
+def read_tensors(
+    checkpoint: Checkpoint, names: Iterable[str], device: torch.device = CPU, fetched: Values | None = None
+) -> Values:
+    """Returns these tensors on the device. A quantized source's codes go there as they are, and are expanded there.
+
+    On the CPU, plain tensors are views on the mapped files, whose memory is given back once all from one call are
+    dropped. Stored tensors that have been `fetched` already are not read again.
     """
     if checkpoint.merge:
-        return _read_merged(checkpoint, checkpoint.merge, list(names))
-    encoded = checkpoint.encoded_weights
-    plain = []
-    weights = {}
-    parts = []
-    for name in names:
-        if name in encoded:
-            weights[name] = encoded[name]
-            parts += encoded[name].parts
-        else:
-            plain.append(name)
-
-    values = _read_stored(checkpoint, plain)
+        return _read_merged(checkpoint, checkpoint.merge, list(names), device, fetched)
+    names = list(names)
+    encoded = {name: checkpoint.encoded_weights[name] for name in names if name in checkpoint.encoded_weights}
+    plain = _read_stored(checkpoint, [name for name in names if name not in encoded], fetched)
+    values = {name: value.to(device, non_blocking=True) for name, value in plain.items()}
     # These have a mapping of their own, so that the plain tensors do not keep the codes in memory.
-    stored = _read_stored(checkpoint, parts)
-    for name, weight in weights.items():
-        values[name] = expand(weight, stored, TORCH_DTYPES[checkpoint.tensors[name].dtype])
+    stored = _read_stored(checkpoint, checkpoint.stored_for(encoded), fetched)
+    for name, weight in encoded.items():
+        parts = {part: stored[part].to(device, non_blocking=True) for part in weight.parts}
+        values[name] = expand(weight, parts, TORCH_DTYPES[checkpoint.tensors[name].dtype])
     return values
 
 
-def _read_merged(checkpoint: Checkpoint, made_of: Merge, names: list[str]) -> Values:
+def read_in_turn(
+    source: Checkpoint, pieces: Sequence[Piece], device: torch.device, manifest: Manifest | None
+) -> Iterator[Values]:
+    """Yields each piece's tensors on the device. For a GPU, the next ones are read into pinned memory meanwhile."""
+    if device.type == "cpu":
+        for piece in pieces:
+            if manifest:
+                manifest.read_ahead_of(piece.names)
+            yield read_tensors(source, piece.names)
+        return
+
+    with ThreadPoolExecutor(_READERS, initializer=torch.cuda.set_device, initargs=(device,)) as readers:
+
+        def fetch(piece: Piece) -> dict[str, Future[torch.Tensor]]:
+            if manifest:
+                manifest.read_ahead_of(piece.names)
+            mapped = _read_stored(source.parts[-1], source.stored_for(piece.names))
+            return {name: readers.submit(torch.Tensor.pin_memory, value) for name, value in mapped.items()}
+
+        coming = deque(map(fetch, pieces[:1]))
+        for number, piece in enumerate(pieces):
+            coming.extend(map(fetch, pieces[number + 1 : number + 2]))
+            yield read_tensors(
+                source, piece.names, device, {name: it.result() for name, it in coming.popleft().items()}
+            )
+
+
+def _read_merged(
+    checkpoint: Checkpoint, made_of: Merge, names: list[str], device: torch.device, fetched: Values | None
+) -> Values:
     changes = {name: made_of.changes[name] for name in names if name in made_of.changes}
-    values = read_tensors(made_of.base, [name for name in names if name not in changes])
+    values = read_tensors(made_of.base, [name for name in names if name not in changes], device, fetched)
     parts = set()
     for change in changes.values():
         parts.update(change.parts)
@@ -59,16 +90,20 @@ def _read_merged(checkpoint: Checkpoint, made_of: Merge, names: list[str]) -> Va
             start = adapter[change.start]
         else:
             # With a mapping of its own, the base's tensor leaves memory as soon as it is merged.
-            start = read_tensors(made_of.base, [change.start])[change.start]
-        values[name] = merge(start, change, adapter, TORCH_DTYPES.get(checkpoint.tensors[name].dtype, start.dtype))
+            start = read_tensors(made_of.base, [change.start], CPU, fetched)[change.start]
+        dtype = TORCH_DTYPES.get(checkpoint.tensors[name].dtype, start.dtype)
+        values[name] = merge(start, change, adapter, dtype).to(device)
     return values
 
 
-def _read_stored(checkpoint: Checkpoint, names: Iterable[str]) -> Values:
+def _read_stored(checkpoint: Checkpoint, names: Iterable[str], fetched: Values | None = None) -> Values:
+    values = {}
     by_file = defaultdict(list)
     for name in names:
-        by_file[checkpoint.stored_tensors[name].file].append(name)
-    values = {}
+        if fetched and name in fetched:
+            values[name] = fetched[name]
+        else:
+            by_file[checkpoint.stored_tensors[name].file].append(name)
     for file, names_in_file in by_file.items():
         if file == PICKLED_ADAPTER:
             pickled = torch.load(checkpoint.path(file), "cpu", weights_only=True, mmap=True)
@@ -80,16 +115,21 @@ def _read_stored(checkpoint: Checkpoint, names: Iterable[str]) -> Values:
     return values
 
 
-def is_sound(value: torch.Tensor) -> bool:
+def extremes_of(values: Mapping[str, torch.Tensor]) -> dict[str, list[float]]:
+    """Returns the least and the greatest value in each tensor of floats. Both are NaN if it holds one."""
+    rows = {}
+    for name, value in values.items():
+        if value.is_floating_point() and value.numel():
+            comparable = value.to(torch.bfloat16) if value.element_size() == 1 else value
+            rows[name] = torch.stack(comparable.aminmax()).double()
+    return as_numbers(rows)
+
+
+def is_sound(value: torch.Tensor, extremes: Sequence[float]) -> bool:
     """Whether a tensor holds no NaN and no infinity. A single number may be infinite, as a mask or a limit is."""
-    if not value.is_floating_point() or value.numel() == 0:
-        return True
     if value.numel() == 1:
-        return not math.isnan(value.float())
-    if value.element_size() == 1:
-        value = value.to(torch.bfloat16)
-    least, greatest = value.aminmax()
-    return math.isfinite(least) and math.isfinite(greatest)
+        return not math.isnan(extremes[0])
+    return all(map(math.isfinite, extremes))
 
 
 def weight_of(layer: Layer, tensors: Mapping[str, torch.Tensor]) -> torch.Tensor:
@@ -103,9 +143,8 @@ def weight_of(layer: Layer, tensors: Mapping[str, torch.Tensor]) -> torch.Tensor
     return matrix[layer.first_row : layer.first_row + layer.rows].contiguous()
 
 
-def read_by_layer(checkpoint: Checkpoint, names: Iterable[str], layers: Iterable[Layer]) -> Values:
-    """Like read_tensors, but a tensor of all experts is given as one weight for each of its layers."""
-    stored = read_tensors(checkpoint, names)
+def by_layer(stored: Values, layers: Iterable[Layer]) -> Values:
+    """Returns the tensors with one weight for each of these layers in place of a tensor of all experts."""
     values = dict(stored)
     for layer in layers:
         if layer.is_stacked and layer.tensor in stored:
@@ -118,28 +157,15 @@ def read_by_layer(checkpoint: Checkpoint, names: Iterable[str], layers: Iterable
     return values
 
 
-def read_block(source: Checkpoint, anatomy: Anatomy, index: int) -> Values:
+def read_block(source: Checkpoint, anatomy: Anatomy, index: int, device: torch.device = CPU) -> Values:
     """One block of the source, with one weight for each layer."""
-    return read_by_layer(source, anatomy.blocks[index], anatomy.layers_in(index))
+    return by_layer(read_tensors(source, anatomy.blocks[index], device), anatomy.layers_in(index))
 
 
-def read_blocks(source: Checkpoint, anatomy: Anatomy, start: int, ahead: bool) -> Iterator[Values]:
-    """Yields each block from `start` on. With `ahead`, the next comes off the disk while the caller works."""
-    indices = range(start, len(anatomy.blocks))
-    if not ahead or not indices:
-        for index in indices:
-            yield read_block(source, anatomy, index)
-        return
-
-    def read_into_memory(index: int) -> Values:
-        values = read_block(source, anatomy, index)
-        for name in values:
-            values[name] = values[name].clone()
-        return values
-
-    with ThreadPoolExecutor(1) as reader:
-        waiting = [reader.submit(read_into_memory, start)]
-        for index in indices:
-            if index + 1 in indices:
-                waiting.append(reader.submit(read_into_memory, index + 1))
-            yield waiting.pop(0).result()
+def names_by_block(checkpoint: Checkpoint, anatomy: Anatomy) -> dict[int | None, list[str]]:
+    """The names of the tensors of a source or of its export, by the source's blocks. None has those outside them."""
+    block_of_prefix = {block_prefix(names[0]): index for index, names in enumerate(anatomy.blocks)}
+    found: dict[int | None, list[str]] = {block: [] for block in (*block_of_prefix.values(), None)}
+    for name in checkpoint.tensors:
+        found[block_of_prefix.get(block_prefix(name))].append(name)
+    return found

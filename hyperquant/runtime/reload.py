@@ -15,17 +15,15 @@ from torch.utils._pytree import tree_map_only
 from hyperquant.core import cache
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.layer import Layer
-from hyperquant.model.names import block_prefix
 from hyperquant.planning.plan import Plan
 from hyperquant.runtime.attention_taps import CACHE_ARGUMENTS
 from hyperquant.runtime.context import JobContext
-from hyperquant.runtime.devices import Devices
+from hyperquant.runtime.devices import CPU, Devices
 from hyperquant.runtime.experts import Rounding, group_experts
 from hyperquant.runtime.loading import use_generation_config
-from hyperquant.runtime.peak import ActivationPeak
-from hyperquant.runtime.reader import Values, read_by_layer
+from hyperquant.runtime.reader import Values, by_layer, names_by_block, read_tensors
 from hyperquant.runtime.skeleton import Skeleton
-from hyperquant.runtime.stream import Stream
+from hyperquant.runtime.stream import ActivationPeak, Stream
 from hyperquant.text.tokens import Sample
 
 _TOKENS_IN_A_BATCH = 1024
@@ -57,39 +55,24 @@ class Reloaded:
         self._decoder = decoder
         self._anatomy = skeleton.anatomy
         self.skeleton = skeleton
-        self._peak = peak
+        self.peak = peak
         self.renamed: dict[str, str] = {}
         """The source's name for each tensor that the checkpoint stores under another."""
-
-        block_of_prefix = {}
-        self._names: dict[int | None, list[str]] = {None: []}
-        for index, names in enumerate(self._anatomy.blocks):
-            block_of_prefix[block_prefix(names[0])] = index
-            self._names[index] = []
-        for name in checkpoint.tensors:
-            self._names[block_of_prefix.get(block_prefix(name))].append(name)
+        self._names = names_by_block(checkpoint, self._anatomy)
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, decoder: Decoder, plan: Plan, context: JobContext) -> "Reloaded":
         """The plan's source, or an export of it, on the job's device."""
         return cls(checkpoint, decoder, Skeleton.of(plan, context.devices.first, decoder.attention), context.peak)
 
-    @torch.no_grad()
     def logits(self, samples: list[Sample], step: Callable[[], None], cache_key: Any = None) -> Iterator[torch.Tensor]:
-        """Each sample's logits, holding one block at a time. `step` is called after each block.
-
-        With a key, the last block's outputs are cached, which are far smaller than the logits.
-        """
-        # The head takes one sample at a time, since a batch's logits are large.
-        stream = Stream(self.skeleton, [[sample] for sample in samples])
+        """Yields each sample's logits, reading one block at a time. `step` is called after each block."""
+        prediction = Prediction(self, samples, cache_key)
         self.load(None, self.skeleton.device)
-        if cache_key is None:
-            stream.outputs = self._last_outputs(samples, step)
-        else:
-            saved = cache.cached_bytes("outputs", cache_key, partial(self._run_and_save, samples, step))
-            stream.outputs = torch.load(BytesIO(saved), self.skeleton.device, weights_only=True)
-        for logits in stream.logits():
-            yield logits[0]
+        for index in range(len(self._anatomy.blocks)):
+            prediction.advance(index)
+            step()
+        yield from prediction.logits()
 
     def whole(self, devices: Devices) -> Any:
         """The model with all of its blocks, spread over the devices, for generating text."""
@@ -107,44 +90,16 @@ class Reloaded:
         use_generation_config(model, self._checkpoint)
         return model
 
-    def _last_outputs(self, samples: list[Sample], step: Callable[[], None]) -> list[Any]:
-        """The last block's output for each sample, as a batch of one."""
-        batches = _batches_of_equal_length(samples)
-        tokens = []
-        for batch in batches:
-            tokens.append([samples[number] for number in batch])
-        stream = Stream(self.skeleton, tokens)
-        self._run_blocks(stream, step)
-        outputs: list[Any] = [None] * len(samples)
-        for batch, output in zip(batches, stream.outputs, strict=True):
-            for row, number in enumerate(batch):
-                outputs[number] = tree_map_only(torch.Tensor, itemgetter(slice(row, row + 1)), output)
-        return outputs
+    def load(self, block: int | None, device: torch.device, stored: Values | None = None) -> dict[nn.Module, Rounding]:
+        """Loads a block, or with None the model's ends, once. Returns the roundings that it put before the layers.
 
-    def _run_blocks(self, stream: Stream, step: Callable[[], None]) -> None:
-        for index in range(len(self._anatomy.blocks)):
-            self.load(index, self.skeleton.device)
-            with ExitStack() as hooks:
-                # The largest activations are those that enter the residual stream, and the stream itself.
-                for layer in self._anatomy.layers_in(index):
-                    if layer.writes_residual and self.skeleton.value(layer.weight_name) is not None:
-                        module = self.skeleton.module(layer)
-                        hooks.enter_context(module.register_forward_pre_hook(self._peak.see_input, prepend=True))
-                stream.advance(index)
-            for output in stream.outputs:
-                self._peak.see(output)
-            self.skeleton.drop_block(index)
-            step()
-
-    def _run_and_save(self, samples: list[Sample], step: Callable[[], None]) -> bytes:
-        buffer = BytesIO()
-        torch.save(self._last_outputs(samples, step), buffer)
-        return buffer.getvalue()
-
-    def load(self, block: int | None, device: torch.device) -> dict[nn.Module, Rounding]:
-        """Loads a block, or with None the model's ends, once. Returns the roundings that it put before the layers."""
+        The tensors are read from the checkpoint, unless the caller has them as they are `stored`.
+        """
         layers = self._anatomy.layers_in(block)
-        values = read_by_layer(self._checkpoint, self._names[block], layers)
+        if stored is None:
+            # The ends may hold much that the model has no use for, such as a draft head.
+            stored = read_tensors(self._checkpoint, self._names[block], CPU if block is None else device)
+        values = by_layer(stored, layers)
         values = {self.renamed.get(name, name): value for name, value in values.items()}
         roundings = {}
         for layer, rounding in self._decoder.input_roundings(layers, values, device).items():
@@ -159,6 +114,57 @@ class Reloaded:
         else:
             self.skeleton.load_block(block, values, device)
         return roundings
+
+
+class Prediction:
+    """Samples on their way through a model whose ends are loaded, and which is given its blocks in turn.
+
+    With a `cache_key`, the last block's outputs are cached, which are far smaller than the logits.
+    """
+
+    def __init__(self, model: Reloaded, samples: list[Sample], cache_key: Any = None) -> None:
+        self.model = model
+        self._samples = samples
+        self._cache_key = cache_key
+        self._batches = _batches_of_equal_length(samples)
+        self._stream = Stream(model.skeleton, [[samples[number] for number in batch] for batch in self._batches])
+        self._cached = cache.recall_bytes("hidden", cache_key) if cache_key else None
+
+    @torch.no_grad()
+    def advance(self, index: int, stored: Values | None = None) -> None:
+        """Loads this block, as `Reloaded.load` does, runs it and frees it."""
+        if self._cached:
+            return
+        skeleton, peak = self.model.skeleton, self.model.peak
+        self.model.load(index, skeleton.device, stored)
+        with ExitStack() as hooks:
+            # The largest activations are those that enter the residual stream, and the stream itself.
+            for layer in skeleton.anatomy.layers_in(index):
+                if layer.writes_residual and skeleton.value(layer.weight_name) is not None:
+                    hooks.enter_context(skeleton.module(layer).register_forward_pre_hook(peak.see_input, prepend=True))
+            self._stream.advance(index)
+        for output in self._stream.outputs:
+            peak.see(output)
+        skeleton.drop_block(index)
+
+    @torch.no_grad()
+    def logits(self) -> Iterator[torch.Tensor]:
+        """Yields each sample's logits, once every block has been run."""
+        outputs = self._stream.outputs
+        if self._cached:
+            outputs = torch.load(BytesIO(self._cached), self.model.skeleton.device, weights_only=True)
+        elif self._cache_key:
+            buffer = BytesIO()
+            torch.save(outputs, buffer)
+            cache.store_bytes("hidden", self._cache_key, buffer.getvalue())
+
+        # The head takes one sample at a time, since a batch's logits are large.
+        singly = Stream(self.model.skeleton, [[sample] for sample in self._samples])
+        for batch, output in zip(self._batches, outputs, strict=True):
+            for row, number in enumerate(batch):
+                singly.outputs[number] = tree_map_only(torch.Tensor, itemgetter(slice(row, row + 1)), output)
+        for logits in singly.logits():
+            yield logits[0]
 
 
 def _round_first_argument(rounding: Rounding, _module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -14,7 +14,7 @@ from hyperquant.core import cache
 from hyperquant.core.conf import read_conf
 from hyperquant.core.progress import Progress
 from hyperquant.model.checkpoint import Checkpoint
-from hyperquant.model.identity import identity
+from hyperquant.model.identity import cache_key
 from hyperquant.planning.plan import Plan
 from hyperquant.runtime.devices import Devices
 from hyperquant.runtime.loading import load_whole
@@ -49,7 +49,7 @@ class TextSampler:
         generate = self._with_transformers
         if self.plan.source.file_format:
             generate = self._with_its_own_program
-        key = [identity(self.plan.source), openings, seed, choice.seq_len, self.devices.name]
+        key = [cache_key(self.plan.source), openings, seed, choice.seq_len, self.devices.name]
         stage = f"Sampling {source.purpose} text"
         return cache.cached("text", key, partial(generate, stage, openings, choice.seq_len, seed))
 

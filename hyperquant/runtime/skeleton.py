@@ -101,6 +101,10 @@ class Skeleton:
         value: torch.Tensor = getattr(self.model.get_submodule(module), attribute)
         return value
 
+    def as_loaded(self, name: str, value: torch.Tensor, device: torch.device) -> torch.Tensor:
+        """A tensor on this device, in the type in which the model holds it."""
+        return value.to(device, self._dtype_for(self._paths[name], value))
+
     def expects_no_use_for(self, name: str) -> bool:
         """Whether transformers knows that checkpoints of this model hold a tensor that it does not load."""
         return any(re.search(pattern, name) for pattern in self.model._keys_to_ignore_on_load_unexpected or ())
@@ -153,7 +157,7 @@ class Skeleton:
         for name, value in values.items():
             path = self._paths.get(name)
             if path:
-                self._assign(path, value.to(device, self._dtype_for(path, value)))
+                self._assign(path, self.as_loaded(name, value, device))
 
     def _dtype_for(self, path: str, value: torch.Tensor) -> torch.dtype:
         if not value.is_floating_point():

@@ -1,8 +1,7 @@
-"""Checks a source before any work: its tensors against its architecture, its tokenizer, and its values."""
+"""Checks a source: its headers and its tokenizer before any work, and its values as they are read."""
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,16 +10,17 @@ from hyperquant.core import cache
 from hyperquant.core.errors import Problem, RequestError, first_line, some
 from hyperquant.core.memory import return_freed_memory
 from hyperquant.core.progress import Progress
-from hyperquant.model.checkpoint import Checkpoint
+from hyperquant.model.checkpoint import Checkpoint, UnsoundSource
 from hyperquant.model.files import CONFIG
 from hyperquant.model.folder import read_json
-from hyperquant.model.identity import checksums
+from hyperquant.model.identity import cache_key
 from hyperquant.model.locate import with_tokenizer
 from hyperquant.model.names import as_pattern
+from hyperquant.model.pieces import pieces_of
 from hyperquant.model.soundness import WRONG_CONFIG, require_readable_cards
 from hyperquant.planning.plan import Plan
 from hyperquant.runtime.loading import read_tokenizer
-from hyperquant.runtime.reader import is_sound, read_tensors
+from hyperquant.runtime.reader import Values, extremes_of, is_sound, read_tensors
 from hyperquant.runtime.skeleton import Skeleton
 
 _COPY_AGAIN = "Download or copy the model again. If its training diverged, take an earlier checkpoint."
@@ -56,24 +56,46 @@ def check_architecture(plan: Plan, progress: Progress) -> Any:
     return tokenizer
 
 
-def check_values(plan: Plan, progress: Progress) -> None:
-    """Reads all of the source's tensors, unless an earlier job has. Raises RequestError for values that are unsound."""
-    key = [checksums(plan.source), cache.versions()]
-    found = cache.cached("values", key, partial(_survey_values, plan))
+def check_source(plan: Plan, device: torch.device) -> list[str]:
+    """Does `check_source_values` for all of the source's tensors, unless an earlier job has."""
+
+    def read_and_check() -> list[str]:
+        all_zero = []
+        for block in (None, *range(len(plan.anatomy.blocks))):
+            for piece in pieces_of(plan.source, plan.anatomy, block):
+                all_zero += check_source_values(plan, read_tensors(plan.source, piece.names, device))
+                return_freed_memory()
+        return all_zero
+
+    return cache.cached("zeros", [cache_key(plan.source), cache.versions()], read_and_check)
+
+
+def check_source_values(plan: Plan, values: Values) -> list[str]:
+    """Raises UnsoundSource if a piece of the source holds unsound values. Returns its matrices that are all zero."""
+    anatomy = plan.anatomy
+    extremes = extremes_of(values)
+    not_finite = [name for name, both in extremes.items() if not is_sound(values[name], both)]
+    all_zero = [name for name, both in extremes.items() if both == [0, 0] and values[name].dim() >= 2]
     problems = []
-    if found["not_finite"]:
-        problems.append(
-            Problem(some(found["not_finite"]), "The source holds NaN or infinite values here.", _COPY_AGAIN)
-        )
-    if plan.anatomy.embedding in found["all_zero"]:
-        problems.append(Problem(str(plan.anatomy.embedding), "The source holds only zeros here.", _COPY_AGAIN))
-    if found["head_differs"]:
-        message = f"{CONFIG} ties the head to the embedding, but the weights hold a head that differs from it."
-        problems.append(Problem("model", message, "Engines would ignore that head. Set tie_word_embeddings to false."))
+    if not_finite:
+        problems.append(Problem(some(not_finite), "The source holds NaN or infinite values here.", _COPY_AGAIN))
+    if anatomy.embedding in all_zero:
+        problems.append(Problem(anatomy.embedding, "The source holds only zeros here.", _COPY_AGAIN))
+    if plan.source.is_tied and anatomy.head and not anatomy.head_is_embedding and anatomy.embedding in values:
+        head = values[anatomy.head.tensor]
+        if not torch.equal(head, values[anatomy.embedding].to(head.dtype)):
+            message = f"{CONFIG} ties the head to the embedding, but the weights hold a head that differs from it."
+            fix = "Engines would ignore that head. Set tie_word_embeddings to false."
+            problems.append(Problem("model", message, fix))
     if problems:
-        raise RequestError(*problems)
-    if found["all_zero"]:
-        progress.warn(f"The source holds only zeros in {some(found['all_zero'])}, as happens when a copy is damaged.")
+        raise UnsoundSource(*problems)
+    return all_zero
+
+
+def warn_of_zeros(all_zero: list[str], progress: Progress) -> None:
+    """Names the source's matrices that hold only zeros, if there are any."""
+    if all_zero:
+        progress.warn(f"The source holds only zeros in {some(all_zero)}, as happens when a copy is damaged.")
 
 
 def _tensor_problems(plan: Plan, skeleton: Skeleton) -> Iterator[Problem]:
@@ -152,29 +174,3 @@ def _listed(value: Any) -> list[Any]:
     if isinstance(value, list):
         return list(value)
     return [value]
-
-
-def _survey_values(plan: Plan) -> dict[str, Any]:
-    source = plan.source
-    anatomy = plan.anatomy
-    not_finite = []
-    all_zero = []
-    for names in (*anatomy.blocks, anatomy.outside):
-        for name, value in read_tensors(source, names).items():
-            if not is_sound(value):
-                not_finite.append(name)
-            elif value.dim() >= 2 and value.is_floating_point() and _is_all_zero(value):
-                all_zero.append(name)
-        return_freed_memory()
-
-    head_differs = False
-    if source.is_tied and anatomy.head and not anatomy.head_is_embedding:
-        head, embedding = anatomy.head.tensor, str(anatomy.embedding)
-        values = read_tensors(source, [head, embedding])
-        head_differs = not torch.equal(values[head], values[embedding].to(values[head].dtype))
-    return {"not_finite": not_finite, "all_zero": all_zero, "head_differs": head_differs}
-
-
-def _is_all_zero(matrix: torch.Tensor) -> bool:
-    # The first row nearly always settles it.
-    return not matrix[:1].any() and not matrix.any()

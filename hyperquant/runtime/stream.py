@@ -1,4 +1,7 @@
-"""Runs batches through a model one block at a time, so that only that block needs its weights."""
+"""Runs batches through a model one block at a time, so that only that block needs its weights.
+
+The largest activation is watched on the way, since one past FP16's range overflows on a GPU that has no BF16.
+"""
 
 import math
 from collections.abc import Iterator
@@ -8,7 +11,6 @@ import torch
 from torch.utils._pytree import tree_map, tree_map_only
 
 from hyperquant.core.errors import Problem, RunError
-from hyperquant.runtime.peak import ActivationPeak
 from hyperquant.runtime.skeleton import Skeleton
 from hyperquant.text.tokens import Sample
 
@@ -31,7 +33,7 @@ class Stream:
     """
 
     def __init__(self, skeleton: Skeleton, batches: list[list[Sample]]) -> None:
-        self._skeleton = skeleton
+        self.skeleton = skeleton
         self._batches = [torch.tensor(batch, device=skeleton.device) for batch in batches]
         self.outputs: list[Any] = [None] * len(batches)
         self.shared: list[dict[str, Any]] = [{} for _ in batches]
@@ -69,10 +71,10 @@ class Stream:
         """Runs the block, which must be loaded, and keeps its outputs. Raises RunError if they are not finite."""
         peak = ActivationPeak()
         for number, (args, kwargs) in enumerate(self.calls(block)):
-            self.outputs[number] = self._skeleton.blocks[block](*args, **kwargs)
+            self.outputs[number] = self.skeleton.blocks[block](*args, **kwargs)
             peak.see(self.outputs[number])
         if not math.isfinite(peak.value):
-            raise not_finite(block, self._skeleton.dtype)
+            raise not_finite(block, self.skeleton.dtype)
 
     def try_block(self, block: int) -> None:
         """Runs the block as `advance` does, and stays before it."""
@@ -83,12 +85,17 @@ class Stream:
     def run_hooks(self, block: int) -> None:
         """Runs the block for its hooks' sake, and stays before it."""
         for args, kwargs in self.calls(block):
-            self._skeleton.blocks[block](*args, **kwargs)
+            self.skeleton.blocks[block](*args, **kwargs)
 
     def logits(self) -> Iterator[torch.Tensor]:
         """Yields each batch's logits, once every block has been run."""
         for batch, output in zip(self._batches, self.outputs, strict=True):
             yield self._replay(batch, output, until=None).logits
+
+    def logits_at(self, number: int, positions: slice, output: Any) -> torch.Tensor:
+        """One batch's logits at these positions, given the last block's `output` there."""
+        logits: torch.Tensor = self._replay(self._batches[number][:, positions], output, until=None).logits
+        return logits
 
     def _call(self, batch: torch.Tensor, output: Any, shared: dict[str, Any], block: int) -> Call:
         try:
@@ -107,12 +114,12 @@ class Stream:
         def stop(*args: Any, **kwargs: Any) -> None:
             raise _Reached((args, kwargs))
 
-        for index, block in enumerate(self._skeleton.blocks):
+        for index, block in enumerate(self.skeleton.blocks):
             vars(block)["forward"] = stop if index == until else stored_output
         try:
-            return self._skeleton.model(batch, use_cache=False)
+            return self.skeleton.model(batch, use_cache=False)
         finally:
-            for block in self._skeleton.blocks:
+            for block in self.skeleton.blocks:
                 del vars(block)["forward"]
 
 
@@ -130,3 +137,38 @@ def not_finite(block: int, dtype: torch.dtype) -> RunError:
         return RunError(Problem(f"block {block}", message, "Save the source in BF16, and give that as model=."))
     fix = "Check that the source answers in transformers. If it does, exclude this block."
     return RunError(Problem(f"block {block}", "Its activations are NaN or infinite.", fix))
+
+
+class ActivationPeak:
+    """Keeps the greatest magnitude in all the tensors that it is shown, and waits for no GPU until it is read."""
+
+    def __init__(self) -> None:
+        self._known = 0.0
+        self._on_device: torch.Tensor | None = None
+
+    @property
+    def value(self) -> float:
+        if self._on_device is None:
+            return self._known
+        # In this order, a NaN is kept.
+        return max(float(self._on_device), self._known)
+
+    def note(self, magnitude: float) -> None:
+        """Takes a magnitude that was measured elsewhere."""
+        self._known = max(self._known, magnitude)
+
+    def see(self, output: Any) -> None:
+        """Takes a tensor, or a tuple that starts with one, as a module's arguments and outputs do."""
+        if isinstance(output, tuple):
+            output = output[0]
+        if output is None or output.numel() == 0:
+            return
+        least, greatest = output.aminmax()
+        magnitude = torch.maximum(-least, greatest).float()
+        if self._on_device is not None:
+            magnitude = torch.maximum(magnitude, self._on_device)
+        self._on_device = magnitude
+
+    def see_input(self, _module: Any, args: tuple[Any, ...]) -> None:
+        """A forward pre-hook."""
+        self.see(args)

@@ -3,7 +3,7 @@
 All of them run the same code, and must make the same exchanges in the same order. The first one writes every file.
 """
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import timedelta
@@ -48,10 +48,6 @@ class Workers:
             raise
         finally:
             distributed.destroy_process_group(group)
-
-    def share_of(self, items: Sequence[Value]) -> Sequence[Value]:
-        """This worker's items, of those that all take in turn."""
-        return items[self.rank :: self.count]
 
     def from_all(self, value: Value) -> list[Value]:
         """Every worker's value, in the order of their ranks."""

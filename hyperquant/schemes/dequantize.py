@@ -64,7 +64,9 @@ def decode_scale(scale: torch.Tensor, encoding: str) -> torch.Tensor:
 
 def fp4_values(pairs: torch.Tensor) -> torch.Tensor:
     """Returns in FP32 a matrix whose bytes each hold two E2M1 values, the first in the low bits."""
-    return _look_up(_fp4_pairs(pairs.device), pairs.view(torch.uint8)).flatten(1)
+    # Both values of a byte are fetched as one word.
+    words = _fp4_pairs(pairs.device).view(torch.int64).T.expand(len(pairs), -1)
+    return words.gather(1, pairs.view(torch.uint8).long()).view(torch.float32)
 
 
 def fp8_values(codes: torch.Tensor) -> torch.Tensor:

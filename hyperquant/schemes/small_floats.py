@@ -1,4 +1,4 @@
-"""Rounds activations to FP8, FP6 and FP4 without leaving their own dtype, on any device.
+"""Rounds values to FP8, FP6 and FP4 without leaving their own dtype, on any device.
 
 The values are those of Quark's quantizers, which take several times as long on a CPU.
 """
@@ -12,16 +12,17 @@ from torch.nn.functional import pad
 class SmallFloat(NamedTuple):
     """The numbers that a type can hold. `dequantize` derives them for itself, so that it can check these."""
 
+    bits: int
     mantissa_bits: int
     least_normal: float
     largest: float
 
 
 FLOATS = {
-    "fp8_e4m3": SmallFloat(3, 2.0**-6, 448),
-    "fp6_e2m3": SmallFloat(3, 1, 7.5),
-    "fp6_e3m2": SmallFloat(2, 2.0**-2, 28),
-    "fp4": SmallFloat(1, 1, 6),
+    "fp8_e4m3": SmallFloat(8, 3, 2.0**-6, 448),
+    "fp6_e2m3": SmallFloat(6, 3, 1, 7.5),
+    "fp6_e3m2": SmallFloat(6, 2, 2.0**-2, 28),
+    "fp4": SmallFloat(4, 1, 1, 6),
 }
 LARGEST_FP8 = FLOATS["fp8_e4m3"].largest
 LARGEST_FP4 = FLOATS["fp4"].largest
@@ -32,6 +33,8 @@ _EXPONENTS = {
     torch.float16: (torch.int16, 0x7C00),
 }
 _SCALE_OF_ZEROS = torch.finfo(torch.float32).eps
+_BF16_MANTISSA_BITS = 7
+_SMALL_GROUP = 32
 _LEAST_E8M0 = 2.0**-127
 
 
@@ -42,7 +45,7 @@ def round_to_fp8(values: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
 
 def round_tokens_to_fp8(values: torch.Tensor) -> torch.Tensor:
     """Returns the values rounded to FP8, with a scale for each token."""
-    scales = _largest(values) / LARGEST_FP8
+    scales = largest_along_rows(values) / LARGEST_FP8
     return round_to_fp8(values, scales.masked_fill_(scales == 0, _SCALE_OF_ZEROS))
 
 
@@ -55,7 +58,7 @@ def round_to_mx(values: torch.Tensor, kind: str, group_size: int) -> torch.Tenso
     element = FLOATS[kind]
     # The scale doubles where the group's largest value would round up to the next power of two.
     half_a_step = 1 << (22 - element.mantissa_bits)
-    rounded_up = (_largest(groups).float().view(torch.int32) + half_a_step).view(torch.float32)
+    rounded_up = (largest_along_rows(groups).float().view(torch.int32) + half_a_step).view(torch.float32)
     largest_power = 1 << (int(element.largest).bit_length() - 1)
     scales = (power_below(rounded_up) / largest_power).clamp_(min=_LEAST_E8M0).to(groups.dtype)
     return _as(values, _round_in_place(groups / scales, kind).mul_(scales))
@@ -64,10 +67,36 @@ def round_to_mx(values: torch.Tensor, kind: str, group_size: int) -> torch.Tenso
 def round_to_nvfp4(values: torch.Tensor, second_scale: torch.Tensor, group_size: int) -> torch.Tensor:
     """Returns the values rounded to FP4. Each group's scale is itself rounded to FP8, with `second_scale`."""
     groups = _in_groups(values, group_size)
-    scales = _largest(groups).float() / LARGEST_FP4
+    scales = largest_along_rows(groups).float() / LARGEST_FP4
     scales = round_to_fp8(scales.masked_fill_(scales == 0, _SCALE_OF_ZEROS), second_scale)
     quotients = groups / scales.masked_fill(scales == 0, _SCALE_OF_ZEROS)
     return _as(values, _round_in_place(quotients, "fp4").mul_(scales))
+
+
+def codes_of(values: torch.Tensor, kind: str) -> torch.Tensor:
+    """Returns in int16 the code of the nearest number of this kind for each BF16 value. The values are overwritten.
+
+    As in `_round_in_place`, a far larger number is added. Its own last bits are the code of the value's power of two,
+    so those of the sum are the value's code. A CPU's own conversion goes one value at a time.
+    """
+    element = FLOATS[kind]
+    largest, least_normal = torch.tensor([element.largest, element.least_normal]).bfloat16().view(torch.int16).tolist()
+    least_exponent = least_normal >> _BF16_MANTISSA_BITS
+    codes_in_a_power = 1 << element.mantissa_bits
+    spare_bits = _BF16_MANTISSA_BITS - element.mantissa_bits
+
+    bits = values.view(torch.int16)
+    signs = bits >> 15
+    bits.bitwise_and_(0x7FFF).clamp_(max=largest)
+    addends = (bits >> _BF16_MANTISSA_BITS).clamp_(min=least_exponent)
+    addends.mul_((1 << _BF16_MANTISSA_BITS) + codes_in_a_power)
+    addends.add_((spare_bits << _BF16_MANTISSA_BITS) - least_exponent * codes_in_a_power)
+    values.add_(addends.view(torch.bfloat16))
+    codes = bits.bitwise_and_(0x7F)
+    # Quark keeps the sign of a zero only in FP8.
+    if kind != "fp8_e4m3":
+        signs.mul_(codes).clamp_(min=-1)
+    return codes.sub_(signs, alpha=1 << (element.bits - 1))
 
 
 def _round_in_place(values: torch.Tensor, kind: str) -> torch.Tensor:
@@ -85,10 +114,14 @@ def power_below(values: torch.Tensor) -> torch.Tensor:
     return (values.view(integer) & exponent).view(values.dtype)
 
 
-def _largest(values: torch.Tensor) -> torch.Tensor:
-    """The greatest magnitude along the last axis. Magnitudes are ordered as their bits are, which compare faster."""
+def largest_along_rows(values: torch.Tensor) -> torch.Tensor:
+    """Returns the greatest magnitude along the last axis. Their bits are ordered as they are, and compare faster."""
     integer, _ = _EXPONENTS[values.dtype]
-    return (values.view(integer) & torch.iinfo(integer).max).amax(-1, keepdim=True).view(values.dtype)
+    magnitudes = values.view(integer) & torch.iinfo(integer).max
+    # On a CPU, torch goes through a small group of 16-bit integers several times slower than one of 32 bits.
+    if values.shape[-1] <= _SMALL_GROUP:
+        magnitudes = magnitudes.int()
+    return magnitudes.amax(-1, keepdim=True).to(integer).view(values.dtype)
 
 
 def _in_groups(values: torch.Tensor, size: int) -> torch.Tensor:

@@ -135,3 +135,9 @@ def sharing_a_scale(schemes: Mapping[Layer, str]) -> list[list[Layer]]:
         if scheme and scheme.per == "tensor" and layer.fused_matrix and (layer.expert or scheme.weights != "int8"):
             groups[layer.fused_matrix, name].append(layer)
     return [group for group in groups.values() if len(group) > 1]
+
+
+def is_rounded_in_one_step(scheme: Scheme) -> bool:
+    """Returns whether BF16 weights need none of Quark's steps for this scheme, which is so for plain FP8 and MXFP4."""
+    is_plain_fp8 = scheme.weights == "fp8_e4m3" and not scheme.has_fp8_groups
+    return is_plain_fp8 or (scheme.weights, scheme.scale) == ("fp4", "e8m0")

@@ -14,7 +14,7 @@ import httpx
 from hyperquant.config import catalog
 from hyperquant.config.schema import Request
 from hyperquant.core.errors import Problem, RequestError, RunError, first_line
-from hyperquant.core.loopback import HOST, on_loopback
+from hyperquant.core.programs import HOST, on_loopback
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.serve.command import serve_variables, serve_words, usual_program
 

@@ -1,15 +1,17 @@
-"""Reads the rows of a local text file."""
+"""Reads the rows of a local text file. A JSON value may be laid out in any of pandas' orients."""
 
 import csv
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
-from itertools import islice
+from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any, TextIO
 
 from hyperquant.core.errors import Problem, RequestError, first_line
-from hyperquant.text import delimited, layouts
+from hyperquant.text import columns, delimited, logs
+from hyperquant.text.columns import by_plain_name
+from hyperquant.text.messages import is_chat
 from hyperquant.text.notes import Notes
 
 RUNNING_TEXT = (".txt", ".md")
@@ -17,6 +19,7 @@ SUFFIXES = (*RUNNING_TEXT, ".jsonl", ".json", ".csv", ".tsv", ".parquet")
 _BYTES_LOOKED_AT = 4096
 # UTF-16 has a zero byte in each space and line end, whatever the script. UTF-8 text has a stray one at most.
 _MOST_ZERO_BYTES = 0.02
+_WRAPPERS = ("data", "rows", "records", "items", "examples", "samples", "documents", "train")
 
 
 def read_rows(path: Path, column: str | None, notes: Notes) -> Iterator[Any]:
@@ -41,7 +44,7 @@ def read_rows(path: Path, column: str | None, notes: Notes) -> Iterator[Any]:
             elif suffix == ".jsonl":
                 yield from _json_lines(file, path, column, notes)
             elif suffix == ".json":
-                yield from layouts.rows_of(_json(file, path), column, notes)
+                yield from rows_of(_json(file, path), column, notes)
             else:
                 yield from delimited.read_table(file, path, column, notes)
     except UnicodeDecodeError as error:
@@ -102,9 +105,9 @@ def _json_lines(file: TextIO, path: Path, column: str | None, notes: Notes) -> I
     except json.JSONDecodeError:
         file.seek(0)
         return json_lines(file, path)
-    if layouts.is_one_row(only, column):
+    if is_one_row(only, column):
         return iter([only])
-    return iter(layouts.rows_of(only, column, notes))
+    return iter(rows_of(only, column, notes))
 
 
 def _is_json(line: str) -> bool:
@@ -134,3 +137,98 @@ def _json(file: TextIO, path: Path) -> Any:
     except json.JSONDecodeError as error:
         fix = "If it has one value on each line, name it .jsonl."
         raise RequestError(Problem(f"{path}:{error.lineno}", f"This is not JSON: {error.msg}.", fix)) from error
+
+
+def rows_of(data: Any, column: str | None, notes: Notes) -> list[Any]:
+    """Return the rows of a JSON value: a list, a table by columns or by index, a wrapped list, or one row."""
+    if isinstance(data, list):
+        return data
+    if not isinstance(data, dict) or not data:
+        return [data]
+    if isinstance(data.get("data"), list) and ("columns" in data or "index" in data):
+        return _split_rows(data)
+
+    lists = []
+    for key, value in data.items():
+        if isinstance(value, list):
+            lists.append(key)
+    is_wrapper = len(lists) == 1 and columns.plain_name(lists[0]) in _WRAPPERS
+    if not is_wrapper and is_one_row(data, column):
+        return [data]
+    if _is_grid(data) and _is_by_columns(data, column):
+        return _rows_of_columns(data)
+    if _are_numbers(data) or _is_grid(data):
+        return list(data.values())
+    if len(lists) == 1:
+        for key in data:
+            if key != lists[0]:
+                notes.leave_out(key)
+        return list(data[lists[0]])
+    if len(lists) == len(data):
+        return [dict(zip(data, values, strict=True)) for values in zip_longest(*data.values())]
+    return [data]
+
+
+def is_one_row(data: Any, column: str | None) -> bool:
+    """Return whether a JSON value is a single sample, rather than a table of them."""
+    if not isinstance(data, dict):
+        return not isinstance(data, list) or is_chat(data)
+    fields = by_plain_name(data.items())
+    if logs.open_request(fields) != fields:
+        return True
+    names = _text_columns(fields, column)
+    if not names and len(fields) == 1:
+        names = list(fields)
+    return any(isinstance(fields[name], str) or is_chat(fields[name]) for name in names)
+
+
+def _text_columns(present: Collection[str], column: str | None) -> list[str]:
+    if column:
+        return columns.named_columns(column, present) or []
+    usual = columns.usual_columns(present)
+    if usual is None:
+        return []
+    return usual.names()
+
+
+def _split_rows(data: dict[str, Any]) -> list[Any]:
+    """Return the rows of orient="split". A Series has no columns, and its values are the rows."""
+    names = data.get("columns")
+    rows = []
+    for values in data["data"]:
+        if isinstance(names, list) and isinstance(values, list):
+            rows.append(by_plain_name(zip(names, values, strict=True)))
+        else:
+            rows.append(values)
+    return rows
+
+
+def _is_grid(data: dict[str, Any]) -> bool:
+    """Tell whether all values are objects whose keys are the same, or are row numbers."""
+    first = next(iter(data.values()))
+    for value in data.values():
+        if not isinstance(value, dict) or not (value.keys() == first.keys() or _are_numbers(value)):
+            return False
+    return True
+
+
+def _is_by_columns(data: dict[str, dict[str, Any]], column: str | None) -> bool:
+    """Tell orient="columns", {column: {row: value}}, from orient="index", {row: {column: value}}."""
+    inner = next(iter(data.values()))
+    if _are_numbers(inner):
+        return True
+    if _are_numbers(data):
+        return False
+    return not is_one_row(inner, column) or bool(_text_columns(by_plain_name(data.items()), column))
+
+
+def _rows_of_columns(data: dict[str, dict[str, Any]]) -> list[Any]:
+    rows: dict[str, dict[str, Any]] = {}
+    for name, values in data.items():
+        for label, value in values.items():
+            rows.setdefault(label, dict.fromkeys(data))[name] = value
+    return list(rows.values())
+
+
+def _are_numbers(labels: Collection[str]) -> bool:
+    return all(map(str.isdigit, labels))

@@ -110,7 +110,7 @@ def test_the_parser_spells_out_a_sweeps_values():
 
 
 def test_hydra_refuses_to_delete_a_null_and_cannot_name_a_pattern():
-    """config/deletions.py"""
+    """config/compose.py"""
     with our_hydra():
         assert "tp" not in compose("config", ["~tp"])
         for word in ("~model", "~bench.*seed"):

@@ -114,7 +114,7 @@ def test_a_task_manager_takes_a_path_in_place_of_a_name(task_dir):
 
 
 def test_a_managers_factory_loads_each_config_and_datasets_looks_in_the_working_folder(tmp_path):
-    """evaluate/task_data.py and evaluate/tasks.py"""
+    """evaluate/tasks.py and evaluate/tasks.py"""
     from lm_eval.tasks import TaskManager
     from lm_eval.tasks._factory import TaskFactory
 

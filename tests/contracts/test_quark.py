@@ -19,7 +19,7 @@ import transformers
 from torch import nn
 
 # The adapter must be the first to import Quark.
-from hyperquant.quantize.quark_adapter import algorithm_configs, specs, startup
+from hyperquant.quantize.quark_adapter import specs, startup
 
 # isort: split
 from quark.torch import ModelQuantizer, export_onnx
@@ -88,25 +88,10 @@ class OneBlockModel(nn.Module):
 def error_feedback(request):
     """Quark's own GPTAQ or Qronos, ready to run on the layer `proj` of a BF16 block."""
     model = OneBlockModel(dtype=torch.bfloat16)
-    config = getattr(algorithm_configs, request.param)()
+    config = getattr(specs, request.param)()
     config.inside_layer_modules = ["proj"]
     processor_class = {"gptaq": GptaqProcessor, "qronos": QronosProcessor}[request.param]
     return processor_class(model, config, model.inputs)
-
-
-def test_the_algorithm_step_comes_once_after_the_layers_are_replaced_and_before_calibration():
-    """rounding.py"""
-    steps = []
-
-    class Quantizer(ModelQuantizer):
-        def _apply_advanced_quant_algo(self, model, _dataloader):
-            steps.append(type(model[0]))
-            return model
-
-    model = nn.Sequential(nn.Linear(WIDTH, 8))
-    model.register_forward_pre_hook(lambda *_: steps.append("calibration"))
-    Quantizer(specs.scheme_config("fp8")).quantize_model(model, [torch.randn(1, WIDTH)])
-    assert steps == [QuantLinear, "calibration"]
 
 
 def test_a_layer_holds_its_quantizers_under_these_names():
@@ -133,16 +118,6 @@ def test_a_static_input_scale_depends_only_on_the_extremes(scheme):
     assert scales[0] == scales[1] != 1
 
 
-def test_freezing_rounds_a_tied_embedding_too():
-    """rounding.py gives the head a parameter of its own."""
-    embedding = nn.Embedding(8, WIDTH)
-    head = nn.Linear(WIDTH, 8, bias=False)
-    head.weight = embedding.weight
-    before = embedding.weight.clone()
-    ModelQuantizer.freeze(quantize("uint4_wo_32", head))
-    assert not torch.equal(embedding.weight, before)
-
-
 @pytest.mark.parametrize(
     ("scheme", "keys"),
     [
@@ -158,7 +133,7 @@ def test_a_packed_layer_names_its_tensors_after_its_quantizers(scheme, keys):
 
 
 def test_4_bit_integers_are_packed_by_the_method_that_we_replace(calls_to):
-    """packing.py"""
+    """rounding.py"""
     assert parameters(Pack_4_bits.pack) == ["to_pack", "reorder"]
     calls = calls_to(Pack_4_bits, "pack")
     QParamsLinear.from_module(ModelQuantizer.freeze(quantize("uint4_wo_32"))[0], "quark", "reorder")
@@ -169,8 +144,8 @@ def test_4_bit_integers_are_packed_by_the_method_that_we_replace(calls_to):
 @pytest.mark.parametrize("qscheme", ["per_group", "per_channel"])
 @pytest.mark.parametrize(("dtype", "lowest"), [("int4", -8), ("uint4", 0)])
 def test_quark_packs_the_bytes_that_we_pack(dtype, lowest, qscheme, reorder):
-    """packing.py"""
-    from hyperquant.quantize.quark_adapter.packing import quick_packing
+    """rounding.py"""
+    from hyperquant.quantize.quark_adapter.rounding import quick_packing
 
     packer = Pack_4_bits(qscheme, dtype)
     codes = torch.randint(lowest, lowest + 16, (16, 24), dtype=torch.int32)
@@ -223,13 +198,13 @@ def test_awq_clips_and_rounds_only_in_the_steps_that_we_override(calls_to, monke
     with monkeypatch.context() as patches:
         patches.setattr(AwqProcessor, "_search_best_clip", lambda *_: [])
         patches.setattr(AwqProcessor, "_apply_quant", lambda *_: None)
-        AwqProcessor(model, algorithm_configs.awq(), model.inputs).apply()
+        AwqProcessor(model, specs.awq(), model.inputs).apply()
     assert torch.equal(layer.weight, before)
 
     defaults = inspect.signature(AwqProcessor._compute_best_clip).parameters
     assert (defaults["n_grid"].default, defaults["max_shrink"].default) == (20, 0.5)
     calls = calls_to(AwqProcessor, "_compute_best_clip")
-    AwqProcessor(model, algorithm_configs.awq(), model.inputs).apply()
+    AwqProcessor(model, specs.awq(), model.inputs).apply()
     _processor, linear, inputs = calls[0].values()
     assert linear is layer
     assert torch.equal(inputs, model.inputs[0])
@@ -243,7 +218,7 @@ def test_autosmoothquant_cannot_round_to_mxfp4_on_a_cpu():
     assert parameters(AutoSmoothQuantProcessor.pseudo_quantize_tensor) == expected
     model = OneBlockModel("mxfp4", torch.bfloat16)
     layer = model.layers[0].proj
-    processor = AutoSmoothQuantProcessor(model, algorithm_configs.autosmoothquant(), model.inputs)
+    processor = AutoSmoothQuantProcessor(model, specs.autosmoothquant(), model.inputs)
     with pytest.raises(RuntimeError, match="only implemented in CUDA"):
         processor.pseudo_quantize_tensor(layer.weight, layer)
 

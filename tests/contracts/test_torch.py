@@ -8,7 +8,7 @@ import torch
 
 
 def test_tree_map_only_changes_the_tensors_and_keeps_the_rest():
-    """runtime/stream.py and jobs/search/sensitivity.py"""
+    """runtime/stream.py and analysis/sensitivity.py"""
     from torch.utils._pytree import tree_map_only
 
     one = torch.tensor(1)

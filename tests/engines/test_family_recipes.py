@@ -11,9 +11,9 @@ from plans import exporter_of
 from tiny_families import FAMILIES, VARIANTS, save_family
 
 import hyperquant
+from hyperquant.analysis.sensitivity import measure_costs
 from hyperquant.config import recipes
 from hyperquant.core.conf import read_conf
-from hyperquant.jobs.search.sensitivity import measure_costs
 from hyperquant.model.anatomy import anatomy_of
 from hyperquant.model.folder import read_folder
 

@@ -20,7 +20,7 @@ from tiny_families import save_family
 
 from hyperquant.config import catalog
 from hyperquant.formats import format_named
-from hyperquant.formats.quark.check import check_checkpoint
+from hyperquant.formats.quark.verify import check_checkpoint
 from hyperquant.model.engine_names import module_of
 from hyperquant.model.family import families
 from hyperquant.model.folder import read_folder

@@ -7,7 +7,7 @@ import transformers
 from local_server import serving
 
 from hyperquant.config.schema import Evaluation
-from hyperquant.evaluate import thoughts
+from hyperquant.evaluate import backends
 from hyperquant.model.folder import read_folder
 
 pytestmark = pytest.mark.slow
@@ -40,7 +40,7 @@ def in_process(folder, tokenizer, written):
     return InProcess(loaded, tokenizer=tokenizer, batch_size=1)
 
 
-@pytest.mark.parametrize(("opening", "end"), thoughts.marks().items())
+@pytest.mark.parametrize(("opening", "end"), backends.thought_marks().items())
 @pytest.mark.parametrize("opened_by_the_template", [False, True])
 def test_only_what_follows_the_thoughts_is_scored(opening, end, opened_by_the_template, model):
     tokenizer = tiny.make_tokenizer()

@@ -9,8 +9,7 @@ import tiny
 import torch
 
 from hyperquant.core.run_files import read_result
-from hyperquant.evaluate.breakdown import graded
-from hyperquant.evaluate.fidelity import compare_logits
+from hyperquant.evaluate.fidelity import compare_logits, graded
 from hyperquant.evaluate.intervals import SampleSums, means_of_samples
 from hyperquant.formats.exporter import Exporter
 from hyperquant.text.graded import graded_tokens, written_by_template

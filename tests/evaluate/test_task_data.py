@@ -10,8 +10,7 @@ import yaml
 from hyperquant import RequestError
 from hyperquant.config.compose import request_from
 from hyperquant.evaluate.tasks import _manager, load_tasks
-from hyperquant.planning.own_tasks import task_digests
-from hyperquant.planning.task_files import with_full_paths
+from hyperquant.planning.own_tasks import task_digests, with_full_paths
 
 pytestmark = pytest.mark.slow
 FOLDER = Path("tasks")

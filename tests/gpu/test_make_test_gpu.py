@@ -9,7 +9,7 @@ import pytest
 import torch
 from stand_in_device import stand_in_gpus
 
-from hyperquant.quantize.quark_adapter import fp8
+from hyperquant.quantize.quark_adapter import rounding
 
 
 def report_of(model, *checks):
@@ -25,25 +25,30 @@ def test_with_no_gpu_the_checks_fail(monkeypatch):
 
 @pytest.mark.slow
 def test_the_report_names_a_failures_cause_and_goes_on(monkeypatch):
-    monkeypatch.setattr(fp8, "avoid_default_scale", lambda scale: scale * torch.ones(1))
+    monkeypatch.setattr(rounding, "_never_one", lambda scale: scale * torch.ones(1))
     with stand_in_gpus():
         code, report = report_of("any", "fp8 with KV scales", "two workers, fp8")
     assert code == 1
-    for part in (f"torch {torch.__version__}", "GPU 0: Stand-in GPU", "found cuda:0 and cpu", "quark_adapter/fp8.py:"):
+    for part in (
+        f"torch {torch.__version__}",
+        "GPU 0: Stand-in GPU",
+        "found cuda:0 and cpu",
+        "quark_adapter/rounding.py:",
+    ):
         assert part in report
     assert report.endswith("skipped: it needs two GPUs\n\nChecks that failed: 1\n")
 
 
 @pytest.mark.long
 def test_a_job_that_is_verified_but_worse_on_the_gpu_fails(model, monkeypatch):
-    avoid_default_scale = fp8.avoid_default_scale
+    round_layers = rounding.round_layers
 
-    def clip_inputs_on_a_gpu(scale):
-        if scale.is_cuda and scale > 0.005:
-            return scale / 8
-        return avoid_default_scale(scale)
+    def clip_inputs_on_a_gpu(schemes, weights, ranges, *rest):
+        if any(weight.is_cuda for weight in weights.values()):
+            ranges = {layer: seen / 8 for layer, seen in ranges.items()}
+        return round_layers(schemes, weights, ranges, *rest)
 
-    monkeypatch.setattr(fp8, "avoid_default_scale", clip_inputs_on_a_gpu)
+    monkeypatch.setattr(rounding, "round_layers", clip_inputs_on_a_gpu)
     with stand_in_gpus():
         code, report = report_of(model(), "fp8 with KV scales", "real model, int4_gptq")
     assert code == 1

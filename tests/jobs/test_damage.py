@@ -61,7 +61,7 @@ def test_a_cache_that_is_deleted_or_cannot_be_written_still_gives_the_value(tmp_
 def test_a_job_gives_the_same_result_whatever_happens_to_its_cache(job, cli, monkeypatch):
     assert cli(*job, "output_dir=first").code == 0
     entries = [path for path in Path("cache").glob("*/*") if not path.suffix]
-    assert {"text", "ranges", "outputs", "checksums", "values"} <= {path.parent.name for path in entries}
+    assert {"text", "ranges", "hidden", "checksums", "zeros"} <= {path.parent.name for path in entries}
     for path in entries:
         zero_a_page(path)
     assert cli(*job, "output_dir=damaged").code == 0

@@ -7,7 +7,7 @@ import pytest
 from helpers import ROOT, command
 
 from hyperquant.jobs.doctor import torch_findings
-from hyperquant.planning.local_gpus import matching_profile
+from hyperquant.planning.machine import matching_profile
 
 
 def statuses(**variables):

@@ -201,7 +201,7 @@ def spoil_a_scale(tensors):
         (spoil_a_scale, f"{UP}.weight: The source holds NaN"),
     ],
 )
-def test_a_damaged_scale_stops_the_job_before_any_work(damage, words, release, cli, text):
+def test_a_damaged_scale_stops_the_job_and_leaves_no_shard(damage, words, release, cli, text):
     source = shutil.copytree(release()[0], "damaged")
     edit_tensors(source, damage)
     done = cli("recipe=mxfp4", "gpu=mi355x", f"model={source}", *text, "output_dir=run")

@@ -9,11 +9,11 @@ from plans import plan_of
 
 from hyperquant.config import catalog
 from hyperquant.config.compose import request_from
-from hyperquant.formats.checks.as_loaded import misread_layers
-from hyperquant.formats.checks.structure import check_structure
+from hyperquant.formats.checks.structure import check_structure, misread_layers
 from hyperquant.formats.quark.contents import Contents
 from hyperquant.jobs.planner import capabilities, judge
-from hyperquant.planning import selection
+from hyperquant.planning import needs, selection
+from hyperquant.planning.machine import Machine
 from hyperquant.planning.needs import estimate_needs
 from hyperquant.planning.options import survey_options
 from hyperquant.planning.verdict import judge_variant
@@ -86,7 +86,9 @@ def checking(folder, *words):
         (checking, MIXED),
     ],
 )
-def test_each_further_block_or_expert_costs_the_same(task, words, sizes, moe):
+def test_each_further_block_or_expert_costs_the_same(task, words, sizes, moe, monkeypatch):
+    # A warning that the largest model does not fit this machine would count too.
+    monkeypatch.setattr(needs, "this_machine", lambda _device: Machine(10**13, uses_gpu=False))
     task(moe(*sizes[0]), *words)()  # The first call fills caches.
     small, middle, large = (lines_run(task(moe(*size), *words)) for size in sizes)
     assert large - middle <= 1.003 * (middle - small)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from hyperquant.planning import local_gpus, machine
+from hyperquant.planning import machine
 from hyperquant.planning.machine import this_machine
 
 GIB = 2**30
@@ -12,10 +12,10 @@ GIB = 2**30
 def no_gpus(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setattr(machine, "_AMD_NODES", tmp_path / "nodes")
-    monkeypatch.setattr(local_gpus, "DRIVERS", {"rocm": ("ROCm", tmp_path / "driver")})
-    monkeypatch.setattr(local_gpus, "_DRIVER_OF_WSL", tmp_path / "dxg")
+    monkeypatch.setattr(machine, "DRIVERS", {"rocm": ("ROCm", tmp_path / "driver")})
+    monkeypatch.setattr(machine, "_DRIVER_OF_WSL", tmp_path / "dxg")
     monkeypatch.setattr(machine.metadata, "version", lambda _: "2.9.0+rocm7.0")
-    for variable in local_gpus.HIDING_VARIABLES:
+    for variable in machine.HIDING_VARIABLES:
         monkeypatch.delenv(variable, raising=False)
 
 

@@ -7,7 +7,7 @@ import pytest
 from frontier import AS_RELEASED, write_model
 from plans import FOUR_BIT, plan_of
 
-from hyperquant.planning import needs, options
+from hyperquant.planning import memory, needs, options
 from hyperquant.planning.machine import Machine
 from hyperquant.planning.memory import streaming_peaks
 from hyperquant.planning.needs import estimate_needs
@@ -76,7 +76,8 @@ def on(monkeypatch):
     ("machine", "words", "too_large"),
     [
         ((64,), [], []),
-        ((4,), [], ["model"]),
+        ((4,), [], []),
+        ((2,), [], ["model"]),
         ((64, 24), [], []),
         ((64, 4, 24), [], ["recipe.device"]),
         ((64,), ["recipe.evaluation.tasks=[gsm8k]"], ["recipe.evaluation.tasks"]),
@@ -122,7 +123,7 @@ def test_gguf_needs_disk_for_the_converted_source_too(model):
     assert estimate_needs(plan).disk_bytes == plan.export_bytes + plan.source.tensor_bytes + other_files
 
 
-def test_tracing_the_loss_counts_where_it_holds_more_than_fidelity(tmp_path):
+def test_tracing_the_loss_counts_where_it_holds_more_than_fidelity(tmp_path, monkeypatch):
     """Samples of 16 tokens have small logits, but 1,024 tokens of them are traced at once."""
 
     def peak(samples):
@@ -133,5 +134,6 @@ def test_tracing_the_loss_counts_where_it_holds_more_than_fidelity(tmp_path):
         ]
         return streaming_peaks(plan_of(source, "recipe=ptpc_fp8", *words), on_gpu=False).memory_bytes
 
+    monkeypatch.setattr(memory, "is_cheap_to_trace", lambda _plan: True)
     source = write_model(tmp_path / "source", num_hidden_layers=1, vocab_size=200_000)
     assert peak(2048) - peak(8) > 4 * 200_000 * (1024 - 128)

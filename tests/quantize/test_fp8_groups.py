@@ -12,7 +12,7 @@ from plans import calibration_samples, export_logits, kl_on, plan_of, source_log
 from tiny_families import save_family
 
 from hyperquant.config import catalog
-from hyperquant.formats.quark.sizes import stored_as
+from hyperquant.formats.quark import stored_as
 from hyperquant.formats.shard_sizes import layer_tensors
 from hyperquant.model.folder import read_folder
 from hyperquant.schemes.dequantize import dequantize

@@ -13,10 +13,10 @@ from plans import FOUR_BIT, plan_of
 
 import hyperquant
 from hyperquant.config import catalog
+from hyperquant.config.catalog import declarations
 from hyperquant.core.console import console
 from hyperquant.core.progress import Progress
 from hyperquant.jobs.poor_text import require_useful_text
-from hyperquant.quantize.algorithms import declarations
 from hyperquant.text.variety import least_variety, repeated_share, variety
 
 LEARNING = ["[clip,gptq]", *(name for name in catalog.algorithms() if declarations()[name].needs_text)]

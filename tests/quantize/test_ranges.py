@@ -4,7 +4,7 @@ import torch
 
 from hyperquant.model.anatomy import anatomy_of
 from hyperquant.model.folder import read_folder
-from hyperquant.quantize.ranges import Ranges
+from hyperquant.quantize.calibration import Ranges
 
 
 def test_an_idle_expert_gets_the_widest_range_of_the_same_layer_in_its_peers(model):

@@ -12,7 +12,7 @@ from helpers import bytes_in, edit_tensors
 from plans import plan_of
 from tiny_families import save_family
 
-from hyperquant.formats import shards
+from hyperquant.formats import shard_writer, shards
 from hyperquant.jobs.preview import needs_of
 from hyperquant.quantize.executor import Executor
 from hyperquant.quantize.journal import Journal
@@ -54,7 +54,7 @@ def interrupted(cli, monkeypatch):
 def test_it_ends_with_the_same_bytes_wherever_it_was_stopped(algorithm, job, cli, interrupted):
     words = [*job, f"recipe.algorithm={algorithm}"]
     assert RESUMED not in cli(*words, "output_dir=unbroken").err
-    for owner, method, call in [(shards, "_write_shard", 2), (Journal, "save", 3), (shards, "_write_index", 1)]:
+    for owner, method, call in [(shard_writer, "_write_shard", 2), (Journal, "save", 3), (shards, "_write_index", 1)]:
         shutil.rmtree("cache", ignore_errors=True)
         run = Path(f"stopped in {method}")
         interrupted([*words, f"output_dir={run}"], owner, method, call)
@@ -120,19 +120,18 @@ def test_another_scheme_takes_the_ranges_from_the_cache_and_gets_the_same_bytes(
 
 
 def test_a_finished_block_is_freed_before_the_next_is_quantized(job, cli, monkeypatch):
-    quantize_block = Executor._quantize_block
+    quantize = Executor.quantize
     finished = []
     still_held = []
 
-    def watched(*arguments):
-        still_held.extend(block().number for block in finished if block())
-        block = quantize_block(*arguments)
-        finished.append(weakref.ref(block))
-        return block
+    def watched(executor, piece, source):
+        still_held.extend(tensor for tensor in finished if tensor() is not None)
+        finished.extend(weakref.ref(source[layer.tensor]) for layer in piece.layers if layer.role == "experts")
+        return quantize(executor, piece, source)
 
-    monkeypatch.setattr(Executor, "_quantize_block", watched)
+    monkeypatch.setattr(Executor, "quantize", watched)
     assert cli(*job).code == 0
-    assert (len(finished), still_held) == (3, [])
+    assert (len(finished) > 3, still_held) == (True, [])
 
 
 def test_finished_blocks_count_towards_the_disk_that_it_needs(job, cli, interrupted, monkeypatch):

@@ -9,10 +9,9 @@ from torch.utils import cpp_extension
 
 from hyperquant import RequestError
 from hyperquant.jobs.doctor import torch_findings
-from hyperquant.planning import local_gpus
+from hyperquant.planning import machine
 from hyperquant.quantize.quark_adapter.startup import import_quark
-from hyperquant.runtime.devices import unused_gpu_warning
-from hyperquant.runtime.gpu_compiler import missing_gpu_compiler
+from hyperquant.runtime.devices import missing_gpu_compiler, unused_gpu_warning
 
 
 @pytest.mark.parametrize(
@@ -47,7 +46,7 @@ def test_the_doctor_names_the_missing_compiler():
 
 
 def test_a_gpu_that_torch_is_not_built_for_is_not_passed_over_in_silence(monkeypatch):
-    monkeypatch.setattr(local_gpus, "DRIVERS", {"rocm": ("ROCm", Path("kfd"))})
+    monkeypatch.setattr(machine, "DRIVERS", {"rocm": ("ROCm", Path("kfd"))})
     monkeypatch.setattr(torch.version, "hip", None)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     assert unused_gpu_warning("auto") is None

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from hyperquant.analysis import simulate
 from hyperquant.config import catalog
-from hyperquant.jobs.search import simulate
 from hyperquant.schemes.dequantize import dequantize
 from hyperquant.schemes.fp8_groups import _scales_for, encode, round_activations, weight_scales
 from hyperquant.schemes.storage import stored_tensors

@@ -10,7 +10,7 @@ from adapters import save_adapter
 from helpers import bytes_in, edit_json
 
 from hyperquant.core.private import without_folders
-from hyperquant.formats.local_paths import cleaned
+from hyperquant.formats.kept_files import cleaned
 from hyperquant.model.folder import read_folder
 
 pytestmark = pytest.mark.slow

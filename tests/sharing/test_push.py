@@ -13,7 +13,7 @@ from hyperquant import RequestError
 from hyperquant.config.compose import request_from
 from hyperquant.config.digests import content_digest
 from hyperquant.jobs.planner import judge
-from hyperquant.jobs.upload import _names_folder
+from hyperquant.jobs.push import _names_folder
 
 RUN = "outputs/run"
 REPO = "team/tuned-1.5-fp8"

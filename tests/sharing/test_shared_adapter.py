@@ -11,7 +11,7 @@ from helpers import bytes_in, edit_tensors, text_of
 
 import hyperquant
 from hyperquant.config.compose import request_from
-from hyperquant.formats.local_paths import cleaned
+from hyperquant.formats.kept_files import cleaned
 from hyperquant.jobs.planner import judge
 from hyperquant.jobs.worker import _obstacle
 from hyperquant.model.locate import open_model, with_weights

@@ -4,8 +4,7 @@ import pytest
 import tiny
 
 from hyperquant import RequestError
-from hyperquant.text.overlap import held_out
-from hyperquant.text.tokens import tokenize
+from hyperquant.text.tokens import held_out, tokenize
 
 QUESTIONS = tiny.sentences(8, shortest=150, longest=200)
 

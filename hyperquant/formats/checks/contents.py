@@ -45,6 +45,8 @@ class ExportContents(ABC):
     source: Checkpoint | None
     is_ours: bool = False
     """Our exports keep every file byte for byte; other tools save some through transformers."""
+    source_layers: tuple[Layer, ...] | None = None
+    """If `export` has only the tensors of a piece, the source's layers in that piece."""
 
     @property
     @abstractmethod
@@ -86,10 +88,10 @@ class ExportContents(ABC):
     @cached_property
     def quantized(self) -> list[Quantized]:
         """The layers that hold anything but a plain matrix."""
-        source_layers = {}
-        if self.source_anatomy:
-            for layer in self.source_anatomy.layers:
-                source_layers[common_name(layer.name)] = layer
+        layers = self.source_layers
+        if layers is None:
+            layers = self.source_anatomy.layers if self.source_anatomy else ()
+        source_layers = {common_name(layer.name): layer for layer in layers}
 
         found = []
         for name, tensors in self.modules.items():

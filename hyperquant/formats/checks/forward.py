@@ -24,10 +24,9 @@ from hyperquant.runtime.backward import hidden_of
 from hyperquant.runtime.cpu_products import fast_cpu_linear
 from hyperquant.runtime.devices import choose_devices
 from hyperquant.runtime.loading import read_tokenizer
-from hyperquant.runtime.peak import ActivationPeak
 from hyperquant.runtime.reload import Decoder, Reloaded
 from hyperquant.runtime.skeleton import Skeleton
-from hyperquant.runtime.stream import Stream
+from hyperquant.runtime.stream import ActivationPeak, Stream
 from hyperquant.schemes import storage
 from hyperquant.text.general import probe
 from hyperquant.text.tokens import Sample

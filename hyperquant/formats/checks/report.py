@@ -9,9 +9,8 @@ from hyperquant.config import catalog
 from hyperquant.config.catalog import Engine, Gpu
 from hyperquant.core.errors import Problem, some
 from hyperquant.core.log import libraries_kept_quiet
-from hyperquant.formats.checks.as_loaded import misread_layers, unshared_scales
 from hyperquant.formats.checks.contents import ExportContents
-from hyperquant.formats.checks.structure import check_structure
+from hyperquant.formats.checks.structure import check_structure, misread_layers, unshared_scales
 from hyperquant.formats.checks.values import check_values
 from hyperquant.formats.declared import name_of
 from hyperquant.formats.findings import RUNS_AS_THE_SOURCE, CheckReport, Verification
@@ -22,7 +21,6 @@ from hyperquant.planning import matrix, rules
 from hyperquant.planning.plan import Plan
 from hyperquant.planning.selection import Selection
 from hyperquant.runtime.devices import choose_devices
-from hyperquant.runtime.workers import Workers
 
 _NEED_A_SOURCE = (
     "that no tensor is lost, beyond what the index and the config show",
@@ -34,31 +32,32 @@ _NEED_A_SOURCE = (
 
 
 def verify_contents(
-    contents: ExportContents, own_faults: Iterable[Problem], workers: Workers, device: torch.device | None
+    contents: ExportContents, own_faults: Iterable[Problem], device: torch.device | None
 ) -> Verification:
     """Checks the export's files, config, tensor layout and values, and returns those faults with the format's own.
 
     The weights are decoded on `device`, or else on a GPU if there is one.
     """
-    faults = list(check_files(contents.export, contents.source, contents.is_ours))
+    found = Verification((*file_faults(contents), *own_faults), {})
+    return found + check_values(contents, device or choose_devices("auto").first)
+
+
+def file_faults(contents: ExportContents) -> Iterator[Problem]:
+    """Yields the faults in the export's files, config and tensor layout. No weights are read."""
+    yield from check_files(contents.export, contents.source, contents.is_ours)
     if contents.source:
-        faults += check_config(contents.export, contents.source, contents.is_ours, _has_own_head(contents))
-    faults += check_structure(contents)
-    faults += own_faults
-    value_faults, layer_errors = check_values(contents, device or choose_devices("auto").first, workers)
-    return Verification((*faults, *value_faults), layer_errors)
+        yield from check_config(contents.export, contents.source, contents.is_ours, _has_own_head(contents))
+    yield from check_structure(contents)
 
 
-def with_plan_faults(
-    found: Verification, damage: Iterable[Problem], contents: ExportContents, plan: Plan
-) -> Verification:
-    """Adds to what was `found` in a job's export its files' damage, and how it departs from the plan."""
-    faults = [*damage, *found.faults, *_departures_from_plan(contents, plan)]
+def plan_faults(found: Iterable[Problem], contents: ExportContents, plan: Plan) -> list[Problem]:
+    """Adds to the faults `found` in a job's export how it departs from the plan."""
+    faults = [*found, *_departures_from_plan(contents, plan)]
     engine = plan.request.loader
     if engine.fuses_layers and not faults:
         faults += misread_layers(contents, engine)
         faults += unshared_scales(contents, engine)
-    return Verification(tuple(faults), found.layer_errors)
+    return faults
 
 
 def check_report(

@@ -13,10 +13,10 @@ from hyperquant.core.memory import return_freed_memory
 from hyperquant.formats.checks.contents import ExportContents, Quantized
 from hyperquant.formats.checks.structure import layout_faults
 from hyperquant.formats.declared import CODES, Declared, name_of
-from hyperquant.formats.findings import REQUANTIZE
+from hyperquant.formats.findings import REQUANTIZE, Verification
 from hyperquant.model.layer import Layer
-from hyperquant.runtime.reader import is_sound, read_tensors, weight_of
-from hyperquant.runtime.workers import ALONE, Workers
+from hyperquant.runtime.devices import as_numbers, row_chunks
+from hyperquant.runtime.reader import Values, extremes_of, is_sound, read_tensors, weight_of
 from hyperquant.schemes import hadamard
 from hyperquant.schemes.dequantize import decode_scale
 from hyperquant.schemes.storage import INPUT_ROTATION, sharing_a_scale
@@ -37,64 +37,57 @@ _ROUNDING = {
 _MOST_CLIPPED_IN_MXFP8 = 0.13
 # GPTQ and its kin move weights on purpose, so only the whole layer is judged. Unrelated weights score 1.4.
 _MOST_ERROR_WITH_FEEDBACK = 0.8
-_WEIGHTS_IN_A_CPUS_CACHE = 1 << 18
-_WEIGHTS_THAT_FILL_A_GPU = 1 << 26
 
 
-def check_values(
-    contents: ExportContents, device: torch.device, workers: Workers = ALONE
-) -> tuple[list[Problem], dict[str, float]]:
-    """Reads all of the export's tensors and returns the faults in their values. The workers take its blocks in turn.
+def check_values(contents: ExportContents, device: torch.device) -> Verification:
+    """Reads the export and its source from the disk, a block at a time, and checks each as `check_piece` does."""
+    source, declared = contents.source, contents.declared
+    in_source = defaultdict(list)
+    for name in source.tensors if source else ():
+        in_source[contents.counterpart(name)].append(name)
+    layers = {layer.codes: layer.source for layer in contents.quantized}
 
-    Also returns the relative error of each layer whose weights can be compared with the source's.
-    The quantized layers go to `device` one at a time, and it is waited for twice in a block. The other tensors are
-    only scanned, which takes no longer than sending them would.
-    """
-    quantized = {layer.name: layer for layer in contents.quantized}
-    mine: list[Problem] = []
-    my_errors: dict[str, float] = {}
-    for modules in workers.share_of(_by_block(contents.modules)):
-        mine += _block_faults(contents, quantized, modules, device, my_errors)
+    found = Verification((), {})
+    for names in _by_block(contents.export.tensors):
+        originals = {}
+        if source:
+            originals = read_tensors(source, [old for name in names if name not in layers for old in in_source[name]])
+        if source and not declared.rotated:
+            matrices = {layer.tensor: None for name in names if (layer := layers.get(name))}
+            originals |= read_tensors(source, matrices, device)
+        found += check_piece(contents, read_tensors(contents.export, names), originals, device)
         return_freed_memory()
-    mine += _changed_tensors(contents, workers)
+    return found
 
-    faults = []
+
+def check_piece(contents: ExportContents, values: Values, originals: Values, device: torch.device) -> Verification:
+    """Returns the faults in the `values` of some of the export's modules, given the source's tensors for them.
+
+    Also returns the relative error of each layer whose weights can be compared with the source's. The quantized
+    layers are decoded on `device`, which is waited for a few times for all of them.
+    """
+    modules = {name.rpartition(".")[0] for name in values}
+    quantized = {layer.name: layer for layer in contents.quantized if layer.name in modules}
+    faults = list(_scale_faults(contents, quantized, values, device))
+    with_bad_scales = {fault.where.rpartition(".")[0] for fault in faults}
+
+    # A job hands on the source's own tensors, which have been checked as such.
+    plain = {
+        name: value
+        for name, value in values.items()
+        if name.removesuffix(".weight") not in quantized
+        and not _SCALE.search(name)
+        and value is not originals.get(name)
+    }
+    for name, extremes in extremes_of(plain).items():
+        if not is_sound(values[name], extremes):
+            faults.append(Problem(name, "It holds NaN or infinite values.", REQUANTIZE))
+
     errors: dict[str, float] = {}
-    for their_faults, their_errors in workers.from_all((mine, my_errors)):
-        faults += their_faults
-        errors |= their_errors
-    return faults, {name: errors[name] for name in quantized if name in errors}
-
-
-def _block_faults(
-    contents: ExportContents,
-    quantized: Mapping[str, Quantized],
-    modules: list[str],
-    device: torch.device,
-    errors: dict[str, float],
-) -> Iterator[Problem]:
-    values = read_tensors(contents.export, _tensor_names(contents, modules))
-    with_bad_scales = set()
-    for fault in _scale_faults(contents, quantized, values, device):
-        yield fault
-        with_bad_scales.add(fault.where.rpartition(".")[0])
-    for name, value in values.items():
-        is_quantized = name.removesuffix(".weight") in quantized or _SCALE.search(name)
-        if not is_quantized and not is_sound(value):
-            yield Problem(name, "It holds NaN or infinite values.", REQUANTIZE)
-    layers = []
-    for module in modules:
-        if module in quantized and module not in with_bad_scales:
-            layers.append(quantized[module])
-    yield from _weight_faults(contents, layers, values, device, errors)
-
-
-def _tensor_names(contents: ExportContents, modules: list[str]) -> list[str]:
-    names = []
-    for module in modules:
-        for suffix in contents.modules[module]:
-            names.append(f"{module}.{suffix}".lstrip("."))
-    return names
+    layers = [layer for name, layer in quantized.items() if name not in with_bad_scales]
+    faults += _weight_faults(contents, layers, values, originals, device, errors)
+    faults += _changed_tensors(contents, {layer.codes for layer in quantized.values()}, values, originals)
+    return Verification(tuple(faults), errors)
 
 
 def _by_block(names: Iterable[str]) -> list[list[str]]:
@@ -121,7 +114,7 @@ def _scale_faults(
             encoding = layer.scheme.scale
         extremes[name] = torch.stack(decode_scale(_sent(stored, device), encoding).aminmax())
 
-    for name, (low, high) in _as_numbers(extremes).items():
+    for name, (low, high) in as_numbers(extremes).items():
         stored = values[name]
         limit = math.inf
         if stored.element_size() > 1:
@@ -150,37 +143,30 @@ def _scales_only_zeros(name: str, values: Mapping[str, torch.Tensor]) -> bool:
 def _weight_faults(
     contents: ExportContents,
     layers: list[Quantized],
-    values: Mapping[str, torch.Tensor],
+    values: Values,
+    originals: Values,
     device: torch.device,
     errors: dict[str, float],
 ) -> Iterator[Problem]:
     """Also records each layer's relative error in `errors`."""
     declared = contents.declared
-    source = contents.source
     if declared.rotated or contents.shared_rotations:
-        source = None
-    originals = {}
-    if source:
-        originals = read_tensors(source, {layer.source.tensor for layer in layers if layer.source})
-
+        originals = {}
     largest = _largest_under_shared_scales(layers, originals)
     measures = {}
     compared = {}
     for layer in layers:
-        weights = _decoded(declared, layer, values, device)
-        if weights is None or layer.scheme is None:
+        if layer.scheme is None or not _can_be_decoded(declared, layer, values):
             continue
-        comparison = weights.new_zeros(3)
-        if source and layer.source:
+        stored = {suffix: _sent(values[f"{layer.name}.{suffix}"], device) for suffix in layer.tensors}
+        original = None
+        if originals and layer.source:
             original = _sent(weight_of(layer.source, originals), device)
-            if declared.rescaled:
-                original = _rescaled_like(weights, original)
-            comparison = _compare(layer.scheme, weights, original, largest.get(layer.source, 0))
             compared[layer.codes] = layer.name
-        measures[layer.codes] = torch.cat([weights.sum()[None], comparison]).double()
+        measures[layer.codes] = _measure(declared, layer, stored, original, largest.get(layer.source))
 
-    for name, (total, squared_error, squared_source, beyond_rounding) in _as_numbers(measures).items():
-        if not math.isfinite(total):
+    for name, (squared_error, squared_source, beyond_rounding) in as_numbers(measures).items():
+        if not math.isfinite(squared_error):
             yield Problem(name, "It holds NaN or infinite weights.", REQUANTIZE)
         elif name in compared:
             error = math.sqrt(squared_error / (squared_source or 1))
@@ -194,30 +180,47 @@ def _weight_faults(
                 yield Problem(name, message, "Check that this is its source, or quantize again.")
 
 
-def _largest_under_shared_scales(layers: list[Quantized], originals: Mapping[str, torch.Tensor]) -> dict[Layer, float]:
+def _largest_under_shared_scales(layers: list[Quantized], originals: Values) -> dict[Layer | None, torch.Tensor]:
     """A layer that may share its scale is rounded as coarsely as the largest weight of its group makes it."""
     schemes = {layer.source: str(name_of(layer.scheme)) for layer in layers if layer.source and originals}
-    largest: dict[Layer, float] = {}
+    largest: dict[Layer | None, torch.Tensor] = {}
     for group in sharing_a_scale(schemes):
-        extremes = [abs(float(extreme)) for layer in group for extreme in weight_of(layer, originals).aminmax()]
-        largest |= dict.fromkeys(group, max(extremes))
+        extremes = [extreme.float() for layer in group for extreme in weight_of(layer, originals).aminmax()]
+        largest |= dict.fromkeys(group, torch.stack(extremes).abs().amax())
     return largest
 
 
-def _decoded(
-    declared: Declared, layer: Quantized, values: Mapping[str, torch.Tensor], device: torch.device
-) -> torch.Tensor | None:
-    """The layer's weights on the device, with any rotation undone. None if another check has a fault for it."""
-    if layer.scheme is None or any(layout_faults(declared, layer)):
-        return None
-    stored = {suffix: _sent(values[f"{layer.name}.{suffix}"], device) for suffix in layer.tensors}
-    weights = declared.dequantize(layer.scheme, stored)
-    if INPUT_ROTATION not in stored:
-        return weights
-    rotation = values[f"{layer.name}.{INPUT_ROTATION}"]
-    if not hadamard.is_sylvester(rotation) or weights.shape[1] % len(rotation):
-        return None
-    return hadamard.rotate(weights, stored[INPUT_ROTATION])
+def _can_be_decoded(declared: Declared, layer: Quantized, values: Values) -> bool:
+    """Another check has a fault for a layer that cannot."""
+    rotation = values.get(f"{layer.name}.{INPUT_ROTATION}")
+    is_odd = rotation is not None and (not hadamard.is_sylvester(rotation) or layer.shape[1] % len(rotation))
+    return not is_odd and not any(layout_faults(declared, layer))
+
+
+def _measure(
+    declared: Declared, layer: Quantized, stored: Values, source: torch.Tensor | None, largest: torch.Tensor | None
+) -> torch.Tensor:
+    """Decodes a layer, and returns the sums of `_compare`. With no source, they only show whether it is finite."""
+    scheme = layer.scheme
+    assert scheme is not None
+    rotation = stored.pop(INPUT_ROTATION, None)
+    rows, columns = layer.shape
+    parts = row_chunks(rows, columns, next(iter(stored.values())).device)
+    chunks: Iterable[torch.Tensor] = declared.dequantize_rows(scheme, stored, parts)
+    if rotation is not None:
+        chunks = (hadamard.rotate(chunk, rotation) for chunk in chunks)
+    if source is None:
+        return torch.stack([chunk.sum() for chunk in chunks]).sum().double().expand(3)
+    if declared.rescaled:
+        chunks = list(chunks)
+        source = _rescaled_like(torch.cat(chunks), source)
+    if largest is None:
+        largest = torch.stack(source.aminmax()).abs().amax()
+    largest = largest.to(source.device, torch.float32)
+    sums = torch.stack(
+        [_compare(scheme, chunk, source[part], largest) for chunk, part in zip(chunks, parts, strict=True)]
+    )
+    return sums.double().sum(0)
 
 
 def _rescaled_like(weights: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
@@ -232,74 +235,46 @@ def _rescaled_like(weights: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
     return scaled
 
 
-def _compare(scheme: Scheme, weights: torch.Tensor, source: torch.Tensor, largest_in_group: float) -> torch.Tensor:
-    """Three sums: the squared error, the squared source, and the groups with a weight beyond rounding's reach."""
+def _compare(scheme: Scheme, weights: torch.Tensor, source: torch.Tensor, largest: torch.Tensor) -> torch.Tensor:
+    """Three sums: the squared error, the squared source, and the groups with a weight beyond rounding's reach.
+
+    The `weights` are overwritten. `largest` is the greatest magnitude in the whole layer, or under its shared scale.
+    """
     of_itself, of_largest = _ROUNDING[scheme.weights]
     if scheme.has_fp8_groups and scheme.scale == "e8m0":
         of_itself = _MOST_CLIPPED_IN_MXFP8
-    low, high = source.aminmax()
-    largest = torch.maximum(-low, high).float().clamp(min=largest_in_group)
     # Scales have a limited range too, which costs the smallest groups their precision.
     least_underflow = 2**-16 if scheme.scale == "e5m3" else 2**-23
     underflow = (largest * 2e-5).clamp(min=least_underflow)
 
-    width = source.shape[1]
-    if scheme.per == "group" and scheme.group_size:
-        width = scheme.group_size
-    weights_in_a_chunk = _WEIGHTS_IN_A_CPUS_CACHE if weights.is_cpu else _WEIGHTS_THAT_FILL_A_GPU
-    groups_in_a_chunk = max(1, weights_in_a_chunk // width)
-    export_chunks = weights.view(-1, width).split(groups_in_a_chunk)
-    source_chunks = source.reshape(-1, width).split(groups_in_a_chunk)
-    sums = weights.new_zeros(3, dtype=torch.float64)
-    for export_chunk, source_chunk in zip(export_chunks, source_chunks, strict=True):
-        original = source_chunk.to(torch.float32, copy=True)
-        error = (export_chunk - original).abs_()
-        size = original.abs_()
-        squared_error = error.flatten() @ error.flatten()
-        squared_source = size.flatten() @ size.flatten()
-        largest_under_scale = largest if scheme.per in ("tensor", "block") else size.amax(1)
-        allowed = of_largest * largest_under_scale + underflow
-        worst = error.sub_(size, alpha=of_itself).amax(1)
-        sums += torch.stack([squared_error, squared_source, (worst > allowed).sum(dtype=torch.float32)])
-    return sums
+    width = scheme.group_size if scheme.per == "group" and scheme.group_size else source.shape[1]
+    original = source.to(torch.float32, copy=True).reshape(-1, width)
+    error = weights.reshape(-1, width).sub_(original).abs_()
+    size = original.abs_()
+    squared_error = error.flatten() @ error.flatten()
+    squared_source = size.flatten() @ size.flatten()
+    allowed = of_largest * (largest if scheme.per in ("tensor", "block") else size.amax(1)) + underflow
+    worst = error.sub_(size, alpha=of_itself).amax(1)
+    return torch.stack([squared_error, squared_source, (worst > allowed).sum(dtype=torch.float32)])
 
 
-def _changed_tensors(contents: ExportContents, workers: Workers) -> Iterator[Problem]:
-    source = contents.source
+def _changed_tensors(contents: ExportContents, codes: set[str], values: Values, originals: Values) -> Iterator[Problem]:
     declared = contents.declared
-    if source is None:
-        return
-    quantized = {layer.codes for layer in contents.quantized}
-    export_names = {}
-    for name in source.tensors:
+    for name, old in originals.items():
         export_name = contents.counterpart(name)
-        if export_name and export_name not in quantized:
-            export_names[name] = export_name
-
-    for names in workers.share_of(_by_block(export_names)):
-        source_values = read_tensors(source, names)
-        export_values = read_tensors(contents.export, [export_names[name] for name in names])
-        for name in names:
-            export_name = export_names[name]
-            old = source_values[name]
-            new = export_values[export_name]
-            # Smoothing moves factors into norms and biases; a rotation reaches every matrix too.
-            may_differ = declared.rotated or (declared.rescaled and old.dim() == 1)
-            if may_differ and old.shape == new.shape:
-                continue
-            if (old.dtype, old.shape) != (new.dtype, new.shape) or not torch.equal(_bytes(old), _bytes(new)):
-                yield Problem(export_name, "It is not quantized, yet it differs from the source's.", REQUANTIZE)
+        if export_name not in values or export_name in codes or values[export_name] is old:
+            continue
+        new = values[export_name].to(old.device)
+        # Smoothing moves factors into norms and biases; a rotation reaches every matrix too.
+        may_differ = declared.rotated or (declared.rescaled and old.dim() == 1)
+        if may_differ and old.shape == new.shape:
+            continue
+        if (old.dtype, old.shape) != (new.dtype, new.shape) or not torch.equal(_bytes(old), _bytes(new)):
+            yield Problem(export_name, "It is not quantized, yet it differs from the source's.", REQUANTIZE)
 
 
 def _sent(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     return tensor.to(device, non_blocking=True)
-
-
-def _as_numbers(rows: Mapping[str, torch.Tensor]) -> dict[str, list[float]]:
-    """A GPU is waited for once for all the rows."""
-    if not rows:
-        return {}
-    return dict(zip(rows, torch.stack(list(rows.values())).tolist(), strict=True))
 
 
 def _bytes(tensor: torch.Tensor) -> torch.Tensor:

@@ -11,10 +11,9 @@ from hyperquant.formats import shard_sizes
 from hyperquant.formats.base import Format
 from hyperquant.formats.compressed_tensors import in_transformers, layout
 from hyperquant.formats.compressed_tensors.declaration import CompressedConfig, is_declared
-from hyperquant.formats.describe import summarize
 from hyperquant.formats.findings import CheckReport
 from hyperquant.formats.scheme_choices import scheme_choices
-from hyperquant.formats.summary import Summary
+from hyperquant.formats.summary import Summary, summarize
 from hyperquant.model.checkpoint import Checkpoint, Tensor
 from hyperquant.model.layer import Layer
 from hyperquant.model.locate import open_as_stored

@@ -18,7 +18,7 @@ _OFFSET = 8
 
 
 def repack(scheme: Scheme, tensors: Values, rows: int, columns: int) -> Values:
-    """Returns a layer's tensors as layout.py lists them, given them as the executor yields them."""
+    """Returns a layer's tensors as layout.py lists them, given them as the executor returns them."""
     codes = tensors["weight"]
     scales = tensors[str(scale_suffix_in(tensors))]
     stored = {}

@@ -22,7 +22,6 @@ from hyperquant.formats.findings import REQUANTIZE, CheckReport, Verification
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.folder import survey
 from hyperquant.runtime.reader import read_tensors
-from hyperquant.runtime.workers import ALONE, Workers
 
 if TYPE_CHECKING:
     from hyperquant.formats.scheme_decoder import SchemeDecoder
@@ -61,10 +60,14 @@ class Contents(ExportContents):
         return CompressedDecoder(self.declared)
 
 
-def verify(contents: Contents, workers: Workers = ALONE, device: torch.device | None = None) -> Verification:
-    """Returns the faults that the shared checks find, and those in what only this format stores."""
-    own_faults = [*_undeclared_layers(contents), *_cache_faults(contents), *_wrong_shapes(contents)]
-    return verify_contents(contents, own_faults, workers, device)
+def verify(contents: Contents, device: torch.device | None = None) -> Verification:
+    """Returns the faults that the shared checks find, and the `own_faults`."""
+    return verify_contents(contents, own_faults(contents), device)
+
+
+def own_faults(contents: Contents) -> list[Problem]:
+    """Returns the faults in what only this format stores."""
+    return [*_undeclared_layers(contents), *_cache_faults(contents), *_wrong_shapes(contents)]
 
 
 def check_checkpoint(

@@ -10,9 +10,8 @@ from hyperquant.core.errors import Problem, RequestError
 from hyperquant.core.locations import absolute
 from hyperquant.core.progress import Progress
 from hyperquant.formats.base import Format
-from hyperquant.formats.gguf import file, setup
-from hyperquant.formats.gguf.choices import file_type_choices
-from hyperquant.formats.gguf.layout import layout_of
+from hyperquant.formats.gguf import file, llamacpp
+from hyperquant.formats.gguf.layout import file_type_choices, layout_of
 from hyperquant.formats.gguf.llamacpp import CONVERTER, LlamaCpp, locate
 from hyperquant.formats.summary import Summary
 from hyperquant.model.architecture import TRUST_THE_CODE
@@ -39,7 +38,7 @@ class Gguf(Format):
 
     def problems(self, plan: Plan) -> Iterator[Problem]:
         yield from layout_of(plan).problems()
-        yield from setup.model_problems(plan)
+        yield from llamacpp.model_problems(plan)
         if "auto_map" in plan.source.config and not plan.request.trust_remote_code:
             yield Problem("model", "llama.cpp's converter may run the code that comes with this model.", TRUST_THE_CODE)
 
@@ -71,7 +70,7 @@ class Gguf(Format):
         return None
 
     def set_up(self, progress: Progress) -> list[Path]:
-        return setup.set_up(progress)
+        return llamacpp.set_up(progress)
 
     def find_program(self, name: str, llamacpp_dir: str | None) -> Path | None:
         return locate(name, llamacpp_dir)

@@ -1,8 +1,8 @@
-"""What llama.cpp will make of a model: each tensor's type, the file's size, and the types that a recipe insists on."""
+"""What llama.cpp will make of a model: each tensor's type, the file's size, and what a recipe or search may choose."""
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,9 +11,9 @@ from hyperquant.core.errors import Problem, some
 from hyperquant.model.anatomy import Anatomy
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.layer import Layer, LayerFunction
-from hyperquant.planning.condensed import name_one_of, weights_in
+from hyperquant.planning.choices import Choices, Decision, Option
 from hyperquant.planning.plan import Plan
-from hyperquant.planning.selection import Selection
+from hyperquant.planning.selection import UNDECIDED, Names, Selection, name_one_of, weights_in
 
 EMBEDDING = "token_embd.weight"
 HEAD = "output.weight"
@@ -213,3 +213,25 @@ def _in_gguf(layer: Layer) -> Any:
     if layer.function.known_from == "guess":
         return {}
     return read_conf("gguf")["layers"].get(layer.role, {}).get(layer.projection, {})
+
+
+def file_type_choices(plan: Plan, names: Names) -> Choices:
+    """One decision, with an option for each file type that suits the model."""
+    assert plan.recipe.goal is not None
+    options = []
+    for file_type in plan.recipe.goal.schemes or read_conf("gguf")["searched"]:
+        schemes = dict(plan.selection.schemes)
+        for layer, scheme in schemes.items():
+            if scheme == UNDECIDED:
+                schemes[layer] = file_type
+        layout = GgufLayout(plan.source, plan.anatomy, replace(plan.selection, schemes=schemes), file_type)
+        if not any(layout.problems()):
+            in_blocks = {}
+            for layer, kind in layout.types.items():
+                if layer.block is not None and layer.can_be_quantized:
+                    in_blocks[layer] = kind
+            options.append(Option(file_type, layout.bytes, in_blocks))
+
+    layers = tuple(layer for layer in plan.selection.schemes if layer.block is not None)
+    bits = {kind: bits_of(kind) for kind in read_conf("gguf")["tensor_types"]}
+    return Choices(plan.request, names, (Decision(layers, tuple(options)),), other_bytes=0, bits=bits)

@@ -10,7 +10,7 @@ import httpx
 
 from hyperquant.config import catalog
 from hyperquant.config.schema import Request
-from hyperquant.core.loopback import on_loopback
+from hyperquant.core.programs import on_loopback
 from hyperquant.formats.gguf.llamacpp import LlamaCpp
 
 

@@ -1,6 +1,5 @@
 """Rounds to NF4 with bitsandbytes, and verifies and reloads the result."""
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +14,9 @@ from hyperquant.formats.shards import ShardExporter
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.folder import survey
 from hyperquant.model.layer import Layer
+from hyperquant.model.pieces import Piece
 from hyperquant.quantize.executor import Executor
-from hyperquant.runtime.reader import TORCH_DTYPES, Values, read_tensors
+from hyperquant.runtime.reader import TORCH_DTYPES, Values
 from hyperquant.runtime.reload import Decoder
 from hyperquant.runtime.skeleton import Skeleton
 
@@ -70,37 +70,26 @@ class Nf4Exporter(ShardExporter):
     def decoder(self, export: Checkpoint) -> Decoder:
         return _Nf4Decoder()
 
-    def verify(self, folder: Path) -> Verification:
+    def check_files(self, folder: Path) -> list[Problem]:
         source = self.plan.source
         export, faults = survey(folder)
-        layers = {layer.tensor: layer for layer in self.plan.selection.schemes}
-        for name in _names_in_export(list(source.tensors), layers):
+        parts = (f"{layer.tensor}.{part}" for layer in self.plan.selection.schemes for part in _PARTS)
+        for name in (*source.tensors, *parts):
             if name not in export.tensors:
                 faults.append(Problem(name, "This tensor is missing.", REQUANTIZE))
-        if faults:
-            return Verification(tuple(faults), {})
+        return faults or [*check_files(export, source, is_ours=True), *check_config(export, source, True, False)]
 
-        faults += check_files(export, source, is_ours=True)
-        faults += check_config(export, source, is_ours=True, own_head=False)
+    def check_piece(self, export: Checkpoint, tensors: Values, piece: Piece, source: Values) -> Verification:
+        layers = {layer.tensor: layer for layer in piece.layers if layer in self.plan.selection.schemes}
+        faults = []
         errors = {}
-        for names in (*self.plan.anatomy.blocks, self.plan.anatomy.outside):
-            stored = read_tensors(export, _names_in_export(list(names), layers))
-            for name, original in read_tensors(source, names).items():
-                if name in layers:
-                    moved = _decode(layers[name], stored).float() - original
-                    error = float(moved.norm() / (original.float().norm() or 1))
-                    errors[layers[name].name] = error
-                    is_sound = error < _MOST_ERROR
-                else:
-                    is_sound = torch.equal(original, stored[name])
-                if not is_sound:
-                    faults.append(Problem(name, "It is further from the source than rounding explains.", REQUANTIZE))
+        for name, original in source.items():
+            if name in layers:
+                moved = _decode(layers[name], tensors).to(original.device, torch.float32) - original
+                errors[layers[name].name] = error = float(moved.norm() / (original.float().norm() or 1))
+                is_sound = error < _MOST_ERROR
+            else:
+                is_sound = torch.equal(original, tensors[name])
+            if not is_sound:
+                faults.append(Problem(name, "It is further from the source than rounding explains.", REQUANTIZE))
         return Verification(tuple(faults), errors)
-
-
-def _names_in_export(source_names: list[str], layers: dict[str, Layer]) -> Iterator[str]:
-    for name in source_names:
-        yield name
-        if name in layers:
-            for part in _PARTS:
-                yield f"{name}.{part}"

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 from hyperquant.core.errors import Problem
 from hyperquant.core.units import in_bytes
 from hyperquant.formats.base import Format
-from hyperquant.planning.condensed import weights_in
 from hyperquant.planning.fit import kv_cache_of
 from hyperquant.planning.plan import Plan
+from hyperquant.planning.selection import weights_in
 
 if TYPE_CHECKING:
     from hyperquant.formats.exporter import Exporter

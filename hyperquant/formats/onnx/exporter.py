@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +31,8 @@ _MOST_ERROR = 0.9
 class OnnxExporter(Exporter):
     _trial: Sample
 
-    def write(self, batches: list[list[Sample]], folder: Path) -> None:
+    def write(self, batches: list[list[Sample]], folder: Path, held_out: Sequence[Sample] = ()) -> None:
+        self.context.check_whole_source()
         source = self.plan.source
         self._trial = batches[0][0][:_TOKENS_TRIED]
         shutil.rmtree(folder, ignore_errors=True)

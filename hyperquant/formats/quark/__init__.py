@@ -5,25 +5,27 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from hyperquant.config import catalog
 from hyperquant.config.catalog import Engine, Gpu
 from hyperquant.core.errors import Problem
 from hyperquant.formats.base import Format
-from hyperquant.formats.checks import as_loaded
-from hyperquant.formats.describe import summarize
+from hyperquant.formats.checks import structure
 from hyperquant.formats.findings import CheckReport
 from hyperquant.formats.quark.contents import Contents
 from hyperquant.formats.quark.declaration import QuarkConfig
-from hyperquant.formats.quark.sizes import stored_as
 from hyperquant.formats.scheme_choices import scheme_choices
 from hyperquant.formats.shard_sizes import export_bytes
-from hyperquant.formats.summary import Summary
-from hyperquant.model.checkpoint import Checkpoint
+from hyperquant.formats.summary import Summary, summarize
+from hyperquant.model.checkpoint import Checkpoint, Tensor
 from hyperquant.model.expansion import declaration
 from hyperquant.model.folder import survey
+from hyperquant.model.layer import Layer
 from hyperquant.model.locate import open_as_stored
 from hyperquant.planning.choices import Choices
+from hyperquant.planning.online_rotation import SIZE, is_mxfp4
 from hyperquant.planning.plan import Plan
 from hyperquant.planning.selection import Names
+from hyperquant.schemes.storage import INPUT_ROTATION, is_written, scale_suffix, stored_tensors
 
 if TYPE_CHECKING:
     from hyperquant.formats.exporter import Exporter
@@ -57,14 +59,24 @@ class Quark(Format):
         export, _ = survey(folder)
         if not engine.fuses_layers or "quantization_config" not in export.config:
             return []
-        return list(as_loaded.misread_layers(Contents(export, None), engine))
+        return list(structure.misread_layers(Contents(export, None), engine))
 
     def check(
         self, folder: Path, source: Checkpoint | None, engine: Engine, tp: int, gpu: Gpu | None
     ) -> CheckReport | None:
-        from hyperquant.formats.quark.check import check_checkpoint
+        from hyperquant.formats.quark.verify import check_checkpoint
 
         return check_checkpoint(folder, source, engine, tp, gpu)
 
 
 FORMAT = Quark()
+
+
+def stored_as(plan: Plan, layer: Layer, scheme_name: str, dtype: str) -> dict[str, Tensor]:
+    """The headers of the tensors that we write for the layer, by the end of their names."""
+    scheme = catalog.schemes()[scheme_name]
+    scale_name = scale_suffix(scheme, catalog.engine(plan.request.engine))
+    tensors = stored_tensors(scheme, layer.rows, layer.columns, dtype, scale_name)
+    if layer in plan.rotated_inputs and is_mxfp4(scheme_name):
+        tensors[INPUT_ROTATION] = Tensor("I8", (SIZE, SIZE))
+    return {suffix: tensor for suffix, tensor in tensors.items() if is_written(layer, scheme, suffix)}

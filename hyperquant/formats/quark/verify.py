@@ -1,21 +1,34 @@
-"""Checks a Quark checkpoint against its own config and against its source."""
+"""Checks a Quark checkpoint, whoever made it, against its own config, its source and an engine's rules."""
 
 from collections.abc import Iterator
+from pathlib import Path
 
 import torch
 
-from hyperquant.core.errors import Problem
-from hyperquant.formats.checks.report import verify_contents
-from hyperquant.formats.findings import REQUANTIZE, Verification
+from hyperquant.config.catalog import Engine, Gpu
+from hyperquant.core.errors import Problem, some
+from hyperquant.formats.checks.report import check_report, verify_contents
+from hyperquant.formats.declared import name_of
+from hyperquant.formats.findings import REQUANTIZE, CheckReport, Verification
 from hyperquant.formats.quark.contents import Contents
-from hyperquant.formats.quark.online_rotation import rotation_faults
-from hyperquant.runtime.workers import ALONE, Workers
-from hyperquant.schemes.storage import scale_suffix_in
+from hyperquant.model.checkpoint import Checkpoint
+from hyperquant.model.engine_names import EngineNames
+from hyperquant.model.folder import survey
+from hyperquant.planning.choices import in_fused_groups
+from hyperquant.planning.online_rotation import is_mxfp4, takes_rotation
+from hyperquant.runtime.reader import read_tensors
+from hyperquant.schemes.hadamard import is_sylvester
+from hyperquant.schemes.storage import INPUT_ROTATION, scale_suffix, scale_suffix_in
 
 
-def verify(contents: Contents, workers: Workers = ALONE, device: torch.device | None = None) -> Verification:
-    """Returns the faults that the shared checks find, and those in the output scales and the online rotations."""
-    return verify_contents(contents, [*missing_output_scales(contents), *rotation_faults(contents)], workers, device)
+def verify(contents: Contents, device: torch.device | None = None) -> Verification:
+    """Returns the faults that the shared checks find, and the `own_faults`."""
+    return verify_contents(contents, own_faults(contents), device)
+
+
+def own_faults(contents: Contents) -> list[Problem]:
+    """Returns the faults in the output scales and the online rotations."""
+    return [*missing_output_scales(contents), *rotation_faults(contents)]
 
 
 def missing_output_scales(contents: Contents) -> Iterator[Problem]:
@@ -35,3 +48,98 @@ def missing_output_scales(contents: Contents) -> Iterator[Problem]:
             is_declared = declared.caches(piece) and not declared.caches(layer)
             if is_declared and piece.name not in contents.modules:
                 yield Problem(f"{piece.name}.output_scale", "This KV-cache scale is missing.", REQUANTIZE)
+
+
+def rotation_faults(contents: Contents) -> Iterator[Problem]:
+    """Yields a fault for each way in which a loader would miss a rotation, or apply another one."""
+    stored = contents.rotated_inputs
+    entry = contents.declared.first_rotation or {}
+    named = set((entry.get("online_config") or {}).get("online_rotation_layers") or ())
+    if named - stored and not contents.shared_rotations:
+        where = some((f"{name}.{INPUT_ROTATION}" for name in sorted(named - stored)), 2)
+        yield Problem(where, "The config rotates this layer's input, but its matrix is missing.", REQUANTIZE)
+    # Where another tool's config names no layer, Quark's importer works them out from the rest of the entry.
+    must_be_named = named or contents.is_ours or not entry
+    if stored - named and must_be_named:
+        message = "Its weights are rotated, but the config does not say to rotate its input."
+        yield Problem(some(sorted(stored - named), 2), message, REQUANTIZE)
+    if contents.is_ours:
+        yield from _other_matrices(contents)
+
+
+def _other_matrices(contents: Contents) -> Iterator[Problem]:
+    """Quark also writes trained matrices and ones of other sizes, which only its own importer applies."""
+    entry = contents.declared.first_rotation or {}
+    names = [f"{name}.{INPUT_ROTATION}" for name in sorted(contents.rotated_inputs)]
+    for name, matrix in read_tensors(contents.export, names).items():
+        size = entry.get("rotation_size") or len(matrix)
+        if matrix.dtype != torch.int8 or not is_sylvester(matrix) or len(matrix) != size:
+            message = f"It is not Sylvester's Hadamard matrix of size {size} in INT8, the only one that engines apply."
+            yield Problem(name, message, REQUANTIZE)
+
+
+def unloadable_rotations(contents: Contents, engine: Engine) -> Iterator[Problem]:
+    """Yields a fault if the engine cannot rotate these layers' inputs."""
+    stored = contents.rotated_inputs
+    fix = f"Quantize it again with engine={engine.name}."
+    if contents.shared_rotations:
+        yield Problem(some(contents.shared_rotations), f"{engine.title} reads only each layer's own rotation.", fix)
+    if not stored:
+        return
+    if not engine.online_rotation:
+        yield Problem(some(sorted(stored), 2), f"Its input must be rotated, which {engine.title} does not do.", fix)
+        return
+
+    yield from _other_matrices(contents)
+    engine_names = EngineNames(contents.export, engine)
+    schemes = {layer.name: name_of(layer.scheme) for layer in contents.quantized}
+    refused = []
+    for group in in_fused_groups(contents.anatomy.layers):
+        names = [layer.name for layer in group]
+        loads = all(is_mxfp4(schemes.get(layer.name)) and takes_rotation(layer, engine_names) for layer in group)
+        if not stored.isdisjoint(names) and not (loads and stored.issuperset(names)):
+            refused += names
+    if refused:
+        message = f"{engine.title} rotates only MXFP4 layers of attention and dense MLPs, and fused ones all alike."
+        yield Problem(some(refused, 2), message, fix)
+
+
+def check_checkpoint(
+    folder: Path, source: Checkpoint | None, engine: Engine, tp: int, gpu: Gpu | None
+) -> CheckReport | None:
+    """Checks the Quark checkpoint in `folder` against its config and the rules of `engine` on `tp` GPUs.
+
+    The checks that need a `source` or a `gpu` are listed as not checked when it is None. Returns None if the
+    folder holds no Quark checkpoint.
+    """
+    export, damage = survey(folder)
+    config = export.config.get("quantization_config") or {}
+    if config.get("quant_method") != "quark":
+        return None
+    for key in ("export", "global_quant_config"):
+        if not isinstance(config.get(key), dict):
+            fault = Problem(f"config.json: quantization_config.{key}", "It is missing.", "Quantize the model again.")
+            return CheckReport(False, (fault,), ("anything else, since the config is incomplete",), 0)
+    if config["export"].get("weight_format") == "fake_quantized":
+        fault = Problem(
+            "config.json", "Its weights are fake-quantized floats.", "Export with weight_format=real_quantized."
+        )
+        return CheckReport(False, (fault,), ("anything else",), 0)
+
+    contents = Contents(export, source)
+    faults = [*damage, *verify(contents).faults]
+    faults += _misnamed_scales(contents, engine)
+    faults += unloadable_rotations(contents, engine)
+    return check_report(contents, faults, engine, tp, gpu)
+
+
+def _misnamed_scales(contents: Contents, engine: Engine) -> Iterator[Problem]:
+    misnamed = []
+    for layer in contents.quantized:
+        suffix = scale_suffix_in(layer.tensors)
+        if suffix and layer.scheme and layer.scheme.has_fp8_groups and suffix != scale_suffix(layer.scheme, engine):
+            misnamed.append(f"{layer.name}.{suffix}")
+    if misnamed:
+        message = f"{engine.title} reads these scales as {engine.fp8_groups.scale}."
+        fix = f"Quantize it again with engine={engine.name}, or name the engine that it was made for with --engine."
+        yield Problem(some(misnamed, 1), message, fix)

@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 
 from hyperquant.core.console import inert, write_plain
 from hyperquant.core.programs import signals_held
-from hyperquant.planning.local_gpus import CHOOSING_VARIABLES, visible_ids
+from hyperquant.planning.machine import CHOOSING_VARIABLES, visible_ids
 
 
 @dataclass(frozen=True)

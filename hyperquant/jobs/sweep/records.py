@@ -1,12 +1,11 @@
 """What a sweep notes in its `.sweep` folder, so that running it again does only what is missing."""
 
 import json
-from dataclasses import replace
 from pathlib import Path
 
 from hyperquant.core.files import write_whole
-from hyperquant.jobs.keys import export_key
-from hyperquant.model.identity import format_1_identity
+from hyperquant.jobs.migration import earlier_keys
+from hyperquant.jobs.provenance import export_key
 from hyperquant.planning.plan import Plan
 
 RECORDS_FOLDER = ".sweep"
@@ -25,10 +24,7 @@ class Records:
     def key_matches(self, name: str, plan: Plan) -> bool:
         """Returns whether the job's stored key is this plan's, as this version or an earlier one computes it."""
         file = self._key_file(name)
-        if _holds(file, export_key(plan)):
-            return True
-        earlier = _with_earlier_defaults(plan)
-        return _holds(file, export_key(earlier)) or _holds(file, export_key(earlier, format_1_identity))
+        return _holds(file, export_key(plan)) or any(_holds(file, key) for key in earlier_keys(plan))
 
     def save_key(self, name: str, key: str) -> None:
         """Stores the key that the job's export is made with."""
@@ -51,17 +47,6 @@ class Records:
 
     def _benchmark_file(self, name: str) -> Path:
         return self.path / f"{name}.bench"
-
-
-def _with_earlier_defaults(plan: Plan) -> Plan:
-    """Version 0.2 had neither `backend: auto` nor `chat_template: null`."""
-    request = plan.request_as_given
-    options = request.recipe.evaluation
-    earlier: dict[str, object] = {"chat_template": bool(options.chat_template)}
-    if options.backend == "auto":
-        earlier["backend"] = "transformers"
-    recipe = request.recipe.model_copy(update={"evaluation": options.model_copy(update=earlier)})
-    return replace(plan, request=request.model_copy(update={"recipe": recipe}), choices=None)
 
 
 def _holds(file: Path, value: object) -> bool:

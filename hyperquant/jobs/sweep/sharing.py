@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from hyperquant.analysis.remedy import with_remedy
 from hyperquant.core.locations import absolute
 from hyperquant.core.private import without_folders
 from hyperquant.core.progress import Progress
@@ -13,7 +14,6 @@ from hyperquant.core.result import Result
 from hyperquant.core.run_files import SCORES, read_result
 from hyperquant.jobs.folder import RunFolder, files_under, is_weight_file
 from hyperquant.jobs.job import Job, overflow_warning
-from hyperquant.jobs.losses.remedy import with_remedy
 from hyperquant.planning import matrix
 from hyperquant.planning.verdict import Verdict
 

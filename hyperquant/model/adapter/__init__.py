@@ -1,4 +1,4 @@
-"""Presents a LoRA adapter and its base as the merged model, which exists only as headers.
+"""Presents a LoRA adapter and its base as the merged model, which exists only as headers and a list of files.
 
 runtime/merge.py computes each changed tensor as it is read. The rest of the code sees one whole model.
 """
@@ -8,12 +8,21 @@ from copy import deepcopy
 from typing import Any
 
 from hyperquant.core.errors import Problem, RequestError
-from hyperquant.model.adapter import files
 from hyperquant.model.adapter.changes import Changes
 from hyperquant.model.adapter.options import SAVE_AGAIN, read_options
 from hyperquant.model.anatomy import anatomy_of
 from hyperquant.model.checkpoint import Checkpoint, Merge
-from hyperquant.model.files import CONFIG
+from hyperquant.model.files import (
+    ADAPTER_CARD,
+    ADAPTER_TERMS,
+    CARD,
+    CONFIG,
+    TOKENIZER_CONFIG,
+    is_for_people,
+    is_vocabulary,
+)
+
+_PARTS_OF_A_VOCABULARY = ("merges.txt", "added_tokens.json")
 
 
 def merged(adapter: Checkpoint, base: Checkpoint, read_tokenizer_config: Callable[[], dict[str, Any]]) -> Checkpoint:
@@ -40,11 +49,48 @@ def merged(adapter: Checkpoint, base: Checkpoint, read_tokenizer_config: Callabl
     if changes.unties_head:
         config["tie_word_embeddings"] = text_config["tie_word_embeddings"] = False
 
-    adapters_files = files.from_adapter(adapter, base)
-    kept = sorted([*adapters_files, *files.from_base(base, adapters_files, read_tokenizer_config)])
+    adapters_files = from_adapter(adapter, base)
+    kept = sorted([*adapters_files, *from_base(base, adapters_files, read_tokenizer_config)])
     merge = Merge(adapter, base, changes.by_tensor, adapters_files)
     # It is on this machine only once both are.
     folder = base.folder and adapter.folder
     return Checkpoint(
         adapter.name, config, changes.tensors, (CONFIG, *kept), adapter.revision, folder, None, base.storage, merge
     )
+
+
+def from_adapter(adapter: Checkpoint, base: Checkpoint) -> dict[str, str]:
+    """The adapter's files that the merged model keeps, by their names there."""
+    kept = {}
+    for file in adapter.auxiliary_files:
+        if file.lower() == CARD.lower():
+            kept[ADAPTER_CARD] = file  # It is often all that states the adapter's licence.
+        elif is_for_people(file) and file in base.files:
+            kept[f"{ADAPTER_TERMS}{file}"] = file
+        else:
+            kept[file] = file
+    return kept
+
+
+def from_base(
+    base: Checkpoint, adapters_files: dict[str, str], tokenizer_config: Callable[[], dict[str, Any]]
+) -> list[str]:
+    """The base's files that the merged model keeps: all but those that would be read in place of the adapter's.
+
+    `tokenizer_config` reads the adapter's, which may take a download.
+    """
+    hidden = set(adapters_files)
+    if any(map(is_vocabulary, adapters_files)):
+        hidden.update(filter(is_vocabulary, base.files), _PARTS_OF_A_VOCABULARY)
+    templates = list(filter(_is_chat_template, base.files))
+    if any(map(_is_chat_template, adapters_files)):
+        hidden.update(templates)
+    if TOKENIZER_CONFIG in adapters_files:
+        hidden.add("special_tokens_map.json")
+        if not hidden.issuperset(templates) and tokenizer_config().get("chat_template"):
+            hidden.update(templates)
+    return [file for file in base.auxiliary_files if file not in hidden]
+
+
+def _is_chat_template(file: str) -> bool:
+    return file.startswith(("chat_template", "additional_chat_templates/"))

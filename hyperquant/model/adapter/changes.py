@@ -5,9 +5,8 @@ from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
 from hyperquant.core.errors import Problem, RequestError, some
-from hyperquant.model.adapter.experts import ExpertFinder
 from hyperquant.model.adapter.options import SAVE_AGAIN, LoraOptions
-from hyperquant.model.adapter.places import Places
+from hyperquant.model.adapter.places import ExpertFinder, Places
 from hyperquant.model.anatomy import Anatomy
 from hyperquant.model.change import Change, Update
 from hyperquant.model.checkpoint import FLOATS, Checkpoint, Tensor

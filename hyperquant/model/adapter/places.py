@@ -1,9 +1,15 @@
-"""Finds the base's tensor for a name in an adapter. transformers renames tensors as it loads them, and peft follows."""
+"""Finds where in the base an adapter's update belongs: in a tensor, or in a part of all experts' parameter.
+
+transformers renames and stacks tensors as it loads them, and peft follows.
+"""
 
 import re
 from collections import defaultdict
+from dataclasses import dataclass
 
 from hyperquant.core.conf import read_conf
+from hyperquant.model.anatomy import Anatomy
+from hyperquant.model.change import ExpertShare
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.names import common_name
 
@@ -42,3 +48,61 @@ class Places:
         for pattern, common in self._spellings:
             name = pattern.sub(common, name)
         return common_name(name)
+
+
+@dataclass(frozen=True)
+class FusedExperts:
+    """One such parameter, as peft sees it, and the base's tensors that it is made of."""
+
+    name: str
+    count: int
+    inputs: int
+    outputs: int
+    shares: dict[str, ExpertShare]
+
+
+class ExpertFinder:
+    """A base stores its experts one by one, or stacked, and then perhaps transposed."""
+
+    def __init__(self, base: Checkpoint, anatomy: Anatomy, places: Places) -> None:
+        self._tensors = base.tensors
+        self._places = places
+        self._transposed: set[str] = set()
+        if base.model_type not in read_conf("adapters")["experts_taken_for_plain"]:
+            self._transposed = {layer.tensor for layer in anatomy.layers if layer.is_transposed}
+
+    def parameters_of(self, module: str) -> list[FusedExperts]:
+        """The module's parameters of all experts, in the order in which peft wraps them."""
+        found = []
+        taken: set[str] = set()
+        for parameter, leaves in read_conf("adapters")["fused_experts"].items():
+            name = f"{module}.{parameter}"
+            fused = self._stacked(name) or self._one_by_one(name, module, leaves)
+            # Beside a gate, the up projection is no parameter of its own.
+            if fused and taken.isdisjoint(fused.shares):
+                found.append(fused)
+                taken.update(fused.shares)
+        return found
+
+    def _stacked(self, name: str) -> FusedExperts | None:
+        stack = self._places.find(name)
+        if stack not in self._tensors or len(self._tensors[stack].shape) != 3:
+            return None
+        count, outputs, inputs = self._tensors[stack].shape
+        is_transposed = stack in self._transposed
+        if is_transposed:
+            outputs, inputs = inputs, outputs
+        return FusedExperts(name, count, inputs, outputs, {stack: ExpertShare(count, is_transposed=is_transposed)})
+
+    def _one_by_one(self, name: str, module: str, leaves: list[str]) -> FusedExperts | None:
+        shares = {}
+        outputs = 0
+        for leaf in leaves:
+            weights = self._places.of_each_expert(module, leaf)
+            if not weights:
+                return None
+            for number, weight in enumerate(weights):
+                shares[weight] = ExpertShare(len(weights), number, first_row=outputs)
+            rows, inputs = self._tensors[weights[0]].shape
+            outputs += rows
+        return FusedExperts(name, len(weights), inputs, outputs, shares)

@@ -2,16 +2,8 @@
 
 from typing import Any
 
-from hyperquant.planning.algorithms import Declaration
 from hyperquant.quantize.algorithms.base import Algorithm, Block
-from hyperquant.quantize.quark_adapter import algorithm_configs, processors
-
-DECLARATION = Declaration(
-    paper="Quark's extension of SmoothQuant (Xiao et al., 2022), arXiv:2211.10438",
-    needs_text=True,
-    needs_family=True,
-    rounds_with_quark=True,
-)
+from hyperquant.quantize.quark_adapter import processors, specs
 
 
 class AutoSmoothQuant(Algorithm):
@@ -19,7 +11,7 @@ class AutoSmoothQuant(Algorithm):
         processors.smooth(processors.AutoSmoothQuant, self.quark_config(), block)
 
     def quark_config(self) -> Any:
-        return algorithm_configs.autosmoothquant()
+        return specs.autosmoothquant()
 
 
 ALGORITHM = AutoSmoothQuant

@@ -5,16 +5,8 @@ Both the factors and the clipping points are searched, by the error of the layer
 
 from typing import Any
 
-from hyperquant.planning.algorithms import Declaration
 from hyperquant.quantize.algorithms.base import Algorithm, Block
-from hyperquant.quantize.quark_adapter import algorithm_configs, processors
-
-DECLARATION = Declaration(
-    paper="AWQ: Activation-aware Weight Quantization (Lin et al., 2023), arXiv:2306.00978",
-    needs_text=True,
-    needs_family=True,
-    rounds_with_quark=True,
-)
+from hyperquant.quantize.quark_adapter import processors, specs
 
 
 class Awq(Algorithm):
@@ -26,7 +18,7 @@ class Awq(Algorithm):
             processors.smooth(processors.Awq, self.quark_config(), block)
 
     def quark_config(self) -> Any:
-        return algorithm_configs.awq()
+        return specs.awq()
 
 
 ALGORITHM = Awq

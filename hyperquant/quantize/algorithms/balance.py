@@ -11,19 +11,8 @@ import torch
 
 from hyperquant.model.layer import Layer
 from hyperquant.model.scaling import ScalingGroup, fed_rows
-from hyperquant.planning.algorithms import Declaration
 from hyperquant.quantize.algorithms.base import Algorithm, Block
-from hyperquant.quantize.quark_adapter import algorithm_configs, transforms
-
-DECLARATION = Declaration(
-    paper="hyperquant's variant of SmoothQuant (Xiao et al., 2022), arXiv:2211.10438",
-    needs_text=True,
-    needs_family=True,
-    is_optional=True,
-    balances_powers=True,
-    suits_two_stages=True,
-    can_be_shared=True,
-)
+from hyperquant.quantize.quark_adapter import specs, transforms
 
 # Relative to the mean. A channel that the calibration text left all but silent may not always be so.
 _LEAST_POWER = 1e-4
@@ -36,7 +25,7 @@ class Balance(Algorithm):
             _balance_group(block, group)
 
     def quark_config(self) -> Any:
-        return algorithm_configs.smoothquant(alpha=0.5)
+        return specs.smoothquant(alpha=0.5)
 
 
 def _balance_group(block: Block, group: ScalingGroup) -> None:

@@ -7,17 +7,8 @@ importance, so it is GPTQ that calls the search.
 import torch
 
 from hyperquant.config.catalog import Scheme
-from hyperquant.planning.algorithms import Declaration
 from hyperquant.quantize.algorithms.base import Algorithm, Block
-from hyperquant.quantize.candidate_grids import fp8_scales
-from hyperquant.quantize.grids import Grid, centred_zero, rounding_to
-
-DECLARATION = Declaration(
-    paper="After the clipping search in AWQ (Lin et al., 2023), arXiv:2306.00978",
-    needs_algorithm="gptq",
-    suits_nvfp4=True,
-    can_be_shared=True,
-)
+from hyperquant.quantize.grids import Grid, centred_zero, fp8_scales, rounding_to
 
 _SHARES_OF_THE_RANGE = (0.97, 0.94, 0.91, 0.88, 0.84, 0.8, 0.75)
 

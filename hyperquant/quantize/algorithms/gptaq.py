@@ -5,18 +5,8 @@ Quark's code does it.
 
 from typing import Any
 
-from hyperquant.planning.algorithms import Declaration
 from hyperquant.quantize.algorithms.base import Algorithm, Block
-from hyperquant.quantize.quark_adapter import algorithm_configs, processors
-
-DECLARATION = Declaration(
-    paper="GPTAQ (Li et al., 2025), arXiv:2504.02692",
-    needs_text=True,
-    needs_hessians=True,
-    needs_source_activations=True,
-    rounds_with_quark=True,
-    unsuited_weights=("fp6_e2m3", "fp6_e3m2"),
-)
+from hyperquant.quantize.quark_adapter import processors, specs
 
 
 class Gptaq(Algorithm):
@@ -24,7 +14,7 @@ class Gptaq(Algorithm):
         processors.feed_errors_forward(processors.Gptaq, self.quark_config(), block)
 
     def quark_config(self) -> Any:
-        return algorithm_configs.gptaq()
+        return specs.gptaq()
 
 
 ALGORITHM = Gptaq

@@ -5,26 +5,21 @@ layers and calls a kernel for each column. Here one pass gives every Hessian, la
 matrix, and matrices of one shape, such as experts, are solved side by side.
 """
 
+import math
 from collections import defaultdict
-from typing import Any
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 import torch
 
 from hyperquant.config.catalog import Scheme
-from hyperquant.planning.algorithms import Declaration
+from hyperquant.planning.plan import Plan
 from hyperquant.quantize.algorithms.base import Algorithm, Block
 from hyperquant.quantize.grids import Rounding, keep_grid, observed_grids, rounding_to
-from hyperquant.quantize.moments import cholesky
-from hyperquant.quantize.quark_adapter import algorithm_configs
+from hyperquant.quantize.moments import cholesky, products_in_fewer_bits
+from hyperquant.quantize.quark_adapter import specs
 from hyperquant.quantize.shares import matrices_at_once
-
-DECLARATION = Declaration(
-    paper="GPTQ: Accurate Post-Training Quantization (Frantar et al., 2022), arXiv:2210.17323",
-    needs_text=True,
-    needs_hessians=True,
-    suits_nvfp4=True,
-    can_be_shared=True,
-)
+from hyperquant.runtime.replay import Replayed
 
 DAMPING = 0.05
 _COLUMNS_AT_ONCE = 64
@@ -33,15 +28,33 @@ Matrix = list[Any]
 """Linear layers that read one input and have one scheme. Their rows are stacked."""
 
 
+class _Problem(NamedTuple):
+    """Matrices of one shape, which the first axis of each tensor counts."""
+
+    columns: torch.Tensor
+    """[matrix, column, row]"""
+    taken: torch.Tensor
+    """[matrix, column, later column]"""
+    steps: torch.Tensor
+    """[matrix, group, row], as are the zeros."""
+    zeros: torch.Tensor
+    groups: torch.Tensor
+    """[matrix, column]"""
+
+
 class Gptq(Algorithm):
+    def __init__(self, plan: Plan, device: torch.device) -> None:
+        super().__init__(plan, device)
+        self._loop_for = cache(lambda kind: Replayed(partial(_round_columns, rounding_to(kind))))
+
     def apply(self, block: Block) -> None:
         for (scheme, rows, columns), matrices in _matrices_by_shape(block).items():
             at_once = matrices_at_once(rows, columns, self.device)
             for start in range(0, len(matrices), at_once):
-                _round_side_by_side(block, matrices[start : start + at_once], scheme)
+                _round_side_by_side(block, matrices[start : start + at_once], scheme, self._loop_for(scheme.weights))
 
     def quark_config(self) -> Any:
-        return algorithm_configs.gptq(DAMPING)
+        return specs.gptq(DAMPING)
 
 
 def _matrices_by_shape(block: Block) -> dict[tuple[Scheme, int, int], list[Matrix]]:
@@ -57,39 +70,41 @@ def _matrices_by_shape(block: Block) -> dict[tuple[Scheme, int, int], list[Matri
     return by_shape
 
 
-def _round_side_by_side(block: Block, matrices: list[Matrix], scheme: Scheme) -> None:
-    # Each list gets a tensor for each matrix, with its columns first and in the order of rounding.
-    orders, spreads, weights, steps, zeros = [], [], [], [], []
+def _round_side_by_side(block: Block, matrices: list[Matrix], scheme: Scheme, round_columns: Replayed) -> None:
+    # Each list gets a tensor for each matrix. Columns come first in it, the most used one last.
+    orders, shares, weights, steps, zeros = [], [], [], [], []
     for matrix in matrices:
-        order, spread, importance = _factor(block.moments[matrix[0]])
+        order, taken, importance = _factor(block.moments[matrix[0]])
         step, zero = _grid_of(block, matrix, scheme, importance)
-        group_of_column = order // (len(order) // step.shape[1])
         orders.append(order)
-        spreads.append(spread)
-        weights.append(torch.cat([linear.weight for linear in matrix]).T[order].float())
-        steps.append(step.T[group_of_column])
-        zeros.append(zero.T[group_of_column])
+        shares.append(taken)
+        weights.append(torch.cat([linear.weight for linear in matrix]).T.contiguous()[order])
+        steps.append(step.T.contiguous())
+        zeros.append(zero.T.contiguous())
 
-    columns = _stacked(weights)
-    _feed_errors_forward(columns, _stacked(spreads), _stacked(steps), _stacked(zeros), rounding_to(scheme.weights))
+    groups = torch.stack(orders) // (len(order) // step.shape[1])
+    problem = _Problem(_stacked(weights).float(), _stacked(shares), _stacked(steps), _stacked(zeros), groups)
+    rounded = problem.columns.clone()
+    _feed_errors_forward(problem, rounded, slice(0, len(order)), round_columns)
 
-    for matrix, order, solved in zip(matrices, orders, columns, strict=True):
-        pieces = solved[order.argsort()].T.split([linear.out_features for linear in matrix])
-        for linear, rows in zip(matrix, pieces, strict=True):
-            linear.weight.data = rows.to(linear.weight.dtype).contiguous()
+    for matrix, order, solved in zip(matrices, orders, rounded, strict=True):
+        in_order = solved.to(matrix[0].weight.dtype)[order.argsort()].T.contiguous()
+        for linear, rows in zip(matrix, in_order.split([linear.out_features for linear in matrix]), strict=True):
+            linear.weight.data = rows
 
 
 def _factor(hessian: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """The columns' order, most used first; how each one's error spreads to the later ones; and what is left of it."""
-    order = hessian.diagonal().argsort(descending=True, stable=True)
-    backwards = order.flip(0)
-    damped = hessian[backwards][:, backwards]
+    """The columns' order; the share that each takes of the errors of those after it; and what is left of its own.
+
+    The shares are read off the Hessian's Cholesky factor. GPTQ's paper has the same steps from that of the inverse.
+    """
+    order = hessian.diagonal().argsort(descending=True, stable=True).flip(0)
+    damped = hessian[order].gather(1, order.expand_as(hessian))
     damped.diagonal().add_(DAMPING * damped.diagonal().mean() + torch.finfo(damped.dtype).tiny)
-    # The inverse's upper Cholesky factor is the inverse of this one, so one factorization is enough.
-    upper = cholesky(damped).flip(0, 1)
-    identity = torch.eye(len(order), device=hessian.device)
-    spread = torch.linalg.solve_triangular(upper / upper.diagonal(), identity, upper=True, unitriangular=True)
-    return order, spread, upper.diagonal().square()[order.argsort()]
+    # A symmetric matrix is its own transpose, which LAPACK takes without reordering it.
+    upper = cholesky(damped.T).T
+    diagonal = upper.diagonal().clone()
+    return order, upper.div_(diagonal[:, None]), diagonal.square()[order.argsort()]
 
 
 def _grid_of(
@@ -110,29 +125,42 @@ def _grid_of(
 
 def _stacked(tensors: list[torch.Tensor]) -> torch.Tensor:
     """Empties the list, since these are the largest tensors in a job."""
-    stack = torch.stack(tensors)
+    stack = tensors[0][None] if len(tensors) == 1 else torch.stack(tensors)
     tensors.clear()
     return stack
 
 
-def _feed_errors_forward(
-    columns: torch.Tensor, spread: torch.Tensor, steps: torch.Tensor, zeros: torch.Tensor, to_grid: Rounding
-) -> None:
-    """Rounds [matrix, column, row] in place. The errors of a batch of columns reach the later ones in one product."""
-    count = columns.shape[1]
-    taken = spread.mT.contiguous()
-    step_of = steps.split(1, dim=1)
-    zero_of = zeros.split(1, dim=1)
-    for start in range(0, count, _COLUMNS_AT_ONCE):
-        end = min(start + _COLUMNS_AT_ONCE, count)
-        errors = torch.empty_like(columns[:, start:end])
-        for done, index in enumerate(range(start, end)):
-            column = columns[:, index : index + 1]
-            wanted = torch.baddbmm(column, taken[:, index : index + 1, start:index], errors[:, :done], alpha=-1)
-            codes = to_grid(torch.addcdiv(zero_of[index], wanted, step_of[index]))
-            torch.mul(codes.sub_(zero_of[index]), step_of[index], out=column)
-            torch.sub(wanted, column, out=errors[:, done : done + 1])
-        columns[:, end:].baddbmm_(taken[:, end:, start:end], errors, alpha=-1)
+def _feed_errors_forward(problem: _Problem, wanted: torch.Tensor, span: slice, round_columns: Replayed) -> None:
+    """Rounds these columns of `wanted` in place, from the last to the first. Their errors replace the problem's own.
+
+    The span is halved again and again, so that nearly all errors are passed on in a few large products.
+    """
+    columns, taken = problem.columns, problem.taken
+    batches = math.ceil((span.stop - span.start) / _COLUMNS_AT_ONCE)
+    if batches == 1:
+        of_columns = torch.arange(len(columns), device=columns.device)[:, None], problem.groups[:, span]
+        grid = problem.steps[of_columns], problem.zeros[of_columns]
+        wanted[:, span], columns[:, span] = round_columns(
+            columns[:, span], wanted[:, span], taken[:, span, span], *grid
+        )
+        return
+    middle = span.start + batches // 2 * _COLUMNS_AT_ONCE
+    first, then = slice(middle, span.stop), slice(span.start, middle)
+    _feed_errors_forward(problem, wanted, first, round_columns)
+    with products_in_fewer_bits():
+        wanted[:, then] += taken[:, then, first] @ columns[:, first]
+    _feed_errors_forward(problem, wanted, then, round_columns)
+
+
+def _round_columns(to_grid: Rounding, *batch: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Returns a batch of columns, each rounded once it has taken its share of the errors so far, and their errors."""
+    rounded, errors = torch.empty_like(batch[0]), torch.empty_like(batch[0])
+    by_column = zip(*(each.split(1, dim=1) for each in (*batch, rounded, errors)), strict=True)
+    for index, (column, wanted, taken, step, zero, result, error) in reversed(list(enumerate(by_column))):
+        target = torch.baddbmm(wanted, taken[..., index + 1 :], errors[:, index + 1 :])
+        torch.mul(to_grid(torch.addcdiv(zero, target, step)).sub_(zero), step, out=result)
+        torch.sub(column, result, out=error)
+    return rounded, errors
 
 
 ALGORITHM = Gptq

@@ -11,21 +11,10 @@ from typing import Any
 
 import torch
 
-from hyperquant.planning.algorithms import Declaration
 from hyperquant.quantize.algorithms.balance import balancing_factors, move_factors, weight_power
 from hyperquant.quantize.algorithms.base import Algorithm, Block
 from hyperquant.quantize.fisher import Matrix, pass_both_ways
-from hyperquant.quantize.quark_adapter import algorithm_configs
-
-DECLARATION = Declaration(
-    paper="hyperquant's variant of SmoothQuant (Xiao et al., 2022), arXiv:2211.10438",
-    needs_text=True,
-    needs_gradients=True,
-    needs_family=True,
-    is_optional=True,
-    suits_two_stages=True,
-    can_be_shared=True,
-)
+from hyperquant.quantize.quark_adapter import specs
 
 _WIDEST_GROUP = 32
 _ROUNDS = 6
@@ -50,7 +39,7 @@ class GradientBalance(Algorithm):
             move_factors(block, group, _blend(input_power, inputs), _blend(gradient_power, weights))
 
     def quark_config(self) -> Any:
-        return algorithm_configs.smoothquant(alpha=0.5)
+        return specs.smoothquant(alpha=0.5)
 
 
 def _observe(block: Block) -> tuple[dict[Any, torch.Tensor], dict[Any, torch.Tensor]]:

@@ -8,18 +8,10 @@ from typing import Any
 
 import torch
 
-from hyperquant.planning.algorithms import Declaration
 from hyperquant.planning.online_rotation import SIZE
 from hyperquant.quantize.algorithms.base import Algorithm, Block
-from hyperquant.quantize.quark_adapter import algorithm_configs
+from hyperquant.quantize.quark_adapter import specs
 from hyperquant.schemes import hadamard
-
-DECLARATION = Declaration(
-    paper="After MR-GPTQ (Egiazarian et al., 2025), arXiv:2509.23202",
-    rotates_inputs=True,
-    suits_two_stages=True,
-    can_be_shared=True,
-)
 
 
 class OnlineRotation(Algorithm):
@@ -34,7 +26,7 @@ class OnlineRotation(Algorithm):
             _rotate_hessians(block.moments, linears, rotate_input.matrix)
 
     def quark_config(self) -> Any:
-        return algorithm_configs.online_rotation(SIZE, sorted(layer.name for layer in self.plan.rotated_inputs))
+        return specs.online_rotation(SIZE, sorted(layer.name for layer in self.plan.rotated_inputs))
 
 
 def _rotate_hessians(hessians: dict[Any, torch.Tensor], linears: list[Any], matrix: torch.Tensor) -> None:

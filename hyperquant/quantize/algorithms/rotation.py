@@ -8,19 +8,10 @@ from typing import Any
 import torch
 
 from hyperquant.model.layer import Layer
-from hyperquant.planning.algorithms import Declaration
 from hyperquant.planning.plan import Plan
 from hyperquant.quantize.algorithms.base import Algorithm
-from hyperquant.quantize.quark_adapter import algorithm_configs, transforms
+from hyperquant.quantize.quark_adapter import specs, transforms
 from hyperquant.runtime.reader import Values
-
-DECLARATION = Declaration(
-    paper="QuaRot: Outlier-Free 4-Bit Inference in Rotated LLMs (Ashkboos et al., 2024), arXiv:2404.00456",
-    needs_family=True,
-    rotates=True,
-    suits_two_stages=True,
-    can_be_shared=True,
-)
 
 _ROWS_AT_ONCE = 8192
 
@@ -57,7 +48,7 @@ class Rotation(Algorithm):
         return rotated
 
     def quark_config(self) -> Any:
-        return algorithm_configs.rotation(len(self._matrix))
+        return specs.rotation(len(self._matrix))
 
     def _rotated_writer(self, layer: Layer, values: Values) -> Values:
         rotated = {layer.weight_name: self._rotate(values[layer.weight_name].T).T.contiguous()}

@@ -5,16 +5,8 @@ The factor is max|x|^alpha / max|w|^(1 - alpha). Quark's code finds and applies 
 
 from typing import Any
 
-from hyperquant.planning.algorithms import Declaration
 from hyperquant.quantize.algorithms.base import Algorithm, Block
-from hyperquant.quantize.quark_adapter import algorithm_configs, processors
-
-DECLARATION = Declaration(
-    paper="SmoothQuant: Accurate and Efficient Post-Training Quantization (Xiao et al., 2022), arXiv:2211.10438",
-    needs_text=True,
-    needs_family=True,
-    suits_two_stages=True,
-)
+from hyperquant.quantize.quark_adapter import processors, specs
 
 # The paper's value. Quark's default of 1 moves all of the difficulty into the weights.
 _ALPHA = 0.5
@@ -25,7 +17,7 @@ class SmoothQuant(Algorithm):
         processors.smooth(processors.SmoothQuant, self.quark_config(), block)
 
     def quark_config(self) -> Any:
-        return algorithm_configs.smoothquant(_ALPHA)
+        return specs.smoothquant(_ALPHA)
 
 
 ALGORITHM = SmoothQuant

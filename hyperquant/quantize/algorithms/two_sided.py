@@ -7,28 +7,20 @@ no `clip`.
 
 import math
 from collections import defaultdict
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 
 from hyperquant.config.catalog import Scheme
-from hyperquant.planning.algorithms import Declaration
+from hyperquant.planning.plan import Plan
 from hyperquant.quantize.algorithms.base import Algorithm, Block
-from hyperquant.quantize.candidate_grids import candidate_grids
 from hyperquant.quantize.fisher import Factors, Matrix, observe_factors
-from hyperquant.quantize.grids import Grid, keep_grid, observed_grids, rounding_to
-from hyperquant.quantize.quark_adapter import algorithm_configs
+from hyperquant.quantize.grids import Grid, candidate_grids, keep_grid, observed_grids, rounding_to
+from hyperquant.quantize.quark_adapter import specs
 from hyperquant.quantize.shares import matrices_at_once
-from hyperquant.quantize.two_sided_solver import Matrices, solve
-
-DECLARATION = Declaration(
-    paper="After YAQA: Model-Preserving Adaptive Rounding (Tseng et al., 2025), arXiv:2505.22988",
-    needs_text=True,
-    needs_gradients=True,
-    suits_nvfp4=True,
-    can_be_shared=True,
-)
+from hyperquant.quantize.two_sided_solver import Matrices, solve, tile_rounding
+from hyperquant.runtime.replay import Replayed
 
 # Shares of the diagonal's mean that are added to it. Gradients are noisier than inputs, and vary more with the text.
 _INPUT_DAMPING = 0.01
@@ -39,6 +31,10 @@ _WIDTH_WITHOUT_GROUPS = 32
 
 
 class TwoSided(Algorithm):
+    def __init__(self, plan: Plan, device: torch.device) -> None:
+        super().__init__(plan, device)
+        self._loop_for = cache(lambda kind: tile_rounding(rounding_to(kind)))
+
     def apply(self, block: Block) -> None:
         factors = _my_factors(block)
         by_shape = defaultdict(list)
@@ -50,10 +46,10 @@ class TwoSided(Algorithm):
             at_once = matrices_at_once(rows, columns, self.device)
             for start in range(0, len(matrices), at_once):
                 batch = {matrix: factors.pop(matrix) for matrix in matrices[start : start + at_once]}
-                _round_side_by_side(batch, scheme)
+                _round_side_by_side(batch, scheme, self._loop_for(scheme.weights))
 
     def quark_config(self) -> Any:
-        return algorithm_configs.gptq(_INPUT_DAMPING)
+        return specs.gptq(_INPUT_DAMPING)
 
 
 def _my_factors(block: Block) -> dict[Matrix, Factors]:
@@ -67,7 +63,7 @@ def _my_factors(block: Block) -> dict[Matrix, Factors]:
     return {matrix: Factors(inputs[matrix], outputs[matrix], tokens[matrix]) for matrix in mine}
 
 
-def _round_side_by_side(factors: dict[Matrix, Factors], scheme: Scheme) -> None:
+def _round_side_by_side(factors: dict[Matrix, Factors], scheme: Scheme, round_tiles: Replayed) -> None:
     weights, input_factors, output_factors, scales, zeros, second_scales = [], [], [], [], [], []
     for matrix, seen in factors.items():
         widest = _widest_grid(matrix, scheme)
@@ -81,7 +77,7 @@ def _round_side_by_side(factors: dict[Matrix, Factors], scheme: Scheme) -> None:
     dtype = matrix[0].weight.dtype
     widest = Grid(torch.stack(scales), torch.stack(zeros))
     matrices = Matrices(torch.stack(weights), torch.stack(input_factors), torch.stack(output_factors), widest)
-    rounded, best = solve(matrices, partial(candidate_grids, scheme, dtype), rounding_to(scheme.weights))
+    rounded, best = solve(matrices, partial(candidate_grids, scheme, dtype), round_tiles)
 
     for number, (matrix, second) in enumerate(zip(factors, second_scales, strict=True)):
         start = 0

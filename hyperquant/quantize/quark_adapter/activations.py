@@ -1,6 +1,6 @@
 """Rounds activations as an export's Quark config says, which is what an engine does while it runs the export."""
 
-from functools import cache, partial
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -27,8 +27,8 @@ def input_rounding(
     if scheme and catalog.schemes()[scheme].has_fp8_groups:
         # These take the engines' scales, not Quark's.
         rounding = partial(round_activations, catalog.schemes()[scheme])
-    elif scheme and _input_spec(scheme):
-        rounding = token_rounding(_input_spec(scheme), scale, device)
+    elif scheme and specs.layer_config(scheme).input_tensors:
+        rounding = token_rounding(specs.layer_config(scheme).input_tensors, scale, device)
     if rotation is None:
         return rounding
     matrix = rotation.to(device, copy=True)
@@ -104,8 +104,3 @@ def _quantizer(spec: Any, scale: torch.Tensor | None, device: torch.device) -> A
         if hasattr(last_stage, "zero_point"):
             last_stage.zero_point.zero_()
     return quantizer
-
-
-@cache
-def _input_spec(scheme: str) -> Any:
-    return specs.layer_config(scheme).input_tensors

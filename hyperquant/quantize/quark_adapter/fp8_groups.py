@@ -9,15 +9,13 @@ from quark.torch.quantization.config.type import Dtype, QSchemeType, RoundType, 
 from quark.torch.quantization.observer import PerBlock2DMinMaxObserver, PerGroupMinMaxObserver
 
 from hyperquant.config import catalog
-from hyperquant.config.catalog import Engine, Scheme
+from hyperquant.config.catalog import Scheme
 from hyperquant.model.layer import Layer
-from hyperquant.quantize.quantized import QuantizedLayer
-from hyperquant.runtime.skeleton import Skeleton
+from hyperquant.runtime.reader import Values
 from hyperquant.schemes.fp8_groups import encode, weight_scales
-from hyperquant.schemes.storage import scale_suffix
 
 
-class _WeightQuantizer:
+class WeightQuantizer:
     """As much of Quark's quantizer as an algorithm needs to choose a grid, and to leave it for the export."""
 
     def __init__(self, scheme: Scheme) -> None:
@@ -30,26 +28,16 @@ class _WeightQuantizer:
         self.zero_point = self.scale.new_zeros(())
 
 
-def add_quantizers(skeleton: Skeleton, schemes: Mapping[Layer, str]) -> None:
-    """Readies the loaded layers in `schemes` for the algorithms, and for `round_layers` after them."""
-    for layer, scheme_name in schemes.items():
-        module: Any = skeleton.module(layer)
-        module.weight_quantizer = _WeightQuantizer(catalog.schemes()[scheme_name])
-
-
-def round_layers(skeleton: Skeleton, schemes: Mapping[Layer, str], engine: Engine) -> list[QuantizedLayer]:
-    """Returns the codes and scales of the layers in `schemes`, under the names that `engine` reads."""
-    layers = []
-    for layer, scheme_name in schemes.items():
-        scheme = catalog.schemes()[scheme_name]
-        module: Any = skeleton.module(layer)
-        quantizer = module.weight_quantizer
-        del module.weight_quantizer
-        if quantizer.scale is None:
-            quantizer.observe(module.weight)
-        codes, scales = encode(scheme, module.weight, quantizer.scale)
-        layers.append(QuantizedLayer(layer, scheme_name, {"weight": codes, scale_suffix(scheme, engine): scales}))
-    return layers
+def encode_layers(
+    scheme: Scheme, weights: Mapping[Layer, torch.Tensor], quantizers: Mapping[Layer, Any], scale_suffix: str
+) -> dict[Layer, Values]:
+    """Returns each layer's codes and scales, on the grid of its quantizer if an algorithm has chosen one."""
+    encoded = {}
+    for layer, weight in weights.items():
+        chosen = quantizers[layer].scale if quantizers else None
+        codes, scales = encode(scheme, weight, weight_scales(scheme, weight) if chosen is None else chosen)
+        encoded[layer] = {"weight": codes, scale_suffix: scales}
+    return encoded
 
 
 def layer_config(scheme: Scheme) -> Any:

@@ -1,4 +1,4 @@
-"""Quark's description of each scheme, and the `quantization_config` that engines read."""
+"""Quark's description of each scheme and algorithm, and the `quantization_config` that engines read."""
 
 from dataclasses import asdict, replace
 from functools import cache
@@ -6,6 +6,7 @@ from typing import Any
 
 from quark.torch import LLMTemplate
 from quark.torch.export.config.config import JsonExporterConfig
+from quark.torch.quantization.config import config as quark
 from quark.torch.quantization.config.config import (
     FP8E4M3PerTensorSpec,
     Int8PerChannelSpec,
@@ -26,6 +27,9 @@ from hyperquant.model.names import name_when_fused
 from hyperquant.planning.plan import Plan
 from hyperquant.quantize.quark_adapter import fp8_groups
 
+# The name of the list of blocks in what Quark's processors take for the model.
+_BLOCKS = "layers"
+
 
 def scheme_config(scheme: str) -> Any:
     """A QConfig that gives the scheme to every layer."""
@@ -36,8 +40,9 @@ def scheme_config(scheme: str) -> Any:
     return LLMTemplate("any", kv_layers_name=[]).get_config(scheme, exclude_layers=[])
 
 
+@cache
 def layer_config(scheme: str) -> Any:
-    """Quark's config for one layer in this scheme."""
+    """Quark's config for one layer in this scheme. It is shared, so it must not be changed."""
     return scheme_config(scheme).global_quant_config
 
 
@@ -89,14 +94,13 @@ def _named_overrides(plan: Plan, main: str) -> dict[str, Any]:
     engines = in_every_engine(plan.source)
     kv_layers = set(selection.kv_layers)
     q_layers = set(selection.q_layers)
-    config_of = cache(layer_config)
     own = {}
     fused = {}
     in_engines = {}
     for layer, scheme in selection.schemes.items():
         if scheme == main or layer in q_layers:
             continue
-        own[layer.name] = config_of(scheme)
+        own[layer.name] = layer_config(scheme)
         if layer in kv_layers:
             own[layer.name] = _with_output(scheme)
         # SGLang looks most models' q, k and v up under the name of its fused layer.
@@ -129,3 +133,41 @@ def _int8(axis: int, dynamic: bool) -> Any:
         ch_axis=axis, is_dynamic=dynamic, symmetric=True, scale_type="float", round_method="half_even"
     )
     return spec.to_quantization_spec()
+
+
+def rotation(size: int) -> Any:
+    nowhere: dict[str, list[Any]] = {"first_layer": [], "middle_layers": [], "last_layer": []}
+    return quark.RotationConfig(scaling_layers=nowhere, rotation_size=size)
+
+
+def online_rotation(size: int, layers: list[str]) -> Any:
+    """The one config that names its layers. Quark's importer rotates their inputs."""
+    nowhere: dict[str, list[Any]] = {"first_layer": [], "middle_layers": [], "last_layer": []}
+    online = quark.OnlineRotationConfig(shared_parallel=False, online_rotation_layers=layers)
+    return quark.RotationConfig(
+        scaling_layers=nowhere, rotation_size=size, r1=True, online_r1_rotation=True, r2=False, online_config=online
+    )
+
+
+def smoothquant(alpha: float) -> Any:
+    return quark.SmoothQuantConfig(model_decoder_layers=_BLOCKS, scaling_layers=[], alpha=alpha)
+
+
+def autosmoothquant() -> Any:
+    return quark.AutoSmoothQuantConfig(model_decoder_layers=_BLOCKS, scaling_layers=[])
+
+
+def awq() -> Any:
+    return quark.AWQConfig(model_decoder_layers=_BLOCKS, scaling_layers=[])
+
+
+def gptq(damping: float) -> Any:
+    return quark.GPTQConfig(model_decoder_layers=_BLOCKS, inside_layer_modules=[], damp_percent=damping)
+
+
+def gptaq() -> Any:
+    return quark.GPTAQConfig(model_decoder_layers=_BLOCKS, inside_layer_modules=[])
+
+
+def qronos() -> Any:
+    return quark.QronosConfig(model_decoder_layers=_BLOCKS, inside_layer_modules=[])

@@ -32,7 +32,7 @@ def import_quark() -> None:
         return
     with _collector_paused():
         torch = import_module("torch")
-        from hyperquant.runtime.gpu_compiler import missing_gpu_compiler
+        from hyperquant.runtime.devices import missing_gpu_compiler
 
         problem = missing_gpu_compiler()
         if problem:

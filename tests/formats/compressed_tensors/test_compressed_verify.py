@@ -14,6 +14,7 @@ from hyperquant import RequestError
 from hyperquant.config import catalog
 from hyperquant.formats import format_named
 from hyperquant.formats.compressed_tensors import exporter
+from hyperquant.jobs.job import FaultyExport
 from hyperquant.model.folder import read_folder
 
 pytestmark = pytest.mark.slow
@@ -170,7 +171,7 @@ def test_a_job_does_not_pass_what_it_packed_wrongly(model, monkeypatch):
 
     repack = exporter.repack
     monkeypatch.setattr(exporter, "repack", repack_in_quarks_order)
-    with pytest.raises(AssertionError, match="further from the source"):
+    with pytest.raises(FaultyExport, match="further from the source"):
         write(model(), Path("export"), "recipe.scheme=int4_wo_per_channel")
 
 

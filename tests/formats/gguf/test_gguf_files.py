@@ -7,7 +7,7 @@ import gguf
 import numpy
 import pytest
 
-from hyperquant.formats.gguf.verify import check_tensors
+from hyperquant.formats.gguf.exporter import check_tensors
 
 
 def write_gguf(path, kind="F16", change=lambda tensors: None, context=64):

@@ -10,8 +10,8 @@ from tiny_families import save_family
 
 from hyperquant.config import catalog
 from hyperquant.formats.declared import name_of
-from hyperquant.formats.quark.check import check_checkpoint
 from hyperquant.formats.quark.declaration import QuarkConfig, scheme_of
+from hyperquant.formats.quark.verify import check_checkpoint
 from hyperquant.quantize.quark_adapter.specs import quantization_config
 
 pytestmark = pytest.mark.slow

@@ -130,13 +130,14 @@ def test_a_changed_config(export, model):
 
 
 def test_a_job_that_fails_verification_leaves_no_model(quantized, model, tmp_path, monkeypatch):
-    def write_with_nan(path, values):
+    def with_nan(_exporter, piece):
+        values = piece.tensors()
         if f"{LAYER}.weight" in values:
             values[f"{LAYER}.weight"].view(torch.uint8)[0, 0] = 0x7F
-        write_shard(path, values)
+        return values
 
-    source, write_shard = model("llama"), shards._write_shard
-    monkeypatch.setattr(shards, "_write_shard", write_with_nan)
+    source = model("llama")
+    monkeypatch.setattr(shards.ShardExporter, "tensors_of", with_nan)
     with pytest.raises(RunError, match=f"{LAYER}.weight"):
         quantized(source, f"output_dir={tmp_path}/run")
     assert sorted(path.name for path in Path("run").glob("[!.]*")) == [

@@ -39,7 +39,7 @@ def test_six_jobs_give_five_results_and_a_skip_and_nothing_is_done_twice(sweep, 
     assert sorted(statuses().values()) == ["done"] * 5 + ["skipped"]
     assert "mxfp4-mi300x: mxfp4 is emulated on mi300x" in done.out
     assert (done.err.count("done Quantizing"), done.err.count("Scoring the source")) == (3, 1)
-    assert len([file for file in (tmp_path / "cache/outputs").iterdir() if not file.suffix]) == 1
+    assert len([file for file in (tmp_path / "cache/hidden").iterdir() if not file.suffix]) == 1
     one, other = (Path(f"sweep/fp8-{gpu}/model/model-00001-of-00003.safetensors") for gpu in ("mi300x", "mi355x"))
     assert one.samefile(other)
     assert results()["fp8-mi355x"]["model_path"] == str(other.parent.resolve())

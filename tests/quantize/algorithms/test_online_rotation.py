@@ -10,7 +10,7 @@ from plain_quark import reload_with_quark
 from plans import export_logits, plan_of
 
 from hyperquant.config import catalog
-from hyperquant.formats.quark.check import check_checkpoint
+from hyperquant.formats.quark.verify import check_checkpoint
 from hyperquant.model.folder import read_folder
 
 LAYER = "model.layers.1.self_attn.q_proj"

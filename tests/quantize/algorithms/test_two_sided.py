@@ -14,10 +14,9 @@ from plans import export_logits, exporter_for, plan_of
 
 from hyperquant.config import catalog
 from hyperquant.quantize.algorithms import two_sided
-from hyperquant.quantize.candidate_grids import candidate_grids
 from hyperquant.quantize.gradients import OutputGradients
-from hyperquant.quantize.grids import Grid, rounding_to
-from hyperquant.quantize.two_sided_solver import STRIPS, Matrices, solve
+from hyperquant.quantize.grids import Grid, candidate_grids, rounding_to
+from hyperquant.quantize.two_sided_solver import STRIPS, Matrices, solve, tile_rounding
 from hyperquant.runtime.backward import random_gradient
 from hyperquant.runtime.reader import read_block, read_tensors
 from hyperquant.schemes.dequantize import dequantize
@@ -40,7 +39,7 @@ def matrices(count, rows, columns, bands=1):
 
 
 def on_the_given_grid(problem):
-    return solve(problem, lambda _, widest: widest, rounding_to("int8"))[0]
+    return solve(problem, lambda _, widest: widest, tile_rounding(rounding_to("int8")))[0]
 
 
 def loss(problem, rounded):
@@ -95,9 +94,11 @@ def test_trying_several_grids_beats_each_one_alone(name):
         grids = candidates(tiles, widest)
         return Grid(grids.scale[:, number, None], grids.zero[:, number, None])
 
-    best = loss(problem, solve(problem, candidates, rounding_to(scheme.weights))[0])
+    best = loss(problem, solve(problem, candidates, tile_rounding(rounding_to(scheme.weights)))[0])
     for number in (0, 1, -1):
-        assert best < loss(problem, solve(problem, partial(only, number), rounding_to(scheme.weights))[0])
+        assert best < loss(
+            problem, solve(problem, partial(only, number), tile_rounding(rounding_to(scheme.weights)))[0]
+        )
 
 
 def test_the_random_gradient_has_the_covariance_of_the_fisher_information():

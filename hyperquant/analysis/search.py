@@ -1,0 +1,361 @@
+"""Chooses by the estimates, makes and measures that model, and corrects the estimates until the goal is met.
+
+Each choice is a multiple-choice knapsack, solved by HiGHS.
+"""
+
+import shutil
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy
+from scipy import optimize, sparse
+
+from hyperquant.analysis.sensitivity import Costs, measure_costs
+from hyperquant.config.schema import Request
+from hyperquant.core import cache
+from hyperquant.core.errors import RunError
+from hyperquant.core.result import Choice, Result, Search, Sensitivity
+from hyperquant.core.units import in_bytes
+from hyperquant.formats.exporter import Exporter
+from hyperquant.model.layer import Layer
+from hyperquant.planning.choices import Choices, Option, Picks, in_fused_groups
+from hyperquant.planning.plan import Plan
+from hyperquant.planning.verdict import judge_variant
+from hyperquant.runtime.backward import TOKENS_IN_A_BATCH
+from hyperquant.runtime.context import JobContext
+from hyperquant.runtime.cpu_products import fast_cpu_linear
+from hyperquant.text.tokens import Sample, in_batches
+
+_GAP = 1e-4
+_SECONDS = 30
+_POINTS = 24
+MOST_TRIALS = 4
+# A search aims at this share of the limit on the KL divergence, to leave room for the estimate's error.
+_AIM = 0.95
+# A trial that meets the limit and uses this share of it ends the search.
+_NEAR_ENOUGH = 0.85
+# Once the goal is met, another trial must promise to be below this share of the size.
+_WORTH_A_TRIAL = 0.99
+_MOST_TOKENS = 32768
+
+
+class Solver:
+    """Trades size against KL divergence among the `choices`, given each layer's estimated `costs`."""
+
+    def __init__(self, choices: Choices, costs: Costs) -> None:
+        self._choices = choices
+        self._costs = costs
+        # Each option is a variable that is 1 if it is picked, and else 0.
+        self._options: list[Option] = []
+        decision_numbers = []
+        for number, decision in enumerate(choices.decisions):
+            for option in decision.options:
+                self._options.append(option)
+                decision_numbers.append(number)
+
+        # Both are scaled to about 1, since the solver's tolerances are absolute.
+        self._kl_unit = self.kl_of(choices.smallest) or 1
+        self._byte_unit = sum(option.bytes for option in choices.smallest) / 1000
+        self._kl = numpy.array([1000 * self.kl_of([option]) / self._kl_unit for option in self._options])
+        self._bytes = numpy.array([option.bytes / self._byte_unit for option in self._options])
+
+        # A row for each decision, with a 1 in the column of each of its options.
+        count = len(self._options)
+        one_each = sparse.csr_array((numpy.ones(count), (decision_numbers, range(count))))
+        self._rules = [
+            optimize.LinearConstraint(one_each, 1, 1),
+            # Or it would be no quantized model.
+            optimize.LinearConstraint([option.scheme is not None for option in self._options], lb=1),
+        ]
+
+    def kl_of(self, picks: Picks) -> float:
+        """Returns the estimated KL divergence of a model with these options."""
+        layer_costs = []
+        for option in picks:
+            for layer, kind in option.types.items():
+                layer_costs.append(self._costs[layer.name][kind])
+        return sum(layer_costs)
+
+    def most_faithful(self, most_bytes: int | None) -> Picks:
+        """Returns the picks with the least KL divergence within `most_bytes`, or the smallest if none fit."""
+        return self._solve(self._kl, None, most_bytes) or self._choices.smallest
+
+    def smallest(self, most_kl: float, most_bytes: int | None) -> Picks:
+        """Returns the smallest picks within both limits, or the most faithful if none are faithful enough."""
+        # The small share of KL divergence breaks ties between picks of one size.
+        return self._solve(self._bytes + 1e-3 * self._kl, most_kl, most_bytes) or self.most_faithful(most_bytes)
+
+    def frontier(self) -> list[Picks]:
+        """Returns the most faithful picks at a range of sizes, from the smallest model to the most faithful."""
+        least = self._choices.bytes_of(self._choices.smallest)
+        most = self._choices.bytes_of(self.most_faithful(None))
+        frontier = []
+        for point in range(_POINTS + 1):
+            # The sizes lie closer together at the small end, where the error falls fast.
+            size = int(least + (most - least) * (point / _POINTS) ** 2)
+            frontier.append(self.most_faithful(size))
+        return frontier
+
+    def _solve(self, objective: object, most_kl: float | None, most_bytes: int | None) -> list[Option] | None:
+        rules = list(self._rules)
+        if most_kl is not None:
+            rules.append(optimize.LinearConstraint(self._kl, ub=1000 * most_kl / self._kl_unit))
+        if most_bytes is not None:
+            room = most_bytes - self._choices.other_bytes
+            rules.append(optimize.LinearConstraint(self._bytes, ub=room / self._byte_unit))
+        found = optimize.milp(
+            objective,
+            integrality=1,
+            bounds=(0, 1),
+            constraints=rules,
+            options={"mip_rel_gap": _GAP, "time_limit": _SECONDS},
+        )
+        if found.x is None:
+            return None
+        picks = []
+        for option, taken in zip(self._options, found.x, strict=True):
+            if taken > 0.5:
+                picks.append(option)
+        return picks
+
+
+@dataclass(frozen=True)
+class Made:
+    """A model that was made, verified and measured."""
+
+    exporter: Exporter
+    request: Request
+    result: Result
+
+
+@dataclass(frozen=True)
+class _Trial:
+    """One mixture that was made, with the KL divergence that the solver estimated for it."""
+
+    picks: Picks
+    estimate: float
+    folder: Path
+    made: Made
+
+    @property
+    def is_measured(self) -> bool:
+        return self.made.result.fidelity.kl is not None
+
+    @property
+    def kl(self) -> float:
+        measured = self.made.result.fidelity.kl
+        if measured is None:
+            return self.estimate
+        return measured
+
+    @property
+    def bytes(self) -> int:
+        return self.made.result.size.export_bytes or 0
+
+
+def run_search(
+    context: JobContext, samples: list[Sample], draft: Path, attempt: Callable[[Plan, Path], Made]
+) -> tuple[Made, Search]:
+    """Searches for the mixture that best meets the plan's goal, and leaves that model in `draft`.
+
+    The layers' sensitivity is measured on `samples`. `attempt` makes, verifies and measures a plan's model in a
+    folder. Returns what `attempt` returned for the best model, and the record of the search.
+    """
+    choices = context.plan.choices
+    assert choices is not None
+    shutil.rmtree(draft, ignore_errors=True)
+    costs, tokens = _costs(context, choices, samples)
+    solver = Solver(choices, costs)
+
+    trials: list[_Trial] = []
+    picks = _next_picks(choices, solver, trials)
+    while picks:
+        number = len(trials) + 1
+        plan = _plan_for(context, choices, picks)
+        context.progress.say(f"Trial {number}: {in_bytes(plan.export_bytes)}, mostly in {plan.recipe.scheme}.")
+        # A stopped search finds each trial's finished blocks here again.
+        folder = draft.with_name(f"trial-{len(trials)}") / draft.name
+        folder.parent.mkdir(exist_ok=True)
+        latest = _Trial(picks, solver.kl_of(picks), folder, attempt(plan, folder))
+        trials.append(latest)
+        if latest.is_measured:
+            context.progress.say(f"Trial {number} has a KL divergence of {latest.kl:.4f}.")
+
+        best = min(trials, key=partial(_rank, choices))
+        for trial in trials:
+            if trial is not best:
+                shutil.rmtree(trial.folder.parent, ignore_errors=True)
+        picks = _next_picks(choices, solver, trials)
+    best.folder.rename(draft)
+
+    correction = best.kl / best.estimate if best.estimate else 1
+    measured = [Choice(export_bytes=trial.bytes, kl=trial.kl) for trial in trials if trial.is_measured]
+    return best.made, Search(
+        goal=choices.goal,
+        max_kl=choices.kl_limit,
+        max_gb=choices.max_gb,
+        max_bytes=choices.most_bytes,
+        tokens=tokens,
+        frontier=tuple(_frontier(choices, solver, correction)),
+        trials=tuple(measured),
+        sensitivity=tuple(_sensitivities(choices, best.picks, costs, correction)),
+    )
+
+
+def _next_picks(choices: Choices, solver: Solver, trials: list[_Trial]) -> Picks | None:
+    """Returns the mixture to try next, or None when the search is over."""
+    if len(trials) >= MOST_TRIALS:
+        return None
+    size_limits = []
+    if choices.most_bytes is not None:
+        size_limits.append(choices.most_bytes)
+    small_enough = []
+    for trial in trials:
+        excess = _excess_bytes(choices, trial)
+        if excess:
+            # A predicted size can fall short, so a trial that came out too large leaves less room for the next.
+            size_limits.append(choices.bytes_of(trial.picks) - excess)
+        else:
+            small_enough.append(trial)
+
+    picks = _aim(choices, solver, small_enough, min(size_limits, default=None))
+    if picks is None:
+        return None
+    for trial in trials:
+        if list(picks) == list(trial.picks):
+            return None
+    return picks
+
+
+def _aim(choices: Choices, solver: Solver, trials: list[_Trial], most_bytes: int | None) -> Picks | None:
+    """Returns the mixture that should meet the goal, or None if it would not improve on these trials."""
+    limit = choices.kl_limit
+    if limit is None:
+        if trials:
+            return None
+        return solver.most_faithful(most_bytes)
+    if not trials:
+        return solver.smallest(_AIM * limit, most_bytes)
+
+    met = []
+    missed = []
+    for trial in trials:
+        if trial.kl <= limit:
+            met.append(trial)
+        else:
+            missed.append(trial)
+    for trial in met:
+        if trial.kl >= _NEAR_ENOUGH * limit:
+            return None
+
+    # Each miss after the first aims lower.
+    aim = limit * _AIM ** max(1, len(missed) ** 2)
+    if met and missed:
+        budget = _estimate_between(met, missed, aim)
+    else:
+        budget = _estimate_from_nearest(trials, aim)
+    for trial in missed:
+        budget = min(budget, _AIM * trial.estimate)
+
+    picks = solver.smallest(budget, most_bytes)
+    for trial in met:
+        if choices.bytes_of(picks) >= _WORTH_A_TRIAL * trial.bytes:
+            return None
+    return picks
+
+
+def _estimate_between(met: list[_Trial], missed: list[_Trial], aim: float) -> float:
+    """The estimate that should measure as `aim`, on the line through the trials on either side of the limit."""
+    low = max(met, key=lambda trial: trial.kl)
+    high = min(missed, key=lambda trial: trial.kl)
+    return low.estimate + (high.estimate - low.estimate) * (aim - low.kl) / (high.kl - low.kl)
+
+
+def _estimate_from_nearest(trials: list[_Trial], aim: float) -> float:
+    """The estimate that should measure as `aim`, if estimates are off by the same factor as the nearest trial's."""
+    nearest = min(trials, key=lambda trial: abs(trial.kl - aim))
+    if nearest.kl == 0:
+        return float("inf")
+    return nearest.estimate * aim / nearest.kl
+
+
+def _excess_bytes(choices: Choices, trial: _Trial) -> int:
+    if not choices.max_gb:
+        return 0
+    return max(0, trial.bytes - round(choices.max_gb * 1e9))
+
+
+def _rank(choices: Choices, trial: _Trial) -> tuple[int, bool, float]:
+    """Lowest is best: the size limit comes first, then the smallest within the KL limit, then the most faithful."""
+    excess = _excess_bytes(choices, trial)
+    if choices.kl_limit is None or trial.kl > choices.kl_limit:
+        return excess, True, trial.kl
+    return excess, False, trial.bytes
+
+
+def _plan_for(context: JobContext, choices: Choices, picks: Picks) -> Plan:
+    request = choices.request.model_copy(update={"recipe": choices.recipe(choices.request.recipe, picks)})
+    verdict = judge_variant(request, context.plan)
+    if verdict.reasons or verdict.plan is None:
+        raise RunError(*verdict.reasons)
+    for warning in verdict.warnings:
+        context.progress.warn(warning)
+    return verdict.plan
+
+
+def _costs(context: JobContext, choices: Choices, samples: list[Sample]) -> tuple[Costs, int]:
+    """Returns each layer's cost in each scheme, measured or from the cache, and the number of tokens behind it."""
+    plan = context.plan
+    length = max(len(sample) for sample in samples)
+    # Half of the samples are enough to rank layers, and keep the cost within that of a few calibration passes.
+    samples = samples[: max(1, min(len(samples) // 2, _MOST_TOKENS // length))]
+    batches = in_batches(samples, max(1, TOKENS_IN_A_BATCH // length))
+    wanted = defaultdict(set)
+    for decision in choices.decisions:
+        for option in decision.options:
+            for layer, kind in option.types.items():
+                wanted[layer].add(kind)
+
+    def measure() -> Costs:
+        with (
+            context.progress.stage("Measuring sensitivity", 2 * len(plan.anatomy.blocks), "quantizing") as step,
+            fast_cpu_linear(),
+        ):
+            return measure_costs(plan, wanted, batches, context.devices.first, context.scratch, step)
+
+    asked = {layer.name: sorted(kinds) for layer, kinds in wanted.items()}
+    key = context.key_for(batches, asked, plan.recipe.algorithm)
+    tokens = sum(len(sample) for sample in samples)
+    return cache.cached("sensitivity", key, measure), tokens
+
+
+def _frontier(choices: Choices, solver: Solver, correction: float) -> Iterator[Choice]:
+    """The least KL divergence to expect at each size, from the smallest size up."""
+    kl_by_size = {}
+    for picks in solver.frontier():
+        kl_by_size[choices.bytes_of(picks)] = correction * solver.kl_of(picks)
+    for size in sorted(kl_by_size):
+        yield Choice(export_bytes=size, kl=kl_by_size[size])
+
+
+def _sensitivities(choices: Choices, picks: Picks, costs: Costs, correction: float) -> Iterator[Sensitivity]:
+    for decision, pick in zip(choices.decisions, picks, strict=True):
+        for group in in_fused_groups(decision.layers):
+            kl = {}
+            for option in decision.options:
+                if option.scheme:
+                    kl[option.scheme] = correction * sum(costs[layer.name][option.types[layer]] for layer in group)
+            yield Sensitivity(block=group[0].block or 0, layers=_label(group), chosen=pick.types.get(group[0]), kl=kl)
+
+
+def _label(layers: tuple[Layer, ...]) -> str:
+    """A short name for fused layers, such as "self_attn q/k/v"."""
+    first = layers[0]
+    if first.expert:
+        return "experts"
+    module = first.parent.rpartition(".")[2]
+    leaves = "/".join(layer.short_name for layer in layers)
+    return f"{module} {leaves}"

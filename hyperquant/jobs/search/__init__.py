@@ -1,1 +1,0 @@
-"""recipe=auto: finds the mixture of schemes that best meets a goal."""
