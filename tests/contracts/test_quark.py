@@ -145,13 +145,11 @@ def test_4_bit_integers_are_packed_by_the_method_that_we_replace(calls_to):
 @pytest.mark.parametrize(("dtype", "lowest"), [("int4", -8), ("uint4", 0)])
 def test_quark_packs_the_bytes_that_we_pack(dtype, lowest, qscheme, reorder):
     """rounding.py"""
-    from hyperquant.quantize.quark_adapter.rounding import quick_packing
+    from hyperquant.quantize.quark_adapter.rounding import PackAtOnce
 
     packer = Pack_4_bits(qscheme, dtype)
     codes = torch.randint(lowest, lowest + 16, (16, 24), dtype=torch.int32)
-    with quick_packing():
-        ours = packer.pack(codes, reorder)
-    assert torch.equal(ours, packer.pack(codes, reorder))
+    assert torch.equal(PackAtOnce(qscheme, dtype).pack(codes, reorder), packer.pack(codes, reorder))
 
 
 def test_error_feedback_goes_through_the_two_steps_that_we_override(error_feedback, calls_to):

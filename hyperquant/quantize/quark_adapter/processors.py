@@ -1,7 +1,8 @@
 """Runs Quark's algorithm processors on one block, and mends the steps of theirs that are unsound or too slow."""
 
-from collections.abc import Container
-from contextlib import ExitStack
+import math
+from collections.abc import Container, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
 
@@ -9,19 +10,25 @@ import torch
 from quark.torch.algorithm.awq.auto_smooth import AutoSmoothQuantProcessor
 from quark.torch.algorithm.awq.awq import AwqProcessor
 from quark.torch.algorithm.awq.smooth import SmoothQuantProcessor
+from quark.torch.algorithm.awq.utils import align_attention_mask_with_input
 from quark.torch.algorithm.gptaq.gptaq import GptaqProcessor
 from quark.torch.algorithm.qronos.qronos import QronosProcessor
+from quark.torch.algorithm.utils.module import resolve_per_layer_kwargs
+from quark.torch.algorithm.utils.utils import is_attention_module
 from quark.torch.export.nn.modules.realquantizer import get_real_quantizer
 from torch import nn
 
+from hyperquant.core.errors import Problem, RunError
 from hyperquant.model.layer import Layer
 from hyperquant.model.scaling import ScalingGroup, fed_rows
 from hyperquant.quantize.algorithms.base import Block
 from hyperquant.quantize.quark_adapter import specs, transforms
 from hyperquant.quantize.quark_adapter.rounding import under_its_scale
+from hyperquant.runtime.backward import hidden_of
 
 SmoothQuant = SmoothQuantProcessor
 _STAND_INS = "stand_ins"
+_POWERS_TRIED = 20
 
 
 def smooth(processor: Any, config: Any, block: Block) -> None:
@@ -174,7 +181,64 @@ class AutoSmoothQuant(AutoSmoothQuantProcessor):  # type: ignore[misc]
         return super().pseudo_quantize_tensor(values, linear, get_scale_zp, is_weight)
 
 
-class Awq(AwqProcessor):  # type: ignore[misc]
+class _AwqOnTheDevice(AwqProcessor):  # type: ignore[misc]
+    def _compute_best_scale(
+        self,
+        block: Any,
+        inputs: torch.Tensor,
+        _weight_sizes: torch.Tensor,
+        input_sizes: torch.Tensor,
+        judge: Any,
+        readers: list[Any],
+        expected: torch.Tensor,
+        kwargs: dict[str, Any],
+    ) -> tuple[torch.Tensor, float]:
+        """Quark's search for the power of the inputs' sizes to scale by, without its copies of weights to the host."""
+        candidates = {}
+        losses = {}
+        for power in (step / _POWERS_TRIED for step in range(_POWERS_TRIED)):
+            factors = input_sizes.to(inputs.device).flatten().pow(power).clamp(min=1e-4)
+            candidates[power] = factors / (factors.max() * factors.min()).sqrt()
+            with self._rounded_under(candidates[power], readers):
+                loss = self._compute_loss(expected, self._output_of(judge, block, inputs, kwargs), inputs.device)
+            if math.isfinite(loss):
+                losses[power] = loss
+        if not losses:
+            message = "AWQ finds no scales with which a block's outputs are finite."
+            raise RunError(Problem("recipe.algorithm", message, "Use balance in place of awq."))
+        best = min(losses, key=losses.__getitem__)
+        return candidates[best].cpu(), best
+
+    @contextmanager
+    def _rounded_under(self, factors: torch.Tensor, readers: list[Any]) -> Iterator[None]:
+        """A layer has its rounded weights only while it runs, so that all experts do not take memory twice."""
+        originals = {linear: linear.weight.data for linear in readers}
+
+        def round_weights(linear: Any, _args: Any) -> None:
+            rounded = self.pseudo_quantize_tensor(originals[linear] * factors, linear) / factors
+            linear.weight.data = rounded.to(originals[linear].dtype)
+
+        def restore_weights(linear: Any, *_: Any) -> None:
+            linear.weight.data = originals[linear]
+
+        with ExitStack() as hooks:
+            for linear in readers:
+                hooks.enter_context(linear.register_forward_pre_hook(round_weights))
+                hooks.enter_context(linear.register_forward_hook(restore_weights))
+            yield
+
+    def _output_of(self, judge: Any, block: Any, inputs: torch.Tensor, kwargs: dict[str, Any]) -> Any:
+        """Attention needs arguments that only its block can make, so Quark runs the block as far as that."""
+        if is_attention_module(judge):
+            hidden = torch.cat(self.inps)
+            of_block = resolve_per_layer_kwargs(block, self.module_kwargs)
+            with self._capture_layer_output(judge) as captured:
+                block(hidden, **align_attention_mask_with_input(block, of_block, hidden))
+            return hidden_of(captured["output"])
+        return hidden_of(judge(inputs, **align_attention_mask_with_input(judge, kwargs, inputs)))
+
+
+class Awq(_AwqOnTheDevice):
     may_change: Container[Any]
 
     def _search_best_clip(self, linears: dict[str, Any], inputs: dict[str, Any]) -> Any:
@@ -201,7 +265,7 @@ class Awq(AwqProcessor):  # type: ignore[misc]
         return limits.gather(0, torch.stack(errors).argmin(0, keepdim=True))[0]
 
 
-class AwqScalesAlone(AwqProcessor):  # type: ignore[misc]
+class AwqScalesAlone(_AwqOnTheDevice):
     """AWQ that neither clips nor rounds."""
 
     def _search_best_clip(self, *_: Any) -> list[Any]:

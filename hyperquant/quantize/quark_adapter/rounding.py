@@ -1,10 +1,8 @@
 """Rounds weights to codes and scales, by calling Quark's quantizers on tensors. Each scheme has one encoder."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from quark.torch.export.nn.modules.realquantizer import get_real_quantizer
@@ -23,8 +21,6 @@ from hyperquant.runtime.reader import Values
 from hyperquant.runtime.skeleton import Skeleton
 from hyperquant.schemes.dequantize import nibble_shifts
 from hyperquant.schemes.storage import is_written, scale_suffix, sharing_a_scale
-
-_quarks_pack = Pack_4_bits.pack
 
 
 def round_layers(
@@ -182,11 +178,14 @@ def _packed(role: str, spec: Any, quantizer: Any, weight: torch.Tensor | None) -
     """The tensors to store, by the end of their names. The second stage's scale of weights is weight_scale_2."""
     real = get_real_quantizer(spec, quantizer, True, weight is not None, torch.float32, torch.device("cpu"))
     tensors = {}
-    with quick_packing():
-        if weight is not None:
-            tensors["weight"] = real.to_real_quantize_params(weight)
-        real.maybe_convert_and_transpose_scale()
-        real.pack_zero_point()
+    for stage in real.modules():
+        packer = getattr(stage, "pack_method", None)
+        if isinstance(packer, Pack_4_bits):
+            stage.pack_method = PackAtOnce(packer.qscheme, packer.dtype)
+    if weight is not None:
+        tensors["weight"] = real.to_real_quantize_params(weight)
+    real.maybe_convert_and_transpose_scale()
+    real.pack_zero_point()
     for key, value in real.state_dict().items():
         stage, _, part = key.rpartition(".")
         tensors[f"{role}_{part}_2" if stage == "1" else f"{role}_{part}"] = value
@@ -204,17 +203,12 @@ def _never_one(value: torch.Tensor) -> torch.Tensor:
     return torch.where(value == 1, 1 + torch.finfo(value.dtype).eps, value)
 
 
-@contextmanager
-def quick_packing() -> Iterator[None]:
-    """Makes Quark pack 4-bit matrices all at once, to the same bytes. It would loop in Python over every column."""
-    with patch.object(Pack_4_bits, "pack", _pack):
-        yield
+class PackAtOnce(Pack_4_bits):  # type: ignore[misc]
+    """Packs 4-bit matrices to Quark's bytes. Quark loops in Python over every column."""
 
-
-def _pack(packer: Any, values: torch.Tensor, reorder: bool = True) -> Any:
-    if values.dim() != 2:
-        return _quarks_pack(packer, values, reorder)
-    # The plan has made sure that the width divides by eight.
-    codes = packer.transpose(values).int().unflatten(1, (-1, 8)) & 15
-    packing = "reorder" if reorder else "order"
-    return (codes << nibble_shifts(packing, values.device)).sum(-1, dtype=torch.int32)
+    def pack(self, to_pack: torch.Tensor, reorder: bool = True) -> Any:
+        if to_pack.dim() != 2:
+            return super().pack(to_pack, reorder)
+        # The plan has made sure that the width divides by eight.
+        codes = self.transpose(to_pack).int().unflatten(1, (-1, 8)) & 15
+        return (codes << nibble_shifts("reorder" if reorder else "order", to_pack.device)).sum(-1, dtype=torch.int32)
