@@ -188,6 +188,20 @@ def test_error_feedback_waits_for_the_cpu_as_for_a_gpu(error_feedback, monkeypat
     assert CPU in waited_for
 
 
+def test_awq_searches_for_scales_in_the_step_that_we_override_with_the_helpers_that_we_call():
+    """processors.py"""
+    taken = ["module", "x", "w_max", "x_max", "module2inspect", "linears2scale", "fp16_output", "kwargs"]
+    assert parameters(AwqProcessor._compute_best_scale) == taken
+    model = OneBlockModel()
+    processor = AwqProcessor(model, specs.awq(), model.inputs)
+    assert processor._compute_loss(torch.zeros(4), torch.full([4], 3.0), torch.device("cpu")) == 9
+
+    first = nn.Identity()
+    with processor._capture_layer_output(first) as captured:
+        nn.Sequential(first, nn.Linear(1, 1))(torch.ones(4))  # The second layer would raise, if it were reached.
+    assert torch.equal(captured["output"], torch.ones(4))
+
+
 def test_awq_clips_and_rounds_only_in_the_steps_that_we_override(calls_to, monkeypatch):
     """processors.py"""
     model = OneBlockModel()

@@ -61,3 +61,14 @@ def test_a_build_waits_on_a_file_named_lock_that_nobody_holds(tmp_path, monkeypa
     (tmp_path / "kernel.cpp").touch()
     with pytest.raises(TimeoutError):
         cpp_extension.load("kernel", [str(tmp_path / "kernel.cpp")])
+
+
+def test_a_change_in_place_through_a_parameter_raises_the_tensors_version():
+    """formats/one_pass.py"""
+    tensor = torch.ones(4)
+    before = tensor._version
+    parameter = torch.nn.Parameter(tensor, requires_grad=False)
+    parameter.mul(2)
+    assert tensor._version == before
+    parameter.mul_(2)
+    assert tensor._version > before
