@@ -159,18 +159,18 @@ class _Stop(BaseException):
 
 
 def _stop_and_resume(run):
-    from hyperquant.quantize.journal import Journal
+    from hyperquant.formats.one_pass import OnePass
 
-    save = Journal.save
+    save = OnePass._save
     finished_blocks = []
 
-    def save_and_stop_once(journal, manifest, files, state):
-        save(journal, manifest, files, state)
+    def save_and_stop_once(one_pass, state, shards):
+        save(one_pass, state, shards)
         finished_blocks.append(state["finished"])
         if len(finished_blocks) == 1:
             raise _Stop
 
-    with patch.object(Journal, "save", save_and_stop_once):
+    with patch.object(OnePass, "_save", save_and_stop_once):
         with suppress(_Stop):
             run()
         result = run()

@@ -6,6 +6,9 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file, save_file
 
+from hyperquant.schemes import storage
+from hyperquant.schemes.dequantize import dequantize
+
 ROOT = Path(__file__).parent.parent
 COMMAND = [sys.executable, "-m", "hyperquant"]
 
@@ -73,3 +76,12 @@ def assert_holds(new, old, where="it"):
             assert_holds(new[index], item, f"{where}[{index}]")
     else:
         assert new == old, where
+
+
+def dequantized(scheme, stored):
+    """A layer's weights in FP32, from its tensors as Quark stores them, by the ends of their names."""
+    rows, words = stored["weight"].shape
+    shape = (rows, words * stored["weight"].element_size() * 8 // storage.bits(scheme))
+    if storage.encoding(scheme, shape, stored).by_columns:
+        shape = shape[::-1]
+    return dequantize(storage.encoding(scheme, shape, stored), stored)

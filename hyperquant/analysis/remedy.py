@@ -1,7 +1,10 @@
 """Finds the override that wins back the most KL divergence for the fewest bytes, among those that the plan accepts."""
 
+import math
 from dataclasses import dataclass
+from itertools import compress
 
+from hyperquant.analysis.allocator import Cost, allocate
 from hyperquant.analysis.groups import Group, all_groups, wider_schemes
 from hyperquant.config import overrides
 from hyperquant.config.schema import Recipe
@@ -19,7 +22,8 @@ _TIMES_THE_AVERAGE = 2
 _LEAST_SHARE = 0.05
 # One 8-bit scheme in place of another may take no bytes at all.
 _LEAST_BYTES_A_WEIGHT = 0.01
-_MOST_TRIED_ONE_BY_ONE = 16
+# Steps that the plan refuses together, as when they would not fit, are chosen again within this share of their bytes.
+_SHARE_TRIED_NEXT = 0.7
 
 
 @dataclass(frozen=True)
@@ -36,10 +40,6 @@ class _Step:
         """Steps are chosen for high estimates, and some are high by chance. So each counts a standard error less."""
         return self.gain * (1 - self.relative_error)
 
-    @property
-    def worth(self) -> float:
-        return self.gain / self.bytes
-
 
 def with_remedy(losses: Losses, plan: Plan, search: Search | None = None) -> Losses:
     """The losses with the best override for the plan's GPU and engine, if it has one. The job adds its command.
@@ -52,7 +52,7 @@ def with_remedy(losses: Losses, plan: Plan, search: Search | None = None) -> Los
     if total:
         variants = _Variants(plan, search.max_bytes if search else None)
         for scheme in (*variants.first_accepted(wider_schemes(plan)), None):
-            steps = variants.accepted_among(_worthwhile(_steps(losses, variants, scheme)), scheme)
+            steps = _worthwhile(_steps(losses, variants, scheme), variants, scheme)
             gain = sum(step.likely_gain for step in steps)
             if gain < _LEAST_SHARE * total:
                 continue
@@ -81,13 +81,20 @@ def _steps(losses: Losses, variants: "_Variants", scheme: str | None) -> list[_S
     return steps
 
 
-def _worthwhile(steps: list[_Step]) -> list[_Step]:
-    """The best step and all others that are far above the average, the best first."""
+def _worthwhile(steps: list[_Step], variants: "_Variants", scheme: str | None) -> list[_Step]:
+    """The best step and all others that are far above the average, as far as the plan accepts them."""
     if not steps:
         return []
     average = sum(step.gain for step in steps) / sum(step.bytes for step in steps)
-    best, *others = sorted(steps, key=lambda step: -step.worth)
-    return [best, *(step for step in others if step.worth >= _TIMES_THE_AVERAGE * average)]
+    price = min(_TIMES_THE_AVERAGE * average, max(step.gain / step.bytes for step in steps))
+    decisions = [(Cost(0, 0, False), Cost(step.bytes, -step.gain, True)) for step in steps]
+    room = math.inf
+    while picks := allocate(decisions, price, most_bytes=room):
+        chosen = list(compress(steps, picks))
+        if variants.accepted([step.group for step in chosen], scheme):
+            return chosen
+        room = _SHARE_TRIED_NEXT * sum(step.bytes for step in chosen)
+    return []
 
 
 class _Variants:
@@ -113,26 +120,16 @@ class _Variants:
         kind = (group.role, group.title, sum(layer.elements for layer in group.layers), schemes, scheme)
         if kind not in self._extra_bytes:
             self._extra_bytes[kind] = None
-            variant = self._accepted([group], scheme)
+            variant = self.accepted([group], scheme)
             if variant and schemes != {scheme}:
                 self._extra_bytes[kind] = variant.export_bytes - self._plan.export_bytes
         return self._extra_bytes[kind]
-
-    def accepted_among(self, steps: list[_Step], scheme: str | None) -> list[_Step]:
-        """All of the steps or, if they are refused together, as when they would not fit, the best that are not."""
-        if not steps or self._accepted([step.group for step in steps], scheme):
-            return steps
-        kept: list[_Step] = []
-        for step in steps[:_MOST_TRIED_ONE_BY_ONE]:
-            if self._accepted([each.group for each in (*kept, step)], scheme):
-                kept.append(step)
-        return kept
 
     def remedy(self, steps: list[_Step], scheme: str | None) -> Remedy:
         """Describes steps that the plan has accepted."""
         chosen = {step.group for step in steps}
         groups = [group for group in self.groups if group in chosen]
-        variant = self._accepted(groups, scheme)
+        variant = self.accepted(groups, scheme)
         assert variant is not None
         return Remedy(
             scheme=scheme,
@@ -153,7 +150,7 @@ class _Variants:
                 layers += group.layers
         return [*patterns_for(self._names, in_fused_groups(layers)), *patterns]
 
-    def _accepted(self, groups: list[Group], scheme: str | None) -> Plan | None:
+    def accepted(self, groups: list[Group], scheme: str | None) -> Plan | None:
         """The plan with these groups changed and no others, unless it is refused, newly emulated or serves less."""
         plan = self._plan
         recipe = plan.recipe

@@ -1,27 +1,22 @@
-"""Chooses by the estimates, makes and measures that model, and corrects the estimates until the goal is met.
+"""Chooses by the estimates, makes and measures that model, and corrects the estimates until the goal is met."""
 
-Each choice is a multiple-choice knapsack, solved by HiGHS.
-"""
-
+import math
 import shutil
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
-import numpy
-from scipy import optimize, sparse
-
+from hyperquant.analysis.allocator import Cost, allocate
 from hyperquant.analysis.sensitivity import Costs, measure_costs
-from hyperquant.config.schema import Request
 from hyperquant.core import cache
 from hyperquant.core.errors import RunError
-from hyperquant.core.result import Choice, Result, Search, Sensitivity
+from hyperquant.core.result import Choice, Search, Sensitivity
 from hyperquant.core.units import in_bytes
-from hyperquant.formats.exporter import Exporter
 from hyperquant.model.layer import Layer
-from hyperquant.planning.choices import Choices, Option, Picks, in_fused_groups
+from hyperquant.planning.choices import Choices, Picks, in_fused_groups
 from hyperquant.planning.plan import Plan
 from hyperquant.planning.verdict import judge_variant
 from hyperquant.runtime.backward import TOKENS_IN_A_BATCH
@@ -29,8 +24,6 @@ from hyperquant.runtime.context import JobContext
 from hyperquant.runtime.cpu_products import fast_cpu_linear
 from hyperquant.text.tokens import Sample, in_batches
 
-_GAP = 1e-4
-_SECONDS = 30
 _POINTS = 24
 MOST_TRIALS = 4
 # A search aims at this share of the limit on the KL divergence, to leave room for the estimate's error.
@@ -48,45 +41,23 @@ class Solver:
     def __init__(self, choices: Choices, costs: Costs) -> None:
         self._choices = choices
         self._costs = costs
-        # Each option is a variable that is 1 if it is picked, and else 0.
-        self._options: list[Option] = []
-        decision_numbers = []
-        for number, decision in enumerate(choices.decisions):
-            for option in decision.options:
-                self._options.append(option)
-                decision_numbers.append(number)
-
-        # Both are scaled to about 1, since the solver's tolerances are absolute.
-        self._kl_unit = self.kl_of(choices.smallest) or 1
-        self._byte_unit = sum(option.bytes for option in choices.smallest) / 1000
-        self._kl = numpy.array([1000 * self.kl_of([option]) / self._kl_unit for option in self._options])
-        self._bytes = numpy.array([option.bytes / self._byte_unit for option in self._options])
-
-        # A row for each decision, with a 1 in the column of each of its options.
-        count = len(self._options)
-        one_each = sparse.csr_array((numpy.ones(count), (decision_numbers, range(count))))
-        self._rules = [
-            optimize.LinearConstraint(one_each, 1, 1),
-            # Or it would be no quantized model.
-            optimize.LinearConstraint([option.scheme is not None for option in self._options], lb=1),
+        # With no scheme anywhere, it would be no quantized model.
+        self._decisions = [
+            [Cost(option.bytes, self.kl_of([option]), option.scheme is not None) for option in decision.options]
+            for decision in choices.decisions
         ]
 
     def kl_of(self, picks: Picks) -> float:
         """Returns the estimated KL divergence of a model with these options."""
-        layer_costs = []
-        for option in picks:
-            for layer, kind in option.types.items():
-                layer_costs.append(self._costs[layer.name][kind])
-        return sum(layer_costs)
+        return sum(self._costs[layer.name][kind] for option in picks for layer, kind in option.types.items())
 
     def most_faithful(self, most_bytes: int | None) -> Picks:
         """Returns the picks with the least KL divergence within `most_bytes`, or the smallest if none fit."""
-        return self._solve(self._kl, None, most_bytes) or self._choices.smallest
+        return self._solve(0, math.inf, most_bytes) or self._choices.smallest
 
     def smallest(self, most_kl: float, most_bytes: int | None) -> Picks:
         """Returns the smallest picks within both limits, or the most faithful if none are faithful enough."""
-        # The small share of KL divergence breaks ties between picks of one size.
-        return self._solve(self._bytes + 1e-3 * self._kl, most_kl, most_bytes) or self.most_faithful(most_bytes)
+        return self._solve(math.inf, most_kl, most_bytes) or self.most_faithful(most_bytes)
 
     def frontier(self) -> list[Picks]:
         """Returns the most faithful picks at a range of sizes, from the smallest model to the most faithful."""
@@ -99,36 +70,20 @@ class Solver:
             frontier.append(self.most_faithful(size))
         return frontier
 
-    def _solve(self, objective: object, most_kl: float | None, most_bytes: int | None) -> list[Option] | None:
-        rules = list(self._rules)
-        if most_kl is not None:
-            rules.append(optimize.LinearConstraint(self._kl, ub=1000 * most_kl / self._kl_unit))
-        if most_bytes is not None:
-            room = most_bytes - self._choices.other_bytes
-            rules.append(optimize.LinearConstraint(self._bytes, ub=room / self._byte_unit))
-        found = optimize.milp(
-            objective,
-            integrality=1,
-            bounds=(0, 1),
-            constraints=rules,
-            options={"mip_rel_gap": _GAP, "time_limit": _SECONDS},
-        )
-        if found.x is None:
+    def _solve(self, kl_per_byte: float, most_kl: float, most_bytes: int | None) -> Picks | None:
+        room = math.inf if most_bytes is None else most_bytes - self._choices.other_bytes
+        numbers = allocate(self._decisions, kl_per_byte, most_kl, room)
+        if numbers is None:
             return None
-        picks = []
-        for option, taken in zip(self._options, found.x, strict=True):
-            if taken > 0.5:
-                picks.append(option)
-        return picks
+        return [decision.options[number] for decision, number in zip(self._choices.decisions, numbers, strict=True)]
 
 
-@dataclass(frozen=True)
-class Made:
-    """A model that was made, verified and measured."""
+class Made(NamedTuple):
+    """What is known of a model that was made and verified."""
 
-    exporter: Exporter
-    request: Request
-    result: Result
+    bytes: int
+    kl: float | None
+    """None if there is no text to measure it on."""
 
 
 @dataclass(frozen=True)
@@ -138,31 +93,21 @@ class _Trial:
     picks: Picks
     estimate: float
     folder: Path
-    made: Made
-
-    @property
-    def is_measured(self) -> bool:
-        return self.made.result.fidelity.kl is not None
+    bytes: int
+    measured: float | None
 
     @property
     def kl(self) -> float:
-        measured = self.made.result.fidelity.kl
-        if measured is None:
-            return self.estimate
-        return measured
-
-    @property
-    def bytes(self) -> int:
-        return self.made.result.size.export_bytes or 0
+        return self.estimate if self.measured is None else self.measured
 
 
 def run_search(
     context: JobContext, samples: list[Sample], draft: Path, attempt: Callable[[Plan, Path], Made]
-) -> tuple[Made, Search]:
+) -> tuple[int, Search]:
     """Searches for the mixture that best meets the plan's goal, and leaves that model in `draft`.
 
     The layers' sensitivity is measured on `samples`. `attempt` makes, verifies and measures a plan's model in a
-    folder. Returns what `attempt` returned for the best model, and the record of the search.
+    folder. Returns the number of the best attempt, counted from 0, and the record of the search.
     """
     choices = context.plan.choices
     assert choices is not None
@@ -179,21 +124,22 @@ def run_search(
         # A stopped search finds each trial's finished blocks here again.
         folder = draft.with_name(f"trial-{len(trials)}") / draft.name
         folder.parent.mkdir(exist_ok=True)
-        latest = _Trial(picks, solver.kl_of(picks), folder, attempt(plan, folder))
+        latest = _Trial(picks, solver.kl_of(picks), folder, *attempt(plan, folder))
         trials.append(latest)
-        if latest.is_measured:
+        if latest.measured is not None:
             context.progress.say(f"Trial {number} has a KL divergence of {latest.kl:.4f}.")
 
         best = min(trials, key=partial(_rank, choices))
         for trial in trials:
             if trial is not best:
+                context.store.forget(context.store.stage_of(trial.folder))
                 shutil.rmtree(trial.folder.parent, ignore_errors=True)
         picks = _next_picks(choices, solver, trials)
     best.folder.rename(draft)
 
     correction = best.kl / best.estimate if best.estimate else 1
-    measured = [Choice(export_bytes=trial.bytes, kl=trial.kl) for trial in trials if trial.is_measured]
-    return best.made, Search(
+    measured = [Choice(export_bytes=trial.bytes, kl=trial.kl) for trial in trials if trial.measured is not None]
+    return trials.index(best), Search(
         goal=choices.goal,
         max_kl=choices.kl_limit,
         max_gb=choices.max_gb,
@@ -222,11 +168,8 @@ def _next_picks(choices: Choices, solver: Solver, trials: list[_Trial]) -> Picks
             small_enough.append(trial)
 
     picks = _aim(choices, solver, small_enough, min(size_limits, default=None))
-    if picks is None:
+    if picks is None or any(list(picks) == list(trial.picks) for trial in trials):
         return None
-    for trial in trials:
-        if list(picks) == list(trial.picks):
-            return None
     return picks
 
 
@@ -240,16 +183,10 @@ def _aim(choices: Choices, solver: Solver, trials: list[_Trial], most_bytes: int
     if not trials:
         return solver.smallest(_AIM * limit, most_bytes)
 
-    met = []
-    missed = []
-    for trial in trials:
-        if trial.kl <= limit:
-            met.append(trial)
-        else:
-            missed.append(trial)
-    for trial in met:
-        if trial.kl >= _NEAR_ENOUGH * limit:
-            return None
+    met = [trial for trial in trials if trial.kl <= limit]
+    missed = [trial for trial in trials if trial.kl > limit]
+    if any(trial.kl >= _NEAR_ENOUGH * limit for trial in met):
+        return None
 
     # Each miss after the first aims lower.
     aim = limit * _AIM ** max(1, len(missed) ** 2)

@@ -9,6 +9,7 @@ from hyperquant.quantize.grids import rounding_to
 from hyperquant.schemes import fp8_groups
 from hyperquant.schemes.dequantize import dequantize
 from hyperquant.schemes.small_floats import FLOATS
+from hyperquant.schemes.storage import encoding
 
 _HALF_RANGES = {"int8": 127.5, "int4": 7.5}
 _USUAL_BLOCK = 32
@@ -22,7 +23,8 @@ def squared_weight_error(weight: torch.Tensor, name: str, bits: Mapping[str, flo
         return _squared_error_from_bits(weight, bits[name])
     if scheme.has_fp8_groups:
         codes, scales = fp8_groups.encode(scheme, weight, fp8_groups.weight_scales(scheme, weight))
-        return dequantize(scheme, {"weight": codes, "weight_scale": scales}).sub_(weight).square_()
+        stored = {"weight": codes, "weight_scale": scales}
+        return dequantize(encoding(scheme, weight.shape, stored), stored).sub_(weight).square_()
     width = scheme.group_size or weight.shape[1]
     if scheme.per == "tensor":
         width = weight.numel()

@@ -31,6 +31,13 @@ VERBS = (
 # With --json, these print one document however they end.
 _ALWAYS_WITH_A_DOCUMENT = ("job", "plan", "verify", "inspect", "evaluate", "bench", "compare", "doctor", "listing")
 _INTERRUPTED = 130
+_INSTEAD_OF_A_VERB = {
+    "serve": "Your engine serves the model: run the command that the job printed after `Serve:`.",
+    **dict.fromkeys(
+        ("quantize", "quantise", "run", "recipe", "gpu", "model"),
+        "A job is its settings alone, each one word: hyperquant recipe=ptpc_fp8 gpu=mi300x model=ID",
+    ),
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -51,20 +58,21 @@ def main(argv: Sequence[str] | None = None) -> int:
     if _asks_for_json(module, words) and module in _ALWAYS_WITH_A_DOCUMENT and not _asks_for_help(words):
         output = json_output.only_json_on_stdout()
     with output:
-        return _run(module, words, argv)
+        return _run(module, words)
 
 
-def _run(module: str, words: list[str], argv: Sequence[str]) -> int:
+def _run(module: str, words: list[str]) -> int:
     """Imports only the module that the words ask for, so that a quick verb starts quickly, and runs it."""
     try:
         if module == "job" and words[0].isalpha():
-            raise RequestError(Problem(words[0], "There is no such command.", suggest(words[0], [*VERBS, "help"])))
+            fix = _INSTEAD_OF_A_VERB.get(words[0]) or suggest(words[0], [*VERBS, "help"])
+            raise RequestError(Problem(words[0], "There is no such command.", fix))
         exit_code: int = import_module(f"hyperquant.cli.{module}").main(words)
         return exit_code
     except Exception as error:
         if sys.flags.dev_mode:
             raise
-        return _report(error, module, argv)
+        return _report(error, module)
     except KeyboardInterrupt:
         from hyperquant.core.console import write_plain
 
@@ -83,7 +91,7 @@ def _treat_signals_as_ctrl_c() -> None:
         signal.signal(signal.SIGHUP, signal.default_int_handler)
 
 
-def _report(error: Exception, module: str, words: Sequence[str]) -> int:
+def _report(error: Exception, module: str) -> int:
     from hyperquant.core.console import console
     from hyperquant.core.diagnosis import explain
     from hyperquant.jobs.failure import FailedRun
@@ -91,10 +99,6 @@ def _report(error: Exception, module: str, words: Sequence[str]) -> int:
 
     if not isinstance(error, HyperquantError):
         error = RunError(explain(error, "hyperquant", "Check the input. PYTHONDEVMODE=1 shows the traceback."))
-    if isinstance(error, RequestError):
-        from hyperquant.cli.slips import explained
-
-        error = RequestError(*explained(words, error.problems))
     show_problems(console(stderr=True), error.problems)
 
     document = json_output.failure("failed", error.problems)

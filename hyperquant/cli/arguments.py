@@ -10,9 +10,19 @@ from hyperquant.core.errors import Problem, RequestError
 class Parser(ArgumentParser):
     """An argument parser whose mistakes are reported like any other wrong request."""
 
+    _takes_overrides = False
+
     def error(self, message: str) -> NoReturn:
         """Raises RequestError with argparse's message, where argparse would exit."""
-        raise RequestError(Problem(self.prog, f"{message}.", f"See `{self.prog} --help`."))
+        fix = f"See `{self.prog} --help`."
+        if self._takes_overrides:
+            fix = f"Settings are written as KEY=VALUE, with no dashes. {fix}"
+        raise RequestError(Problem(self.prog, f"{message}.", fix))
+
+    def add_overrides(self, about: str) -> None:
+        """Adds any number of KEY=VALUE words."""
+        self._takes_overrides = True
+        self.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help=about)
 
     def add_config_dir(self) -> None:
         """Adds Hydra's --config-dir."""

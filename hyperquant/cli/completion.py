@@ -10,7 +10,6 @@ from contextlib import redirect_stdout, suppress
 from io import StringIO
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 from hydra.plugins.completion_plugin import CompletionPlugin
 
@@ -22,6 +21,7 @@ from hyperquant.config.schema import Settings
 from hyperquant.core.conf import names_in
 from hyperquant.core.console import write_plain
 from hyperquant.core.errors import Problem, RequestError
+from hyperquant.core.process import replaced
 
 _SHELLS = ("bash", "zsh", "fish")
 _REQUEST = re.compile(rf"(install|uninstall|query)=({'|'.join(_SHELLS)})")
@@ -49,7 +49,7 @@ def main(words: list[str]) -> int:
     action, shell = match.groups()
     if action != "query":
         # The script completes the program in argv, which is a .py file under `python -m`.
-        with our_hydra() as hydra, patch.object(sys, "argv", ["hyperquant"]), redirect_stdout(StringIO()) as script:
+        with our_hydra() as hydra, replaced(sys, argv=["hyperquant"]), redirect_stdout(StringIO()) as script:
             hydra.shell_completion("config", [match[0]])
         write_plain(script.getvalue(), end="")
         return 0

@@ -35,7 +35,7 @@ def read_run(words: list[str], verb: str, purpose: str, example: str, keys: tupl
     parser = parser_for(verb, purpose)
     parser.add_config_dir()
     parser.add_argument("run", type=absolute, metavar="RUN", help="the run's folder")
-    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help=f"such as '{example}'")
+    parser.add_overrides(f"such as '{example}'")
     arguments = parser.parse_intermixed_args(words)
     RunFolder(arguments.run).finish_publishing()
     earlier = read_result(arguments.run)

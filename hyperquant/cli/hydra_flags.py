@@ -39,7 +39,7 @@ def parse(words: list[str]) -> Namespace:
     flags, others = parser.parse_known_args(_with_info_topic(words))
     for word in others:
         if word.startswith("-"):
-            message = "There is no such flag. Settings are written as KEY=VALUE, with no dashes."
+            message = "There is no such flag. Settings are written as KEY=VALUE, with no dashes, as in gpu=mi300x."
             raise RequestError(Problem(shorten(word), message, suggest(word.partition("=")[0], FLAGS)))
     _require_one_purpose(flags)
     flags.overrides = with_config_dir(others, flags.config_dir)

@@ -17,7 +17,7 @@ from hyperquant.report.terminal import show_understood
 def main(words: list[str]) -> int:
     """Prints the plan for the overrides in `words`, or every scheme if they name no recipe. Returns the exit code."""
     parser = parser_for("plan", "The verdict of a job, without doing it. With no recipe, a table of every scheme.")
-    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="as for the job; params=7b replaces model=")
+    parser.add_overrides("as for the job; params=7b replaces model=")
     parser.add_config_dir()
     arguments = parser.parse_intermixed_args(words)
     request = request_from(with_config_dir(arguments.overrides, arguments.config_dir), needs_recipe=False)

@@ -106,7 +106,7 @@ def _parse(words: list[str]) -> Namespace:
     parser.add_argument("--quantize", metavar="TEXT", help="a request in words; it wins over --quantize-scheme")
     parser.add_argument("--quantize-scheme", metavar="SCHEME", help="a scheme's name, or none")
     parser.add_argument("--gpu-type", default=os.environ.get("GPU_TYPE"), help="by default, GPU_TYPE")
-    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="as for the main job")
+    parser.add_overrides("as for the main job")
     parser.add_config_dir()
     return parser.parse_intermixed_args(words)
 

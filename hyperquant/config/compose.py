@@ -24,7 +24,7 @@ from hyperquant.config.digests import BASE_KEY, MODEL_KEY, Digests
 from hyperquant.config.first_line import left_out_warnings
 from hyperquant.config.hydra_setup import our_hydra
 from hyperquant.config.schema import Recipe, Request, Settings
-from hyperquant.config.sentence import in_context, read_sentence, reading_of
+from hyperquant.config.sentence import Reading
 from hyperquant.config.validation import section, without_mistakes
 from hyperquant.core.conf import read_conf
 from hyperquant.core.errors import Problem, RequestError, first_line, shorten, suggest
@@ -43,6 +43,8 @@ class _Parts:
     """The recipe before any override."""
     chain: list[recipes.Link]
     """The recipes that it is made of."""
+    reading: Reading
+    """The request in words."""
     has_recipe: bool
     gpu_name: str
     hydra_overrides: list[str]
@@ -86,12 +88,21 @@ def request_from(
     fields["recipe"] = recipe.model_copy(update={"model": model, "revision": revision})
     fields["recipe_name"] = _short_name(parts.recipe_name, recipe)
     fields["model_replaced"] = model_replaced
-    fields["overridden"] = tuple(key.removeprefix("~") for key in parts.values)
+    fields["overridden"] = (*(key.removeprefix("~") for key in parts.values), *_dotted(parts.chain[0].keys))
+    fields["layer_words"] = parts.reading.layers.meanings()
     fields["engine"] = settings.engine or recipe.format.engines[0]
     fields["config_dir"] = parts.config_dir
     fields["dropped_base"] = dropped_base
     request = Request.model_construct(**fields)
-    return request.model_copy(update={"warnings": tuple(_warnings(request, parts.chain))})
+    return request.model_copy(update={"warnings": (*parts.reading.notes, *_warnings(request, parts.chain))})
+
+
+def _dotted(keys: Mapping[str, Any], section: str = "recipe") -> Iterator[str]:
+    for key, value in keys.items():
+        if isinstance(value, dict) and key != "layers":
+            yield from _dotted(value, f"{section}.{key}")
+        else:
+            yield f"{section}.{key}"
 
 
 def _with_its_base(recipe: Recipe, settings: Settings, parts: _Parts) -> tuple[Recipe, Base | None]:
@@ -156,11 +167,12 @@ def _read_parts(values: dict[str, str], problems: list[Problem], recipe_keys: Ma
     if named is not None:
         chain, mistakes = recipes.load_chain(named, config_dir)
         problems += mistakes
-    recipe_data, from_sentence, mistakes = _with_sentence(recipes.merged(chain), sentence, values)
+    overrides_scheme = any(key.startswith(("recipe.scheme", "recipe.goal")) for key in values)
+    reading = Reading(sentence)
+    recipe_data, from_sentence, mistakes = _with_sentence(recipes.merged(chain), reading, overrides_scheme)
     chain.insert(0, recipes.Link(from_sentence))
     problems += mistakes
     written = without_deleted_patterns(Recipe(**recipe_data), values)
-    overrides_scheme = any(key.startswith(("recipe.scheme", "recipe.goal")) for key in values)
     has_recipe = named is not None or bool(sentence) or overrides_scheme
 
     if gpu_name:
@@ -174,7 +186,7 @@ def _read_parts(values: dict[str, str], problems: list[Problem], recipe_keys: Ma
 
     for_hydra, mistakes = overrides.for_hydra(values)
     problems += mistakes
-    return _Parts(values, config_dir, recipe_name, written, chain, has_recipe, gpu_name, for_hydra, problems)
+    return _Parts(values, config_dir, recipe_name, written, chain, reading, has_recipe, gpu_name, for_hydra, problems)
 
 
 def _choice(values: dict[str, str], group: str, problems: list[Problem]) -> str:
@@ -195,17 +207,16 @@ def _refuse_several_values(values: dict[str, str]) -> None:
 
 
 def _with_sentence(
-    from_file: dict[str, Any], sentence: str, values: dict[str, str]
+    from_file: dict[str, Any], reading: Reading, overrides_scheme: bool
 ) -> tuple[dict[str, Any], dict[str, Any], list[Problem]]:
     """Return a recipe's keys extended by the request in words, the keys that those words set, and their mistakes."""
-    from_sentence, not_understood = read_sentence(sentence)
-    from_sentence = in_context(from_sentence, sentence, from_file, values)
+    from_sentence = reading.recipe_keys(from_file, overrides_scheme)
     from_sentence, wrong_values = without_mistakes(Recipe, from_sentence, "quantize")
     if "exclude_layers" in from_sentence:
         # "exclude X" adds to what the recipe excludes, where any other list would replace it.
         already_excluded = Recipe(**from_file).exclude_layers
         from_sentence["exclude_layers"] = [*already_excluded, *from_sentence["exclude_layers"]]
-    return recipes.extend(from_file, from_sentence), from_sentence, not_understood + wrong_values
+    return recipes.extend(from_file, from_sentence), from_sentence, reading.problems + wrong_values
 
 
 def _short_name(recipe_name: str, recipe: Recipe) -> str:
@@ -223,8 +234,7 @@ def _no_scheme(parts: _Parts) -> Problem:
         return Problem("recipe", "Without what was deleted, it names no scheme.", "Add one, as in recipe.scheme=fp8.")
     if "quantize" in parts.values and not parts.recipe_name:
         fix = "Add one: `fp8`, or `attention in fp8` for those layers alone."
-        taken = reading_of(overrides.unquote(parts.values["quantize"])).notes
-        return Problem("quantize", " ".join(["It names no scheme.", *taken]), fix)
+        return Problem("quantize", " ".join(["It names no scheme.", *parts.reading.notes]), fix)
     return Problem(parts.recipe_name or "recipe", "It names no scheme.", "Add `scheme: fp8` or `extends: fp8` to it.")
 
 

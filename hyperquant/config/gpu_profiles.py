@@ -14,6 +14,7 @@ from hyperquant.core.errors import Problem, RequestError, shorten, suggest
 from hyperquant.core.locations import absolute
 
 _SELF = "_self_"
+_DEVICE = re.compile(r"(?:cuda|rocm|gpu):?\d*|\d{1,2}|auto|all")
 _NEEDED_KEYS = ("platform", "arch", "features", "memory_gb")
 _PLATFORM_OF_ARCH = {"gfx": "rocm", "sm": "cuda", "x86": "cpu"}
 # As in sm_100, sm_90a, compute_90 and 9.0.
@@ -52,7 +53,9 @@ def load(name: str, config_dir: Path | None) -> Gpu:
     if name in names_in("gpu"):
         return Gpu(**read_conf(f"gpu/{name}"))
     fix = suggest(name, names(config_dir))
-    if config_dir is None:
+    if _DEVICE.fullmatch(name):
+        fix = "gpu= names the kind of GPU that will serve the model. Where the work is done now is recipe.device=."
+    elif config_dir is None:
         fix += " For a profile of your own, DIR/gpu/NAME.yaml, add --config-dir DIR."
     elif name in files_in(config_dir) and config_dir.name == "gpu":
         fix = f"Name the folder above its own, with --config-dir {config_dir.parent}."

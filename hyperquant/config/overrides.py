@@ -56,7 +56,8 @@ def split(arguments: Sequence[str]) -> tuple[dict[str, str], list[Problem]]:
     for argument in arguments:
         match = _KEY_VALUE.fullmatch(argument) or _DELETION.fullmatch(argument)
         if not match:
-            problems.append(Problem(shorten(argument), "This is not KEY=VALUE.", "See `hyperquant --help`."))
+            fix = 'Each setting is one word, in quotes if it has spaces: gpu=mi300x model=ID quantize="fp8, gptq".'
+            problems.append(Problem(shorten(argument), "This is not KEY=VALUE.", fix))
             continue
         key = match["key"]
         value = match["value"] or ""

@@ -1,6 +1,7 @@
 """Finds recipes by name, path or address on the hub, and reads one with all that it extends."""
 
 import os
+import shlex
 from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from typing import Any
 import yaml
 from pydantic import BaseModel
 
-from hyperquant.config import hub_recipe
+from hyperquant.config import catalog, hub_recipe
 from hyperquant.config.bases import held_and_dropped
 from hyperquant.config.plain_yaml import SUFFIXES, files_in, plain_copy, read_mapping
 from hyperquant.config.portable import forget_replaced_digests, models_found_by_name, with_paths_from
@@ -177,6 +178,7 @@ def _find(name: str, where: str, children: list[Path], config_dir: Path | None) 
     childs_folder = None
     if children:
         childs_folder = children[-1].parent
+    _refuse_a_run(name, where)
 
     if os.sep in name or name.lower().endswith(SUFFIXES):
         candidates = [_file_at(absolute(name, childs_folder), where)]
@@ -187,6 +189,14 @@ def _find(name: str, where: str, children: list[Path], config_dir: Path | None) 
         if path not in children:
             return path
     raise RequestError(Problem(where, f"'{name}' extends itself, in a circle.", "Remove one `extends`."))
+
+
+def _refuse_a_run(name: str, where: str) -> None:
+    """A result is YAML too, and each of its keys would be reported as a mistake."""
+    folder = Path(name).parent if Path(name).name == "result.json" else Path(name)
+    if name.lower() not in available() and os.path.isfile(folder / "recipe.yaml"):  # noqa: PTH113 (as below)
+        fix = f"Use recipe={shlex.quote(str(folder / 'recipe.yaml'))}."
+        raise RequestError(Problem(where, f"{name} is a run or its result, and not its recipe.", fix))
 
 
 def _file_at(path: Path, where: str) -> Path:
@@ -208,6 +218,8 @@ def _files_named(name: str, childs_folder: Path | None, where: str, config_dir: 
             files.append(path)
     if not files:
         fix = suggest(name, available(config_dir))
+        if name.lower() in catalog.schemes():
+            fix = f"That is a scheme. Use quantize={name}, or one of the recipes in `hyperquant list`."
         raise RequestError(Problem(where, f"There is no recipe '{shorten(name)}'.", fix))
     return files
 

@@ -297,7 +297,9 @@ class Request(Settings):
     """Whether the export exists already, and is only to be measured."""
     config_dir: Path | None = None
     overridden: tuple[str, ...] = ()
-    """The keys that the command line sets."""
+    """The keys that the command line sets, by an override or in words."""
+    layer_words: dict[str, tuple[str, ...]] = {}
+    """The patterns that each word for layers in `quantize` stands for."""
     dropped_base: Base | None = None
     """The recipe's base, if another model has taken the place of its adapter."""
     warnings: tuple[str, ...] = ()

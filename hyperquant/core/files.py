@@ -86,6 +86,12 @@ def is_partial(name: str) -> bool:
     return name.startswith(_PARTIAL)
 
 
+def files_under(folder: Path) -> list[str]:
+    """The paths from a folder to all files and links in it."""
+    paths = [path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir()]
+    return sorted(path.relative_to(folder).as_posix() for path in paths if not is_partial(path.name))
+
+
 def remove_partial_files(folder: Path) -> None:
     """Deletes what killed writers left in this folder. No other process may be writing there."""
     for stray in folder.glob(f"{_PARTIAL}*"):

@@ -2,9 +2,10 @@
 
 import csv
 import gc
+import os
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -25,6 +26,29 @@ def callers_state() -> Iterator[None]:
             restore.callback(numpy.random.set_state, numpy.random.get_state())
         if "torch" in sys.modules:
             _keep_torch_state(sys.modules["torch"], restore)
+        yield
+
+
+@contextmanager
+def replaced(owner: object, **attributes: object) -> Iterator[None]:
+    """Replaces attributes of a library's module or class for a while. Each use has a test in tests/contracts."""
+    with ExitStack() as restore:
+        for name, value in attributes.items():
+            restore.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+        yield
+
+
+@contextmanager
+def environment(variables: Mapping[str, str]) -> Iterator[None]:
+    """Sets environment variables for a while, for a library that reads its settings from nowhere else."""
+    with ExitStack() as restore:
+        for name, value in variables.items():
+            if name in os.environ:
+                restore.callback(os.environ.__setitem__, name, os.environ[name])
+            else:
+                restore.callback(os.environ.pop, name, None)
+            os.environ[name] = value
         yield
 
 

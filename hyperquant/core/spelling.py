@@ -10,7 +10,7 @@ _SHORTEST_STEM = 4
 _SHARED_STEM = 7
 # Below this length, one other first letter or one digit fewer makes another name: v100 and a10 are not a100.
 _LONG_NAME = 6
-_LENGTH_FOR_TWO_SLIPS = 8
+_LENGTH_FOR_TWO_TYPOS = 8
 
 
 def nearest(word: str, choices: Iterable[str]) -> list[str]:
@@ -20,15 +20,15 @@ def nearest(word: str, choices: Iterable[str]) -> list[str]:
 
 
 def misspelt(word: str, choices: Iterable[str]) -> list[str]:
-    """Return up to three choices that `word` differs from only by slips of the hand, and by the fewest."""
+    """Return up to three choices that `word` differs from only by typos, and by the fewest."""
     typed = "".join(_parts(word))
     ranks: dict[str, float] = {}
     for choice in choices:
         name = "".join(_parts(choice))
-        slips = _slips(typed, name)
-        if slips is not None:
-            # Two letters in the wrong order are the likeliest slip.
-            ranks[choice] = slips - (sorted(typed) == sorted(name)) / 2
+        typos = _typos(typed, name)
+        if typos is not None:
+            # Two letters in the wrong order are the likeliest typo.
+            ranks[choice] = typos - (sorted(typed) == sorted(name)) / 2
     return _best(ranks)
 
 
@@ -71,25 +71,25 @@ def _has_the_stem_of(typed: str, name: str) -> bool:
     return typed.startswith(name[:_SHARED_STEM])
 
 
-def _slips(typed: str, name: str) -> int | None:
-    """How many slips turn one into the other, or None if they are different words."""
+def _typos(typed: str, name: str) -> int | None:
+    """How many typos turn one into the other, or None if they are different words."""
     if typed == name:
         return 0
     allowed = 1
-    if len(name) >= _LENGTH_FOR_TWO_SLIPS and typed[:1] == name[:1]:
+    if len(name) >= _LENGTH_FOR_TWO_TYPOS and typed[:1] == name[:1]:
         allowed = 2
     if min(len(typed), len(name)) < 3 or abs(len(typed) - len(name)) > allowed or _other_numbers(typed, name):
         return None
     if len(name) < _LONG_NAME and typed[0] != name[0] and sorted(typed) != sorted(name):
         return None
-    slips = _edit_distance(typed, name)
-    if slips > allowed:
+    typos = _edit_distance(typed, name)
+    if typos > allowed:
         return None
-    return slips
+    return typos
 
 
 def _other_numbers(typed: str, name: str) -> bool:
-    """int4 is no slip for int8. Digits may only be swapped or repeated."""
+    """int4 is no typo for int8. Digits may only be swapped or repeated."""
     typed_digits = re.findall(r"\d", typed)
     name_digits = re.findall(r"\d", name)
     if not typed_digits or not name_digits or sorted(typed_digits) == sorted(name_digits):

@@ -1,17 +1,14 @@
 """What the shared checks and the decoder ask of a checkpoint's `quantization_config`, however a format spells it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from collections.abc import Container, Iterable
+from typing import Any, ClassVar
 
 from hyperquant.config import catalog
 from hyperquant.config.catalog import Scheme
-from hyperquant.model.checkpoint import Tensor
+from hyperquant.model.checkpoint import EncodedWeight, Tensor
 from hyperquant.model.engine_names import EngineNames
 from hyperquant.model.layer import Layer
-
-if TYPE_CHECKING:
-    import torch
 
 UNQUANTIZED = "unquantized"
 CODES = ("weight", "weight_packed")
@@ -90,27 +87,9 @@ class Declared(ABC):
     def stored_tensors(self, scheme: Scheme, shape: tuple[int, ...], present: Container[str]) -> dict[str, Tensor]:
         """The tensors of a matrix in this scheme, by the end of their names. Those `present` settle any choice."""
 
-    def is_transposed(self, scheme: Scheme) -> bool:
-        """Whether the codes of a layer in this scheme have a row for each input."""
-        return False
-
     @abstractmethod
-    def dequantize(self, scheme: Scheme, stored: Mapping[str, "torch.Tensor"]) -> "torch.Tensor":
-        """A layer's weights in FP32, from those tensors."""
-
-    def dequantize_rows(
-        self, scheme: Scheme, stored: Mapping[str, "torch.Tensor"], parts: Sequence[slice]
-    ) -> Iterator["torch.Tensor"]:
-        """Yields the weights of these runs of rows, which cover the layer.
-
-        Where rows are stored apart, each run is decoded only when it is taken, and is then still in a CPU's cache.
-        """
-        if scheme.per == "block" or scheme.weights.endswith("int4"):
-            yield from map(self.dequantize(scheme, stored).__getitem__, parts)
-            return
-        rows = (parts[-1].stop,)
-        for part in parts:
-            yield self.dequantize(scheme, {end: it[part] if it.shape[:1] == rows else it for end, it in stored.items()})
+    def encoding(self, scheme: Scheme, shape: tuple[int, ...], present: Container[str]) -> EncodedWeight:
+        """How those tensors are decoded."""
 
 
 def name_of(scheme: Scheme | None) -> str | None:

@@ -4,13 +4,15 @@ While a piece of the source is on the device, it is checked, calibrated, rounded
 again and compared with it, both models are run for their fidelity, and the shard is written behind the next piece.
 """
 
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from hyperquant.core.cache import digest
 from hyperquant.core.errors import Problem, first_line
 from hyperquant.core.memory import return_freed_memory
 from hyperquant.formats.exporter import Step
@@ -19,7 +21,7 @@ from hyperquant.formats.shard_writer import ShardWriter, headers_of
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.pieces import Piece, as_one, piece_limit, pieces_of
 from hyperquant.quantize.executor import Executor
-from hyperquant.quantize.journal import Journal
+from hyperquant.runtime.devices import from_bytes, to_bytes
 from hyperquant.runtime.reader import Values, read_in_turn
 from hyperquant.runtime.reload import Decoder, Prediction, Reloaded
 from hyperquant.runtime.source_check import check_source_values, warn_of_zeros
@@ -48,7 +50,9 @@ class OnePass:
         self._context = context = exporter.context
         self.executor = Executor(plan, batches, context, exporter.round_weights)
         self.config = exporter.config(self.executor)
-        self._journal = Journal(plan, batches, context.devices.name, folder)
+        self._folder = folder
+        self._inputs = digest([plan.weights_key, list(chain.from_iterable(batches))])
+        self._earlier_shards: dict[Path, str] = {}
         self._writer = ShardWriter(piece_limit(plan.source))
         self._needs_whole_blocks = bool(batches or plan.algorithms)
 
@@ -191,13 +195,13 @@ class OnePass:
     def _resume(self) -> int:
         """Takes up what a stopped job has saved, and returns the first block that is still to do."""
         context = self._context
-        state = context.workers.from_first(
-            lambda: self._journal.recall(context.manifest, context.devices.first, context.progress)
-        )
+        state = context.workers.from_first(self._recall)
         if not state or not self.executor.calibration.restore(state["calibration"]):
             if context.workers.is_first:
-                self._journal.forget()
+                context.store.forget(context.store.stage_of(self._folder))
+                shutil.rmtree(self._folder, ignore_errors=True)
             return 0
+        self._earlier_shards = {self._folder / shard: checksum for shard, checksum in state["shards"].items()}
         self.layer_errors, self._all_zero = state["layer_errors"], state["all_zero"]
         blocks = len(self._plan.anatomy.blocks)
         context.progress.say(f"Going on from an earlier run, which finished {state['finished']} of {blocks} blocks.")
@@ -205,9 +209,24 @@ class OnePass:
 
     def _save_if_due(self, block: int) -> None:
         calibration, workers = self.executor.calibration, self._context.workers
-        if not workers.from_first(lambda: self._journal.is_due(calibration.state_bytes)):
+        if not workers.from_first(lambda: self._context.store.is_due(calibration.state_bytes)):
             return
         found = {"layer_errors": dict(self.layer_errors), "all_zero": list(self._all_zero)}
         state = {"finished": block + 1, "calibration": calibration.state(), **found}
         if workers.is_first:
-            self._writer.then(partial(self._journal.save, self._context.manifest, state=state))
+            self._writer.then(partial(self._save, state))
+
+    def _save(self, state: dict[str, Any], shards: dict[Path, str]) -> None:
+        """The state is void once one of the shards has changed, or one of the source's files that were read."""
+        store, shards = self._context.store, self._earlier_shards | shards
+        files = {
+            "shards": {path.name: each for path, each in shards.items()},
+            "source": self._context.manifest.so_far(),
+        }
+        store.save(store.stage_of(self._folder), self._inputs, to_bytes(state | files), shards)
+
+    def _recall(self) -> dict[str, Any] | None:
+        context = self._context
+        notes = context.store.recall(context.store.stage_of(self._folder), self._inputs)
+        state = from_bytes(notes, context.devices.first) if notes else None
+        return state if state and context.manifest.agrees_with(state["source"]) else None

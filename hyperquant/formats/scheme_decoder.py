@@ -11,11 +11,11 @@ from hyperquant.config.catalog import LayerKind, Scheme
 from hyperquant.formats.declared import CODES, Declared, name_of
 from hyperquant.model.layer import Layer
 from hyperquant.quantize.quark_adapter import activations
-from hyperquant.runtime.devices import row_chunks
 from hyperquant.runtime.experts import Rounding
 from hyperquant.runtime.reader import Values
 from hyperquant.runtime.reload import Decoder
 from hyperquant.runtime.skeleton import Skeleton
+from hyperquant.schemes.dequantize import dequantize
 from hyperquant.schemes.storage import INPUT_ROTATION, WEIGHT_SCALES, scale_suffix_in
 
 InputsAs = Callable[[str, LayerKind], str | None]
@@ -52,11 +52,8 @@ class SchemeDecoder(Decoder, ABC):
             stored = {}
             for suffix, tensor in _tensors_of(layer, values, self._weight_suffixes).items():
                 stored[suffix] = tensor.to(device)
-            weight = torch.empty(layer.rows, layer.columns, dtype=skeleton.dtype, device=device)
-            parts = row_chunks(layer.rows, layer.columns, device)
-            for part, rows in zip(parts, self._declared.dequantize_rows(scheme, stored, parts), strict=True):
-                weight[part] = rows
-            values[layer.weight_name] = weight
+            encoding = self._declared.encoding(scheme, (layer.rows, layer.columns), stored)
+            values[layer.weight_name] = dequantize(encoding, stored, skeleton.dtype)
 
         output_scale = self.output_scale(layer, values)
         if output_scale is not None:

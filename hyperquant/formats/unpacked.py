@@ -44,7 +44,7 @@ def _unpacked_shape(module: str, weight: Tensor, declared: Declared | None, othe
         if scheme is None:
             return rows, columns * (32 // other_bits)
         columns *= 32 // bits(scheme)
-        if declared and declared.is_transposed(scheme):
+        if declared and declared.encoding(scheme, (rows, columns), ()).by_columns:
             return columns, rows
     elif weight.dtype == "U8":
         if scheme is None:

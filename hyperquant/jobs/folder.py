@@ -17,17 +17,17 @@ from hyperquant.config import catalog
 from hyperquant.config.schema import Request
 from hyperquant.core.console import inert
 from hyperquant.core.errors import Problem, RequestError, first_line, some
-from hyperquant.core.files import is_partial, remove_partial_files, write_whole
+from hyperquant.core.files import files_under, is_partial, remove_partial_files, write_whole
 from hyperquant.core.locations import absolute
 from hyperquant.core.result import Result
 from hyperquant.core.run_files import LOG, MODEL, RECIPE, REPORT, RESULT, SCORES, read_result
-from hyperquant.jobs.migration import was_written
+from hyperquant.core.store import Store
+from hyperquant.jobs.migration import open_result
 from hyperquant.jobs.provenance import changed_in_export
 
 _WORK = ".unfinished"
 _REPLACED = ".replaced"
 _LOCK = ".lock"
-_SETTINGS = "settings"
 # result.json comes last, so that it never speaks of what is not there yet.
 _A_RUN = (MODEL, RECIPE, SCORES, REPORT, RESULT)
 
@@ -121,29 +121,26 @@ class RunFolder:
                     held.enter_context(FileLock(self.path / _LOCK, timeout=0))
             yield
 
-    def begin_work(self, settings: str | None, search_beside: bool = False) -> None:
-        """Keeps what a stopped run with the same settings left, here or else in a folder beside this one."""
-        for folder in self._stopped_with(settings, search_beside):
+    def begin_work(self, key: str | None, search_beside: bool = False) -> None:
+        """Keeps what a stopped run with the same key left, here or else in a folder beside this one."""
+        for folder in self._stopped_with(key, search_beside):
             with suppress(OSError):
                 if folder != self.path:
                     # The lock is held by a run that is still going.
                     with FileLock(folder / _LOCK, timeout=0):
                         (folder / _WORK).rename(self.work)
                 return
-        self.drop_work()
-        self.work.mkdir()
-        write_whole(self.work / _SETTINGS, settings or "")
+        Store(self.work).begin(key)
 
-    def finished_bytes(self, settings: str, search_beside: bool) -> int:
+    def finished_bytes(self, key: str, search_beside: bool) -> int:
         """The disk space of the work that `begin_work` would keep."""
-        stopped = next(self._stopped_with(settings, search_beside), None)
+        stopped = next(self._stopped_with(key, search_beside), None)
         return sum(path.stat().st_size for path in (stopped / _WORK).rglob("*")) if stopped else 0
 
-    def _stopped_with(self, settings: str | None, search_beside: bool) -> Iterator[Path]:
+    def _stopped_with(self, key: str | None, search_beside: bool) -> Iterator[Path]:
         for folder in (self.path, *(self.path.parent.glob("*") if search_beside else ())):
-            with suppress(OSError):
-                if (folder / _WORK / _SETTINGS).read_bytes() == str(settings).encode():
-                    yield folder
+            if key and Store(folder / _WORK).key == key:
+                yield folder
 
     def drop_work(self) -> None:
         """Deletes the unfinished work."""
@@ -215,12 +212,12 @@ class RunFolder:
         """Raises RequestError if a new run would replace a file that the folder's result.json does not account for."""
         others = [name for name in _A_RUN if os.path.lexists(self.path / name)]
         with suppress(RequestError):
-            result = read_result(self.path)
+            result = open_result(self.path)
             may_have_scores = result.recovery or result.status == "failed"
             theirs = [name for name in others if name == SCORES and not may_have_scores]
             others = [name for name in others if name == MODEL]
             if result.model_path and result.status != "skipped" and self.model.is_dir() and not self.model.is_symlink():
-                others = [f"{MODEL}/{file}" for file in files_under(self.model) if not _is_listed(file, result)]
+                others = [f"{MODEL}/{file}" for file in files_under(self.model) if file not in result.export_files]
             others += theirs
         if others:
             message = (
@@ -239,17 +236,6 @@ class RunFolder:
                 if read_result(self.path).status in ("failed", "skipped"):
                     names -= set(_A_RUN)
         return names - {_WORK, _REPLACED, _LOCK}
-
-
-def _is_listed(file: str, result: Result) -> bool:
-    """Whether the job with this result wrote this file of model/."""
-    return file in result.export_files if result.export_files else was_written(file, result)
-
-
-def files_under(folder: Path) -> list[str]:
-    """The paths from a folder to all files and links in it."""
-    paths = [path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir()]
-    return sorted(path.relative_to(folder).as_posix() for path in paths if not is_partial(path.name))
 
 
 def _can_go_on(request: Request, result: Result) -> bool:

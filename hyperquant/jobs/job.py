@@ -5,7 +5,7 @@ import traceback
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, Final
 
 from hyperquant.config import gpu_profiles
 from hyperquant.config.digests import Digests
@@ -13,7 +13,7 @@ from hyperquant.config.first_line import command_of
 from hyperquant.config.schema import Request
 from hyperquant.core.diagnosis import WORK_IN_A_LOG, explain
 from hyperquant.core.errors import HyperquantError, Problem, RequestError
-from hyperquant.core.files import is_disk_full, write_whole
+from hyperquant.core.files import files_under, is_disk_full, write_whole
 from hyperquant.core.locations import absolute
 from hyperquant.core.private import for_sharing
 from hyperquant.core.progress import Progress
@@ -21,7 +21,7 @@ from hyperquant.core.result import Result, Speed
 from hyperquant.core.run_files import RECIPE, REPORT, RESULT, read_result
 from hyperquant.formats.findings import FaultyExport
 from hyperquant.jobs.failure import FailedRun
-from hyperquant.jobs.folder import RunFolder, files_under, servable
+from hyperquant.jobs.folder import RunFolder, servable
 from hyperquant.jobs.provenance import changed_in_export, recipe_key
 from hyperquant.jobs.saved_recipe import SavedRecipe
 from hyperquant.model.checkpoint import Checkpoint, SourceChanged, UnsoundSource
@@ -43,7 +43,9 @@ class Job:
     def __init__(
         self, request: Request, folder: RunFolder, progress: Progress, source: Checkpoint | None = None
     ) -> None:
-        self.request = request
+        self.request: Final = request
+        self._made_by = request
+        """What gives the run's model again. After a search, it has the schemes that were found, and no goal."""
         self.source = source
         self._earlier_recipe: SavedRecipe | None = None
         self._had_scores = False
@@ -97,10 +99,11 @@ class Job:
         if overflows:
             self.note(**self._model_fields(self.folder.model))
 
-    def publish(self) -> None:
-        """Makes the verified draft the run's model."""
+    def publish(self, made_by: Request | None = None) -> None:
+        """Makes the verified draft the run's model. `made_by` is what gives it again, unless that is the request."""
+        self._made_by = made_by or self.request
         draft = self.folder.draft
-        self.note(recipe_key=recipe_key(self.request.recipe), export_files=tuple(sorted({CARD, *files_under(draft)})))
+        self.note(recipe_key=recipe_key(self._made_by.recipe), export_files=tuple(sorted({CARD, *files_under(draft)})))
         self._note_remedy_command()
         fields = {
             **self._model_fields(draft),
@@ -156,13 +159,15 @@ class Job:
         model = str(self.folder.model / servable(made_in).relative_to(made_in))
         return {
             "model_path": model,
-            "serve_command": serve_command(self.request, model, source=self.source, in_fp32=self.result.overflows_fp16),
-            "context": self.request.context,
+            "serve_command": serve_command(
+                self._made_by, model, source=self.source, in_fp32=self.result.overflows_fp16
+            ),
+            "context": self._made_by.context,
         }
 
     def _as_requested(self) -> SavedRecipe:
-        of_models = model_digests(self.request, self.result.source_checksums)
-        return SavedRecipe.of(self.request, self.note_inputs().model_copy(update=of_models))
+        of_models = model_digests(self._made_by, self.result.source_checksums)
+        return SavedRecipe.of(self._made_by, self.note_inputs().model_copy(update=of_models))
 
     def _saved(self) -> SavedRecipe:
         saved = self._as_requested()

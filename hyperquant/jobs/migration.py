@@ -13,6 +13,7 @@ from pathlib import Path
 from hyperquant.config import catalog
 from hyperquant.core.cache import digest, file_digest
 from hyperquant.core.errors import Problem, RequestError
+from hyperquant.core.files import files_under
 from hyperquant.core.result import Result
 from hyperquant.core.run_files import MODEL, read_result
 from hyperquant.formats import format_named
@@ -28,7 +29,30 @@ NO_CHECKSUMS = f"This run is {WITHOUT_CHECKSUMS}, so a change to its source may 
 _OTHER_WEIGHTS = re.compile(r"\.(safetensors|bin|pt|pth|ckpt|h5|msgpack|gguf|onnx|onnx_data)(\.index\.json)?$")
 
 
-def earlier_keys(plan: Plan) -> Iterator[str]:
+def open_result(folder: Path) -> Result:
+    """Returns a run's result as this version would have written it, or raises RequestError if there is none."""
+    result = read_result(folder)
+    if result.export_files or not result.model_path or result.status == "skipped":
+        return result
+    files = tuple(file for file in files_under(folder / MODEL) if _was_written(file, result))
+    return result.model_copy(update={"export_files": files})
+
+
+def migrated_key(stored: str | None, run: Path, plan: Plan) -> str | None:
+    """Returns the key that this version would have stored for a sweep's run, given the `stored` one and its plan.
+
+    The export of an earlier version loses its key if the engine would misread it. Unless the request allows
+    overwriting it, that raises RequestError.
+    """
+    if stored is None or not (run / MODEL).exists():
+        return stored
+    key = export_key(plan)
+    if stored != key and stored not in _earlier_keys(plan):
+        return stored
+    return key if _is_read_as_stored(run, plan) else None
+
+
+def _earlier_keys(plan: Plan) -> Iterator[str]:
     """Yields the keys under which earlier sweeps stored the plan's export."""
     request = plan.request_as_given
     options = request.recipe.evaluation
@@ -42,7 +66,7 @@ def earlier_keys(plan: Plan) -> Iterator[str]:
     yield export_key(earlier, _earlier_identity)
 
 
-def was_written(file: str, result: Result) -> bool:
+def _was_written(file: str, result: Result) -> bool:
     """Whether a job whose result has no `export_files` wrote this file of model/."""
     if result.export_checksums:
         return file in result.export_checksums or is_for_people(file)
@@ -50,11 +74,7 @@ def was_written(file: str, result: Result) -> bool:
     return bool(is_a_shard) or file in (CONFIG, INDEX) or is_for_serving(file) or is_for_people(file)
 
 
-def can_be_reused(run: Path, plan: Plan) -> bool:
-    """Returns whether the plan's engine loads the run's export as it is stored.
-
-    If it does not, and the request does not allow overwriting it, this raises RequestError instead.
-    """
+def _is_read_as_stored(run: Path, plan: Plan) -> bool:
     faults: list[Problem] = []
     with suppress(RequestError):
         # An export with checksums has passed this check when it was verified.

@@ -19,7 +19,7 @@ def judge(request: Request, models: OpenModels | None = None) -> verdict.Verdict
     # A later job may start from the plan's request, and these two are then long settled.
     settled = request.model_copy(update={"dropped_base": None, "warnings": ()})
     found = judge_with_digests(settled, lambda plain: verdict.judge(plain, capabilities(), models or OpenModels()))
-    found.warnings += request.warnings
+    found.warnings[:0] = request.warnings
     if request.dropped_base and found.plan and not request.params:
         found.warnings.append(dropped_base_warning(request.dropped_base, found.plan.source))
     return found

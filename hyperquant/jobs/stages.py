@@ -1,18 +1,22 @@
 """The stages of a job that read weights: calibrate and quantize, verify, publish, evaluate."""
 
 import math
+from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import hyperquant.quantize.quark_adapter  # noqa: F401 (first, since it imports torch with the garbage collector paused)
 from hyperquant.analysis.losses import measure_losses
 from hyperquant.analysis.remedy import with_remedy
+from hyperquant.config.schema import Recipe
 from hyperquant.core.diagnosis import is_out_of_memory
 from hyperquant.core.errors import some
 from hyperquant.core.private import BUILT_IN_TEXTS
 from hyperquant.core.process import callers_state
-from hyperquant.core.result import Calibrated, Losses, Size, TextFed
+from hyperquant.core.result import Calibrated, Fidelity, Losses, Size, TextFed
 from hyperquant.evaluate import gate
 from hyperquant.evaluate.evaluator import Evaluator
 from hyperquant.formats import format_named
@@ -57,6 +61,17 @@ _NO_REPLIES = (
 )
 
 
+@dataclass(frozen=True)
+class _Export:
+    """A model that was made and verified."""
+
+    exporter: Exporter
+    recipe: Recipe
+    """What gives these bytes again: the plan's recipe, with the size of batch that fitted."""
+    findings: dict[str, Any]
+    """The fields of the result that making it has settled."""
+
+
 def run_stages(job: Job, plan: Plan, corpora: dict[Purpose, Corpus], leader: Leader) -> None:
     """Makes the plan's model and evaluates it. A job that has its model already is only evaluated."""
     is_made = job.result.model_path is not None
@@ -68,19 +83,21 @@ def run_stages(job: Job, plan: Plan, corpora: dict[Purpose, Corpus], leader: Lea
         calibration, held_out = _texts(job, context, corpora)
         evaluator = Evaluator(context, tasks)
         context.fetch_source()
-        exporter = export_format.exporter(context, context.plan)
 
         if is_made:
+            exporter = export_format.exporter(context, context.plan)
             _check_source_of_finished_run(job, exporter)
         else:
             # A log that serves as text may grow while the job runs.
             command = command_key(context.plan)
             _begin_work(job, context.plan, leader)
+            make = partial(_make, leader, context, calibration.samples, held_out)
             if plan.choices:
-                exporter = _search(job, leader, context, evaluator, calibration.samples, held_out)
+                export = _search(context, make, evaluator, calibration.samples, held_out, job.folder.draft)
             else:
-                _make(job, leader, exporter, calibration.samples, held_out, job.folder.draft)
-            _publish(job, context, command)
+                export = make(context.plan, job.folder.draft)
+            _publish(job, export, command)
+            exporter = export.exporter
         leader.dismiss()
 
         is_emulated = matrix.is_emulated(plan.request, exporter.plan.selection.used_schemes)
@@ -132,13 +149,14 @@ def _begin_work(job: Job, plan: Plan, leader: Leader) -> None:
         leader.dismiss()
 
 
-def _publish(job: Job, context: JobContext, command: str) -> None:
+def _publish(job: Job, export: _Export, command: str) -> None:
     """Makes the verified draft the run's model, if the source is still the one that was read."""
+    context = export.exporter.context
     job.note(source_checksums=context.manifest.whole(), job_key=job_key(context.plan, command))
     require_unchanged_source(job.result, context.plan.source)
-    job.note(export_checksums=export_checksums(job.folder.draft))
+    job.note(export_checksums=export_checksums(job.folder.draft), **export.findings)
     _note_peak(job, context)
-    job.publish()
+    job.publish(made_by=export.exporter.plan.request.model_copy(update={"recipe": export.recipe}))
 
 
 def _note_peak(job: Job, context: JobContext) -> None:
@@ -159,40 +177,56 @@ def _check_source_of_finished_run(job: Job, exporter: Exporter) -> None:
 
 
 def _search(
-    job: Job,
-    leader: Leader,
     context: JobContext,
+    make: Callable[[Plan, Path], _Export],
     evaluator: Evaluator,
     calibration: list[Sample],
     held_out: Text,
-) -> Exporter:
+    draft: Path,
+) -> _Export:
     """Leaves the best model that it made as the draft, already measured."""
     from hyperquant.analysis.search import Made, run_search
 
+    exports = []
+
     def attempt(plan: Plan, folder: Path) -> Made:
-        exporter = format_named(plan.recipe.format.name).exporter(context, plan)
-        job.request = plan.request
-        job.note(scheme=plan.recipe.scheme, calibration=Calibrated())
-        _make(job, leader, exporter, calibration, held_out, folder)
-        if held_out:
-            job.note(fidelity=evaluator.fidelity(exporter, folder, held_out))
+        export = make(plan, folder)
+        fidelity = evaluator.fidelity(export.exporter, folder, held_out) if held_out else Fidelity()
         free_gpu_memory()
-        return Made(exporter, job.request, job.result)
+        exports.append(replace(export, findings=export.findings | {"fidelity": fidelity}))
+        return Made(export.findings["size"].export_bytes, fidelity.kl)
 
     context.check_whole_source()
-    best, search = run_search(context, calibration, job.folder.draft, attempt)
-    job.request = best.request
-    job.result = best.result
-    job.note(search=search)
-    return best.exporter
+    best, search = run_search(context, calibration, draft, attempt)
+    return replace(exports[best], findings=exports[best].findings | {"search": search})
 
 
-def _make(job: Job, leader: Leader, exporter: Exporter, samples: list[Sample], held_out: Text, folder: Path) -> None:
-    if not exporter.plan.needs_calibration:
-        samples = []
+def _make(
+    leader: Leader, context: JobContext, samples: list[Sample], held_out: Text, plan: Plan, folder: Path
+) -> _Export:
+    """Quantizes the plan's model into the folder, and verifies it."""
+    exporter = format_named(plan.recipe.format.name).exporter(context, plan)
+    calibration, calibrated = plan.recipe.calibration, Calibrated()
+    samples = samples if plan.needs_calibration else []
+    if plan.learns_from_text:
+        samples = tokens.in_equal_windows(samples)
+    if samples:
+        calibrated = Calibrated(dataset=calibration.dataset, samples=len(samples), tokens=sum(map(len, samples)))
     with fast_cpu_linear():
-        _quantize(job, leader, exporter, samples, held_out, folder)
-    _verify(job, exporter, folder)
+        batch_size = _quantize(leader, exporter, samples, held_out, folder)
+
+    with context.progress.stage("Verifying"):
+        verification = exporter.verify(folder)
+        if verification.faults:
+            raise FaultyExport(*verification.faults)
+    findings = {
+        "scheme": plan.recipe.scheme,
+        "calibration": calibrated,
+        "size": Size(source_bytes=plan.source.bytes_on_disk(), export_bytes=weight_bytes(folder)),
+        "layer_errors": {name: round(error, 5) for name, error in verification.layer_errors.items()},
+    }
+    as_fitted = {"calibration": calibration.model_copy(update={"batch_size": batch_size})}
+    return _Export(exporter, plan.recipe.model_copy(update=as_fitted), findings)
 
 
 def _load_tasks(job: Job) -> "Tasks | None":
@@ -204,50 +238,29 @@ def _load_tasks(job: Job) -> "Tasks | None":
         return load_tasks(job.request)
 
 
-def _quantize(
-    job: Job, leader: Leader, exporter: Exporter, samples: list[Sample], held_out: Text, folder: Path
-) -> None:
-    plan = exporter.plan
-    calibration = plan.recipe.calibration
-    if plan.learns_from_text:
-        samples = tokens.in_equal_windows(samples)
-    if samples:
-        fed = Calibrated(dataset=calibration.dataset, samples=len(samples), tokens=sum(map(len, samples)))
-        job.note(calibration=fed)
-    batch_size = calibration.batch_size
-    job.progress.work = "quantizing"
+def _quantize(leader: Leader, exporter: Exporter, samples: list[Sample], held_out: Text, folder: Path) -> int:
+    """Writes the export, and returns the size of batch that fitted in memory."""
+    progress = exporter.context.progress
+    batch_size = exporter.plan.recipe.calibration.batch_size
+    progress.work = "quantizing"
     while True:
         batches = tokens.in_batches(samples, batch_size)
         try:
             leader.call(exporter, "write", batches, folder, held_out.samples)
-            job.progress.work = None
-            return
+            progress.work = None
+            return batch_size
         except (RuntimeError, MemoryError) as error:
             batch_size = max(map(len, batches), default=0) // 2
             # Other workers would be left in the middle of a block.
             if batch_size == 0 or leader.workers.count > 1 or not is_out_of_memory(error):
                 raise
         free_gpu_memory()
-        job.progress.warn(f"Calibration ran out of memory, so it goes on with batches of {batch_size}.")
-        # The run's recipe must say what was done, to give the same bytes again.
-        smaller = {"calibration": calibration.model_copy(update={"batch_size": batch_size})}
-        job.request = job.request.model_copy(update={"recipe": plan.recipe.model_copy(update=smaller)})
-
-
-def _verify(job: Job, exporter: Exporter, folder: Path) -> None:
-    with job.progress.stage("Verifying"):
-        verification = exporter.verify(folder)
-        if verification.faults:
-            raise FaultyExport(*verification.faults)
-    job.note(
-        size=Size(source_bytes=exporter.plan.source.bytes_on_disk(), export_bytes=weight_bytes(folder)),
-        layer_errors={name: round(error, 5) for name, error in verification.layer_errors.items()},
-    )
+        progress.warn(f"Calibration ran out of memory, so it goes on with batches of {batch_size}.")
 
 
 def _evaluate(job: Job, evaluator: Evaluator, exporter: Exporter) -> None:
     export = job.folder.model
-    limits = job.request.recipe.evaluation
+    limits = exporter.plan.recipe.evaluation
     fresh = evaluator.recovery(exporter, export)
     require_unchanged_source(job.result, exporter.plan.source)
     # An earlier evaluation's other tasks still hold.

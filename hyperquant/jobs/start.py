@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hyperquant.config.schema import Request
-from hyperquant.config.sentence import reading_of
 from hyperquant.core.errors import Problem, RequestError, RunError
 from hyperquant.core.locations import absolute
 from hyperquant.core.log import libraries_logged_to
@@ -52,8 +51,8 @@ def run_job(
     if request.params:
         raise RequestError(Problem("params", "It is for `hyperquant plan`: a job needs a real model.", "Use model=."))
     # Even a job that is refused or skipped says how it was understood.
-    for note in reading_of(request.quantize).notes:
-        progress.warn(note)
+    for warning in request.warnings:
+        progress.warn(warning)
     verdict = verdict or judge(request)
     skips = bool(verdict.refusals) and request.on_unsupported == "skip"
     problems = list(verdict.mistakes)

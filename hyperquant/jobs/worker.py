@@ -4,14 +4,12 @@ import os
 import signal
 import sys
 import threading
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from io import StringIO
 from pathlib import Path
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 from hyperquant.core import process
 
@@ -35,7 +33,7 @@ from hyperquant.jobs.launch import LOOPBACK, Place, how_a_worker_ended
 from hyperquant.planning.plan import Plan
 from hyperquant.runtime.context import JobContext
 from hyperquant.runtime.cpu_products import fast_cpu_linear
-from hyperquant.runtime.workers import ALONE, Workers
+from hyperquant.runtime.workers import ALONE, WorkerLost, Workers
 
 # The others wait while the first fetches the model or measures it. A worker's death is noticed at once all the same.
 _LONGEST_WAIT = timedelta(days=7)
@@ -101,9 +99,7 @@ class Leader:
             _require_ready(self.workers.from_all(_shared_gpu(device, self._place)))
             with self.workers.on(device) as context.workers, _share_of_the_cores(self._place):
                 result = getattr(exporter, method)(*arguments)
-        except RuntimeError as error:
-            if not _is_from_an_exchange(error):
-                raise
+        except WorkerLost as error:
             cause = how_a_worker_ended(self._place) or "Another worker has ended."
             raise RunError(Problem("workers", cause, _GO_ON)) from error
         finally:
@@ -129,9 +125,7 @@ def follow(place: Place, is_local: bool = False) -> None:
                     workers.on(context.devices.first) as context.workers,
                 ):
                     getattr(export_format.exporter(context, task.plan), task.method)(*task.arguments)
-        except RuntimeError as error:
-            if not _is_from_an_exchange(error):
-                raise
+        except WorkerLost as error:
             raise RunError(Problem(f"worker {place.rank}", "Another worker has ended.", _GO_ON)) from error
 
 
@@ -167,19 +161,13 @@ def _require_ready(obstacles: list[Problem | None]) -> None:
             raise RequestError(obstacle)
 
 
-def _is_from_an_exchange(error: BaseException) -> bool:
-    """gloo has no type of its own for a connection that was lost."""
-    frames = traceback.extract_tb(error.__traceback__)
-    return Path(frames[-1].filename).is_relative_to(Path(distributed.__file__).parent)
-
-
 @contextmanager
 def _in_process_group(place: Place, is_local: bool) -> Iterator[Workers]:
     if distributed.is_initialized():
         message = "This process has a torch.distributed group of its own."
         raise RequestError(Problem("workers", message, "Run the hyperquant command, or leave workers out."))
     usual_hook = sys.excepthook
-    with patch.dict(os.environ, LOOPBACK if is_local else {}):
+    with process.environment(LOOPBACK if is_local else {}):
         store = _meet(place)
         distributed.init_process_group("gloo", None, _LONGEST_WAIT, place.count, place.rank, store)
         try:

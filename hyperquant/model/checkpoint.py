@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import cache, cached_property
 from itertools import chain
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from hyperquant.core.errors import Problem, RequestError, RunError
 from hyperquant.model.change import Change
@@ -75,15 +75,15 @@ class Tensor:
 
 @dataclass(frozen=True)
 class EncodedWeight:
-    """How a quantized source stores a matrix, or a stack of them: (codes - zero point) x scale.
+    """How a checkpoint stores a matrix, or a stack of them: (codes - zero point) x scale x second scale.
 
-    `codes`, `scale`, `zero_point` and `group_index` are the names of stored tensors.
+    Those four, and `group_index`, are the names of stored tensors.
     """
 
-    title: str
-    element: Literal["fp8", "fp4", "int4"]
+    element: str
+    """The type of a code, as a scheme names it."""
     shape: tuple[int, ...]
-    """Once it is expanded."""
+    """Once it is decoded."""
     codes: str
     scale: str
     block: tuple[int, int]
@@ -91,12 +91,23 @@ class EncodedWeight:
     zero_point: str | None = None
     group_index: str | None = None
     """It gives each column's group, where a group's columns do not lie side by side."""
+    second_scale: str | None = None
+    """It is one number, or one for each row."""
+    second_scale_divides: bool = False
+    scale_type: str = "e8m0"
+    """How a scale is read that is stored as a plain byte."""
+    packing: str = "offset"
+    """How a word holds 4-bit integers: in "order", in Quark's "reorder", or in order with an "offset" of 8."""
+    by_columns: bool = False
+    """Whether the codes, scales and zero points have a row for each input."""
     is_transposed: bool = False
+    """Whether each matrix of a stack is decoded as [in, out]."""
+    title: str = ""
 
     @property
     def parts(self) -> list[str]:
         """The names of the stored tensors from which it is computed."""
-        return [name for name in (self.codes, self.scale, self.zero_point, self.group_index) if name]
+        return [name for name in (self.codes, self.scale, self.zero_point, self.group_index, self.second_scale) if name]
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from hyperquant.config.schema import Evaluation, Request
-from hyperquant.config.sentence import reading_of
 from hyperquant.core.errors import Problem
 from hyperquant.core.locations import absolute
 from hyperquant.model.checkpoint import Checkpoint
@@ -50,7 +49,6 @@ def _idle_gates(request: Request) -> list[str]:
     """The gates that are asked for. A stored recipe spells out the default max_gap, so that asks for none."""
     options = request.recipe.evaluation
     typed = {key.removeprefix("recipe.evaluation.") for key in request.overridden}
-    typed.update(reading_of(request.quantize).keys.get("evaluation", ()))
     asked = [key for key, is_on in (("max_gap", options.max_gap is not None), ("strict", options.strict)) if is_on]
     # Whoever leaves a recipe's tasks out leaves its gate out with them.
     if request.is_made or "tasks" in typed:

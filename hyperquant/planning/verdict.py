@@ -3,12 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
-from hyperquant.config import catalog, gpu_profiles, layer_words
+from hyperquant.config import catalog, gpu_profiles
 from hyperquant.config.catalog import LayerKind
-from hyperquant.config.layer_words import LayerWords
-from hyperquant.config.rewording import known_advice
-from hyperquant.config.schema import Recipe, Request
-from hyperquant.config.sentence import Reading, reading_of
+from hyperquant.config.schema import Request
 from hyperquant.core.errors import Problem, RequestError, some
 from hyperquant.core.units import in_gib
 from hyperquant.model.anatomy import Anatomy
@@ -52,7 +49,7 @@ def judge(request: Request, capabilities: Capabilities, models: OpenModels) -> V
     """Opens the request's model among `models`, with no weights read, and gathers all that speaks against the job."""
     recipe, mistakes = resolve_text(request.recipe)
     request = request.model_copy(update={"recipe": recipe})
-    verdict = Verdict(list(mistakes), warnings=reading_of(request.quantize).notes)
+    verdict = Verdict(list(mistakes))
     verdict.warnings += gpu_profiles.warnings_about(request.gpu)
     verdict.mistakes += algorithms.check_combination(recipe)
     verdict.mistakes += evaluation_mistakes(request)
@@ -177,11 +174,7 @@ def _judge_model(request: Request, model: OpenModel, capabilities: Capabilities,
 
 def _is_typed(problem: Problem, request: Request) -> bool:
     """Whether the command itself, for a real model, sets the key that has this problem."""
-    key = problem.where.removeprefix("recipe.")
-    typed = (
-        any(name.startswith(problem.where) for name in request.overridden) or key in reading_of(request.quantize).keys
-    )
-    return typed and not request.params
+    return not request.params and any(name.startswith(problem.where) for name in request.overridden)
 
 
 def _judge_online_rotation(plan: Plan, verdict: Verdict) -> Plan:
@@ -259,44 +252,28 @@ def _enough_gpus(plan: Plan) -> int | None:
 
 
 def check_words(request: Request, names: Names) -> list[str]:
-    """Returns the warnings on the request's words for layers.
-
-    Raises RequestError if a word that stands where a layer should names something that the model lacks, such as a GPU.
-    """
+    """Returns the warnings on the request's words for layers, or raises RequestError if one has nothing to quantize."""
     if not request.quantize:
         return []
-    reading = reading_of(request.quantize)
-    words = reading.layer_words
-    _refuse_other_things(reading, request.recipe, names)
+    recipe = request.recipe
+    to_quantize = {*recipe.include_layers, *recipe.layers} - set(recipe.exclude_layers)
     warnings = []
-    for pattern, word in words.items():
-        if not _are_all_lacking(layer_words.roles_of(pattern, words), names):
+    for word, patterns in request.layer_words.items():
+        if not _are_all_lacking(patterns, names):
             continue
-        if pattern in reading.keys.get("layers", ()):
+        if to_quantize.issuperset(patterns):
             raise RequestError(Problem("quantize", f"This model has no {word} to quantize.", "Leave that clause out."))
         warnings.append(f"The model has no {word}, so what the request says of them is passed over.")
-    return [*warnings, *_overruled(request.recipe, words, names)]
+    return [*warnings, *_overruled(request, names)]
 
 
-def _refuse_other_things(reading: Reading, recipe: Recipe, names: Names) -> None:
-    """Refuses "fp8 for mi300x", which has the form of "fp8 for attention"."""
-    in_force = (*recipe.include_layers, *recipe.layers, *recipe.exclude_layers)
-    for key in ("include_layers", "layers", "exclude_layers"):
-        for pattern in reading.keys.get(key, ()):
-            word = pattern.removeprefix("*")
-            fix = known_advice(word)
-            if fix and pattern in in_force and pattern not in reading.layer_words and names.find(pattern) is None:
-                raise RequestError(Problem("quantize", f"'{word}' is no layer of the model.", fix))
-
-
-def _overruled(recipe: Recipe, words: LayerWords, names: Names) -> Iterator[str]:
+def _overruled(request: Request, names: Names) -> Iterator[str]:
     """Yields a warning for each clause or pattern whose layers all get another scheme from later ones."""
+    recipe = request.recipe
     in_order = list(recipe.layers.items())
     if recipe.scheme:
         in_order[:0] = [(pattern, recipe.scheme) for pattern in recipe.include_layers if pattern not in recipe.layers]
-    said_as = dict(words)
-    for pattern, word in words.items():
-        said_as.update(dict.fromkeys(layer_words.roles_of(pattern, words), word))
+    said_as = {pattern: word for word, patterns in request.layer_words.items() for pattern in patterns}
 
     asked: dict[tuple[str, str], set[str]] = {}
     given: dict[str, str] = {}
@@ -313,7 +290,7 @@ def _overruled(recipe: Recipe, words: LayerWords, names: Names) -> Iterator[str]
             )
 
 
-def _are_all_lacking(roles: list[str], names: Names) -> bool:
+def _are_all_lacking(roles: tuple[str, ...], names: Names) -> bool:
     """A pattern that matches nothing is not passed over, but refused like any other."""
     return bool(roles) and all(role in ROLE_WORDS and not names.find(role) for role in roles)
 

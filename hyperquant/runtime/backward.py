@@ -5,13 +5,13 @@ squared error weighted by it, so these gradients say which errors matter. They n
 """
 
 from collections.abc import Callable, Iterator
-from io import BytesIO
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any
 
 import torch
 
+from hyperquant.runtime.devices import from_bytes, to_bytes
 from hyperquant.runtime.stream import Call, Stream
 
 TOKENS_IN_A_BATCH = 1024
@@ -19,9 +19,9 @@ TOKENS_IN_A_BATCH = 1024
 
 
 def there_and_back(
-    stream: Stream, load: Callable[[int], None], scratch: Path, step: Callable[[], None]
+    stream: Stream, load: Callable[[int], None], scratch: Path, step: Callable[[], None], blocks: int | None = None
 ) -> Iterator[int]:
-    """Runs the stream through every block, and returns the blocks' numbers from the last to the first.
+    """Runs the stream through the first `blocks` or all of them, and returns their numbers from the last to the first.
 
     When a number is taken, the stream stands before that block again and the block is loaded, until the next is taken.
     The blocks' inputs wait in `scratch`, in a file with no name, of which even a killed job leaves nothing.
@@ -29,10 +29,8 @@ def there_and_back(
     skeleton = stream.skeleton
     inputs = TemporaryFile(dir=scratch)  # noqa: SIM115 (the way back closes it)
     places = []
-    for index in range(len(skeleton.anatomy.blocks)):
-        saved = BytesIO()
-        torch.save(stream.outputs, saved)
-        places.append((inputs.tell(), inputs.write(saved.getbuffer())))
+    for index in range(len(skeleton.anatomy.blocks))[:blocks]:
+        places.append((inputs.tell(), inputs.write(to_bytes(stream.outputs))))
         load(index)
         stream.advance(index)
         skeleton.drop_block(index)
@@ -42,7 +40,9 @@ def there_and_back(
         with inputs:
             for index, (start, size) in reversed(list(enumerate(places))):
                 inputs.seek(start)
-                stream.outputs = torch.load(BytesIO(inputs.read(size)), skeleton.device, weights_only=True)
+                stream.outputs = from_bytes(inputs.read(size), skeleton.device)
+                # The file shrinks as the way back goes on, so that its caller can use the disk.
+                inputs.truncate(start)
                 load(index)
                 yield index
                 skeleton.drop_block(index)

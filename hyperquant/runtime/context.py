@@ -12,6 +12,7 @@ from hyperquant.core import cache
 from hyperquant.core.errors import Problem, RequestError
 from hyperquant.core.private import GENERAL, SELF
 from hyperquant.core.progress import Progress
+from hyperquant.core.store import Store
 from hyperquant.model.identity import Manifest, cache_key
 from hyperquant.model.locate import with_weights
 from hyperquant.planning.plan import Plan
@@ -47,8 +48,6 @@ class JobContext(ExitStack):
         self.workers = workers
         self.progress = progress
         self.scratch = scratch
-        self.prepared: set[Path] = set()
-        """The files in `scratch` that this job has made, and that serve all of a search's trials."""
         self._run_source = run_source
         self.callback(free_gpu_memory)
         self.devices = choose_devices(plan.recipe.device)
@@ -82,6 +81,12 @@ class JobContext(ExitStack):
     def manifest(self) -> Manifest:
         """The checksums of the source's files, as this job has read them. The source must have been fetched."""
         return self.enter_context(Manifest(self.plan.source))
+
+    @cached_property
+    def store(self) -> Store:
+        """The job's state. Only the first worker may use it."""
+        files = [[part.revision, part.weight_files] for part in self.plan.source.parts]
+        return Store(self.scratch, [files, self.devices.name, cache.versions()], self.progress.say)
 
     def check_whole_source(self) -> None:
         """Checks the source's values, for work that uses them outside the one pass. Only the first call does so."""

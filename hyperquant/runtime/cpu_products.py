@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch.nn import functional
+
+from hyperquant.core.process import replaced
 
 _FEW_ROWS = 64
 
@@ -54,9 +55,9 @@ def fast_cpu_linear() -> Iterator[None]:
         return native_attention(query.float(), *map(_in_fp32, args), **widened).to(query.dtype)
 
     if _has_bf16_instructions():
-        replacements = patch.multiple(functional, linear=in_few_sizes)
+        replacements = replaced(functional, linear=in_few_sizes)
     else:
-        replacements = patch.multiple(functional, linear=linear, scaled_dot_product_attention=attention)
+        replacements = replaced(functional, linear=linear, scaled_dot_product_attention=attention)
     with replacements:
         yield
 

@@ -4,6 +4,7 @@ import gc
 from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib.util import find_spec
+from io import BytesIO
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -99,11 +100,6 @@ def free_gpu_memory() -> None:
     torch.cuda.empty_cache()
 
 
-def values_at_once(device: torch.device) -> int:
-    """Returns how many values a chain of operations takes at a time: what fits a CPU's cache, or fills a GPU."""
-    return 1 << 19 if device.type == "cpu" else 1 << 26
-
-
 def as_numbers(rows: Mapping[Key, torch.Tensor]) -> dict[Key, list[float]]:
     """Returns rows of one length as lists. A GPU is waited for once for all of them."""
     numbers: dict[Key, list[float]] = {}
@@ -113,10 +109,16 @@ def as_numbers(rows: Mapping[Key, torch.Tensor]) -> dict[Key, list[float]]:
     return {key: numbers[key] for key in rows}
 
 
-def row_chunks(rows: int, columns: int, device: torch.device) -> list[slice]:
-    """Cuts the rows of a matrix into runs of about `values_at_once`."""
-    at_once = max(1, values_at_once(device) // columns)
-    return [slice(start, min(start + at_once, rows)) for start in range(0, rows, at_once)]
+def to_bytes(value: Any) -> bytes:
+    """Returns tensors, and any plain values around them, as torch saves them."""
+    buffer = BytesIO()
+    torch.save(value, buffer)
+    return buffer.getvalue()
+
+
+def from_bytes(data: bytes, device: torch.device = CPU) -> Any:
+    """Reads back what `to_bytes` has returned. It runs no code."""
+    return torch.load(BytesIO(data), device, weights_only=True)
 
 
 def missing_gpu_compiler() -> Problem | None:

@@ -16,8 +16,8 @@ from hyperquant.model.layer import Layer
 from hyperquant.model.names import block_prefix
 from hyperquant.model.pieces import Piece
 from hyperquant.runtime.devices import CPU, as_numbers
-from hyperquant.runtime.expand import expand
 from hyperquant.runtime.merge import merge
+from hyperquant.schemes.dequantize import dequantize
 
 TORCH_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 
@@ -45,7 +45,7 @@ def read_tensors(
     stored = _read_stored(checkpoint, checkpoint.stored_for(encoded), fetched)
     for name, weight in encoded.items():
         parts = {part: stored[part].to(device, non_blocking=True) for part in weight.parts}
-        values[name] = expand(weight, parts, TORCH_DTYPES[checkpoint.tensors[name].dtype])
+        values[name] = dequantize(weight, parts, TORCH_DTYPES[checkpoint.tensors[name].dtype])
     return values
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
-from io import BytesIO
 from operator import itemgetter
 from typing import Any
 
@@ -18,7 +17,7 @@ from hyperquant.model.layer import Layer
 from hyperquant.planning.plan import Plan
 from hyperquant.runtime.attention_taps import CACHE_ARGUMENTS
 from hyperquant.runtime.context import JobContext
-from hyperquant.runtime.devices import CPU, Devices
+from hyperquant.runtime.devices import CPU, Devices, from_bytes, to_bytes
 from hyperquant.runtime.experts import Rounding, group_experts
 from hyperquant.runtime.loading import use_generation_config
 from hyperquant.runtime.reader import Values, by_layer, names_by_block, read_tensors
@@ -152,11 +151,9 @@ class Prediction:
         """Yields each sample's logits, once every block has been run."""
         outputs = self._stream.outputs
         if self._cached:
-            outputs = torch.load(BytesIO(self._cached), self.model.skeleton.device, weights_only=True)
+            outputs = from_bytes(self._cached, self.model.skeleton.device)
         elif self._cache_key:
-            buffer = BytesIO()
-            torch.save(outputs, buffer)
-            cache.store_bytes("hidden", self._cache_key, buffer.getvalue())
+            cache.store_bytes("hidden", self._cache_key, to_bytes(outputs))
 
         # The head takes one sample at a time, since a batch's logits are large.
         singly = Stream(self.model.skeleton, [[sample] for sample in self._samples])

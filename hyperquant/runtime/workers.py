@@ -13,11 +13,17 @@ from typing import Any, TypeVar
 import torch
 from torch import distributed
 
+from hyperquant.runtime.devices import to_bytes
+
 Value = TypeVar("Value")
 Key = TypeVar("Key", bound=Hashable)
 
 # The workers meet before each exchange between GPUs, so only one that ends in the midst of it can use this up.
 _LONGEST_WAIT_FOR_A_GPU = timedelta(minutes=20)
+
+
+class WorkerLost(Exception):
+    """An exchange has failed, since another worker has ended."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +46,7 @@ class Workers:
             yield self
             return
         # On ROCm, that is RCCL. The group lasts only this long, since closing one can wait for every member.
-        group = distributed.new_group(backend="nccl", timeout=_LONGEST_WAIT_FOR_A_GPU)
+        group = _exchange(distributed.new_group, backend="nccl", timeout=_LONGEST_WAIT_FOR_A_GPU)
         try:
             yield replace(self, gpu_group=group)
         except BaseException:
@@ -54,7 +60,7 @@ class Workers:
         if self.count == 1:
             return [value]
         packed: list[Any] = [None] * self.count
-        distributed.all_gather_object(packed, _pack(value))
+        _exchange(distributed.all_gather_object, packed, to_bytes(value))
         return [_unpack(data) for data in packed]
 
     def to_first(self, value: Value) -> list[Value]:
@@ -62,10 +68,10 @@ class Workers:
         if self.count == 1:
             return [value]
         if not self.is_first:
-            distributed.gather_object(_pack(value))
+            _exchange(distributed.gather_object, to_bytes(value))
             return []
         packed: list[Any] = [None] * self.count
-        distributed.gather_object(None, packed)
+        _exchange(distributed.gather_object, None, packed)
         return [value, *map(_unpack, packed[1:])]
 
     def from_first(self, find: Callable[[], Value]) -> Value:
@@ -74,10 +80,10 @@ class Workers:
             return find()
         if self.is_first:
             value = find()
-            distributed.broadcast_object_list([_pack(value)])
+            _exchange(distributed.broadcast_object_list, [to_bytes(value)])
             return value
         packed: list[Any] = [None]
-        distributed.broadcast_object_list(packed)
+        _exchange(distributed.broadcast_object_list, packed)
         received: Value = _unpack(packed[0])
         return received
 
@@ -96,7 +102,7 @@ class Workers:
                 sums[key] = torch.zeros(shape, device=device)
         self._meet()
         for total in sums.values():
-            distributed.all_reduce(total, group=self.gpu_group)
+            _exchange(distributed.all_reduce, total, group=self.gpu_group)
         return sums
 
     def copy_from(self, rank: int, tensor: torch.Tensor) -> torch.Tensor:
@@ -106,24 +112,27 @@ class Workers:
         # The others' may be a view on the source's file.
         copy = tensor.clone(memory_format=torch.contiguous_format)
         self._meet()
-        distributed.broadcast(copy, rank, group=self.gpu_group)
+        _exchange(distributed.broadcast, copy, rank, group=self.gpu_group)
         return copy
 
     def _meet(self) -> None:
         """NCCL waits in silence for a worker that has ended, as for want of memory, where gloo fails at once."""
         if self.gpu_group is not None:
-            distributed.all_reduce(torch.zeros(1))
+            _exchange(distributed.all_reduce, torch.zeros(1))
 
 
 ALONE = Workers()
 
 
-def _pack(value: Any) -> bytes:
-    """Plain pickling cannot read FP8 tensors back, and would put a tensor on its sender's GPU."""
-    buffer = BytesIO()
-    torch.save(value, buffer)
-    return buffer.getvalue()
+def _exchange(call: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    try:
+        return call(*arguments, **options)
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:  # gloo has no type of its own for a connection that was lost.
+        raise WorkerLost from error
 
 
 def _unpack(data: bytes) -> Any:
+    """Plain pickling cannot read FP8 tensors back, and would put a tensor on its sender's GPU."""
     return torch.load(BytesIO(data), "cpu", weights_only=False)

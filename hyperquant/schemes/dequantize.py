@@ -1,56 +1,123 @@
-"""Decodes Quark's stored weights. It uses none of Quark's code, so that it can check Quark's work."""
+"""The one decoder of stored weights, for sources, verification and evaluation.
 
-from collections.abc import Mapping
+It uses none of Quark's code, so that it can check Quark's work. It works on the device that holds the tensors.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import cache
 
 import torch
 
-from hyperquant.config.catalog import Scheme
-from hyperquant.schemes.storage import scale_suffix_in
+from hyperquant.core.errors import Problem, RequestError
+from hyperquant.model.checkpoint import EncodedWeight
+from hyperquant.model.expansion.headers import DAMAGED
 
 EXPONENT_AND_MANTISSA_BITS = {"fp4": (2, 1), "fp6_e2m3": (2, 3), "fp6_e3m2": (3, 2), "e5m3": (5, 3)}
-NIBBLE_OF_POSITION = {"reorder": (0, 4, 1, 5, 2, 6, 3, 7), "order": tuple(range(8))}
+NIBBLE_OF_POSITION = {"reorder": (0, 4, 1, 5, 2, 6, 3, 7), "order": tuple(range(8)), "offset": tuple(range(8))}
+Stored = Mapping[str, torch.Tensor]
 
 
-def dequantize(scheme: Scheme, stored: Mapping[str, torch.Tensor], packing: str = "reorder") -> torch.Tensor:
-    """Returns a layer's weights in FP32, from its tensors as `storage.stored_tensors` names them.
+def dequantize(weight: EncodedWeight, stored: Stored, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    """Returns the values of a matrix, or of a stack of them. Each is computed in FP32 and rounded once."""
+    result = torch.empty(weight.shape, dtype=dtype, device=stored[weight.codes].device)
+    matrices = [(result, stored)]
+    if len(weight.shape) == 3:
+        stack = result.transpose(1, 2) if weight.is_transposed else result
+        stacked = {name: stored[name].reshape(len(stack), -1) for name in weight.parts}
+        stacked[weight.codes] = stored[weight.codes].flatten(2)
+        matrices = [(matrix, {name: it[number] for name, it in stacked.items()}) for number, matrix in enumerate(stack)]
+    for matrix, tensors in matrices:
+        for rows, values in dequantize_rows(replace(weight, shape=tuple(matrix.shape)), tensors):
+            matrix[rows] = values
+    return result
 
-    They are decoded on the device that holds the tensors, and a GPU is never waited for.
-    `packing` is the order of 4-bit integers within a word, which the checkpoint's config declares.
-    """
-    weight = stored["weight"]
-    scale = decode_scale(stored[scale_suffix_in(stored) or "weight_scale"], scheme.scale)
-    if scheme.per == "block":
-        return _times_block_scales(_fp8_over_256(weight), scale * 256, scheme.rows_per_scale)
-    zero_point = stored.get("weight_zero_point")
-    if scheme.two_stage:
-        scale = scale * stored["weight_scale_2"].float()
 
-    if scheme.weights.endswith("int4"):
-        values = _integers(weight, scheme.weights, packing)
-        if zero_point is not None:
-            zero_point = _integers(zero_point, scheme.weights, packing)
-        if scheme.per == "group":
-            # Grouped 4-bit integers are stored transposed.
-            values = values.T.contiguous()
-            scale = scale.T
-            if zero_point is not None:
-                zero_point = zero_point.T
-    elif scheme.weights == "fp4":
-        values = fp4_values(weight)
-    elif scheme.weights.startswith("fp6"):
-        values = _look_up(_signed(scheme.weights, weight.device), _fp6_codes(weight)).flatten(1)
-    elif scheme.weights == "fp8_e4m3":
-        values = _fp8_over_256(weight)
-        scale = scale * 256
-    else:
-        values = weight.float()
+def dequantize_rows(weight: EncodedWeight, stored: Stored) -> Iterator[tuple[slice, torch.Tensor]]:
+    """Yields runs of a matrix's rows, each with its values in FP32, which are then still in a CPU's cache."""
+    rows, columns = weight.shape
+    height, width = weight.block
+    device = stored[weight.codes].device
+    scales = _scales(weight, stored)
+    zero_points = _zero_points(weight, stored)
+    group_of_column = _group_of_column(weight, stored)
+    for part in row_chunks(rows, columns, device):
+        values = _values(weight, stored[weight.codes], part)
+        of_rows = scales if len(scales) == 1 else scales[part]
+        if 1 < len(scales) < rows:
+            of_rows = scales[torch.arange(part.start, part.stop, device=device) // height]
+        # The columns of a group get an axis of their own, or else each column gets its group's numbers.
+        groups = values.unflatten(1, (-1, width if group_of_column is None else 1))
+        of_columns = slice(None) if group_of_column is None else group_of_column
+        if zero_points is not None:
+            groups -= (zero_points if len(zero_points) == 1 else zero_points[part])[:, of_columns, None]
+        yield part, groups.mul_(of_rows[:, of_columns, None]).flatten(1)
 
-    by_group: torch.Tensor = values.unflatten(1, (-1, scheme.group_size or values.shape[1]))
-    shape = (-1, by_group.shape[1], 1)
-    if zero_point is not None:
-        by_group -= zero_point.reshape(shape)
-    return by_group.mul_(scale.reshape(shape)).flatten(1)
+
+def values_at_once(device: torch.device) -> int:
+    """Returns how many values a chain of operations takes at a time: what fits a CPU's cache, or fills a GPU."""
+    return 1 << 19 if device.type == "cpu" else 1 << 26
+
+
+def row_chunks(rows: int, columns: int, device: torch.device) -> list[slice]:
+    """Cuts the rows of a matrix into runs of about `values_at_once`."""
+    at_once = max(1, values_at_once(device) // columns)
+    return [slice(start, min(start + at_once, rows)) for start in range(0, rows, at_once)]
+
+
+def _values(weight: EncodedWeight, codes: torch.Tensor, rows: slice) -> torch.Tensor:
+    """The numbers that the codes of these rows stand for. FP8's are over 256, which `_scales` makes up for."""
+    if weight.by_columns:
+        first = rows.start % 8
+        integers = _integers(weight, codes[:, rows.start // 8 : math.ceil(rows.stop / 8)])
+        return integers.T[first : first + rows.stop - rows.start].contiguous()
+    codes = codes[rows]
+    if weight.element == "fp8_e4m3":
+        return _fp8_over_256(codes)
+    if weight.element == "fp4":
+        return _fp4_values(codes)
+    if weight.element.startswith("fp6"):
+        return _look_up(_signed(weight.element, codes.device), _fp6_codes(codes)).flatten(1)
+    return _integers(weight, codes)
+
+
+def _scales(weight: EncodedWeight, stored: Stored) -> torch.Tensor:
+    """A column for each group, and a row for each row, each row of blocks, or the whole matrix."""
+    scales = decode_scale(stored[weight.scale], weight.scale_type)
+    if weight.by_columns:
+        scales = scales.T
+    scales = scales.reshape(math.ceil(weight.shape[0] / weight.block[0]), -1)
+    if weight.second_scale:
+        second = stored[weight.second_scale].float().reshape(-1, 1)
+        scales = scales * (1 / second if weight.second_scale_divides else second)
+    return scales * 256 if weight.element == "fp8_e4m3" else scales
+
+
+def _zero_points(weight: EncodedWeight, stored: Stored) -> torch.Tensor | None:
+    """They are laid out as the scales are. A word of 4-bit integers holds those of eight rows."""
+    if weight.zero_point is None:
+        return None
+    words = stored[weight.zero_point]
+    if weight.element == "int8":
+        return words.float().reshape(math.ceil(weight.shape[0] / weight.block[0]), -1)
+    if not weight.by_columns:
+        words = words.reshape(len(words), -1).T
+    return _integers(weight, words).T
+
+
+def _group_of_column(weight: EncodedWeight, stored: Stored) -> torch.Tensor | None:
+    """Each column's group, or None if the groups are all of one width and lie in order."""
+    columns, width = weight.shape[1], weight.block[1]
+    # compressed-tensors fills the index with -1 until a calibration reorders the columns.
+    if weight.group_index and not (stored[weight.group_index] == -1).all():
+        index = stored[weight.group_index].long()
+        if index.min() < 0 or index.max() * width >= columns:
+            raise RequestError(Problem(weight.group_index, "It names groups that have no scale.", DAMAGED))
+        return index
+    if columns % width:
+        return torch.arange(columns, device=stored[weight.codes].device) // width
+    return None
 
 
 def decode_scale(scale: torch.Tensor, encoding: str) -> torch.Tensor:
@@ -62,16 +129,11 @@ def decode_scale(scale: torch.Tensor, encoding: str) -> torch.Tensor:
     return scale.view(torch.float8_e8m0fnu).float()
 
 
-def fp4_values(pairs: torch.Tensor) -> torch.Tensor:
+def _fp4_values(pairs: torch.Tensor) -> torch.Tensor:
     """Returns in FP32 a matrix whose bytes each hold two E2M1 values, the first in the low bits."""
     # Both values of a byte are fetched as one word.
     words = _fp4_pairs(pairs.device).view(torch.int64).T.expand(len(pairs), -1)
     return words.gather(1, pairs.view(torch.uint8).long()).view(torch.float32)
-
-
-def fp8_values(codes: torch.Tensor) -> torch.Tensor:
-    """Returns E4M3 values in FP32."""
-    return _fp8_over_256(codes).mul_(256)
 
 
 @cache
@@ -85,20 +147,16 @@ def nibbles(words: torch.Tensor, packing: str) -> torch.Tensor:
     return ((words.unsqueeze(-1) >> nibble_shifts(packing, words.device)) & 15).flatten(-2)
 
 
-def _integers(words: torch.Tensor, kind: str, packing: str) -> torch.Tensor:
-    codes = nibbles(words, packing)
-    if kind != "uint4":
+def _integers(weight: EncodedWeight, words: torch.Tensor) -> torch.Tensor:
+    if weight.element == "int8":
+        return words.float()
+    codes = nibbles(words, weight.packing)
+    if weight.packing == "offset":
+        return codes.float().sub_(8)
+    if weight.element == "int4":
         # Extend the sign from the fourth bit.
-        codes = (codes ^ 8) - 8
+        return (codes ^ 8).float().sub_(8)
     return codes.float()
-
-
-def _times_block_scales(values: torch.Tensor, scales: torch.Tensor, size: int) -> torch.Tensor:
-    """The blocks are squares of this size, apart from the last of each row and column, which may be short."""
-    row_of_blocks = values.split(size)
-    for rows, scales_of_blocks in zip(row_of_blocks, scales.reshape(len(row_of_blocks), -1), strict=True):
-        rows.mul_(scales_of_blocks.repeat_interleave(size)[: values.shape[1]])
-    return values
 
 
 def _fp6_codes(weight: torch.Tensor) -> torch.Tensor:

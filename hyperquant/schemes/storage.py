@@ -6,7 +6,7 @@ from collections.abc import Container, Mapping
 
 from hyperquant.config import catalog
 from hyperquant.config.catalog import Engine, Scheme
-from hyperquant.model.checkpoint import Tensor
+from hyperquant.model.checkpoint import EncodedWeight, Tensor
 from hyperquant.model.layer import Layer
 
 WEIGHT_SCALES = ("weight_scale", "weight_scale_inv")
@@ -79,6 +79,30 @@ def stored_tensors(
         if scheme.activations == "int8":
             tensors["input_zero_point"] = Tensor("I8", ())
     return tensors
+
+
+def encoding(
+    scheme: Scheme, shape: tuple[int, ...], present: Container[str], packing: str = "reorder"
+) -> EncodedWeight:
+    """Returns how to decode such a layer, given the ends of its tensors' names and the config's order of nibbles."""
+    return EncodedWeight(
+        scheme.weights,
+        shape,
+        codes="weight",
+        scale=scale_suffix_in(present) or "weight_scale",
+        # In int4_fp8 it is the second scale that each row has.
+        block=(shape[0], shape[1]) if scheme.two_stage and scheme.per == "channel" else block_of(scheme, shape),
+        zero_point="weight_zero_point" if "weight_zero_point" in present else None,
+        second_scale="weight_scale_2" if scheme.two_stage else None,
+        scale_type=scheme.scale,
+        packing=packing,
+        by_columns=scheme.weights.endswith("int4") and scheme.per == "group",
+    )
+
+
+def block_of(scheme: Scheme, shape: tuple[int, ...]) -> tuple[int, int]:
+    """Returns the rows and columns that share a scale in a matrix of this shape."""
+    return shape[0] if scheme.per == "tensor" else scheme.rows_per_scale, scheme.group_size or shape[1]
 
 
 def scale_suffix(scheme: Scheme, engine: Engine) -> str:

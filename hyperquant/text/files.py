@@ -1,76 +1,70 @@
-"""Reads the rows of a local text file. A JSON value may be laid out in any of pandas' orients."""
+"""Reads the rows of a local text file, as its suffix says.
+
+Rows may differ in shape, as a log's do, so JSON is read by Python and not into Arrow's columns.
+"""
 
 import csv
 import json
-from collections.abc import Collection, Iterator
-from contextlib import suppress
-from itertools import islice, zip_longest
+import re
+from collections.abc import Collection, Iterable, Iterator
+from itertools import chain, islice, zip_longest
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, NamedTuple
 
 from hyperquant.core.errors import Problem, RequestError, first_line
-from hyperquant.text import columns, delimited, logs
+from hyperquant.text import columns, logs
 from hyperquant.text.columns import by_plain_name
 from hyperquant.text.messages import is_chat
 from hyperquant.text.notes import Notes
 
 RUNNING_TEXT = (".txt", ".md")
 SUFFIXES = (*RUNNING_TEXT, ".jsonl", ".json", ".csv", ".tsv", ".parquet")
-_BYTES_LOOKED_AT = 4096
-# UTF-16 has a zero byte in each space and line end, whatever the script. UTF-8 text has a stray one at most.
-_MOST_ZERO_BYTES = 0.02
-_WRAPPERS = ("data", "rows", "records", "items", "examples", "samples", "documents", "train")
+_SEPARATORS = ",;\t|"
+# With one column, nobody quotes the commas in the text, so it is read with a separator that no text holds.
+_NO_SEPARATOR = "\x1f"
+_MOST_LINES_ABOVE_HEADER = 20
+_MOST_LINES_OF_TITLE = 4
+_LONGEST_CELL = 2**30
+_ONE_WORD = re.compile(r"[^\W\d][\w.-]*")
+_A_FEW_WORDS = re.compile(r"[^\W\d][\w.-]*( [\w.-]+){0,2}")
 
 
 def read_rows(path: Path, column: str | None, notes: Notes) -> Iterator[Any]:
-    """Yield the rows of a file, read as its suffix says, or raise RequestError if it is malformed.
+    """Yields the rows of a file, or raises RequestError if it is malformed.
 
-    `column` names the text column, by which a CSV file's header and a JSON file's layout are found.
+    `column` names the text column, by which a CSV file's header and a JSON table's orient are found.
     """
     suffix = path.suffix.lower()
-    start = b""
     try:
         if suffix == ".parquet":
             yield from _parquet(path)
-            return
-        with path.open("rb") as raw:
-            start = raw.read(_BYTES_LOOKED_AT)
-        # UTF-16 without a BOM is often valid UTF-8, so decoding alone would let it through.
-        if start.count(0) > _MOST_ZERO_BYTES * len(start):
-            raise _not_utf8(path, start)
-        with path.open(encoding="utf-8-sig") as file:
-            if suffix in RUNNING_TEXT:
-                yield from file
-            elif suffix == ".jsonl":
-                yield from _json_lines(file, path, column, notes)
-            elif suffix == ".json":
-                yield from rows_of(_json(file, path), column, notes)
-            else:
-                yield from delimited.read_table(file, path, column, notes)
-    except UnicodeDecodeError as error:
-        raise _not_utf8(path, start) from error
-    except (OSError, ValueError, RecursionError, csv.Error) as error:
+        elif suffix in RUNNING_TEXT:
+            yield from _lines(path)
+        elif suffix in (".json", ".jsonl"):
+            yield from _json(path, column, notes)
+        else:
+            yield from _csv(path, column, notes)
+    except UnicodeError as error:
+        message = "It is not UTF-8 text. Windows' programs often save UTF-16, or a code page."
+        raise RequestError(Problem(str(path), message, "Save it as UTF-8.")) from error
+    except (OSError, ValueError, RecursionError) as error:
         problem = Problem(str(path), f"It cannot be read as {suffix[1:]}: {first_line(error)}.", "Correct the file.")
         raise RequestError(problem) from error
 
 
 def read_lines(path: Path) -> Iterator[str]:
-    """Return the lines of a running text, or raise RequestError if the file is of another type."""
+    """Returns the lines of a running text, or raises RequestError if the file is of another type."""
     if path.suffix.lower() not in RUNNING_TEXT:
         raise RequestError(Problem(str(path), "It is not a running text.", "Name a .txt file."))
     return read_rows(path, None, Notes(path.name, ""))
 
 
-def _not_utf8(path: Path, start: bytes) -> RequestError:
-    encoding = json.detect_encoding(start)
-    message = "It is not UTF-8 text."
-    if encoding.startswith("utf-32"):
-        message = "It is not UTF-8 text, but looks like UTF-32."
-    elif encoding == "utf-16":
-        message = "It is not UTF-8 text, but UTF-16."
-    elif 0 in start:
-        message = "It is not UTF-8 text. Its zero bytes suggest UTF-16 without a BOM."
-    return RequestError(Problem(str(path), message, "Save it as UTF-8."))
+def _lines(path: Path) -> Iterator[str]:
+    with path.open(encoding="utf-8-sig") as file:
+        for line in file:
+            if "\0" in line:  # UTF-16 without a BOM can pass for UTF-8.
+                raise UnicodeError
+            yield line
 
 
 def _parquet(path: Path) -> Iterator[Any]:
@@ -85,150 +79,142 @@ def _without_nulls(value: Any) -> Any:
     """Parquet gives each object in a column the keys of all the others, which a template would print."""
     if isinstance(value, list):
         return list(map(_without_nulls, value))
-    if not isinstance(value, dict):
-        return value
-    kept = {}
-    for key, item in value.items():
-        if item is not None or key == "content":
-            kept[key] = _without_nulls(item)
-    return kept
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None or key == "content"}
+    return value
 
 
-def _json_lines(file: TextIO, path: Path, column: str | None, notes: Notes) -> Iterator[Any]:
-    lines = list(islice(filter(str.strip, file), 2))
-    file.seek(0)
-    if not lines or (len(lines) == 2 and _is_json(lines[0])):
-        return json_lines(file, path)
-    # Whatever the file is called, it may be one value, as json.dump writes it and pandas without lines=True.
+def _json(path: Path, column: str | None, notes: Notes) -> Iterable[Any]:
+    """Whatever the file is called, it may be one value, as json.dump writes it and pandas without lines=True."""
+    first_lines = [line.strip() for line in islice(filter(str.strip, _lines(path)), 2)]
+    is_indented = first_lines[:1] in (["["], ["{"], ["[{"])
+    if path.suffix.lower() == ".jsonl" and len(first_lines) != 1 and not is_indented:
+        return json_lines(_lines(path), path)
     try:
-        only = json.load(file)
-    except json.JSONDecodeError:
-        file.seek(0)
-        return json_lines(file, path)
-    if is_one_row(only, column):
-        return iter([only])
-    return iter(rows_of(only, column, notes))
-
-
-def _is_json(line: str) -> bool:
-    with suppress(json.JSONDecodeError):
-        json.loads(line)
-        return True
-    return False
+        return rows_of(json.loads("".join(_lines(path))), column, notes)
+    except json.JSONDecodeError as error:
+        fix = "Correct it. If it has one value on each line, name it .jsonl."
+        raise RequestError(Problem(f"{path}:{error.lineno}", f"This is not JSON: {error.msg}.", fix)) from error
 
 
 def json_lines(lines: Iterator[str], path: Path) -> Iterator[Any]:
-    """Yield the value on each line of a file, or raise RequestError that names the line."""
+    """Yields the value on each line of a file, or raises RequestError that names the line."""
     for number, line in enumerate(lines, start=1):
-        if not line.strip():
-            # An empty row keeps the rows' numbers equal to the lines'.
-            yield None
-            continue
         try:
-            yield json.loads(line)
+            # An empty row keeps the rows' numbers equal to the lines'.
+            yield json.loads(line.strip() or "null")
         except json.JSONDecodeError as error:
             fix = "A .jsonl file has one JSON value on each line."
             raise RequestError(Problem(f"{path}:{number}", f"This is not JSON: {error.msg}.", fix)) from error
 
 
-def _json(file: TextIO, path: Path) -> Any:
-    try:
-        return json.load(file)
-    except json.JSONDecodeError as error:
-        fix = "If it has one value on each line, name it .jsonl."
-        raise RequestError(Problem(f"{path}:{error.lineno}", f"This is not JSON: {error.msg}.", fix)) from error
-
-
 def rows_of(data: Any, column: str | None, notes: Notes) -> list[Any]:
-    """Return the rows of a JSON value: a list, a table by columns or by index, a wrapped list, or one row."""
-    if isinstance(data, list):
+    """Returns the rows of a JSON value: a list, a list under one key, a table in one of pandas' orients, or one row."""
+    if isinstance(data, list) and not is_chat(data):
         return data
-    if not isinstance(data, dict) or not data:
+    if not isinstance(data, dict) or _is_one_row(data, column):
         return [data]
-    if isinstance(data.get("data"), list) and ("columns" in data or "index" in data):
-        return _split_rows(data)
-
-    lists = []
-    for key, value in data.items():
-        if isinstance(value, list):
-            lists.append(key)
-    is_wrapper = len(lists) == 1 and columns.plain_name(lists[0]) in _WRAPPERS
-    if not is_wrapper and is_one_row(data, column):
-        return [data]
-    if _is_grid(data) and _is_by_columns(data, column):
-        return _rows_of_columns(data)
-    if _are_numbers(data) or _is_grid(data):
-        return list(data.values())
-    if len(lists) == 1:
-        for key in data:
-            if key != lists[0]:
-                notes.leave_out(key)
-        return list(data[lists[0]])
-    if len(lists) == len(data):
+    lists = [key for key, value in data.items() if isinstance(value, list)]
+    if "data" in lists and "columns" in lists:  # orient="split"
+        return [by_plain_name(zip(data["columns"], values, strict=True)) for values in data["data"]]
+    if "data" in lists or len(lists) == 1:  # orient="table", too
+        key = "data" if "data" in lists else lists[0]
+        for other in data.keys() - {key}:
+            notes.leave_out(other)
+        return list(data[key])
+    if len(lists) == len(data):  # to_dict("list")
         return [dict(zip(data, values, strict=True)) for values in zip_longest(*data.values())]
+    is_grid = all(isinstance(value, dict) for value in data.values())
+    if all(map(str.isdigit, data)) or (is_grid and not _text_columns(data, column)):  # orient="index"
+        return list(data.values())
+    if is_grid:  # orient="columns"
+        labels = dict.fromkeys(chain.from_iterable(data.values()))
+        return [{name: values.get(label) for name, values in data.items()} for label in labels]
     return [data]
 
 
-def is_one_row(data: Any, column: str | None) -> bool:
-    """Return whether a JSON value is a single sample, rather than a table of them."""
-    if not isinstance(data, dict):
-        return not isinstance(data, list) or is_chat(data)
+def _is_one_row(data: dict[str, Any], column: str | None) -> bool:
     fields = by_plain_name(data.items())
-    if logs.open_request(fields) != fields:
-        return True
-    names = _text_columns(fields, column)
-    if not names and len(fields) == 1:
-        names = list(fields)
-    return any(isinstance(fields[name], str) or is_chat(fields[name]) for name in names)
+    is_a_call = logs.open_request(fields) != fields
+    return is_a_call or any(
+        isinstance(fields[name], str) or is_chat(fields[name]) for name in _text_columns(data, column)
+    )
 
 
-def _text_columns(present: Collection[str], column: str | None) -> list[str]:
+def _text_columns(names: Collection[str], column: str | None) -> list[str]:
+    """Those among a table's columns that would be read, by their plain names."""
+    present = by_plain_name(zip(names, names, strict=True))
     if column:
         return columns.named_columns(column, present) or []
     usual = columns.usual_columns(present)
-    if usual is None:
-        return []
-    return usual.names()
+    return usual.names() if usual else []
 
 
-def _split_rows(data: dict[str, Any]) -> list[Any]:
-    """Return the rows of orient="split". A Series has no columns, and its values are the rows."""
-    names = data.get("columns")
-    rows = []
-    for values in data["data"]:
-        if isinstance(names, list) and isinstance(values, list):
-            rows.append(by_plain_name(zip(names, values, strict=True)))
-        else:
-            rows.append(values)
-    return rows
+class _Header(NamedTuple):
+    line: int
+    separator: str
+    names: list[str]
 
 
-def _is_grid(data: dict[str, Any]) -> bool:
-    """Tell whether all values are objects whose keys are the same, or are row numbers."""
-    first = next(iter(data.values()))
-    for value in data.values():
-        if not isinstance(value, dict) or not (value.keys() == first.keys() or _are_numbers(value)):
-            return False
-    return True
+def _csv(path: Path, column: str | None, notes: Notes) -> Iterator[dict[str, Any]]:
+    """Yields the rows under the header, or raises RequestError if the header or a row's quotes are in doubt."""
+    csv.field_size_limit(_LONGEST_CELL)
+    lines = _lines(path)
+    head = list(islice(lines, _MOST_LINES_ABOVE_HEADER + _MOST_LINES_OF_TITLE))
+    header = _find_header(head, path, column, notes.column_key)
+    if "".join(head[: header.line - 1]).strip(f" \n{_SEPARATORS}"):
+        notes.warn(f"The header is on line {header.line}, and the lines above it were left out as a title.")
+
+    width = len(header.names)
+    separator = header.separator if width > 1 else _NO_SEPARATOR
+    # Unless the header is padded too, a cell's first spaces may be code's indentation.
+    is_padded = f"{separator} " in head[header.line - 1]
+    reader = csv.reader(chain(head[header.line :], lines), delimiter=separator, skipinitialspace=is_padded, strict=True)
+    other_header = f"If the header is another line, set {notes.column_key}=NAME."
+    where = f"{path}:{header.line + 1}"
+    try:
+        for cells in reader:
+            if any(map(str.strip, cells[width:])):
+                fix = f"Quote text that holds {separator!r}, with no space before the quote. {other_header}"
+                raise RequestError(Problem(where, "The row has more cells than the header.", fix))
+            yield by_plain_name(zip_longest(header.names, cells[:width], fillvalue=""))
+            where = f"{path}:{header.line + reader.line_num + 1}"
+    except csv.Error as error:
+        message = "A quote opens in this row and is not closed at the end of its cell, so rows could run together."
+        fix = f'Put the whole cell in quotes, and write a quote inside it as "". {other_header}'
+        raise RequestError(Problem(where, message, fix)) from error
 
 
-def _is_by_columns(data: dict[str, dict[str, Any]], column: str | None) -> bool:
-    """Tell orient="columns", {column: {row: value}}, from orient="index", {row: {column: value}}."""
-    inner = next(iter(data.values()))
-    if _are_numbers(inner):
-        return True
-    if _are_numbers(data):
+def _find_header(head: list[str], path: Path, column: str | None, column_key: str) -> _Header:
+    """The first line that names the text's columns, unless it may be a title above the real header."""
+    readings = [
+        _Header(number, separator, next(csv.reader([line], delimiter=separator, skipinitialspace=True)))
+        for number, line in enumerate(head, start=1)
+        for separator in _SEPARATORS
+    ]
+    headers = [reading for reading in readings if _text_columns(reading.names, column)]
+    if not headers or headers[0].line > _MOST_LINES_ABOVE_HEADER:
+        fix = f"Give it a header row with a column named text, or choose a column with {column_key}=NAME."
+        raise RequestError(Problem(str(path), f"No header names the column {column or 'text'}.", fix))
+
+    first = headers[0]
+    for other in readings:
+        if 0 < other.line - first.line <= _MOST_LINES_OF_TITLE and _could_head(other, first, head):
+            if column:
+                return other if other in headers else first
+            message = f"Line {first.line} and line {other.line} both look like the header, so the first may be a title."
+            raise RequestError(
+                Problem(str(path), message, f"Remove the title, or name the column with {column_key}=NAME.")
+            )
+    return first
+
+
+def _could_head(other: _Header, first: _Header, head: list[str]) -> bool:
+    """Whether a line just below the first header looks like a header too."""
+    names = [name.strip() for name in other.names if name.strip()]
+    is_in_a_cell = any(line.count('"') % 2 for line in head[first.line : other.line])
+    if is_in_a_cell or not all(map(_A_FEW_WORDS.fullmatch, names)):
         return False
-    return not is_one_row(inner, column) or bool(_text_columns(by_plain_name(data.items()), column))
-
-
-def _rows_of_columns(data: dict[str, dict[str, Any]]) -> list[Any]:
-    rows: dict[str, dict[str, Any]] = {}
-    for name, values in data.items():
-        for label, value in values.items():
-            rows.setdefault(label, dict.fromkeys(data))[name] = value
-    return list(rows.values())
-
-
-def _are_numbers(labels: Collection[str]) -> bool:
-    return all(map(str.isdigit, labels))
+    if len(list(filter(str.strip, first.names))) > 1:
+        return all(map(_ONE_WORD.fullmatch, names)) and bool(_text_columns(names, None))
+    return bool(_text_columns(names, None)) or (len(names) > 1 and f"{other.separator} " not in head[other.line - 1])

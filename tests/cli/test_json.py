@@ -111,7 +111,7 @@ def test_a_sweep_with_a_wrong_job_keeps_its_exit_code(model, cli):
 def test_a_plans_refusal_keeps_its_keys_and_has_the_advice(cli):
     document = strictly(cli("plan", "--recipe", "fp8", "--json").out)
     assert (document["supported"], document["warnings"], document["size"]["export_bytes"]) == (False, [], None)
-    assert document["reasons"][0]["fix"] == "Try: hyperquant plan recipe=fp8 --json"
+    assert "KEY=VALUE, with no dashes" in document["reasons"][0]["fix"]
     assert strictly(cli("compare", "missing", "--format=JSON").out)["status"] == "refused"
 
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from hyperquant import RequestError
 from hyperquant.config.compose import request_from
 from hyperquant.config.schema import Recipe
-from hyperquant.config.sentence import in_context, reading_of
+from hyperquant.config.sentence import Reading
 
 
 def understood(text, *words):
@@ -86,6 +86,10 @@ def test_phrasings(text, expected):
         ("fp8 attention", "no scheme. 'fp8 attention' was taken to mean that attention is computed"),
         ("gguf", "gguf q4_k_m"),
         ("int4_gptq", "write recipe=int4_gptq"),
+        ("fp8 on an mi300x", "with gpu=mi300x"),
+        ("fp8 for vllm", "with engine=vllm"),
+        ("weights in int4, activations in fp8", "covers both weights and activations"),
+        ("fp8 except kv_cache", "`kv cache in bf16`"),
         ("fp8, evaluate on gsm8k", "recipe.evaluation.tasks"),
     ],
 )
@@ -200,12 +204,12 @@ def test_a_word_means_the_same_whatever_it_extends(context):
         ("int4", "uint4_wo_32"),
         ("fp8 weights", "quantizes activations too"),
         ("mxfp4 for experts except the first layer", "not quantized at all"),
-        ("exclude lm_head, attention and mlp in int8", "to go with 'exclude lm_head'"),
-        ("mxfp4 for experts, attention and mixers in int8", "to go with 'mixers in int8'"),
+        ("exclude lm_head, attention and mlp in int8", "attention is not quantized at all"),
+        ("mxfp4 for experts, attention and mixers in int8", "to go with 'attention and mixers in int8'"),
     ],
 )
 def test_an_ambiguous_phrase_says_how_it_was_taken(text, taken):
-    (note,) = reading_of(text).notes
+    (note,) = Reading(text).notes
     assert taken in note
 
 
@@ -217,9 +221,9 @@ def test_an_ambiguous_phrase_says_how_it_was_taken(text, taken):
     ],
 )
 def test_the_advised_words_give_the_other_meaning_and_are_not_ambiguous(text, other):
-    advised = reading_of(text).notes[0].split("`")[-2]
+    advised = Reading(text).notes[0].split("`")[-2]
     assert understood(f"mxfp4, {advised}") == {"scheme": "mxfp4"} | other
-    assert reading_of(advised).notes == []
+    assert Reading(advised).notes == []
 
 
 @pytest.mark.parametrize(
@@ -237,16 +241,18 @@ def test_the_advised_words_give_the_other_meaning_and_are_not_ambiguous(text, ot
 )
 def test_weights_alone_never_get_a_scheme_with_activations(form):
     for name, scheme in {"mxfp4": "mxfp4_weight_only", "int4": "uint4_wo_32", "int4_wo_64": "int4_wo_64"}.items():
-        reading = reading_of(form.format(name))
-        assert (reading.keys, reading.problems) == ({"scheme": scheme}, [])
+        reading = Reading(form.format(name))
+        assert (reading.recipe_keys({}), reading.problems) == ({"scheme": scheme}, [])
     for text in (form.format("int8"), form.format("dynamic fp8"), "int8, only weights"):
-        (problem,) = reading_of(text).problems
+        (problem,) = Reading(text).problems
         assert "The schemes for weights alone" in problem.fix
 
 
-@pytest.mark.parametrize("text", ["kv_cache in bf16", "keep the KV cache in bf16", "16-bit kv cache"])
+@pytest.mark.parametrize(
+    "text", ["kv_cache in bf16", "keep the KV cache in bf16", "keep kv_cache in bf16", "16-bit kv cache"]
+)
 def test_words_turn_off_a_recipes_kv_cache(text):
-    assert reading_of(text).keys == {"kv_cache": None}
+    assert Reading(text).recipe_keys({}) == {"kv_cache": None}
     assert "kv_cache" not in understood(text, "recipe=fp8")
 
 
@@ -258,7 +264,7 @@ to and , but except keep exclude not bf16 weights gptq kv cache *_proj q_proj . 
 @given(st.lists(st.sampled_from(PIECES.split()), min_size=1, max_size=8))
 def test_any_words_give_a_recipe_or_a_clear_refusal(pieces):
     text = " ".join(pieces)
-    reading = reading_of(text)
+    reading = Reading(text)
     assert all(problem.fix for problem in reading.problems)
-    recipe = Recipe(**in_context(reading.keys, text, {}, ()))
+    recipe = Recipe(**reading.recipe_keys({}))
     assert not any(" " in pattern for pattern in (*recipe.include_layers, *recipe.exclude_layers, *recipe.layers))

@@ -103,6 +103,7 @@ def test_each_borrowed_private_name_has_a_contract_test():
         "getattr(model, '_secret', None)",
         "patch('library._secret')",
         "patch.object(Model, '_secret')",
+        "replaced(Model, _secret=None)",
         "class Ours(Theirs):\n def run(self): return self._secret",
         "class Ours(Theirs):\n def _secret(self): pass",
         "class Mixin:\n def _secret(self): super()._secret()\n def run(self): self._secret()",

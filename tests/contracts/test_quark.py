@@ -4,12 +4,9 @@ Each docstring names the file in quantize/quark_adapter that does. When a test o
 mended it, and the workaround can go.
 """
 
-import ast
 import inspect
 import runpy
 import sys
-from importlib import import_module
-from pathlib import Path
 from types import SimpleNamespace
 
 import onnx
@@ -19,7 +16,7 @@ import transformers
 from torch import nn
 
 # The adapter must be the first to import Quark.
-from hyperquant.quantize.quark_adapter import specs, startup
+from hyperquant.quantize.quark_adapter import specs
 
 # isort: split
 from quark.torch import ModelQuantizer, export_onnx
@@ -318,24 +315,3 @@ def test_the_import_surveys_transformers_models_with_the_search_that_we_empty():
     """startup.py"""
     experts = sys.modules["quark.torch.utils.llm.module_replacement.quark_experts"]
     assert 'rglob("modeling_*.py")' in inspect.getsource(experts)
-
-
-def test_quark_takes_compressed_tensors_for_absent_if_it_looks_so(monkeypatch):
-    """startup.py"""
-    monkeypatch.setitem(sys.modules, "compressed_tensors", None)
-    checks = runpy.run_path(sys.modules["quark.common.utils.import_utils"].__file__)
-    assert not checks["is_compressed_tensors_available"]()
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("extra", startup._EXTRAS)
-def test_quark_takes_only_functions_from_a_module_that_we_defer(extra):
-    """startup.py"""
-    taken = []
-    for name in ("quark.torch.export.api", "quark.torch.utils.llm"):
-        for node in ast.walk(ast.parse(Path(sys.modules[name].__file__).read_text())):
-            if isinstance(node, ast.ImportFrom) and extra in (node.module, f"{name}.{node.module}"):
-                taken += [alias.name for alias in node.names]
-    assert taken
-    for name in taken:
-        assert inspect.isfunction(getattr(import_module(extra), name))

@@ -3,8 +3,6 @@
 import inspect
 import json
 import re
-import runpy
-import sys
 
 import pytest
 import tiny
@@ -94,19 +92,6 @@ def test_saving_adds_these_bookkeeping_keys(model, tmp_path):
     assert "_from_model_config" in json.loads((model() / "generation_config.json").read_text())
     config = json.loads(transformers.AutoConfig.from_pretrained(model()).to_json_string(False))
     assert {"_name_or_path", "transformers_version"} <= config.keys()
-
-
-def test_generation_imports_scikit_learn_only_if_it_looks_present(monkeypatch):
-    """quantize/quark_adapter/startup.py"""
-    from transformers.generation import candidate_generator
-    from transformers.utils import is_sklearn_available
-
-    assert "from sklearn" in inspect.getsource(candidate_generator)
-    monkeypatch.setitem(sys.modules, "sklearn", None)
-    monkeypatch.setitem(sys.modules, "sklearn.metrics", None)
-    monkeypatch.setattr(transformers.utils, "is_sklearn_available", inspect.unwrap(is_sklearn_available))
-    monkeypatch.delitem(sys.modules, candidate_generator.__name__)
-    assert "roc_curve" not in runpy.run_module(candidate_generator.__name__)
 
 
 def test_the_loader_keeps_more_in_fp32_for_an_fp16_model_alone(model, monkeypatch):

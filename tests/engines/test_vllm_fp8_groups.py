@@ -6,13 +6,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, tensors_in
+from helpers import ROOT, dequantized, tensors_in
 from plans import export_logits, exporter_for, exporter_of, source_logits
 
 from hyperquant.config import catalog
 from hyperquant.config.compose import request_from
 from hyperquant.jobs.planner import judge
-from hyperquant.schemes.dequantize import dequantize
 from hyperquant.schemes.fp8_groups import round_activations
 
 pytestmark = [pytest.mark.engines, pytest.mark.guard]
@@ -66,7 +65,7 @@ def test_vllm_picks_our_scheme_and_decodes_our_weights(job, results, theirs):
             continue
         assert layers[layer.name]["scheme"] == scheme
         stored = {"weight": tensors[layer.weight_name], "weight_scale": tensors[f"{layer.name}.weight_scale"]}
-        assert torch.equal(layers[layer.name]["weights"], dequantize(catalog.schemes()[scheme], stored).bfloat16())
+        assert torch.equal(layers[layer.name]["weights"], dequantized(catalog.schemes()[scheme], stored).bfloat16())
 
 
 @pytest.mark.parametrize("scheme", ["fp8_block", "mxfp8"])

@@ -16,12 +16,11 @@ from safetensors.torch import save
 from stand_in_device import stand_in_gpus
 from tiny_families import save_family
 
-from hyperquant.core import cache, files
+from hyperquant.core import cache, files, store
 from hyperquant.formats import shard_writer, shards
 from hyperquant.model import pieces
 from hyperquant.model.folder import read_folder
 from hyperquant.planning import evaluation
-from hyperquant.quantize import journal
 from hyperquant.quantize.executor import Executor
 from hyperquant.runtime import reader
 from hyperquant.runtime.reload import Prediction
@@ -225,12 +224,11 @@ def test_a_stopped_job_goes_on_from_a_source_that_was_copied_again(job, model, c
 
 @given(block_seconds=st.floats(0.1, 600), state_bytes=st.integers(5 << 20, 1 << 38))
 def test_saving_a_large_state_takes_at_most_a_twentieth_of_the_time(block_seconds, state_bytes):
-    notes = journal.Journal.__new__(journal.Journal)
-    notes._last_save, notes._bytes_a_second = 0, 200e6
     cost = state_bytes / 200e6
     now = saves = 0
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(journal.time, "monotonic", lambda: now)
+        patch.setattr(store.time, "monotonic", lambda: now)
+        notes = store.Store(Path())
         for _ in range(80):
             now += block_seconds
             saves += notes.is_due(state_bytes)

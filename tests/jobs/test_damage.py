@@ -86,7 +86,8 @@ def test_damaged_unfinished_work_is_done_again(damage, job, cli, monkeypatch):
         patch.setattr(shards, "_write_index", press_ctrl_c)
         assert cli(*job, "output_dir=stopped").code == 130
     assert cli(*job, "output_dir=unbroken").code == 0
-    for number, file in enumerate(["state.pt", "settings", "model/model-00001-of-00003.safetensors"]):
+    [notes] = Path("stopped/.unfinished").glob("*.notes")
+    for number, file in enumerate([notes.name, "state.json", "model/model-00001-of-00003.safetensors"]):
         shutil.copytree("stopped", f"run{number}")
         damage(Path(f"run{number}/.unfinished", file))
         done = cli(*job, f"output_dir=run{number}")

@@ -10,7 +10,7 @@ import pytest
 from adapters import save_adapter
 from helpers import bytes_in, command, edit_tensors
 
-from hyperquant.quantize.journal import Journal
+from hyperquant.formats.one_pass import OnePass
 
 pytestmark = pytest.mark.slow
 JOB = ["recipe=ptpc_fp8", "gpu=mi355x", "recipe.evaluation.samples=2", "recipe.evaluation.seq_len=32"]
@@ -63,7 +63,7 @@ def test_overwrite_replaces_a_run_but_not_a_file_that_was_put_into_its_model(mod
 def test_a_source_that_is_saved_again_during_the_job_fails_it(changed, model, text, cli, monkeypatch):
     base = shutil.copytree(model(num_hidden_layers=3), Path("base").resolve())
     save_adapter(Path("adapter"), base)
-    save, is_saved_again = Journal.save, []
+    save, is_saved_again = OnePass._save, []
 
     def save_and_train_on(*arguments, **options):
         save(*arguments, **options)
@@ -74,7 +74,7 @@ def test_a_source_that_is_saved_again_during_the_job_fails_it(changed, model, te
             else:
                 edit_tensors(base, lambda tensors: tensors["model.layers.2.mlp.up_proj.weight"].mul_(2))
 
-    monkeypatch.setattr(Journal, "save", save_and_train_on)
+    monkeypatch.setattr(OnePass, "_save", save_and_train_on)
     done = cli("recipe=int4_gptq", "gpu=mi355x", "model=adapter", *text, "output_dir=run")
     assert (done.code, "changed" in done.err, Path("run/model").exists()) == (3, True, False), done.err
 

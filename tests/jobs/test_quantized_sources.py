@@ -110,8 +110,8 @@ def test_no_more_than_a_block_is_expanded_at_a_time(release, text, monkeypatch):
         blocks_at_once.append(len({block for block, storage in alive if not storage.expired()}))
         return values
 
-    real = reader.expand
-    monkeypatch.setattr(reader, "expand", expand)
+    real = reader.dequantize
+    monkeypatch.setattr(reader, "dequantize", expand)
     original = save_family(Path("original"), "llama", num_hidden_layers=5)
     source, _ = save_release(original, Path(), "block_fp8")
     hyperquant.run("fp8", "mi355x", model=source, output_dir="run", overrides=text)

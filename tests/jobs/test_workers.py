@@ -16,9 +16,9 @@ from plans import plan_of
 from hyperquant.config.compose import request_from
 from hyperquant.core.errors import RequestError
 from hyperquant.core.run_files import read_result
+from hyperquant.formats.one_pass import OnePass
 from hyperquant.jobs.launch import place_in_launcher
 from hyperquant.quantize import shares
-from hyperquant.quantize.journal import Journal
 from hyperquant.runtime.workers import Workers
 
 RESUMED = "Going on from an earlier run"
@@ -45,7 +45,7 @@ def other_workers():
 @pytest.mark.slow
 def test_a_dead_worker_ends_the_job_and_one_worker_finishes_it_with_the_same_bytes(job, cli, monkeypatch):
     words = [*job, "recipe=fp8", "recipe.layers={experts:nvfp4}"]
-    save = Journal.save
+    save = OnePass._save
 
     def save_and_kill(*args, **kwargs):
         save(*args, **kwargs)
@@ -53,7 +53,7 @@ def test_a_dead_worker_ends_the_job_and_one_worker_finishes_it_with_the_same_byt
         worker.send_signal(signal.SIGKILL)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Journal, "save", save_and_kill)
+        patch.setattr(OnePass, "_save", save_and_kill)
         done = cli(*words, "output_dir=run", "workers=2")
     assert done.code == 3
     assert "Worker 1 was killed by signal 9" in done.err
@@ -81,14 +81,14 @@ def test_with_algorithms_two_workers_are_as_accurate_as_one(recipe, job, cli):
 def test_three_workers_go_on_from_one_and_give_its_bytes(recipe, job, cli, monkeypatch):
     words = [*job, *f"recipe={recipe}".split()]
     cli(*words, "output_dir=alone")
-    save = Journal.save
+    save = OnePass._save
 
     def save_and_stop(*args, **kwargs):
         save(*args, **kwargs)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(Journal, "save", save_and_stop)
+        patch.setattr(OnePass, "_save", save_and_stop)
         cli(*words, "output_dir=run")
     done = cli(*words, "output_dir=run", "workers=3")
     assert (done.code, RESUMED in done.err) == (0, True)

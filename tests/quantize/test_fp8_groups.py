@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import config_of, edit_tensors, tensors_in
+from helpers import config_of, dequantized, edit_tensors, tensors_in
 from plain_quark import reload_with_quark
 from plans import calibration_samples, export_logits, kl_on, plan_of, source_logits
 from tiny_families import save_family
@@ -15,7 +15,6 @@ from hyperquant.config import catalog
 from hyperquant.formats.quark import stored_as
 from hyperquant.formats.shard_sizes import layer_tensors
 from hyperquant.model.folder import read_folder
-from hyperquant.schemes.dequantize import dequantize
 
 BOTH = ["fp8_block", "mxfp8"]
 SAMPLE = list(range(2, 40))
@@ -36,7 +35,7 @@ def experts(model):
 def decoded(folder, layer, scheme):
     tensors = tensors_in(folder)
     stored = {"weight": tensors[f"{layer}.weight"], "weight_scale": tensors[f"{layer}.weight_scale"]}
-    return dequantize(catalog.schemes()[scheme], stored)
+    return dequantized(catalog.schemes()[scheme], stored)
 
 
 @pytest.mark.parametrize(("engine", "scale"), [("vllm", "weight_scale"), ("sglang", "weight_scale_inv")])

@@ -13,9 +13,9 @@ from plans import plan_of
 from tiny_families import save_family
 
 from hyperquant.formats import shard_writer, shards
+from hyperquant.formats.one_pass import OnePass
 from hyperquant.jobs.preview import needs_of
 from hyperquant.quantize.executor import Executor
-from hyperquant.quantize.journal import Journal
 from hyperquant.runtime.stream import Stream
 
 pytestmark = pytest.mark.slow
@@ -33,7 +33,7 @@ def job(model, text, tmp_path, monkeypatch):
 def interrupted(cli, monkeypatch):
     """Runs a job with Ctrl-C pressed just before the n-th call of a method."""
 
-    def run(words, owner=Journal, method="save", call=3):
+    def run(words, owner=OnePass, method="_save", call=3):
         real, calls = getattr(owner, method), iter(range(1, 99))
 
         def press(*args, **kwargs):
@@ -54,7 +54,7 @@ def interrupted(cli, monkeypatch):
 def test_it_ends_with_the_same_bytes_wherever_it_was_stopped(algorithm, job, cli, interrupted):
     words = [*job, f"recipe.algorithm={algorithm}"]
     assert RESUMED not in cli(*words, "output_dir=unbroken").err
-    for owner, method, call in [(shard_writer, "_write_shard", 2), (Journal, "save", 3), (shards, "_write_index", 1)]:
+    for owner, method, call in [(shard_writer, "_write_shard", 2), (OnePass, "_save", 3), (shards, "_write_index", 1)]:
         shutil.rmtree("cache", ignore_errors=True)
         run = Path(f"stopped in {method}")
         interrupted([*words, f"output_dir={run}"], owner, method, call)

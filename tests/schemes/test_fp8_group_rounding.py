@@ -2,11 +2,11 @@
 
 import pytest
 import torch
+from helpers import dequantized
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from hyperquant.analysis import simulate
 from hyperquant.config import catalog
-from hyperquant.schemes.dequantize import dequantize
 from hyperquant.schemes.fp8_groups import _scales_for, encode, round_activations, weight_scales
 from hyperquant.schemes.storage import stored_tensors
 
@@ -31,7 +31,7 @@ def test_each_block_is_scaled_to_its_own_largest_weight(shape, dtype):
     weight = uneven(*shape, dtype)
     tensors = stored(BLOCK, weight)
     assert tensors["weight_scale"].shape == stored_tensors(BLOCK, *shape, "BF16")["weight_scale"].shape
-    decoded = dequantize(BLOCK, tensors)
+    decoded = dequantized(BLOCK, tensors)
     for row in range(0, shape[0], 128):
         for column in range(0, shape[1], 128):
             place = slice(row, row + 128), slice(column, column + 128)
@@ -52,7 +52,7 @@ def test_an_mxfp8_scale_is_the_least_power_of_two_that_clips_nothing(largest, ex
 def test_zeros_stay_zeros_under_a_usable_scale(scheme):
     zeros = torch.zeros(128, 128, dtype=torch.float16)
     assert (weight_scales(scheme, zeros) > 0).all()
-    assert torch.equal(dequantize(scheme, stored(scheme, zeros)), zeros.float())
+    assert torch.equal(dequantized(scheme, stored(scheme, zeros)), zeros.float())
     assert torch.equal(round_activations(scheme, zeros), zeros)
 
 
@@ -70,7 +70,7 @@ def test_an_outlier_costs_only_its_own_group_and_token(name):
 def test_the_search_estimates_the_errors_that_an_export_has(name):
     scheme = catalog.schemes()[name]
     values = uneven(192, 256, torch.float32)
-    error = dequantize(scheme, stored(scheme, values)) - values
+    error = dequantized(scheme, stored(scheme, values)) - values
     torch.testing.assert_close(simulate.squared_weight_error(values, name, {}), error.square())
     input_error = simulate.input_error(values, *simulate.activation_format(name))
     torch.testing.assert_close(input_error, round_activations(scheme, values) - values)

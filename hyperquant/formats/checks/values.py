@@ -15,10 +15,10 @@ from hyperquant.formats.checks.structure import layout_faults
 from hyperquant.formats.declared import CODES, Declared, name_of
 from hyperquant.formats.findings import REQUANTIZE, Verification
 from hyperquant.model.layer import Layer
-from hyperquant.runtime.devices import as_numbers, row_chunks
+from hyperquant.runtime.devices import as_numbers
 from hyperquant.runtime.reader import Values, extremes_of, is_sound, read_tensors, weight_of
 from hyperquant.schemes import hadamard
-from hyperquant.schemes.dequantize import decode_scale
+from hyperquant.schemes.dequantize import decode_scale, dequantize_rows
 from hyperquant.schemes.storage import INPUT_ROTATION, sharing_a_scale
 
 _SCALE = re.compile(r"(weight|input|output)_(global_)?scale(_2|_inv)?$|\.[kv]_scale$")
@@ -204,23 +204,21 @@ def _measure(
     scheme = layer.scheme
     assert scheme is not None
     rotation = stored.pop(INPUT_ROTATION, None)
-    rows, columns = layer.shape
-    parts = row_chunks(rows, columns, next(iter(stored.values())).device)
-    chunks: Iterable[torch.Tensor] = declared.dequantize_rows(scheme, stored, parts)
+    chunks: Iterable[tuple[slice, torch.Tensor]] = dequantize_rows(
+        declared.encoding(scheme, layer.shape, stored), stored
+    )
     if rotation is not None:
-        chunks = (hadamard.rotate(chunk, rotation) for chunk in chunks)
+        chunks = ((rows, hadamard.rotate(chunk, rotation)) for rows, chunk in chunks)
     if source is None:
-        return torch.stack([chunk.sum() for chunk in chunks]).sum().double().expand(3)
+        return torch.stack([chunk.sum() for _, chunk in chunks]).sum().double().expand(3)
     if declared.rescaled:
         chunks = list(chunks)
-        source = _rescaled_like(torch.cat(chunks), source)
+        source = _rescaled_like(torch.cat([chunk for _, chunk in chunks]), source)
+
     if largest is None:
         largest = torch.stack(source.aminmax()).abs().amax()
     largest = largest.to(source.device, torch.float32)
-    sums = torch.stack(
-        [_compare(scheme, chunk, source[part], largest) for chunk, part in zip(chunks, parts, strict=True)]
-    )
-    return sums.double().sum(0)
+    return torch.stack([_compare(scheme, chunk, source[rows], largest) for rows, chunk in chunks]).double().sum(0)
 
 
 def _rescaled_like(weights: torch.Tensor, source: torch.Tensor) -> torch.Tensor:

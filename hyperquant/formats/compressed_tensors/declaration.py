@@ -1,8 +1,8 @@
 """What the `quantization_config` of a compressed-tensors checkpoint declares, read as the engines read it."""
 
 import re
-from collections.abc import Container, Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Container, Iterable
+from typing import Any
 
 from pydantic import BaseModel
 
@@ -10,13 +10,10 @@ from hyperquant.config.catalog import Scheme
 from hyperquant.formats.compressed_tensors import layout
 from hyperquant.formats.compressed_tensors.groups import Arguments, Group, scheme_of
 from hyperquant.formats.declared import UNQUANTIZED, Declared, title_of
-from hyperquant.model.checkpoint import Checkpoint, Tensor
+from hyperquant.model.checkpoint import Checkpoint, EncodedWeight, Tensor
 from hyperquant.model.engine_names import EngineNames
 from hyperquant.model.layer import Layer
 from hyperquant.model.names import common_name, usual_leaf
-
-if TYPE_CHECKING:
-    import torch
 
 METHOD = "compressed-tensors"
 EVERY_LAYER = "Linear"
@@ -152,10 +149,8 @@ class CompressedConfig(Declared):
     def stored_tensors(self, scheme: Scheme, shape: tuple[int, ...], present: Container[str]) -> dict[str, Tensor]:
         return layout.stored_tensors(scheme, shape[0], shape[1], "F32")
 
-    def dequantize(self, scheme: Scheme, stored: Mapping[str, "torch.Tensor"]) -> "torch.Tensor":
-        from hyperquant.formats.compressed_tensors.packing import dequantize
-
-        return dequantize(scheme, stored)
+    def encoding(self, scheme: Scheme, shape: tuple[int, ...], present: Container[str]) -> EncodedWeight:
+        return layout.encoding(scheme, shape)
 
     def _group_of(self, *spellings: str) -> int | None:
         """The number of the first group that names the layer, or else of that for every layer."""

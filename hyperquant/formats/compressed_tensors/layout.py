@@ -3,8 +3,9 @@
 import math
 
 from hyperquant.config.catalog import Scheme
-from hyperquant.model.checkpoint import Tensor
+from hyperquant.model.checkpoint import EncodedWeight, Tensor
 from hyperquant.model.layer import Layer
+from hyperquant.schemes.storage import bits, block_of
 
 VALUES_IN_A_WORD = 8
 _SCALE_DTYPES = {"e8m0": "U8", "e4m3": "F8_E4M3"}
@@ -42,6 +43,20 @@ def stored_tensors(scheme: Scheme, rows: int, columns: int, float_dtype: str) ->
     elif scheme.static:
         tensors["input_scale"] = Tensor(float_dtype, (1,))
     return tensors
+
+
+def encoding(scheme: Scheme, shape: tuple[int, ...]) -> EncodedWeight:
+    """Returns how to decode such a layer."""
+    return EncodedWeight(
+        scheme.weights,
+        shape,
+        codes="weight" if bits(scheme) == 8 else "weight_packed",
+        scale="weight_scale",
+        block=block_of(scheme, shape),
+        zero_point="weight_zero_point" if scheme.weights == "uint4" else None,
+        second_scale="weight_global_scale" if scheme.two_stage else None,
+        second_scale_divides=True,
+    )
 
 
 def has_fp32_scales(scheme: Scheme) -> bool:

@@ -1,16 +1,14 @@
-"""Repacks the executor's codes and scales as compressed-tensors stores them, and decodes them from there.
+"""Repacks the executor's codes and scales as compressed-tensors stores them.
 
 No value is rounded again. Only NVFP4's second scales change, since this format stores their reciprocals.
 """
-
-from collections.abc import Mapping
 
 import torch
 
 from hyperquant.config.catalog import Scheme
 from hyperquant.formats.compressed_tensors.layout import VALUES_IN_A_WORD, stored_tensors
 from hyperquant.runtime.reader import Values
-from hyperquant.schemes import dequantize as quarks
+from hyperquant.schemes.dequantize import nibble_shifts, nibbles
 from hyperquant.schemes.storage import scale_suffix_in
 
 _OFFSET = 8
@@ -48,34 +46,9 @@ def repack(scheme: Scheme, tensors: Values, rows: int, columns: int) -> Values:
     return stored
 
 
-def dequantize(scheme: Scheme, stored: Mapping[str, torch.Tensor]) -> torch.Tensor:
-    """Returns a layer's weights in FP32, from its tensors as layout.py lists them."""
-    scales = stored["weight_scale"]
-    if scheme.weights.endswith("int4"):
-        return _dequantize_int4(scheme, stored)
-    # Other codes, and their scales, are laid out as in a Quark checkpoint.
-    if scheme.weights != "fp4":
-        return quarks.dequantize(scheme, {"weight": stored["weight"], "weight_scale": scales})
-    renamed = {"weight": stored["weight_packed"], "weight_scale": scales}
-    if scheme.two_stage:
-        renamed["weight_scale_2"] = 1 / stored["weight_global_scale"].float()
-    return quarks.dequantize(scheme, renamed)
-
-
-def _dequantize_int4(scheme: Scheme, stored: Mapping[str, torch.Tensor]) -> torch.Tensor:
-    codes = quarks.nibbles(stored["weight_packed"], "order").float()
-    rows, columns = codes.shape
-    by_group: torch.Tensor = codes.unflatten(1, (-1, scheme.group_size or columns))
-    if scheme.weights == "uint4":
-        by_group -= quarks.nibbles(stored["weight_zero_point"].T, "order").T[:rows, :, None]
-    else:
-        by_group -= _OFFSET
-    return by_group.mul_(stored["weight_scale"].float().reshape(rows, -1, 1)).flatten(1)
-
-
 def _unsigned(scheme: Scheme, words: torch.Tensor) -> torch.Tensor:
     """The integers in Quark's words, from 0 to 15, with a row for each of the layer's outputs."""
-    values = quarks.nibbles(words, "reorder")
+    values = nibbles(words, "reorder")
     if scheme.weights == "int4":
         # In two's complement, this adds the offset.
         values ^= _OFFSET
@@ -86,4 +59,4 @@ def _unsigned(scheme: Scheme, words: torch.Tensor) -> torch.Tensor:
 
 def _in_words(values: torch.Tensor) -> torch.Tensor:
     by_word: torch.Tensor = values.unflatten(1, (-1, VALUES_IN_A_WORD))
-    return (by_word << quarks.nibble_shifts("order", values.device)).sum(-1, dtype=torch.int32)
+    return (by_word << nibble_shifts("order", values.device)).sum(-1, dtype=torch.int32)

@@ -23,7 +23,6 @@ from hyperquant.formats.gguf.llamacpp import LlamaCpp
 from hyperquant.formats.kept_files import copy_files
 from hyperquant.model.files import is_for_people
 from hyperquant.planning.plan import Plan
-from hyperquant.quantize.journal import Journal
 from hyperquant.runtime.context import JobContext
 from hyperquant.text.tokens import Sample, chat_tokens
 
@@ -46,27 +45,22 @@ class GgufExporter(Exporter):
     def write(self, batches: list[list[Sample]], folder: Path, held_out: Sequence[Sample] = ()) -> None:
         self.context.check_whole_source()
         plan = self.plan
-        journal = Journal(plan, batches, f"{self.context.devices.name} {self._programs.find('llama-quantize')}", folder)
-        state = journal.recall(self.context.manifest, torch.device("cpu"), self.context.progress) or {"finished": []}
+        # What a stopped job left may be of another recipe's name.
+        for stale in set(folder.glob("*.gguf")) - {folder / self._file_name()}:
+            stale.unlink()
         folder.mkdir(exist_ok=True)
-
-        def make_once(file: Path, stage: str, make: Callable[[Path], None]) -> None:
-            if file.name in state["finished"]:
-                self.context.progress.say(f"Going on from an earlier run, which finished: {stage}.")
-            elif file not in self.context.prepared:
-                with self.context.progress.stage(stage), writing(file) as partial_file:
-                    make(partial_file)
-                state["finished"].append(file.name)
-                journal.save(self.context.manifest, {file: cached_checksum(file)}, {"finished": state["finished"]})
-            self.context.prepared.add(file)
-
+        inputs: list[Any] = [self.context.manifest.whole(), str(self._programs.find("llama-quantize"))]
         if not plan.source.file_format:
-            make_once(self._source_file, "Converting to GGUF", partial(self._programs.convert, plan.source))
+            self._make_once(
+                self._source_file, inputs, "Converting to GGUF", partial(self._programs.convert, plan.source)
+            )
         importance = None
         if batches:
             importance = self.context.scratch / _IMPORTANCE
-            make_once(importance, "Measuring importance", partial(self._measure_importance, batches))
-        make_once(folder / self._file_name(), "Quantizing", partial(self._quantize, importance))
+            inputs.append(batches)
+            self._make_once(importance, inputs, "Measuring importance", partial(self._measure_importance, batches))
+        inputs.append(plan.weights_key)
+        self._make_once(folder / self._file_name(), inputs, "Quantizing", partial(self._quantize, importance))
         copy_files(plan.source, filter(is_for_people, plan.source.auxiliary_files), folder)
         remove_hidden_files(folder)
 
@@ -92,6 +86,16 @@ class GgufExporter(Exporter):
         if self.plan.source.file_format:
             return self._predictions(Path(self.plan.source.name), samples, step)
         return super().source_logits(samples, step, cache_key)
+
+    def _make_once(self, file: Path, inputs: list[Any], title: str, make: Callable[[Path], None]) -> None:
+        """A search's trials share the file, as do a stopped job and the one that goes on from it."""
+        store = self.context.store
+        if store.has(store.stage_of(file), inputs):
+            self.context.progress.say(f"Going on from earlier work, which finished: {title}.")
+            return
+        with self.context.progress.stage(title), writing(file) as partial_file:
+            make(partial_file)
+        store.save(store.stage_of(file), inputs, files={file: cached_checksum(file)})
 
     def _predictions(self, file: Path, samples: list[Sample], step: Step) -> Iterator[torch.Tensor]:
         for done, sample in enumerate(samples, start=1):

@@ -1,22 +1,19 @@
 """What a checkpoint's `quantization_config` declares, read as the engines read it."""
 
 import re
-from collections.abc import Container, Mapping
+from collections.abc import Container
 from fnmatch import fnmatchcase
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pydantic import ValidationError
 
 from hyperquant.config.catalog import Scheme
 from hyperquant.formats.declared import UNQUANTIZED, Declared, title_of
-from hyperquant.model.checkpoint import Tensor
+from hyperquant.model.checkpoint import EncodedWeight, Tensor
 from hyperquant.model.engine_names import EngineNames
 from hyperquant.model.layer import Layer
 from hyperquant.schemes import storage
-
-if TYPE_CHECKING:
-    import torch
 
 _ROTATING = {"rotation", "quarot"}
 # The blocks that we know, by their rows, their columns and whether their scales are E8M0.
@@ -139,13 +136,8 @@ class QuarkConfig(Declared):
         scale_name = storage.scale_suffix_in(present) or "weight_scale"
         return storage.stored_tensors(scheme, shape[0], shape[1], "F32", scale_name)
 
-    def is_transposed(self, scheme: Scheme) -> bool:
-        return scheme.weights.endswith("int4") and scheme.per == "group"
-
-    def dequantize(self, scheme: Scheme, stored: Mapping[str, "torch.Tensor"]) -> "torch.Tensor":
-        from hyperquant.schemes.dequantize import dequantize
-
-        return dequantize(scheme, stored, self.config["export"]["pack_method"])
+    def encoding(self, scheme: Scheme, shape: tuple[int, ...], present: Container[str]) -> EncodedWeight:
+        return storage.encoding(scheme, shape, present, (self.config.get("export") or {}).get("pack_method", "reorder"))
 
     def _entry_for(self, layer: str) -> str | None:
         if layer in self._overrides:

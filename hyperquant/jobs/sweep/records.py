@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from hyperquant.core.files import write_whole
-from hyperquant.jobs.migration import earlier_keys
+from hyperquant.jobs.migration import migrated_key
 from hyperquant.jobs.provenance import export_key
 from hyperquant.planning.plan import Plan
 
@@ -22,9 +22,10 @@ class Records:
         return self._key_file(name).exists()
 
     def key_matches(self, name: str, plan: Plan) -> bool:
-        """Returns whether the job's stored key is this plan's, as this version or an earlier one computes it."""
+        """Returns whether the job's stored key is this plan's."""
         file = self._key_file(name)
-        return _holds(file, export_key(plan)) or any(_holds(file, key) for key in earlier_keys(plan))
+        stored = json.loads(file.read_bytes()) if file.exists() else None
+        return migrated_key(stored, self.path.with_name(name), plan) == export_key(plan)
 
     def save_key(self, name: str, key: str) -> None:
         """Stores the key that the job's export is made with."""

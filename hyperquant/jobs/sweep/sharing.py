@@ -11,9 +11,10 @@ from hyperquant.core.locations import absolute
 from hyperquant.core.private import without_folders
 from hyperquant.core.progress import Progress
 from hyperquant.core.result import Result
-from hyperquant.core.run_files import SCORES, read_result
-from hyperquant.jobs.folder import RunFolder, files_under, is_weight_file
+from hyperquant.core.run_files import SCORES
+from hyperquant.jobs.folder import RunFolder, is_weight_file
 from hyperquant.jobs.job import Job, overflow_warning
+from hyperquant.jobs.migration import open_result
 from hyperquant.planning import matrix
 from hyperquant.planning.verdict import Verdict
 
@@ -27,7 +28,7 @@ def reuse_export(
     """
     assert verdict.plan is not None
     request = verdict.plan.request
-    earlier = read_result(original.path)
+    earlier = open_result(original.path)
     job = Job(request, RunFolder(absolute(str(request.output_dir))), progress, verdict.plan.source)
 
     progress.warnings = list(verdict.warnings)
@@ -38,7 +39,7 @@ def reuse_export(
     with job.folder.claimed(request.model_copy(update={"overwrite": True})):
         job.folder.begin_work(None)
         # copytree would also copy the folders' modes, which a bucket refuses.
-        for file in earlier.export_files or files_under(original.model):
+        for file in earlier.export_files:
             (job.folder.draft / file).parent.mkdir(parents=True, exist_ok=True)
             _link_or_copy(original.model / file, job.folder.draft / file)
         if is_measured and (original.path / SCORES).exists():

@@ -19,7 +19,6 @@ from hyperquant.core.result import Result
 from hyperquant.core.run_files import REPORT, read_result
 from hyperquant.jobs.folder import RunFolder, explaining_os_errors, fresh_path
 from hyperquant.jobs.job import Job
-from hyperquant.jobs.migration import can_be_reused
 from hyperquant.jobs.planner import judge
 from hyperquant.jobs.provenance import changed_in_export, export_key
 from hyperquant.jobs.saved_recipe import SavedRecipe
@@ -137,7 +136,7 @@ class Sweep:
     def _resume_or_reserve(self, run: _Run, plan: Plan) -> None:
         """Takes the job's earlier result if it was made by this plan. Otherwise its folder must be free."""
         name = run.job.name
-        if run.folder.model.exists() and self._records.key_matches(name, plan) and can_be_reused(run.folder.path, plan):
+        if run.folder.model.exists() and self._records.key_matches(name, plan):
             with suppress(RequestError):
                 earlier = read_result(run.folder.path)
                 if earlier.status in ("done", "gate_missed") and not _has_outdated_scores(run):

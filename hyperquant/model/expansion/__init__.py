@@ -1,7 +1,7 @@
 """Presents a quantized source as its expansion: the same model with plain weights, which exists only as headers.
 
 Each way of storing weights has a reader here, which says from which stored tensors each weight is computed.
-runtime/expand.py computes them as they are read. The rest of the code sees a model that is not quantized.
+schemes/dequantize.py computes them as they are read. The rest of the code sees a model that is not quantized.
 """
 
 from collections.abc import Callable

@@ -60,8 +60,8 @@ def _read_fp8(headers: Headers, name: str, groups: list[_Group]) -> None:
         return
     matching = _groups_with(headers, scale, shape, groups)
     if matching:
-        group = matching[0]
-        headers.add(name, EncodedWeight(_FP8_TITLES[group.strategy], "fp8", shape, name, scale, group.block_in(shape)))
+        block, title = matching[0].block_in(shape), _FP8_TITLES[matching[0].strategy]
+        headers.add(name, EncodedWeight("fp8_e4m3", shape, name, scale, block, title=title))
 
 
 def _read_int4(headers: Headers, codes: str, groups: list[_Group]) -> None:
@@ -88,7 +88,7 @@ def _read_int4(headers: Headers, codes: str, groups: list[_Group]) -> None:
         _require_integers(headers, f"{name}_zero_point", packed_grid)
     if group_index or all(group.has_group_index for group in matching):
         _require_integers(headers, f"{name}_g_idx", (shape[1],))
-    headers.add(name, EncodedWeight("packed INT4", "int4", shape, codes, scale, block, zero_point, group_index))
+    headers.add(name, EncodedWeight("int4", shape, codes, scale, block, zero_point, group_index, title="packed INT4"))
 
 
 def _groups_with(headers: Headers, scale: str, shape: tuple[int, ...], groups: list[_Group]) -> list[_Group]:

@@ -50,7 +50,7 @@ def _read_fp8(headers: Headers, name: str, block: Block | None) -> None:
     # Whatever its name, the scale multiplies.
     scale = headers.take_scale(f"{name}_scale_inv", f"{name}_scale", _deepseek_scale(name))
     if scale and headers.block_under(scale, shape, [block], (*FLOATS, *EXPONENTS)):
-        headers.add(name, EncodedWeight(title, "fp8", shape, name, scale, block))
+        headers.add(name, EncodedWeight("fp8_e4m3", shape, name, scale, block, title=title))
 
 
 def _read_fp4(headers: Headers, name: str) -> None:
@@ -59,7 +59,7 @@ def _read_fp4(headers: Headers, name: str) -> None:
     headers.take(name)
     scale = headers.take_scale(_deepseek_scale(name), f"{name}_scale_inv")
     if scale and headers.block_under(scale, shape, [_FP4_BLOCK], (*EXPONENTS, *FLOATS)):
-        headers.add(name, EncodedWeight("FP4", "fp4", shape, name, scale, _FP4_BLOCK))
+        headers.add(name, EncodedWeight("fp4", shape, name, scale, _FP4_BLOCK, title="FP4"))
 
 
 def _deepseek_scale(weight: str) -> str:

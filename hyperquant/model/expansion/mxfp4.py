@@ -25,4 +25,4 @@ def read(headers: Headers, _declared: dict[str, Any]) -> None:
         columns = blocks * _BLOCK[1]
         if scale and headers.block_under(scale, (experts, rows, columns), [_BLOCK], EXPONENTS):
             shape = (experts, columns, rows)
-            headers.add(name, EncodedWeight("MXFP4", "fp4", shape, codes, scale, _BLOCK, is_transposed=True))
+            headers.add(name, EncodedWeight("fp4", shape, codes, scale, _BLOCK, is_transposed=True, title="MXFP4"))

@@ -4,7 +4,6 @@ import math
 from collections.abc import Container, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from quark.torch.algorithm.awq.auto_smooth import AutoSmoothQuantProcessor
@@ -19,6 +18,7 @@ from quark.torch.export.nn.modules.realquantizer import get_real_quantizer
 from torch import nn
 
 from hyperquant.core.errors import Problem, RunError
+from hyperquant.core.process import replaced
 from hyperquant.model.layer import Layer
 from hyperquant.model.scaling import ScalingGroup, fed_rows
 from hyperquant.quantize.algorithms.base import Block
@@ -148,7 +148,7 @@ class _ErrorFeedback:
         # Where there is a GPU, Quark waits for it by the weight's device, which raises if that is the CPU.
         with ExitStack() as patches:
             if layer.weight.is_cpu:
-                patches.enter_context(patch("torch.cuda.synchronize"))
+                patches.enter_context(replaced(torch.cuda, synchronize=lambda *_args, **_kwargs: None))
             super()._quantize_layer(algorithm, layer, group_size)  # type: ignore[misc]
 
 

@@ -4,13 +4,11 @@ import gc
 import os
 import sys
 import sysconfig
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from importlib import import_module
 from pathlib import Path
-from types import ModuleType
 from typing import Any
-from unittest.mock import patch
 
 from filelock import FileLock
 from platformdirs import user_cache_path
@@ -18,9 +16,6 @@ from platformdirs import user_cache_path
 from hyperquant.core import process
 from hyperquant.core.errors import RequestError
 from hyperquant.core.locations import writable
-
-# Each imports a large library for functions that a job never calls.
-_EXTRAS = ("quark.torch.export.onnx", "quark.torch.export.gguf_export.api", "quark.torch.utils.llm.data_preparation")
 
 
 def import_quark() -> None:
@@ -48,11 +43,10 @@ def import_quark() -> None:
             # The count reads every weight again, waits for the GPU, and means nothing for a calibration by extremes.
             "QUARK_COUNT_OBSERVED_SAMPLES": "0",
         }
-        with _without_extras():
-            # Workers take turns to import Quark, so the slowest part of that is done beforehand, side by side.
-            import_module("transformers.modeling_utils")
-            with _sole_builder(builds), patch.dict(os.environ, settings), _without_model_survey():
-                import_module("quark.torch")
+        # Workers take turns to import Quark, so the slowest part of that is done beforehand, side by side.
+        import_module("transformers.modeling_utils")
+        with _sole_builder(builds), process.environment(settings), _without_model_survey():
+            import_module("quark.torch")
 
 
 @contextmanager
@@ -91,39 +85,4 @@ def _without_model_survey() -> AbstractContextManager[object]:
             return iter(())
         return search(folder, pattern, **options)
 
-    return patch.object(Path, "rglob", search_without_models)
-
-
-@contextmanager
-def _without_extras() -> Iterator[None]:
-    """Keeps the libraries that a job never uses from being imported along with Quark."""
-    stand_ins: dict[str, Any] = {}
-    if process.is_ours:
-        # transformers would import scikit-learn, for assisted generation alone. None makes it look absent.
-        stand_ins["sklearn"] = None
-        # vLLM brings this along, and Quark would import it to read sources that we read ourselves.
-        stand_ins["compressed_tensors"] = None
-        for name in _EXTRAS:
-            stand_ins[name] = _Deferred(name)
-    added = stand_ins.keys() - sys.modules.keys()
-    for name in added:
-        sys.modules[name] = stand_ins[name]
-    try:
-        yield
-    finally:
-        for name in added:
-            del sys.modules[name]
-
-
-class _Deferred(ModuleType):
-    """A module of functions, which is imported when one of them is called."""
-
-    def __getattr__(self, name: str) -> Callable[..., Any]:
-        if name.startswith("__"):
-            raise AttributeError(name)
-
-        def import_and_call(*args: Any, **kwargs: Any) -> Any:
-            function = getattr(import_module(self.__name__), name)
-            return function(*args, **kwargs)
-
-        return import_and_call
+    return process.replaced(Path, rglob=search_without_models)

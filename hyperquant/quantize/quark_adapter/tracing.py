@@ -3,13 +3,13 @@
 from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import onnx
 import torch
 from quark.torch import ModelQuantizer, export_onnx
 from torch import nn
 
+from hyperquant.core.process import replaced
 from hyperquant.planning.plan import Plan
 from hyperquant.quantize.quark_adapter import specs
 from hyperquant.schemes.small_floats import LARGEST_FP8
@@ -42,7 +42,7 @@ def write_onnx(plan: Plan, model: Any, batches: list[list[Sample]], target: Path
     ModelQuantizer(config).quantize_model(graph, [torch.tensor(batch) for batch in batches])
     # Quark has no way to pass these on, and the graph would take only its example's shape.
     axes = {name: {0: "batch", 1: "tokens"} for name in (INPUT, OUTPUT)}
-    with patch("torch.onnx.export", partial(torch.onnx.export, dynamic_axes=axes)):
+    with replaced(torch.onnx, export=partial(torch.onnx.export, dynamic_axes=axes)):
         example = torch.tensor([batches[0][0][:8]] * 2)
         export_onnx(graph, target.parent, (example,), opset_version=19, input_names=[INPUT], output_names=[OUTPUT])
     traced = target.with_name("quark_model.onnx")

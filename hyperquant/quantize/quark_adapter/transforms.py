@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from quark.torch.algorithm.awq import scale
 from quark.torch.algorithm.rotation.rotation_utils import get_rotation_matrix, rotate_with_size
 
+from hyperquant.core.process import replaced
 from hyperquant.model.scaling import FedRows
 
 
@@ -56,7 +56,7 @@ def feeders_with(rows_of: Mapping[Any, FedRows]) -> Iterator[None]:
         shared = factors.view(fed.heads, fed.copies, -1).amax(1)
         move_factors_from_layer(feeder, fed, reader, shared.to(feeder.weight.device))
 
-    with patch.object(scale, "scale_fc_fc", move_factors):
+    with replaced(scale, scale_fc_fc=move_factors):
         yield
 
 
@@ -66,8 +66,5 @@ def norms_with(offset: float) -> Iterator[None]:
 
     Its own lists of norms lack those of Qwen3-Next, Nemotron and Command A.
     """
-    with (
-        patch.object(scale, "get_model_type_norm_constant", return_value=offset),
-        patch.object(scale, "allowed_norms", ("Norm",)),
-    ):
+    with replaced(scale, get_model_type_norm_constant=lambda *_: offset, allowed_norms=("Norm",)):
         yield

@@ -12,7 +12,7 @@ from compressed import (
     write,
 )
 from gpu_check import Job, compare
-from helpers import bytes_in, config_of, tensors_in
+from helpers import bytes_in, config_of, dequantized, tensors_in
 from hypothesis import given
 from hypothesis import strategies as st
 from plans import plan_of
@@ -21,7 +21,7 @@ from stand_in_device import stand_in_gpus
 
 from hyperquant.config import catalog
 from hyperquant.formats import shards
-from hyperquant.formats.compressed_tensors import packing, stored_as
+from hyperquant.formats.compressed_tensors import layout, packing, stored_as
 from hyperquant.formats.compressed_tensors.groups import Group, group_for, scheme_of
 from hyperquant.formats.shard_sizes import layer_tensors
 from hyperquant.model.folder import read_folder
@@ -102,8 +102,8 @@ def test_any_codes_keep_their_values(name, rows, groups, seed):
             value *= 100
         if "zero_point" not in suffix or scheme.weights == "uint4":
             tensors[suffix] = value.to(types.get(header.dtype, torch.float32))
-    repacked = packing.dequantize(scheme, packing.repack(scheme, tensors, *shape))
-    torch.testing.assert_close(repacked, dequantize(scheme, tensors), rtol=3e-7 * scheme.two_stage, atol=0)
+    repacked = dequantize(layout.encoding(scheme, shape), packing.repack(scheme, tensors, *shape))
+    torch.testing.assert_close(repacked, dequantized(scheme, tensors), rtol=3e-7 * scheme.two_stage, atol=0)
 
 
 PRESETS = {

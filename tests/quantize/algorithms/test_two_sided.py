@@ -1,5 +1,6 @@
 """Two-sided error feedback: its solver, its gradients, and the recipes that use it."""
 
+import json
 import shutil
 from functools import partial
 from pathlib import Path
@@ -8,7 +9,7 @@ import pytest
 import tiny
 import torch
 import transformers
-from helpers import pairs, tensors_in
+from helpers import dequantized, pairs, tensors_in
 from plain_quark import reload_with_quark
 from plans import export_logits, exporter_for, plan_of
 
@@ -19,7 +20,6 @@ from hyperquant.quantize.grids import Grid, candidate_grids, rounding_to
 from hyperquant.quantize.two_sided_solver import STRIPS, Matrices, solve, tile_rounding
 from hyperquant.runtime.backward import random_gradient
 from hyperquant.runtime.reader import read_block, read_tensors
-from hyperquant.schemes.dequantize import dequantize
 
 BATCHES = torch.randint(3, 320, (2, 3, 40), generator=torch.Generator().manual_seed(0)).tolist()
 
@@ -151,11 +151,11 @@ def test_only_the_gradients_that_are_lost_or_damaged_are_measured_again(model):
     assert read == [0, 1, 2, 2, 1]
     assert measured_gradients(source)[1] == []
 
-    [damaged] = Path().glob("gradients/*/gradient-1")
+    damaged = Path(json.loads(Path("state.json").read_text())["stages"]["the gradient of block 0"]["notes"])
     damaged.write_bytes(damaged.read_bytes()[:-9])
     assert measured_gradients(source, first_block=2)[1] == []
     again, read = measured_gradients(source)
-    assert read == [0, 1, 2]
+    assert read == [0, 1, 1]
     assert all(map(torch.equal, again, expected))
 
 
@@ -183,7 +183,7 @@ def test_the_export_holds_the_very_weights_that_were_chosen(name, dtype, model, 
     assert len(chosen) == 14
     for layer, weights in chosen.items():
         stored = {key.rpartition(".")[2]: value for key, value in tensors.items() if key.startswith(f"{layer}.")}
-        decoded = dequantize(catalog.schemes()[name], stored)
+        decoded = dequantized(catalog.schemes()[name], stored)
         assert (decoded - weights).norm() < 0.004 * weights.norm(), layer
 
 

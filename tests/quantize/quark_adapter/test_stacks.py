@@ -6,7 +6,7 @@ from safetensors.torch import save
 
 from hyperquant.model.layer import Layer, LayerFunction
 from hyperquant.quantize.quark_adapter import rounding, stacks
-from hyperquant.runtime import devices
+from hyperquant.schemes import dequantize
 
 EVERY_BF16 = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.bfloat16)
 
@@ -29,7 +29,7 @@ def as_bytes(encoded):
 @pytest.mark.parametrize("at_once", [1 << 10, 1 << 26])
 @pytest.mark.parametrize("scheme", ["fp8", "ptpc_fp8", "mxfp4"])
 def test_the_bytes_are_quarks(scheme, at_once, monkeypatch):
-    for module in (stacks, devices):
+    for module in (stacks, dequantize):
         monkeypatch.setattr(module, "values_at_once", lambda _: at_once)
     weights = matrices(seed=at_once)
     assert as_bytes(stacks.encode(scheme, weights)) == as_bytes(rounding._encode_one_by_one(scheme, weights, {}))

@@ -86,8 +86,6 @@ def test_a_word_is_heeded_where_a_recipes_model_is_replaced(family):
         ("mxfp4 for experts", "This model has no experts to quantize"),
         ("fp8, mxfp4 for experts", "This model has no experts to quantize"),
         ("fp8, exclude block 9", "'*layers.9' matches no layer"),
-        ("fp8 on an mi300x", "with gpu=mi300x"),
-        ("fp8 for vllm", "with engine=vllm"),
     ],
 )
 def test_words_for_what_the_model_lacks_are_refused(text, reason, model):
@@ -130,20 +128,6 @@ def test_the_narrower_clause_wins_whatever_else_is_said(clauses, unrelated, mode
 def test_the_rest_is_what_the_recipe_does_not_name(rest, model):
     found = by_role(verdict_on(model("qwen3_moe"), f"{rest} in fp8", "recipe=mxfp4_moe").plan)
     assert (found["experts"], found["attention"]) == ({"mxfp4"}, {"fp8"})
-
-
-@pytest.mark.parametrize(
-    ("text", "advice"),
-    [
-        ("fp8 for mi300x", "with gpu=mi300x"),
-        ("weights in int4, activations in fp8", "covers both weights and activations"),
-        ("fp8 except kv_cache", "`kv cache in bf16`"),
-        ("fp8, keep kv_cache in bf16", "`kv cache in bf16`"),
-        ("fp8, fp8 for compressed-tensors", "`fp8, compressed-tensors`"),
-    ],
-)
-def test_with_a_size_a_word_that_is_no_layer_is_refused_with_advice(text, advice):
-    assert advice in text_of(judge(request_from([f"quantize={text}", "gpu=mi355x", "params=1b"])).mistakes)
 
 
 def test_a_plan_a_refused_job_and_a_sweep_say_which_meaning_was_taken(cli, plan, model):

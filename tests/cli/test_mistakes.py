@@ -8,33 +8,18 @@ import pytest
 
 from hyperquant.cli import setup
 
-MEANT = "plan recipe=ptpc_fp8 gpu=mi300x params=1b"
-
-
-@pytest.mark.parametrize(
-    ("typed", "meant"),
-    [
-        ("plan --recipe ptpc_fp8 --gpu=mi300x --params 1b", MEANT),
-        ("plan ptpc_fp8 mi300x params=1b", MEANT),
-        ("plan recipe = ptpc_fp8 gpu= mi300x params =1b", MEANT),
-        ("plan Recipe=ptpc_fp8 GPU=mi300x params=1b", MEANT),
-        ("plan gpu=t4 owner/name --json", "plan gpu=t4 model=owner/name --json"),
-        ("quantize=fp8, exclude lm_head gpu=t4", "'quantize=fp8, exclude lm_head' gpu=t4"),
-        ("recipe=fp8 --device cpu --output-dir a", "recipe=fp8 recipe.device=cpu output_dir=a"),
-        ("recipe=fp8 --overwrite gpu=t4", "recipe=fp8 overwrite=true gpu=t4"),
-        ("quantize recipe=fp8 --gpu t4", "recipe=fp8 gpu=t4"),
-        ("run recipe=fp8", "recipe=fp8"),
-    ],
-)
-def test_the_command_that_was_meant_is_given(typed, meant, cli):
-    done = cli(*shlex.split(typed))
-    assert done.code == 2
-    assert f"Try: hyperquant {meant}\n" in done.err
-
 
 @pytest.mark.parametrize(
     ("typed", "advice"),
     [
+        ("plan --recipe ptpc_fp8 --gpu=mi300x --params 1b", "KEY=VALUE, with no dashes"),
+        ("recipe=fp8 --device cpu --output-dir a", "KEY=VALUE, with no dashes"),
+        ("plan ptpc_fp8 mi300x params=1b", "Each setting is one word"),
+        ("plan recipe = ptpc_fp8 gpu= mi300x params =1b", "Each setting is one word"),
+        ("quantize=fp8, exclude lm_head gpu=t4", "in quotes if it has spaces"),
+        ("plan Recipe=ptpc_fp8 gpu=mi300x params=1b", "Did you mean recipe"),
+        ("quantize recipe=fp8 --gpu t4", "A job is its settings alone"),
+        ("run recipe=fp8", "A job is its settings alone"),
         ("plan gpu=mi300x model=", "If that comes from a shell variable, set the variable"),
         ("plan gpu=cuda params=1b", "Where the work is done now is recipe.device="),
         ("plan gpu=mi300x recipe=uint4_wo_32", "Use quantize=uint4_wo_32,"),
@@ -55,7 +40,7 @@ def test_the_command_that_was_meant_is_given(typed, meant, cli):
         ("gpu=mi30 recipe=fp8 recipe.layers.Wqkv=fp8", "There is no GPU 'mi30'"),
     ],
 )
-def test_a_slip_is_told_what_to_do(typed, advice, cli):
+def test_a_mistaken_command_is_told_what_to_do(typed, advice, cli):
     Path("first/model").mkdir(parents=True)
     Path("first/result.json").write_text('{"format": 1}')
     Path("first/recipe.yaml").write_text("scheme: fp8")
