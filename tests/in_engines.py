@@ -7,7 +7,7 @@ from tiny_families import FAMILIES, VARIANTS
 
 from hyperquant.config import catalog
 from hyperquant.formats.compressed_tensors import groups
-from hyperquant.formats.declared import name_of
+from hyperquant.formats.quantization_config import name_of
 from hyperquant.formats.quark.declaration import scheme_of
 from hyperquant.model.engine_names import EngineNames, module_of
 from hyperquant.model.folder import read_folder

@@ -21,8 +21,8 @@ def with_ends_loaded(plan, algorithm_names):
     skeleton = Skeleton.of(plan, CPU)
     ends = read_tensors(plan.source, plan.anatomy.outside)
     for algorithm in algorithms:
-        ends = algorithm.transform_ends(ends)
-    skeleton.load_ends(ends)
+        ends = algorithm.transform_outside(ends)
+    skeleton.load_outside(ends)
     return algorithms, skeleton, ends
 
 

@@ -44,7 +44,7 @@ stacked_experts:
   output_linear.weight: [down_proj]
 
 # The names that most of transformers' models use. They also name the layers of a source that has none of its own.
-usual_ends: {embedding: model.embed_tokens, head: lm_head, blocks: model.layers}
+usual_modules: {embedding: model.embed_tokens, head: lm_head, blocks: model.layers}
 usual_parts:
   attention:
     module: self_attn

@@ -112,10 +112,10 @@ class _Tracer:
 
     @torch.no_grad()
     def run(self, batch: list[Sample], counts: torch.Tensor, step: Callable[[], None]) -> None:
-        ends = read_tensors(self._plan.source, self._plan.anatomy.outside)
+        outside = read_tensors(self._plan.source, self._plan.anatomy.outside)
         for algorithm in self._algorithms:
-            ends = algorithm.transform_ends(ends)
-        self._source.load_ends(ends)
+            outside = algorithm.transform_outside(outside)
+        self._source.load_outside(outside)
         stream = Stream(self._source, [batch])
         way_back = there_and_back(stream, self._load_source, self._run_folder, step)
         counts = counts.to(self._source.device)

@@ -49,7 +49,7 @@ def measure_costs(
     each block.
     """
     skeleton = Skeleton.of(plan, device)
-    skeleton.load_ends(read_tensors(plan.source, plan.anatomy.outside))
+    skeleton.load_outside(read_tensors(plan.source, plan.anatomy.outside))
     stream = Stream(skeleton, batches)
     tokens = sum(len(sample) for batch in batches for sample in batch)
 

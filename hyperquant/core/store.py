@@ -4,6 +4,7 @@ The file has the job's key and, for each stage, a digest of the stage's inputs a
 whose inputs have changed, or whose files are damaged, is done again.
 """
 
+import os
 import shutil
 import time
 from collections.abc import Callable, Mapping
@@ -66,7 +67,7 @@ class Store:
         write_whole(self._folder / name, notes)
         if len(notes) > _ALWAYS_SAVED_BYTES:
             self._bytes_a_second = len(notes) / (time.monotonic() - started)
-        checksums = {str(file.relative_to(self._folder)): each for file, each in (files or {}).items()}
+        checksums = {self.stage_of(file): each for file, each in (files or {}).items()}
         self._replace(stage, _Stage(inputs=self._digest(inputs), notes=name, checksums=checksums | {name: checksum}))
 
     def has(self, stage: str, inputs: Any) -> bool:
@@ -100,8 +101,8 @@ class Store:
         return True
 
     def stage_of(self, path: Path) -> str:
-        """The name of the stage that makes this file or folder."""
-        return str(path.relative_to(self._folder))
+        """The path from the store's folder to this one, which names the stage that makes it."""
+        return os.path.relpath(path, self._folder)
 
     def _replace(self, stage: str, saved: _Stage | None) -> None:
         state = self._read()

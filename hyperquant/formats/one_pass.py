@@ -22,7 +22,7 @@ from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.pieces import Piece, as_one, piece_limit, pieces_of
 from hyperquant.quantize.executor import Executor
 from hyperquant.runtime.devices import from_bytes, to_bytes
-from hyperquant.runtime.reader import Values, read_in_turn
+from hyperquant.runtime.reader import Values, part_for, read_in_turn
 from hyperquant.runtime.reload import Decoder, Prediction, Reloaded
 from hyperquant.runtime.source_check import check_source_values, warn_of_zeros
 from hyperquant.text.tokens import Sample
@@ -57,7 +57,7 @@ class OnePass:
         self._needs_whole_blocks = bool(batches or plan.algorithms)
 
         blocks = (*range(len(plan.anatomy.blocks)), None)
-        self._pieces = {block: pieces_of(plan.source, plan.anatomy, block) for block in blocks}
+        self._pieces = {block: pieces_of(plan.source, plan.anatomy, block, plan.selection.schemes) for block in blocks}
         pieces = list(chain.from_iterable(self._pieces.values()))
         self.shards = {
             piece: folder / f"model-{number:05}-of-{len(pieces):05}.safetensors"
@@ -107,11 +107,11 @@ class OnePass:
         self._piece_by_piece([piece for piece in self._pieces[None] if piece not in held], step)
 
         sources = self._read([as_one(held), *(as_one(self._pieces[block]) for block in blocks)])
-        ends = next(sources)
-        exported_ends = self.executor.start(ends, self._first_block)
+        outside = next(sources)
+        exported_outside = self.executor.start(outside, self._first_block)
         if held_out and self._context.workers.is_first:
             with self._sparing_the_export():
-                self._start_predictions(held_out, ends, exported_ends)
+                self._start_predictions(held_out, outside, exported_outside)
         for block in blocks:
             source = next(sources)
             self._predict(block, of_source=source)
@@ -123,18 +123,23 @@ class OnePass:
             return_freed_memory()
 
         # The head is calibrated on what the last block gives.
-        exported = self._quantize(held, ends, step)
+        exported = self._quantize(held, outside, step)
         if self.predictions and self._plan.anatomy.head in self._plan.selection.schemes:
             with self._sparing_the_export():
                 self.predictions.export.model.load(None, skeleton.device, exported)
 
     def _quantize(self, pieces: list[Piece], source: Values, step: Step) -> Values:
         """Quantizes pieces of one block together, checks and writes each, and returns the export's tensors."""
-        quantized = self.executor.quantize(as_one(pieces), source)
+        is_whole = len(pieces) > 1
+        quantized = self.executor.quantize(as_one(pieces) if is_whole else pieces[0], source)
+        for name, value in source.items():
+            if value._version != self._versions.pop(name):
+                raise FaultyExport(Problem(name, "Running the model has changed this tensor.", "Please report this."))
         exported: Values = {}
         for piece in pieces if self._context.workers.is_first else ():
             tensors = self._exporter.tensors_of(quantized.part_for(piece, is_first=piece is pieces[0]))
-            self._verify(piece, tensors, {name: source[name] for name in piece.names})
+            its_source = {name: source[name] for name in piece.names}
+            self._verify(piece, tensors, part_for(piece, its_source) if is_whole else its_source)
             if quantized.layers and piece.block is not None:
                 # One view on the source's file, such as a norm, would keep all that was read with it in memory.
                 tensors |= {name: it.clone() for name, it in tensors.items() if it is source.get(name) and it.is_cpu}
@@ -144,10 +149,7 @@ class OnePass:
         return exported
 
     def _verify(self, piece: Piece, tensors: Values, source: Values) -> None:
-        """Raises FaultyExport unless the export's tensors are sound, and the source's are still as they were read."""
-        for name, value in source.items():
-            if value._version != self._versions.pop(name):
-                raise FaultyExport(Problem(name, "Running the model has changed this tensor.", "Please report this."))
+        """Raises FaultyExport unless the export's tensors are sound."""
         found = self._exporter.check_piece(self._as_export(tensors), tensors, piece, source)
         if found.faults:
             raise FaultyExport(*found.faults)
@@ -166,13 +168,13 @@ class OnePass:
             self._all_zero += check_source_values(self._plan, source)
         return source
 
-    def _start_predictions(self, held_out: list[Sample], ends: Values, exported_ends: Values) -> None:
+    def _start_predictions(self, held_out: list[Sample], outside: Values, exported_outside: Values) -> None:
         plan, context = self._plan, self._context
         export = self._as_export({})
         of_source = Prediction(Reloaded.of(plan.source, Decoder(), plan, context), held_out, context.key_for(held_out))
         of_export = Prediction(Reloaded.of(export, self._exporter.decoder(export), plan, context), held_out)
-        of_source.model.load(None, context.devices.first, ends)
-        of_export.model.load(None, context.devices.first, exported_ends)
+        of_source.model.load(None, context.devices.first, outside)
+        of_export.model.load(None, context.devices.first, exported_outside)
         self.predictions = Predictions(of_source, of_export)
 
     def _predict(self, block: int, of_source: Values | None = None, of_export: Values | None = None) -> None:

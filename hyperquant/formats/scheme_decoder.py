@@ -8,7 +8,7 @@ from weakref import ref
 import torch
 
 from hyperquant.config.catalog import LayerKind, Scheme
-from hyperquant.formats.declared import CODES, Declared, name_of
+from hyperquant.formats.quantization_config import CODES, QuantizationConfig, name_of
 from hyperquant.model.layer import Layer
 from hyperquant.quantize.quark_adapter import activations
 from hyperquant.runtime.experts import Rounding
@@ -25,7 +25,7 @@ InputsAs = Callable[[str, LayerKind], str | None]
 class SchemeDecoder(Decoder, ABC):
     """Weights are decoded once, on the device that they are loaded to. Activations are rounded as they pass."""
 
-    def __init__(self, declared: Declared, inputs_as: InputsAs | None = None) -> None:
+    def __init__(self, declared: QuantizationConfig, inputs_as: InputsAs | None = None) -> None:
         """Without `inputs_as`, activations are rounded as the checkpoint declares."""
         self._declared = declared
         self._inputs_as = inputs_as

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from hyperquant.core.errors import RequestError
-from hyperquant.formats.declared import Declared, name_of
+from hyperquant.formats.quantization_config import QuantizationConfig, name_of
 from hyperquant.formats.unpacked import unpacked
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.expansion import declaration, expanded
@@ -53,7 +53,7 @@ def in_groups(tensors: Iterable[tuple[str, str, tuple[int, ...], int]]) -> tuple
     return tuple(groups)
 
 
-def summarize(model: Checkpoint, declared: Declared | None) -> Summary:
+def summarize(model: Checkpoint, declared: QuantizationConfig | None) -> Summary:
     """Describes the model from its config and its tensors' headers. `declared` is None unless its format is ours."""
     parameters = _parameters(model, declared)
     architectures = model.config.get("architectures") or [model.model_type]
@@ -79,14 +79,14 @@ def summarize(model: Checkpoint, declared: Declared | None) -> Summary:
     )
 
 
-def _parameters(model: Checkpoint, declared: Declared | None) -> int:
+def _parameters(model: Checkpoint, declared: QuantizationConfig | None) -> int:
     try:
         return expanded(model).parameters
     except RequestError:  # A model that cannot be a source is described all the same.
         return unpacked(model, declared).parameters
 
 
-def _quantization(model: Checkpoint, declared: Declared | None) -> str | None:
+def _quantization(model: Checkpoint, declared: QuantizationConfig | None) -> str | None:
     config = declaration(model)
     if not isinstance(config, dict):
         return None

@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 
-from hyperquant.formats.declared import CODES, Declared
+from hyperquant.formats.quantization_config import CODES, QuantizationConfig
 from hyperquant.model.checkpoint import Checkpoint, Tensor
 from hyperquant.schemes.storage import bits
 
@@ -12,7 +12,7 @@ _PARAMETERS_OF_QUANTIZATION = re.compile(
 )
 
 
-def unpacked(checkpoint: Checkpoint, declared: Declared | None) -> Checkpoint:
+def unpacked(checkpoint: Checkpoint, declared: QuantizationConfig | None) -> Checkpoint:
     """Returns the checkpoint's headers as if it were not quantized: no scales, and each matrix at its full shape.
 
     `declared` is None for a format that is none of ours.
@@ -35,7 +35,9 @@ def unpacked(checkpoint: Checkpoint, declared: Declared | None) -> Checkpoint:
     return replace(checkpoint, tensors=tensors)
 
 
-def _unpacked_shape(module: str, weight: Tensor, declared: Declared | None, other_bits: int) -> tuple[int, int]:
+def _unpacked_shape(
+    module: str, weight: Tensor, declared: QuantizationConfig | None, other_bits: int
+) -> tuple[int, int]:
     rows, columns = weight.shape
     scheme = None
     if declared:

@@ -134,7 +134,7 @@ def anatomy_of(checkpoint: Checkpoint) -> Anatomy:
     embedding = _token_embedding(checkpoint, outside)
     if embedding and not any(layer.role == "head" for layer in layers):
         rows, columns = checkpoint.tensors[embedding].shape
-        layers.append(Layer(names.usual_end("head"), embedding, rows, columns, LayerFunction("head")))
+        layers.append(Layer(names.usual_module("head"), embedding, rows, columns, LayerFunction("head")))
 
     def position(layer: Layer) -> int:
         if layer.block is None:

@@ -82,6 +82,8 @@ class Layer:
     """For keys or values that have no layer of their own: the layer that computes them, and their first row in it."""
     copies: int = field(default=1, compare=False)
     """In a condensed plan, how many experts' layers this one stands for, itself among them."""
+    first_expert: int = field(default=0, compare=False)
+    """In a piece that holds only a part of a stack, the number of the expert with which that part starts."""
 
     @property
     def role(self) -> Role:

@@ -72,12 +72,12 @@ def usual_leaf(role: Role, projection: Projection) -> str:
 def usual_name(block: int, role: Role, projection: Projection, expert: int = 0) -> str:
     """The module's name that most of transformers' models would give to this layer."""
     module = usual_parts()[role].module.replace("*", str(expert))
-    return f"{usual_end('blocks')}.{block}.{module}.{usual_leaf(role, projection)}"
+    return f"{usual_module('blocks')}.{block}.{module}.{usual_leaf(role, projection)}"
 
 
-def usual_end(what: str) -> str:
+def usual_module(what: str) -> str:
     """The usual name of the "embedding", the "head", or the list of "blocks"."""
-    return str(of_any_model("usual_ends")[what])
+    return str(of_any_model("usual_modules")[what])
 
 
 @cache

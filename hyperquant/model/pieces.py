@@ -1,8 +1,8 @@
 """Cuts a model into pieces of bounded size. A job reads a piece at a time, and writes each one as a shard."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Container, Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import chain
 
 from hyperquant.model.anatomy import Anatomy
@@ -22,6 +22,15 @@ class Piece:
     """None is for those outside the blocks."""
     names: tuple[str, ...]
     layers: tuple[Layer, ...]
+    experts: slice | None = None
+    """If its tensors are stacks of experts, of which it has only some: which."""
+
+    def bytes_in(self, source: Checkpoint) -> int:
+        """The size of its tensors, once they are decoded."""
+        tensors = [source.tensors[name] for name in self.names]
+        if self.experts is None:
+            return sum(tensor.bytes for tensor in tensors)
+        return sum(tensor.bytes // tensor.shape[0] * (self.experts.stop - self.experts.start) for tensor in tensors)
 
 
 def piece_limit(source: Checkpoint) -> int:
@@ -29,8 +38,11 @@ def piece_limit(source: Checkpoint) -> int:
     return min(max(source.tensor_bytes // _PIECES_OF_A_LARGE_MODEL, _SMALLEST_LIMIT), _LARGEST_LIMIT)
 
 
-def pieces_of(source: Checkpoint, anatomy: Anatomy, block: int | None) -> list[Piece]:
-    """Cuts a block, or for None all that lies outside the blocks. What must stay together may exceed the limit."""
+def pieces_of(source: Checkpoint, anatomy: Anatomy, block: int | None, quantized: Container[Layer] = ()) -> list[Piece]:
+    """Cuts a block, or for None all that lies outside the blocks. What must stay together may exceed the limit.
+
+    Stacks of experts are cut only if they are `quantized`, since an export then has a tensor for each expert.
+    """
     layers_of = defaultdict(list)
     unit_of: dict[str | None, Hashable] = {}
     for layer in anatomy.layers_in(block):
@@ -55,11 +67,33 @@ def pieces_of(source: Checkpoint, anatomy: Anatomy, block: int | None) -> list[P
             room = piece_limit(source)
         groups[-1] += unit
         room -= size
-    return [Piece(block, tuple(names), tuple(layer for name in names for layer in layers_of[name])) for names in groups]
+    pieces: list[Piece] = []
+    for names in groups:
+        piece = Piece(block, tuple(names), tuple(layer for name in names for layer in layers_of[name]))
+        is_stacks = all(layer.is_stacked and layer in quantized for layer in piece.layers)
+        if piece.layers and is_stacks and len({unit_of.get(name, name) for name in names}) == 1:
+            pieces += _by_experts(piece, source)
+        else:
+            pieces.append(piece)
+    return pieces
+
+
+def _by_experts(stacks: Piece, source: Checkpoint) -> Iterator[Piece]:
+    count = source.tensors[stacks.layers[0].tensor].shape[0]
+    at_once = max(1, count * piece_limit(source) // stacks.bytes_in(source))
+    if at_once >= count:
+        yield stacks
+        return
+    for first in range(0, count, at_once):
+        numbers = range(count)[first : first + at_once]
+        layers = [layer for layer in stacks.layers if layer.expert and layer.expert.number in numbers]
+        part = slice(numbers.start, numbers.stop)
+        yield Piece(stacks.block, stacks.names, tuple(replace(layer, first_expert=first) for layer in layers), part)
 
 
 def as_one(pieces: Sequence[Piece]) -> Piece:
     """Joins the pieces of one block, for work that needs all of it."""
-    names = chain.from_iterable(piece.names for piece in pieces)
+    names = dict.fromkeys(chain.from_iterable(piece.names for piece in pieces))
     layers = chain.from_iterable(piece.layers for piece in pieces)
-    return Piece(pieces[0].block, tuple(names), tuple(layers))
+    in_whole_stacks = (replace(layer, first_expert=0) if layer.first_expert else layer for layer in layers)
+    return Piece(pieces[0].block, tuple(names), tuple(in_whole_stacks))

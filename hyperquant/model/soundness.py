@@ -63,7 +63,9 @@ def disagreements(source: Checkpoint, anatomy: Anatomy) -> Iterator[Problem]:
             message = f"{CONFIG} has {key} {stated}, but {anatomy.embedding} has the shape {list(shape)}."
             yield Problem("model", message, WRONG_CONFIG)
     if anatomy.head_is_embedding and source.is_tied is False:
-        message = f"{CONFIG} does not tie the head to the embedding, but there is no {names.usual_end('head')}.weight."
+        message = (
+            f"{CONFIG} does not tie the head to the embedding, but there is no {names.usual_module('head')}.weight."
+        )
         yield Problem("model", message, WRONG_CONFIG)
 
 

@@ -2,7 +2,7 @@
 
 from hyperquant.model.checkpoint import Checkpoint, Tensor
 from hyperquant.model.layer import Projection, Role
-from hyperquant.model.names import usual_end, usual_name
+from hyperquant.model.names import usual_module, usual_name
 
 _HEAD_WIDTH = 128
 _KV_HEADS = 8
@@ -32,7 +32,7 @@ def stand_in(parameters: float) -> Checkpoint:
     }
     tensors = {}
     for end in ("embedding", "head"):
-        tensors[f"{usual_end(end)}.weight"] = Tensor("BF16", (_VOCABULARY, width))
+        tensors[f"{usual_module(end)}.weight"] = Tensor("BF16", (_VOCABULARY, width))
     for block in range(blocks):
         for (role, projection), shape in shapes.items():
             tensors[f"{usual_name(block, role, projection)}.weight"] = Tensor("BF16", shape)

@@ -3,7 +3,6 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 from hyperquant.config import catalog
 from hyperquant.model.anatomy import Anatomy
@@ -50,19 +49,22 @@ def streaming_peaks(plan: Plan, on_gpu: bool) -> Peaks:
     names: Iterable[str] = anatomy.blocks[largest]
     assert anatomy.head is not None
     limit = piece_limit(source)
-    ends = _end_bytes(source, anatomy)
+    tables = _table_bytes(source, anatomy)
     # The embedding and the head are pieces of their own, and the writer holds what is not on the disk yet.
     passing = max(_bytes_of(source, [str(anatomy.embedding)]), min(limit, _bytes_of(source, anatomy.outside)))
 
     measures = bool(evaluation.text or evaluation.perplexity)
     held = 0
+    share = 1.0
     if measures or plan.needs_calibration or plan.algorithms:
-        # A vision tower is held with the ends, and a draft head is not.
-        held = min(_bytes_of(source, anatomy.outside), ends + limit)
+        # A vision tower is held with the embedding, and a draft head is not.
+        held = min(_bytes_of(source, anatomy.outside), tables + limit)
     else:
-        names = max((piece.names for piece in pieces_of(source, anatomy, largest)), key=partial(_bytes_of, source))
-    block = _bytes_of(source, names)
-    codes = _code_bytes(source, names)
+        pieces = pieces_of(source, anatomy, largest, plan.selection.schemes)
+        piece = max(pieces, key=lambda piece: piece.bytes_in(source))
+        names, share = piece.names, piece.bytes_in(source) / _bytes_of(source, piece.names)
+    block = int(share * _bytes_of(source, names))
+    codes = int(share * _code_bytes(source, names))
     packed = _packed_bytes(plan, block)
     waiting = min(limit, 2 * packed if held else plan.export_bytes)
 
@@ -75,13 +77,14 @@ def streaming_peaks(plan: Plan, on_gpu: bool) -> Peaks:
         working = max(working, packed + _fidelity_bytes(plan))
     on_device = max(passing, held + block + max(codes, working) + _expansion_gaps(source, names))
     if evaluation.text and (plan.request.is_made or is_cheap_to_trace(plan)):
-        on_device = max(on_device, 2 * ends + block + packed + _trace_bytes(plan, layers, on_gpu))
+        on_device = max(on_device, 2 * tables + block + packed + _trace_bytes(plan, layers, on_gpu))
 
     # The state for resuming is copied, and then saved.
     saving = 2 * state_bytes(plan)
     if on_gpu:
         # Two blocks or pieces wait in pinned memory, which is not given back, and one of them is still mapped.
-        pinned = 2 * _pinned_bytes(source, names) + _pinned_bytes(source, {str(anatomy.embedding), anatomy.head.tensor})
+        pinned = int(2 * share * _pinned_bytes(source, names))
+        pinned += _pinned_bytes(source, {str(anatomy.embedding), anatomy.head.tensor})
         return Peaks(pinned + (codes or block) + waiting + packed + saving, on_device)
     return Peaks(on_device + waiting + saving, None)
 
@@ -128,7 +131,7 @@ def _expansion_gaps(source: Checkpoint, names: Iterable[str]) -> int:
     return int(_GAPS_IN_THE_HEAP * total)
 
 
-def _end_bytes(source: Checkpoint, anatomy: Anatomy) -> int:
+def _table_bytes(source: Checkpoint, anatomy: Anatomy) -> int:
     """The embedding and the head."""
     assert anatomy.embedding is not None
     assert anatomy.head is not None

@@ -44,22 +44,22 @@ class Executor:
         self._context = context
         self._workers = context.workers
         self._round_weights = round_weights
-        self._ends: Values = {}
+        self._outside: Values = {}
         self.skeleton = Skeleton.of(plan, device)
         self.algorithms = [load_algorithm(name)(plan, device) for name in plan.recipe.algorithm]
         self._gradients = OutputGradients(plan, batches, context) if plan.needs_gradients else None
         self.calibration = Calibration(plan, self.skeleton, self.algorithms, batches, context, self._gradients)
 
-    def start(self, ends: Values, first_block: int) -> Values:
+    def start(self, outside: Values, first_block: int) -> Values:
         """For a job that takes whole blocks, loads the embedding and the head. Returns them as they are transformed."""
         for algorithm in self.algorithms:
-            ends = algorithm.transform_ends(ends)
-        self._ends = ends
-        self.skeleton.load_ends(ends)
+            outside = algorithm.transform_outside(outside)
+        self._outside = outside
+        self.skeleton.load_outside(outside)
         if self._gradients:
             self._context.check_whole_source()
-            self._gradients.measure(first_block, ends, self._read_transformed)
-        return ends
+            self._gradients.measure(first_block, outside, self._read_transformed)
+        return outside
 
     @torch.no_grad()
     def quantize(self, piece: Piece, source: Values) -> QuantizedPiece:
@@ -72,8 +72,8 @@ class Executor:
         values = by_layer(source, piece.layers)
         if block is not None:
             values = self._transformed(block, values)
-        elif self._ends.keys() >= source.keys():
-            values = by_layer(self._ends, piece.layers)
+        elif self._outside.keys() >= source.keys():
+            values = by_layer(self._outside, piece.layers)
 
         if self._round_weights:
             ranges, weights = Ranges({}, {}), self._weights(mine, values)

@@ -37,7 +37,7 @@ class OutputGradients:
         return list(self._recall(index).split(self._batch_sizes))
 
     @torch.no_grad()
-    def measure(self, first_block: int, ends: Values, values_of_block: Callable[[int], Values]) -> None:
+    def measure(self, first_block: int, outside: Values, values_of_block: Callable[[int], Values]) -> None:
         """Makes sure that the store has the gradients of `first_block` and all later ones."""
         context, workers, count = self._context, self._workers, len(self._plan.anatomy.blocks)
         missing = workers.from_first(
@@ -46,7 +46,7 @@ class OutputGradients:
         if not missing:
             return
         skeleton = Skeleton.of(self._plan, context.devices.first)
-        skeleton.load_ends(ends)
+        skeleton.load_outside(outside)
         share = SampleShare(in_batches(self._samples, self._small_batch), workers, may_cut=True)
         stream = Stream(skeleton, share.batches)
         # The way back starts from the model's end, or from the first gradient that a stopped job has left.

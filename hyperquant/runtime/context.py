@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from hyperquant.core import cache
 from hyperquant.core.errors import Problem, RequestError
@@ -59,6 +60,10 @@ class JobContext(ExitStack):
                 self.devices = choose_devices(f"cuda:{gpu_number}")
             # NCCL and parts of Quark use the current GPU, whichever one holds their tensors.
             self.enter_context(torch.cuda.device(self.devices.first))
+            # cuDNN's attention compiles anew for each length, and so for each generated token (pytorch#155958).
+            self.enter_context(
+                sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
+            )
         if not workers.is_first:
             # The first worker has fetched the source, and checks it.
             self.plan = plan

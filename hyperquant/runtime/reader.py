@@ -4,6 +4,7 @@ import math
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 
 import torch
 from safetensors import safe_open
@@ -45,6 +46,8 @@ def read_tensors(
     stored = _read_stored(checkpoint, checkpoint.stored_for(encoded), fetched)
     for name, weight in encoded.items():
         parts = {part: stored[part].to(device, non_blocking=True) for part in weight.parts}
+        if len(weight.shape) == 3:
+            weight = replace(weight, shape=(len(parts[weight.codes]), *weight.shape[1:]))
         values[name] = dequantize(weight, parts, TORCH_DTYPES[checkpoint.tensors[name].dtype])
     return values
 
@@ -53,27 +56,39 @@ def read_in_turn(
     source: Checkpoint, pieces: Sequence[Piece], device: torch.device, manifest: Manifest | None
 ) -> Iterator[Values]:
     """Yields each piece's tensors on the device. For a GPU, the next ones are read into pinned memory meanwhile."""
+
+    def mapped(piece: Piece) -> Values:
+        if manifest:
+            manifest.read_ahead_of(piece.names)
+        stored = _read_stored(source.parts[-1], source.stored_for(piece.names))
+        # An adapter's update is to a whole stack, which is therefore cut only once it is merged.
+        return stored if source.merge else part_for(piece, stored)
+
+    def on_the_device(piece: Piece, stored: Values | None) -> Values:
+        values = read_tensors(source, piece.names, device, stored)
+        return part_for(piece, values) if source.merge else values
+
     if device.type == "cpu":
         for piece in pieces:
-            if manifest:
+            if piece.experts is None and manifest:
                 manifest.read_ahead_of(piece.names)
-            yield read_tensors(source, piece.names)
+            yield on_the_device(piece, mapped(piece) if piece.experts else None)
         return
 
     with ThreadPoolExecutor(_READERS, initializer=torch.cuda.set_device, initargs=(device,)) as readers:
 
         def fetch(piece: Piece) -> dict[str, Future[torch.Tensor]]:
-            if manifest:
-                manifest.read_ahead_of(piece.names)
-            mapped = _read_stored(source.parts[-1], source.stored_for(piece.names))
-            return {name: readers.submit(torch.Tensor.pin_memory, value) for name, value in mapped.items()}
+            return {name: readers.submit(torch.Tensor.pin_memory, value) for name, value in mapped(piece).items()}
 
         coming = deque(map(fetch, pieces[:1]))
         for number, piece in enumerate(pieces):
             coming.extend(map(fetch, pieces[number + 1 : number + 2]))
-            yield read_tensors(
-                source, piece.names, device, {name: it.result() for name, it in coming.popleft().items()}
-            )
+            yield on_the_device(piece, {name: it.result() for name, it in coming.popleft().items()})
+
+
+def part_for(piece: Piece, values: Values) -> Values:
+    """Returns the piece's experts, given their whole stacks. Any other piece has its tensors whole."""
+    return values if piece.experts is None else {name: value[piece.experts] for name, value in values.items()}
 
 
 def _read_merged(
@@ -137,7 +152,7 @@ def weight_of(layer: Layer, tensors: Mapping[str, torch.Tensor]) -> torch.Tensor
     tensor = tensors[layer.tensor]
     if layer.expert is None or layer.first_row is None:
         return tensor
-    matrix = tensor[layer.expert.number]
+    matrix = tensor[layer.expert.number - layer.first_expert]
     if layer.is_transposed:
         matrix = matrix.T
     return matrix[layer.first_row : layer.first_row + layer.rows].contiguous()
@@ -152,7 +167,7 @@ def by_layer(stored: Values, layers: Iterable[Layer]) -> Values:
             values[layer.weight_name] = weight_of(layer, stored)
         if layer.expert and layer.stacked_bias and layer.stacked_bias in stored:
             values.pop(layer.stacked_bias, None)
-            biases = stored[layer.stacked_bias][layer.expert.number]
+            biases = stored[layer.stacked_bias][layer.expert.number - layer.first_expert]
             values[layer.bias_name] = biases[layer.first_row :][: layer.rows].clone()
     return values
 

@@ -90,13 +90,13 @@ class Reloaded:
         return model
 
     def load(self, block: int | None, device: torch.device, stored: Values | None = None) -> dict[nn.Module, Rounding]:
-        """Loads a block, or with None the model's ends, once. Returns the roundings that it put before the layers.
+        """Loads a block once, or with None all that is outside the blocks. Returns the roundings of its inputs.
 
         The tensors are read from the checkpoint, unless the caller has them as they are `stored`.
         """
         layers = self._anatomy.layers_in(block)
         if stored is None:
-            # The ends may hold much that the model has no use for, such as a draft head.
+            # Outside the blocks there may be much that the model has no use for, such as a draft head.
             stored = read_tensors(self._checkpoint, self._names[block], CPU if block is None else device)
         values = by_layer(stored, layers)
         values = {self.renamed.get(name, name): value for name, value in values.items()}
@@ -109,14 +109,14 @@ class Reloaded:
             for piece in (layer, *self._anatomy.keys_and_values_in(layer)):
                 self._decoder.decode(self.skeleton, piece, values, device)
         if block is None:
-            self.skeleton.load_ends(values)
+            self.skeleton.load_outside(values)
         else:
             self.skeleton.load_block(block, values, device)
         return roundings
 
 
 class Prediction:
-    """Samples on their way through a model whose ends are loaded, and which is given its blocks in turn.
+    """Samples on their way through a model whose embedding and head are loaded, and which is given its blocks in turn.
 
     With a `cache_key`, the last block's outputs are cached, which are far smaller than the logits.
     """

@@ -124,7 +124,7 @@ class Skeleton:
         self._load(values, device or self.device)
         _require_loaded(_unloaded(self.blocks[index], f"{self._stack}.{index}"))
 
-    def load_ends(self, values: Mapping[str, torch.Tensor]) -> None:
+    def load_outside(self, values: Mapping[str, torch.Tensor]) -> None:
         """Loads all that lies outside the blocks: embedding, final norm and head."""
         self._load(values, self.device)
         head = self.model.get_output_embeddings()

@@ -158,7 +158,7 @@ class _Supply:
         self._taken = 0
         # A model is served texts from their start, so the ends that were cut off come last.
         self._rows = deque(rows)
-        self._ends: Sample = []
+        self._outside: Sample = []
 
     def turn(self) -> tuple[float, int, str]:
         """Return a key that sorts first the kind that is furthest behind its share, or else the largest."""
@@ -169,11 +169,11 @@ class _Supply:
         ids: Sample = []
         while len(ids) < count and self._rows:
             ids += self._writer.tokens(self._rows.popleft())
-        self._ends += ids[count:]
+        self._outside += ids[count:]
         del ids[count:]
         missing = count - len(ids)
-        ids += self._ends[:missing]
-        del self._ends[:missing]
+        ids += self._outside[:missing]
+        del self._outside[:missing]
         self._taken += len(ids)
         return ids
 

@@ -4,6 +4,7 @@ import shutil
 import threading
 import time
 from collections import Counter
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ import torch
 from helpers import bytes_in, edit_tensors, result_in, tensors_in
 from hypothesis import given
 from hypothesis import strategies as st
+from quantized_sources import save_release
 from safetensors.torch import save
 from stand_in_device import stand_in_gpus
 from tiny_families import save_family
@@ -164,8 +166,9 @@ def test_small_pieces_give_the_same_tensors_with_and_without_evidence(family, wo
 
 
 @pytest.mark.slow
-def test_a_job_with_no_forward_pass_never_takes_a_whole_block(job, small_pieces, cli, monkeypatch):
-    save_family(Path("source"), "qwen3_moe")
+@pytest.mark.parametrize("family", ["qwen3_moe", "granitemoe", "gpt_oss"])
+def test_a_job_with_no_forward_pass_never_takes_a_whole_block(family, job, small_pieces, cli, monkeypatch):
+    save_family(Path("source"), family)
     small_pieces()
     quantize, sizes = Executor.quantize, []
 
@@ -177,6 +180,19 @@ def test_a_job_with_no_forward_pass_never_takes_a_whole_block(job, small_pieces,
     monkeypatch.setattr(Executor, "quantize", measured)
     assert cli(*job, "recipe=mxfp4_moe", BARE).code == 0
     assert max(sizes) < sum(sizes) / 2 / 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("on_a_gpu", [False, True])
+@pytest.mark.parametrize(("family", "storage"), [("gpt_oss", "gpt_oss"), ("qwen3_vl_moe", "block_fp8")])
+def test_a_quantized_stack_of_experts_is_decoded_in_parts(family, storage, on_a_gpu, job, small_pieces, cli):
+    release, expansion = save_release(save_family(Path("original"), family), Path(), storage)
+    words = [*job, "recipe=ptpc_fp8", BARE]
+    assert cli(*words, f"model={expansion}", "output_dir=whole").code == 0
+    small_pieces()
+    with stand_in_gpus() if on_a_gpu else nullcontext():
+        assert cli(*words, f"model={release}", "output_dir=parts").code == 0
+    assert save(tensors_in("parts/model")) == save(tensors_in("whole/model"))
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from hyperquant.config.catalog import Scheme
-from hyperquant.formats.declared import Declared, codes_suffix_in
+from hyperquant.formats.quantization_config import QuantizationConfig, codes_suffix_in
 from hyperquant.formats.unpacked import unpacked
 from hyperquant.model.anatomy import Anatomy, anatomy_of
 from hyperquant.model.checkpoint import Checkpoint, Tensor, bits_of
@@ -50,7 +50,7 @@ class ExportContents(ABC):
 
     @property
     @abstractmethod
-    def declared(self) -> Declared:
+    def declared(self) -> QuantizationConfig:
         """What the export's `quantization_config` declares."""
 
     @cached_property

@@ -15,8 +15,8 @@ from torch import nn
 
 from hyperquant.core.errors import Problem, first_line
 from hyperquant.formats.checks.contents import ExportContents
-from hyperquant.formats.declared import name_of
 from hyperquant.formats.findings import REQUANTIZE, RUNS_AS_THE_SOURCE
+from hyperquant.formats.quantization_config import name_of
 from hyperquant.model.architecture import is_built_in, own_tokenizer_class
 from hyperquant.model.layer import Layer
 from hyperquant.model.names import block_prefix

@@ -12,9 +12,9 @@ from hyperquant.core.log import libraries_kept_quiet
 from hyperquant.formats.checks.contents import ExportContents
 from hyperquant.formats.checks.structure import check_structure, misread_layers, unshared_scales
 from hyperquant.formats.checks.values import check_values
-from hyperquant.formats.declared import name_of
 from hyperquant.formats.findings import RUNS_AS_THE_SOURCE, CheckReport, Verification
 from hyperquant.formats.kept_files import check_config, check_files
+from hyperquant.formats.quantization_config import name_of
 from hyperquant.model.engine_names import family_facts, reads_kv_scales
 from hyperquant.model.layer import Layer
 from hyperquant.planning import matrix, rules

@@ -9,12 +9,12 @@ from collections.abc import Iterable, Iterator
 from hyperquant.config.catalog import Engine
 from hyperquant.core.errors import Problem, some
 from hyperquant.formats.checks.contents import ExportContents, Quantized
-from hyperquant.formats.declared import UNQUANTIZED, Declared, codes_suffix_in, title_of
 from hyperquant.formats.findings import REQUANTIZE
+from hyperquant.formats.quantization_config import UNQUANTIZED, QuantizationConfig, codes_suffix_in, title_of
 from hyperquant.model.checkpoint import FLOATS, Tensor
 from hyperquant.model.engine_names import EngineNames, module_of, stacked_experts_among
 from hyperquant.model.layer import Layer
-from hyperquant.model.names import common_name, usual_end
+from hyperquant.model.names import common_name, usual_module
 from hyperquant.schemes.storage import is_optional, scale_suffix_in
 
 _FIX = "Quantize it again with hyperquant, which writes the engine's names too."
@@ -28,7 +28,7 @@ def check_structure(contents: ExportContents) -> Iterator[Problem]:
         yield from layout_faults(contents.declared, layer)
 
 
-def layout_faults(declared: Declared, layer: Quantized) -> Iterator[Problem]:
+def layout_faults(declared: QuantizationConfig, layer: Quantized) -> Iterator[Problem]:
     """Yields a fault for each of the layer's tensors that is missing, or has the wrong type or shape."""
     if layer.scheme is None:
         return
@@ -86,9 +86,11 @@ def _gaps(contents: ExportContents) -> Iterator[Problem]:
             yield Problem(f"{module}.weight", "Its scale is there, but it is missing.", REQUANTIZE)
     anatomy = contents.stored_anatomy
     if anatomy.embedding is None:
-        yield Problem(usual_end("embedding"), "The embedding is missing.", REQUANTIZE)
-    elif anatomy.head_is_embedding and contents.export.is_tied is False and usual_end("head") not in contents.modules:
-        yield Problem(f"{usual_end('head')}.weight", "The config does not tie it, but it is missing.", REQUANTIZE)
+        yield Problem(usual_module("embedding"), "The embedding is missing.", REQUANTIZE)
+    elif (
+        anatomy.head_is_embedding and contents.export.is_tied is False and usual_module("head") not in contents.modules
+    ):
+        yield Problem(f"{usual_module('head')}.weight", "The config does not tie it, but it is missing.", REQUANTIZE)
     for block in range(contents.export.setting("num_hidden_layers") or 0):
         if block >= len(anatomy.blocks) or not anatomy.blocks[block]:
             yield Problem(f"layers.{block}", "The config calls for this block, but it is missing.", REQUANTIZE)

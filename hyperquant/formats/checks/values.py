@@ -12,8 +12,8 @@ from hyperquant.core.errors import Problem
 from hyperquant.core.memory import return_freed_memory
 from hyperquant.formats.checks.contents import ExportContents, Quantized
 from hyperquant.formats.checks.structure import layout_faults
-from hyperquant.formats.declared import CODES, Declared, name_of
 from hyperquant.formats.findings import REQUANTIZE, Verification
+from hyperquant.formats.quantization_config import CODES, QuantizationConfig, name_of
 from hyperquant.model.layer import Layer
 from hyperquant.runtime.devices import as_numbers
 from hyperquant.runtime.reader import Values, extremes_of, is_sound, read_tensors, weight_of
@@ -190,7 +190,7 @@ def _largest_under_shared_scales(layers: list[Quantized], originals: Values) -> 
     return largest
 
 
-def _can_be_decoded(declared: Declared, layer: Quantized, values: Values) -> bool:
+def _can_be_decoded(declared: QuantizationConfig, layer: Quantized, values: Values) -> bool:
     """Another check has a fault for a layer that cannot."""
     rotation = values.get(f"{layer.name}.{INPUT_ROTATION}")
     is_odd = rotation is not None and (not hadamard.is_sylvester(rotation) or layer.shape[1] % len(rotation))
@@ -198,7 +198,11 @@ def _can_be_decoded(declared: Declared, layer: Quantized, values: Values) -> boo
 
 
 def _measure(
-    declared: Declared, layer: Quantized, stored: Values, source: torch.Tensor | None, largest: torch.Tensor | None
+    declared: QuantizationConfig,
+    layer: Quantized,
+    stored: Values,
+    source: torch.Tensor | None,
+    largest: torch.Tensor | None,
 ) -> torch.Tensor:
     """Decodes a layer, and returns the sums of `_compare`. With no source, they only show whether it is finite."""
     scheme = layer.scheme

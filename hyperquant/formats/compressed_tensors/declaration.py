@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from hyperquant.config.catalog import Scheme
 from hyperquant.formats.compressed_tensors import layout
 from hyperquant.formats.compressed_tensors.groups import Arguments, Group, scheme_of
-from hyperquant.formats.declared import UNQUANTIZED, Declared, title_of
+from hyperquant.formats.quantization_config import UNQUANTIZED, QuantizationConfig, title_of
 from hyperquant.model.checkpoint import Checkpoint, EncodedWeight, Tensor
 from hyperquant.model.engine_names import EngineNames
 from hyperquant.model.layer import Layer
@@ -60,7 +60,7 @@ def is_declared(checkpoint: Checkpoint) -> bool:
     return isinstance(config, dict) and config.get("quant_method") == METHOD
 
 
-class CompressedConfig(Declared):
+class CompressedConfig(QuantizationConfig):
     """Raises ValueError for a config that is not laid out as compressed-tensors writes it.
 
     `recorded_elsewhere` are the algorithms of a checkpoint whose config does not list them.

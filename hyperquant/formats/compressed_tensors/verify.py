@@ -17,8 +17,8 @@ from hyperquant.formats.checks.report import check_report, declared_selection, v
 from hyperquant.formats.compressed_tensors import in_transformers
 from hyperquant.formats.compressed_tensors.declaration import CompressedConfig, is_declared
 from hyperquant.formats.compressed_tensors.layout import cache_scale_names
-from hyperquant.formats.declared import name_of
 from hyperquant.formats.findings import REQUANTIZE, CheckReport, Verification
+from hyperquant.formats.quantization_config import name_of
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.folder import survey
 from hyperquant.runtime.reader import read_tensors

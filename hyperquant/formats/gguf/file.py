@@ -10,7 +10,7 @@ from hyperquant.core.errors import Problem, RequestError, first_line
 from hyperquant.formats.gguf.layout import EMBEDDING, HEAD
 from hyperquant.formats.summary import Summary, in_groups
 from hyperquant.model.checkpoint import FLOATS, Checkpoint, Tensor
-from hyperquant.model.names import usual_end, usual_name
+from hyperquant.model.names import usual_module, usual_name
 
 _LONGEST_LIST_SHOWN = 16
 
@@ -114,9 +114,9 @@ def _shape(tensor: Any) -> tuple[int, ...]:
 def _names_in_transformers(name: str, shape: tuple[int, ...]) -> list[str]:
     """One name or, for a tensor of all experts, one for each."""
     if name == EMBEDDING:
-        return [f"{usual_end('embedding')}.weight"]
+        return [f"{usual_module('embedding')}.weight"]
     if name == HEAD:
-        return [f"{usual_end('head')}.weight"]
+        return [f"{usual_module('head')}.weight"]
     match = re.fullmatch(r"blk\.(\d+)\.(\w+)\.weight", name)
     if match:
         for role, projections in read_conf("gguf")["layers"].items():
@@ -124,4 +124,4 @@ def _names_in_transformers(name: str, shape: tuple[int, ...]) -> list[str]:
                 if match[2] in known["tensors"]:
                     count = shape[0] if role == "experts" else 1
                     return [f"{usual_name(int(match[1]), role, projection, n)}.weight" for n in range(count)]
-    return [re.sub(r"^blk\.", f"{usual_end('blocks')}.", name)]
+    return [re.sub(r"^blk\.", f"{usual_module('blocks')}.", name)]

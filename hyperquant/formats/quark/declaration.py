@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from hyperquant.config.catalog import Scheme
-from hyperquant.formats.declared import UNQUANTIZED, Declared, title_of
+from hyperquant.formats.quantization_config import UNQUANTIZED, QuantizationConfig, title_of
 from hyperquant.model.checkpoint import EncodedWeight, Tensor
 from hyperquant.model.engine_names import EngineNames
 from hyperquant.model.layer import Layer
@@ -20,7 +20,7 @@ _ROTATING = {"rotation", "quarot"}
 _FP8_BLOCKS = {(128, 128, False): ("block", 128, "float"), (1, 32, True): ("group", 32, "e8m0")}
 
 
-class QuarkConfig(Declared):
+class QuarkConfig(QuantizationConfig):
     """The `quantization_config` of a Quark checkpoint."""
 
     title = "Quark"

@@ -8,8 +8,8 @@ import torch
 from hyperquant.config.catalog import Engine, Gpu
 from hyperquant.core.errors import Problem, some
 from hyperquant.formats.checks.report import check_report, verify_contents
-from hyperquant.formats.declared import name_of
 from hyperquant.formats.findings import REQUANTIZE, CheckReport, Verification
+from hyperquant.formats.quantization_config import name_of
 from hyperquant.formats.quark.contents import Contents
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.engine_names import EngineNames

@@ -121,7 +121,7 @@ class Algorithm:
         self.plan = plan
         self.device = device
 
-    def transform_ends(self, values: Values) -> Values:
+    def transform_outside(self, values: Values) -> Values:
         """Returns the tensors outside the blocks as the model should have them. No text has been seen yet."""
         return values
 

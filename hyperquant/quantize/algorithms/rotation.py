@@ -25,7 +25,7 @@ class Rotation(Algorithm):
         assert plan.anatomy.family is not None
         self._family = plan.anatomy.family
 
-    def transform_ends(self, values: Values) -> Values:
+    def transform_outside(self, values: Values) -> Values:
         anatomy = self.plan.anatomy
         assert anatomy.embedding is not None
         assert anatomy.head is not None

@@ -9,7 +9,7 @@ from plans import exporter_for, plan_of
 from tiny_families import save_family
 
 from hyperquant.config import catalog
-from hyperquant.formats.declared import name_of
+from hyperquant.formats.quantization_config import name_of
 from hyperquant.formats.quark.declaration import QuarkConfig, scheme_of
 from hyperquant.formats.quark.verify import check_checkpoint
 from hyperquant.quantize.quark_adapter.specs import quantization_config

@@ -17,7 +17,7 @@ CODES = ("weight", "weight_packed")
 _RESCALING = {"awq", "smooth", "autosmoothquant"}
 
 
-class Declared(ABC):
+class QuantizationConfig(ABC):
     """Answers questions about `config`, a checkpoint's `quantization_config`, as the engines read it."""
 
     title: ClassVar[str]
