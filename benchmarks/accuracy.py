@@ -18,7 +18,6 @@ import json
 import subprocess
 import sys
 import tempfile
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -72,22 +71,6 @@ class Row:
     unseen: Fidelity | None = None
 
 
-class TimedProgress(Progress):
-    """Keeps the CPU seconds that went to measuring."""
-
-    def __init__(self):
-        super().__init__(console(stderr=True))
-        self.measuring = 0
-
-    @contextmanager
-    def stage(self, name, *more, **options):
-        started = cpu_seconds()
-        with super().stage(name, *more, **options) as step:
-            yield step
-        if name == "Measuring fidelity":
-            self.measuring += cpu_seconds() - started
-
-
 class RivalExport:
     """Stands in for an exporter, so that the evaluator compares a rival's saved logits with our source's."""
 
@@ -98,9 +81,9 @@ class RivalExport:
     def as_read(self, folder, samples):
         return samples
 
-    def logits(self, folder, samples, step):
-        for index in range(len(samples)):
-            yield torch.load(folder / "logits" / f"{self.text}-{index}.pt")
+    def both_logits(self, folder, samples, step):
+        saved = (torch.load(folder / "logits" / f"{self.text}-{index}.pt") for index in range(len(samples)))
+        return self.source_logits(samples, step), saved
 
 
 def request_for(recipe, words, folder, arguments):
@@ -122,17 +105,16 @@ def request_for(recipe, words, folder, arguments):
 def ours(recipe, words, folder, arguments):
     """Makes a recipe's model in this process, and measures it on each text."""
     request = request_for(recipe, words, folder, arguments)
-    progress = TimedProgress()
+    texts = [request.recipe.evaluation.text, *arguments.also]
+    # Only a search needs its measurements to choose a model, so any other job is timed without them.
+    if not request.recipe.goal:
+        request = request_for(recipe, [*words, "recipe.evaluation.text=null"], folder, arguments)
     started = cpu_seconds()
-    result = run_job(request, progress)
+    result = run_job(request, Progress(console(stderr=True)))
     seconds = cpu_seconds() - started
-    # A search needs its measurements to choose a model.
-    if not result.search:
-        seconds -= progress.measuring
 
-    row = Row(result.size.export_bytes, result.size.source_bytes, seconds, [result.fidelity])
-    for text in arguments.also:
-        row.fidelities.append(measure_again(folder, text))
+    fidelities = [measure_again(folder, text) for text in texts]
+    row = Row(result.size.export_bytes, result.size.source_bytes, seconds, fidelities)
     if arguments.unseen and result.search:
         row.unseen = measure_again(folder, arguments.unseen)
     return row
