@@ -161,16 +161,17 @@ def theirs(rival, words, folder, arguments):
     with JobContext(verdict.plan, Progress(console(stderr=True)), folder, export_format.run_source) as context:
         context.fetch_source()
         plan = context.plan
-        held_out = [text_of(context, plan.recipe, "evaluation")]
+        calibration = text_of(context, plan.recipe, "calibration")
+        held_out = [text_of(context, plan.recipe, "evaluation", calibration)]
         for text in arguments.also:
             request = request_for("int4_tuned", [*overrides, f"recipe.evaluation.text={text}"], folder, arguments)
-            held_out.append(text_of(context, judge(request).plan.recipe, "evaluation"))
+            held_out.append(text_of(context, judge(request).plan.recipe, "evaluation", calibration))
         job = {
             "rival": rival,
             "scheme": scheme,
             "options": options,
             "model": str(plan.source.folder),
-            "calibration": in_equal_windows(text_of(context, plan.recipe, "calibration").samples),
+            "calibration": in_equal_windows(calibration.samples),
             "held_out": [text.samples for text in held_out],
         }
         seconds = run_rival(job, folder)
@@ -182,9 +183,9 @@ def theirs(rival, words, folder, arguments):
     return Row(weight_bytes(folder / "model"), plan.source.bytes_on_disk(), seconds, fidelities)
 
 
-def text_of(context, recipe, purpose):
-    """The token ids that a job with this recipe calibrates or measures on."""
-    return context.text(read_corpus(text_source(recipe, purpose)))
+def text_of(context, recipe, purpose, calibrated=None):
+    """The token ids that a job with this recipe calibrates on, or measures on after it has `calibrated` on some."""
+    return context.text(read_corpus(text_source(recipe, purpose)), calibrated)
 
 
 def run_rival(job, folder):
