@@ -36,6 +36,7 @@ from hyperquant.core.progress import Progress
 from hyperquant.core.result import Fidelity
 from hyperquant.evaluate.evaluator import Evaluator
 from hyperquant.formats import format_named
+from hyperquant.formats.exporter import Outputs
 from hyperquant.jobs.folder import weight_bytes
 from hyperquant.jobs.planner import judge
 from hyperquant.jobs.start import evaluate_again, run_job
@@ -81,9 +82,9 @@ class RivalExport:
     def as_read(self, folder, samples):
         return samples
 
-    def both_logits(self, folder, samples, step):
+    def both_outputs(self, folder, samples, step):
         saved = (torch.load(folder / "logits" / f"{self.text}-{index}.pt") for index in range(len(samples)))
-        return self.source_logits(samples, step), saved
+        return Outputs(self.source_logits(samples, step)), Outputs(saved)
 
 
 def request_for(recipe, words, folder, arguments):

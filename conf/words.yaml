@@ -134,6 +134,8 @@ layers:
     words: [router, routers, moe router, moe routers, moe gate, moe gates]
   - roles: [head]
     words: [head, output head, lm head, output layer, language model head]
+  - roles: [mtp]
+    words: [draft head, mtp, mtp head, mtp layers, draft layers]
   # These two have no role, since only GGUF quantizes an embedding and nothing quantizes a tower.
   - roles: ["*embed*"]
     words: [token embeddings, embeddings, embedding, token embedding]

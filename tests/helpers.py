@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file, save_file
 
-from hyperquant.schemes import storage
+from hyperquant.model import storage
 from hyperquant.schemes.dequantize import dequantize
 
 ROOT = Path(__file__).parent.parent

@@ -6,10 +6,10 @@ from plans import exporter_for, plan_of
 from tiny_families import FAMILIES, VARIANTS
 
 from hyperquant.config import catalog
+from hyperquant.config.catalog import name_of
 from hyperquant.formats.compressed_tensors import groups
-from hyperquant.formats.quantization_config import name_of
-from hyperquant.formats.quark.declaration import scheme_of
 from hyperquant.model.engine_names import EngineNames, module_of
+from hyperquant.model.expansion.quark import scheme_of
 from hyperquant.model.folder import read_folder
 from hyperquant.planning.choices import in_fused_groups
 from hyperquant.planning.rules import rejects_experts

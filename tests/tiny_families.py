@@ -52,6 +52,39 @@ _SLIDING = {"sliding_window": 16, "layer_types": ["sliding_attention", "full_att
 _GRANITE = tiny.ARCHITECTURES["granitemoe"]
 _LFM = {"layer_types": ["conv", "full_attention"], "tie_word_embeddings": True, "conv_dim": 128, "block_dim": 128}
 
+_KIMI_LINEAR = {key: value for key, value in _LATENT.items() if "expert" not in key and "group" not in key} | {
+    "num_experts": 4,
+    "num_experts_per_token": 2,
+    "num_shared_experts": 1,
+    "mla_use_nope": True,
+    "linear_attn_config": {"kda_layers": [1], "full_attn_layers": [2]}
+    | {"head_dim": 32, "num_heads": 4, "short_conv_kernel_size": 4},
+}
+_MIMO = {key: value for key, value in _DEEPSEEK_EXPERTS.items() if key != "n_shared_experts"} | {
+    "head_dim": 96,
+    "v_head_dim": 64,
+    "sliding_window": 16,
+    "layer_types": ["full_attention", "sliding_attention"],
+    "mlp_layer_types": ["dense", "sparse"],
+}
+_MINIMAX_M3 = (
+    _HEADS
+    | tiny.EXPERTS
+    | {
+        "dense_intermediate_size": 256,
+        "shared_intermediate_size": 128,
+        "n_shared_experts": 1,
+        "rotary_dim": 16,
+        "partial_rotary_factor": 0.5,
+        "hidden_act": "swigluoai",
+        "scoring_func": "sigmoid",
+        "use_routing_bias": True,
+        "moe_layer_freq": [0, 1],
+        "sparse_attention_config": {"use_sparse_attention": True, "sparse_index_dim": 32, "sparse_num_index_heads": 2}
+        | {"sparse_topk_blocks": 16, "sparse_block_size": 128, "sparse_init_block": 0, "sparse_local_block": 1}
+        | {"sparse_score_type": "max", "sparse_attention_freq": [0, 1], "sparse_disable_index_value": [0, 1]},
+    }
+)
 _VIT = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 4}
 _PIXTRAL = _VIT | {"model_type": "pixtral", "image_size": 16, "head_dim": 16}
 _QWEN_VIT = {"depth": 1, "hidden_size": 32, "intermediate_size": 64, "num_heads": 2, "patch_size": 4}
@@ -241,6 +274,7 @@ FAMILIES = {
     "granitemoeshared": Tiny("granitemoeshared", _GRANITE | {"shared_intermediate_size": 128}),
     "hunyuan": Tiny("hunyuan_v1_dense", _HEADS),
     "hunyuan_moe": Tiny("hunyuan_v1_moe", _HEADS | {"num_experts": 4, "moe_topk": 2, "intermediate_size": 128}),
+    "hy_v3": Tiny("hy_v3", _HEADS | _EXPERTS | {"mlp_layer_types": ["dense", "sparse"], "first_k_dense_replace": 1}),
     "idefics3": Tiny("idefics3", {"model_type": "llama"}, _VIT | {"image_size": 16}, {"image_token_id": IMAGE_TOKEN}),
     "jamba": Tiny(
         "jamba",
@@ -253,6 +287,7 @@ FAMILIES = {
         _QWEN_TOKENS | {"projection_hidden_size": 32, "tie_word_embeddings": False},
         (_renaming((r"\.model\.blocks\.", ".model.layers."), (r"^model\.mm_", "mm_"), (r"encoder\.patch_", "patch_")),),
     ),
+    "kimi_linear": Tiny("kimi_linear", _KIMI_LINEAR, edits=(_renaming((r"block_sparse_moe(?=\.\w+_proj)", "mlp")),)),
     "lfm2": Tiny("lfm2", _LFM | {"block_auto_adjust_ff_dim": False}),
     "lfm2_moe": Tiny("lfm2_moe", _LFM | _EXPERTS | {"num_dense_layers": 1}),
     "llama": Tiny("llama", tiny.ARCHITECTURES["llama"]),
@@ -273,9 +308,16 @@ FAMILIES = {
         {"image_token_index": IMAGE_TOKEN, "vision_feature_layer": -1, "image_seq_length": 4},
         (_IN_VISION_MODEL,),
     ),
+    "mimo_v2": Tiny("mimo_v2_flash", _MIMO),
     "minimax_m2": Tiny(
         "minimax_m2",
         _HEADS | tiny.EXPERTS | {"rotary_dim": 32, "scoring_func": "sigmoid", "use_routing_bias": True},
+    ),
+    "minimax_m3": Tiny(
+        "minimax_m3_vl",
+        _MINIMAX_M3,
+        _VIT | {"image_size": 16},
+        {"image_token_index": IMAGE_TOKEN, "video_token_index": 381, "projector_hidden_size": 128},
     ),
     "mistral3": Tiny(
         "mistral3",

@@ -9,6 +9,9 @@ version: "1.0.1"
 serve:
   command: [sglang, serve, --model-path, "{model}"]
   kv_cache: [--kv-cache-dtype, fp8_e4m3]
+  speculation:
+    [--speculative-algorithm, EAGLE, --speculative-num-steps, "1", --speculative-eagle-topk, "1",
+     --speculative-num-draft-tokens, "2"]
   context: [--context-length, "{context}"]
   tensor_parallel: [--tp-size, "{tp}"]
   trust_remote_code: [--trust-remote-code]
@@ -25,6 +28,10 @@ serve:
 
 fuses_layers: true
 kv_projections: [k, v]
+# Read from srt/configs/model_config.py. It takes Qwen3-Next's head for the first block, so that one is not listed.
+drafts:
+  [deepseek_v3, deepseek_v32, deepseek_v4, glm4_moe, glm4_moe_lite, glm_moe_dsa, mimo_v2_flash, nemotron_h,
+   qwen3_5_moe_text, qwen3_5_text]
 # Each model's class has its own `load_weights`, and most raise on a KV cache's scales or drop them. These take them.
 kv_scales_in:
   [apertus, exaone4, gemma3_text, gemma3/gemma3_text, gemma4_text, gemma4/gemma4_text, llama, llava/llama, llava/mistral,

@@ -9,6 +9,7 @@ version: "0.35.0"
 serve:
   command: [vllm, serve, "{model}"]
   kv_cache: [--kv-cache-dtype, fp8]
+  speculation: [--speculative-config, '{{"method":"mtp","num_speculative_tokens":1}}']
   context: [--max-model-len, "{context}"]
   tensor_parallel: [--tensor-parallel-size, "{tp}"]
   trust_remote_code: [--trust-remote-code]
@@ -25,6 +26,9 @@ serve:
 
 fuses_layers: true
 kv_projections: [k, v]
+drafts:  # Read from config/speculative.py.
+  [deepseek_v3, deepseek_v32, deepseek_v4, ernie4_5_moe, glm4_moe, glm4_moe_lite, glm_moe_dsa, mimo_v2_flash,
+   nemotron_h, qwen3_5_moe_text, qwen3_5_text, qwen3_next]
 # Its loader then cuts the weights and the scales by rows, so both need a row for each output.
 with_copied_mamba_groups: [ptpc_fp8, ptpc_int8, mxfp4, mxfp4_weight_only, mxfp4_mxfp6_e2m3, "mxfp6_*", mxfp8, nvfp4]
 
@@ -97,6 +101,12 @@ rules:  # The first rule that matches decides; no match means unsupported.
     why: the loader takes 4-bit integer weights only in groups
   - {schemes: ["int4_wo_*", "uint4_wo_*"], layers: dense, gpus: [cpu], support: weight-only, why: it needs AVX-512}
   - {schemes: ["int4_wo_*", "uint4_wo_*"], layers: dense, support: weight-only}
+  - {schemes: [int4_wo_32], layers: experts, gpus: [gfx942], support: weight-only}  # AiterInt4Experts, in 0.36.
+  - schemes: ["int4_wo_*", "uint4_wo_*"]
+    layers: experts
+    gpus: [gfx942]
+    support: weight-only
+    why: AITER's kernel takes only int4_wo_32, so these experts get Triton's
   - {schemes: ["int4_wo_*", "uint4_wo_*"], layers: experts, gpus: [rocm, cuda], support: weight-only}
   - schemes: ["int4_wo_*", "uint4_wo_*"]
     support: unsupported
@@ -130,8 +140,8 @@ rules:  # The first rule that matches decides; no match means unsupported.
   - schemes: [mxfp4_fp8]
     layers: experts
     gpus: [gfx950]
-    support: native
-    why: the kernel takes only gpt-oss's activation, so expect other models' experts to be simulated, and prefer mxfp4
+    support: emulated
+    why: the kernel takes only gpt-oss's activation, so other models' experts are dequantized at every step
   - {schemes: [mxfp4_fp8], gpus: [gfx950], support: native}
   - schemes: [mxfp4_fp8]
     support: emulated

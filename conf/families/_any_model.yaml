@@ -4,6 +4,8 @@
 # Regular expressions, searched for in a tensor's or a module's name.
 patterns:
   block: '^((?:.*?\.)?(?:layers|h|blocks))\.(\d+)\.'
+  # What comes before a part's name, in a block or in a draft head.
+  before_a_part: '^(?:.*?\.)?(?:layers|h|blocks|mtp\w*)\.\d+\.(?:transformer_layer\.|mtp_block\.)?'
   other_stack: 'vis(ion|ual)|audio|mtp'  # Blocks that are not the language model's.
   embedding: '(^|\.)(\w*embed(?!_out|\w*proj)\w*|wte|wpe)\.weight$'
   head: '^(?!.*mtp)(.*\.)?(lm_head|embed_out|output_layer)$|^head$'
@@ -11,6 +13,7 @@ patterns:
   other_head: '(^|\.)(score|classifier|v_head|value_head|reward_head|reward_model|regression_\w+|qa_outputs)\.'
   text_generator: '(ForCausalLM|LMHeadModel|ForConditionalGeneration)(V\d)?$'  # In config.json's `architectures`.
   expert: '^(.*\.experts)\.(\d+)\.(\w+)$'
+  stack: '\.experts\.|\.moe\.\w+_proj'  # With three axes, such a tensor holds a matrix for each expert.
   tower: 'vis(ion|ual)|audio|image|speech|projector|connector'  # A part that reads something other than text.
   draft: '(^|\.)mtp'  # A head for multi-token prediction.
   weights: '(weight|weight_packed|_proj|_blocks)$'  # What holds a layer's matrix, quantized or not.

@@ -4,6 +4,7 @@ checked_in_vllm:
   depth: matching
   why: The CPU build has no kernel for its attention, except in block FP8.
 final_norm: norm
+cached_norms: [kv_norm, compressor.kv_norm]
 no_rotation: its hyper-connections mix several residual streams with weights that are not linear layers
 not_smoothed: >-
   The MLPs clamp what up computes, so it cannot take a factor. The router, the compressors and wo_a must stay as they
@@ -43,8 +44,14 @@ parts:
     norm: ffn_norm
     layers: {gate: router}
 engines:
-  # Its classes for ROCm and for a CPU take every input scale for NVFP4's.
-  vllm: {rejected_tensors: ["*.input_scale"]}
+  vllm:
+    rejected_tensors: ["*.input_scale"]  # Its classes for ROCm and for a CPU take every input scale for NVFP4's.
+    also_as_released: ["*.wo_a", "mtp.*.e_proj", "mtp.*.h_proj"]
+  atom:
+    # It builds all experts as it finds the first block's, in MXFP4 or in block FP8.
+    no_exclusions: ["*.experts.*"]
+    no_overrides: ["*.experts.*"]
+    rejected_expert_schemes: [fp8, ptpc_fp8, mxfp8]
   sglang:
     rejected_shared_experts: [partly excluded]
     also_excluded: {'^(.*\.attn)\.wq_a$': '\1.wqkv_a'}

@@ -31,6 +31,12 @@ parts:
     layers: {proj: router}
 engines:
   vllm:
+    rules:
+      - schemes: [mxfp4]
+        layers: experts
+        gpus: [gfx950]
+        support: emulated
+        why: AITER's MXFP4 kernels lack this model's activation, gelu_tanh, so weights are dequantized at every step
     also_named: &keys_as_values {'\.k_proj$': .v_proj}  # A block with no v_proj uses its keys as values.
   sglang:
     also_named: *keys_as_values

@@ -18,6 +18,7 @@ parts:
     layers: {router: router}
 engines:
   vllm:
+    rules: [{schemes: [mxfp4_fp8], layers: experts, gpus: [gfx950], support: native}]
     no_exclusions: ["*.experts.*"]  # Its loader for Quark checkpoints skips unquantized experts in silence.
     rejected_expert_schemes: [nvfp4, "int4_wo_*", "uint4_wo_*"]  # Its experts in these have no biases.
     in_format:

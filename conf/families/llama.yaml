@@ -14,6 +14,7 @@ checked_on: [HuggingFaceTB/SmolLM2-135M-Instruct]  # The released models that te
 #   projectors          The last layers of a vision tower, whose output enters the residual stream.
 #   any_language_model  The blocks are those of the family that config.json's text_config names.
 #   blocks_sharing_kv   The key of config.json that counts the last blocks, which use the keys and values of earlier ones.
+#   cached_norms        Where one vector is both key and value: the norms, inside attention, whose outputs are cached.
 #   qkv_in_order        The rows of its one layer for q, k and v are those of q, then of k, then of v.
 #   built_as            For a model type that transformers lacks, the one with the same architecture that it has.
 # And their parts these:

@@ -12,4 +12,7 @@ parts:
     layers: {in_proj_qkv: input, in_proj_z: z, in_proj_b: b, in_proj_a: a, out_proj: output}
     fused: [[input, z], [b, a]]
 engines:
+  atom:
+    # It translates the names in `exclude`, and not those of the overrides.
+    renamed: {'^model\.language_model\.': language_model.model., '^mtp\.layers\.0\.': 'mtp.layers.{second_number}.'}
   sglang: {splits_qkv: true}

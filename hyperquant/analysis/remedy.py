@@ -167,7 +167,9 @@ class _Variants:
             return None
         if self._most_bytes and variant.export_bytes > self._most_bytes:
             return None
-        if matrix.is_emulated(variant.request, variant.selection.used_schemes - plan.selection.used_schemes):
+        if matrix.is_emulated(
+            variant.request, variant.loader, variant.selection.used_schemes - plan.selection.used_schemes
+        ):
             return None
 
         expected = dict(plan.selection.schemes)

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 import torch
 
 from hyperquant.config import catalog
+from hyperquant.model.storage import encoding
 from hyperquant.quantize.grids import rounding_to
 from hyperquant.schemes import fp8_groups
 from hyperquant.schemes.dequantize import dequantize
 from hyperquant.schemes.small_floats import FLOATS
-from hyperquant.schemes.storage import encoding
 
 _HALF_RANGES = {"int8": 127.5, "int4": 7.5}
 _USUAL_BLOCK = 32

@@ -175,4 +175,4 @@ def _scheme_refusals(request: Request) -> list[Problem]:
     plan = judge(request).plan
     if not plan:
         return []
-    return matrix.judge(request, plan.selection.used_schemes)[0]
+    return matrix.judge(request, plan.loader, plan.selection.used_schemes)[0]

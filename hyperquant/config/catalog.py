@@ -73,6 +73,8 @@ class Serve(Frozen):
 
     command: tuple[str, ...]
     kv_cache: tuple[str, ...] = ()
+    speculation: tuple[str, ...] = ()
+    """For a model whose draft head the engine runs."""
     context: tuple[str, ...] = ()
     tensor_parallel: tuple[str, ...] = ()
     trust_remote_code: tuple[str, ...] = ()
@@ -122,6 +124,14 @@ class Engine(Frozen):
     """Whether it looks up q, k and v in a checkpoint's config one by one, and not by the name of its fused layer."""
     overrides_with_kv_cache: bool = True
     """Whether a layer with a KV-cache scale may have a scheme of its own."""
+    expert_schemes_as_main: tuple[str, ...] = ()
+    """Patterns of the schemes in which experts compute rightly only if that is the config's main scheme."""
+    scales_its_cache: bool = False
+    """Whether it finds the scales of any FP8 KV cache itself, and reads none from a checkpoint."""
+    architectures: tuple[str, ...] = ()
+    """The only classes in config.json's `architectures` that it serves; none means any."""
+    drafts: tuple[str, ...] = ()
+    """The types of language model from whose draft head it can speculate."""
     with_copied_mamba_groups: tuple[str, ...] = ("*",)
     """Patterns of the schemes in which Mamba's input layer loads where `tp` does not divide its groups."""
     kv_projections: tuple[str, ...] = ()
@@ -173,6 +183,7 @@ class FormatEntry(Frozen):
     shares_work: bool = False
     own_rules: bool = False
     online_rotation: bool = False
+    keeps_codes: bool = False
     size_margin: float | None = None
     maker: str
     tag: str
@@ -192,6 +203,11 @@ class NamedDataset(Frozen):
 def schemes() -> dict[str, Scheme]:
     """The schemes that the executor rounds to, by name."""
     return {name: Scheme(**fields) for name, fields in read_conf("schemes")["schemes"].items()}
+
+
+def name_of(scheme: Scheme | None) -> str | None:
+    """The scheme's name in conf/schemes.yaml, or None if it is not there."""
+    return next((name for name, known in schemes().items() if known == scheme), None)
 
 
 @cache

@@ -84,6 +84,14 @@ class Disagreement(Record):
     export: NextToken | None
 
 
+class DraftAgreement(Record):
+    """The share of tokens at which a model's draft head has made the same first choice as the model itself."""
+
+    tokens: int
+    source: float
+    export: float
+
+
 class Fidelity(Record):
     """How closely the export's predictions follow the source's on the evaluation text."""
 
@@ -106,6 +114,7 @@ class Fidelity(Record):
     kinds: tuple[KindFidelity, ...] = Field(default=(), exclude_if=operator.not_)
     """Only the built-in text has them."""
     template: TemplateShare | None = Field(default=None, exclude_if=operator.not_)
+    draft: DraftAgreement | None = Field(default=None, exclude_if=operator.not_)
     disagreements: tuple[Disagreement, ...] = Field(default=(), exclude_if=operator.not_)
 
 

@@ -43,7 +43,10 @@ class Evaluator:
         """How closely the export in this folder follows the source's predictions on the text."""
         with self._progress.stage("Measuring fidelity", 2 * self._blocks, "fidelity") as step, fast_cpu_linear():
             text = _as_read(exporter, export, text)
-            comparison = compare_logits(text.samples, *exporter.both_logits(export, text.samples, step))
+            source, exported = exporter.both_outputs(export, text.samples, step)
+            comparison = compare_logits(text.samples, source.logits, exported.logits)
+            if source.drafts and exported.drafts:
+                comparison = replace(comparison, drafts=(source.drafts, exported.drafts))
             return graded(comparison, str(self._options.text), text, self._context.tokenizer)
 
     def recovery(self, exporter: Exporter, export: Path) -> list[Recovery]:

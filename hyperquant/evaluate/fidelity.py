@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from hyperquant.core.cache import digest
 from hyperquant.core.errors import Problem, RunError
-from hyperquant.core.result import Disagreement, Fidelity, KindFidelity, NextToken, TemplateShare
+from hyperquant.core.result import Disagreement, DraftAgreement, Fidelity, KindFidelity, NextToken, TemplateShare
 from hyperquant.evaluate.intervals import SampleSums, means_of_samples
 from hyperquant.text.graded import graded_tokens, written_by_template
 from hyperquant.text.tokens import Sample, Text
@@ -55,6 +55,8 @@ class Comparison:
     kl: Figures
     source: Predictions
     export: Predictions
+    drafts: tuple[list[torch.Tensor], list[torch.Tensor]] | None = None
+    """For the source and the export, what the draft head chooses after each entry's token."""
 
     @property
     def agrees(self) -> NDArray[numpy.bool_]:
@@ -139,7 +141,22 @@ def graded(comparison: Comparison, name: str, text: Text, tokenizer: Any) -> Fid
         disagreements=_disagreements(comparison, text, counts, tokenizer),
         ungraded_tokens=int((~counts).sum()),
         template=_template_share(comparison, tokenizer),
+        draft=_draft_agreement(comparison, counts),
     )
+
+
+def _draft_agreement(comparison: Comparison, counts: NDArray[numpy.bool_]) -> DraftAgreement | None:
+    """An entry is drafted from the one before it, so a sample's first has no draft."""
+    is_drafted = counts.copy()
+    is_drafted[[span.start for span in comparison.spans()]] = False
+    if comparison.drafts is None or not is_drafted.any():
+        return None
+
+    shares = []
+    for drafts, model in zip(comparison.drafts, (comparison.source, comparison.export), strict=True):
+        drafted = torch.cat(drafts).roll(1).numpy()
+        shares.append(float(numpy.mean(drafted[is_drafted] == model.choice[is_drafted])))
+    return DraftAgreement(tokens=int(is_drafted.sum()), source=shares[0], export=shares[1])
 
 
 def _sums(comparison: Comparison, entries: list[Entries]) -> SampleSums:

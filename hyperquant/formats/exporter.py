@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,6 +15,14 @@ from hyperquant.text.tokens import Sample
 
 Step = Callable[[], None]
 """To be called once for each block's share of the work."""
+
+
+class Outputs(NamedTuple):
+    """What one model gives for each sample."""
+
+    logits: Iterator[torch.Tensor]
+    drafts: list[torch.Tensor] | None = None
+    """Its draft head's choices, as `Prediction.draft_choices` gives them, if it has a head that can be run."""
 
 
 class Exporter(ABC):
@@ -31,7 +39,7 @@ class Exporter(ABC):
     def write(self, batches: list[list[Sample]], folder: Path, held_out: Sequence[Sample] = ()) -> None:
         """Writes the export, calibrated on `batches`. Work that is no part of it may be kept beside `folder`.
 
-        `both_logits` will be asked about the samples in `held_out`, which a format may run as it writes.
+        `both_outputs` will be asked about the samples in `held_out`, which a format may run as it writes.
         """
 
     @abstractmethod
@@ -47,11 +55,10 @@ class Exporter(ABC):
         source = Reloaded.of(self.plan.source, Decoder(), self.plan, self.context)
         return source.logits(samples, step, cache_key)
 
-    def both_logits(
-        self, folder: Path, samples: list[Sample], step: Step
-    ) -> tuple[Iterator[torch.Tensor], Iterator[torch.Tensor]]:
-        """Each sample's, from the source and from the export."""
-        return self.source_logits(samples, step, self.context.key_for(samples)), self.logits(folder, samples, step)
+    def both_outputs(self, folder: Path, samples: list[Sample], step: Step) -> tuple[Outputs, Outputs]:
+        """What the source and the export give for the samples."""
+        of_source = self.source_logits(samples, step, self.context.key_for(samples))
+        return Outputs(of_source), Outputs(self.logits(folder, samples, step))
 
     def whole_model(self, folder: Path) -> Any:
         """The export as a transformers model, for lm-eval. A format without this `lacks` evaluation.tasks."""

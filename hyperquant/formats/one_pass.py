@@ -57,7 +57,7 @@ class OnePass:
         self._needs_whole_blocks = bool(batches or plan.algorithms)
 
         blocks = (*range(len(plan.anatomy.blocks)), None)
-        self._pieces = {block: pieces_of(plan.source, plan.anatomy, block, plan.selection.schemes) for block in blocks}
+        self._pieces = {block: pieces_of(plan.source, plan.anatomy, block, plan.selection.stored) for block in blocks}
         pieces = list(chain.from_iterable(self._pieces.values()))
         self.shards = {
             piece: folder / f"model-{number:05}-of-{len(pieces):05}.safetensors"

@@ -4,8 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Container, Iterable
 from typing import Any, ClassVar
 
-from hyperquant.config import catalog
-from hyperquant.config.catalog import Scheme
+from hyperquant.config.catalog import Scheme, name_of
 from hyperquant.model.checkpoint import EncodedWeight, Tensor
 from hyperquant.model.engine_names import EngineNames
 from hyperquant.model.layer import Layer
@@ -90,14 +89,6 @@ class QuantizationConfig(ABC):
     @abstractmethod
     def encoding(self, scheme: Scheme, shape: tuple[int, ...], present: Container[str]) -> EncodedWeight:
         """How those tensors are decoded."""
-
-
-def name_of(scheme: Scheme | None) -> str | None:
-    """Returns the scheme's name in the catalog, or None if it is not there."""
-    for name, known in catalog.schemes().items():
-        if known == scheme:
-            return name
-    return None
 
 
 def title_of(scheme: Scheme | None) -> str:

@@ -11,6 +11,7 @@ from hyperquant.model.layer import Layer
 from hyperquant.planning import matrix, rules
 from hyperquant.planning.choices import Choices, Decision, Option, in_fused_groups
 from hyperquant.planning.plan import Plan
+from hyperquant.planning.released import scheme_to_keep, with_kept_layers
 from hyperquant.planning.selection import UNDECIDED, Names, condensed_layers
 
 
@@ -33,7 +34,7 @@ def scheme_choices(plan: Plan, names: Names, stored_as: StoredAs) -> Choices:
     for decision in decisions:
         settled.update(decision.smallest.types)
         decided_bytes += decision.smallest.bytes
-    smallest = replace(plan, selection=replace(plan.selection, schemes=settled))
+    smallest, _ = with_kept_layers(replace(plan, selection=replace(plan.selection, schemes=settled)))
     return Choices(plan.request, names, decisions, other_bytes=smallest.export_bytes - decided_bytes)
 
 
@@ -76,13 +77,15 @@ def _decision(plan: Plan, layers: tuple[Layer, ...], stored_as: StoredAs) -> Dec
             options.append(Option(scheme, size, dict.fromkeys(layers, scheme)))
     engine_names = EngineNames(plan.source, plan.request.loader)
     if not options or not any(engine_names.needs_quantized(layer) for layer in condensed):
-        options.append(Option(None, _bytes(plan, condensed, None, stored_as), {}))
+        # Layers that the search leaves alone stay as they were released, if they can.
+        kept = {scheme_to_keep(plan, layer) for layer in condensed}
+        options.append(Option(None, _bytes(plan, condensed, kept.pop() if len(kept) == 1 else None, stored_as), {}))
     return Decision(layers, tuple(options))
 
 
 def _first_that_suits(plan: Plan, layers: tuple[Layer, ...], line: list[str], is_asked_for: bool) -> str | None:
     request = plan.request
-    engine = request.loader
+    engine = plan.loader
     engine_names = EngineNames(plan.source, engine)
     kinds = {layer.kind for layer in layers}
     emulated = None

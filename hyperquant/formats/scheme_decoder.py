@@ -1,34 +1,33 @@
 """Loads the layers of an export in our schemes so that they compute what they will in an engine."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from functools import partial
 from weakref import ref
 
 import torch
 
-from hyperquant.config.catalog import LayerKind, Scheme
-from hyperquant.formats.quantization_config import CODES, QuantizationConfig, name_of
+from hyperquant.config.catalog import Scheme, name_of
+from hyperquant.formats.quantization_config import CODES, QuantizationConfig
 from hyperquant.model.layer import Layer
+from hyperquant.model.storage import INPUT_ROTATION, WEIGHT_SCALES, scale_suffix_in
+from hyperquant.planning.plan import Plan
 from hyperquant.quantize.quark_adapter import activations
 from hyperquant.runtime.experts import Rounding
 from hyperquant.runtime.reader import Values
 from hyperquant.runtime.reload import Decoder
 from hyperquant.runtime.skeleton import Skeleton
 from hyperquant.schemes.dequantize import dequantize
-from hyperquant.schemes.storage import INPUT_ROTATION, WEIGHT_SCALES, scale_suffix_in
-
-InputsAs = Callable[[str, LayerKind], str | None]
-"""Given a scheme and a kind of layer, the scheme whose rounding of activations the kernel applies, if any."""
 
 
 class SchemeDecoder(Decoder, ABC):
     """Weights are decoded once, on the device that they are loaded to. Activations are rounded as they pass."""
 
-    def __init__(self, declared: QuantizationConfig, inputs_as: InputsAs | None = None) -> None:
-        """Without `inputs_as`, activations are rounded as the checkpoint declares."""
+    def __init__(self, declared: QuantizationConfig, plan: Plan | None = None) -> None:
+        """Activations and the KV cache are rounded as the plan's engine does, or else as the checkpoint declares."""
         self._declared = declared
-        self._inputs_as = inputs_as
+        self._inputs_as = plan.inputs_as if plan else None
+        self._unscaled_cache = set(plan.selection.unscaled_cache if plan else ())
         self.stored_names: dict[str, str] = {}
         """The names under which another tool's config declares layers, where they are not the source's."""
         self.forgives_outliers = False
@@ -55,7 +54,7 @@ class SchemeDecoder(Decoder, ABC):
             encoding = self._declared.encoding(scheme, (layer.rows, layer.columns), stored)
             values[layer.weight_name] = dequantize(encoding, stored, skeleton.dtype)
 
-        output_scale = self.output_scale(layer, values)
+        output_scale = torch.ones(()) if layer in self._unscaled_cache else self.output_scale(layer, values)
         if output_scale is not None:
             for module in skeleton.attention_operands(layer):
                 activations.round_outputs(module, output_scale, device)

@@ -15,7 +15,7 @@ StoredAs = Callable[[Layer, str, str], Mapping[str, Tensor]]
 def export_bytes(plan: Plan, stored_as: StoredAs) -> int:
     """The size of the export's shards: the source's, with what is written anew in place of what it replaces."""
     source = plan.source
-    schemes = plan.selection.schemes
+    schemes = plan.selection.stored
     rewritten = set(schemes)
     if plan.anatomy.head and plan.unties_head:
         rewritten.add(plan.anatomy.head)

@@ -11,7 +11,7 @@ import torch
 
 from hyperquant.core.errors import Problem
 from hyperquant.core.files import remove_hidden_files, write_whole
-from hyperquant.formats.exporter import Exporter, Step
+from hyperquant.formats.exporter import Exporter, Outputs, Step
 from hyperquant.formats.findings import Verification
 from hyperquant.formats.kept_files import copy_files, without_paths
 from hyperquant.formats.one_pass import OnePass, Predictions
@@ -106,13 +106,20 @@ class ShardExporter(Exporter):
             found += self.check_piece(headers, read_tensors(export, names), piece, read_tensors(source, piece.names))
         return found
 
-    def both_logits(
-        self, folder: Path, samples: list[Sample], step: Step
-    ) -> tuple[Iterator[torch.Tensor], Iterator[torch.Tensor]]:
+    def both_outputs(self, folder: Path, samples: list[Sample], step: Step) -> tuple[Outputs, Outputs]:
         predictions, self._predictions = self._predictions, None
         if predictions is None:
-            return super().both_logits(folder, samples, step)
-        return predictions.source.logits(), predictions.export.logits()
+            source = Reloaded.of(self.plan.source, Decoder(), self.plan, self.context)
+            of_source = source.predict(samples, step, self.context.key_for(samples))
+            predictions = Predictions(of_source, self._reload(folder).predict(samples, step))
+
+        of_source, of_export = predictions
+        if not self.plan.anatomy.draft:
+            return Outputs(of_source.logits()), Outputs(of_export.logits())
+        return (
+            Outputs(of_source.logits(), of_source.draft_choices(self.plan.source)),
+            Outputs(of_export.logits(), of_export.draft_choices(read_folder(folder))),
+        )
 
     def logits(self, folder: Path, samples: list[Sample], step: Step) -> Iterator[torch.Tensor]:
         return self._reload(folder).logits(samples, step)

@@ -5,13 +5,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from hyperquant.config.catalog import name_of
 from hyperquant.core.errors import RequestError
-from hyperquant.formats.quantization_config import QuantizationConfig, name_of
+from hyperquant.formats.quantization_config import QuantizationConfig
 from hyperquant.formats.unpacked import unpacked
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.expansion import declaration, expanded
 from hyperquant.model.names import as_pattern
-from hyperquant.schemes.storage import WEIGHT_SCALES
+from hyperquant.model.storage import WEIGHT_SCALES
 
 
 @dataclass(frozen=True)

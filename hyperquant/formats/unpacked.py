@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from hyperquant.formats.quantization_config import CODES, QuantizationConfig
 from hyperquant.model.checkpoint import Checkpoint, Tensor
-from hyperquant.schemes.storage import bits
+from hyperquant.model.storage import bits
 
 _PARAMETERS_OF_QUANTIZATION = re.compile(
     r"[._](scales?|zero_point|qzeros|g_idx|weight_shape|input_rotation)(_2|_inv)?$|\.quant_|absmax$"

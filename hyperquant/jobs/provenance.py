@@ -98,6 +98,8 @@ def export_key(
         file_digests += cache.task_code_digests(absolute(request.task_dir))
 
     settings = [recipe.model_dump(mode="json"), request.engine, request.tp, request.engine_args]
+    if plan.kept_key:
+        settings.append(plan.kept_key)
     if recipe.goal:
         # What meets a goal depends on the GPU.
         settings += [request.gpu.model_dump(mode="json"), request.context, request.allow_emulated]

@@ -35,7 +35,6 @@ from hyperquant.jobs.provenance import (
 )
 from hyperquant.jobs.worker import Leader
 from hyperquant.model.soundness import files_left_out
-from hyperquant.planning import matrix
 from hyperquant.planning.evaluation import is_cheap_to_trace
 from hyperquant.planning.plan import Plan
 from hyperquant.report import wording
@@ -100,8 +99,7 @@ def run_stages(job: Job, plan: Plan, corpora: dict[Purpose, Corpus], leader: Lea
             exporter = export.exporter
         leader.dismiss()
 
-        is_emulated = matrix.is_emulated(plan.request, exporter.plan.selection.used_schemes)
-        job.note(evidence_is_text_only=plan.anatomy.has_tower, emulated=is_emulated)
+        job.note(evidence_is_text_only=plan.anatomy.has_tower, emulated=exporter.plan.is_emulated)
         # A search has measured each of its trials.
         if held_out and (is_made or not plan.choices):
             job.note(fidelity=evaluator.fidelity(exporter, job.folder.model, held_out), losses=None)

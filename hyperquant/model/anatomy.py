@@ -10,7 +10,7 @@ from typing import Literal
 
 from hyperquant.model import names
 from hyperquant.model.checkpoint import FLOATS, Checkpoint
-from hyperquant.model.family import Family, function_in, fused_with
+from hyperquant.model.family import Family, families, function_in, fused_with
 from hyperquant.model.layer import Layer, LayerFunction, Projection, Role
 from hyperquant.model.names import of_any_model, usual_parts
 
@@ -24,6 +24,8 @@ class Anatomy:
     """The names of each block's tensors."""
     outside: tuple[str, ...]
     """The names of all other tensors: the embedding, the final norm, the head, a vision tower."""
+    draft: frozenset[str]
+    """Those of them that make up a draft head for multi-token prediction."""
     layers: tuple[Layer, ...]
     """In the order of their blocks, and then those outside."""
     embedding: str | None
@@ -52,7 +54,7 @@ class Anatomy:
 
     def keys_and_values_in(self, qkv: Layer) -> list[Layer]:
         """The k and the v within a layer that holds q, k and v, or none if it is not known where they lie."""
-        if qkv.projection != "qkv" or self.family is None or not self.family.qkv_in_order:
+        if qkv.projection != "qkv" or qkv.in_draft or self.family is None or not self.family.qkv_in_order:
             return []
         query_rows = 0
         for layer in self.layers_in(qkv.block):
@@ -76,11 +78,6 @@ class Anatomy:
     def has_tower(self) -> bool:
         """Whether it also reads images or sound."""
         return _has_tensor(self.outside, "tower")
-
-    @property
-    def has_draft_head(self) -> bool:
-        """Whether it holds a head for multi-token prediction, as further blocks or under a name of its own."""
-        return _has_tensor(self.outside, "prediction_block") or _has_tensor(self.outside, "draft")
 
     @property
     def projectors(self) -> list[Layer]:
@@ -113,6 +110,8 @@ def anatomy_of(checkpoint: Checkpoint) -> Anatomy:
     count = checkpoint.block_count or len(checkpoint.tensors)
     block_of = {name: number for name, number in numbers.items() if number < count}
     blocks: list[list[str]] = [[] for _ in range(max(block_of.values(), default=-1) + 1)]
+    outside = tuple(sorted(checkpoint.tensors.keys() - block_of.keys()))
+    draft = frozenset(name for name in outside if name in numbers or names.pattern("draft").search(name))
     finder = _LayerFinder(checkpoint)
     layers: list[Layer] = []
     unsplittable = []
@@ -123,14 +122,19 @@ def anatomy_of(checkpoint: Checkpoint) -> Anatomy:
         if tensor.dtype not in FLOATS:
             continue
         if len(tensor.shape) == 2 and name.endswith(".weight") and not names.pattern("embedding").search(name):
-            layers.append(finder.plain_layer(name, block))
-        elif len(tensor.shape) == 3 and block is not None and (".experts." in name or _stacked_ending(name)):
+            layers.append(finder.draft_layer(name) if name in draft else finder.plain_layer(name, block))
+        elif len(tensor.shape) == 3 and name in draft:
+            layers += [replace(layer, in_draft=True) for layer in finder.stacked_layers(name, None)]
+        elif (
+            len(tensor.shape) == 3
+            and block is not None
+            and (names.pattern("stack").search(name) or _stacked_ending(name))
+        ):
             experts = finder.stacked_layers(name, block)
             layers += experts
             if not experts:
                 unsplittable.append(name)
 
-    outside = tuple(sorted(checkpoint.tensors.keys() - block_of.keys()))
     embedding = _token_embedding(checkpoint, outside)
     if embedding and not any(layer.role == "head" for layer in layers):
         rows, columns = checkpoint.tensors[embedding].shape
@@ -145,6 +149,7 @@ def anatomy_of(checkpoint: Checkpoint) -> Anatomy:
         family=checkpoint.family,
         blocks=tuple(tuple(block) for block in blocks),
         outside=outside,
+        draft=draft,
         layers=tuple(sorted(layers, key=position)),
         embedding=embedding,
         unsplittable=tuple(unsplittable),
@@ -178,7 +183,16 @@ class _LayerFinder:
             function = LayerFunction("other", guess_projection(module))
         return Layer(module, tensor, rows, columns, function, block, names.expert_in(module))
 
-    def stacked_layers(self, tensor: str, block: int) -> list[Layer]:
+    def draft_layer(self, tensor: str) -> Layer:
+        """A draft head is a block, beside layers that join the model's state to the next token and that stay plain."""
+        module = tensor.removesuffix(".weight")
+        rows, columns = self._tensors[tensor].shape
+        function = self._function_in_block(module)
+        if function.known_from == "guess" and function.role == "mlp" and function.projection == "other":
+            function = LayerFunction("other")
+        return Layer(module, tensor, rows, columns, function, expert=names.expert_in(module), in_draft=True)
+
+    def stacked_layers(self, tensor: str, block: int | None) -> list[Layer]:
         """A layer for each expert's matrix in a tensor of all experts, or none if its layout is unknown."""
         ending = _stacked_ending(tensor)
         if ending is None:
@@ -214,7 +228,7 @@ class _LayerFinder:
         # Blocks and experts repeat, and a large model has tens of thousands of layers.
         key = names.as_pattern(module)
         if key not in self._functions:
-            path = names.as_pattern(names.pattern("block").sub("", names.common_name(module)))
+            path = names.as_pattern(names.pattern("before_a_part").sub("", names.common_name(module)))
             self._functions[key] = self._as_built(self._look_up(path), module)
         return self._functions[key]
 
@@ -303,6 +317,12 @@ def guess_function(path: str) -> LayerFunction:
     usual = function_in(usual_parts(), path)
     if usual:
         return replace(usual, known_from="usual name")
+    # A new model type mostly has the layers of an older one.
+    for family in families().values():
+        known = function_in(family.parts, path)
+        if known:
+            return replace(known, norm=None, fed_by=None, known_from="usual name")
+
     projection = guess_projection(path)
     fused = fused_with(projection, of_any_model("guesses")["fused"])
     reads_residual = projection not in ("output", "down")

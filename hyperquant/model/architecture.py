@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator
 from functools import cache
-from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from hyperquant.core.errors import Problem, shorten, some
 from hyperquant.model import names
 from hyperquant.model.anatomy import Anatomy
 from hyperquant.model.checkpoint import Checkpoint
+from hyperquant.model.family import family_of
 from hyperquant.model.files import TOKENIZER, TOKENIZER_CONFIG
 from hyperquant.model.folder import read_json
 from hyperquant.model.locate import with_tokenizer
@@ -37,19 +37,25 @@ def own_tokenizer_class(model: Checkpoint) -> str | None:
     return next(filter(None, classes or ()), None)
 
 
+def can_be_run(model: Checkpoint, trust: bool) -> bool:
+    """Whether there is code that may build the model. For a family that has a file, only transformers' is taken."""
+    return bool(model.file_format) or is_built_in(model) or (trust and has_usable_code(model))
+
+
+def has_usable_code(model: Checkpoint) -> bool:
+    """Whether the model brings code that would be run if the user trusted it."""
+    return "AutoModelForCausalLM" in (model.config.get("auto_map") or ()) and family_of(model.model_type) is None
+
+
 def code_problems(model: Checkpoint, trust: bool) -> Iterator[Problem]:
-    """Yields a problem if there is no code for the model or its tokenizer, or only code that may not be run."""
+    """Yields a problem if transformers knows the model as one that writes no text, or may not load its tokenizer."""
     if model.file_format:
         return
-    if not is_built_in(model) and "AutoModelForCausalLM" not in (model.config.get("auto_map") or ()):
-        message = (
-            f"transformers {metadata.version('transformers')} has no model of the type {model.model_type} that "
-            "writes text, and the model brings no code for one."
-        )
-        yield Problem("model", message, "If the type is new, run `pip install --upgrade transformers`.")
-    elif not trust and not is_built_in(model):
-        yield Problem("model", f"{model.name} needs its own Python code to run.", TRUST_THE_CODE)
-    elif not trust and own_tokenizer_class(model):
+    is_known = (_models_folder() / model.model_type.replace("-", "_")).is_dir()
+    if is_known and not is_built_in(model) and not has_usable_code(model) and not family_of(model.model_type):
+        message = f"transformers knows the type {model.model_type}, but not as that of a model that writes text."
+        yield Problem("model", message, _WRITES_TEXT)
+    elif not trust and is_built_in(model) and own_tokenizer_class(model):
         yield Problem("model", f"The tokenizer of {model.name} needs its own Python code to run.", TRUST_THE_CODE)
 
 
@@ -74,8 +80,12 @@ def other_purpose(model: Checkpoint, anatomy: Anatomy) -> Problem | None:
 @cache
 def _classes(task: str) -> frozenset[str]:
     """The model types in one of transformers' tables. The file is searched, since importing it takes seconds."""
-    package = find_spec("transformers")
-    assert package is not None
-    code = Path(str(package.origin)).with_name("models").joinpath("auto", "modeling_auto.py").read_text("utf-8")
+    code = (_models_folder() / "auto" / "modeling_auto.py").read_text("utf-8")
     table = code.partition(f"\nMODEL_FOR_{task}_MAPPING_NAMES = ")[2].partition("\n)")[0]
     return frozenset(re.findall(r'\(\s*"([\w.-]+)",', table))
+
+
+def _models_folder() -> Path:
+    package = find_spec("transformers")
+    assert package is not None
+    return Path(str(package.origin)).with_name("models")

@@ -17,6 +17,7 @@ from hyperquant.model.family import Family, InEngine, family_of, family_of_model
 from hyperquant.model.files import (
     ADAPTER_CONFIG,
     CONFIG,
+    MODELOPT_CONFIG,
     holds_only_an_adapter,
     is_for_people,
     is_for_serving,
@@ -103,6 +104,10 @@ class EncodedWeight:
     is_transposed: bool = False
     """Whether each matrix of a stack is decoded as [in, out]."""
     title: str = ""
+    scheme: str | None = None
+    """For a source, the scheme in which an export can hold these very codes and scales, if there is one."""
+    input_scale: str | None = None
+    """The name of the static scale of its inputs, which that scheme may need. It divides if the second scale does."""
 
     @property
     def parts(self) -> list[str]:
@@ -195,6 +200,11 @@ class Checkpoint:
             return ADAPTER_CONFIG
         return CONFIG
 
+    @property
+    def config_files(self) -> list[str]:
+        """The files from which `config` is read."""
+        return [self.config_file, *(file for file in self.files if file == MODELOPT_CONFIG)]
+
     def setting(self, *keys: str) -> Any:
         """The value of the first of these config keys that is set, or None. The language model's own come first."""
         places = [self._text_config, self.config]
@@ -273,7 +283,7 @@ class Checkpoint:
         """The files that decide what the model computes."""
         if self.file_format:
             return self.weight_files
-        return [self.config_file, *self.weight_files]
+        return [*self.config_files, *self.weight_files]
 
     @property
     def stored_tensors(self) -> dict[str, Tensor]:

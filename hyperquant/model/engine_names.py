@@ -31,13 +31,11 @@ class EngineNames:
     def name_of(self, layer: Layer) -> str:
         """The name that the engine looks up for this layer. All of a block's experts have one name."""
         name = module_of(layer)
-        if layer.role == "attention" and layer.function.fused == ("q", "k", "v") and not self._splits_qkv:
+        if layer.part == "attention" and layer.function.fused == ("q", "k", "v") and not self._splits_qkv:
             name = f"{layer.parent}.{names.usual_leaf('attention', 'qkv')}"
         for pattern, replacement in self._facts.renamed.items():
             name = re.sub(pattern, replacement, name)
-        if layer.block is not None:
-            name = name.replace("{second_number}", str((self._model.block_count or 0) + layer.block))
-        return name
+        return name.replace("{second_number}", str((self._model.block_count or 0) + (layer.block or 0)))
 
     def names_of(self, layer: Layer) -> list[str]:
         """That name, and that of any other layer which the engine fills with this one's weights."""
@@ -81,7 +79,10 @@ class EngineNames:
 
     def needs_unquantized(self, layer: Layer) -> bool:
         """Whether the engine loads this layer only as it is in the source."""
-        return layer.function.never_quantized or _matches(layer, self._facts.only_unquantized)
+        if any(fnmatchcase(layer.name, pattern) for pattern in self._facts.also_as_released):
+            return False
+        is_plain_in_draft = layer.in_draft and not layer.is_ordinary
+        return layer.function.never_quantized or is_plain_in_draft or _matches(layer, self._facts.only_unquantized)
 
     def rejects(self, layer: Layer, scheme: str) -> bool:
         """Whether the engine cannot load this layer in a scheme in which it loads others."""
@@ -111,6 +112,11 @@ def family_facts(model: Checkpoint, engine: Engine) -> InEngine:
     return facts.model_copy(update=defaults).together_with(facts.in_format.get(engine.format_name, InEngine()))
 
 
+def with_family_rules(engine: Engine, model: Checkpoint) -> Engine:
+    """The engine with the support matrix that holds for this model."""
+    return engine.model_copy(update={"rules": family_facts(model, engine).rules + engine.rules})
+
+
 def reads_kv_scales(model: Checkpoint, engine: Engine) -> bool:
     """Whether the engine's code for this model puts KV-cache scales wherever its attention needs them."""
     facts = family_facts(model, engine)
@@ -132,6 +138,8 @@ def excluded_names(layers: Iterable[Layer], engines: list[EngineNames]) -> list[
     in_engines = []
     for layer in layers:
         own.append(layer.name)
+        if layer.in_draft and layer.is_stacked:
+            own.append(module_of(layer))
         fused_name = names.name_when_fused(layer)
         if fused_name:
             fused.append(fused_name)
@@ -168,17 +176,7 @@ def global_scheme(engines: list[EngineNames], schemes: Mapping[Layer, str], usua
     return usual
 
 
-def stacked_experts_among(model: Checkpoint, tensors: Iterable[str]) -> list[str]:
-    """The modules that keep all their experts in one of these tensors. Outside the blocks, no layer stands for them."""
-    modules = []
-    for name in tensors:
-        parent, found, _ = name.rpartition(".experts.")
-        if found and len(model.tensors[name].shape) == 3:
-            modules.append(f"{parent}.experts")
-    return modules
-
-
 def _matches(layer: Layer, patterns: tuple[str, ...]) -> bool:
-    if not patterns or not layer.is_quantized_by_default:
+    if not patterns or not layer.is_ordinary:
         return False
     return any(fnmatchcase(layer.name, pattern) for pattern in patterns)

@@ -4,6 +4,7 @@ from functools import cache
 from typing import Any, Literal
 
 from hyperquant.config.base import Frozen
+from hyperquant.config.catalog import Rule
 from hyperquant.core.conf import names_in, read_conf
 from hyperquant.model.layer import MIXER_ROLES, Feed, LayerFunction, Projection, Role
 
@@ -47,6 +48,8 @@ class Part(Frozen):
 class InEngine(Frozen):
     """How one engine's code for a family differs from its code for others."""
 
+    rules: tuple[Rule, ...] = ()
+    """These come before the engine's own, where its kernels treat this family's activation otherwise."""
     reads_kv_scales: bool = True
     quantized_routers: bool = False
     rejected_tensors: tuple[str, ...] = ()
@@ -80,6 +83,8 @@ class InEngine(Frozen):
     """Patterns of the layers that it loads only quantized."""
     only_unquantized: tuple[str, ...] = ()
     """Patterns of the layers that it never loads quantized. They stay as they are in each format that it reads."""
+    also_as_released: tuple[str, ...] = ()
+    """Patterns of layers that no recipe quantizes, but that it loads in the scheme of the family's own releases."""
     in_format: dict[str, "InEngine"] = {}
     """What holds beside all this in a format that has rules of its own, by that format's name."""
 
@@ -115,6 +120,7 @@ class Family(Frozen):
     projectors: tuple[str, ...] = ()
     any_language_model: bool = False
     blocks_sharing_kv: str | None = None
+    cached_norms: tuple[str, ...] = ()
     qkv_in_order: bool = False
     checked_on: tuple[str, ...] = ()
     checked_in_vllm: EngineCheck = EngineCheck()

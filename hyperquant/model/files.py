@@ -10,6 +10,7 @@ from pathlib import Path
 from hyperquant.core.conf import read_conf
 
 CONFIG = "config.json"
+MODELOPT_CONFIG = "hf_quant_config.json"
 INDEX = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
 ADAPTER_CONFIG = "adapter_config.json"

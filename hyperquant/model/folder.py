@@ -16,6 +16,7 @@ from hyperquant.model.files import (
     ADAPTER_WEIGHTS,
     CONFIG,
     INDEX,
+    MODELOPT_CONFIG,
     PICKLED_ADAPTER,
     SINGLE_FILE,
     holds_only_an_adapter,
@@ -139,6 +140,10 @@ def read_model_config(path: Path) -> dict[str, Any]:
     problems = list(_config_problems(config, f"{CONFIG}: "))
     if problems:
         raise RequestError(*problems)
+
+    # Model-Optimizer's older releases declare their quantization only in a file beside it.
+    if not config.get("quantization_config") and path.with_name(MODELOPT_CONFIG).is_file():
+        config["quantization_config"] = read_json(path.with_name(MODELOPT_CONFIG)) | {"quant_method": "modelopt"}
     return config
 
 

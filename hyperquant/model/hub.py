@@ -25,6 +25,7 @@ from hyperquant.model.files import (
     ADAPTER_CONFIG,
     CONFIG,
     INDEX,
+    MODELOPT_CONFIG,
     PICKLED_ADAPTER,
     SINGLE_FILE,
     holds_only_an_adapter,
@@ -96,7 +97,7 @@ def fetch(checkpoint: Checkpoint, *weights: str) -> Path:
 
     A file that is in the cache costs no request.
     """
-    small_files = [checkpoint.config_file, *checkpoint.auxiliary_files]
+    small_files = [*checkpoint.config_files, *checkpoint.auxiliary_files]
     try:
         paths = _download_files(checkpoint, small_files)
         # The weights come last, so that a snapshot with all its weights also has its tokenizer.
@@ -129,6 +130,8 @@ def _read_online(model: str, revision: str | None) -> Checkpoint:
         raise RequestError(no_weights(model))
     if CONFIG not in files:
         raise RequestError(Problem(model, "It has no config.json.", "Name a model in transformers' format."))
+    if MODELOPT_CONFIG in files:
+        hub.hf_hub_download(model, MODELOPT_CONFIG, revision=info.sha)
     config = read_model_config(Path(hub.hf_hub_download(model, CONFIG, revision=info.sha)))
     if SINGLE_FILE not in files:
         # get_safetensors_metadata would take a refusal to give the index for a model without one.

@@ -3,16 +3,19 @@
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-Role = Literal["attention", "mixer", "mlp", "experts", "shared_experts", "router", "head", "other"]
-"""The part of the model that a layer is in. A mixer is Mamba or linear attention; "other" is, say, a vision tower."""
+Role = Literal["attention", "mixer", "mlp", "experts", "shared_experts", "router", "head", "mtp", "other"]
+"""The part of the model that a layer is in. A mixer is Mamba or linear attention.
+
+"mtp" is the draft head for multi-token prediction, and "other" is, say, a vision tower.
+"""
 
 Projection = Literal[
-    "q", "k", "v", "qkv", "q_a", "q_b", "kv_a", "kv_b", "index_q", "input", "z", "b", "a", "output",
-    "gate", "up", "gate_up", "down", "router", "shared_router", "other",
+    "q", "k", "v", "qkv", "q_a", "q_b", "kv_a", "kv_b", "index_q", "index_k", "input", "z", "b", "a",
+    "output", "gate", "up", "gate_up", "down", "router", "shared_router", "other",
 ]  # fmt: skip
 """What a layer computes within its part. The four with _a and _b are those of latent attention.
 
-index_q gives the queries with which sparse attention picks its keys.
+index_q and index_k give the queries and keys with which sparse attention picks what to attend to.
 z, b and a are the gates of linear attention, where they are layers of their own.
 """
 
@@ -84,9 +87,16 @@ class Layer:
     """In a condensed plan, how many experts' layers this one stands for, itself among them."""
     first_expert: int = field(default=0, compare=False)
     """In a piece that holds only a part of a stack, the number of the expert with which that part starts."""
+    in_draft: bool = field(default=False, compare=False)
+    """Whether it is in the draft head, which lies outside the blocks."""
 
     @property
     def role(self) -> Role:
+        return "mtp" if self.in_draft else self.part
+
+    @property
+    def part(self) -> Role:
+        """Its role or, in the draft head, the role that it would have in one of the model's blocks."""
         return self.function.role
 
     @property
@@ -126,22 +136,27 @@ class Layer:
 
     @property
     def is_dense(self) -> bool:
-        """Whether it is in a block, and is neither a routed expert's nor a router."""
-        return self.role in ("attention", "mixer", "mlp", "shared_experts")
+        """Whether it is in a block or the draft head's, and is neither a routed expert's nor a router."""
+        return self.part in ("attention", "mixer", "mlp", "shared_experts")
 
     @property
     def can_be_quantized(self) -> bool:
         """Whether a recipe may ask for it."""
-        return self.role != "other" and not self.function.never_quantized
+        return self.part != "other" and not self.function.never_quantized
+
+    @property
+    def is_ordinary(self) -> bool:
+        """Whether a recipe that asks for its block asks for it too, as it does not for a router."""
+        return (self.is_dense or self.kind == "experts") and self.can_be_quantized
 
     @property
     def is_quantized_by_default(self) -> bool:
-        return (self.is_dense or self.role == "experts") and self.can_be_quantized
+        return self.is_ordinary and not self.in_draft
 
     @property
     def kind(self) -> Literal["dense", "experts"]:
         """The column of an engine's support matrix that applies to it."""
-        if self.role == "experts":
+        if self.part == "experts":
             return "experts"
         return "dense"
 
@@ -158,14 +173,14 @@ class Layer:
     @property
     def fused_matrix(self) -> "FusedGroup | None":
         """The group whose weights an engine stacks into one matrix with this layer's, if there is any."""
-        if self.role == "experts" and not self.writes_residual:
+        if self.part == "experts" and not self.writes_residual:
             return FusedGroup("an expert's gate and up", self.parent)
         return self.fused_group if self.is_dense else None
 
     @property
     def fused_group(self) -> FusedGroup | None:
         """The group that engines run as one layer with this one, if there is any."""
-        if self.role == "experts" and self.expert:
+        if self.part == "experts" and self.expert:
             return FusedGroup("a block's experts", self.expert.module)
         if not self.is_dense or not self.function.fused:
             return None

@@ -35,6 +35,12 @@ def as_pattern(name: str) -> str:
     return _NUMBER.sub("*", name)
 
 
+def pattern_of(layer: Layer) -> str:
+    """The pattern of a layer's name. In a draft head the first number stays, since it may be that of one more block."""
+    prefix = block_prefix(layer.name) if layer.in_draft else ""
+    return prefix + as_pattern(layer.name.removeprefix(prefix))
+
+
 def block_prefix(name: str) -> str:
     """What the names of all tensors in this one's block start with. A name outside any block is returned whole."""
     return _AFTER_FIRST_NUMBER.sub("", name)

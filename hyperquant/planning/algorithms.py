@@ -52,8 +52,8 @@ def check_model(recipe: Recipe, source: Checkpoint, anatomy: Anatomy) -> Iterato
 def model_warnings(recipe: Recipe, anatomy: Anatomy) -> Iterator[str]:
     """Yields what the recipe's algorithms will cost this model, beyond rounding."""
     for name in recipe.algorithm:
-        if declarations()[name].rotates and anatomy.has_draft_head:
-            yield f"{name} does not turn the head for multi-token prediction, so do not serve with speculation from it."
+        if declarations()[name].rotates and anatomy.draft:
+            yield f"{name} does not turn the draft head, so the serve command leaves speculation off."
 
 
 def _obstacle(declaration: Declaration, source: Checkpoint, anatomy: Anatomy) -> str | None:

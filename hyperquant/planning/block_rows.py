@@ -25,17 +25,17 @@ def pieces_of(model: Checkpoint, layer: Layer, shards: int, tp: int) -> list[Pie
     # With more GPUs than KV heads, the heads are copied.
     kv_shards = min(tp, kv_heads)
 
-    if layer.role == "attention" and layer.projection in ("k", "v"):
+    if layer.part == "attention" and layer.projection in ("k", "v"):
         return [Piece("output", layer.rows, kv_shards)]
     if layer.projection == "qkv" and layer.function.feed == "last_rows_of_each_head":
         # The rows of q, k and v alternate head by head, and an engine sorts them as it loads them.
         return [Piece("head", layer.rows // (3 * heads), 1)]
-    if layer.role == "attention" and layer.projection == "qkv":
+    if layer.part == "attention" and layer.projection == "qkv":
         head_size = layer.rows // (heads + 2 * kv_heads)
         return [Piece("q", heads * head_size, tp), Piece("k", kv_heads * head_size, kv_shards)]
     if layer.projection == "gate_up":
         return [Piece("gate", layer.rows // 2, tp)]
-    if layer.role == "mixer" and layer.projection == "input":
+    if layer.part == "mixer" and layer.projection == "input":
         mamba = _mamba_pieces(model, layer, tp)
         if mamba:
             return mamba

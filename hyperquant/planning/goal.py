@@ -9,15 +9,17 @@ from hyperquant.core.conf import read_conf
 from hyperquant.core.errors import Problem, RequestError
 from hyperquant.core.units import in_bytes
 from hyperquant.model.anatomy import Anatomy
+from hyperquant.model.architecture import can_be_run
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.engine_names import in_every_engine
 from hyperquant.planning import algorithms
 from hyperquant.planning.choices import Choices
 from hyperquant.planning.fit import estimate_fit, kv_cache_of, useful_context
-from hyperquant.planning.kv_scales import without_unread_kv_scales
+from hyperquant.planning.kv_scales import as_the_engine_caches, without_unread_kv_scales
 from hyperquant.planning.plan import Capabilities, Plan
 from hyperquant.planning.selection import UNDECIDED, without_idle_patterns
 from hyperquant.planning.source import OpenModel
+from hyperquant.planning.unrunnable import needs_a_model
 
 _KEY = "recipe.goal"
 # Keeps an advised size above the least one when it is rounded to four digits.
@@ -49,13 +51,16 @@ def choices_for(request: Request, model: OpenModel, capabilities: Capabilities) 
 
     # What the recipe's own patterns settle is not for the search to decide.
     recipe, _ = without_idle_patterns(request.recipe, model.names)
-    recipe, _ = without_unread_kv_scales(recipe, model.source, anatomy, request.loader)
+    recipe, _ = without_unread_kv_scales(recipe, model.source, anatomy, request)
     selection, mistakes = model.select(recipe.model_copy(update={"scheme": UNDECIDED}))
     if mistakes:
         raise RequestError(*mistakes)
     if UNDECIDED not in selection.schemes.values():
         raise RequestError(Problem("recipe.layers", "It leaves the search nothing.", "Remove some."))
 
+    if not can_be_run(source, request.trust_remote_code):
+        raise RequestError(needs_a_model(_KEY, source, "Name a scheme instead, such as ptpc_fp8."))
+    selection = as_the_engine_caches(selection, recipe, anatomy, request.loader)
     open_plan = Plan(request, source, anatomy, selection, capabilities)
     choices = open_plan.format_rules.choices(open_plan, model.names)
     choices = _with_one_scheme_for_the_cache(_without_indexers(choices), open_plan)

@@ -1,10 +1,11 @@
-"""Whether an engine can be given scales for a model's KV cache."""
+"""How an engine holds a model's FP8 KV cache: with the export's scales, with none, or not at all."""
 
 from dataclasses import replace
 
 from hyperquant.config.catalog import Engine
-from hyperquant.config.schema import Recipe
+from hyperquant.config.schema import Recipe, Request
 from hyperquant.model.anatomy import Anatomy
+from hyperquant.model.architecture import can_be_run
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.engine_names import reads_kv_scales
 from hyperquant.model.family import family_of
@@ -16,30 +17,44 @@ _INSTEAD = (
 
 
 def without_unread_kv_scales(
-    recipe: Recipe, model: Checkpoint, anatomy: Anatomy, engine: Engine
+    recipe: Recipe, model: Checkpoint, anatomy: Anatomy, request: Request
 ) -> tuple[Recipe, list[str]]:
     """The recipe without its KV cache, and a warning, if the engine reads no scales for this model's attention.
 
     A recipe that names the layers itself, or that quantizes attention too, stays as it is and is judged as it is.
     """
-    if not recipe.kv_cache or recipe.attention or recipe.template.kv_layers:
+    engine = request.loader
+    if not recipe.kv_cache or recipe.attention or recipe.template.kv_layers or _needs_no_scales(anatomy, engine):
         return recipe, []
     reason = _why_unread(anatomy, engine)
     if reason is None and not reads_kv_scales(model, engine):
         reason = _why_not_for(model, engine)
+    if reason is None and not can_be_run(model, request.trust_remote_code):
+        reason = "its scales need calibration, and this model cannot be run"
     if reason is None:
         return recipe, []
     return recipe.model_copy(update={"kv_cache": None}), [f"recipe.kv_cache is left out: {reason}. {_INSTEAD}"]
 
 
-def with_split_kv_layers(selection: Selection, anatomy: Anatomy, engine: Engine) -> Selection:
-    """Where q, k and v are one layer, the engines still read the scales under the names of a k and a v layer."""
+def as_the_engine_caches(selection: Selection, recipe: Recipe, anatomy: Anatomy, engine: Engine) -> Selection:
+    """The selection with KV-cache scales only where the engine reads them.
+
+    Where q, k and v are one layer, the engines still read the scales under the names of a k and a v layer.
+    """
     if not engine.kv_projections:
         return selection
+    if _needs_no_scales(anatomy, engine) and not (recipe.attention or recipe.template.kv_layers):
+        return replace(selection, kv_layers=(), unscaled_cache=selection.kv_layers)
     kv_layers = []
     for layer in selection.kv_layers:
         kv_layers += anatomy.keys_and_values_in(layer) or [layer]
     return replace(selection, kv_layers=tuple(kv_layers))
+
+
+def _needs_no_scales(anatomy: Anatomy, engine: Engine) -> bool:
+    """Latent attention caches what comes out of a norm, which the engines hold in FP8 as it is."""
+    is_latent = any(layer.projection == "kv_a" for layer in anatomy.layers)
+    return engine.scales_its_cache or (is_latent and bool(engine.kv_projections))
 
 
 def _why_not_for(model: Checkpoint, engine: Engine) -> str:
@@ -57,8 +72,6 @@ def _why_unread(anatomy: Anatomy, engine: Engine) -> str | None:
         return None
     if "kv_a" in projections and "kv_b" not in projections:
         return "this model's attention caches one vector as both key and value, for which no engine reads a scale"
-    if engine.kv_projections and "kv_b" in projections:
-        return f"{engine.title} reads no KV-cache scales for latent attention"
     if engine.kv_projections and "qkv" in projections:
         return f"{engine.title} reads no KV-cache scales on a layer that holds q, k and v together"
     return None

@@ -55,11 +55,10 @@ def runs_well(rule: Rule) -> bool:
     return rule.support in RUNS_WELL
 
 
-def judge(request: Request, used: Iterable[tuple[str, LayerKind]]) -> tuple[list[Problem], list[str]]:
+def judge(request: Request, engine: Engine, used: Iterable[tuple[str, LayerKind]]) -> tuple[list[Problem], list[str]]:
     """Returns the refusals and warnings for the `used` schemes, and for the recipe's KV cache and attention."""
     refusals: dict[tuple[str, str | None], Problem] = {}
     warnings = []
-    engine = request.loader
     for feature in _features(request, engine, sorted(used)):
         rule = feature.rule
         message = f"{feature.subject} is {rule.support} on {request.gpu.name} with {engine.title}"
@@ -79,9 +78,9 @@ def judge(request: Request, used: Iterable[tuple[str, LayerKind]]) -> tuple[list
     return list(refusals.values()), warnings
 
 
-def is_emulated(request: Request, used: Iterable[tuple[str, LayerKind]]) -> bool:
+def is_emulated(request: Request, engine: Engine, used: Iterable[tuple[str, LayerKind]]) -> bool:
     """Returns whether the engine only emulates one of the `used` schemes, or the recipe's KV cache or attention."""
-    features = _features(request, request.loader, sorted(used))
+    features = _features(request, engine, sorted(used))
     return any(feature.rule.support == "emulated" for feature in features)
 
 

@@ -9,6 +9,7 @@ from hyperquant.model.anatomy import Anatomy
 from hyperquant.model.checkpoint import Checkpoint, bits_of
 from hyperquant.model.layer import Layer
 from hyperquant.model.pieces import piece_limit, pieces_of
+from hyperquant.model.storage import is_rounded_in_one_step
 from hyperquant.planning.evaluation import (
     is_cheap_to_trace,
     prompt_bytes,
@@ -17,7 +18,6 @@ from hyperquant.planning.evaluation import (
     whole_model_bytes,
 )
 from hyperquant.planning.plan import Plan
-from hyperquant.schemes.storage import is_rounded_in_one_step
 
 LIBRARIES_BYTES = 650_000_000
 GPU_RUNTIME_BYTES = 1_500_000_000
@@ -60,7 +60,7 @@ def streaming_peaks(plan: Plan, on_gpu: bool) -> Peaks:
         # A vision tower is held with the embedding, and a draft head is not.
         held = min(_bytes_of(source, anatomy.outside), tables + limit)
     else:
-        pieces = pieces_of(source, anatomy, largest, plan.selection.schemes)
+        pieces = pieces_of(source, anatomy, largest, plan.selection.stored)
         piece = max(pieces, key=lambda piece: piece.bytes_in(source))
         names, share = piece.names, piece.bytes_in(source) / _bytes_of(source, piece.names)
     block = int(share * _bytes_of(source, names))

@@ -19,6 +19,7 @@ from hyperquant.planning.memory import task_bytes
 from hyperquant.planning.narrow_layers import narrow_layers
 from hyperquant.planning.needs import task_warnings
 from hyperquant.planning.plan import Capabilities, Plan
+from hyperquant.planning.released import with_kept_layers
 from hyperquant.planning.selection import Selection, condensed_layers, weights_in, with_one_scheme
 from hyperquant.planning.source import OpenModels, gains_little
 
@@ -80,7 +81,7 @@ def survey_options(request: Request, capabilities: Capabilities) -> Options:
                 selection = with_one_scheme(anatomy, scheme, entry)
                 for layer in narrow_layers(asked, source, selection.schemes):
                     del selection.schemes[layer]
-                options[scheme] = _option(Plan(asked, source, anatomy, selection, capabilities))
+                options[scheme] = _option(with_kept_layers(Plan(asked, source, anatomy, selection, capabilities))[0])
 
     recommended, advice = _recommendation(request, source, options)
     for_tasks = task_bytes(Plan(request, source, anatomy, Selection({}), capabilities))
@@ -99,9 +100,8 @@ def _engine_to_list(entry: FormatEntry, asked_for: str) -> str | None:
 
 def _option(plan: Plan) -> Option:
     request = plan.request
-    engine = request.loader
-    subject = rules.Subject(plan.source, plan.anatomy.layers, plan.selection, engine, request.tp)
-    problem = next(rules.check(subject), None) or next(plan.format_rules.problems(plan), None)
+    engine = plan.loader
+    problem = next(rules.check(plan.subject), None) or next(plan.format_rules.problems(plan), None)
     supports = []
     for scheme, kind in plan.selection.used_schemes:
         supports.append(matrix.rule_for(engine, request.gpu, scheme, kind).support)

@@ -7,18 +7,20 @@ from functools import cached_property
 from pathlib import Path
 
 from hyperquant.config import catalog
-from hyperquant.config.catalog import Declaration, LayerKind, declarations
+from hyperquant.config.catalog import Declaration, Engine, LayerKind, declarations
 from hyperquant.config.schema import Recipe, Request
 from hyperquant.core.cache import digest
 from hyperquant.core.errors import Problem
 from hyperquant.model.anatomy import Anatomy
+from hyperquant.model.architecture import can_be_run
 from hyperquant.model.checkpoint import Checkpoint
+from hyperquant.model.engine_names import with_family_rules
 from hyperquant.model.layer import Layer
-from hyperquant.planning import matrix
+from hyperquant.planning import matrix, rules
 from hyperquant.planning.choices import Choices
 from hyperquant.planning.fit import Fit, estimate_fit, kv_cache_of
 from hyperquant.planning.online_rotation import rotatable_layers
-from hyperquant.planning.selection import Names, Selection, condensed_layers, selection_among
+from hyperquant.planning.selection import Names, Selection, condensed_layers, main_scheme, selection_among
 
 
 class FormatRules(ABC):
@@ -33,7 +35,7 @@ class FormatRules(ABC):
 
     def stored_schemes(self, plan: "Plan") -> Mapping[Layer, str]:
         """How each quantized layer will be stored."""
-        return plan.selection.schemes
+        return plan.selection.stored
 
     def needs_calibration(self, plan: "Plan") -> bool:
         """Whether writing the export takes calibration text."""
@@ -41,9 +43,11 @@ class FormatRules(ABC):
 
     def problems(self, plan: "Plan") -> Iterator[Problem]:
         """Yields each reason why this model cannot be written as planned."""
-        if any(layer.role in ("head", "router") for layer in plan.selection.schemes):
+        if any(layer.role in ("head", "router") for layer in plan.selection.stored):
             message = "In this format the head and the routers stay as they are."
             yield Problem("recipe.layers", message, "Leave them out.")
+        if not plan.recipe.format.keeps_codes and any(layer.in_draft for layer in plan.selection.stored):
+            yield Problem("recipe.layers", "In this format the draft head is not quantized.", "Leave mtp out.")
 
     def warnings(self, plan: "Plan") -> Iterator[str]:
         """Yields each way in which the export will differ from what the recipe asks."""
@@ -99,6 +103,23 @@ class Plan:
         layers = condensed_layers(self.anatomy.layers, self.selection)
         anatomy = replace(self.anatomy, layers=layers)
         return replace(self, anatomy=anatomy, selection=selection_among(layers, self.selection))
+
+    @cached_property
+    def loader(self) -> Engine:
+        """The request's engine, with the rules that it has for this format and this model."""
+        return with_family_rules(self.request.loader, self.source)
+
+    @property
+    def is_emulated(self) -> bool:
+        """Whether the engine only emulates any of it on the request's GPU."""
+        return matrix.is_emulated(self.request, self.loader, self.condensed.selection.used_schemes)
+
+    @property
+    def subject(self) -> rules.Subject:
+        """What the engine's rules judge."""
+        plan = self.condensed
+        main = main_scheme(plan.source, plan.selection, plan.recipe.scheme) if plan.recipe.scheme else None
+        return rules.Subject(plan.source, plan.anatomy.layers, plan.selection, plan.loader, plan.request.tp, main)
 
     @property
     def format_rules(self) -> FormatRules:
@@ -185,15 +206,28 @@ class Plan:
     @property
     def weights_key(self) -> str:
         """A digest of the recipe's keys that affect the weights, and of the name that the engine gives their scales."""
-        settings = self.recipe.model_dump_json(exclude={"description", "evaluation"})
-        for name in (self.recipe.scheme, *self.recipe.layers.values()):
+        settings: object = self.recipe.model_dump_json(exclude={"description", "evaluation"})
+        if self.kept_key:
+            settings = [settings, self.kept_key]
+        for name in (self.recipe.scheme, *self.recipe.layers.values(), *set(self.selection.kept.values())):
             if name in catalog.schemes() and catalog.schemes()[name].has_fp8_groups:
                 return digest([settings, catalog.engine(self.request.engine).fp8_groups.scale])
         return digest(settings)
 
+    @cached_property
+    def kept_key(self) -> str | None:
+        """A digest of the layers that stay as they were released, if any do. They depend on the engine and the GPU."""
+        kept = self.condensed.selection.kept
+        return digest({layer.name: scheme for layer, scheme in kept.items()}) if kept else None
+
+    @property
+    def can_run(self) -> bool:
+        """Whether the job can run the model. Without that it can still round the weights, and verify them."""
+        return can_be_run(self.source, self.request.trust_remote_code)
+
     def inputs_as(self, scheme: str, layers: LayerKind) -> str | None:
         """The scheme whose rounding of activations the request's engine and GPU apply to such layers, if any."""
-        return matrix.inputs_as(self.request.loader, self.request.gpu, scheme, layers)
+        return matrix.inputs_as(self.loader, self.request.gpu, scheme, layers)
 
     def fit_on(self, tp: int) -> Fit:
         """Estimates how the export would fit this many of the request's GPUs."""

@@ -9,14 +9,14 @@ from hyperquant.config import catalog
 from hyperquant.config.catalog import Engine
 from hyperquant.core.errors import Problem, some
 from hyperquant.model.checkpoint import Checkpoint
-from hyperquant.model.engine_names import EngineNames, family_facts, global_scheme, in_every_engine, reads_kv_scales
+from hyperquant.model.engine_names import EngineNames, family_facts, reads_kv_scales
 from hyperquant.model.family import InEngine
 from hyperquant.model.layer import Layer
 from hyperquant.model.names import as_pattern
+from hyperquant.model.storage import width_multiples
 from hyperquant.planning import shared_experts
 from hyperquant.planning.block_rows import pieces_of
 from hyperquant.planning.selection import Selection, name_one_of
-from hyperquant.schemes.storage import width_multiples
 
 _COUNTS_TO_SHARE = {
     "num_attention_heads": "attention heads",
@@ -41,7 +41,7 @@ class Subject:
 
     @property
     def schemes(self) -> Mapping[Layer, str]:
-        return self.selection.schemes
+        return self.selection.stored
 
     @property
     def family_facts(self) -> InEngine:
@@ -69,6 +69,7 @@ def check(subject: Subject) -> Iterator[Problem]:
     yield from _head_and_routers(subject)
     yield from _cache_scales(subject)
     yield from _overrides_with_kv_cache(subject)
+    yield from _overrides_on_experts(subject)
 
 
 def misfit(model: Checkpoint, layer: Layer, scheme: str, tp: int) -> str | None:
@@ -106,7 +107,7 @@ def head_misfit(model: Checkpoint, tp: int) -> str | None:
 
 def mamba_misfit(model: Checkpoint, layer: Layer, scheme: str, engine: Engine, tp: int) -> bool:
     """Whether this is Mamba's input layer, in a scheme that the engine cannot cut when GPUs must share a group."""
-    if not _copies_mamba_groups(model, tp) or (layer.role, layer.projection) != ("mixer", "input"):
+    if not _copies_mamba_groups(model, tp) or (layer.part, layer.projection) != ("mixer", "input"):
         return False
     return not any(fnmatchcase(scheme, pattern) for pattern in engine.with_copied_mamba_groups)
 
@@ -139,7 +140,7 @@ def _copies_mamba_groups(model: Checkpoint, tp: int) -> bool:
 def _shards(layer: Layer, tp: int) -> tuple[int, int]:
     """Into how many pieces tensor parallelism cuts the layer's rows, and its columns."""
     # k and v are copied, not cut, when there are more GPUs than their heads.
-    if layer.role == "router" or layer.projection in ("q_a", "kv_a", "k", "v"):
+    if layer.part == "router" or layer.projection in ("q_a", "kv_a", "k", "v"):
         return 1, 1
     if layer.writes_residual:
         return 1, tp
@@ -152,6 +153,10 @@ def _model_class(subject: Subject) -> Iterator[Problem]:
     for pattern, why in engine.unloadable.items():
         if fnmatchcase(full_type, pattern):
             yield Problem("engine", f"{engine.title} cannot load {full_type}: {why}.", "Choose another engine.")
+    architectures = subject.model.config.get("architectures") or ()
+    if engine.architectures and architectures and set(engine.architectures).isdisjoint(architectures):
+        yield Problem("engine", f"{engine.title} has no class for {some(architectures)}.", "Choose another engine.")
+
     has_no_class = any(fnmatchcase(full_type, pattern) for pattern in engine.through_transformers)
     if has_no_class and not engine.loads_through_transformers:
         message = f"{engine.title} builds {full_type} from transformers' code, and cannot load this format that way."
@@ -274,11 +279,11 @@ def _patterns_of(layers: list[Layer], subject: Subject) -> list[str]:
 
 
 def _shared_experts(subject: Subject) -> Iterator[Problem]:
-    for block, difference in shared_experts.differences(subject.layers, subject.schemes):
+    for place, difference in shared_experts.differences(subject.layers, subject.schemes):
         if difference in subject.family_facts.rejected_shared_experts:
             message = (
                 f"{subject.engine.title} runs the shared experts of {subject.model.model_type} together with the "
-                f"routed ones, but in block {block} they are {difference}."
+                f"routed ones, but in {place} they are {difference}."
             )
             yield Problem("recipe.layers", message, "Give experts and shared_experts one scheme.")
             return
@@ -385,8 +390,21 @@ def _cache_scales(subject: Subject) -> Iterator[Problem]:
 def _overrides_with_kv_cache(subject: Subject) -> Iterator[Problem]:
     if subject.engine.overrides_with_kv_cache or subject.main_scheme is None:
         return
-    main = global_scheme(in_every_engine(subject.model), subject.schemes, subject.main_scheme)
+    main = subject.main_scheme
     names = [layer.name for layer in subject.selection.kv_layers if subject.schemes.get(layer, main) != main]
     if names:
         message = f"{subject.engine.title} refuses KV-cache scales with an override on attention: {some(names, 1)}."
         yield Problem("recipe.kv_cache", message, f"Set recipe.kv_cache=null, or leave attention in {main}.")
+
+
+def _overrides_on_experts(subject: Subject) -> Iterator[Problem]:
+    patterns = subject.engine.expert_schemes_as_main
+    if not patterns or subject.main_scheme is None:
+        return
+
+    main = subject.main_scheme
+    for layer, scheme in subject.schemes.items():
+        if layer.kind == "experts" and scheme != main and any(fnmatchcase(scheme, pattern) for pattern in patterns):
+            message = f"{subject.engine.title} would give experts in {scheme} the inputs of the main scheme, {main}."
+            yield Problem("recipe.layers", message, f"Give all experts {scheme}, or use engine=vllm.")
+            return

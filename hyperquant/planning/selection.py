@@ -7,30 +7,31 @@ import re
 import sys
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase, translate
 from functools import cached_property
 
-from hyperquant.config import recipes
+from hyperquant.config import catalog, recipes
 from hyperquant.config.catalog import FormatEntry, LayerKind
 from hyperquant.config.schema import Recipe
 from hyperquant.core.errors import Problem, some
 from hyperquant.core.spelling import misspelt, nearest
 from hyperquant.model.anatomy import Anatomy
-from hyperquant.model.engine_names import unquantized_for
+from hyperquant.model.checkpoint import Checkpoint
+from hyperquant.model.engine_names import global_scheme, in_every_engine, unquantized_for
 from hyperquant.model.layer import Layer, Projection
 from hyperquant.model.names import as_pattern, common_name
 
 UNDECIDED = ""
 """The scheme of a layer for which a search has yet to choose."""
 
-ROLE_WORDS = ("attention", "mixer", "mlp", "experts", "shared_experts", "router", "head")
+ROLE_WORDS = ("attention", "mixer", "mlp", "experts", "shared_experts", "router", "head", "mtp")
 _BLOCKS_AT_AN_END = re.compile(r"(first|last): ?(\d{1,6})", re.IGNORECASE)
 _WILDCARD = re.compile(r"[*?[]")
 
 # The projections whose outputs attention reads. They are tried in turn, and the first that the model has are taken.
-_KV_PROJECTIONS: tuple[tuple[Projection, ...], ...] = (("k", "v"), ("qkv",), ("kv_b",))
+_KV_PROJECTIONS: tuple[tuple[Projection, ...], ...] = (("k", "v"), ("qkv",), ("kv_b",), ("kv_a",))
 _Q_PROJECTIONS: tuple[tuple[Projection, ...], ...] = (("q",), ("q_b",))
 
 
@@ -46,10 +47,20 @@ class Selection:
     keeps_embedding: bool = False
     """These two say what the recipe names outright, for a format that would quantize the head and the embedding."""
 
+    kept: dict[Layer, str] = field(default_factory=dict)
+    """The layers that the recipe leaves alone and that stay quantized as they were released, with their schemes."""
+    unscaled_cache: tuple[Layer, ...] = ()
+    """The layers whose keys and values the engine caches in FP8 with no scale from the export."""
+
+    @cached_property
+    def stored(self) -> dict[Layer, str]:
+        """Every layer that the export holds quantized, with its scheme."""
+        return self.schemes | self.kept
+
     @property
     def used_schemes(self) -> set[tuple[str, LayerKind]]:
         """Each scheme, with each kind of layer that has it."""
-        return {(scheme, layer.kind) for layer, scheme in self.schemes.items()}
+        return {(scheme, layer.kind) for layer, scheme in self.stored.items()}
 
 
 class Names:
@@ -207,6 +218,19 @@ def select(recipe: Recipe, anatomy: Anatomy, names: Names) -> tuple[Selection, l
     return Selection(schemes, kv_layers, q_layers, frozenset(excluded), keeps_embedding), problems
 
 
+def main_scheme(model: Checkpoint, selection: Selection, usual: str) -> str:
+    """The scheme of which the others are overrides in Quark's config. `usual` is the recipe's.
+
+    It is that of the experts, where it may be: ATOM needs that, and an override takes an entry for each expert.
+    """
+    of_experts = {scheme for layer, scheme in selection.stored.items() if layer.role == "experts"}
+    if len(of_experts) == 1 and not selection.kv_layers:
+        usual = of_experts.pop()
+    elif usual not in selection.stored.values():
+        usual = next(iter(selection.stored.values()), usual)
+    return global_scheme(in_every_engine(model), selection.stored, usual)
+
+
 def with_one_scheme(anatomy: Anatomy, scheme: str, export_format: FormatEntry) -> Selection:
     """The selection of a recipe that says nothing but its scheme and its format."""
     unloadable = unquantized_for(anatomy, export_format.engines)
@@ -232,9 +256,11 @@ def _schemes(
             return by_default, [_nothing_included(recipe)]
 
     problems = []
+    overridden = set()
     for pattern, scheme in recipe.layers.items():
         layers = _to_quantize(pattern, names) - unloadable - excluded
         chosen.update(dict.fromkeys(layers, scheme))
+        overridden |= layers
         if not layers:
             message = (
                 f"All that '{pattern}' matches is excluded, is never quantized, or lies outside the language model."
@@ -245,16 +271,40 @@ def _schemes(
     for layer in anatomy.layers:
         if layer in chosen and layer not in excluded:
             in_order[layer] = chosen[layer]
+    if "mtp" in map(str.lower, recipe.include_layers):
+        in_order = _with_draft_like_blocks(in_order, overridden)
+    static = [
+        it
+        for it, name in in_order.items()
+        if it.in_draft and name in catalog.schemes() and catalog.schemes()[name].static
+    ]
+    if static:
+        message = f"{in_order[static[0]]} needs calibration, and no text is run through the draft head."
+        problems.append(
+            Problem("recipe.layers", message, "Give it a scheme that needs none: 'recipe.layers={mtp: ptpc_fp8}'.")
+        )
     if not in_order:
         problems.append(Problem("recipe.exclude_layers", "Nothing is left to quantize.", "Exclude fewer layers."))
     return in_order, problems
 
 
+def _with_draft_like_blocks(schemes: dict[Layer, str], overridden: set[Layer]) -> dict[Layer, str]:
+    """Where a recipe includes the draft head beside other layers, the head is quantized as the last block is."""
+    in_blocks = {(layer.part, layer.leaf): scheme for layer, scheme in schemes.items() if layer.block is not None}
+    alike = {}
+    for layer, scheme in schemes.items():
+        if not layer.in_draft or layer in overridden or not in_blocks:
+            alike[layer] = scheme
+        elif (layer.part, layer.leaf) in in_blocks:
+            alike[layer] = in_blocks[layer.part, layer.leaf]
+    return alike
+
+
 def _to_quantize(pattern: str, names: Names) -> set[Layer]:
-    """A pattern asks for the head or the routers outright only if it means nothing else."""
+    """A pattern asks for the draft head, and after it for the head or the routers, only if it means nothing else."""
     meant = {layer for layer in names.find_all([pattern]) if layer.can_be_quantized}
-    ordinary = {layer for layer in meant if layer.is_quantized_by_default}
-    return ordinary or meant
+    ordinary = {layer for layer in meant if layer.is_ordinary}
+    return {layer for layer in ordinary if not layer.in_draft} or ordinary or {it for it in meant if not it.in_draft}
 
 
 def _nothing_included(recipe: Recipe) -> Problem:
@@ -270,7 +320,7 @@ def _attention_operands(
     anatomy: Anatomy, names: Names, patterns: tuple[str, ...], usual: tuple[tuple[Projection, ...], ...]
 ) -> tuple[Layer, ...]:
     """The layers that the recipe's template names or, if it names none, those with the usual projections."""
-    dense = [layer for layer in anatomy.layers if layer.is_dense]
+    dense = [layer for layer in anatomy.layers if layer.is_dense and not layer.in_draft]
     if patterns:
         named = names.find_all(patterns)
         return tuple(layer for layer in dense if layer in named)
@@ -311,7 +361,7 @@ def condensed_layers(layers: Iterable[Layer], selection: Selection | None = None
             continue
         treatment = None
         if selection:
-            treatment = selection.schemes.get(layer) or layer in selection.excluded
+            treatment = selection.schemes.get(layer) or (selection.kept.get(layer), layer in selection.excluded)
         # A name's length counts towards the size of a file's header.
         kind = (layer.expert.module, layer.expert.leaf, layer.rows, layer.columns, len(layer.name))
         groups[kind, treatment].append(layer)
@@ -325,16 +375,11 @@ def condensed_layers(layers: Iterable[Layer], selection: Selection | None = None
     return tuple(condensed)
 
 
-def selection_among(layers: Iterable[Layer], selection: Selection) -> Selection:
+def selection_among(layers: Sequence[Layer], selection: Selection) -> Selection:
     """The selection for these condensed layers alone."""
-    schemes = {}
-    excluded = set()
-    for layer in layers:
-        if layer in selection.schemes:
-            schemes[layer] = selection.schemes[layer]
-        if layer in selection.excluded:
-            excluded.add(layer)
-    return replace(selection, schemes=schemes, excluded=frozenset(excluded))
+    schemes = {layer: selection.schemes[layer] for layer in layers if layer in selection.schemes}
+    kept = {layer: selection.kept[layer] for layer in layers if layer in selection.kept}
+    return replace(selection, schemes=schemes, kept=kept, excluded=selection.excluded.intersection(layers))
 
 
 def weights_in(layers: Iterable[Layer]) -> int:

@@ -7,21 +7,22 @@ from hyperquant.model.family import SharedExperts
 from hyperquant.model.layer import Layer
 
 
-def differences(layers: Iterable[Layer], schemes: Mapping[Layer, str]) -> Iterator[tuple[int | None, SharedExperts]]:
-    """Yields each block whose shared experts are not quantized as its routed ones are, with how they differ."""
+def differences(layers: Iterable[Layer], schemes: Mapping[Layer, str]) -> Iterator[tuple[str, SharedExperts]]:
+    """Yields each block, or the draft head, whose shared experts are not quantized as its routed ones are, and how."""
     routed = {}
     shared = defaultdict(set)
     for layer in layers:
-        if layer.role == "experts":
-            routed[layer.block] = schemes.get(layer)
-        elif layer.role == "shared_experts":
-            shared[layer.block].add(schemes.get(layer))
+        place = "the draft head" if layer.in_draft else f"block {layer.block}"
+        if layer.part == "experts":
+            routed[place] = schemes.get(layer)
+        elif layer.part == "shared_experts":
+            shared[place].add(schemes.get(layer))
 
-    for block, used in shared.items():
-        scheme = routed.get(block)
+    for place, used in shared.items():
+        scheme = routed.get(place)
         if used == {None} and scheme:
-            yield block, "excluded"
+            yield place, "excluded"
         if None in used and len(used) > 1:
-            yield block, "partly excluded"
+            yield place, "partly excluded"
         if used - {None, scheme}:
-            yield block, "in another scheme" if scheme else "quantized alone"
+            yield place, "in another scheme" if scheme else "quantized alone"

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from hyperquant.config import catalog, gpu_profiles
-from hyperquant.config.catalog import LayerKind
+from hyperquant.config.catalog import Engine, LayerKind
 from hyperquant.config.schema import Request
 from hyperquant.core.errors import Problem, RequestError, some
 from hyperquant.core.units import in_gib
@@ -16,12 +16,13 @@ from hyperquant.model.layer import Layer
 from hyperquant.model.locate import is_hub_id
 from hyperquant.model.names import as_pattern
 from hyperquant.model.soundness import warnings_about
-from hyperquant.planning import algorithms, formats, goal, matrix, online_rotation, rules
+from hyperquant.planning import algorithms, formats, goal, matrix, online_rotation, rules, unrunnable
 from hyperquant.planning.adapters import adapter_mistakes
 from hyperquant.planning.evaluation import evaluation_mistakes, text_mistakes, without_idle_gates
-from hyperquant.planning.kv_scales import with_split_kv_layers, without_unread_kv_scales
+from hyperquant.planning.kv_scales import as_the_engine_caches, without_unread_kv_scales
 from hyperquant.planning.narrow_layers import without_narrow_layers
 from hyperquant.planning.plan import Capabilities, Plan
+from hyperquant.planning.released import with_kept_layers
 from hyperquant.planning.selection import ROLE_WORDS, Names, without_idle_patterns
 from hyperquant.planning.source import OpenModel, OpenModels, as_found, size_warnings
 from hyperquant.text.sources import resolve_text
@@ -90,11 +91,13 @@ def refusals_for_any_model(request: Request) -> list[Problem]:
     """Why the request's scheme would not run in dense layers, which every model has."""
     if request.recipe.scheme is None:
         return []
-    return _judge_support(request, {(request.recipe.scheme, "dense")})[0]
+    return _judge_support(request, request.loader, {(request.recipe.scheme, "dense")})[0]
 
 
-def _judge_support(request: Request, used: set[tuple[str, LayerKind]]) -> tuple[list[Problem], list[str]]:
-    of_schemes, warnings = matrix.judge(request, used)
+def _judge_support(
+    request: Request, engine: Engine, used: set[tuple[str, LayerKind]]
+) -> tuple[list[Problem], list[str]]:
+    of_schemes, warnings = matrix.judge(request, engine, used)
     of_format = formats.engine_refusals(request)
     # Where the recipe has not asked for a format, the matrix speaks first, since it says what runs instead.
     if request.recipe.format == catalog.default_format():
@@ -129,13 +132,15 @@ def _judge_model(request: Request, model: OpenModel, capabilities: Capabilities,
     verdict.mistakes += adapter_mistakes(request, source)
     verdict.warnings += warnings_about(source)
     verdict.warnings += _guess_warnings(source, anatomy)
+    request, warnings = unrunnable.without_fidelity(request, source)
+    verdict.warnings += warnings
 
     names = model.names
     recipe, warnings = algorithms.without_optional(request.recipe, source, anatomy)
     verdict.warnings += warnings
     verdict.warnings += algorithms.model_warnings(recipe, anatomy)
     engine = request.loader
-    recipe, warnings = without_unread_kv_scales(recipe, source, anatomy, engine)
+    recipe, warnings = without_unread_kv_scales(recipe, source, anatomy, request)
     verdict.warnings += warnings
     recipe, idle = without_idle_patterns(recipe, names)
     # A recipe that was written for another model may well name layers that this one lacks.
@@ -150,16 +155,16 @@ def _judge_model(request: Request, model: OpenModel, capabilities: Capabilities,
     request = request.model_copy(update={"recipe": recipe})
 
     selection, mistakes = model.select(recipe)
-    selection = with_split_kv_layers(selection, anatomy, engine)
+    selection = as_the_engine_caches(selection, recipe, anatomy, engine)
     verdict.mistakes += mistakes
     verdict.mistakes += algorithms.check_model(recipe, source, anatomy)
-    plan = Plan(request, source, anatomy, selection, capabilities)
-    condensed = plan.condensed
-    verdict.refusals, warnings = _judge_support(request, condensed.selection.used_schemes)
+    plan, warnings = with_kept_layers(Plan(request, source, anatomy, selection, capabilities))
     verdict.warnings += warnings
-    subject = rules.Subject(source, condensed.anatomy.layers, condensed.selection, engine, request.tp, recipe.scheme)
-    verdict.refusals += rules.check(subject)
-
+    verdict.mistakes += unrunnable.mistakes(plan)
+    condensed = plan.condensed
+    verdict.refusals, warnings = _judge_support(request, plan.loader, condensed.selection.used_schemes)
+    verdict.warnings += warnings
+    verdict.refusals += rules.check(plan.subject)
     if plan.rotates_inputs:
         plan = _judge_online_rotation(plan, verdict)
     plan = _judge_fit(plan, verdict)
@@ -296,4 +301,4 @@ def _are_all_lacking(roles: tuple[str, ...], names: Names) -> bool:
 
 
 def _ordinary(layers: set[Layer]) -> set[str]:
-    return {layer.name for layer in layers if layer.is_quantized_by_default}
+    return {layer.name for layer in layers if layer.is_ordinary}

@@ -10,19 +10,21 @@ from hyperquant.config import catalog
 from hyperquant.core.errors import some
 from hyperquant.model.layer import Layer
 from hyperquant.model.pieces import Piece
+from hyperquant.model.storage import INPUT_ROTATION
 from hyperquant.planning import online_rotation
 from hyperquant.planning.plan import Plan
+from hyperquant.planning.released import copied_layers
 from hyperquant.quantize.algorithms import load_algorithm
 from hyperquant.quantize.calibration import LEAST_TOKENS, Calibration, Ranges
 from hyperquant.quantize.gradients import OutputGradients
 from hyperquant.quantize.quantized import QuantizedLayer, QuantizedPiece
 from hyperquant.quantize.quark_adapter import rounding
+from hyperquant.quantize.released import copy_layers
 from hyperquant.quantize.shares import owners_of
 from hyperquant.runtime.context import JobContext
 from hyperquant.runtime.reader import Values, by_layer, read_block
 from hyperquant.runtime.skeleton import Skeleton
 from hyperquant.schemes import hadamard
-from hyperquant.schemes.storage import INPUT_ROTATION
 from hyperquant.text.tokens import Sample
 
 RoundWeights = Callable[[torch.Tensor], Values]
@@ -45,6 +47,7 @@ class Executor:
         self._workers = context.workers
         self._round_weights = round_weights
         self._outside: Values = {}
+        self._copied = copied_layers(plan)
         self.skeleton = Skeleton.of(plan, device)
         self.algorithms = [load_algorithm(name)(plan, device) for name in plan.recipe.algorithm]
         self._gradients = OutputGradients(plan, batches, context) if plan.needs_gradients else None
@@ -66,7 +69,8 @@ class Executor:
         """Returns what the export holds for a piece, given the `source`'s tensors, which stay as they are."""
         block = piece.block
         chosen = self._plan.selection.schemes
-        schemes = {layer: chosen[layer] for layer in piece.layers if layer in chosen}
+        schemes = {layer: chosen[layer] for layer in piece.layers if layer in chosen and layer not in self._copied}
+        copied = {layer: self._copied[layer] for layer in piece.layers if layer in self._copied}
         owners = owners_of(schemes, self._workers)
         mine = {layer: scheme for layer, scheme in schemes.items() if owners[layer] == self._workers.rank}
         values = by_layer(source, piece.layers)
@@ -79,14 +83,20 @@ class Executor:
             ranges, weights = Ranges({}, {}), self._weights(mine, values)
             layers = [QuantizedLayer(layer, name, self._round_weights(weights[layer])) for layer, name in mine.items()]
         elif block is None or not self.calibration.runs_blocks:
-            ranges = self.calibration.run(block, schemes)
+            # No text runs through the draft head, whose layers are rounded to nearest.
+            ranges = self.calibration.run(block, {layer: it for layer, it in schemes.items() if not layer.in_draft})
             layers = self._round(mine, values, ranges, {})
         else:
             values, ranges, quantizers = self._calibrate(block, values, schemes)
             layers = self._round(mine, values, ranges, quantizers)
             self.skeleton.drop_block(block)
         layers = list(chain.from_iterable(self._workers.to_first(layers)))
-        return QuantizedPiece(layers, self._attention_scales(ranges), self._unquantized(piece, source, values, schemes))
+        if copied and self._workers.is_first:
+            layers += copy_layers(
+                self._plan.source, copied, catalog.engine(self._plan.request.engine), self.skeleton.device
+            )
+        unquantized = self._unquantized(piece, source, values, schemes | copied)
+        return QuantizedPiece(layers, self._attention_scales(ranges), unquantized)
 
     def finish(self) -> None:
         """Keeps what later jobs can use, once all pieces are done."""
@@ -160,10 +170,10 @@ class Executor:
         quantized = {layer.weight_name for layer in schemes}
         tensors = {name: value for name, value in values.items() if name not in quantized}
         # Experts that nothing has touched go back into the tensors in which the source stacks them.
-        stacked = [layer for layer in piece.layers if layer.is_stacked]
         is_rotated = self._plan.rotates and piece.block is not None
-        if not is_rotated and not any(layer in schemes for layer in stacked):
-            for layer in stacked:
+        split = {layer.fused_group for layer in schemes if layer.is_stacked}
+        for layer in piece.layers:
+            if layer.is_stacked and not is_rotated and layer.fused_group not in split:
                 del tensors[layer.weight_name]
                 tensors[layer.tensor] = source[layer.tensor]
                 if layer.stacked_bias:

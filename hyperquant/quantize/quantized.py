@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import torch
+
 from hyperquant.model.layer import Layer
 from hyperquant.model.pieces import Piece
 from hyperquant.runtime.reader import Values
@@ -41,5 +43,5 @@ class QuantizedPiece:
         tensors = self.unquantized | self.attention_scales
         for quantized in self.layers:
             for suffix, value in quantized.tensors.items():
-                tensors[f"{quantized.layer.name}.{suffix}"] = value
+                tensors[f"{quantized.layer.name}.{suffix}"] = value.float() if value.dtype == torch.float64 else value
         return tensors

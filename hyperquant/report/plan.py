@@ -11,7 +11,7 @@ from hyperquant.config.schema import Request
 from hyperquant.core.console import inert
 from hyperquant.core.errors import Problem
 from hyperquant.core.units import in_bytes, in_gib
-from hyperquant.model.names import as_pattern
+from hyperquant.model import names
 from hyperquant.planning.fit import Fit
 from hyperquant.planning.matrix import RUNS_WELL
 from hyperquant.planning.needs import Needs
@@ -44,8 +44,10 @@ def plan_as_json(verdict: Verdict, needs: Needs | None) -> dict[str, Any]:
     data["engine"] = {"name": engine.name, "version": engine.version}
     data["recipe"] = plan.recipe.model_dump(mode="json")
     data["layers"] = []
-    for (pattern, scheme), count in _layer_counts(plan).items():
-        data["layers"].append({"pattern": pattern, "scheme": scheme, "count": count})
+    for (pattern, scheme, is_kept), count in _layer_counts(plan).items():
+        data["layers"].append(
+            {"pattern": pattern, "scheme": scheme, "count": count} | ({"as_released": True} if is_kept else {})
+        )
     data["size"] = {"source_bytes": plan.source.stored_bytes, "export_bytes": plan.export_bytes}
     data["fit"] = asdict(plan.fit) | {"fits": plan.fit.fits}
     data["this_machine"] = asdict(needs)
@@ -70,7 +72,9 @@ def show_plan(out: Console, request: Request, verdict: Verdict, needs: Needs | N
     if source.merge:
         out.print(f"\nThe source is a LoRA adapter. It is merged into {inert(source.merge.base.name)} as it is read.")
     if source.storage and source.encoded_weights:
-        out.print(f"\nThe source is in {source.storage.title}. It is expanded to {source.dtype} one block at a time.")
+        out.print(
+            f"\nThe source is in {source.storage.title}. What is rounded again is first expanded to {source.dtype}."
+        )
     source_bytes = source.stored_bytes
     export_bytes = plan.export_bytes
     out.print(f"\nSize: {in_bytes(source_bytes)} → {in_bytes(export_bytes)} ({export_bytes / source_bytes:.0%})\n")
@@ -140,8 +144,8 @@ def _show_verdict(out: Console, request: Request, verdict: Verdict) -> None:
 
 def _show_layers(out: Console, plan: Plan) -> None:
     rows: list[list[object]] = []
-    for (pattern, scheme), count in _layer_counts(plan).items():
-        rows.append([pattern, scheme or "excluded", count])
+    for (pattern, scheme, is_kept), count in _layer_counts(plan).items():
+        rows.append([pattern, f"{scheme}, as released" if is_kept else scheme or "excluded", count])
     out.print(table(["layers", "scheme", "count"], rows, numeric_from=2), soft_wrap=False)
 
 
@@ -184,13 +188,13 @@ def _show_warnings(out: Console, warnings: tuple[Problem, ...]) -> None:
         out.print(f"warning {warning.message} {warning.fix}", style="yellow")
 
 
-def _layer_counts(plan: Plan) -> Counter[tuple[str, str | None]]:
-    """Counts the layers by name pattern and scheme. An excluded layer's scheme is None."""
+def _layer_counts(plan: Plan) -> Counter[tuple[str, str | None, bool]]:
+    """Counts the layers by name pattern, by scheme, which is None in 16 bits, and by whether they stay as released."""
     condensed = plan.condensed
     schemes = plan.format_rules.stored_schemes(condensed)
-    counts: Counter[tuple[str, str | None]] = Counter()
+    counts: Counter[tuple[str, str | None, bool]] = Counter()
     for layer in dict.fromkeys([*condensed.anatomy.layers, *schemes]):
-        counts[as_pattern(layer.name), schemes.get(layer)] += layer.copies
+        counts[names.pattern_of(layer), schemes.get(layer), layer in condensed.selection.kept] += layer.copies
     return counts
 
 

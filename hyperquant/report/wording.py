@@ -126,6 +126,8 @@ def fidelity_rows(result: Result) -> list[list[object]]:
         rows.append(["perplexity", f"{fidelity.source_perplexity:.3f}", f"{fidelity.export_perplexity:.3f}"])
         rows.append(["KL divergence", "", f"{fidelity.kl:.4f}"])
         rows.append(["top-1 agreement", "", f"{fidelity.top1:.1%}"])
+    if fidelity.draft:
+        rows.append(["draft head's agreement", f"{fidelity.draft.source:.1%}", f"{fidelity.draft.export:.1%}"])
     return rows
 
 

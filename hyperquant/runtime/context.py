@@ -71,7 +71,7 @@ class JobContext(ExitStack):
         warning = unused_gpu_warning(plan.recipe.device)
         if warning:
             progress.warn(warning)
-        if not plan.source.file_format:
+        if plan.can_run and not plan.source.file_format:
             with progress.stage("Checking the source's architecture"):
                 self._tokenizer = check_architecture(plan, progress)
         self.plan = plan

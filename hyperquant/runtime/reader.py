@@ -40,10 +40,10 @@ def read_tensors(
         return _read_merged(checkpoint, checkpoint.merge, list(names), device, fetched)
     names = list(names)
     encoded = {name: checkpoint.encoded_weights[name] for name in names if name in checkpoint.encoded_weights}
-    plain = _read_stored(checkpoint, [name for name in names if name not in encoded], fetched)
+    plain = read_stored(checkpoint, [name for name in names if name not in encoded], fetched)
     values = {name: value.to(device, non_blocking=True) for name, value in plain.items()}
     # These have a mapping of their own, so that the plain tensors do not keep the codes in memory.
-    stored = _read_stored(checkpoint, checkpoint.stored_for(encoded), fetched)
+    stored = read_stored(checkpoint, checkpoint.stored_for(encoded), fetched)
     for name, weight in encoded.items():
         parts = {part: stored[part].to(device, non_blocking=True) for part in weight.parts}
         if len(weight.shape) == 3:
@@ -60,7 +60,7 @@ def read_in_turn(
     def mapped(piece: Piece) -> Values:
         if manifest:
             manifest.read_ahead_of(piece.names)
-        stored = _read_stored(source.parts[-1], source.stored_for(piece.names))
+        stored = read_stored(source.parts[-1], source.stored_for(piece.names))
         # An adapter's update is to a whole stack, which is therefore cut only once it is merged.
         return stored if source.merge else part_for(piece, stored)
 
@@ -99,7 +99,7 @@ def _read_merged(
     parts = set()
     for change in changes.values():
         parts.update(change.parts)
-    adapter = _read_stored(made_of.adapter, parts)
+    adapter = read_stored(made_of.adapter, parts)
     for name, change in changes.items():
         if change.starts_in_adapter:
             start = adapter[change.start]
@@ -111,7 +111,8 @@ def _read_merged(
     return values
 
 
-def _read_stored(checkpoint: Checkpoint, names: Iterable[str], fetched: Values | None = None) -> Values:
+def read_stored(checkpoint: Checkpoint, names: Iterable[str], fetched: Values | None = None) -> Values:
+    """Returns tensors as the files hold them, as views on those files unless they have been `fetched`."""
     values = {}
     by_file = defaultdict(list)
     for name in names:

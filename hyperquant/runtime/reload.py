@@ -1,5 +1,6 @@
 """Turns an export, or its source, into a model that computes what an engine would."""
 
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -12,8 +13,10 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from hyperquant.core import cache
+from hyperquant.model.anatomy import Anatomy
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.layer import Layer
+from hyperquant.model.names import block_prefix
 from hyperquant.planning.plan import Plan
 from hyperquant.runtime.attention_taps import CACHE_ARGUMENTS
 from hyperquant.runtime.context import JobContext
@@ -66,12 +69,16 @@ class Reloaded:
 
     def logits(self, samples: list[Sample], step: Callable[[], None], cache_key: Any = None) -> Iterator[torch.Tensor]:
         """Yields each sample's logits, reading one block at a time. `step` is called after each block."""
+        yield from self.predict(samples, step, cache_key).logits()
+
+    def predict(self, samples: list[Sample], step: Callable[[], None], cache_key: Any = None) -> "Prediction":
+        """Runs the samples through every block, and calls `step` after each."""
         prediction = Prediction(self, samples, cache_key)
         self.load(None, self.skeleton.device)
         for index in range(len(self._anatomy.blocks)):
             prediction.advance(index)
             step()
-        yield from prediction.logits()
+        return prediction
 
     def whole(self, devices: Devices) -> Any:
         """The model with all of its blocks, spread over the devices, for generating text."""
@@ -94,25 +101,44 @@ class Reloaded:
 
         The tensors are read from the checkpoint, unless the caller has them as they are `stored`.
         """
-        layers = self._anatomy.layers_in(block)
+        layers = [layer for layer in self._anatomy.layers_in(block) if not layer.in_draft]
         if stored is None:
-            # Outside the blocks there may be much that the model has no use for, such as a draft head.
-            stored = read_tensors(self._checkpoint, self._names[block], CPU if block is None else device)
-        values = by_layer(stored, layers)
-        values = {self.renamed.get(name, name): value for name, value in values.items()}
-        roundings = {}
-        for layer, rounding in self._decoder.input_roundings(layers, values, device).items():
-            module = self.skeleton.module(layer)
-            module.register_forward_pre_hook(partial(_round_first_argument, rounding))
-            roundings[module] = rounding
-        for layer in layers:
-            for piece in (layer, *self._anatomy.keys_and_values_in(layer)):
-                self._decoder.decode(self.skeleton, piece, values, device)
+            # Outside the blocks there may be much that the model has no use for, such as a tower for sound.
+            names = set(self._names[block]) - set(_in_draft(self._checkpoint, self._anatomy) if block is None else ())
+            stored = read_tensors(self._checkpoint, sorted(names), CPU if block is None else device)
+        values, roundings = self._decoded(self.skeleton, layers, stored, device)
+
         if block is None:
             self.skeleton.load_outside(values)
         else:
             self.skeleton.load_block(block, values, device)
         return roundings
+
+    def draft_head(self, checkpoint: Checkpoint) -> Any:
+        """transformers' model of the draft head, with the weights in `checkpoint`, or None if it cannot run that."""
+        draft = self.skeleton.of_draft()
+        if draft is None:
+            return None
+
+        layers = [it for it in self._anatomy.layers if it.in_draft and draft.value(it.weight_name) is not None]
+        stored = read_tensors(checkpoint, _in_draft(checkpoint, self._anatomy), draft.device)
+        draft.load_draft(self._decoded(draft, layers, stored, draft.device)[0])
+        return draft.model
+
+    def _decoded(
+        self, skeleton: Skeleton, layers: list[Layer], stored: Values, device: torch.device
+    ) -> tuple[Values, dict[nn.Module, Rounding]]:
+        """Returns the tensors with the layers' weights decoded, and has their modules round as an engine's do."""
+        values = {self.renamed.get(name, name): value for name, value in by_layer(stored, layers).items()}
+        roundings = {}
+        for layer, rounding in self._decoder.input_roundings(layers, values, device).items():
+            module = skeleton.module(layer)
+            module.register_forward_pre_hook(partial(_round_first_argument, rounding))
+            roundings[module] = rounding
+        for layer in layers:
+            for piece in (layer, *self._anatomy.keys_and_values_in(layer)):
+                self._decoder.decode(skeleton, piece, values, device)
+        return values, roundings
 
 
 class Prediction:
@@ -162,6 +188,35 @@ class Prediction:
                 singly.outputs[number] = tree_map_only(torch.Tensor, itemgetter(slice(row, row + 1)), output)
         for logits in singly.logits():
             yield logits[0]
+
+    @torch.no_grad()
+    def draft_choices(self, checkpoint: Checkpoint) -> list[torch.Tensor] | None:
+        """For each token of each sample but the first, the draft head's choice of the token after it.
+
+        The head is that of `checkpoint`. It is given the text's own tokens, once every block has been run.
+        """
+        draft = self.model.draft_head(checkpoint)
+        if draft is None:
+            return None
+
+        states: list[torch.Tensor] = []
+        head = self.model.skeleton.model.get_output_embeddings()
+        with head.register_forward_pre_hook(lambda _head, args: states.append(args[0]), prepend=True):
+            deque(self.logits(), maxlen=0)
+
+        choices = []
+        for sample, state in zip(self._samples, states, strict=True):
+            tokens = torch.tensor([sample[1:]], device=state.device)
+            positions = torch.arange(1, len(sample), device=state.device)[None]
+            drafted = draft.forward_layer(0, state[:, :-1], positions, None, input_ids=tokens)
+            choices.append(head(drafted)[0].argmax(-1).cpu())
+        return choices
+
+
+def _in_draft(checkpoint: Checkpoint, anatomy: Anatomy) -> list[str]:
+    """The names of the draft head's tensors, in the source of this anatomy or in an export of it."""
+    prefixes = tuple({block_prefix(name).removesuffix("weight") for name in anatomy.draft})
+    return [name for name in checkpoint.tensors if name.startswith(prefixes)]
 
 
 def _round_first_argument(rounding: Rounding, _module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:

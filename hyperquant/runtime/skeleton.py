@@ -1,7 +1,8 @@
 """A transformers model without weights, which takes them one block at a time."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from copy import copy
 from functools import cache
 from typing import Any
 
@@ -9,17 +10,20 @@ import torch
 from accelerate import init_empty_weights
 from torch import nn
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers.core_model_loading import Concatenate, WeightConverter, WeightRenaming, rename_source_key
+from transformers.modeling_layers import MtpModel
 
 from hyperquant.core.errors import Problem, RunError, some
 from hyperquant.core.memory import return_freed_memory
 from hyperquant.model.anatomy import Anatomy
+from hyperquant.model.architecture import can_be_run
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.layer import Layer
 from hyperquant.model.names import block_prefix
 from hyperquant.planning.plan import Plan
 from hyperquant.runtime.attention_taps import CacheTaps, QueryTap
 from hyperquant.runtime.experts import split_stacked_experts
+from hyperquant.runtime.joined import part_again
 from hyperquant.runtime.loading import model_class, read_config
 from hyperquant.runtime.reader import TORCH_DTYPES
 
@@ -35,21 +39,22 @@ class Skeleton:
         self.anatomy = anatomy
         self._query_tap = cache(QueryTap)
         self._cache_taps = cache(CacheTaps)
+        self.model: Any = nn.Module()
+        """It stays empty where there is no code for the model, and then has a use for no tensor."""
+        self._paths: dict[str, str] = {}
+        """For each tensor that the model has a use for, its name in transformers."""
+        self.blocks: list[nn.Module] = []
+        if not can_be_run(source, trust):
+            return
+
         config = read_config(source, trust)
         with init_empty_weights():
-            self.model: Any = model_class(config).from_config(
+            model = model_class(config).from_config(
                 config, dtype=self.dtype, trust_remote_code=trust, attn_implementation=attention
             )
-        # transformers knows where a tensor goes only while the experts are as it built them.
-        targets, self._left_empty = _targets(self.model, source, anatomy)
-        family = anatomy.family
-        split_stacked_experts(self.model, family is not None and family.keeps_gate_up_whole)
-        self.model.eval().requires_grad_(False)
-        self._paths = _paths(self.model, targets, anatomy)
-        """For each tensor that the model has a use for, its name in transformers."""
-
+        self._take(model, source.tensors, get_model_conversion_mapping(model))
         self._stack = self._find_stack(anatomy)
-        self.blocks: list[nn.Module] = list(self.model.get_submodule(self._stack))
+        self.blocks = list(model.get_submodule(self._stack))
         for name, buffer in self.model.named_buffers():
             self._assign(name, buffer.to(device))
 
@@ -57,6 +62,21 @@ class Skeleton:
     def of(cls, plan: Plan, device: torch.device, attention: str | None = None) -> "Skeleton":
         """The skeleton of a plan's source."""
         return cls(plan.source, plan.anatomy, plan.request.trust_remote_code, device, attention)
+
+    def of_draft(self) -> "Skeleton | None":
+        """The skeleton of the draft head, with this one's embedding and head, or None if transformers cannot run it."""
+        if not self.anatomy.draft or not getattr(self.model.config.get_text_config(), "num_mtp_layers", None):
+            return None
+
+        with torch.device("meta"):
+            model = MtpModel(self.model, 1)
+        model._keep_in_fp32_modules_strict = self.model._keep_in_fp32_modules_strict
+        draft = copy(self)
+        draft._take(model, self.anatomy.draft, model.get_weight_conversions(self.model))
+        is_whole = {name for name in model.state_dict() if name.startswith("layers.")} <= set(draft._paths.values())
+        # Its copies of the embedding and the head are not read, as they are not in the engines.
+        draft._paths = {name: path for name, path in draft._paths.items() if path.startswith("layers.")}
+        return draft if is_whole else None
 
     def module(self, layer: Layer) -> Any:
         """The layer's module. Raises RunError if the model has no use for the layer."""
@@ -84,6 +104,10 @@ class Skeleton:
         attention = self.model.get_submodule(self.path(layer).rpartition(".")[0])
         if projection.projection in ("q", "q_b"):
             return [self._query_tap(attention)]
+        family = self.anatomy.family
+        if projection.projection == "kv_a" and family:
+            return [module for name, module in attention.named_modules() if name in family.cached_norms]
+
         taps = self._cache_taps(attention)
         if projection.projection == "v":
             return [taps.values]
@@ -103,7 +127,7 @@ class Skeleton:
 
     def as_loaded(self, name: str, value: torch.Tensor, device: torch.device) -> torch.Tensor:
         """A tensor on this device, in the type in which the model holds it."""
-        return value.to(device, self._dtype_for(self._paths[name], value))
+        return value.to(device, self._dtype_for(self._paths[name], value) if name in self._paths else self.dtype)
 
     def expects_no_use_for(self, name: str) -> bool:
         """Whether transformers knows that checkpoints of this model hold a tensor that it does not load."""
@@ -123,6 +147,10 @@ class Skeleton:
         """Gives a block its weights, on `device` or else on the skeleton's own."""
         self._load(values, device or self.device)
         _require_loaded(_unloaded(self.blocks[index], f"{self._stack}.{index}"))
+
+    def load_draft(self, values: Mapping[str, torch.Tensor]) -> None:
+        """Gives the skeleton of a draft head its weights."""
+        self._load(values, self.device)
 
     def load_outside(self, values: Mapping[str, torch.Tensor]) -> None:
         """Loads all that lies outside the blocks: embedding, final norm and head."""
@@ -145,6 +173,16 @@ class Skeleton:
         for name, buffer in computed.items():
             self._assign(f"{self._stack}.{index}.{name}", buffer)
         return_freed_memory()
+
+    def _take(self, model: Any, tensors: Iterable[str], conversions: list[Any]) -> None:
+        """Makes this the skeleton's model, which is filled from these of the source's tensors."""
+        self.model = model
+        # transformers knows where a tensor goes only while the experts are as it built them.
+        targets, self._left_empty = _targets(model, tensors, conversions, self.anatomy)
+        family = self.anatomy.family
+        split_stacked_experts(model, family is not None and family.keeps_gate_up_whole)
+        model.eval().requires_grad_(False)
+        self._paths = _paths(model, targets, self.anatomy)
 
     def _find_stack(self, anatomy: Anatomy) -> str:
         """The name of the model's list of blocks."""
@@ -182,14 +220,16 @@ class Skeleton:
         setattr(module, attribute, value)
 
 
-def _targets(model: Any, source: Checkpoint, anatomy: Anatomy) -> tuple[dict[str, str], set[str]]:
+def _targets(
+    model: Any, tensors: Iterable[str], conversions: list[Any], anatomy: Anatomy
+) -> tuple[dict[str, str], set[str]]:
     """The parameter that transformers loads each of the source's tensors into, and the parameters that stay empty.
 
     Those are a vision tower's that transformers would cut out of one tensor. No text passes through them.
     """
     renamings = []
     converters = []
-    for entry in get_model_conversion_mapping(model):
+    for entry in conversions:
         if isinstance(entry, WeightRenaming):
             renamings.append(entry)
         elif isinstance(entry, WeightConverter):
@@ -197,20 +237,25 @@ def _targets(model: Any, source: Checkpoint, anatomy: Anatomy) -> tuple[dict[str
     known = model.state_dict()
     targets = {}
     left_empty = set()
-    outside = set(anatomy.outside)
-    for name in source.tensors:
+    parts: dict[str, list[str]] = {}
+    outside = set(anatomy.outside) - anatomy.draft
+    for name in tensors:
         target, matched = rename_source_key(name, renamings, converters, model.base_model_prefix, known)
         if target not in known and name in known:
             # As in transformers' loader, a tensor that has its parameter's name already keeps it.
             targets[name] = name
             continue
+        converter = next((it for it in converters if matched in it.source_patterns), None)
+        if converter and name not in outside and [type(it) for it in converter.operations] == [Concatenate]:
+            if target not in parts:
+                parts[target] = part_again(model, target, len(converter.source_patterns))
+            targets[name] = parts[target][converter.source_patterns.index(matched)]
+            continue
         if matched is None or name not in outside:
             targets[name] = target
             continue
-        for converter in converters:
-            if matched in converter.source_patterns:
-                for piece in converter.target_patterns:
-                    left_empty.add(target.replace(converter.target_patterns[0], piece))
+        if converter:
+            left_empty |= {target.replace(converter.target_patterns[0], piece) for piece in converter.target_patterns}
     return targets, left_empty
 
 

@@ -122,7 +122,7 @@ def _tensor_problems(plan: Plan, skeleton: Skeleton) -> Iterator[Problem]:
             )
     unused = []
     for layer in plan.selection.schemes:
-        if skeleton.value(layer.weight_name) is None:
+        if skeleton.value(layer.weight_name) is None and not layer.in_draft:
             unused.append(layer.name)
     if unused:
         message = f"The checkpoint has these layers, but the model that {CONFIG} describes has no use for them."

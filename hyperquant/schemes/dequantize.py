@@ -147,6 +147,12 @@ def nibbles(words: torch.Tensor, packing: str) -> torch.Tensor:
     return ((words.unsqueeze(-1) >> nibble_shifts(packing, words.device)) & 15).flatten(-2)
 
 
+def in_words(codes: torch.Tensor, packing: str) -> torch.Tensor:
+    """Packs each eight integers from 0 to 15 along the last axis into a word, as `nibbles` reads them."""
+    by_word: torch.Tensor = codes.unflatten(-1, (-1, 8))
+    return (by_word << nibble_shifts(packing, codes.device)).sum(-1, dtype=torch.int32)
+
+
 def _integers(weight: EncodedWeight, words: torch.Tensor) -> torch.Tensor:
     if weight.element == "int8":
         return words.float()

@@ -25,7 +25,7 @@ def serve_command(
     engine = catalog.engine(request.engine)
     if not engine.serve.command:
         return None
-    words = [_program(request), *serve_words(request, model, quantized, source)[1:]]
+    words = [_program(request), *serve_words(request, model, quantized, source, speculates=True)[1:]]
     if in_fp32:
         words += engine.serve.fp32
     parts = []
@@ -35,11 +35,13 @@ def serve_command(
     return " ".join(parts)
 
 
-def serve_words(request: Request, model: str, quantized: bool, source: Checkpoint | None = None) -> list[str]:
+def serve_words(
+    request: Request, model: str, quantized: bool, source: Checkpoint | None = None, speculates: bool = False
+) -> list[str]:
     """Returns the program and arguments that serve `model`.
 
     Only a quantized model gets the recipe's KV cache, and the flags that the engine's rules ask for. Some of those
-    depend on the kinds of layer in the model, which its `source` tells.
+    depend on the kinds of layer in the model, which its `source` tells. Measurements leave speculation off.
     """
     serve = catalog.engine(request.engine).serve
     words = list(serve.command)
@@ -47,6 +49,8 @@ def serve_words(request: Request, model: str, quantized: bool, source: Checkpoin
         words += serve.kv_cache
     if quantized:
         words += _advised_flags(request, source)
+    if source and speculates and _has_usable_draft(request, source):
+        words += serve.speculation
     if source and lacks_processor(source):
         words += serve.text_only
     if request.tp > 1:
@@ -101,6 +105,14 @@ def _program(request: Request) -> str:
     if found is None or (on_path and found.samefile(on_path)):
         return name
     return str(found.absolute())
+
+
+def _has_usable_draft(request: Request, source: Checkpoint) -> bool:
+    """A rotation leaves the draft head as it was, and so no longer fit for the model."""
+    if source.setting("model_type") not in request.loader.drafts:
+        return False
+    is_rotated = any(catalog.declarations()[name].rotates for name in request.recipe.algorithm)
+    return not is_rotated and bool(anatomy_of(source).draft)
 
 
 def _advised_flags(request: Request, source: Checkpoint | None) -> list[str]:

@@ -85,7 +85,7 @@ def has_draft(folder):
 
 def assert_loaded_as_written(plan, folder, answer):
     assert "error" not in answer, answer["error"][-3000:]
-    written = {layer.name: scheme for layer, scheme in plan.selection.schemes.items()}
+    written = {layer.name: scheme for layer, scheme in plan.selection.stored.items()}
     modules = {}
     for name, module in answer["modules"].items():
         if layers_in(module) or not UNREAD_PARAMETERS.search(name):

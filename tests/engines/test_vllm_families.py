@@ -65,9 +65,9 @@ def assert_vllm_loads_what_we_wrote(plan, folder, vllm):
 
 
 def assert_same_schemes(plan, modules):
-    written = {layer.name: scheme for layer, scheme in plan.selection.schemes.items()}
+    written = {layer.name: scheme for layer, scheme in plan.selection.stored.items()}
     group_of = {}
-    for group in in_fused_groups(plan.selection.schemes):
+    for group in in_fused_groups(plan.selection.stored):
         for layer in group:
             group_of[layer.name] = {member.name for member in group}
 

@@ -7,8 +7,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from hyperquant.analysis import simulate
 from hyperquant.config import catalog
+from hyperquant.model.storage import stored_tensors
 from hyperquant.schemes.fp8_groups import _scales_for, encode, round_activations, weight_scales
-from hyperquant.schemes.storage import stored_tensors
 
 BLOCK = catalog.schemes()["fp8_block"]
 MX = catalog.schemes()["mxfp8"]

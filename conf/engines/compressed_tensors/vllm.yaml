@@ -58,18 +58,17 @@ rules:
     why: this GPU has no MXFP8 arithmetic, so the weights are widened to BF16
 
   - {schemes: [mxfp4, mxfp4_weight_only], gpus: [sm75], support: unsupported, why: the loader asks for sm80 or later}
-  - schemes: [mxfp4, mxfp4_weight_only]
-    layers: experts
-    gpus: [rocm]
-    support: unsupported
-    why: the loader has only NVIDIA's kernels for these experts
+  # On ROCm, experts in MXFP4 and dense layers in mxfp4_weight_only load from vLLM 0.36 on.
   - {schemes: [mxfp4], gpus: [mxfp4], support: native}
+  - {schemes: [mxfp4_weight_only], layers: experts, gpus: [gfx950], support: weight-only, inputs_as: mxfp8}
+  - {schemes: [mxfp4_weight_only], layers: experts, gpus: [gfx942], support: weight-only}
   - schemes: [mxfp4_weight_only]
-    gpus: [mxfp4, rocm]
+    layers: dense
+    gpus: [mxfp4]
     support: unsupported
     why: the loader would round the activations to MXFP4 too, whatever the config says
   - {schemes: [mxfp4, mxfp4_weight_only], gpus: [cuda], support: weight-only}
-  - schemes: [mxfp4]
+  - schemes: [mxfp4, mxfp4_weight_only]
     support: emulated
     why: this GPU has no MXFP4 arithmetic, so weights are dequantized at every step
 

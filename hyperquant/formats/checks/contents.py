@@ -13,7 +13,7 @@ from hyperquant.model.anatomy import Anatomy, anatomy_of
 from hyperquant.model.checkpoint import Checkpoint, Tensor, bits_of
 from hyperquant.model.layer import Layer
 from hyperquant.model.names import common_name
-from hyperquant.schemes.storage import INPUT_ROTATION, scale_suffix_in
+from hyperquant.model.storage import INPUT_ROTATION, scale_suffix_in
 
 if TYPE_CHECKING:
     from hyperquant.formats.scheme_decoder import SchemeDecoder

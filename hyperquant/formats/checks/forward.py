@@ -13,10 +13,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from hyperquant.config.catalog import name_of
 from hyperquant.core.errors import Problem, first_line
 from hyperquant.formats.checks.contents import ExportContents
 from hyperquant.formats.findings import REQUANTIZE, RUNS_AS_THE_SOURCE
-from hyperquant.formats.quantization_config import name_of
+from hyperquant.model import storage
 from hyperquant.model.architecture import is_built_in, own_tokenizer_class
 from hyperquant.model.layer import Layer
 from hyperquant.model.names import block_prefix
@@ -27,7 +28,6 @@ from hyperquant.runtime.loading import read_tokenizer
 from hyperquant.runtime.reload import Decoder, Reloaded
 from hyperquant.runtime.skeleton import Skeleton
 from hyperquant.runtime.stream import ActivationPeak, Stream
-from hyperquant.schemes import storage
 from hyperquant.text.general import probe
 from hyperquant.text.tokens import Sample
 
@@ -51,7 +51,7 @@ def check_forward_pass(contents: ExportContents) -> tuple[list[Problem], list[st
     if any(layer.source is None for layer in contents.quantized):
         return [], [f"{RUNS_AS_THE_SOURCE}, since some of its layers have no counterpart in the source"]
     if not is_built_in(source) or own_tokenizer_class(source):
-        return [], [f"{RUNS_AS_THE_SOURCE}, since that would run the model's own code"]
+        return [], [f"{RUNS_AS_THE_SOURCE}, since transformers cannot run it without the model's own code"]
     decoder = contents.decoder()
     device = choose_devices("auto").first
     try:
@@ -93,7 +93,7 @@ class _Comparison:
         self._expected: dict[str, Any] = {}
         self.errors: dict[str, tuple[float, float]] = {}
         """For each part, by how much its output is off, and by how much it may be."""
-        self.experts_not_reached = {layer.parent for layer in self._anatomy.layers if layer.expert}
+        self.experts_not_reached = {layer.parent for layer in self._anatomy.layers if layer.role == "experts"}
 
     def faults(self, batch: list[Sample]) -> Iterator[Problem]:
         """Runs both models on the batch, and yields a fault for each part that is too far off."""

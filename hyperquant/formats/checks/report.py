@@ -6,7 +6,7 @@ from fnmatch import filter as matching
 import torch
 
 from hyperquant.config import catalog
-from hyperquant.config.catalog import Engine, Gpu
+from hyperquant.config.catalog import Engine, Gpu, name_of
 from hyperquant.core.errors import Problem, some
 from hyperquant.core.log import libraries_kept_quiet
 from hyperquant.formats.checks.contents import ExportContents
@@ -14,8 +14,7 @@ from hyperquant.formats.checks.structure import check_structure, misread_layers,
 from hyperquant.formats.checks.values import check_values
 from hyperquant.formats.findings import RUNS_AS_THE_SOURCE, CheckReport, Verification
 from hyperquant.formats.kept_files import check_config, check_files
-from hyperquant.formats.quantization_config import name_of
-from hyperquant.model.engine_names import family_facts, reads_kv_scales
+from hyperquant.model.engine_names import family_facts, reads_kv_scales, with_family_rules
 from hyperquant.model.layer import Layer
 from hyperquant.planning import matrix, rules
 from hyperquant.planning.plan import Plan
@@ -56,7 +55,8 @@ def plan_faults(found: Iterable[Problem], contents: ExportContents, plan: Plan) 
     engine = plan.request.loader
     if engine.fuses_layers and not faults:
         faults += misread_layers(contents, engine)
-        faults += unshared_scales(contents, engine)
+        # What a release has, the engine takes as it does from the release.
+        faults += unshared_scales(contents, engine, but_not=plan.selection.kept)
     return faults
 
 
@@ -90,7 +90,7 @@ def _has_own_head(contents: ExportContents) -> bool:
 
 
 def _departures_from_plan(contents: ExportContents, plan: Plan) -> Iterator[Problem]:
-    planned = {layer.name: catalog.schemes()[name] for layer, name in plan.selection.schemes.items()}
+    planned = {layer.name: catalog.schemes()[name] for layer, name in plan.selection.stored.items()}
     written = {layer.name: layer.scheme for layer in contents.quantized}
     for name in sorted(planned.keys() | written.keys()):
         if planned.get(name) != written.get(name):
@@ -146,7 +146,7 @@ def _engine_faults(contents: ExportContents, engine: Engine, tp: int, gpu: Gpu |
     if gpu is None:
         return
     used = {
-        f"{scheme} in {kind} layers": matrix.rule_for(engine, gpu, scheme, kind)
+        f"{scheme} in {kind} layers": matrix.rule_for(with_family_rules(engine, export), gpu, scheme, kind)
         for scheme, kind in sorted(selection.used_schemes)
     }
     if selection.kv_layers:
@@ -175,8 +175,8 @@ def declared_selection(contents: ExportContents) -> tuple[tuple[Layer, ...], Sel
                 continue
             schemes[layer] = scheme
         layers.append(layer)
-        if layer.is_dense and declared.caches(layer):
+        if layer.is_dense and not layer.in_draft and declared.caches(layer):
             kv_layers.append(layer)
-        if declared.quantizes_attention and layer.projection == "q":
+        if declared.quantizes_attention and (layer.role, layer.projection) == ("attention", "q"):
             q_layers.append(layer)
     return tuple(layers), Selection(schemes=schemes, kv_layers=tuple(kv_layers), q_layers=tuple(q_layers))

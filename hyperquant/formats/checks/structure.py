@@ -4,18 +4,18 @@ No weights are read. No loader reports a layer that it misreads.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 
 from hyperquant.config.catalog import Engine
 from hyperquant.core.errors import Problem, some
 from hyperquant.formats.checks.contents import ExportContents, Quantized
 from hyperquant.formats.findings import REQUANTIZE
 from hyperquant.formats.quantization_config import UNQUANTIZED, QuantizationConfig, codes_suffix_in, title_of
-from hyperquant.model.checkpoint import FLOATS, Tensor
-from hyperquant.model.engine_names import EngineNames, module_of, stacked_experts_among
+from hyperquant.model.checkpoint import Tensor
+from hyperquant.model.engine_names import EngineNames, module_of
 from hyperquant.model.layer import Layer
 from hyperquant.model.names import common_name, usual_module
-from hyperquant.schemes.storage import is_optional, scale_suffix_in
+from hyperquant.model.storage import agree, is_optional, scale_suffix_in
 
 _FIX = "Quantize it again with hyperquant, which writes the engine's names too."
 
@@ -36,19 +36,9 @@ def layout_faults(declared: QuantizationConfig, layer: Quantized) -> Iterator[Pr
         found = layer.tensors.get(suffix)
         if found is None and not is_optional(layer.scheme, suffix):
             yield Problem(f"{layer.name}.{suffix}", "This tensor is missing.", REQUANTIZE)
-        elif found and not _agree(found, expected):
+        elif found and not agree(found, expected):
             message = f"It is {_describe(found)}, but the config declares {_describe(expected)}."
             yield Problem(f"{layer.name}.{suffix}", message, REQUANTIZE)
-
-
-def _agree(found: Tensor, expected: Tensor) -> bool:
-    types = {found.dtype, expected.dtype}
-    same_kind = len(types) == 1 or types <= set(FLOATS) or types == {"U8", "F8_E8M0"}
-    return same_kind and _squeezed_shape(found) == _squeezed_shape(expected)
-
-
-def _squeezed_shape(tensor: Tensor) -> list[int]:
-    return [size for size in tensor.shape if size != 1]
 
 
 def _describe(tensor: Tensor) -> str:
@@ -143,15 +133,8 @@ def misread_layers(contents: ExportContents, engine: Engine) -> Iterator[Problem
         message = f"It is {written}, but {engine.title} {cause}, and so loads it as {loaded}."
         yield Problem(some(map(module_of, layers), 2), message, _FIX)
 
-    for module in dict.fromkeys(stacked_experts_among(contents.export, contents.anatomy.outside)):
-        is_plain = not any("scale" in suffix for suffix in contents.modules.get(module, ()))
-        if is_plain and not declared.excludes_experts(module):
-            key = declared.exclusions_key
-            message = f"They are {UNQUANTIZED}, but missing from `{key}`, so {engine.title} loads them as quantized."
-            yield Problem(module, message, _FIX)
 
-
-def unshared_scales(contents: ExportContents, engine: Engine) -> Iterator[Problem]:
+def unshared_scales(contents: ExportContents, engine: Engine, but_not: Container[Layer] = ()) -> Iterator[Problem]:
     """Yields a fault if NVFP4 layers that the engine runs as one have different second scales. It keeps only one."""
     from hyperquant.runtime.reader import read_tensors  # It imports torch, which the checks of headers do without.
 
@@ -163,7 +146,7 @@ def unshared_scales(contents: ExportContents, engine: Engine) -> Iterator[Proble
         name = f"{layer.name}.{second_scale}"
         if layer.name not in in_nvfp4 or name not in contents.export.tensors:
             continue
-        if layer.fused_matrix:
+        if layer.fused_matrix and layer not in but_not:
             groups[layer.fused_matrix].append(name)
 
     # Opening a shard means reading its whole header, so all scales are read at once.

@@ -7,19 +7,19 @@ from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 
-from hyperquant.config.catalog import Scheme
+from hyperquant.config.catalog import Scheme, name_of
 from hyperquant.core.errors import Problem
 from hyperquant.core.memory import return_freed_memory
 from hyperquant.formats.checks.contents import ExportContents, Quantized
 from hyperquant.formats.checks.structure import layout_faults
 from hyperquant.formats.findings import REQUANTIZE, Verification
-from hyperquant.formats.quantization_config import CODES, QuantizationConfig, name_of
+from hyperquant.formats.quantization_config import CODES, QuantizationConfig
 from hyperquant.model.layer import Layer
+from hyperquant.model.storage import INPUT_ROTATION, sharing_a_scale
 from hyperquant.runtime.devices import as_numbers
 from hyperquant.runtime.reader import Values, extremes_of, is_sound, read_tensors, weight_of
 from hyperquant.schemes import hadamard
 from hyperquant.schemes.dequantize import decode_scale, dequantize_rows
-from hyperquant.schemes.storage import INPUT_ROTATION, sharing_a_scale
 
 _SCALE = re.compile(r"(weight|input|output)_(global_)?scale(_2|_inv)?$|\.[kv]_scale$")
 # The most that rounding can move a weight: a share of itself, plus a share of the largest weight under
@@ -122,10 +122,17 @@ def _scale_faults(
             limit = torch.finfo(stored.dtype).max / 2
         # A small float's scale rounds to zero over a group of weights that are all but zero.
         zero_is_rounding = stored.element_size() == 1 and low == 0 < high
+        # A release's own scales may be negative, or 1.0. The comparison of the weights judges those.
+        layer = quantized.get(name.rpartition(".")[0])
+        is_released = bool(
+            contents.source and layer and layer.source and layer.source.tensor in contents.source.encoded_weights
+        )
         if math.isnan(low):
             yield Problem(name, "This scale is NaN.", REQUANTIZE)
         elif high >= limit:
             yield Problem(name, "This scale is infinite, or becomes so when an engine doubles it.", REQUANTIZE)
+        elif is_released and not name.endswith(("input_scale", "output_scale")):
+            continue
         elif low <= 0 and not zero_is_rounding:
             yield Problem(name, "This scale is zero or negative.", REQUANTIZE)
         elif low == high == 1 and not _scales_only_zeros(name, values):

@@ -16,7 +16,6 @@ from hyperquant.model.engine_names import (
     excluded_names,
     global_scheme,
     in_every_engine,
-    stacked_experts_among,
 )
 from hyperquant.model.layer import Layer
 from hyperquant.planning.plan import Plan
@@ -25,7 +24,7 @@ from hyperquant.runtime.skeleton import Skeleton
 
 def quantization_config(plan: Plan, algorithms: list[str], skeleton: Skeleton) -> dict[str, Any]:
     """Returns what goes under that key in config.json. `algorithms` are listed for `hyperquant verify`."""
-    schemes = plan.selection.schemes
+    schemes = plan.selection.stored
     engines = in_every_engine(plan.source, plan.recipe.format.name)
     main = global_scheme(engines, schemes, str(plan.recipe.scheme))
     overridden = defaultdict(list)
@@ -73,17 +72,15 @@ def _targets(layers: list[Layer], engines: list[EngineNames], skeleton: Skeleton
 
 
 def _ignored(plan: Plan, engines: list[EngineNames], skeleton: Skeleton) -> list[str]:
-    unquantized = [layer for layer in plan.anatomy.layers if layer not in plan.selection.schemes]
+    unquantized = [layer for layer in plan.anatomy.layers if layer not in plan.selection.stored]
     single = [layer for layer in unquantized if not layer.expert]
     found = excluded_names(single, engines)
     # transformers has its own names for some layers, and splits others.
-    quantized = set(map(skeleton.path, plan.selection.schemes))
+    quantized = set(map(skeleton.path, plan.selection.stored))
     for path, module in skeleton.model.named_modules():
         if isinstance(module, nn.Linear) and path not in quantized and not names.expert_in(path):
             found.append(path)
     found += _experts_among(unquantized, engines)
-    for module in stacked_experts_among(plan.source, plan.anatomy.outside):
-        found += _all_experts_in(module, ())
     return list(dict.fromkeys(found))
 
 

@@ -111,7 +111,7 @@ class CompressedConfig(QuantizationConfig):
 
     def covers(self, layer: Layer) -> bool:
         # Few routers are linear layers in transformers, so other tools leave them out of `ignore`.
-        if layer.role == "router" and not self.lists_algorithms:
+        if layer.part == "router" and not self.lists_algorithms:
             return False
         return self.has_group_for(layer.name)
 

@@ -42,7 +42,7 @@ class CompressedExporter(SchemeExporter):
         return quantization_config(self.plan, algorithms, executor.skeleton)
 
     def decoder(self, export: Checkpoint) -> Decoder:
-        return CompressedDecoder(CompressedConfig(export.config["quantization_config"]), self.plan.inputs_as)
+        return CompressedDecoder(CompressedConfig(export.config["quantization_config"]), self.plan)
 
     def own_faults(self, contents: Contents) -> list[Problem]:
         return own_faults(contents)

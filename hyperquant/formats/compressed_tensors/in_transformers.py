@@ -24,7 +24,7 @@ def problems(engine: Engine, model: Checkpoint, layers: Sequence[Layer], selecti
         return
     yield from _experts(model, [layer for layer in layers if layer.role == "experts"], selection)
     if model.dtype == "F16":
-        for name in sorted(set(selection.schemes.values())):
+        for name in sorted(set(selection.stored.values())):
             if catalog.schemes()[name].scale != "float":
                 message = (
                     f"transformers decodes {name} to BF16, and then fails in a model whose other weights are FP16."
@@ -36,7 +36,7 @@ def problems(engine: Engine, model: Checkpoint, layers: Sequence[Layer], selecti
         message = f"transformers cannot load KV-cache scales {_NESTED}."
         yield Problem("recipe.kv_cache", message, f"Set recipe.kv_cache=null, {_OR_ANOTHER_ENGINE}")
     # transformers 5.27 loads these, and 5.19 does not.
-    for name in sorted(set(selection.schemes.values())):
+    for name in sorted(set(selection.stored.values())):
         if has_fp32_scales(catalog.schemes()[name]):
             message = f"transformers fails on the FP32 scales of {name} {_NESTED}."
             yield Problem("recipe.scheme", message, f"Use ptpc_fp8 or ptpc_int8, {_OR_ANOTHER_ENGINE}")
@@ -46,7 +46,7 @@ def _experts(model: Checkpoint, experts: list[Layer], selection: Selection) -> I
     """It decodes experts while it stacks them, and takes one of the config's groups to hold for all of them."""
     if not experts:
         return
-    schemes = {selection.schemes.get(layer) for layer in experts}
+    schemes = {selection.stored.get(layer) for layer in experts}
     if model.model_type in _NEVER_STACKED:
         if None in schemes:
             message = "transformers leaves this model's experts unloaded unless they are quantized."
@@ -60,7 +60,7 @@ def _experts(model: Checkpoint, experts: list[Layer], selection: Selection) -> I
     elif len(schemes) > 1:
         message = "transformers takes one scheme for the experts of all blocks."
         yield Problem("recipe.layers", message, f"Give them all one scheme, {_OR_ANOTHER_ENGINE}")
-    elif schemes == {None} and not all(map(_is_fp8, selection.schemes.values())):
+    elif schemes == {None} and not all(map(_is_fp8, selection.stored.values())):
         message = "transformers leaves unquantized experts unloaded, unless the other layers are in FP8."
         yield Problem("recipe.exclude_layers", message, f"Quantize the experts too, {_OR_ANOTHER_ENGINE}")
 

@@ -5,7 +5,7 @@ import math
 from hyperquant.config.catalog import Scheme
 from hyperquant.model.checkpoint import EncodedWeight, Tensor
 from hyperquant.model.layer import Layer
-from hyperquant.schemes.storage import bits, block_of
+from hyperquant.model.storage import bits, block_of
 
 VALUES_IN_A_WORD = 8
 _SCALE_DTYPES = {"e8m0": "U8", "e4m3": "F8_E4M3"}

@@ -6,10 +6,10 @@ No value is rounded again. Only NVFP4's second scales change, since this format 
 import torch
 
 from hyperquant.config.catalog import Scheme
-from hyperquant.formats.compressed_tensors.layout import VALUES_IN_A_WORD, stored_tensors
+from hyperquant.formats.compressed_tensors.layout import stored_tensors
+from hyperquant.model.storage import scale_suffix_in
 from hyperquant.runtime.reader import Values
-from hyperquant.schemes.dequantize import nibble_shifts, nibbles
-from hyperquant.schemes.storage import scale_suffix_in
+from hyperquant.schemes.dequantize import in_words, nibbles
 
 _OFFSET = 8
 """What is added to a signed 4-bit integer, and to a zero point, to store it."""
@@ -23,7 +23,7 @@ def repack(scheme: Scheme, tensors: Values, rows: int, columns: int) -> Values:
     if scheme.weights.endswith("int4"):
         if scheme.per == "group":
             scales = scales.T
-        stored["weight_packed"] = _in_words(_unsigned(scheme, codes))
+        stored["weight_packed"] = in_words(_unsigned(scheme, codes), "order")
         stored["weight_shape"] = torch.tensor([rows, columns])
     elif scheme.weights == "fp4":
         stored["weight_packed"] = codes
@@ -34,10 +34,10 @@ def repack(scheme: Scheme, tensors: Values, rows: int, columns: int) -> Values:
     if scheme.weights == "uint4":
         # Each word holds the zero points of eight rows.
         zero_points = _unsigned(scheme, tensors["weight_zero_point"]).reshape(rows, -1)
-        stored["weight_zero_point"] = _in_words(zero_points.T).T
+        stored["weight_zero_point"] = in_words(zero_points.T, "order").T
     if scheme.two_stage:
-        stored["weight_global_scale"] = 1 / tensors["weight_scale_2"].float()
-        stored["input_global_scale"] = 1 / tensors["input_scale_2"].float()
+        stored["weight_global_scale"] = _reciprocal(tensors["weight_scale_2"])
+        stored["input_global_scale"] = _reciprocal(tensors["input_scale_2"])
     elif scheme.static:
         stored["input_scale"] = tensors["input_scale"]
 
@@ -57,6 +57,5 @@ def _unsigned(scheme: Scheme, words: torch.Tensor) -> torch.Tensor:
     return values
 
 
-def _in_words(values: torch.Tensor) -> torch.Tensor:
-    by_word: torch.Tensor = values.unflatten(1, (-1, VALUES_IN_A_WORD))
-    return (by_word << nibble_shifts("order", values.device)).sum(-1, dtype=torch.int32)
+def _reciprocal(scale: torch.Tensor) -> torch.Tensor:
+    return (1 / scale.double()).float()

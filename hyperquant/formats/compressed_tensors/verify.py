@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import torch
 from pydantic import ValidationError
 
-from hyperquant.config.catalog import Engine, Gpu
+from hyperquant.config.catalog import Engine, Gpu, name_of
 from hyperquant.core.errors import Problem, RequestError
 from hyperquant.formats.checks.contents import ExportContents
 from hyperquant.formats.checks.report import check_report, declared_selection, verify_contents
@@ -18,7 +18,6 @@ from hyperquant.formats.compressed_tensors import in_transformers
 from hyperquant.formats.compressed_tensors.declaration import CompressedConfig, is_declared
 from hyperquant.formats.compressed_tensors.layout import cache_scale_names
 from hyperquant.formats.findings import REQUANTIZE, CheckReport, Verification
-from hyperquant.formats.quantization_config import name_of
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.folder import survey
 from hyperquant.runtime.reader import read_tensors

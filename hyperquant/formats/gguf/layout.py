@@ -60,7 +60,7 @@ class GgufLayout:
             if scheme != self.file_type or layer.role == "head":
                 requested[layer] = base_type(scheme)
         for layer in self.selection.excluded:
-            if layer.role not in ("router", "other"):
+            if layer.role not in ("router", "mtp", "other"):
                 requested[layer] = self.source.dtype
         if self.selection.keeps_embedding:
             requested[self._embedding] = self.source.dtype
@@ -78,7 +78,7 @@ class GgufLayout:
     @cached_property
     def types(self) -> dict[Layer, str]:
         """The type of each layer that llama.cpp quantizes, whatever other engines keep in 16 bits."""
-        layers = [layer for layer in self.anatomy.layers if layer.is_dense or layer.role in ("experts", "head")]
+        layers = [layer for layer in self.anatomy.layers if layer.is_quantized_by_default or layer.role == "head"]
         if self._embedding not in layers and not self.source.is_tied:
             layers.append(self._embedding)
         types = {}

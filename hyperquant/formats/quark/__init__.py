@@ -21,11 +21,11 @@ from hyperquant.model.expansion import declaration
 from hyperquant.model.folder import survey
 from hyperquant.model.layer import Layer
 from hyperquant.model.locate import open_as_stored
+from hyperquant.model.storage import INPUT_ROTATION, is_written, scale_suffix, stored_tensors
 from hyperquant.planning.choices import Choices
 from hyperquant.planning.online_rotation import SIZE, is_mxfp4
 from hyperquant.planning.plan import Plan
 from hyperquant.planning.selection import Names
-from hyperquant.schemes.storage import INPUT_ROTATION, is_written, scale_suffix, stored_tensors
 
 if TYPE_CHECKING:
     from hyperquant.formats.exporter import Exporter

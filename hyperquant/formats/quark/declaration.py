@@ -6,30 +6,23 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Any
 
-from pydantic import ValidationError
-
 from hyperquant.config.catalog import Scheme
 from hyperquant.formats.quantization_config import UNQUANTIZED, QuantizationConfig, title_of
+from hyperquant.model import storage
 from hyperquant.model.checkpoint import EncodedWeight, Tensor
 from hyperquant.model.engine_names import EngineNames
+from hyperquant.model.expansion.quark import LayerConfigs, scheme_of
 from hyperquant.model.layer import Layer
-from hyperquant.schemes import storage
 
 _ROTATING = {"rotation", "quarot"}
-# The blocks that we know, by their rows, their columns and whether their scales are E8M0.
-_FP8_BLOCKS = {(128, 128, False): ("block", 128, "float"), (1, 32, True): ("group", 32, "e8m0")}
 
 
-class QuarkConfig(QuantizationConfig):
+class QuarkConfig(LayerConfigs, QuantizationConfig):
     """The `quantization_config` of a Quark checkpoint."""
 
     title = "Quark"
     exclusions_key = "exclude"
     second_scale = "weight_scale_2"
-
-    def __init__(self, config: dict[str, Any]) -> None:
-        super().__init__(config)
-        self._schemes: dict[str | None, Scheme | None] = {}
 
     @property
     def _algorithm_entries(self) -> list[dict[str, Any]]:
@@ -90,18 +83,6 @@ class QuarkConfig(QuantizationConfig):
             return True
         return any(re.match(pattern, layer) for pattern in self._excluded_patterns)
 
-    def layer_config(self, layer: str) -> dict[str, Any]:
-        """Returns the named layer's own Quark config, or else the first matching pattern's, or else the global one."""
-        entry = self._entry_for(layer)
-        if entry is None:
-            return self.global_config
-        return dict(self._overrides[entry])
-
-    @property
-    def global_config(self) -> dict[str, Any]:
-        """The Quark config of the layers that have no other."""
-        return dict(self.config.get("global_quant_config") or {})
-
     def excludes_experts(self, module: str) -> bool:
         """Returns whether `exclude` lists this module of all experts, or names any of its layers."""
         return self.excludes(module) or module in self._modules_with_excluded_experts
@@ -112,12 +93,6 @@ class QuarkConfig(QuantizationConfig):
 
     def covers(self, layer: Layer) -> bool:
         return bool(self.layer_config(layer.name).get("weight"))
-
-    def layer_scheme(self, layer: str) -> Scheme | None:
-        entry = self._entry_for(layer)
-        if entry not in self._schemes:
-            self._schemes[entry] = scheme_of(self.layer_config(layer))
-        return self._schemes[entry]
 
     def loaded_as(self, engine_names: EngineNames, layer: Layer) -> list[str]:
         if layer.expert:
@@ -137,25 +112,13 @@ class QuarkConfig(QuantizationConfig):
         return storage.stored_tensors(scheme, shape[0], shape[1], "F32", scale_name)
 
     def encoding(self, scheme: Scheme, shape: tuple[int, ...], present: Container[str]) -> EncodedWeight:
-        return storage.encoding(scheme, shape, present, (self.config.get("export") or {}).get("pack_method", "reorder"))
-
-    def _entry_for(self, layer: str) -> str | None:
-        if layer in self._overrides:
-            return layer
-        for pattern in self._layer_patterns:
-            if fnmatchcase(layer, pattern):
-                return pattern
-        return None
-
-    @property
-    def _overrides(self) -> dict[str, Any]:
-        return self.config.get("layer_quant_config") or {}
+        return storage.encoding(scheme, shape, present, self.packing)
 
     @cached_property
     def _first_entry_within(self) -> dict[str, str]:
         """For each module, the first of the overrides that names a layer inside it."""
         first: dict[str, str] = {}
-        for key in self._overrides:
+        for key in self.overrides:
             if "*" in key:
                 continue
             module = key
@@ -167,10 +130,6 @@ class QuarkConfig(QuantizationConfig):
     @cached_property
     def _modules_with_excluded_experts(self) -> set[str]:
         return {f"{name.partition('.experts.')[0]}.experts" for name in self._excluded_names if ".experts." in name}
-
-    @cached_property
-    def _layer_patterns(self) -> list[str]:
-        return [key for key in self._overrides if "*" in key]
 
     @cached_property
     def _excluded_names(self) -> set[str]:
@@ -185,60 +144,7 @@ class QuarkConfig(QuantizationConfig):
         return patterns
 
 
-def scheme_of(layer_config: dict[str, Any]) -> Scheme | None:
-    """Returns how a layer with this Quark config is stored, or None for a format that we do not know."""
-    weight_stages = _stages(layer_config.get("weight"))
-    activation_stages = _stages(layer_config.get("input_tensors"))
-    if not weight_stages:
-        return None
-
-    # The last stage may quantize the scales of the stage before it, instead of the weights.
-    main = next(stage for stage in reversed(weight_stages) if not stage.get("is_scale_quant"))
-    scale: Any
-    if main is weight_stages[-1]:
-        scale = main.get("scale_format")
-    else:
-        scale = weight_stages[-1]["dtype"].removeprefix("fp8_")
-    if scale not in ("e8m0", "e5m3", "e4m3"):
-        scale = "float"
-
-    group_size = None
-    if main["qscheme"] == "per_group":
-        group_size = main["group_size"]
-    per = main["qscheme"].removeprefix("per_")
-    if per == "block":
-        is_e8m0 = main.get("scale_type") == "float8_e8m0fnu"
-        layout = _FP8_BLOCKS.get((*(main.get("block_size") or ()), is_e8m0))
-        if layout is None or main["dtype"] != "fp8_e4m3":
-            return None
-        per, group_size, scale = layout
-    activations = None
-    if activation_stages:
-        activations = activation_stages[0]["dtype"]
-    try:
-        return Scheme(
-            weights=main["dtype"],
-            per=per,
-            group_size=group_size,
-            scale=scale,
-            two_stage=len(weight_stages) > 1,
-            activations=activations,
-            static=any(not stage["is_dynamic"] for stage in activation_stages),
-        )
-    except ValidationError:
-        return None
-
-
 def _title_of_config(config: dict[str, Any]) -> str:
     if not config.get("weight"):
         return UNQUANTIZED
     return title_of(scheme_of(config))
-
-
-def _stages(spec: Any) -> list[dict[str, Any]]:
-    """Quark writes a list for several stages of quantization, a mapping for one, and null for none."""
-    if isinstance(spec, list):
-        return spec
-    if spec:
-        return [spec]
-    return []

@@ -23,7 +23,7 @@ class QuarkExporter(SchemeExporter):
         return specs.quantization_config(self.plan, algorithm_configs)
 
     def decoder(self, export: Checkpoint) -> Decoder:
-        return QuarkDecoder(QuarkConfig(export.config["quantization_config"]), self.plan.inputs_as)
+        return QuarkDecoder(QuarkConfig(export.config["quantization_config"]), self.plan)
 
     def own_faults(self, contents: Contents) -> list[Problem]:
         return own_faults(contents)

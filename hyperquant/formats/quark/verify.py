@@ -5,20 +5,19 @@ from pathlib import Path
 
 import torch
 
-from hyperquant.config.catalog import Engine, Gpu
+from hyperquant.config.catalog import Engine, Gpu, name_of
 from hyperquant.core.errors import Problem, some
 from hyperquant.formats.checks.report import check_report, verify_contents
 from hyperquant.formats.findings import REQUANTIZE, CheckReport, Verification
-from hyperquant.formats.quantization_config import name_of
 from hyperquant.formats.quark.contents import Contents
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.engine_names import EngineNames
 from hyperquant.model.folder import survey
+from hyperquant.model.storage import INPUT_ROTATION, scale_suffix, scale_suffix_in
 from hyperquant.planning.choices import in_fused_groups
 from hyperquant.planning.online_rotation import is_mxfp4, takes_rotation
 from hyperquant.runtime.reader import read_tensors
 from hyperquant.schemes.hadamard import is_sylvester
-from hyperquant.schemes.storage import INPUT_ROTATION, scale_suffix, scale_suffix_in
 
 
 def verify(contents: Contents, device: torch.device | None = None) -> Verification:
@@ -34,7 +33,7 @@ def own_faults(contents: Contents) -> list[Problem]:
 def missing_output_scales(contents: Contents) -> Iterator[Problem]:
     """Yields a fault for each scale of the KV cache or of attention that the config calls for in vain."""
     declared = contents.declared
-    outside_language_model = {layer.name for layer in contents.plain if layer.role == "other"}
+    outside_language_model = {layer.name for layer in contents.anatomy.layers if layer.role in ("mtp", "other")}
     for module, tensors in contents.modules.items():
         if module in outside_language_model or "weight" not in tensors or "output_scale" in tensors:
             continue

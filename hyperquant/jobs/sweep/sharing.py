@@ -15,7 +15,6 @@ from hyperquant.core.run_files import SCORES
 from hyperquant.jobs.folder import RunFolder, is_weight_file
 from hyperquant.jobs.job import Job, overflow_warning
 from hyperquant.jobs.migration import open_result
-from hyperquant.planning import matrix
 from hyperquant.planning.verdict import Verdict
 
 
@@ -55,7 +54,7 @@ def reuse_export(
             files_left_out=earlier.files_left_out,
             source_checksums=earlier.source_checksums,
             export_checksums=earlier.export_checksums,
-            emulated=matrix.is_emulated(request, verdict.plan.selection.used_schemes),
+            emulated=verdict.plan.is_emulated,
         )
         if not is_measured:
             job.publish()

@@ -9,12 +9,15 @@ from dataclasses import replace
 from typing import Any
 
 from hyperquant.model.checkpoint import Checkpoint, Storage, Tensor
-from hyperquant.model.expansion import compressed_tensors, fp8, mxfp4
+from hyperquant.model.expansion import compressed_tensors, fp8, modelopt, mxfp4, quark
 from hyperquant.model.expansion.headers import Headers, unreadable
 
 READERS: dict[str, Callable[[Headers, dict[str, Any]], None]] = {
     "fp8": fp8.read,
+    "mxfp8": fp8.read_mxfp8,
     "mxfp4": mxfp4.read,
+    "quark": quark.read,
+    **dict.fromkeys(("modelopt", "modelopt_fp4", "modelopt_fp8", "modelopt_mxfp8", "modelopt_mixed"), modelopt.read),
     "compressed-tensors": compressed_tensors.read,
 }
 """By the config's `quant_method`. A reader gets the `quantization_config`, and adds each weight to the headers."""
@@ -23,13 +26,7 @@ _DECLARATION_KEYS = ("quantization_config", "compression_config")
 STORAGE_KEYS = (*_DECLARATION_KEYS, "expert_dtype")
 """The keys of a config that tell how the weights are stored, and so do not hold for the expansion."""
 
-_TITLES = {
-    "awq": "AWQ",
-    "bitsandbytes": "bitsandbytes",
-    "gptq": "GPTQ",
-    "modelopt": "NVIDIA's ModelOpt",
-    "quark": "Quark",
-}
+_TITLES = {"awq": "AWQ", "gptq": "GPTQ"}
 
 
 def declaration(checkpoint: Checkpoint) -> Any:
@@ -45,6 +42,8 @@ def expanded(checkpoint: Checkpoint) -> Checkpoint:
     declared = declaration(checkpoint)
     if declared is None:
         return checkpoint
+    if isinstance(declared, dict) and "quant_algo" in declared:
+        declared = {"quant_method": "modelopt"} | declared
     if not isinstance(declared, dict) or not declared.get("quant_method"):
         raise unreadable(checkpoint, "a method that its config does not name")
     method = str(declared["quant_method"]).lower()

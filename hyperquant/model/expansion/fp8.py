@@ -1,13 +1,11 @@
-"""quant_method "fp8": E4M3 weights with a scale for each block or each tensor, and DeepSeek V4's FP4 experts."""
+"""quant_method "fp8" and "mxfp8": E4M3 weights with a scale for each block or tensor, and experts in FP4."""
 
 from typing import Any
 
 from hyperquant.core.errors import Problem, RequestError
 from hyperquant.model.checkpoint import FLOATS, EncodedWeight
-from hyperquant.model.expansion.headers import DAMAGED, EXPONENTS, Block, Headers, unreadable
+from hyperquant.model.expansion.headers import DAMAGED, EXPONENTS, MX_BLOCK, Block, Headers, unreadable
 from hyperquant.model.files import CONFIG
-
-_FP4_BLOCK = (1, 32)
 
 
 def read(headers: Headers, declared: dict[str, Any]) -> None:
@@ -17,16 +15,28 @@ def read(headers: Headers, declared: dict[str, Any]) -> None:
     expert_dtype = headers.checkpoint.setting("expert_dtype") or declared.get("expert_dtype") or "fp4"
     if expert_dtype not in ("fp4", "fp8"):
         raise unreadable(headers.checkpoint, f"experts in {expert_dtype}")
-    if declared.get("moe_quant_algo"):
+    has_nvfp4 = declared.get("moe_quant_algo") == "NVFP4"
+    if declared.get("moe_quant_algo") and not has_nvfp4:
         raise unreadable(headers.checkpoint, f"experts in {declared['moe_quant_algo']}")
 
     for name, tensor in headers.tensors.items():
         if len(tensor.shape) not in (2, 3):
             continue
         if tensor.dtype == "F8_E4M3":
-            _read_fp8(headers, name, block)
+            # Whatever its name, the scale multiplies.
+            if not name.endswith("_scale"):
+                headers.add_fp8(
+                    name, [f"{name}_scale_inv", f"{name}_scale", _deepseek_scale(name)], [block or "tensor"]
+                )
+        elif has_nvfp4 and tensor.dtype == "U8" and len(tensor.shape) == 2 and name.endswith((".weight", "_packed")):
+            headers.add_nvfp4(name)
         elif tensor.dtype == "I8" and ".experts." in name and expert_dtype == "fp4":
             _read_fp4(headers, name)
+
+
+def read_mxfp8(headers: Headers, declared: dict[str, Any]) -> None:
+    """Does as `read`, for a config that may leave the size of the groups unsaid."""
+    read(headers, declared | {"weight_block_size": list(MX_BLOCK)})
 
 
 def declared_block(settings: dict[str, Any], key: str) -> Block | None:
@@ -40,26 +50,14 @@ def declared_block(settings: dict[str, Any], key: str) -> Block | None:
     return sizes[0], sizes[1]
 
 
-def _read_fp8(headers: Headers, name: str, block: Block | None) -> None:
-    shape = headers.tensors[name].shape
-    title = "block FP8"
-    if block is None:
-        title = "per-tensor FP8"
-        block = (shape[-2], shape[-1])
-    headers.take(name)
-    # Whatever its name, the scale multiplies.
-    scale = headers.take_scale(f"{name}_scale_inv", f"{name}_scale", _deepseek_scale(name))
-    if scale and headers.block_under(scale, shape, [block], (*FLOATS, *EXPONENTS)):
-        headers.add(name, EncodedWeight("fp8_e4m3", shape, name, scale, block, title=title))
-
-
 def _read_fp4(headers: Headers, name: str) -> None:
     *rows, pairs = headers.tensors[name].shape
     shape = (*rows, 2 * pairs)
     headers.take(name)
     scale = headers.take_scale(_deepseek_scale(name), f"{name}_scale_inv")
-    if scale and headers.block_under(scale, shape, [_FP4_BLOCK], (*EXPONENTS, *FLOATS)):
-        headers.add(name, EncodedWeight("fp4", shape, name, scale, _FP4_BLOCK, title="FP4"))
+    if scale and headers.block_under(scale, shape, [MX_BLOCK], (*EXPONENTS, *FLOATS)):
+        scheme = "mxfp4_weight_only" if headers.tensors[scale].dtype in EXPONENTS else None
+        headers.add(name, EncodedWeight("fp4", shape, name, scale, MX_BLOCK, title="FP4", scheme=scheme))
 
 
 def _deepseek_scale(weight: str) -> str:

@@ -4,6 +4,8 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Literal
 
 from hyperquant.core.errors import Problem, RequestError, some
 from hyperquant.model import names
@@ -13,6 +15,11 @@ from hyperquant.model.files import CONFIG
 Block = tuple[int, int]
 """The rows and columns that share a scale."""
 
+Layout = Block | Literal["tensor", "channel"]
+"""What shares a scale: a block of one size in every matrix, the whole matrix, or each row."""
+
+MX_BLOCK = (1, 32)
+
 EXPONENTS = ("F8_E8M0", "U8")
 """The types in which a scale that is a power of two is stored."""
 
@@ -20,16 +27,24 @@ DAMAGED = f"Download or copy the model again, and check that {CONFIG} belongs to
 _MOST_PROBLEMS = 8
 # These served the source's own rounding of activations. An export gets its own, if its scheme has any.
 _OF_ACTIVATIONS = re.compile(
-    r"[._]activation_scale$|\.(input|output|kv)_(scale|zero_point)$|(attn|attention)\.([qkv]|prob)_(scale|zero_point)$"
+    r"[._]activation_scale$|\.(input|output|kv|prob_output)_(global_)?(scale|zero_point)(_2)?$"
+    r"|(attn|attention|mixer|_proj|_mqa)\.([qkv]|prob)_(scale|zero_point)$"
 )
-_OF_WEIGHTS = re.compile(r"(_scale_inv|_proj_scales?|[._]weight_(scale|zero_point|g_idx|shape))$")
+_OF_WEIGHTS = re.compile(r"(_scale_inv|_proj_scales?|[._]weight_((global_)?scale|zero_point|g_idx|shape)(_2)?)$")
 
 
 def unreadable(checkpoint: Checkpoint, method: str) -> RequestError:
     """The error for a source that is stored in a way that has no reader. `method` names that way."""
     message = f"{checkpoint.name} is already quantized with {method}, which hyperquant cannot read."
-    fix = "Start from the model that it was made from, or from a release in FP8, MXFP4 or compressed-tensors' INT4."
+    fix = "Start from the model that it was made from, or from a release in FP8, FP4 or compressed-tensors' INT4."
     return RequestError(Problem("model", message, fix))
+
+
+def block_in(layout: Layout, shape: Sequence[int]) -> Block:
+    """The rows and columns that share a scale in a matrix of this shape."""
+    if isinstance(layout, tuple):
+        return layout
+    return 1 if layout == "channel" else shape[-2], shape[-1]
 
 
 def is_packed(name: str, tensor: Tensor) -> bool:
@@ -97,6 +112,51 @@ class Headers:
         if name != weight.codes and name in self.tensors:
             self.fault(name, "It is stored twice, both as it is and quantized.")
         self.weights[name] = weight
+
+    def add_fp8(self, name: str, scales: Sequence[str], layouts: Sequence[Layout]) -> None:
+        """Adds an E4M3 weight. Its scale has the first of these names that exists, and one of these layouts."""
+        shape = self.tensors[name].shape
+        self.take(name)
+        scale = self.take_scale(*scales)
+        if scale is None:
+            return
+        blocks = [block_in(layout, shape) for layout in layouts]
+        block = self.block_under(scale, shape, blocks, (*FLOATS, *EXPONENTS))
+        if block is None:
+            return
+
+        layout = layouts[blocks.index(block)]
+        module = name.removesuffix(".weight")
+        input_scale = None
+        if layout == "tensor":
+            input_scale = self.take(f"{module}.input_scale", f"{module}.activation_scale")
+            title, scheme = "per-tensor FP8", "fp8" if input_scale else "ptpc_fp8"
+        elif layout == "channel":
+            title, scheme = "per-channel FP8", "ptpc_fp8"
+        elif block == MX_BLOCK and self.tensors[scale].dtype in EXPONENTS:
+            title, scheme = "MXFP8", "mxfp8"
+        else:
+            title = "group FP8" if block[0] == 1 else "block FP8"
+            scheme = "fp8_block" if block == (128, 128) else ""
+        facts = EncodedWeight("fp8_e4m3", shape, name, scale, block, title=title)
+        self.add(name, replace(facts, scheme=scheme or None, input_scale=input_scale))
+
+    def add_nvfp4(self, codes: str) -> None:
+        """Adds an NVFP4 weight, under Model-Optimizer's names or those of compressed-tensors."""
+        name = codes.removesuffix("_packed")
+        rows, pairs = self.tensors[codes].shape
+        shape = (rows, 2 * pairs)
+        divides = name != codes
+        self.take(codes)
+        scale = self.take_scale(f"{name}_scale")
+        second = self.take_scale(f"{name}_global_scale" if divides else f"{name}_scale_2")
+        if not (scale and self.block_under(scale, shape, [(1, 16)], ["F8_E4M3"])):
+            return
+        if second and self.block_under(second, shape, [shape]):
+            input_scale = self.take(name.removesuffix("weight") + ("input_global_scale" if divides else "input_scale"))
+            facts = EncodedWeight("fp4", shape, codes, scale, (1, 16), title="NVFP4", input_scale=input_scale)
+            scheme = "nvfp4" if input_scale else None
+            self.add(name, replace(facts, second_scale=second, second_scale_divides=divides, scheme=scheme))
 
     def plain_tensors(self) -> dict[str, Tensor]:
         """The tensors that are read as they are. Raises RequestError if any fault was noted, or is left among them."""

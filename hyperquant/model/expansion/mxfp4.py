@@ -1,11 +1,11 @@
 """quant_method "mxfp4": gpt-oss's experts, as `_blocks` of 32 FP4 values and the `_scales` of those blocks."""
 
+from dataclasses import replace
 from typing import Any
 
 from hyperquant.model.checkpoint import EncodedWeight
-from hyperquant.model.expansion.headers import EXPONENTS, Headers
+from hyperquant.model.expansion.headers import EXPONENTS, MX_BLOCK, Headers
 
-_BLOCK = (1, 32)
 _BYTES_IN_A_BLOCK = 16
 
 
@@ -22,7 +22,8 @@ def read(headers: Headers, _declared: dict[str, Any]) -> None:
             headers.fault(codes, f"It is {tensor.dtype} {list(tensor.shape)}, but MXFP4 is stored as {wanted}.")
             continue
         experts, rows, blocks, _ = tensor.shape
-        columns = blocks * _BLOCK[1]
-        if scale and headers.block_under(scale, (experts, rows, columns), [_BLOCK], EXPONENTS):
+        columns = blocks * MX_BLOCK[1]
+        if scale and headers.block_under(scale, (experts, rows, columns), [MX_BLOCK], EXPONENTS):
             shape = (experts, columns, rows)
-            headers.add(name, EncodedWeight("fp4", shape, codes, scale, _BLOCK, is_transposed=True, title="MXFP4"))
+            facts = EncodedWeight("fp4", shape, codes, scale, MX_BLOCK, is_transposed=True, title="MXFP4")
+            headers.add(name, replace(facts, scheme="mxfp4_weight_only"))

@@ -15,12 +15,12 @@ from quark.torch.utils.pack import Pack_4_bits
 from hyperquant.config import catalog
 from hyperquant.config.catalog import Engine
 from hyperquant.model.layer import Layer
+from hyperquant.model.storage import is_written, scale_suffix, sharing_a_scale
 from hyperquant.quantize.quantized import QuantizedLayer
 from hyperquant.quantize.quark_adapter import fp8_groups, specs, stacks
 from hyperquant.runtime.reader import Values
 from hyperquant.runtime.skeleton import Skeleton
-from hyperquant.schemes.dequantize import nibble_shifts
-from hyperquant.schemes.storage import is_written, scale_suffix, sharing_a_scale
+from hyperquant.schemes.dequantize import in_words
 
 
 def round_layers(
@@ -210,5 +210,4 @@ class PackAtOnce(Pack_4_bits):  # type: ignore[misc]
         if to_pack.dim() != 2:
             return super().pack(to_pack, reorder)
         # The plan has made sure that the width divides by eight.
-        codes = self.transpose(to_pack).int().unflatten(1, (-1, 8)) & 15
-        return (codes << nibble_shifts("reorder" if reorder else "order", to_pack.device)).sum(-1, dtype=torch.int32)
+        return in_words(self.transpose(to_pack).int() & 15, "reorder" if reorder else "order")

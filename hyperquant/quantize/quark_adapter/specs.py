@@ -17,14 +17,13 @@ from quark.torch.quantization.config.config import (
 from hyperquant.config import catalog
 from hyperquant.model.engine_names import (
     excluded_names,
-    global_scheme,
     in_every_engine,
     module_of,
-    stacked_experts_among,
 )
 from hyperquant.model.layer import Layer
 from hyperquant.model.names import name_when_fused
 from hyperquant.planning.plan import Plan
+from hyperquant.planning.selection import main_scheme
 from hyperquant.quantize.quark_adapter import fp8_groups
 
 # The name of the list of blocks in what Quark's processors take for the model.
@@ -56,15 +55,15 @@ def quantization_config(plan: Plan, algorithm_configs: list[Any]) -> dict[str, A
     recipe = plan.recipe
     selection = plan.selection
     assert recipe.scheme is not None
-    main = global_scheme(in_every_engine(plan.source), selection.schemes, recipe.scheme)
+    main = main_scheme(plan.source, selection, recipe.scheme)
 
     cached = {_cache_pattern(layer): _with_output(main) for layer in selection.kv_layers}
     # Engines take the first entry that matches, so exact names come before patterns.
     overrides = _named_overrides(plan, main) | cached
     # vLLM accepts a scale for queries only under a pattern.
     for layer in selection.q_layers:
-        if layer in selection.schemes:
-            overrides[f"*{layer.leaf}"] = _with_output(selection.schemes[layer])
+        if layer in selection.stored:
+            overrides[f"*{layer.leaf}"] = _with_output(selection.stored[layer])
 
     config = QConfig(
         global_quant_config=layer_config(main),
@@ -97,7 +96,7 @@ def _named_overrides(plan: Plan, main: str) -> dict[str, Any]:
     own = {}
     fused = {}
     in_engines = {}
-    for layer, scheme in selection.schemes.items():
+    for layer, scheme in selection.stored.items():
         if scheme == main or layer in q_layers:
             continue
         own[layer.name] = layer_config(scheme)
@@ -119,9 +118,8 @@ def _named_overrides(plan: Plan, main: str) -> dict[str, Any]:
 
 
 def _excluded_names(plan: Plan) -> list[str]:
-    unquantized = [layer for layer in plan.anatomy.layers if layer not in plan.selection.schemes]
-    names = excluded_names(unquantized, in_every_engine(plan.source))
-    return list(dict.fromkeys(names + stacked_experts_among(plan.source, plan.anatomy.outside)))
+    unquantized = [layer for layer in plan.anatomy.layers if layer not in plan.selection.stored]
+    return list(dict.fromkeys(excluded_names(unquantized, in_every_engine(plan.source))))
 
 
 def _with_output(scheme: str) -> Any:

@@ -14,11 +14,11 @@ from quark.torch.quantization.utils import even_round
 from hyperquant.config import catalog
 from hyperquant.config.catalog import Scheme
 from hyperquant.model.layer import Layer
+from hyperquant.model.storage import is_rounded_in_one_step, sharing_a_scale
 from hyperquant.quantize.quark_adapter import specs
 from hyperquant.runtime.reader import Values
 from hyperquant.schemes.dequantize import row_chunks, values_at_once
 from hyperquant.schemes.small_floats import codes_of, largest_along_rows
-from hyperquant.schemes.storage import is_rounded_in_one_step, sharing_a_scale
 
 
 def can_encode(scheme: Scheme, weights: Iterable[torch.Tensor]) -> bool:

@@ -25,8 +25,8 @@ from hyperquant.formats.compressed_tensors import layout, packing, stored_as
 from hyperquant.formats.compressed_tensors.groups import Group, group_for, scheme_of
 from hyperquant.formats.shard_sizes import layer_tensors
 from hyperquant.model.folder import read_folder
+from hyperquant.model.storage import stored_tensors
 from hyperquant.schemes.dequantize import dequantize
-from hyperquant.schemes.storage import stored_tensors
 
 SCHEMES = catalog.formats()["compressed_tensors"].schemes
 LONG = pytest.mark.long

@@ -9,9 +9,10 @@ from plans import exporter_for, plan_of
 from tiny_families import save_family
 
 from hyperquant.config import catalog
-from hyperquant.formats.quantization_config import name_of
-from hyperquant.formats.quark.declaration import QuarkConfig, scheme_of
+from hyperquant.config.catalog import name_of
+from hyperquant.formats.quark.declaration import QuarkConfig
 from hyperquant.formats.quark.verify import check_checkpoint
+from hyperquant.model.expansion.quark import scheme_of
 from hyperquant.quantize.quark_adapter.specs import quantization_config
 
 pytestmark = pytest.mark.slow

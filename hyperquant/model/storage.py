@@ -6,7 +6,7 @@ from collections.abc import Container, Mapping
 
 from hyperquant.config import catalog
 from hyperquant.config.catalog import Engine, Scheme
-from hyperquant.model.checkpoint import EncodedWeight, Tensor
+from hyperquant.model.checkpoint import FLOATS, EncodedWeight, Tensor, bits_of
 from hyperquant.model.layer import Layer
 
 WEIGHT_SCALES = ("weight_scale", "weight_scale_inv")
@@ -100,6 +100,28 @@ def encoding(
     )
 
 
+def shape_of(scheme: Scheme, codes: Tensor) -> tuple[int, int]:
+    """Returns the rows and columns of the matrix that these codes hold."""
+    rows, words = codes.shape
+    values = words * bits_of(codes.dtype) // bits(scheme)
+    return (values, rows) if encoding(scheme, codes.shape, ()).by_columns else (rows, values)
+
+
+def agree(found: Tensor, expected: Tensor) -> bool:
+    """Returns whether a stored tensor is as expected. Tools differ in the type of floats, and in axes of size 1."""
+    types = {found.dtype, expected.dtype}
+    same_kind = len(types) == 1 or types <= set(FLOATS) or types == {"U8", "F8_E8M0"}
+    return same_kind and [size for size in found.shape if size != 1] == [size for size in expected.shape if size != 1]
+
+
+def can_take_codes(scheme: Scheme, released: Scheme) -> bool:
+    """Returns whether a scheme that needs no calibration can hold the very weights that the `released` one stores."""
+    as_released = scheme.model_copy(update={"activations": released.activations, "static": released.static})
+    if (released.per, scheme.per) == ("tensor", "channel"):
+        as_released = as_released.model_copy(update={"per": "tensor"})
+    return as_released == released and not scheme.static
+
+
 def block_of(scheme: Scheme, shape: tuple[int, ...]) -> tuple[int, int]:
     """Returns the rows and columns that share a scale in a matrix of this shape."""
     return shape[0] if scheme.per == "tensor" else scheme.rows_per_scale, scheme.group_size or shape[1]
@@ -125,7 +147,7 @@ def is_written(layer: Layer, scheme: Scheme, suffix: str) -> bool:
 
     A signed format's zero points are all zero, and several of vLLM's loaders for experts die on them.
     """
-    return not (layer.role == "experts" and is_optional(scheme, suffix))
+    return not (layer.kind == "experts" and is_optional(scheme, suffix))
 
 
 def is_optional(scheme: Scheme, suffix: str) -> bool:

@@ -1,0 +1,14 @@
+title: Hunyuan 3
+model_types: [hy_v3]
+extends: mixtral
+parts:
+  shared_experts:
+    module: mlp.shared_mlp
+    norm: post_attention_layernorm
+    layers: {gate_proj: gate, up_proj: up, down_proj: down}
+    fed_by: {down: up}
+    fused: [[gate, up]]
+  router:
+    module: mlp.router
+    norm: post_attention_layernorm
+    layers: {gate: router}

@@ -1,0 +1,59 @@
+"""What can be done with a model that there is no code to run: its weights can be rounded and verified, and no more."""
+
+from collections.abc import Iterator
+from importlib import metadata
+
+from hyperquant.config.schema import Request
+from hyperquant.core.errors import Problem
+from hyperquant.model.architecture import TRUST_THE_CODE, can_be_run, has_usable_code
+from hyperquant.model.checkpoint import Checkpoint
+from hyperquant.planning.plan import Plan
+
+
+def without_fidelity(request: Request, source: Checkpoint) -> tuple[Request, list[str]]:
+    """The request with no text to measure on, and a warning that says so, if the model cannot be run."""
+    recipe = request.recipe
+    if can_be_run(source, request.trust_remote_code):
+        return request, []
+
+    evaluation = recipe.evaluation.model_copy(update={"text": None})
+    request = request.model_copy(update={"recipe": recipe.model_copy(update={"evaluation": evaluation})})
+    warning = (
+        f"{_cause(source)}, so the job goes by the tensors alone. It verifies the export's weights, but fidelity is "
+        f"not measured, and no engine was checked with this model. {_remedy(source)}"
+    )
+    return request, [warning]
+
+
+def mistakes(plan: Plan) -> Iterator[Problem]:
+    """Yields a problem for each part of the plan that would have to run a model that cannot be run."""
+    if plan.can_run:
+        return
+
+    recipe, source = plan.recipe, plan.source
+    if not recipe.format.keeps_codes:
+        yield needs_a_model("recipe", source, "Use a recipe such as ptpc_fp8 or mxfp4.")
+    elif plan.algorithms:
+        yield needs_a_model("recipe.algorithm", source, "Set 'recipe.algorithm=[]'.")
+    elif plan.needs_calibration:
+        yield needs_a_model("recipe.scheme", source, "Use a recipe with no calibration, such as ptpc_fp8 or mxfp4.")
+    for key, nothing in (("tasks", "[]"), ("perplexity", "null"), ("max_kl", "null")):
+        if getattr(recipe.evaluation, key):
+            yield needs_a_model(f"recipe.evaluation.{key}", source, f"Set 'recipe.evaluation.{key}={nothing}'.")
+
+
+def needs_a_model(key: str, source: Checkpoint, fix: str) -> Problem:
+    """The problem with a key for which the job would have to run this model."""
+    return Problem(key, f"It runs the model, but {_cause(source)}.", f"{fix} {_remedy(source)}")
+
+
+def _cause(source: Checkpoint) -> str:
+    if has_usable_code(source):
+        return f"{source.name} needs its own Python code to run"
+    return f"transformers {metadata.version('transformers')} has no model of the type {source.model_type}"
+
+
+def _remedy(source: Checkpoint) -> str:
+    if has_usable_code(source):
+        return f"To run it: {TRUST_THE_CODE}"
+    return "A newer transformers may have it: `pip install --upgrade transformers`."
