@@ -3,7 +3,7 @@
 import re
 
 from plans import exporter_for, plan_of
-from tiny_families import FAMILIES, VARIANTS
+from tiny_families import FAMILIES, SPARSE, VARIANTS
 
 from hyperquant.config import catalog
 from hyperquant.config.catalog import name_of
@@ -32,6 +32,11 @@ for name in ("deepseek_v2", "deepseek_v3", "glm4_moe_lite", "kimi_k25"):
     MODELS[name] = (name, LATENT_SIZES)
 for name in ("qwen3_5", "qwen3_5_moe", "qwen3_next"):
     MODELS[name] = (name, {"linear_key_head_dim": 128, "linear_value_head_dim": 128})
+MODELS["kimi_linear"] = ("kimi_linear", LATENT_SIZES)
+MODELS["minimax_m3"] = (
+    "minimax_m3",
+    {"head_dim": 128, "rotary_dim": 64, "sparse_attention_config": SPARSE | {"sparse_index_dim": 128}},
+)
 MODELS["llama4"] = ("llama4", {"attention_chunk_size": 128})
 
 
@@ -45,6 +50,9 @@ def spell_as_released(config):
             del config[key]
         config["rope_scaling"] = {"type": "yarn", "factor": 1, "original_max_position_embeddings": 512}
         config |= {"compress_ratios": [0, 4, 128], "num_hash_layers": 1, "topk_method": "noaux_tc"}
+    if config["model_type"] == "mimo_v2_flash":
+        config |= {"rope_theta": 5000000, "swa_rope_theta": 10000, "partial_rotary_factor": 0.334}
+        config["rope_parameters"] = {"rope_type": "default", "rope_theta": 5000000}
     if config["model_type"] == "kimi_k25":
         config["architectures"] = ["KimiK25ForConditionalGeneration"]
         tower = config["vision_config"]
@@ -70,14 +78,14 @@ def mixture(folder, first, scheme="mxfp4", engine=None):
         is_rejected = group[0].expert and rejects_experts(read_folder(folder), scheme, engine)
         if is_rejected or (number % 2 == first and not engine_names.needs_quantized(group[0])):
             excluded += modules
-        elif not engine_names.ignores_override(group[0]):
+        elif not engine_names.ignores_override(group[0]) and not any(engine_names.rejects(it, scheme) for it in group):
             overrides += [f"{module}:{scheme}" for module in modules]
     return [f"recipe.exclude_layers=[{','.join(excluded)}]", f"recipe.layers={{{','.join(overrides)}}}"]
 
 
 def export(folder, destination, *words):
     exporter = exporter_for(plan_of(folder, "allow_emulated=true", *words))
-    exporter.write(BATCHES, destination)
+    exporter.write(BATCHES if exporter.plan.can_run else [], destination)
     return exporter
 
 

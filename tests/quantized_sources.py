@@ -12,7 +12,9 @@ import torch
 from helpers import config_of, tensors_in
 from safetensors.torch import save_file
 
-_LAYERS = r"layers\.\d+\..*(proj|proj_with_mqa|\.w[123]|\.w(q_[ab]|kv|o_[ab]))\.weight$|experts\.(gate_up|down)_proj$"
+_LAYERS = (
+    r"(layers|mtp)\.\d+\..*(proj|proj_with_mqa|\.w[123k]|\.w(q_[ab]|kv|o_[ab]))\.weight$|experts\.(gate_up|down)_proj$"
+)
 _NOT_IN_THE_LANGUAGE_MODEL = r"vision|visual|eh_proj|weights_proj|compressor"
 
 
@@ -24,6 +26,8 @@ class Storage:
     """Takes a weight's name and values. Returns the tensors that are stored for it, and what they stand for."""
     layers: str = _LAYERS
     settings: dict = field(default_factory=dict)
+    own_file: str | None = None
+    """The file that holds the declaration, if config.json does not."""
 
 
 def _need_compressed_tensors():
@@ -141,6 +145,64 @@ def _compressed(title, **arguments):
     return Storage(title, declaration, partial(_compress, stored_format=stored_format, arguments=arguments))
 
 
+def _small_floats(name, weight, preset):
+    """The stored tensors, with scales as llm-compressor finds them, and their values by compressed-tensors."""
+    _need_compressed_tensors()
+    from compressed_tensors.compressors import BaseCompressor
+    from compressed_tensors.quantization import preset_name_to_scheme
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+
+    scheme = preset_name_to_scheme(preset, ["Linear"])
+    state = {"weight": weight}
+    if preset == "NVFP4":
+        # Fused layers must share it.
+        state["weight_global_scale"] = generate_gparam(torch.tensor(-0.47), torch.tensor(0.47))
+        state["input_global_scale"] = torch.tensor([313.7])
+    low, high = weight.unflatten(1, (-1, scheme.weights.group_size)).aminmax(dim=2)
+    state["weight_scale"], _ = calculate_qparams(low, high, scheme.weights, state.get("weight_global_scale"))
+    compressor = BaseCompressor.get_value_from_registry(_SMALL_FORMATS[preset])
+    stored = compressor.compress(state, scheme)
+    values = compressor.decompress(stored, scheme)["weight"]
+    return {name.removesuffix("weight") + key: tensor for key, tensor in stored.items()}, values
+
+
+_SMALL_FORMATS = {"NVFP4": "nvfp4-pack-quantized", "MXFP4A16": "mxfp4-pack-quantized", "MXFP8": "mxfp8-quantized"}
+
+
+def _compressed_small_floats(title, preset, **arguments):
+    group = {"targets": ["Linear"], "weights": {"type": "float", "symmetric": True} | arguments}
+    declaration = {"quant_method": "compressed-tensors", "format": _SMALL_FORMATS[preset]}
+    return Storage(title, declaration | {"config_groups": {"group_0": group}}, partial(_small_floats, preset=preset))
+
+
+def _minimax_mxfp8(name, weight):
+    stored, values = _small_floats(name, weight, "MXFP8")
+    return {name: stored[name], f"{name}_scale_inv": stored[f"{name}_scale"]}, values
+
+
+def _modelopt_fp8(name, weight):
+    scale = weight.abs().max().float() / 448
+    codes = (weight.float() / scale).to(torch.float8_e4m3fn)
+    stored = {name: codes, f"{name}_scale": scale, name.removesuffix("weight") + "input_scale": torch.tensor(0.03)}
+    return stored, _by_transformers(codes, scale).to(weight.dtype)
+
+
+def _modelopt_nvfp4(name, weight):
+    """Its codes and first scales are those of compressed-tensors. A power of two has an exact reciprocal."""
+    from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
+
+    stored, _ = _small_floats(name, weight, "NVFP4")
+    codes, scales = stored[f"{name}_packed"], stored[f"{name}_scale"]
+    values = unpack_fp4_from_uint8(codes, *weight.shape).float() * scales.float().repeat_interleave(16, 1) / 4096
+    stored = {name: codes, f"{name}_scale": scales, f"{name}_scale_2": torch.tensor(1 / 4096)}
+    return stored | {name.removesuffix("weight") + "input_scale": torch.tensor(0.003)}, values.to(weight.dtype)
+
+
+def _modelopt(title, algorithm, store):
+    declaration = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": algorithm}}
+    return Storage(title, declaration, store, own_file="hf_quant_config.json")
+
+
 _FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 STORAGES = {
     "block_fp8": Storage("block FP8", _FP8, _block_fp8),
@@ -164,15 +226,21 @@ STORAGES = {
     "int4_by_channel": _compressed("packed INT4", strategy="channel"),
     "int4_asymmetric": _compressed("packed INT4", strategy="group", group_size=64, symmetric=False),
     "int4_reordered": _compressed("packed INT4", strategy="group", group_size=32, symmetric=False, actorder="group"),
+    "compressed_mxfp4": _compressed_small_floats("MXFP4", "MXFP4A16", num_bits=4, strategy="group", group_size=32),
+    "compressed_mxfp8": _compressed_small_floats("MXFP8", "MXFP8", num_bits=8, strategy="group", group_size=32),
+    "compressed_nvfp4": _compressed_small_floats("NVFP4", "NVFP4", num_bits=4, strategy="tensor_group", group_size=16),
+    "mxfp8": Storage("MXFP8", {"quant_method": "mxfp8"}, _minimax_mxfp8),
+    "modelopt_fp8": _modelopt("per-tensor FP8", "FP8", _modelopt_fp8),
+    "modelopt_nvfp4": _modelopt("NVFP4", "NVFP4", _modelopt_nvfp4),
 }
 
 
-def quantize_tensors(tensors, storage):
+def quantize_tensors(tensors, storage, but_not=_NOT_IN_THE_LANGUAGE_MODEL):
     """Returns the tensors of a release in this storage, and those of its expansion."""
     torch.manual_seed(0)
     stored, expansion = {}, {}
     for name, tensor in tensors.items():
-        if re.search(STORAGES[storage].layers, name) and not re.search(_NOT_IN_THE_LANGUAGE_MODEL, name):
+        if re.search(STORAGES[storage].layers, name) and not re.search(but_not, name):
             parts, expansion[name] = STORAGES[storage].store(name, tensor)
             stored.update(parts)
         else:
@@ -194,9 +262,12 @@ def save_tensors(folder, tensors, config):
     return folder
 
 
-def save_release(original, folder, storage, in_text_config=False):
-    """Quantizes the model in `original`, and returns the folders of that release and of its expansion."""
-    stored, expansion = quantize_tensors(tensors_in(original), storage)
+def save_release(original, folder, storage, in_text_config=False, plain="^$"):
+    """Quantizes the model in `original`, and returns the folders of that release and of its expansion.
+
+    The tensors whose names match `plain` stay as they are.
+    """
+    stored, expansion = quantize_tensors(tensors_in(original), storage, f"{_NOT_IN_THE_LANGUAGE_MODEL}|{plain}")
     config = config_of(original)
     keys = {"quantization_config": STORAGES[storage].declaration, **STORAGES[storage].settings}
     if in_text_config:
@@ -205,6 +276,9 @@ def save_release(original, folder, storage, in_text_config=False):
         declaring = keys | config
     for name in ("release", "expansion"):
         shutil.copytree(original, folder / name, ignore=shutil.ignore_patterns("model*.safetensors*"))
+    if STORAGES[storage].own_file:
+        (folder / "release" / STORAGES[storage].own_file).write_text(json.dumps(STORAGES[storage].declaration))
+        declaring = config
     return save_tensors(folder / "release", stored, declaring), save_tensors(folder / "expansion", expansion, config)
 
 

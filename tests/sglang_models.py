@@ -24,6 +24,7 @@ _AS_RELEASED = {
     "hunyuan hunyuan_moe minimax_m2": {"use_qk_norm": True},
     "hunyuan_moe": {"moe_intermediate_size": [128, 128], "use_mixed_mlp_moe": True, "num_shared_expert": [1, 1]},
     "kimi_k25": {"moe_layer_freq": 1, "architectures": ["DeepseekV3ForCausalLM"]},
+    "kimi_linear": {"q_lora_rank": None},
     "nemotron_h nemotron_h_latent": {"n_groups": 8},
     "olmoe": {"num_key_value_heads": 4},
     "phi": {"num_key_value_heads": 4, "intermediate_size": 512},

@@ -63,10 +63,23 @@ _KIMI_LINEAR = {key: value for key, value in _LATENT.items() if "expert" not in 
 _MIMO = {key: value for key, value in _DEEPSEEK_EXPERTS.items() if key != "n_shared_experts"} | {
     "head_dim": 96,
     "v_head_dim": 64,
-    "sliding_window": 16,
+    "swa_head_dim": 96,
+    "swa_v_head_dim": 64,
+    "swa_num_attention_heads": 4,
+    "swa_num_key_value_heads": 4,
+    "add_swa_attention_sink_bias": True,
+    "sliding_window_size": 16,
+    "layernorm_epsilon": 1e-5,
+    "hybrid_layer_pattern": [0, 1],
+    "moe_layer_freq": [0, 1],
     "layer_types": ["full_attention", "sliding_attention"],
     "mlp_layer_types": ["dense", "sparse"],
 }
+SPARSE = (
+    {"use_sparse_attention": True, "sparse_index_dim": 32, "sparse_num_index_heads": 2}
+    | {"sparse_topk_blocks": 16, "sparse_block_size": 128, "sparse_init_block": 0, "sparse_local_block": 1}
+    | {"sparse_score_type": "max", "sparse_attention_freq": [0, 1], "sparse_disable_index_value": [0, 1]}
+)
 _MINIMAX_M3 = (
     _HEADS
     | tiny.EXPERTS
@@ -80,9 +93,10 @@ _MINIMAX_M3 = (
         "scoring_func": "sigmoid",
         "use_routing_bias": True,
         "moe_layer_freq": [0, 1],
-        "sparse_attention_config": {"use_sparse_attention": True, "sparse_index_dim": 32, "sparse_num_index_heads": 2}
-        | {"sparse_topk_blocks": 16, "sparse_block_size": 128, "sparse_init_block": 0, "sparse_local_block": 1}
-        | {"sparse_score_type": "max", "sparse_attention_freq": [0, 1], "sparse_disable_index_value": [0, 1]},
+        "use_qk_norm": True,
+        "qk_norm_type": "per_head",
+        "use_gemma_norm": True,
+        "sparse_attention_config": SPARSE,
     }
 )
 _VIT = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 4}
@@ -274,7 +288,13 @@ FAMILIES = {
     "granitemoeshared": Tiny("granitemoeshared", _GRANITE | {"shared_intermediate_size": 128}),
     "hunyuan": Tiny("hunyuan_v1_dense", _HEADS),
     "hunyuan_moe": Tiny("hunyuan_v1_moe", _HEADS | {"num_experts": 4, "moe_topk": 2, "intermediate_size": 128}),
-    "hy_v3": Tiny("hy_v3", _HEADS | _EXPERTS | {"mlp_layer_types": ["dense", "sparse"], "first_k_dense_replace": 1}),
+    "hy_v3": Tiny(
+        "hy_v3",
+        _HEADS
+        | _EXPERTS
+        | {"mlp_layer_types": ["dense", "sparse"], "first_k_dense_replace": 1}
+        | {"expert_hidden_dim": 128, "route_norm": True, "qk_norm": True},
+    ),
     "idefics3": Tiny("idefics3", {"model_type": "llama"}, _VIT | {"image_size": 16}, {"image_token_id": IMAGE_TOKEN}),
     "jamba": Tiny(
         "jamba",
@@ -316,7 +336,9 @@ FAMILIES = {
     "minimax_m3": Tiny(
         "minimax_m3_vl",
         _MINIMAX_M3,
-        _VIT | {"image_size": 16},
+        _VIT
+        | {"image_size": 16, "img_token_compression_config": {"spatial_merge_size": 2, "temporal_patch_size": 2}}
+        | {"position_embedding_type": "rope", "rope_mode": "3d", "vision_segment_max_frames": 4},
         {"image_token_index": IMAGE_TOKEN, "video_token_index": 381, "projector_hidden_size": 128},
     ),
     "mistral3": Tiny(

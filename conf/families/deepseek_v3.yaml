@@ -4,6 +4,8 @@ built_as: {kimi_k2: deepseek_v3}
 extends: deepseek_v2
 engines:
   sglang:
+    draft_module: model.decoder
+    renamed: {'\.decoder\.eh_proj$': .eh_proj}
     rejected_shared_experts: [partly excluded, quantized alone]  # It fuses them where there are 256 routed ones.
     also_excluded: {'^(.*)\.eh_proj$': '\1'}  # It leaves the MTP block unquantized if the block's own name is listed.
     in_format:

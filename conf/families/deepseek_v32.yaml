@@ -27,6 +27,8 @@ parts:
     fused: [[q_a, kv_a]]
 engines:
   sglang:
+    draft_module: model.decoder
+    renamed: {'\.decoder\.eh_proj$': .eh_proj}
     rejected_shared_experts: [partly excluded]
     also_excluded: {'^(.*)\.eh_proj$': '\1'}  # It leaves the MTP block unquantized if the block's own name is listed.
     in_format:

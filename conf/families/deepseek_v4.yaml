@@ -47,6 +47,8 @@ engines:
   vllm:
     rejected_tensors: ["*.input_scale"]  # Its classes for ROCm and for a CPU take every input scale for NVFP4's.
     also_as_released: ["*.wo_a", "mtp.*.e_proj", "mtp.*.h_proj"]
+    # It builds the draft head as one more block.
+    renamed: {'^(mtp.*shared_experts)\.w2$': '\1.down_proj', '^mtp\.0\.': 'model.layers.{second_number}.'}
   atom:
     # It builds all experts as it finds the first block's, in MXFP4 or in block FP8.
     no_exclusions: ["*.experts.*"]

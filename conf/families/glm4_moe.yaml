@@ -10,6 +10,7 @@ parts:
     fused: [[gate, up]]
 engines:
   sglang:
+    draft_module: model.decoder
     # It fuses them whatever the config says.
     rejected_shared_experts: [excluded, partly excluded, quantized alone, in another scheme]
     also_excluded: {'\.eh_proj$': 're:model[.]decoder[.]'}  # Its name for the MTP block.

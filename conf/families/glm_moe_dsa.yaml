@@ -10,5 +10,6 @@ engines:
     rejected_shared_experts: [partly excluded, quantized alone]  # It fuses them where there are 256 routed ones.
     in_format:
       compressed_tensors:
+        draft_module: model.decoder
         rejected_shared_experts: [in another scheme]
         also_excluded: {'\.eh_proj$': 're:model[.]decoder[.]'}  # Its name for the MTP block.

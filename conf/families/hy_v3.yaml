@@ -12,3 +12,7 @@ parts:
     module: mlp.router
     norm: post_attention_layernorm
     layers: {gate: router}
+engines:
+  sglang:
+    renamed: {'^model\.': .model.}
+    also_named: {'\.up_proj$': .gate_up_proj}  # It does not know which layers that one fuses.

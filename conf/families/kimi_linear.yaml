@@ -33,3 +33,20 @@ parts:
     never_quantized: [mlp.routed_expert_down_proj, mlp.routed_expert_up_proj, self_attention_res_proj, mlp_res_proj]
     fed_by: {down: up}
     fused: [[gate, up]]
+engines:
+  vllm:
+    # Its class for ROCm does not know which layers it has fused.
+    renamed:
+      {'\.(q_a_proj|kv_a_proj_with_mqa)$': .fused_qkv_a_proj, '\.(k|v|b|f_a)_proj$': .in_proj_qkvgfab}
+    also_named: {'\.up_proj$': .gate_up_proj}
+    in_format:
+      compressed_tensors: {rejected_schemes: {"*_proj": ["mxfp4*", nvfp4, "*int4_*"]}}  # Only experts may be packed.
+  sglang:
+    renamed: {'^language_model\.': '', '\.block_sparse_moe\.': .mlp.}
+    also_named: {'\.up_proj$': .gate_up_proj}
+    also_excluded: {'^(?:language_model\.)?(.*)\.f_a_proj$': 're:\1[.](fused_)?qkvg?_proj'}
+    # Kimi Linear's class gives these no name.
+    no_overrides: ["model.*.shared_experts.*"]
+    no_exclusions: ["model.*.shared_experts.*"]
+    in_format:
+      compressed_tensors: {rejected_schemes: {"*.kv_b_proj": ["int4_*", nvfp4, "mxfp4*", "uint4_*"]}}  # It cannot unpack it.

@@ -14,6 +14,6 @@ engines:
     renamed: {'^model\.language_model\.': language_model.model., '^mtp\.layers\.0\.': 'mtp.layers.{second_number}.'}
   sglang:
     splits_qkv: true
-    no_exclusions: ["*.experts.*"]  # Once it has seen one block's experts stacked, it drops those that are not.
+    no_exclusions: ["model.*.experts.*"]  # Once it has seen one block's experts stacked, it drops those that are not.
     in_format:
       compressed_tensors: {rejected_shared_experts: [in another scheme]}  # It fuses them on ROCm.

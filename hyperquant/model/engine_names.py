@@ -33,6 +33,8 @@ class EngineNames:
         name = module_of(layer)
         if layer.part == "attention" and layer.function.fused == ("q", "k", "v") and not self._splits_qkv:
             name = f"{layer.parent}.{names.usual_leaf('attention', 'qkv')}"
+        if layer.in_draft and self._facts.draft_module:
+            name = f"{self._facts.draft_module}.{name.removeprefix(names.block_prefix(name))}"
         for pattern, replacement in self._facts.renamed.items():
             name = re.sub(pattern, replacement, name)
         return name.replace("{second_number}", str((self._model.block_count or 0) + (layer.block or 0)))
@@ -56,12 +58,12 @@ class EngineNames:
         """The name of the fused layer that holds this one, if the engine finds its scheme under no other."""
         if not layer.is_dense:
             return None
-        for projection in layer.function.fused:
+        for projection in (layer.projection, *layer.function.fused) if layer.function.fused else ():
             if projection in self._fused_names:
                 return f"{self.name_of(layer).rpartition('.')[0]}.{self._fused_names[projection]}"
         return None
 
-    def exclusions_for(self, layer: Layer) -> list[str]:
+    def exclusions_for(self, layer: Layer, draft_is_plain: bool) -> list[str]:
         """What `exclude` needs, beside the layer's own name, for the engine to leave the layer as it is."""
         entries = []
         for name in self.names_of(layer):
@@ -69,7 +71,8 @@ class EngineNames:
                 entries.append(name)
         for pattern, entry in self._facts.also_excluded.items():
             match = re.search(pattern, layer.name)
-            if match:
+            # A draft head's entry leaves all of it unquantized.
+            if match and (draft_is_plain or not layer.in_draft):
                 entries.append(match.expand(entry))
         return entries
 
@@ -131,8 +134,9 @@ def in_every_engine(model: Checkpoint, format_name: str | None = None) -> list[E
     return [EngineNames(model, catalog.loader(name, format_name)) for name in names_in("engines")]
 
 
-def excluded_names(layers: Iterable[Layer], engines: list[EngineNames]) -> list[str]:
+def excluded_names(layers: Iterable[Layer], engines: list[EngineNames], quantized: Iterable[Layer]) -> list[str]:
     """What a config lists to leave these layers unquantized: the checkpoint's names, and then the engines'."""
+    draft_is_plain = not any(layer.in_draft for layer in quantized)
     own = []
     fused = []
     in_engines = []
@@ -144,7 +148,7 @@ def excluded_names(layers: Iterable[Layer], engines: list[EngineNames]) -> list[
         if fused_name:
             fused.append(fused_name)
         for engine_names in engines:
-            in_engines += engine_names.exclusions_for(layer)
+            in_engines += engine_names.exclusions_for(layer, draft_is_plain)
     return own + fused + in_engines
 
 

@@ -53,7 +53,7 @@ def model_warnings(recipe: Recipe, anatomy: Anatomy) -> Iterator[str]:
     """Yields what the recipe's algorithms will cost this model, beyond rounding."""
     for name in recipe.algorithm:
         if declarations()[name].rotates and anatomy.draft:
-            yield f"{name} does not turn the draft head, so the serve command leaves speculation off."
+            yield f"{name} does not turn the head for multi-token prediction, so the model is served without it."
 
 
 def _obstacle(declaration: Declaration, source: Checkpoint, anatomy: Anatomy) -> str | None:

@@ -118,7 +118,7 @@ class Plan:
     def subject(self) -> rules.Subject:
         """What the engine's rules judge."""
         plan = self.condensed
-        main = main_scheme(plan.source, plan.selection, plan.recipe.scheme) if plan.recipe.scheme else None
+        main = main_scheme(plan.source, plan.selection, plan.recipe.scheme, plan.loader) if plan.recipe.scheme else None
         return rules.Subject(plan.source, plan.anatomy.layers, plan.selection, plan.loader, plan.request.tp, main)
 
     @property

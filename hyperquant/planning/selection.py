@@ -13,7 +13,7 @@ from fnmatch import fnmatchcase, translate
 from functools import cached_property
 
 from hyperquant.config import catalog, recipes
-from hyperquant.config.catalog import FormatEntry, LayerKind
+from hyperquant.config.catalog import Engine, FormatEntry, LayerKind
 from hyperquant.config.schema import Recipe
 from hyperquant.core.errors import Problem, some
 from hyperquant.core.spelling import misspelt, nearest
@@ -218,17 +218,20 @@ def select(recipe: Recipe, anatomy: Anatomy, names: Names) -> tuple[Selection, l
     return Selection(schemes, kv_layers, q_layers, frozenset(excluded), keeps_embedding), problems
 
 
-def main_scheme(model: Checkpoint, selection: Selection, usual: str) -> str:
+def main_scheme(model: Checkpoint, selection: Selection, usual: str, engine: Engine) -> str:
     """The scheme of which the others are overrides in Quark's config. `usual` is the recipe's.
 
     It is that of the experts, where it may be: ATOM needs that, and an override takes an entry for each expert.
     """
-    of_experts = {scheme for layer, scheme in selection.stored.items() if layer.role == "experts"}
-    if len(of_experts) == 1 and not selection.kv_layers:
-        usual = of_experts.pop()
-    elif usual not in selection.stored.values():
-        usual = next(iter(selection.stored.values()), usual)
-    return global_scheme(in_every_engine(model), selection.stored, usual)
+    stored = selection.stored
+    wanted = {scheme for layer, scheme in stored.items() if layer.role == "experts"}
+    if selection.kv_layers:
+        wanted = set() if engine.overrides_with_kv_cache else {stored[it] for it in selection.kv_layers if it in stored}
+    if len(wanted) == 1:
+        usual = wanted.pop()
+    elif usual not in stored.values():
+        usual = next(iter(stored.values()), usual)
+    return global_scheme(in_every_engine(model), stored, usual)
 
 
 def with_one_scheme(anatomy: Anatomy, scheme: str, export_format: FormatEntry) -> Selection:
@@ -261,7 +264,8 @@ def _schemes(
         layers = _to_quantize(pattern, names) - unloadable - excluded
         chosen.update(dict.fromkeys(layers, scheme))
         overridden |= layers
-        if not layers:
+        # One recipe serves every family, in some of which a role has nothing to quantize.
+        if not layers and pattern.lower() not in ROLE_WORDS:
             message = (
                 f"All that '{pattern}' matches is excluded, is never quantized, or lies outside the language model."
             )

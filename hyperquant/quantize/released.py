@@ -33,9 +33,11 @@ def copy_layers(
                 value = found.get(suffix)
                 if value is None:
                     value = torch.zeros(header.shape, dtype=torch.int8 if header.dtype == "I8" else torch.int32)
-                # A scale for the whole matrix becomes that of each row.
-                value = value.reshape(()).expand(header.shape) if value.numel() == 1 else value.reshape(header.shape)
-                tensors[scale_suffix(scheme, engine) if suffix == "weight_scale" else suffix] = value.contiguous()
+                if value.numel() == 1:
+                    # A scale for the whole matrix may become that of each row.
+                    value = value.flatten().repeat(header.elements)
+                stored_as = scale_suffix(scheme, engine) if suffix == "weight_scale" else suffix
+                tensors[stored_as] = value.reshape(header.shape).contiguous()
         layers.append(QuantizedLayer(layer, name, tensors))
     return layers
 

@@ -21,7 +21,7 @@ def test_each_shipped_file_opens_with_a_command_that_runs(file, cli, model, text
     assert program == "hyperquant"
     assert any(word.endswith(f"={file.stem}") for word in words)
     model_type = "granitemoehybrid" if "granite" in file.stem or "moe" in file.stem else "mistral"
-    source = model(model_type)
+    source = model("qwen2_moe" if file.stem == "mxfp4_moe_fp8" else model_type)
     if file.stem == "fp8_block":
         source = model(model_type, num_key_value_heads=4)  # k and v must fill a block.
     if file.stem.startswith("gguf"):

@@ -55,6 +55,7 @@ def modules(folder, with_draft, reply):
     vllm_modules.do_without_kernels()
     vllm_modules.do_without_a_gpu()
     vllm_modules.rename_before_fusing()
+    vllm_modules.take_the_classes_for_rocm()
     vllm_modules.note_choices()
     reply({"modules": vllm_modules.describe(folder, with_draft)})
 

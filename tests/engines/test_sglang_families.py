@@ -5,6 +5,7 @@ from fnmatch import fnmatchcase
 from functools import cache
 
 import pytest
+import releases
 import torch
 from compressed import FORMAT, NO_KV
 from family_runs import verdict_on
@@ -19,6 +20,7 @@ from hyperquant.model.engine_names import EngineNames, family_facts, module_of, 
 from hyperquant.model.family import families
 from hyperquant.model.folder import read_folder
 from hyperquant.planning.choices import in_fused_groups
+from hyperquant.planning.rules import rejects_experts
 from hyperquant.runtime.reader import read_tensors
 
 pytestmark = pytest.mark.engines
@@ -36,8 +38,10 @@ LOADED = {QUARK: [case for case in MODELS if case not in (*UNLOADABLE, "gpt_oss"
 LOADED[COMPRESSED] = [case for case in LOADED[QUARK] if case not in WITHOUT_A_CLASS]
 IN_EACH_FORMAT = [(case, stored_as) for stored_as, cases in LOADED.items() for case in cases]
 
-UNREAD_PARAMETERS = re.compile(r"^draft\.(model\.embed_tokens|lm_head)$|^model\.layers\.\d+\.[qk]_norm$")
-"""A draft takes these two from its target, and Falcon-H1's class builds norms that it never calls."""
+UNREAD_PARAMETERS = re.compile(
+    r"^draft\.(model\.embed_tokens|lm_head)$|^model\.layers\.\d+\.[qk]_norm$|\.post_layernorm$"
+)
+"""A draft takes these two from its target, and Falcon-H1 and MiniMax M3 have norms that are never called."""
 UNREAD_TENSORS = re.compile(r"^model\.layers\.\d+\.(embed_tokens|shared_head\.head)\.weight$")
 """The copies that an MTP block holds of those two."""
 
@@ -69,7 +73,7 @@ def load(sglang, tmp_path):
 
     def write_and_load(plan, with_draft=True, **arguments):
         folder = tmp_path / "export"
-        exporter_for(plan).write(BATCHES, folder)
+        exporter_for(plan).write(BATCHES if plan.can_run else [], folder)
         edit_json(folder / "config.json", spell_as_released)
         with_draft = with_draft and has_draft(folder)
         with_kv_cache = bool(plan.selection.kv_layers)
@@ -84,7 +88,7 @@ def has_draft(folder):
 
 
 def assert_loaded_as_written(plan, folder, answer):
-    assert "error" not in answer, answer["error"][-3000:]
+    assert "error" not in answer, f"{answer['error'][-3000:]} The last tensor was {answer.get('last_tensor')}."
     written = {layer.name: scheme for layer, scheme in plan.selection.stored.items()}
     modules = {}
     for name, module in answer["modules"].items():
@@ -142,7 +146,8 @@ def mixture(folder, stored_as, scheme, first=None):
 
     With `first`, every other group from that one on is excluded too, and the rest get another scheme where they may.
     """
-    names = EngineNames(read_folder(folder), catalog.loader("sglang", stored_as))
+    engine = catalog.loader("sglang", stored_as)
+    names = EngineNames(read_folder(folder), engine)
     excluded = []
     overrides = []
     for number, group in enumerate(groups_in(folder, stored_as)):
@@ -150,6 +155,7 @@ def mixture(folder, stored_as, scheme, first=None):
         other = OTHER_SCHEME[stored_as][max(layer.kind for layer in group)]
         is_its_turn = number % 2 == first and not names.needs_quantized(group[0])
         takes_other = not any(names.ignores_override(layer) or names.rejects(layer, other) for layer in group)
+        takes_other &= not (group[0].expert and rejects_experts(read_folder(folder), other, engine))
         if first is not None and takes_other and not is_its_turn:
             overrides += [f"{module}:{other}" for module in modules]
         elif is_its_turn or any(names.rejects(layer, scheme) for layer in group):
@@ -161,8 +167,8 @@ def mixture(folder, stored_as, scheme, first=None):
 def test_each_model_type_has_a_tiny_model(source):
     tested = {read_folder(source(case)).full_type for case in MODELS}
     listed = {model_type for family in families().values() for model_type in family.model_types}
-    # Releases give the outer type alone, with the language model's keys beside it.
-    assert listed - {part for full_type in tested for part in full_type.split("/")} == {"qwen2_5_vl_text"}
+    # Kimi K3 is among the releases. They give the outer type alone, with the language model's keys beside it.
+    assert listed - {part for full_type in tested for part in full_type.split("/")} - {"kimi_k3"} == {"qwen2_5_vl_text"}
     for stored_as in WORDS:
         assert set(catalog.loader("sglang", stored_as).kv_scales_in) <= tested
 
@@ -217,6 +223,38 @@ def test_kv_scales_load_where_attention_is_excluded(case, source, load):
     plan = accepted(source(case), QUARK, "recipe=fp8", "recipe.exclude_layers=[attention]")
     assert plan.selection.kv_layers
     assert_sglang_loads(plan, load)
+
+
+@pytest.fixture(scope="module")
+def release(tmp_path_factory):
+    return cache(lambda name: releases.save(tmp_path_factory.mktemp("release"), name))
+
+
+@pytest.mark.parametrize("layers", ["[experts]", "[experts,mtp]", "[mtp]"])
+@pytest.mark.parametrize("name", releases.WITH_A_DRAFT)
+def test_sglang_loads_what_is_kept_and_a_draft_head_as_released_or_quantized(name, layers, release, load):
+    if (name, layers) == ("Qwen3.5-397B-A17B", "[mtp]"):
+        pytest.skip("the plan refuses to leave its experts unquantized")
+    if name.startswith("GLM-4"):
+        layers = layers.replace("experts", "experts,shared_experts")
+    assert_sglang_loads(accepted(release(name), QUARK, "recipe=mxfp4_moe", f"recipe.include_layers={layers}"), load)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "DeepSeek-V3",
+        "DeepSeek-V4-Flash",
+        "GLM-5.2-FP8",
+        "Kimi-K2.5",
+        "Kimi-K3",
+        "MiniMax-M2.5",
+        "MiniMax-M3",
+        "Qwen3.5-397B-A17B",
+    ],
+)
+def test_sglang_loads_a_release_with_experts_in_mxfp4_and_attention_in_fp8(name, release, load):
+    assert_sglang_loads(accepted(release(name), QUARK, releases.MXFP4), load)
 
 
 SCHEMES = [(stored_as, scheme) for stored_as in WORDS for scheme in catalog.formats()[stored_as].schemes]

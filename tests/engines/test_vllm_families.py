@@ -1,8 +1,10 @@
 """Every family's exports in vLLM's own model classes. vLLM is the judge of the names in the families' files."""
 
+import re
 from functools import cache
 
 import pytest
+import releases
 import torch
 from compressed import FORMAT
 from helpers import edit_json, edit_tensors, text_of
@@ -36,6 +38,7 @@ MATCHED = [case for case, (name, _) in MODELS.items() if families()[name].checke
 COMPARED = [case for case, (name, _) in MODELS.items() if families()[name].checked_in_vllm.depth == "log-probabilities"]
 
 REFUSED = [("deepseek_v4", "fp8"), ("gpt_oss", "nvfp4"), ("gpt_oss", "uint4_wo_32"), ("llama4", "uint4_wo_32")]
+REFUSED += [("minimax_m3", "fp8"), ("minimax_m3", "nvfp4")]
 
 
 @pytest.fixture(scope="module")
@@ -58,7 +61,9 @@ def assert_vllm_loads_what_we_wrote(plan, folder, vllm):
     edit_json(folder / "config.json", spell_as_released)
     answer = vllm("modules", folder, with_draft=with_draft)
     assert "error" not in answer, answer["error"][-3000:]
-    modules = answer["modules"]
+    # A draft head that has no embedding and head of its own is given the model's.
+    shared = re.compile(r"^draft\..*(embed_tokens|shared_head\.head)$")
+    modules = {name: it for name, it in answer["modules"].items() if layers_in(it) or not shared.search(name)}
     assert_same_schemes(plan, modules)
     assert_every_tensor_has_a_parameter(set(tensors), modules)
     assert text_of(format_named(plan.recipe.format.name).check(folder, None, VLLM, 1, None).faults) == ""
@@ -110,6 +115,28 @@ def test_vllm_loads_dense_layers_and_experts_in_each_scheme_of_compressed_tensor
     if scheme == "int8" or scheme.endswith("per_channel"):
         words.append("recipe.exclude_layers=[*experts*]")
     exporter = export(source("qwen2_moe"), tmp_path / "export", *words)
+    assert_vllm_loads_what_we_wrote(exporter.plan, tmp_path / "export", vllm)
+
+
+@pytest.fixture(scope="module")
+def release(tmp_path_factory):
+    return cache(lambda name: releases.save(tmp_path_factory.mktemp("release"), name))
+
+
+@pytest.mark.parametrize("gpu", ["mi355x", "mi300x"])
+@pytest.mark.parametrize("name", releases.RELEASES)
+def test_vllm_fills_every_parameter_from_a_releases_export(name, gpu, release, vllm, tmp_path):
+    words = releases.RELEASES[name].commands[gpu == "mi300x"].split()
+    exporter = export(release(name), tmp_path / "export", *words, f"gpu={gpu}", "allow_emulated=false")
+    assert_vllm_loads_what_we_wrote(exporter.plan, tmp_path / "export", vllm)
+
+
+@pytest.mark.parametrize("stored_as", ["safetensors", "compressed-tensors"])
+@pytest.mark.parametrize("layers", ["[experts]", "[experts,mtp]", "[mtp]"])
+@pytest.mark.parametrize("name", releases.WITH_A_DRAFT)
+def test_vllm_loads_a_draft_head_as_released_or_quantized(name, layers, stored_as, release, vllm, tmp_path):
+    words = ["recipe=mxfp4_moe", f"recipe.include_layers={layers}", f"recipe.export.format={stored_as}"]
+    exporter = export(release(name), tmp_path / "export", *words)
     assert_vllm_loads_what_we_wrote(exporter.plan, tmp_path / "export", vllm)
 
 

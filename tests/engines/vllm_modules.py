@@ -6,11 +6,12 @@ import tempfile
 from contextlib import suppress
 from dataclasses import replace
 from importlib import import_module
+from pathlib import Path
 from unittest.mock import MagicMock
 
 import torch
 from origins import modules_after
-from vllm import EngineArgs
+from vllm import EngineArgs, ModelRegistry
 from vllm.config import ModelConfig, set_current_vllm_config
 from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
 from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method
@@ -67,6 +68,19 @@ def do_without_a_gpu():
     torch.cuda.Event = MagicMock
 
 
+def take_the_classes_for_rocm():
+    """Some families have a class for each platform. That for a CPU is NVIDIA's, or has no draft head."""
+    torch.cuda.get_device_properties = lambda *_: MagicMock(gcnArchName="gfx950")
+    for architecture, module in {
+        "DeepSeekV4MTPModel": "deepseek_v4.amd.mtp:DeepSeekV4MTP",
+        "KimiLinearForCausalLM": "kimi_k3.amd.linear:KimiLinearForCausalLM",
+        "KimiK3ForConditionalGeneration": "kimi_k3.amd.model:KimiK3ForConditionalGeneration",
+        "MiniMaxM3SparseForCausalLM": "minimax_m3.amd.model:MiniMaxM3SparseForCausalLM",
+        "MiniMaxM3SparseForConditionalGeneration": "minimax_m3.amd.model:MiniMaxM3SparseForConditionalGeneration",
+    }.items():
+        ModelRegistry.register_model(architecture, f"vllm.models.{module}")
+
+
 def rotate_heads_in_torch():
     """The CPU's rotary kernel is wrong where heads have an axis of their own. vLLM's PyTorch version takes those."""
     with_kernel = RotaryEmbedding.forward_cpu
@@ -120,7 +134,9 @@ def describe(folder, with_draft=False):
     ModelConfig._supports_multimodal_inputs = lambda config: config.is_multimodal_model
     draft = {"method": "mtp", "num_speculative_tokens": 1} if with_draft else None
     settings = {"enforce_eager": True, "max_model_len": 256, "skip_tokenizer_init": True, "speculative_config": draft}
-    config = EngineArgs(folder, **settings).create_engine_config()
+    # The tiny Kimi K3 has no tower.
+    settings["language_model_only"] = "vision_config" not in Path(folder, "config.json").read_text()
+    config = EngineArgs(folder, enable_prefix_caching=False, **settings).create_engine_config()
     with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype):
         if not torch.distributed.is_initialized():
             init_distributed_environment(1, 0, f"file://{tempfile.mkdtemp()}/store", 0, "gloo")

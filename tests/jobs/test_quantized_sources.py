@@ -1,4 +1,4 @@
-"""A quantized source, from the plan to the evidence: all is as it would be for its BF16 expansion."""
+"""A quantized source, from the plan to the evidence: what is rounded again is as from its BF16 expansion."""
 
 import json
 import shutil
@@ -55,12 +55,13 @@ def assert_same_job(of_release, of_expansion):
 @pytest.mark.parametrize(
     ("family", "storage", "recipe"),
     [
-        ("deepseek_v3", "block_fp8", "mxfp4_moe"),
-        ("qwen3_5_moe", "block_fp8", "ptpc_fp8"),
+        ("deepseek_v2", "block_fp8", "mxfp4"),
+        ("qwen3_vl_moe", "block_fp8", "ptpc_fp8"),
         ("mistral3", "per_tensor_fp8", "fp8"),
         ("gpt_oss", "gpt_oss", "ptpc_fp8"),
         ("kimi_k25", "int4", "mxfp4"),
-        ("deepseek_v4", "deepseek_v4", "ptpc_fp8"),
+        ("mixtral", "modelopt_nvfp4", "mxfp4"),
+        ("mixtral", "compressed_mxfp4", "ptpc_fp8"),
         ("llama", "compressed_channel_fp8", "int4_gptq"),
         ("llama", "int4_reordered", "nf4"),
     ],
@@ -131,8 +132,9 @@ def test_verify_compares_with_a_quantized_source(release, quantized, cli):
     assert [fault["where"] for fault in json.loads(done.out)["faults"]] == [f"{UP}.weight"]
 
 
-def test_a_source_on_the_hub(release, quantized, text, plan, monkeypatch, tmp_path):
-    source, _ = release()
+@pytest.mark.parametrize("storage", ["block_fp8", "modelopt_nvfp4"])
+def test_a_source_on_the_hub(storage, release, quantized, text, plan, monkeypatch, tmp_path):
+    source, _ = release("llama", storage)
     with serving(monkeypatch, tmp_path) as hub:
         hub.publish("example/tiny-fp8", bytes_in(source))
         planned = plan("recipe=mxfp4", "gpu=mi355x", "model=example/tiny-fp8")

@@ -126,6 +126,8 @@ def image_for(name):
         return {"pixel_values": torch.randn(16, 96), "mm_token_type_ids": kinds, **grid}
     if name.startswith("mistral"):
         return {"pixel_values": torch.randn(1, 3, 16, 16), "image_sizes": torch.tensor([[16, 16]])}
+    if name == "minimax_m3":
+        return {"pixel_values": torch.randn(16, 96), **grid}
     if name == "kimi_k25":
         return {"pixel_values": torch.randn(16, 3, 4, 4), **grid}
     shapes = {"idefics3": (1, 1, 3, 16, 16), "llama4": (1, 3, 16, 16), "llava": (1, 3, 8, 8)}

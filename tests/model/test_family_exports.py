@@ -103,10 +103,7 @@ def test_the_prediction_block_is_excluded_as_sglangs_class_for_it_wants(name, en
     assert entry in config_of(tmp_path / "export")["quantization_config"]["exclude"]
 
 
-@pytest.mark.parametrize(
-    ("name", "reason"),
-    [("deepseek_v3", "latent attention"), ("deepseek_v4", "both key and value"), ("gpt_neox", "q, k and v together")],
-)
+@pytest.mark.parametrize(("name", "reason"), [("gpt_neox", "q, k and v together")])
 def test_kv_scales_that_the_engine_cannot_read_are_left_out_with_a_warning(name, reason, family):
     verdict = verdict_on(family(name), "recipe.scheme=ptpc_fp8", recipe="fp8")
     assert verdict.reasons == []

@@ -44,9 +44,10 @@ def test_other_source_dtypes(dtype, recipe, quantized, model):
     assert 0 < result.fidelity.kl < 0.5
 
 
-def test_a_quantized_source_is_refused(quantized):
-    with pytest.raises(RequestError, match="already quantized"):
-        quantized(Path(quantized("llama").model_path))
+def test_a_source_whose_inputs_must_be_rotated_is_refused(quantized):
+    rotated = quantized("llama", "recipe.algorithm=online_rotation", recipe="mxfp4")
+    with pytest.raises(RequestError, match="already quantized with Quark's rotation"):
+        quantized(Path(rotated.model_path))
 
 
 @pytest.mark.slow

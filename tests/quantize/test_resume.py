@@ -112,10 +112,10 @@ def test_another_scheme_takes_the_ranges_from_the_cache_and_gets_the_same_bytes(
     cli(*job, "output_dir=first")
     with monkeypatch.context() as patch:
         patch.delattr(Stream, "_replay")
-        assert cli(*job, "recipe=mxfp4_fp8", "output_dir=shared").code == 0
-    interrupted([*job, "recipe=mxfp4_fp8", "output_dir=alone"])
+        assert cli(*job, "recipe=mxfp4_fp8", "allow_emulated=true", "output_dir=shared").code == 0
+    interrupted([*job, "recipe=mxfp4_fp8", "allow_emulated=true", "output_dir=alone"])
     shutil.rmtree("cache")
-    assert RESUMED not in cli(*job, "recipe=mxfp4_fp8", "output_dir=alone").err
+    assert RESUMED not in cli(*job, "recipe=mxfp4_fp8", "allow_emulated=true", "output_dir=alone").err
     assert bytes_in("shared/model") == bytes_in("alone/model")
 
 

@@ -1,5 +1,7 @@
 """Each reader of a quantized source gives the bits that the storage's own library gives."""
 
+import json
+
 import pytest
 import torch
 from quantized_sources import STORAGES, quantize_tensors, save_tensors
@@ -26,6 +28,8 @@ def release(storage, shapes, dtype=torch.bfloat16):
 
 def read(folder, stored, storage, **declared):
     config = {"quantization_config": STORAGES[storage].declaration | declared}
+    if STORAGES[storage].own_file:
+        (folder / STORAGES[storage].own_file).write_text(json.dumps(config.pop("quantization_config")))
     source = expanded(read_folder(save_tensors(folder, stored, config)))
     values = read_tensors(source, source.tensors)
     assert {name: tensor.shape for name, tensor in source.tensors.items()} == {n: v.shape for n, v in values.items()}

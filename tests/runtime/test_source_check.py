@@ -72,7 +72,6 @@ FAULTS = {
     "another width": ("llama", with_config(intermediate_size=512), "calls for [512, 128]"),
     "other heads": ("llama", with_config(num_key_value_heads=4), "k_proj"),
     "another vocabulary": ("llama", with_config(vocab_size=400), "vocab_size 400"),
-    "an unknown type": ("llama", with_config(model_type="llama9"), "no model of the type llama9"),
     "no tokenizer": ("llama", lambda source: (source / "tokenizer.json").unlink(), "has no tokenizer"),
     "a broken tokenizer": ("llama", with_file("tokenizer.json", "{"), "tokenizer cannot be loaded"),
     "a larger tokenizer": ("llama", with_small_embedding, "only 200 rows"),

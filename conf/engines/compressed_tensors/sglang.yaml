@@ -6,7 +6,8 @@ overrides_with_kv_cache: true
 fp8_groups: {}
 kv_scales_in:
   [apertus, cohere, cohere2, exaone4, gemma2, gemma3_text, gemma3/gemma3_text, gemma4_text, gemma4/gemma4_text, llama,
-   llava/llama, llava/mistral, minimax_m2, ministral3, mistral, mistral3/ministral3, mistral3/mistral, nemotron_h, phi3,
+   llava/llama, llava/mistral, minimax_m2, minimax_m3_vl/minimax_m3_vl_text, ministral3, mistral,
+   mistral3/ministral3, mistral3/mistral, nemotron_h, phi3,
    phimoe, qwen3_5_moe_text, qwen3_5_moe/qwen3_5_moe_text, qwen3_5_text, qwen3_5/qwen3_5_text]
 rejected_schemes:
   "*.q_a_proj": [fp8, nvfp4]  # It joins this layer with kv_a, and then has room for one scale of their two.
@@ -15,7 +16,8 @@ unmixed_expert_schemes: ["int4_wo_*", "uint4_wo_*"]  # It asks the whole config 
 loads_through_transformers: false  # It renames the target `Linear` as if that were a layer's name, and then finds none.
 splits_qkv: true
 # It tries the target for every layer before the parts of a fused one, so an override must name the fused layer.
-fused_names: {v: qkv_proj, up: gate_up_proj, kv_a: fused_qkv_a_proj_with_mqa, z: in_proj_qkvz, a: in_proj_ba}
+fused_names:
+  {v: qkv_proj, up: gate_up_proj, kv_a: fused_qkv_a_proj_with_mqa, z: in_proj_qkvz, a: in_proj_ba, index_k: index_qkv_proj}
 
 rules:
   - {schemes: [ptpc_fp8, ptpc_int8], layers: dense, gpus: [cpu], support: weight-only, why: it needs AMX}

@@ -74,7 +74,7 @@ def _targets(layers: list[Layer], engines: list[EngineNames], skeleton: Skeleton
 def _ignored(plan: Plan, engines: list[EngineNames], skeleton: Skeleton) -> list[str]:
     unquantized = [layer for layer in plan.anatomy.layers if layer not in plan.selection.stored]
     single = [layer for layer in unquantized if not layer.expert]
-    found = excluded_names(single, engines)
+    found = excluded_names(single, engines, plan.selection.stored)
     # transformers has its own names for some layers, and splits others.
     quantized = set(map(skeleton.path, plan.selection.stored))
     for path, module in skeleton.model.named_modules():

@@ -78,7 +78,7 @@ class GgufLayout:
     @cached_property
     def types(self) -> dict[Layer, str]:
         """The type of each layer that llama.cpp quantizes, whatever other engines keep in 16 bits."""
-        layers = [layer for layer in self.anatomy.layers if layer.is_quantized_by_default or layer.role == "head"]
+        layers = [layer for layer in self.anatomy.layers if layer.role not in ("router", "mtp", "other")]
         if self._embedding not in layers and not self.source.is_tied:
             layers.append(self._embedding)
         types = {}

@@ -19,9 +19,9 @@ _FP8_LAYOUTS: dict[str, list[Layout]] = {
 def read(headers: Headers, declared: dict[str, Any]) -> None:
     """Adds each FP8 or NVFP4 weight to the headers."""
     settings = declared.get("quantization")
-    algorithm = str((settings if isinstance(settings, dict) else declared).get("quant_algo")).upper()
+    algorithm = str((settings if isinstance(settings, dict) else declared).get("quant_algo") or "").upper()
     if algorithm not in _FP8_LAYOUTS:
-        raise unreadable(headers.checkpoint, f"Model-Optimizer's {algorithm}")
+        raise unreadable(headers.checkpoint, f"Model-Optimizer's {algorithm or 'unnamed format'}")
 
     for name, tensor in headers.tensors.items():
         if name.endswith(".pre_quant_scale"):

@@ -55,15 +55,16 @@ def quantization_config(plan: Plan, algorithm_configs: list[Any]) -> dict[str, A
     recipe = plan.recipe
     selection = plan.selection
     assert recipe.scheme is not None
-    main = main_scheme(plan.source, selection, recipe.scheme)
+    main = main_scheme(plan.source, selection, recipe.scheme, plan.loader)
 
-    cached = {_cache_pattern(layer): _with_output(main) for layer in selection.kv_layers}
+    leaves = {layer.leaf for layer in plan.condensed.anatomy.layers}
+    cached = {_pattern_among(leaves, layer): _with_output(main) for layer in selection.kv_layers}
     # Engines take the first entry that matches, so exact names come before patterns.
     overrides = _named_overrides(plan, main) | cached
     # vLLM accepts a scale for queries only under a pattern.
     for layer in selection.q_layers:
         if layer in selection.stored:
-            overrides[f"*{layer.leaf}"] = _with_output(selection.stored[layer])
+            overrides[_pattern_among(leaves, layer)] = _with_output(selection.stored[layer])
 
     config = QConfig(
         global_quant_config=layer_config(main),
@@ -80,9 +81,9 @@ def quantization_config(plan: Plan, algorithm_configs: list[Any]) -> dict[str, A
     return declared
 
 
-def _cache_pattern(layer: Layer) -> str:
-    # Without the dot, the pattern of v_proj would match qkv_proj too.
-    if layer.within:
+def _pattern_among(leaves: set[str], layer: Layer) -> str:
+    """Quark's own patterns have no dot, with which that of v_proj would match qkv_proj too."""
+    if any(leaf.endswith(layer.leaf) for leaf in leaves - {layer.leaf}):
         return f"*.{layer.leaf}"
     return f"*{layer.leaf}"
 
@@ -119,7 +120,7 @@ def _named_overrides(plan: Plan, main: str) -> dict[str, Any]:
 
 def _excluded_names(plan: Plan) -> list[str]:
     unquantized = [layer for layer in plan.anatomy.layers if layer not in plan.selection.stored]
-    return list(dict.fromkeys(excluded_names(unquantized, in_every_engine(plan.source))))
+    return list(dict.fromkeys(excluded_names(unquantized, in_every_engine(plan.source), plan.selection.stored)))
 
 
 def _with_output(scheme: str) -> Any:

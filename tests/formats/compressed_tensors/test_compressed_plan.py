@@ -47,7 +47,7 @@ def test_where_only_this_format_runs_the_refusal_says_so(words, gpu, model):
         (["recipe.kv_cache=fp8", "recipe.attention=fp8"], "Set 'recipe.attention=null'"),
         (["recipe.layers={lm_head:fp8}"], "the head and the routers stay"),
         (["recipe.layers={*q_proj:fp8}"], "must share one scheme"),
-        (["recipe.scheme=mxfp4"], "the loader has only NVIDIA's kernels for these experts"),
+        (["recipe.scheme=mxfp4_weight_only"], "would round the activations to MXFP4 too"),
         (["recipe.kv_cache=fp8", "recipe.template.kv_layers=['*.0.*.k_proj','*.0.*.v_proj']"], "in every block"),
         (["recipe.kv_cache=fp8", "recipe.template.kv_layers=['*.k_proj']"], "in every block"),
         (["engine=llamacpp"], "does not load compressed-tensors"),

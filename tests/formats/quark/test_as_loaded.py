@@ -84,12 +84,17 @@ def test_a_draft_heads_stacked_experts_are_excluded(export):
     def stack(tensors):
         for name in [name for name in tensors if name.startswith("mtp.") and ".experts." in name]:
             del tensors[name]
+        tensors["mtp.layers.0.mlp.experts.gate_up_proj"] = torch.ones(4, 256, 128)
         tensors["mtp.layers.0.mlp.experts.down_proj"] = torch.ones(4, 128, 128)
 
-    assert faults(folder) == ""
+    def forget_them(config):
+        declared = config["quantization_config"]
+        declared["exclude"] = [name for name in declared["exclude"] if not name.startswith("mtp.layers.0.mlp.experts")]
+
     edit_tensors(folder, stack)
-    forget(folder, "mtp.layers.0.mlp.experts")
-    assert "mtp.layers.0.mlp.experts: They are unquantized, but missing from `exclude`" in faults(folder)
+    assert faults(folder) == ""
+    edit_json(folder / "config.json", forget_them)
+    assert "mtp.layers.0.mlp.experts: It is unquantized, but vLLM" in faults(folder)
 
 
 @pytest.mark.parametrize(
