@@ -44,6 +44,14 @@ def _as_kimi_k3(folder):
     edit_json(folder / "config.json", wrap)
 
 
+def _as_kimi_k25(folder):
+    edit_json(folder / "config.json", lambda config: config.update(architectures=["KimiK25ForConditionalGeneration"]))
+
+
+def _with_no_limit_on_steps(folder):
+    edit_json(folder / "config.json", lambda config: config.update(time_step_limit=[0.0, 1e308]))
+
+
 def _with_draft_of_deepseek_v4(folder):
     def add(tensors):
         for name in [name for name in tensors if name.startswith("layers.1.") and not re.search("compr|index", name)]:
@@ -85,12 +93,16 @@ RELEASES = {
     ),
     "GLM-5.2-FP8": Release("glm_moe_dsa", "block_fp8", _LATENT | {"index_head_dim": 128}),
     "Kimi-K2-Instruct": Release("deepseek_v3", "block_fp8", _LATENT),
-    "Kimi-K2.5": Release("kimi_k25", "int4", _LATENT | {"architectures": ["DeepseekV3ForCausalLM"]}, _ONLY_EXPERTS),
+    "Kimi-K2.5": Release(
+        "kimi_k25", "int4", _LATENT | {"architectures": ["DeepseekV3ForCausalLM"]}, _ONLY_EXPERTS, _as_kimi_k25
+    ),
     "Kimi-K3": Release("kimi_linear", "compressed_mxfp4", _LATENT, _ONLY_EXPERTS, _as_kimi_k3, (MXFP4, AS_RELEASED)),
-    "Llama-3.1-70B-Instruct-FP8": Release("llama", "modelopt_fp8", commands=("recipe=mxfp4", ALL_INT4)),
+    "Llama-3.1-70B-Instruct-FP8": Release(
+        "llama", "modelopt_fp8", {"tie_word_embeddings": False}, commands=("recipe=mxfp4", ALL_INT4)
+    ),
     "MiniMax-M2.5": Release("minimax_m2", "block_fp8", {"head_dim": 128, "use_qk_norm": True}),
     "MiniMax-M3": Release("minimax_m3", sizes=MODELS["minimax_m3"][1]),
-    "Nemotron-3-Ultra": Release("nemotron_h", sizes={"moe_latent_size": 64}),
+    "Nemotron-3-Ultra": Release("nemotron_h", sizes={"moe_latent_size": 64}, edit=_with_no_limit_on_steps),
     "Qwen3.5-397B-A17B": Release("qwen3_5_moe", sizes=MODELS["qwen3_5_moe"][1] | {"full_attention_interval": 2}),
     "gpt-oss-120b": Release("gpt_oss", "gpt_oss", commands=(MXFP4, AS_RELEASED)),
 }

@@ -36,7 +36,7 @@ class BlockProbe:
         self._parts = parts_of(plan, index)
         self._cache = Group(index, "attention", KV_CACHE, ())
         self._cached_layers = []
-        for layer in (*plan.selection.kv_layers, *plan.selection.q_layers):
+        for layer in (*plan.selection.kv_layers, *plan.selection.unscaled_cache, *plan.selection.q_layers):
             if layer.block == index:
                 self._cached_layers.append(layer)
         self._values: dict[_Place, torch.Tensor] = {}

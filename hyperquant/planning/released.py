@@ -8,6 +8,7 @@ from hyperquant.config import catalog
 from hyperquant.core.errors import Problem, some
 from hyperquant.core.units import in_bytes
 from hyperquant.model.checkpoint import Checkpoint, EncodedWeight
+from hyperquant.model.engine_names import EngineNames
 from hyperquant.model.layer import Layer
 from hyperquant.model.names import as_pattern, pattern_of
 from hyperquant.model.storage import can_take_codes
@@ -96,8 +97,8 @@ def _scheme_that_runs(plan: Plan, layer: Layer, released: str | None) -> tuple[s
         return "", "the rotation changes their weights"
     if released is None or not entry.keeps_codes or released not in entry.schemes:
         return "", f"{entry.title} cannot hold them as they are stored"
-    if layer.role == "other":
-        return "", "engines are not known to load them quantized in this format"
+    if layer.role == "other" or EngineNames(plan.source, request.loader).needs_unquantized(layer):
+        return "", f"{request.loader.title} is known to load them only unquantized"
 
     # Where a static input scale is of no use, a scale for each row holds the same weights.
     for scheme in (released, "ptpc_fp8") if released == "fp8" else (released,):

@@ -17,6 +17,7 @@ from hyperquant.model.locate import open_model
 from hyperquant.model.soundness import disagreements, require_readable_cards, storage_problems
 from hyperquant.model.stand_in import stand_in
 from hyperquant.planning.plan import Capabilities, Plan
+from hyperquant.planning.released import copied_layers
 from hyperquant.planning.selection import Names, Selection, select
 
 # Two schemes with the same bits differ by up to a few hundredths, in their scales and in the layers that they leave.
@@ -119,9 +120,10 @@ def size_warnings(plan: Plan) -> Iterator[str]:
     source = plan.source
     if source.storage and gains_little(source, plan.export_bytes):
         comparison = "no smaller" if plan.export_bytes >= source.stored_bytes else "hardly smaller"
+        cost = "" if copied_layers(plan).keys() >= plan.selection.schemes.keys() else ", and rounding again adds error"
         yield (
             f"An export of {in_bytes(plan.export_bytes)} is {comparison} than the source, which takes "
-            f"{in_bytes(source.stored_bytes)} in {source.storage.title}, and rounding again adds error. "
+            f"{in_bytes(source.stored_bytes)} in {source.storage.title}{cost}. "
             "If your engine runs the source as it is, serve that."
         )
     elif plan.export_bytes > source.stored_bytes and not source.file_format:

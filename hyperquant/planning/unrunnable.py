@@ -18,9 +18,10 @@ def without_fidelity(request: Request, source: Checkpoint) -> tuple[Request, lis
 
     evaluation = recipe.evaluation.model_copy(update={"text": None})
     request = request.model_copy(update={"recipe": recipe.model_copy(update={"evaluation": evaluation})})
+    of_engines = "" if source.family else ", and no engine was checked with this model"
     warning = (
         f"{_cause(source)}, so the job goes by the tensors alone. It verifies the export's weights, but fidelity is "
-        f"not measured, and no engine was checked with this model. {_remedy(source)}"
+        f"not measured{of_engines}. {_remedy(source)}"
     )
     return request, [warning]
 

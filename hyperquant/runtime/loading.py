@@ -1,5 +1,6 @@
 """Loads a checkpoint's config and tokenizer with transformers. Remote code runs only if the user said so."""
 
+import math
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
@@ -20,6 +21,7 @@ from hyperquant.model.folder import read_json
 from hyperquant.runtime.devices import Devices
 from hyperquant.runtime.reader import TORCH_DTYPES, read_tensors
 
+_LARGEST_FLOAT = 1e38
 _PROBE = "Two  words, 3.14 and ünïcode.\n\tdef f(x): return x"
 
 
@@ -30,6 +32,11 @@ def read_config(checkpoint: Checkpoint, trust: bool) -> Any:
         settings, _ = transformers.PreTrainedConfig.get_config_dict(checkpoint.path("."))
         for part in (settings, settings.get("text_config") or {}):
             part.pop("auto_map", None)
+            # JSON has no infinity, and torch cannot clamp to the huge number that some releases write for it.
+            if part.get("time_step_limit"):
+                part["time_step_limit"] = [
+                    math.inf if isinstance(it, float) and it > _LARGEST_FLOAT else it for it in part["time_step_limit"]
+                ]
         built_in: Any = transformers.CONFIG_MAPPING[checkpoint.built_as]
         config = built_in.from_dict(settings | {"model_type": checkpoint.built_as})
     else:

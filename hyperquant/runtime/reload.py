@@ -210,6 +210,7 @@ class Prediction:
             positions = torch.arange(1, len(sample), device=state.device)[None]
             drafted = draft.forward_layer(0, state[:, :-1], positions, None, input_ids=tokens)
             choices.append(head(drafted)[0].argmax(-1).cpu())
+        draft.layers.to("meta")
         return choices
 
 

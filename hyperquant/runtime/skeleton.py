@@ -68,8 +68,11 @@ class Skeleton:
         if not self.anatomy.draft or not getattr(self.model.config.get_text_config(), "num_mtp_layers", None):
             return None
 
-        with torch.device("meta"):
-            model = MtpModel(self.model, 1)
+        try:
+            with torch.device("meta"):
+                model = MtpModel(self.model, 1)
+        except ValueError:  # The config does not say what kind of block the head is.
+            return None
         model._keep_in_fp32_modules_strict = self.model._keep_in_fp32_modules_strict
         draft = copy(self)
         draft._take(model, self.anatomy.draft, model.get_weight_conversions(self.model))

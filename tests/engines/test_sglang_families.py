@@ -92,7 +92,9 @@ def assert_loaded_as_written(plan, folder, answer):
     written = {layer.name: scheme for layer, scheme in plan.selection.stored.items()}
     modules = {}
     for name, module in answer["modules"].items():
-        if layers_in(module) or not UNREAD_PARAMETERS.search(name):
+        # The tiny Kimi K3 has no tower.
+        is_lacking = not plan.anatomy.has_tower and name.startswith(("vision_tower", "mm_projector"))
+        if layers_in(module) or not (is_lacking or UNREAD_PARAMETERS.search(name)):
             modules[name] = module
     for name, module in modules.items():
         layers = layers_in(module)

@@ -128,6 +128,7 @@ class Headers:
         layout = layouts[blocks.index(block)]
         module = name.removesuffix(".weight")
         input_scale = None
+        scheme: str | None
         if layout == "tensor":
             input_scale = self.take(f"{module}.input_scale", f"{module}.activation_scale")
             title, scheme = "per-tensor FP8", "fp8" if input_scale else "ptpc_fp8"
@@ -137,9 +138,11 @@ class Headers:
             title, scheme = "MXFP8", "mxfp8"
         else:
             title = "group FP8" if block[0] == 1 else "block FP8"
-            scheme = "fp8_block" if block == (128, 128) else ""
-        facts = EncodedWeight("fp8_e4m3", shape, name, scale, block, title=title)
-        self.add(name, replace(facts, scheme=scheme or None, input_scale=input_scale))
+            scheme = "fp8_block" if block == (128, 128) else None
+        self.add(
+            name,
+            EncodedWeight("fp8_e4m3", shape, name, scale, block, title=title, scheme=scheme, input_scale=input_scale),
+        )
 
     def add_nvfp4(self, codes: str) -> None:
         """Adds an NVFP4 weight, under Model-Optimizer's names or those of compressed-tensors."""
