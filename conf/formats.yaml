@@ -17,7 +17,8 @@
 #   shares_work    Whether several workers can write it together.
 #   own_rules      Whether its engines' rules differ from their usual ones, as conf/engines/<its name>/ then says.
 #   online_rotation  Whether it can tell an engine to rotate a layer's input.
-#   keeps_codes    Whether it can hold a release's own codes and scales, and a quantized draft head.
+#   in_our_schemes  Whether it stores layers as conf/schemes.yaml has them. It can then hold a release's own codes and a
+#                  quantized draft head, and can be written for a model that cannot be run.
 #   size_margin    How far a predicted size may be short. Without it, recipe=auto cannot search in this format.
 #   maker, tag     The library that the model card credits, and its tag on the hub.
 quark:
@@ -34,7 +35,7 @@ quark:
     ptpc_fp8: [fp8, "*int*", "*fp4*", "*fp6*"]
     ptpc_int8: [int8, "*int4*", "*fp4*", "*fp6*"]
   online_rotation: true
-  keeps_codes: true
+  in_our_schemes: true
   size_margin: 1.0002
   shares_work: true
   maker: AMD Quark
@@ -56,7 +57,7 @@ compressed_tensors:
     ptpc_int8: [int8, "*int4*", "*fp4*"]
   lacks: [attention]
   own_rules: true
-  keeps_codes: true
+  in_our_schemes: true
   size_margin: 1.0002
   shares_work: true
   maker: AMD Quark

@@ -33,7 +33,7 @@ def unquantized_layers(family):
     names = []
     for part in family.parts.values():
         for layer in part.never_quantized:
-            names.append(f"{part.module}.{layer}")
+            names.append(f"{part.module}.{layer}".removeprefix("."))
     if names:
         return [", ".join(names), *unloadable_layers(family)]
     return unloadable_layers(family)

@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import itertools
 import json
@@ -126,3 +127,10 @@ def plan(cli):
 @pytest.fixture(scope="session")
 def task_dir(tmp_path_factory):
     return write_tasks(tmp_path_factory.mktemp("tasks"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def outside_the_repository(tmp_path_factory):
+    """A fixture that outlasts a test is made before that test has its own folder to work in."""
+    with contextlib.chdir(tmp_path_factory.mktemp("session")):
+        yield

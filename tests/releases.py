@@ -48,8 +48,40 @@ def _as_kimi_k25(folder):
     edit_json(folder / "config.json", lambda config: config.update(architectures=["KimiK25ForConditionalGeneration"]))
 
 
-def _with_no_limit_on_steps(folder):
-    edit_json(folder / "config.json", lambda config: config.update(time_step_limit=[0.0, 1e308]))
+def _with_draft(folder, copies, joins, norms, **settings):
+    """Copies the tensors under each of `copies` to a draft head, and gives that its joining layer and its norms."""
+
+    def add(tensors):
+        for old, new in copies.items():
+            tensors |= {
+                new + name.removeprefix(old): it.clone() for name, it in tensors.items() if name.startswith(old)
+            }
+        torch.manual_seed(0)
+        tensors[f"{joins}eh_proj.weight"] = (0.06 * torch.randn(128, 256)).bfloat16()
+        for norm in (f"{joins}enorm", f"{joins}hnorm", *norms):
+            tensors[f"{norm}.weight"] = torch.ones(128).bfloat16()
+
+    edit_tensors(folder, add)
+    edit_json(folder / "config.json", lambda config: config.get("text_config", config).update(settings))
+
+
+def _as_nemotron_3(folder):
+    copies = {"backbone.layers.1.": "mtp.layers.0.", "backbone.layers.2.": "mtp.layers.1."}
+    settings = {"num_nextn_predict_layers": 1, "mtp_hybrid_override_pattern": "*E", "time_step_limit": [0.0, 1e308]}
+    _with_draft(folder, copies, "mtp.layers.0.", ["mtp.layers.1.final_layernorm"], **settings)
+
+
+def _as_minimax_m3(folder):
+    draft = "language_model.model.mtp.layers.0."
+    copies = {"language_model.model.layers.1.": f"{draft}transformer_layer."}
+    _with_draft(folder, copies, draft, [f"{draft}final_layernorm"], num_mtp_modules=1)
+
+
+def _as_mimo(folder):
+    draft = "model.mtp.layers.0."
+    copies = {"model.layers.1.self_attn.": f"{draft}self_attn.", "model.layers.0.mlp.": f"{draft}mlp."}
+    norms = [draft + norm for norm in ("input_layernorm", "pre_mlp_layernorm", "final_layernorm")]
+    _with_draft(folder, copies, draft, norms)
 
 
 def _with_draft_of_deepseek_v4(folder):
@@ -101,18 +133,27 @@ RELEASES = {
         "llama", "modelopt_fp8", {"tie_word_embeddings": False}, commands=("recipe=mxfp4", ALL_INT4)
     ),
     "MiniMax-M2.5": Release("minimax_m2", "block_fp8", {"head_dim": 128, "use_qk_norm": True}),
-    "MiniMax-M3": Release("minimax_m3", sizes=MODELS["minimax_m3"][1]),
-    "Nemotron-3-Ultra": Release("nemotron_h", sizes={"moe_latent_size": 64}, edit=_with_no_limit_on_steps),
+    "MiniMax-M3": Release("minimax_m3", sizes=MODELS["minimax_m3"][1], edit=_as_minimax_m3),
+    "Nemotron-3-Ultra": Release("nemotron_h", sizes={"moe_latent_size": 64, "n_groups": 8}, edit=_as_nemotron_3),
     "Qwen3.5-397B-A17B": Release("qwen3_5_moe", sizes=MODELS["qwen3_5_moe"][1] | {"full_attention_interval": 2}),
     "gpt-oss-120b": Release("gpt_oss", "gpt_oss", commands=(MXFP4, AS_RELEASED)),
 }
 
 
 OTHERS = {
+    "MiMo-V2-Flash": Release("mimo_v2", "block_fp8", plain="self_attn", edit=_as_mimo),
     "GLM-4.7-FP8": Release("glm4_moe", "block_fp8", {"head_dim": 128}),
     "Qwen3.5-FP8": replace(RELEASES["Qwen3.5-397B-A17B"], storage="block_fp8", plain=r"in_proj_[ab]|attn\.[qkvo]_"),
 }
-WITH_A_DRAFT = ["DeepSeek-V3", "DeepSeek-V4-Flash", "GLM-5.2-FP8", "Qwen3.5-397B-A17B", *OTHERS]
+WITH_A_DRAFT = [
+    "DeepSeek-V3",
+    "DeepSeek-V4-Flash",
+    "GLM-5.2-FP8",
+    "MiniMax-M3",
+    "Nemotron-3-Ultra",
+    "Qwen3.5-397B-A17B",
+]
+WITH_A_DRAFT += OTHERS
 
 
 def save(folder, name):

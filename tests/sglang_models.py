@@ -40,6 +40,7 @@ MODELS |= {
     "command_r": Tiny("cohere"),
     "gemma4_moe_text": Tiny("gemma4_text", MODELS["gemma4_moe"].settings),
     "kimi_k2": MODELS["deepseek_v3"],
+    "minimax_m3_untyped": MODELS["minimax_m3"],
     "llava_llama": _changed("llava", model_type="llama"),
     "ministral3_with_tower": _changed("mistral3", model_type="ministral3"),
     "pixtral": replace(MODELS["mistral3"], model_type="llava"),
@@ -59,4 +60,7 @@ def save(folder, case, **changes):
     if case == "kimi_k2":
         # transformers has no model of this type to save.
         edit_json(folder / "config.json", lambda config: config.update(model_type="kimi_k2"))
+    if case == "minimax_m3_untyped":
+        # The release gives its language model no type.
+        edit_json(folder / "config.json", lambda config: config["text_config"].pop("model_type"))
     return folder

@@ -35,6 +35,7 @@ drafts:
 # Each model's class has its own `load_weights`, and most raise on a KV cache's scales or drop them. These take them.
 kv_scales_in:
   [apertus, exaone4, gemma3_text, gemma3/gemma3_text, gemma4_text, gemma4/gemma4_text, llama, llava/llama, llava/mistral,
+   minimax_m3_vl,
    minimax_m3_vl/minimax_m3_vl_text, ministral3, mistral, mistral3/ministral3, mistral3/mistral, nemotron_h, phi3]
 rejected_schemes:
   # It joins the rows of latent attention's q_a and kv_a. Of two scales for a whole tensor it keeps the first, with no

@@ -28,7 +28,7 @@ fuses_layers: true
 kv_projections: [k, v]
 drafts:  # Read from config/speculative.py.
   [deepseek_v3, deepseek_v32, deepseek_v4, ernie4_5_moe, glm4_moe, glm4_moe_lite, glm_moe_dsa, mimo_v2_flash,
-   nemotron_h, qwen3_5_moe_text, qwen3_5_text, qwen3_next]
+   minimax_m3_vl, minimax_m3_vl_text, nemotron_h, qwen3_5_moe_text, qwen3_5_text, qwen3_next]
 # Its loader then cuts the weights and the scales by rows, so both need a row for each output.
 with_copied_mamba_groups: [ptpc_fp8, ptpc_int8, mxfp4, mxfp4_weight_only, mxfp4_mxfp6_e2m3, "mxfp6_*", mxfp8, nvfp4]
 

@@ -55,6 +55,7 @@ engines:
     no_overrides: ["*.experts.*"]
     rejected_expert_schemes: [fp8, ptpc_fp8, mxfp8]
   sglang:
+    also_as_released: ["mtp.*.e_proj", "mtp.*.h_proj"]
     rejected_shared_experts: [partly excluded]
     also_excluded: {'^(.*\.attn)\.wq_a$': '\1.wqkv_a'}
     # It fuses wq_a with wkv by joining their rows, which suits neither a scale for a whole tensor nor INT4.

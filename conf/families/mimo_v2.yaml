@@ -14,7 +14,9 @@ not_smoothed: >-
   The router shares its norm with the experts, and must stay as it is. Its blocks differ in their number of KV heads, so
   o_proj takes no factor.
 engines:
+  vllm: {only_unquantized: ["*.mtp.*.o_proj"]}
   sglang:
+    draft_module: model.decoder
     rejected_expert_schemes: [mxfp4]  # It takes experts in MXFP4 for those of its own releases, whose scales it widens.
     in_format:
       compressed_tensors: {rejected_schemes: {"*.o_proj": ["*int4_*", nvfp4, "mxfp4*"]}}  # It reads that weight unpacked.

@@ -25,6 +25,8 @@ parts:
   shared_experts: {<<: *mlp, module: mlp.shared_experts}
 engines:
   vllm:
+    renamed: {'^.*\.mtp\.layers\.(\d+)\.(transformer_layer\.)?': 'model.layers.\1.'}
+    names_mislead: true  # To other engines, those of its draft head are the first block's.
     reads_kv_scales: false  # Its class for ROCm drops them in the blocks with sparse attention.
     # It joins the indexer's layers to q, k and v, and has room for only three scales of a whole tensor.
     rejected_schemes: {"*.index_q_proj": [fp8, int8, mxfp4_fp8, nvfp4]}

@@ -42,7 +42,7 @@ def parts_of(plan: Plan, block: int) -> list[Part]:
         first = []
         last = []
         for layer in layers:
-            if layer not in plan.selection.schemes:
+            if layer not in plan.selection.stored:
                 continue
             if layer.writes_residual or role == "experts":
                 last.append(layer)

@@ -105,7 +105,8 @@ class _Variants:
         self._most_bytes = most_bytes
         self._names = Names(plan.anatomy)
         self._extra_bytes: dict[tuple[object, ...], int | None] = {}
-        self.groups = all_groups(plan)
+        # What stays as it was released only rounds its inputs, which no override is worth undoing.
+        self.groups = [group for group in all_groups(plan) if plan.selection.kept.keys().isdisjoint(group.layers)]
 
     def first_accepted(self, schemes: list[str]) -> list[str]:
         """The first of the schemes that any group may take, or none. Later ones suffer more from unseen outliers."""

@@ -183,7 +183,7 @@ class FormatEntry(Frozen):
     shares_work: bool = False
     own_rules: bool = False
     online_rotation: bool = False
-    keeps_codes: bool = False
+    in_our_schemes: bool = False
     size_margin: float | None = None
     maker: str
     tag: str

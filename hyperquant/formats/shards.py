@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from hyperquant.core.errors import Problem
+from hyperquant.core.errors import Problem, first_line
 from hyperquant.core.files import remove_hidden_files, write_whole
 from hyperquant.formats.exporter import Exporter, Outputs, Step
 from hyperquant.formats.findings import Verification
@@ -114,12 +114,13 @@ class ShardExporter(Exporter):
             predictions = Predictions(of_source, self._reload(folder).predict(samples, step))
 
         of_source, of_export = predictions
-        if not self.plan.anatomy.draft:
-            return Outputs(of_source.logits()), Outputs(of_export.logits())
-        return (
-            Outputs(of_source.logits(), of_source.draft_choices(self.plan.source)),
-            Outputs(of_export.logits(), of_export.draft_choices(read_folder(folder))),
-        )
+        drafts: list[list[torch.Tensor] | None] = [None, None]
+        try:
+            if self.plan.anatomy.draft:
+                drafts = [of_source.draft_choices(self.plan.source), of_export.draft_choices(read_folder(folder))]
+        except Exception as error:  # transformers' code for the head must not cost the model's own figures.
+            self.context.progress.warn(f"The draft head's agreement was not measured: {first_line(error)}.")
+        return Outputs(of_source.logits(), drafts[0]), Outputs(of_export.logits(), drafts[1])
 
     def logits(self, folder: Path, samples: list[Sample], step: Step) -> Iterator[torch.Tensor]:
         return self._reload(folder).logits(samples, step)

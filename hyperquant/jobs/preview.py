@@ -59,6 +59,8 @@ def folder_with_its_model(plan: Plan) -> RunFolder | None:
 def read_corpora(plan: Plan, calibrates: bool, only_files: bool = False) -> tuple[dict[Purpose, Corpus], list[Problem]]:
     """Reads the job's texts, and returns those that can be read and what is wrong with the others."""
     purposes: list[Purpose] = ["calibration", "evaluation"] if calibrates else ["evaluation"]
+    if not plan.can_run:
+        purposes = []
     corpora = {}
     problems: list[Problem] = []
     for purpose in purposes:

@@ -128,10 +128,13 @@ def reads_kv_scales(model: Checkpoint, engine: Engine) -> bool:
     return facts.reads_kv_scales and not (facts.builds_unread_kv and model.blocks_sharing_kv)
 
 
-def in_every_engine(model: Checkpoint, format_name: str | None = None) -> list[EngineNames]:
-    """An export carries the names of all engines, so that it can move from one to another."""
-    format_name = format_name or catalog.default_format().name
-    return [EngineNames(model, catalog.loader(name, format_name)) for name in names_in("engines")]
+def in_every_engine(model: Checkpoint, chosen: Engine) -> list[EngineNames]:
+    """An export for the `chosen` engine carries the names of all, so that it can move from one to another."""
+    format_name = chosen.format_name or catalog.default_format().name
+    engines = [catalog.loader(name, format_name) for name in names_in("engines")]
+    return [
+        EngineNames(model, it) for it in engines if it.name == chosen.name or not family_facts(model, it).names_mislead
+    ]
 
 
 def excluded_names(layers: Iterable[Layer], engines: list[EngineNames], quantized: Iterable[Layer]) -> list[str]:

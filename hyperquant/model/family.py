@@ -67,6 +67,8 @@ class InEngine(Frozen):
 
     Only what the loader does not translate is listed. {second_number} is the block's, counted on from the last block.
     """
+    names_mislead: bool = False
+    """Whether another engine would take its names for other layers', so that only an export for it has them."""
     draft_module: str | None = None
     """The name under which it builds the draft head's block, where the checkpoint stores that as one block more."""
     also_named: dict[str, str] = {}

@@ -27,6 +27,8 @@ ADAPTER_TERMS = "terms-adapter-"
 """What starts the name of an adapter's card in an export, and of a licence whose name its base has too."""
 ADAPTER_CARD = f"{ADAPTER_TERMS}{CARD}"
 
+# A source that is itself an export holds the card of its own source.
+_EARLIER_CARD = re.compile(r"README(\.source)+\.md")
 # In an auto_map, as in "modeling_x.XModel". A class from another repository has that one's name and -- before it.
 _NAMED_CLASS = re.compile(r'"(\w+)\.\w+"')
 _RELATIVE_IMPORT = re.compile(rb"^\s*from\s+\.(\w*)\s+import\s+([\w, ]*)", re.MULTILINE)
@@ -50,7 +52,7 @@ def is_for_serving(file: str) -> bool:
 
 def is_for_people(file: str) -> bool:
     """Whether this file is a model's card, its licence, or other terms. In an export, the source's card is one."""
-    if file == SOURCE_CARD:
+    if _EARLIER_CARD.fullmatch(file):
         return True
     listed = read_conf("kept_files")["for_people"]
     # A version, as in LICENSE-APACHE-2.0, is no suffix.
@@ -64,6 +66,8 @@ def name_in_export(file: str) -> str:
     """The name under which an export keeps this file of the source."""
     if file.lower() == CARD.lower():
         return SOURCE_CARD
+    if _EARLIER_CARD.fullmatch(file):
+        return file.replace(".md", ".source.md")
     return file
 
 

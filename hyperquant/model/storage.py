@@ -184,6 +184,10 @@ def sharing_a_scale(schemes: Mapping[Layer, str]) -> list[list[Layer]]:
 
 
 def is_rounded_in_one_step(scheme: Scheme) -> bool:
-    """Returns whether BF16 weights need none of Quark's steps for this scheme, which is so for plain FP8 and MXFP4."""
+    """Returns whether BF16 weights need none of Quark's steps: in plain FP8, in MXFP4, and in signed INT4 in groups."""
     is_plain_fp8 = scheme.weights == "fp8_e4m3" and not scheme.has_fp8_groups
-    return is_plain_fp8 or (scheme.weights, scheme.scale) == ("fp4", "e8m0")
+    return (
+        is_plain_fp8
+        or (scheme.weights, scheme.scale) == ("fp4", "e8m0")
+        or (scheme.weights, scheme.per) == ("int4", "group")
+    )

@@ -52,6 +52,8 @@ def model_mistakes(plan: Plan) -> Iterator[Problem]:
         title = plan.recipe.format.title
         message = f"{title} is made from an unquantized copy on disk, and {plan.source.name} is a quantized model."
         yield Problem("model", message, "Start from a BF16 or FP16 model, or use a recipe that writes safetensors.")
+    if not plan.recipe.format.in_our_schemes and any(layer.in_draft for layer in plan.selection.schemes):
+        yield Problem("recipe.layers", "In this format a recipe cannot quantize the draft head.", "Leave mtp out.")
     yield from plan.format_rules.problems(plan.condensed)
     if plan.source.file_format not in (None, plan.recipe.format.name):
         entry = catalog.formats()[str(plan.source.file_format)]

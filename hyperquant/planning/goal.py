@@ -55,6 +55,9 @@ def choices_for(request: Request, model: OpenModel, capabilities: Capabilities) 
     selection, mistakes = model.select(recipe.model_copy(update={"scheme": UNDECIDED}))
     if mistakes:
         raise RequestError(*mistakes)
+    if any(layer.in_draft and scheme == UNDECIDED for layer, scheme in selection.schemes.items()):
+        fix = "Leave mtp out, and give it a scheme as in 'recipe.layers={mtp: ptpc_fp8}'."
+        raise RequestError(Problem("recipe.include_layers", "A search cannot choose the draft head's scheme.", fix))
     if UNDECIDED not in selection.schemes.values():
         raise RequestError(Problem("recipe.layers", "It leaves the search nothing.", "Remove some."))
 
@@ -101,7 +104,7 @@ def _with_one_scheme_for_the_cache(choices: Choices, plan: Plan) -> Choices:
     if engine.overrides_with_kv_cache or not plan.selection.kv_layers:
         return choices
     # The global scheme is also that of any layer on which an engine ignores overrides.
-    engines = in_every_engine(plan.source)
+    engines = in_every_engine(plan.source, plan.loader)
     kv_layers = set(plan.selection.kv_layers)
     tied = {}
     for layer, scheme in plan.selection.schemes.items():

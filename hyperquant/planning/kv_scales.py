@@ -11,9 +11,7 @@ from hyperquant.model.engine_names import reads_kv_scales
 from hyperquant.model.family import family_of
 from hyperquant.planning.selection import Selection
 
-_INSTEAD = (
-    "So the export has none, and it is measured and served with the cache that the engine gives this model by default."
-)
+_INSTEAD = "So the export has none, and gets the cache that the engine gives this model by default."
 
 
 def without_unread_kv_scales(

@@ -46,8 +46,6 @@ class FormatRules(ABC):
         if any(layer.role in ("head", "router") for layer in plan.selection.stored):
             message = "In this format the head and the routers stay as they are."
             yield Problem("recipe.layers", message, "Leave them out.")
-        if not plan.recipe.format.keeps_codes and any(layer.in_draft for layer in plan.selection.stored):
-            yield Problem("recipe.layers", "In this format the draft head is not quantized.", "Leave mtp out.")
 
     def warnings(self, plan: "Plan") -> Iterator[str]:
         """Yields each way in which the export will differ from what the recipe asks."""
@@ -207,8 +205,8 @@ class Plan:
     def weights_key(self) -> str:
         """A digest of the recipe's keys that affect the weights, and of the name that the engine gives their scales."""
         settings: object = self.recipe.model_dump_json(exclude={"description", "evaluation"})
-        if self.kept_key:
-            settings = [settings, self.kept_key]
+        if self.kept_key or self.selection.unscaled_cache:
+            settings = [settings, self.kept_key, bool(self.selection.unscaled_cache)]
         for name in (self.recipe.scheme, *self.recipe.layers.values(), *set(self.selection.kept.values())):
             if name in catalog.schemes() and catalog.schemes()[name].has_fp8_groups:
                 return digest([settings, catalog.engine(self.request.engine).fp8_groups.scale])

@@ -1,7 +1,7 @@
 """Decides which of a quantized source's layers keep the codes and scales with which they were released."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from hyperquant.config import catalog
@@ -33,7 +33,7 @@ def copied_layers(plan: Plan) -> dict[Layer, str]:
     Rounding a layer again to the grid that it is on already could only add error.
     """
     copied = dict(plan.selection.kept)
-    if plan.source.storage and plan.recipe.format.keeps_codes and not plan.algorithms:
+    if plan.source.storage and plan.recipe.format.in_our_schemes and not plan.algorithms:
         schemes = catalog.schemes()
         for layer, scheme in plan.selection.schemes.items():
             weight = released_weight(plan.source, layer)
@@ -47,91 +47,96 @@ def with_kept_layers(plan: Plan) -> tuple[Plan, list[str]]:
 
     Also returns a warning for each reason for which layers are widened instead.
     """
-    source = plan.source
+    source, rounded = plan.source, plan.selection.schemes
     if not source.encoded_weights or plan.recipe.format.source_copies:
         return plan, []
 
-    left = [
-        it for it in plan.anatomy.layers if it.tensor in source.encoded_weights and it not in plan.selection.schemes
-    ]
-    as_released = {layer: weight.scheme for layer in left if (weight := released_weight(source, layer))}
-    condensed = _keeping(plan, {layer: str(scheme) for layer, scheme in as_released.items()}).condensed
-    alone = set(left).intersection(condensed.anatomy.layers)
+    # Experts that are alike, and are stored alike, are judged as one.
+    alike = defaultdict(list)
+    for layer in plan.anatomy.layers:
+        if layer.tensor in source.encoded_weights and layer not in rounded:
+            weight = released_weight(source, layer)
+            alike[layer.expert._replace(number=0) if layer.expert else layer, weight and weight.scheme].append(layer)
+    members = {replace(layers[0], copies=sum(layer.copies for layer in layers)): layers for layers in alike.values()}
 
-    widened: dict[Layer, str] = {}
-    candidates: dict[Layer, str] = {}
-    for layer in filter(alone.__contains__, condensed.anatomy.layers):
-        scheme, why_not = _scheme_that_runs(plan, layer, as_released.get(layer))
-        if why_not:
-            widened[layer] = why_not
-        else:
-            candidates[layer] = scheme
-
-    accepted: dict[Layer, str] = {}
-    _accept(_keeping(condensed, {}), candidates, accepted, widened)
-    by_kind = {_kind_in_block(layer, as_released[layer]): scheme for layer, scheme in accepted.items()}
-    kinds = ((layer, _kind_in_block(layer, scheme)) for layer, scheme in as_released.items())
-    kept = {layer: by_kind[kind] for layer, kind in kinds if kind in by_kind}
+    widened = {layer: reason for layer in members if (reason := _why_widened(plan, layer))}
+    candidates = {layer: _schemes_that_run(plan, layer)[0] for layer in members if layer not in widened}
+    widened |= _refused(plan, candidates, members)
+    kept = {each: scheme for layer, scheme in candidates.items() if layer not in widened for each in members[layer]}
     return _keeping(plan, kept), list(_warnings(source, widened))
 
 
 def scheme_to_keep(plan: Plan, layer: Layer) -> str | None:
     """The scheme in which this layer would stay if it were left alone, as far as the layer itself decides that."""
-    weight = released_weight(plan.source, layer)
-    scheme, why_not = _scheme_that_runs(plan, layer, weight.scheme if weight else None)
-    return None if why_not else scheme
+    return None if _why_widened(plan, layer) else _schemes_that_run(plan, layer)[0]
+
+
+def _why_widened(plan: Plan, layer: Layer) -> str | None:
+    """Why this layer cannot stay as it was released, whatever the others do, or None if it can."""
+    source, entry, engine = plan.source, plan.recipe.format, plan.loader
+    weight = released_weight(source, layer)
+    if plan.rotates and not layer.in_draft:
+        return "the rotation changes their weights"
+    if source.merge and layer.tensor in source.merge.changes:
+        return "the adapter changes their weights"
+    if weight is None or not entry.in_our_schemes or weight.scheme not in entry.schemes:
+        return f"{entry.title} cannot hold them as they are stored"
+    if layer.role == "other" or EngineNames(source, engine).needs_unquantized(layer):
+        return f"{engine.title} is not known to load them quantized"
+    if not _schemes_that_run(plan, layer):
+        support = matrix.rule_for(engine, plan.request.gpu, str(weight.scheme), layer.kind).support
+        return f"{weight.scheme} is {support} on {plan.request.gpu.name} with {engine.title}"
+    return None
+
+
+def _schemes_that_run(plan: Plan, layer: Layer) -> list[str]:
+    """The schemes that hold the layer's codes and that the engine runs on the plan's GPU, the best first."""
+    released = str(plan.source.encoded_weights[layer.tensor].scheme)
+    schemes = [released]
+    if released == "fp8":
+        # Where a static input scale is of no use, a scale for each row holds the same weights.
+        schemes.append("ptpc_fp8")
+    if layer.in_draft and released == "mxfp4_weight_only" and ("mxfp4", layer.kind) in plan.selection.used_schemes:
+        # Some engines need one scheme for both, and how a draft is rounded does not change what the model writes.
+        schemes.insert(0, "mxfp4")
+
+    usable = ("emulated", *matrix.RUNS_WELL) if plan.request.allow_emulated else matrix.RUNS_WELL
+    return [it for it in schemes if matrix.rule_for(plan.loader, plan.request.gpu, it, layer.kind).support in usable]
+
+
+def _refused(plan: Plan, candidates: dict[Layer, str], members: dict[Layer, list[Layer]]) -> dict[Layer, str]:
+    """The candidates that the engine would not load beside the others, each with the reason.
+
+    They are tried all together, then a part of the model at a time, and then a kind of layer at a time.
+    """
+    spread = {each: scheme for layer, scheme in candidates.items() for each in members[layer]}
+    condensed = _keeping(plan, spread).condensed
+
+    def refusals(kept: Iterable[Layer]) -> list[Problem]:
+        trial = _keeping(condensed, {each: candidates[layer] for layer in kept for each in members[layer]})
+        return [*rules.check(trial.subject), *plan.format_rules.problems(trial.condensed)]
+
+    accepted: list[Layer] = []
+    known = refusals(accepted)
+    refused = dict.fromkeys(candidates, "")
+    for depth in (0, 2, 3):
+        groups = defaultdict(list)
+        for layer in refused:
+            kind = layer.fused_group.title if layer.fused_group else as_pattern(layer.name)
+            groups[(layer.in_draft, layer.part, kind)[:depth]].append(layer)
+        refused = {}
+        # The largest come first, since shared experts may load only beside routed ones in the same scheme.
+        for group in sorted(groups.values(), key=weights_in, reverse=True):
+            new = [problem for problem in refusals([*accepted, *group]) if problem not in known]
+            if new:
+                refused |= dict.fromkeys(group, new[0].message.removesuffix("."))
+            else:
+                accepted += group
+    return refused
 
 
 def _keeping(plan: Plan, kept: dict[Layer, str]) -> Plan:
     return replace(plan, selection=replace(plan.selection, kept=kept))
-
-
-def _kind_in_block(layer: Layer, scheme: str | None) -> Hashable:
-    return (layer.expert.module, layer.expert.leaf, scheme) if layer.expert else layer
-
-
-def _scheme_that_runs(plan: Plan, layer: Layer, released: str | None) -> tuple[str, str | None]:
-    """A scheme that holds the layer's codes, and the reason if it is of no use here."""
-    request, entry = plan.request, plan.recipe.format
-    if plan.rotates and not layer.in_draft:
-        return "", "the rotation changes their weights"
-    if released is None or not entry.keeps_codes or released not in entry.schemes:
-        return "", f"{entry.title} cannot hold them as they are stored"
-    if layer.role == "other" or EngineNames(plan.source, request.loader).needs_unquantized(layer):
-        return "", f"{request.loader.title} is known to load them only unquantized"
-
-    # Where a static input scale is of no use, a scale for each row holds the same weights.
-    for scheme in (released, "ptpc_fp8") if released == "fp8" else (released,):
-        rule = matrix.rule_for(plan.loader, request.gpu, scheme, layer.kind)
-        if matrix.runs_well(rule) or (rule.support == "emulated" and request.allow_emulated):
-            return scheme, None
-    return "", f"{released} is {rule.support} on {request.gpu.name} with {request.loader.title}"
-
-
-def _accept(
-    plan: Plan, candidates: dict[Layer, str], accepted: dict[Layer, str], widened: dict[Layer, str], depth: int = 0
-) -> None:
-    """Accepts the candidates if they bring no new refusal. Else it tries them by part, and then by fused group."""
-    before = {problem.message for problem in _refusals(_keeping(plan, dict(accepted)))}
-    new = [it for it in _refusals(_keeping(plan, accepted | candidates)) if it.message not in before]
-    if not new:
-        accepted |= candidates
-        return
-    if depth == 2:
-        widened |= dict.fromkeys(candidates, new[0].message.removesuffix("."))
-        return
-
-    groups: dict[Hashable, dict[Layer, str]] = defaultdict(dict)
-    for layer, scheme in candidates.items():
-        fused = layer.fused_group.title if layer.fused_group else as_pattern(layer.name)
-        groups[layer.in_draft, layer.part, fused if depth else None][layer] = scheme
-    # The largest come first, since shared experts may load only beside routed ones in the same scheme.
-    for group in sorted(groups.values(), key=weights_in, reverse=True):
-        _accept(plan, group, accepted, widened, depth + 1)
-
-
-def _refusals(plan: Plan) -> list[Problem]:
-    return [*rules.check(plan.subject), *plan.format_rules.problems(plan)]
 
 
 def _warnings(source: Checkpoint, widened: dict[Layer, str]) -> Iterator[str]:

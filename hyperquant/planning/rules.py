@@ -266,7 +266,8 @@ def _layer_schemes(subject: Subject) -> Iterator[Problem]:
             rejected[scheme].append(layer)
     for scheme, layers in rejected.items():
         message = f"{subject.engine.title} cannot load {name_one_of(layers)} of {subject.model.model_type} in {scheme}."
-        fix = f"Add 'recipe.exclude_layers=[{','.join(_patterns_of(layers, subject))}]', or use engine=vllm."
+        other = "sglang" if subject.engine.name == "vllm" else "vllm"
+        fix = f"Add 'recipe.exclude_layers=[{','.join(_patterns_of(layers, subject))}]', or use engine={other}."
         yield Problem("recipe.scheme", message, fix)
 
 

@@ -57,7 +57,7 @@ class Selection:
         """Every layer that the export holds quantized, with its scheme."""
         return self.schemes | self.kept
 
-    @property
+    @cached_property
     def used_schemes(self) -> set[tuple[str, LayerKind]]:
         """Each scheme, with each kind of layer that has it."""
         return {(scheme, layer.kind) for layer, scheme in self.stored.items()}
@@ -231,7 +231,7 @@ def main_scheme(model: Checkpoint, selection: Selection, usual: str, engine: Eng
         usual = wanted.pop()
     elif usual not in stored.values():
         usual = next(iter(stored.values()), usual)
-    return global_scheme(in_every_engine(model), stored, usual)
+    return global_scheme(in_every_engine(model, engine), stored, usual)
 
 
 def with_one_scheme(anatomy: Anatomy, scheme: str, export_format: FormatEntry) -> Selection:
@@ -275,8 +275,12 @@ def _schemes(
     for layer in anatomy.layers:
         if layer in chosen and layer not in excluded:
             in_order[layer] = chosen[layer]
-    if "mtp" in map(str.lower, recipe.include_layers):
+    included = set(map(str.lower, recipe.include_layers))
+    if included > {"mtp"} and any(layer.in_draft for layer in in_order):
         in_order = _with_draft_like_blocks(in_order, overridden)
+        if not any(layer.in_draft for layer in in_order):
+            message = "The draft head has none of the kinds of layer that are quantized in the model's blocks."
+            problems.append(Problem("recipe.include_layers", message, "Leave mtp out, or name it in recipe.layers."))
     static = [
         it
         for it, name in in_order.items()

@@ -3,27 +3,21 @@
 from collections.abc import Iterator
 from importlib import metadata
 
-from hyperquant.config.schema import Request
 from hyperquant.core.errors import Problem
-from hyperquant.model.architecture import TRUST_THE_CODE, can_be_run, has_usable_code
+from hyperquant.model.architecture import TRUST_THE_CODE, has_usable_code
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.planning.plan import Plan
 
 
-def without_fidelity(request: Request, source: Checkpoint) -> tuple[Request, list[str]]:
-    """The request with no text to measure on, and a warning that says so, if the model cannot be run."""
-    recipe = request.recipe
-    if can_be_run(source, request.trust_remote_code):
-        return request, []
-
-    evaluation = recipe.evaluation.model_copy(update={"text": None})
-    request = request.model_copy(update={"recipe": recipe.model_copy(update={"evaluation": evaluation})})
-    of_engines = "" if source.family else ", and no engine was checked with this model"
-    warning = (
-        f"{_cause(source)}, so the job goes by the tensors alone. It verifies the export's weights, but fidelity is "
-        f"not measured{of_engines}. {_remedy(source)}"
-    )
-    return request, [warning]
+def warnings(plan: Plan) -> Iterator[str]:
+    """Yields a warning if the model cannot be run, which says what is therefore not known of its export."""
+    source = plan.source
+    if not plan.can_run:
+        of_engines = "" if source.family else ", and no engine was checked with this model"
+        yield (
+            f"{_cause(source)}, so the job goes by the tensors alone. It verifies the export's weights, but fidelity "
+            f"is not measured{of_engines}. {_remedy(source)}"
+        )
 
 
 def mistakes(plan: Plan) -> Iterator[Problem]:
@@ -32,7 +26,7 @@ def mistakes(plan: Plan) -> Iterator[Problem]:
         return
 
     recipe, source = plan.recipe, plan.source
-    if not recipe.format.keeps_codes:
+    if not recipe.format.in_our_schemes:
         yield needs_a_model("recipe", source, "Use a recipe such as ptpc_fp8 or mxfp4.")
     elif plan.algorithms:
         yield needs_a_model("recipe.algorithm", source, "Set 'recipe.algorithm=[]'.")

@@ -132,8 +132,6 @@ def _judge_model(request: Request, model: OpenModel, capabilities: Capabilities,
     verdict.mistakes += adapter_mistakes(request, source)
     verdict.warnings += warnings_about(source)
     verdict.warnings += _guess_warnings(source, anatomy)
-    request, warnings = unrunnable.without_fidelity(request, source)
-    verdict.warnings += warnings
 
     names = model.names
     recipe, warnings = algorithms.without_optional(request.recipe, source, anatomy)
@@ -160,6 +158,7 @@ def _judge_model(request: Request, model: OpenModel, capabilities: Capabilities,
     verdict.mistakes += algorithms.check_model(recipe, source, anatomy)
     plan, warnings = with_kept_layers(Plan(request, source, anatomy, selection, capabilities))
     verdict.warnings += warnings
+    verdict.warnings += unrunnable.warnings(plan)
     verdict.mistakes += unrunnable.mistakes(plan)
     condensed = plan.condensed
     verdict.refusals, warnings = _judge_support(request, plan.loader, condensed.selection.used_schemes)

@@ -10,6 +10,7 @@ from hyperquant.model.checkpoint import Checkpoint, EncodedWeight
 from hyperquant.model.layer import Layer
 from hyperquant.model.storage import is_written, scale_suffix, stored_tensors
 from hyperquant.quantize.quantized import QuantizedLayer
+from hyperquant.quantize.quark_adapter.rounding import never_one
 from hyperquant.runtime.reader import Values, read_stored
 from hyperquant.schemes.dequantize import decode_scale, in_words, nibbles
 
@@ -59,10 +60,12 @@ def _parts_of(layer: Layer, weight: EncodedWeight, scheme: Scheme, stored: Value
         parts["weight_zero_point"] = zero_points
 
     of_inputs = "input_scale_2" if scheme.two_stage else "input_scale"
-    for suffix, name in (("weight_scale_2", weight.second_scale), (of_inputs, weight.input_scale)):
-        if name:
-            # In FP64, a format that stores the reciprocal gets the source's bits back.
-            parts[suffix] = 1 / stored[name].double() if weight.second_scale_divides else stored[name]
+    scales_of_layer = {"weight_scale_2": stored[weight.second_scale]} if weight.second_scale else {}
+    if weight.input_scale:
+        scales_of_layer[of_inputs] = never_one(stored[weight.input_scale].reshape(()))
+    for suffix, value in scales_of_layer.items():
+        # It stays in FP64 until it is written, so a format that stores the reciprocal gets the source's bits back.
+        parts[suffix] = 1 / value.double() if weight.second_scale_divides else value
     return parts
 
 

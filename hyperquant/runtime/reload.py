@@ -216,6 +216,7 @@ class Prediction:
 
 def _in_draft(checkpoint: Checkpoint, anatomy: Anatomy) -> list[str]:
     """The names of the draft head's tensors, in the source of this anatomy or in an export of it."""
+    # An export adds scales beside a layer's weight, and may split a stack of experts.
     prefixes = tuple({block_prefix(name).removesuffix("weight") for name in anatomy.draft})
     return [name for name in checkpoint.tensors if name.startswith(prefixes)]
 

@@ -249,10 +249,11 @@ def _targets(
             targets[name] = name
             continue
         converter = next((it for it in converters if matched in it.source_patterns), None)
-        if converter and name not in outside and [type(it) for it in converter.operations] == [Concatenate]:
+        is_joined = converter and [type(it) for it in converter.operations] == [Concatenate]
+        if converter and is_joined and name not in outside and target in known:
             if target not in parts:
                 parts[target] = part_again(model, target, len(converter.source_patterns))
-            targets[name] = parts[target][converter.source_patterns.index(matched)]
+            targets[name] = parts[target][converter.source_patterns.index(str(matched))]
             continue
         if matched is None or name not in outside:
             targets[name] = target

@@ -136,21 +136,30 @@ def _fp4_values(pairs: torch.Tensor) -> torch.Tensor:
     return words.gather(1, pairs.view(torch.uint8).long()).view(torch.float32)
 
 
-@cache
-def nibble_shifts(packing: str, device: torch.device) -> torch.Tensor:
-    """Returns the first bit of each of a word's eight 4-bit integers."""
-    return 4 * torch.tensor(NIBBLE_OF_POSITION[packing], dtype=torch.int32, device=device)
-
-
 def nibbles(words: torch.Tensor, packing: str) -> torch.Tensor:
-    """Returns the eight integers from 0 to 15 in each word, along the last axis."""
-    return ((words.unsqueeze(-1) >> nibble_shifts(packing, words.device)) & 15).flatten(-2)
+    """Returns as bytes the eight integers from 0 to 15 in each word, along the last axis."""
+    of_low_half, of_high_half = _bytes_of_halves(packing, words.device)
+    spread = _look_up(of_low_half, words & 0xFFFF) | _look_up(of_high_half, (words >> 16) & 0xFFFF)
+    return spread.view(torch.uint8)
+
+
+@cache
+def _bytes_of_halves(packing: str, device: torch.device) -> torch.Tensor:
+    """For each value of a word's low half, and of its high half, the eight bytes in which its integers lie."""
+    half = torch.arange(1 << 16, device=device)
+    shifts = 4 * torch.tensor(NIBBLE_OF_POSITION[packing], device=device)
+    by_position = (torch.stack([half, half << 16])[..., None] >> shifts) & 15
+    return by_position.to(torch.uint8).view(torch.int64)[..., 0]
 
 
 def in_words(codes: torch.Tensor, packing: str) -> torch.Tensor:
     """Packs each eight integers from 0 to 15 along the last axis into a word, as `nibbles` reads them."""
-    by_word: torch.Tensor = codes.unflatten(-1, (-1, 8))
-    return (by_word << nibble_shifts(packing, codes.device)).sum(-1, dtype=torch.int32)
+    by_position = codes.unflatten(-1, (-1, 8)).unbind(-1)
+    # Each step keeps the layout that the codes have in memory, so a transposed matrix is moved only once it is packed.
+    words = torch.zeros_like(by_position[0], dtype=torch.int32)
+    for place, at_position in zip(NIBBLE_OF_POSITION[packing], by_position, strict=True):
+        words |= at_position.int() << 4 * place
+    return words.contiguous()
 
 
 def _integers(weight: EncodedWeight, words: torch.Tensor) -> torch.Tensor:
@@ -161,7 +170,7 @@ def _integers(weight: EncodedWeight, words: torch.Tensor) -> torch.Tensor:
         return codes.float().sub_(8)
     if weight.element == "int4":
         # Extend the sign from the fourth bit.
-        return (codes ^ 8).float().sub_(8)
+        return codes.bitwise_xor_(8).float().sub_(8)
     return codes.float()
 
 

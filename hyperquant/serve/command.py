@@ -7,11 +7,13 @@ from pathlib import Path
 from hyperquant.config import catalog
 from hyperquant.config.schema import Request
 from hyperquant.core.locations import absolute
-from hyperquant.formats import format_loaded_by
+from hyperquant.formats import all_formats, format_loaded_by
 from hyperquant.model.anatomy import anatomy_of
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.soundness import lacks_processor
 from hyperquant.planning import matrix
+from hyperquant.planning.plan import Capabilities, Plan
+from hyperquant.planning.released import with_kept_layers
 from hyperquant.planning.selection import Names, select
 
 
@@ -125,8 +127,9 @@ def _advised_flags(request: Request, source: Checkpoint | None) -> list[str]:
     if source and any(rule.flags and request.gpu.has_any(rule.gpus) for rule in engine.rules):
         anatomy = anatomy_of(source)
         selection, _ = select(request.recipe, anatomy, Names(anatomy))
-        for scheme, kind in sorted(selection.used_schemes):
-            rules.append(matrix.rule_for(engine, request.gpu, scheme, kind))
+        plan, _ = with_kept_layers(Plan(request, source, anatomy, selection, Capabilities(all_formats())))
+        for scheme, kind in sorted(plan.selection.used_schemes):
+            rules.append(matrix.rule_for(plan.loader, request.gpu, scheme, kind))
     flags: list[str] = []
     for advised in dict.fromkeys(rule.flags for rule in rules):
         flags += advised

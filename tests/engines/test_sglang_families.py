@@ -84,7 +84,7 @@ def load(sglang, tmp_path):
 
 
 def has_draft(folder):
-    return any(name.startswith("mtp.") or ".eh_proj." in name for name in read_folder(folder).tensors)
+    return any("mtp." in name or ".eh_proj." in name for name in read_folder(folder).tensors)
 
 
 def assert_loaded_as_written(plan, folder, answer):
@@ -105,13 +105,13 @@ def assert_loaded_as_written(plan, folder, answer):
 
     tensors = {name for name in read_folder(folder).tensors if not UNREAD_TENSORS.search(name)}
     if not any(name.startswith("draft.") for name in modules):
-        tensors = {name for name in tensors if not name.startswith("mtp.")}
+        tensors = {name for name in tensors if "mtp." not in name}
     assert_every_tensor_has_a_parameter(tensors, modules)
 
 
 def assert_sglang_loads(plan, load):
     """Also asserts that `hyperquant verify` agrees."""
-    folder, answer = load(plan, with_draft=plan.source.model_type != "qwen3_next")
+    folder, answer = load(plan, with_draft=plan.source.setting("model_type") in (*SGLANG.drafts, "kimi_k2"))
     assert_loaded_as_written(plan, folder, answer)
     assert faults_in(plan, folder) == ""
     return answer
@@ -237,9 +237,13 @@ def release(tmp_path_factory):
 def test_sglang_loads_what_is_kept_and_a_draft_head_as_released_or_quantized(name, layers, release, load):
     if (name, layers) == ("Qwen3.5-397B-A17B", "[mtp]"):
         pytest.skip("the plan refuses to leave its experts unquantized")
+    layers = layers.replace("experts,", "mlp,") if name.startswith("MiMo") else layers
+    scheme = "ptpc_fp8" if name.startswith("MiMo") else "mxfp4"
     if name.startswith("GLM-4"):
         layers = layers.replace("experts", "experts,shared_experts")
-    assert_sglang_loads(accepted(release(name), QUARK, "recipe=mxfp4_moe", f"recipe.include_layers={layers}"), load)
+    assert_sglang_loads(
+        accepted(release(name), QUARK, f"recipe.scheme={scheme}", f"recipe.include_layers={layers}"), load
+    )
 
 
 @pytest.mark.parametrize(

@@ -57,7 +57,7 @@ def source(tmp_path_factory):
 
 def assert_vllm_loads_what_we_wrote(plan, folder, vllm):
     tensors = read_folder(folder).tensors
-    with_draft = any(name.startswith("mtp.") or ".eh_proj." in name for name in tensors)
+    with_draft = any("mtp." in name or ".eh_proj." in name for name in tensors)
     edit_json(folder / "config.json", spell_as_released)
     answer = vllm("modules", folder, with_draft=with_draft)
     assert "error" not in answer, answer["error"][-3000:]
@@ -135,6 +135,7 @@ def test_vllm_fills_every_parameter_from_a_releases_export(name, gpu, release, v
 @pytest.mark.parametrize("layers", ["[experts]", "[experts,mtp]", "[mtp]"])
 @pytest.mark.parametrize("name", releases.WITH_A_DRAFT)
 def test_vllm_loads_a_draft_head_as_released_or_quantized(name, layers, stored_as, release, vllm, tmp_path):
+    layers = layers.replace("experts,", "mlp,") if name.startswith("MiMo") else layers
     words = ["recipe=mxfp4_moe", f"recipe.include_layers={layers}", f"recipe.export.format={stored_as}"]
     exporter = export(release(name), tmp_path / "export", *words)
     assert_vllm_loads_what_we_wrote(exporter.plan, tmp_path / "export", vllm)

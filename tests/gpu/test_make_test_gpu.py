@@ -25,7 +25,7 @@ def test_with_no_gpu_the_checks_fail(monkeypatch):
 
 @pytest.mark.slow
 def test_the_report_names_a_failures_cause_and_goes_on(monkeypatch):
-    monkeypatch.setattr(rounding, "_never_one", lambda scale: scale * torch.ones(1))
+    monkeypatch.setattr(rounding, "never_one", lambda scale: scale * torch.ones(1))
     with stand_in_gpus():
         code, report = report_of("any", "fp8 with KV scales", "two workers, fp8")
     assert code == 1

@@ -13,7 +13,7 @@ import tiny
 import torch
 from compressed import FORMAT
 from family_runs import verdict_on
-from helpers import ROOT, edit_json, edit_tensors, tensors_in
+from helpers import ROOT, edit_json, edit_tensors, tensors_in, text_of
 from plain_quark import export_with_quark, reload_with_quark
 from plans import exporter_for, plan_of
 from quantized_sources import save_release
@@ -237,7 +237,43 @@ def test_quarks_own_export_is_a_source_with_the_weights_that_quark_gives_it(sche
 
 @pytest.mark.parametrize("family", ["granitemoe", "gpt_oss", "qwen3_5_moe"])
 def test_our_own_export_of_stacked_experts_is_a_source(family, tmp_path, text):
-    first = hyperquant.run("ptpc_fp8", "mi355x", model=save_family(tmp_path / "source", family), overrides=text)
+    (save_family(tmp_path / "source", family) / "README.md").write_text("The first card.")
+    first = hyperquant.run("ptpc_fp8", "mi355x", model=tmp_path / "source", overrides=text)
     second = hyperquant.run("mxfp4_moe", "mi355x", model=first.model_path, overrides=text)
     assert 0 < second.fidelity.kl < 0.2
     assert second.size.export_bytes < first.size.export_bytes
+    assert Path(second.model_path, "README.source.source.md").read_text() == "The first card."
+
+
+@pytest.mark.parametrize("storage", ["modelopt_fp8", "modelopt_nvfp4"])
+def test_a_released_input_scale_of_one_is_not_taken_for_a_missed_calibration(storage, release, tmp_path):
+    source = Path(shutil.copytree(release(storage), tmp_path / "source"))
+    name = "model.layers.1.self_attn.o_proj.input_scale"
+    edit_tensors(source, lambda tensors: tensors[name].fill_(1))
+    tensors = tensors_in(export(source, *ONE_LAYER)[1])
+    assert float(tensors.get(name, tensors.get(f"{name}_2"))) == pytest.approx(1)
+
+
+def test_kept_layers_have_their_share_of_the_loss_and_their_flags_in_the_serve_command(release, text):
+    words = ["recipe.include_layers=[attention]", *text]
+    in_mxfp4 = hyperquant.run("mxfp4", "mi355x", model=release("block_fp8").with_name("original"), overrides=text)
+    result = hyperquant.run("ptpc_fp8", "h100", model=in_mxfp4.model_path, overrides=words)
+    assert "--moe-backend marlin" in result.serve_command
+
+    result = hyperquant.run("mxfp4_moe", "mi355x", model=release("block_fp8"), overrides=text)
+    assert all(loss.kl > 0 for loss in result.losses.groups)
+    assert {loss.role for loss in result.losses.groups} == {"attention", "experts"}
+
+
+def test_a_layer_that_an_adapter_changes_is_widened_and_the_others_are_kept(release, tmp_path):
+    import peft
+    import transformers
+
+    base = transformers.AutoModelForCausalLM.from_pretrained(release("block_fp8").with_name("expansion"))
+    config = peft.LoraConfig(r=2, target_modules=["o_proj"], init_lora_weights=False, task_type="CAUSAL_LM")
+    peft.get_peft_model(base, config).save_pretrained(tmp_path / "adapter")
+    words = ["recipe=mxfp4_moe", f"recipe.base_model={release('block_fp8')}"]
+
+    plan, _ = export(tmp_path / "adapter", *words)
+    assert {layer.leaf for layer in plan.selection.kept} == {"q_proj", "k_proj", "v_proj"}
+    assert "since the adapter changes their weights" in text_of(verdict_on(tmp_path / "adapter", *words).warnings)

@@ -63,6 +63,7 @@ def test_the_draft_head_is_a_role(name, release):
     assert schemes_in_draft(source, "recipe.include_layers=[experts,mtp]") == {("experts", "mxfp4")}
     assert schemes_in_draft(source, "recipe.include_layers=[mtp]") == everything
     assert schemes_in_draft(source, "recipe.layers={mtp: mxfp4}") == everything
+    assert schemes_in_draft(source, "recipe=mxfp4_moe_fp8", "recipe.include_layers=[mtp]") == everything
     like_the_blocks = ["recipe.include_layers=[experts,mtp]", "recipe.layers={attention: ptpc_fp8}"]
     assert schemes_in_draft(source, *like_the_blocks) == {("experts", "mxfp4"), ("attention", "ptpc_fp8")}
 
@@ -85,7 +86,13 @@ def test_a_quantized_draft_head_has_the_bytes_of_the_block_that_it_was_copied_fr
     ("words", "reason"),
     [
         (["recipe.layers={mtp: fp8}"], "no text is run through the draft head"),
-        (["recipe=nf4", "recipe.include_layers=[mlp,mtp]", "recipe.layers={mtp: nf4}"], "draft head is not quantized"),
+        (
+            ["recipe=nf4", "recipe.include_layers=[mlp,mtp]", "recipe.layers={mtp: nf4}"],
+            "cannot quantize the draft head",
+        ),
+        (["recipe=gguf_q8_0", "recipe.layers={mtp: Q8_0}"], "cannot quantize the draft head"),
+        (["recipe=auto", "recipe.include_layers=[experts,mtp]"], "cannot choose the draft head's scheme"),
+        (["recipe.include_layers=[mlp,mtp]"], "has none of the kinds of layer"),
     ],
 )
 def test_what_cannot_be_done_to_a_draft_head_is_refused(words, reason, release):

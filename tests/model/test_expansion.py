@@ -144,7 +144,6 @@ UNREADABLE = [
     ({"quant_method": "awq", "bits": 4}, "with AWQ,"),
     ({"quant_method": "GPTQ"}, "with GPTQ,"),
     ({"quant_method": "bitsandbytes"}, "with bitsandbytes,"),
-    ({"quant_method": "modelopt"}, "Model-Optimizer's unnamed format"),
     ({"quant_algo": "W4A8_AWQ"}, "Model-Optimizer's W4A8_AWQ"),
     ({"quant_method": "something-new"}, "with something-new,"),
     ({"group_size": 64, "bits": 4}, "does not name"),
@@ -167,3 +166,30 @@ UNREADABLE = [
 @pytest.mark.parametrize(("declaration", "words"), UNREADABLE)
 def test_storage_that_has_no_reader_is_refused_by_name(declaration, words):
     assert words in refusal(source("int4", quantization_config=declaration)).message
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [{"export": "x"}, {"global_quant_config": "abc"}, {"global_quant_config": {"weight": {"is_scale_quant": True}}}],
+)
+def test_a_damaged_config_of_quarks_is_named(damage):
+    declaration = {"quant_method": "quark"} | damage
+    assert "not laid out as Quark" in refusal(source("compressed_channel_fp8", quantization_config=declaration)).message
+
+
+@pytest.mark.parametrize(("symmetric", "scheme"), [(True, "int8"), (False, None)])
+def test_a_layer_of_quarks_with_a_zero_point_for_its_inputs_cannot_be_kept(symmetric, scheme):
+    stage = {"dtype": "int8", "qscheme": "per_tensor", "is_dynamic": False}
+    layer = {"weight": stage, "input_tensors": stage | {"symmetric": symmetric}}
+    tensors = {f"{UP}.weight": ("I8", 192, 256), f"{UP}.weight_scale": ("F32",), f"{UP}.input_scale": ("F32",)}
+    declaration = {"quant_method": "quark", "global_quant_config": layer}
+    [weight] = expanded(
+        source("compressed_channel_fp8", tensors, quantization_config=declaration)
+    ).encoded_weights.values()
+    assert weight.scheme == scheme
+
+
+def test_model_optimizers_config_for_a_kv_cache_alone_leaves_the_weights_as_they_are():
+    plain = {f"{UP}.weight": ("BF16", 192, 256), f"{UP}.weight_scale": None}
+    declaration = {"quant_method": "modelopt", "quantization": {"quant_algo": None, "kv_cache_quant_algo": "FP8"}}
+    assert expanded(source("compressed_channel_fp8", plain, quantization_config=declaration)).encoded_weights == {}

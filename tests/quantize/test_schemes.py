@@ -71,8 +71,8 @@ def test_a_scheme_gives_plain_quarks_tensors_and_predictions(scheme, quantized, 
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("scheme", ["fp8", "ptpc_fp8"])
-def test_fp8_gives_plain_quarks_bytes_for_weights_of_any_size(scheme, dtype, quantized, model, text, tmp_path):
+@pytest.mark.parametrize("scheme", ["fp8", "ptpc_fp8", "int4_wo_32"])
+def test_one_step_gives_plain_quarks_bytes_for_weights_of_any_size(scheme, dtype, quantized, model, text, tmp_path):
     source = shutil.copytree(model("mistral", dtype=dtype), tmp_path / "source")
 
     def spread(tensors):

@@ -6,7 +6,8 @@ overrides_with_kv_cache: true
 fp8_groups: {}
 kv_scales_in:
   [apertus, cohere, cohere2, exaone4, gemma2, gemma3_text, gemma3/gemma3_text, gemma4_text, gemma4/gemma4_text, llama,
-   llava/llama, llava/mistral, minimax_m2, minimax_m3_vl/minimax_m3_vl_text, ministral3, mistral,
+   llava/llama, llava/mistral, minimax_m2, minimax_m3_vl,
+   minimax_m3_vl/minimax_m3_vl_text, ministral3, mistral,
    mistral3/ministral3, mistral3/mistral, nemotron_h, phi3,
    phimoe, qwen3_5_moe_text, qwen3_5_moe/qwen3_5_moe_text, qwen3_5_text, qwen3_5/qwen3_5_text]
 rejected_schemes:

@@ -131,7 +131,7 @@ def _scale_faults(
             yield Problem(name, "This scale is NaN.", REQUANTIZE)
         elif high >= limit:
             yield Problem(name, "This scale is infinite, or becomes so when an engine doubles it.", REQUANTIZE)
-        elif is_released and not name.endswith(("input_scale", "output_scale")):
+        elif is_released and name.rpartition(".")[2].startswith("weight"):
             continue
         elif low <= 0 and not zero_is_rounding:
             yield Problem(name, "This scale is zero or negative.", REQUANTIZE)

@@ -25,7 +25,7 @@ from hyperquant.runtime.skeleton import Skeleton
 def quantization_config(plan: Plan, algorithms: list[str], skeleton: Skeleton) -> dict[str, Any]:
     """Returns what goes under that key in config.json. `algorithms` are listed for `hyperquant verify`."""
     schemes = plan.selection.stored
-    engines = in_every_engine(plan.source, plan.recipe.format.name)
+    engines = in_every_engine(plan.source, plan.loader)
     main = global_scheme(engines, schemes, str(plan.recipe.scheme))
     overridden = defaultdict(list)
     for layer, scheme in schemes.items():

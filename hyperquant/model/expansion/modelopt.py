@@ -9,6 +9,7 @@ _FP8_LAYOUTS: dict[str, list[Layout]] = {
     "FP8_PER_CHANNEL_PER_TOKEN": ["channel"],
     "FP8_PB_WO": [(128, 128)],
     "MXFP8": [MX_BLOCK],
+    "": [],  # Only the KV cache is quantized.
     "NVFP4": [],
     "W4A16_NVFP4": [],
     "MIXED_PRECISION": ["tensor", "channel", (128, 128), MX_BLOCK],
@@ -21,7 +22,7 @@ def read(headers: Headers, declared: dict[str, Any]) -> None:
     settings = declared.get("quantization")
     algorithm = str((settings if isinstance(settings, dict) else declared).get("quant_algo") or "").upper()
     if algorithm not in _FP8_LAYOUTS:
-        raise unreadable(headers.checkpoint, f"Model-Optimizer's {algorithm or 'unnamed format'}")
+        raise unreadable(headers.checkpoint, f"Model-Optimizer's {algorithm}")
 
     for name, tensor in headers.tensors.items():
         if name.endswith(".pre_quant_scale"):

@@ -75,16 +75,18 @@ def read(headers: Headers, declared: dict[str, Any]) -> None:
         if len(tensor.shape) != 2 or tensor.dtype in FLOATS or not name.endswith(".weight"):
             continue
         try:
-            scheme = configs.layer_scheme(name.removesuffix(".weight"))
-        except (AttributeError, KeyError, TypeError) as error:
+            scheme, packing = configs.layer_scheme(name.removesuffix(".weight")), configs.packing
+            inputs = _stages(configs.layer_config(name.removesuffix(".weight")).get("input_tensors"))
+            is_symmetric = all(stage.get("symmetric") is not False for stage in inputs)
+        except (AttributeError, KeyError, StopIteration, TypeError, ValueError) as error:
             message = "It is not laid out as Quark writes it."
             raise RequestError(Problem(f"{CONFIG}: quantization_config", message, DAMAGED)) from error
-        if scheme is None or configs.packing not in ("reorder", "order"):
+        if scheme is None or packing not in ("reorder", "order"):
             raise unreadable(headers.checkpoint, f"a scheme of Quark's for {name}")
-        _read_layer(headers, name.removesuffix("weight"), scheme, configs.packing)
+        _read_layer(headers, name.removesuffix("weight"), scheme, packing, is_symmetric)
 
 
-def _read_layer(headers: Headers, prefix: str, scheme: Scheme, packing: str) -> None:
+def _read_layer(headers: Headers, prefix: str, scheme: Scheme, packing: str, has_symmetric_inputs: bool) -> None:
     suffixes = ("weight", *storage.WEIGHT_SCALES, "weight_zero_point", "weight_scale_2", "weight_zero_point_2")
     present = [suffix for suffix in (*suffixes, "input_scale", "input_scale_2") if headers.take(prefix + suffix)]
     shape = storage.shape_of(scheme, headers.tensors[f"{prefix}weight"])
@@ -98,8 +100,9 @@ def _read_layer(headers: Headers, prefix: str, scheme: Scheme, packing: str) -> 
         elif suffix.startswith("weight") and not storage.is_optional(scheme, suffix):
             headers.take_scale(prefix + suffix)
 
-    # Our exports hold integers in Quark's usual order.
-    can_be_kept = scheme.static == bool(input_scale) and (packing == "reorder" or "int4" not in scheme.weights)
+    # Our exports hold integers in Quark's usual order, and no zero point for the inputs.
+    is_in_order = packing == "reorder" or "int4" not in scheme.weights
+    can_be_kept = is_in_order and has_symmetric_inputs and scheme.static == bool(input_scale)
     name = name_of(scheme)
     named = replace(
         weight,

@@ -51,7 +51,7 @@ def round_layers(
             if scheme.static:
                 tensors |= _input_scales(name, input_ranges[layer])
             kept = {suffix: value for suffix, value in tensors.items() if is_written(layer, scheme, suffix)}
-            layers.append(QuantizedLayer(layer, name, {suffix: _never_one(value) for suffix, value in kept.items()}))
+            layers.append(QuantizedLayer(layer, name, {suffix: never_one(value) for suffix, value in kept.items()}))
     return layers
 
 
@@ -108,7 +108,7 @@ def attention_scale(seen: torch.Tensor, at_least: float = 0) -> torch.Tensor:
     """The FP8 scale for keys, values, queries or probabilities that have these extremes."""
     quantizer = FakeQuantizeBase.get_fake_quantize(specs.attention_spec(), seen.device)
     quantizer.observe(seen)
-    return _never_one(quantizer.scale.clamp(min=at_least))
+    return never_one(quantizer.scale.clamp(min=at_least))
 
 
 def _new_quantizers(schemes: Mapping[Layer, str], device: torch.device) -> dict[Layer, Any]:
@@ -196,7 +196,7 @@ def _extremes(weights: list[torch.Tensor]) -> torch.Tensor:
     return torch.stack([torch.stack(weight.aminmax()) for weight in weights])
 
 
-def _never_one(value: torch.Tensor) -> torch.Tensor:
+def never_one(value: torch.Tensor) -> torch.Tensor:
     """A scale of exactly 1.0 means "never calibrated" to whoever checks it, so a real one moves up a step."""
     if value.dim() > 0 or not value.is_floating_point():
         return value

@@ -91,7 +91,7 @@ def _pattern_among(leaves: set[str], layer: Layer) -> str:
 def _named_overrides(plan: Plan, main: str) -> dict[str, Any]:
     """The config of each layer whose scheme is not the main one, under its own name and under the engines'."""
     selection = plan.selection
-    engines = in_every_engine(plan.source)
+    engines = in_every_engine(plan.source, plan.loader)
     kv_layers = set(selection.kv_layers)
     q_layers = set(selection.q_layers)
     own = {}
@@ -120,7 +120,9 @@ def _named_overrides(plan: Plan, main: str) -> dict[str, Any]:
 
 def _excluded_names(plan: Plan) -> list[str]:
     unquantized = [layer for layer in plan.anatomy.layers if layer not in plan.selection.stored]
-    return list(dict.fromkeys(excluded_names(unquantized, in_every_engine(plan.source), plan.selection.stored)))
+    return list(
+        dict.fromkeys(excluded_names(unquantized, in_every_engine(plan.source, plan.loader), plan.selection.stored))
+    )
 
 
 def _with_output(scheme: str) -> Any:
