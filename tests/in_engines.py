@@ -32,6 +32,10 @@ for name in ("deepseek_v2", "deepseek_v3", "glm4_moe_lite", "kimi_k25"):
     MODELS[name] = (name, LATENT_SIZES)
 for name in ("qwen3_5", "qwen3_5_moe", "qwen3_next"):
     MODELS[name] = (name, {"linear_key_head_dim": 128, "linear_value_head_dim": 128})
+MODELS["glm5_next"] = (
+    "glm5_next",
+    {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "v_head_dim": 128, "index_head_dim": 128},
+)
 MODELS["kimi_linear"] = ("kimi_linear", LATENT_SIZES)
 MODELS["minimax_m3"] = (
     "minimax_m3",

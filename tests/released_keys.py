@@ -59,6 +59,7 @@ RELEASED = {
     "glm4": _rope(10000.0) | {"partial_rotary_factor": 0.5},
     "glm4_moe": _rope(1000000) | _ROUTING | {"partial_rotary_factor": 0.5},
     "glm4_moe_lite": _rope(1000000) | _ROUTING | {"partial_rotary_factor": 1.0},
+    "glm5_next": _ROUTING | {"swiglu_limit": 10.0},
     "glm_moe_dsa": _ROUTING
     | {"rope_interleave": True, "indexer_rope_interleave": True}
     | {"rope_parameters": {"rope_theta": 1000000, "rope_type": "default"}},

@@ -276,6 +276,17 @@ FAMILIES = {
         edits=(_add_draft_block,),
     ),
     "glm4_moe_lite": Tiny("glm4_moe_lite", _LATENT | _DRAFT, edits=(_add_draft_block,)),
+    "glm5_next": Tiny(
+        "glm5_next",
+        _LATENT
+        | _INDEXER
+        | {"qk_rope_head_dim": 0, "linear_head_dim": 32, "linear_num_heads": 4, "hc_sinkhorn_iters": 3}
+        | {"mhc": True, "mla_use_nope": True, "indexer_rope_interleave": True, "index_kpool": 4}
+        | {"index_kpool_compress": True}
+        | {"layer_types": ["linear_attention", "indexed_attention"], "mlp_layer_types": ["dense", "sparse"]},
+        _QWEN_VIT | {"out_hidden_size": 128, "projection_intermediate_size": 64, "image_size": 16},
+        {"image_token_id": IMAGE_TOKEN, "video_token_id": 381},
+    ),
     "glm_moe_dsa": Tiny(
         "glm_moe_dsa",
         _LATENT | _INDEXER | {"num_hidden_layers": 3, "index_topk_pattern": "FSF"} | _DRAFT,

@@ -56,7 +56,8 @@ def with_kept_layers(plan: Plan) -> tuple[Plan, list[str]]:
     for layer in plan.anatomy.layers:
         if layer.tensor in source.encoded_weights and layer not in rounded:
             weight = released_weight(source, layer)
-            alike[layer.expert._replace(number=0) if layer.expert else layer, weight and weight.scheme].append(layer)
+            kind = (layer.expert.module, layer.expert.leaf) if layer.expert else layer
+            alike[kind, weight and weight.scheme].append(layer)
     members = {replace(layers[0], copies=sum(layer.copies for layer in layers)): layers for layers in alike.values()}
 
     widened = {layer: reason for layer in members if (reason := _why_widened(plan, layer))}

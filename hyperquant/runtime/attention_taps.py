@@ -41,9 +41,13 @@ class CacheTaps:
         """How many tokens are cached, by which Llama 4 scales its queries."""
         return 0 if self._cache is None else self._cache.get_seq_length(*args)
 
-    def update_compressed_states(self, states: torch.Tensor, *args: Any) -> Any:
+    def update_compressed_states(self, states: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         """Takes the keys of sparse attention's indexer, which are not tapped, and returns all that it is to read."""
-        return states if self._cache is None else self._cache.update_compressed_states(states, *args)
+        return states if self._cache is None else self._cache.update_compressed_states(states, *args, **kwargs)
+
+    def get_compression_tail(self, *args: Any) -> Any:
+        """The indexer's keys that earlier calls have not pooled yet, if there were any."""
+        return None if self._cache is None else self._cache.get_compression_tail(*args)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._cache, name)

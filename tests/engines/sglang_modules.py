@@ -63,6 +63,7 @@ def describe(folder, with_draft=False, with_kv_cache=False, values_of=()):
     tensor that its loader had been given last.
     """
     settings = {"context_length": 256, "skip_tokenizer_init": True, "enable_multimodal": True}
+    settings["disable_radix_cache"] = True
     if with_kv_cache:
         settings["kv_cache_dtype"] = "fp8_e4m3"
     if with_draft:

@@ -132,7 +132,7 @@ def test_vllm_fills_every_parameter_from_a_releases_export(name, gpu, release, v
 
 
 @pytest.mark.parametrize("stored_as", ["safetensors", "compressed-tensors"])
-@pytest.mark.parametrize("layers", ["[experts]", "[experts,mtp]", "[mtp]"])
+@pytest.mark.parametrize("layers", ["[experts]", "[experts,mtp]", "[mtp]", "[]"])
 @pytest.mark.parametrize("name", releases.WITH_A_DRAFT)
 def test_vllm_loads_a_draft_head_as_released_or_quantized(name, layers, stored_as, release, vllm, tmp_path):
     layers = layers.replace("experts,", "mlp,") if name.startswith("MiMo") else layers

@@ -13,7 +13,7 @@ from helpers import config_of, edit_json, edit_tensors, tensors_in, text_of
 from plans import exporter_of, plan_of
 from quantized_sources import bytes_of
 from releases import RELEASES
-from tiny_families import save_family
+from tiny_families import FAMILIES, save_family
 
 import hyperquant
 from hyperquant.planning.fit import kv_cache_of
@@ -163,6 +163,15 @@ def test_latent_attention_gets_its_fp8_cache_with_no_calibration(name, release):
     assert cached.export_checksums == plain.export_checksums
     assert cached.fidelity.kl != plain.fidelity.kl
     assert 2 * plan.fit.kv_cache_bytes == kv_cache_of(plan.source, plan.anatomy, 1, False).bytes_at(plan.fit.context)
+
+
+@pytest.mark.parametrize("name", [name for name in FAMILIES if "kv_lora_rank" in FAMILIES[name].settings])
+def test_every_latent_cache_is_rounded_a_little_where_no_weight_of_attention_is(name, tmp_path):
+    source = save_family(tmp_path / "source", name)
+    words = ["recipe.include_layers=[*layers.1.*experts*]", "recipe.scheme=ptpc_fp8"]
+    plain, cached = (run(source, *words, f"recipe.kv_cache={cache}") for cache in ("null", "fp8"))
+    assert plain.fidelity.kl < cached.fidelity.kl < 0.02
+    assert any(loss.layers == "KV cache" and loss.kl > 0 for loss in cached.losses.groups)
 
 
 def of_a_new_type(source, **more):

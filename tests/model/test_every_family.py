@@ -135,7 +135,9 @@ def image_for(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in FAMILIES if FAMILIES[name].vision and "gemma" not in name])
+@pytest.mark.parametrize(
+    "name", [name for name in FAMILIES if FAMILIES[name].vision and not families()[name].no_rotation]
+)
 @torch.no_grad()
 def test_a_rotated_model_sees_the_same_image(name, source):
     theirs = load_in_transformers(source(name).folder)

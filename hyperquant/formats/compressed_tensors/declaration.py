@@ -1,7 +1,8 @@
 """What the `quantization_config` of a compressed-tensors checkpoint declares, read as the engines read it."""
 
 import re
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Container, Iterable
+from functools import partial
 from typing import Any
 
 from pydantic import BaseModel
@@ -35,12 +36,14 @@ class _Config(BaseModel):
 class _Targets:
     """Names and regular expressions, as `ignore` and a group's `targets` list them."""
 
-    def __init__(self, entries: Iterable[str]) -> None:
+    def __init__(self, entries: Iterable[str], is_ours: bool) -> None:
+        # Our exports list each name as it is looked up, and two of them may differ only in such a wrapper.
+        self._unwrapped: Callable[[str], str] = str if is_ours else partial(_WRAPPERS.sub, "")
         self._names = set()
         self._patterns = []
         for entry in entries:
             if not entry.startswith("re:"):
-                self._names.add(_WRAPPERS.sub("", entry))
+                self._names.add(self._unwrapped(entry))
                 continue
             try:
                 self._patterns.append(re.compile(entry.removeprefix("re:")))
@@ -48,7 +51,7 @@ class _Targets:
                 raise ValueError(f"'{entry}' is not a regular expression") from error
 
     def lists(self, layer: str) -> bool:
-        return _WRAPPERS.sub("", layer) in self._names
+        return self._unwrapped(layer) in self._names
 
     def matches(self, layer: str) -> bool:
         return self.lists(layer) or any(pattern.match(layer) for pattern in self._patterns)
@@ -76,14 +79,14 @@ class CompressedConfig(QuantizationConfig):
         self.kv_cache = parsed.kv_cache_scheme
         self.lists_algorithms = parsed.applied_algorithms is not None
         self._algorithms = {*(parsed.applied_algorithms or ()), *recorded_elsewhere}
-        self._ignored = _Targets(parsed.ignore or ())
+        self._ignored = _Targets(parsed.ignore or (), self.lists_algorithms)
         self._groups = []
         self.reordered_groups = []
         for name, group in parsed.config_groups.items():
             if group.weights:
                 if group.weights.is_reordered:
                     self.reordered_groups.append(name)
-                self._groups.append((_Targets(group.targets), scheme_of(group, parsed.format)))
+                self._groups.append((_Targets(group.targets, self.lists_algorithms), scheme_of(group, parsed.format)))
                 # Such an observer clips the largest weights, as error feedback may.
                 if "mse" in (group.weights.observer or ""):
                     self._algorithms.add("clip")
