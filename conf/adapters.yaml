@@ -50,6 +50,13 @@ spellings_by_model_type:
     '\.shared_mlp\.(in|out)put_linear\.': '.shared_mlp.\1put.'  # Unlike the routed experts', these are plain layers.
   granitemoeshared: *granite
   granitemoehybrid: *granite
+  hy_v3:
+    '\.shared_mlp\.': .shared_experts.
+  kimi_linear: &delta_attention
+    '\.forget_gate\.': .
+  glm5_next: *delta_attention
+  minimax_m3_vl:
+    '\.indexer\.(q|k)_': '.index_\1_'
   deepseek_v4:
     '^embed\.': embed_tokens.
     '^head\.': lm_head.

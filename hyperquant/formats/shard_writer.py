@@ -107,7 +107,9 @@ def _write_shard(path: Path, values: Values) -> str:
     text += b" " * (-len(text) % 8)
 
     hasher = xxhash.xxh3_128()
-    tensors: list[Any] = [values[name].detach().reshape(-1).view(torch.uint8).numpy().data for name in names]
+    # A tensor of one element counts as contiguous whatever its stride, and could not be viewed as bytes.
+    flat = [values[name].detach().as_strided([values[name].numel()], [1]) for name in names]
+    tensors: list[Any] = [value.view(torch.uint8).numpy().data for value in flat]
     with writing(path) as partial, partial.open("wb") as file:
         for data in (len(text).to_bytes(8, "little"), text, *tensors):
             for start in range(0, len(data), BYTES_BETWEEN_DROPS):

@@ -263,11 +263,13 @@ def check_words(request: Request, names: Names) -> list[str]:
     to_quantize = {*recipe.include_layers, *recipe.layers} - set(recipe.exclude_layers)
     warnings = []
     for word, patterns in request.layer_words.items():
-        if not _are_all_lacking(patterns, names):
-            continue
-        if to_quantize.issuperset(patterns):
+        is_lacking = _are_all_lacking(patterns, names)
+        meant = names.find_all(patterns)
+        stays_as_it_is = bool(meant) and all(layer.function.never_quantized for layer in meant)
+        if to_quantize.issuperset(patterns) and (is_lacking or stays_as_it_is):
             raise RequestError(Problem("quantize", f"This model has no {word} to quantize.", "Leave that clause out."))
-        warnings.append(f"The model has no {word}, so what the request says of them is passed over.")
+        if is_lacking:
+            warnings.append(f"The model has no {word}, so what the request says of them is passed over.")
     return [*warnings, *_overruled(request, names)]
 
 

@@ -332,8 +332,9 @@ def test_shared_experts_differ_from_the_routed_ones_only_where_they_load(case, s
     verdict = judged(source(case, **sizes), stored_as, SHARED_EXPERTS[difference])
     if not verdict.refusals:
         assert_sglang_loads(verdict.plan, load)
-    elif (stored_as, difference) != (COMPRESSED, "quantized alone") or case == "glm4_moe":
-        # A family's facts for Quark's format hold in compressed-tensors too, where SGLang would load this one.
+    elif difference != "quantized alone" or case == "glm4_moe" or (case, stored_as) == ("qwen3_next", QUARK):
+        # The plan refuses the other cases too, though SGLang would load them: in compressed-tensors it does not fuse
+        # these, and nor does it where the shared experts of DeepSeek's draft head are excluded.
         assert f"they are {difference}" in text_of(verdict.refusals)
         assert_sglang_fails(verdict.plan, load, "experts|quant_config|expand")
 

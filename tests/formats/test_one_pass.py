@@ -268,6 +268,14 @@ def test_a_shard_has_the_bytes_that_safetensors_writes(kinds):
     assert Path("shard.safetensors").read_bytes() == save(tensors, {"format": "pt"})
 
 
+@pytest.mark.parametrize("part", [(slice(1), slice(1)), (slice(1), slice(None)), (slice(None), slice(1, 2)), (1, 2)])
+def test_a_view_of_any_stride_is_written_as_its_values(part, tmp_path):
+    view = torch.arange(64, dtype=torch.int32).view(8, 8).T[part]
+    with shard_writer.ShardWriter(1) as writer:
+        writer.write(tmp_path / "shard", {"view": view})
+    assert (tmp_path / "shard").read_bytes() == save({"view": view.contiguous()}, {"format": "pt"})
+
+
 def costs_on_a_gpu(cli, job, experts, *words):
     shutil.rmtree("source", ignore_errors=True)
     save_family(Path("source"), "qwen3_moe", num_experts=experts)

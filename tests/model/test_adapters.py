@@ -143,10 +143,12 @@ def lora_targets(base):
     left_out = ("lm_head", "mamba.out_proj", "mixer.out_proj")
     if model.config.model_type in ("deepseek_v32", "glm_moe_dsa"):
         left_out += ("gate_proj", "up_proj")  # With these, peft cannot load what it has saved.
+    if model.config.model_type == "minimax_m3_vl":
+        left_out += ("gate_up_proj",)  # It is stored as two layers, so an update to it is refused.
     linear = []
     for name, module in model.named_modules():
-        is_kimis_tower = model.config.model_type == "kimi_k25" and "language_model" not in name
-        if type(module) is torch.nn.Linear and not name.endswith(left_out) and not is_kimis_tower:
+        is_in_renamed_tower = model.config.model_type in ("kimi_k25", "minimax_m3_vl") and "language_model" not in name
+        if type(module) is torch.nn.Linear and not name.endswith(left_out) and not is_in_renamed_tower:
             linear.append(name)
     return linear, [name for name, value in model.named_parameters() if value.dim() == 3 and ".experts." in name]
 

@@ -53,6 +53,9 @@ def test_with_no_scheme_for_the_model_just_the_named_layers_are_quantized(name, 
         if not has_experts:
             assert "This model has no experts to quantize" in text_of(found.mistakes)
             continue
+        if "fp8" not in expected.values():
+            assert "This model has no attention to quantize" in text_of(found.mistakes)
+            continue
         assert found.mistakes == []
         assert found.plan.selection.schemes == expected
         assert found.plan.recipe.scheme in expected.values()

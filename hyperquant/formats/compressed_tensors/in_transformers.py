@@ -16,6 +16,7 @@ _NESTED = "in a language model that is part of a larger one"
 _STACKED_EITHER_WAY = ("qwen3_5_moe", "qwen3_5_moe_text")
 # In a quantized model it builds each of their experts as a module of its own, which no stack fills.
 _NEVER_STACKED = ("llama4", "llama4_text")
+_WITH_A_V_SCALE_OF_THEIR_OWN = ("mimo_v2_flash",)
 
 
 def problems(engine: Engine, model: Checkpoint, layers: Sequence[Layer], selection: Selection) -> Iterator[Problem]:
@@ -30,6 +31,9 @@ def problems(engine: Engine, model: Checkpoint, layers: Sequence[Layer], selecti
                     f"transformers decodes {name} to BF16, and then fails in a model whose other weights are FP16."
                 )
                 yield Problem("recipe.scheme", message, f"Start from a BF16 model, {_OR_ANOTHER_ENGINE}")
+    if selection.kv_layers and model.model_type in _WITH_A_V_SCALE_OF_THEIR_OWN:
+        message = "transformers would multiply this model's values by its KV-cache scales."
+        yield Problem("recipe.kv_cache", message, f"Set recipe.kv_cache=null, {_OR_ANOTHER_ENGINE}")
     if not model.config.get("text_config") and not model.config.get("vision_config"):
         return
     if selection.kv_layers:

@@ -47,7 +47,7 @@ def smooth(processor: Any, config: Any, block: Block) -> None:
         else:
             entry["prev_op"] = block.skeleton.norm_in_block(group.readers[0])
             entry["module2inspect"] = readers[0].rpartition(".")[0]
-            if not _is_judged_by_its_parent(group):
+            if not _is_judged_by_its_parent(group, readers):
                 entry["module2inspect"] = f"{_STAND_INS}.{len(stand_ins)}"
                 stand_ins.append(_SideBySide(map(block.skeleton.module, group.readers)))
         config.scaling_layers.append(entry)
@@ -59,13 +59,10 @@ def smooth(processor: Any, config: Any, block: Block) -> None:
         delattr(block.module, _STAND_INS)
 
 
-def _is_judged_by_its_parent(group: ScalingGroup) -> bool:
+def _is_judged_by_its_parent(group: ScalingGroup, paths: list[str]) -> bool:
     """Quark judges a norm's factors by the output of one module, which must hold all readers and take their input."""
-    for reader in group.readers:
-        is_latent = reader.projection in ("q_a", "kv_a") or not reader.function.reads_residual
-        if is_latent or reader.parent != group.readers[0].parent:
-            return False
-    return True
+    is_latent = any(it.projection in ("q_a", "kv_a") or not it.function.reads_residual for it in group.readers)
+    return not is_latent and len({path.rpartition(".")[0] for path in paths}) == 1
 
 
 class _SideBySide(nn.ModuleList):
