@@ -29,6 +29,7 @@ quark:
   advice: one of the schemes that `hyperquant list` shows.
   recipes: {"*int4*": int4_gptq, ptpc_int8: ptpc_int8, mxfp4: mxfp4, "*": ptpc_fp8}
   more_faithful:
+    mxfp4_moe_tuned: [mxfp4, mxfp4_weight_only]
     mxfp4_tuned: [mxfp4]
     nvfp4_tuned: [nvfp4]
     int4_tuned: ["*int4*", "*fp4*"]

@@ -92,6 +92,34 @@ class DraftAgreement(Record):
     export: float
 
 
+class WorstSample(Record):
+    """The sample with the highest mean KL divergence."""
+
+    sample: str
+    """Where it comes from, such as "row 12"."""
+    tokens: int
+    kl: float
+
+
+class Sinks(Record):
+    """Counts of different first tokens. A prompt is ruined if the attention sink of its first token does not form."""
+
+    tried: int
+    formed: int
+    """Those that the source makes a sink."""
+    lost: int
+    """Those of the source's sinks that have under half of their size in the export."""
+    lost_in_chats: bool
+    """Whether the chat template's first token is among the lost."""
+
+
+class Rerouted(Record):
+    """The share of the source's choices of an expert in one block that the export does not make."""
+
+    block: int
+    share: float
+
+
 class Fidelity(Record):
     """How closely the export's predictions follow the source's on the evaluation text."""
 
@@ -116,6 +144,14 @@ class Fidelity(Record):
     template: TemplateShare | None = Field(default=None, exclude_if=operator.not_)
     draft: DraftAgreement | None = Field(default=None, exclude_if=operator.not_)
     disagreements: tuple[Disagreement, ...] = Field(default=(), exclude_if=operator.not_)
+    worst_sample: WorstSample | None = Field(default=None, exclude_if=operator.not_)
+    sinks: Sinks | None = Field(default=None, exclude_if=operator.not_)
+    rerouted: tuple[Rerouted, ...] = Field(default=(), exclude_if=operator.not_)
+
+    @property
+    def loses_sinks(self) -> bool:
+        """Return whether some first token is an attention sink in the source, and none in the export."""
+        return bool(self.sinks and self.sinks.lost)
 
 
 class Loss(Record):
@@ -338,11 +374,13 @@ class Result(Record):
     overflows_fp16: bool = False
     """Whether that is past FP16's range, on a GPU that has no BF16."""
     recipe_to_try: str | None = None
-    """A shipped recipe that should be more faithful on this GPU, if the fidelity is low or poor."""
+    """A shipped recipe that should be more faithful on this GPU, if the fidelity is weak or sinks are lost."""
     format_to_try: str | None = Field(default=None, exclude_if=operator.not_)
     """The recipe.export.format to give with that recipe, unless it is the recipe's own."""
     overrides_to_try: tuple[str, ...] = Field(default=(), exclude_if=operator.not_)
     """The overrides to give with it too, which keep the choice of layers that the run made."""
+    override_for_sinks: str | None = Field(default=None, exclude_if=operator.not_)
+    """If sinks are lost, an override that keeps the weights' bytes and gives their activations more bits."""
     files_left_out: tuple[str, ...] = ()
     """The source's files that were not copied into the export."""
     source_checksums: dict[str, str] = {}

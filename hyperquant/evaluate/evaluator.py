@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 from hyperquant.core import cache
 from hyperquant.core.result import Fidelity, Recovery
-from hyperquant.evaluate import perplexity
+from hyperquant.evaluate import perplexity, traces
 from hyperquant.evaluate.fidelity import compare_logits, graded
 from hyperquant.evaluate.scorer import Scorer
 from hyperquant.formats.exporter import Exporter
 from hyperquant.runtime.context import JobContext
 from hyperquant.runtime.cpu_products import fast_cpu_linear
+from hyperquant.text.openers import template_opener
 from hyperquant.text.tokens import Sample, Text
 
 if TYPE_CHECKING:
@@ -47,7 +48,12 @@ class Evaluator:
             comparison = compare_logits(text.samples, source.logits, exported.logits)
             if source.drafts and exported.drafts:
                 comparison = replace(comparison, drafts=(source.drafts, exported.drafts))
-            return graded(comparison, str(self._options.text), text, self._context.tokenizer)
+            fidelity = graded(comparison, str(self._options.text), text, self._context.tokenizer)
+            if source.trace and exported.trace:
+                sinks = traces.sinks(source.trace, exported.trace, template_opener(self._context.tokenizer))
+                rerouted = traces.rerouted(source.trace, exported.trace)
+                return fidelity.model_copy(update={"sinks": sinks, "rerouted": rerouted})
+            return fidelity
 
     def recovery(self, exporter: Exporter, export: Path) -> list[Recovery]:
         """Both models' scores, in each metric of each task and in perplexity."""

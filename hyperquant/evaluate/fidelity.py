@@ -12,7 +12,15 @@ from numpy.typing import NDArray
 
 from hyperquant.core.cache import digest
 from hyperquant.core.errors import Problem, RunError
-from hyperquant.core.result import Disagreement, DraftAgreement, Fidelity, KindFidelity, NextToken, TemplateShare
+from hyperquant.core.result import (
+    Disagreement,
+    DraftAgreement,
+    Fidelity,
+    KindFidelity,
+    NextToken,
+    TemplateShare,
+    WorstSample,
+)
 from hyperquant.evaluate.intervals import SampleSums, means_of_samples
 from hyperquant.text.graded import graded_tokens, written_by_template
 from hyperquant.text.tokens import Sample, Text
@@ -22,6 +30,7 @@ _TOKENS_AT_ONCE_ON_A_GPU = 64
 _MAX_LOSS = 700  # The exponential of much more overflows a float.
 
 Figures = NDArray[numpy.float64]
+_LEAST_TOKENS_IN_A_MEAN = 16
 _DISAGREEMENTS = 5
 _TOKENS_OF_CONTEXT = 24
 # Two places that end in the same few tokens would show the same thing twice.
@@ -142,7 +151,18 @@ def graded(comparison: Comparison, name: str, text: Text, tokenizer: Any) -> Fid
         ungraded_tokens=int((~counts).sum()),
         template=_template_share(comparison, tokenizer),
         draft=_draft_agreement(comparison, counts),
+        worst_sample=_worst_sample(comparison, text, entries),
     )
+
+
+def _worst_sample(comparison: Comparison, text: Text, entries: list[Entries]) -> WorstSample | None:
+    """The mean of a few tokens is high by chance, so only longer samples count. One alone is no worse than the mean."""
+    candidates = []
+    for place, of_sample in zip(text.places, entries, strict=True):
+        if len(of_sample) >= _LEAST_TOKENS_IN_A_MEAN:
+            kl = max(float(comparison.kl[of_sample].mean()), 0)
+            candidates.append(WorstSample(sample=place, tokens=len(of_sample), kl=kl))
+    return max(candidates, key=lambda sample: sample.kl) if len(candidates) > 1 else None
 
 
 def _draft_agreement(comparison: Comparison, counts: NDArray[numpy.bool_]) -> DraftAgreement | None:

@@ -11,6 +11,7 @@ from hyperquant.formats.findings import Verification
 from hyperquant.planning.plan import Plan
 from hyperquant.runtime.context import JobContext
 from hyperquant.runtime.reload import Decoder, Reloaded
+from hyperquant.runtime.trace import Trace
 from hyperquant.text.tokens import Sample
 
 Step = Callable[[], None]
@@ -23,6 +24,8 @@ class Outputs(NamedTuple):
     logits: Iterator[torch.Tensor]
     drafts: list[torch.Tensor] | None = None
     """Its draft head's choices, as `Prediction.draft_choices` gives them, if it has a head that can be run."""
+    trace: Trace | None = None
+    """A model that runs in an engine of its own shows none."""
 
 
 class Exporter(ABC):

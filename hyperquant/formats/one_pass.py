@@ -171,8 +171,11 @@ class OnePass:
     def _start_predictions(self, held_out: list[Sample], outside: Values, exported_outside: Values) -> None:
         plan, context = self._plan, self._context
         export = self._as_export({})
-        of_source = Prediction(Reloaded.of(plan.source, Decoder(), plan, context), held_out, context.key_for(held_out))
-        of_export = Prediction(Reloaded.of(export, self._exporter.decoder(export), plan, context), held_out)
+        source_model = Reloaded.of(plan.source, Decoder(), plan, context)
+        export_model = Reloaded.of(export, self._exporter.decoder(export), plan, context)
+        openers = context.openers(held_out)
+        of_source = Prediction(source_model, held_out, context.key_for(held_out), openers)
+        of_export = Prediction(export_model, held_out, openers=openers)
         of_source.model.load(None, context.devices.first, outside)
         of_export.model.load(None, context.devices.first, exported_outside)
         self.predictions = Predictions(of_source, of_export)

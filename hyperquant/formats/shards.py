@@ -110,8 +110,9 @@ class ShardExporter(Exporter):
         predictions, self._predictions = self._predictions, None
         if predictions is None:
             source = Reloaded.of(self.plan.source, Decoder(), self.plan, self.context)
-            of_source = source.predict(samples, step, self.context.key_for(samples))
-            predictions = Predictions(of_source, self._reload(folder).predict(samples, step))
+            openers = self.context.openers(samples)
+            of_source = source.predict(samples, step, self.context.key_for(samples), openers)
+            predictions = Predictions(of_source, self._reload(folder).predict(samples, step, openers=openers))
 
         of_source, of_export = predictions
         drafts: list[list[torch.Tensor] | None] = [None, None]
@@ -120,7 +121,9 @@ class ShardExporter(Exporter):
                 drafts = [of_source.draft_choices(self.plan.source), of_export.draft_choices(read_folder(folder))]
         except Exception as error:  # transformers' code for the head must not cost the model's own figures.
             self.context.progress.warn(f"The draft head's agreement was not measured: {first_line(error)}.")
-        return Outputs(of_source.logits(), drafts[0]), Outputs(of_export.logits(), drafts[1])
+        return Outputs(of_source.logits(), drafts[0], of_source.trace), Outputs(
+            of_export.logits(), drafts[1], of_export.trace
+        )
 
     def logits(self, folder: Path, samples: list[Sample], step: Step) -> Iterator[torch.Tensor]:
         return self._reload(folder).logits(samples, step)

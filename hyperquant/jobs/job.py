@@ -27,7 +27,14 @@ from hyperquant.jobs.saved_recipe import SavedRecipe
 from hyperquant.model.checkpoint import Checkpoint, SourceChanged, UnsoundSource
 from hyperquant.model.files import CARD
 from hyperquant.model.locate import is_hub_id
-from hyperquant.planning.advice import WEAK_TIERS, fidelity_tier, format_to_try, overrides_to_try, recipe_to_try
+from hyperquant.planning.advice import (
+    WEAK_TIERS,
+    fidelity_tier,
+    format_to_try,
+    override_for_sinks,
+    overrides_to_try,
+    recipe_to_try,
+)
 from hyperquant.planning.inputs import digests_of, model_digests
 from hyperquant.report.card import model_card
 from hyperquant.report.page import run_page
@@ -88,14 +95,17 @@ class Job:
         overflows = warning is not None and not self.request.gpu.has_any(("bf16",))
         if warning and overflows:
             self.progress.warn(warning)
-        better = in_format = None
+        better = in_format = for_sinks = None
         kept: tuple[str, ...] = ()
         # Another recipe would drop a search's goal.
-        if fidelity_tier(self.result.fidelity.kl) in WEAK_TIERS and not self.result.search:
+        fidelity = self.result.fidelity
+        if (fidelity_tier(fidelity.kl) in WEAK_TIERS or fidelity.loses_sinks) and not self.result.search:
+            for_sinks = override_for_sinks(self.request) if fidelity.loses_sinks else None
             kept = overrides_to_try(self.request.recipe)
             better = recipe_to_try(self.request)
             in_format = format_to_try(self.request, better)
         self.note(recipe_to_try=better, format_to_try=in_format, overrides_to_try=kept, overflows_fp16=overflows)
+        self.note(override_for_sinks=for_sinks)
         if overflows:
             self.note(**self._model_fields(self.folder.model))
 

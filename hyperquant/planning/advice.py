@@ -3,6 +3,7 @@
 from fnmatch import fnmatchcase
 
 from hyperquant.config import catalog, overrides, recipes
+from hyperquant.config.catalog import LayerKind
 from hyperquant.config.schema import Recipe, Request
 from hyperquant.core.conf import read_conf
 from hyperquant.core.locations import SHIPPED_RECIPES
@@ -33,12 +34,32 @@ def recipe_to_try(request: Request) -> str:
         # The user's own recipe may be this one, or have no more to gain from its algorithms.
         if recipe.scheme == current.scheme and set(recipe.algorithm[-1:]) <= set(current.algorithm):
             continue
+        if recipe.include_layers and recipe.include_layers != current.include_layers:
+            continue
         engine = request.loader
         if recipe.scheme not in current.format.schemes:
             engine = catalog.engine(recipe.format.engines[0])
-        if matrix.runs_well(matrix.rule_for(engine, request.gpu, str(recipe.scheme))):
+        if matrix.runs_well(matrix.rule_for(engine, request.gpu, str(recipe.scheme), _kind_of_layers(recipe))):
             return name
     return "auto"
+
+
+def override_for_sinks(request: Request) -> str | None:
+    """The override to a scheme with the same weights and wider activations, if there is one that runs well."""
+    recipe = request.recipe
+    scheme = catalog.schemes().get(str(recipe.scheme))
+    if scheme is None or scheme.activations != "fp4":
+        return None
+    weight_only = scheme.model_copy(update={"activations": None})
+    for name, other in catalog.schemes().items():
+        rule = matrix.rule_for(request.loader, request.gpu, name, _kind_of_layers(recipe))
+        if other == weight_only and name in recipe.format.schemes and matrix.runs_well(rule):
+            return f"recipe.scheme={name}"
+    return None
+
+
+def _kind_of_layers(recipe: Recipe) -> LayerKind:
+    return "experts" if recipe.include_layers == ("experts",) else "dense"
 
 
 def overrides_to_try(recipe: Recipe) -> tuple[str, ...]:

@@ -185,6 +185,17 @@ def loss_by_block(found: Losses) -> tuple[Axis, list[Column]]:
     return axis, columns
 
 
+def rerouted_by_block(fidelity: Fidelity) -> tuple[Axis, list[Column]]:
+    """Returns an axis in percent of the routers' choices, and a column for each block with experts."""
+    axis = Axis.over(0, max(1, *(100 * block.share for block in fidelity.rerouted)))
+    label_every = math.ceil(len(fidelity.rerouted) / _MOST_BLOCK_LABELS)
+    columns = []
+    for place, block in enumerate(fidelity.rerouted):
+        label = str(block.block) if place % label_every == 0 else ""
+        columns.append(Column(label, f"{block.block}: {block.share:.1%}", [(0, axis.at(100 * block.share))]))
+    return axis, columns
+
+
 def kinds_axis(fidelity: Fidelity) -> Axis:
     """Returns an axis for the KL divergence of each kind of text. A very long interval runs off its end."""
     highest = max(kind.kl for kind in fidelity.kinds)

@@ -1,10 +1,11 @@
 """A result in words and figures, the same for the terminal, the page and the model card."""
 
 import shlex
+from statistics import fmean
 from typing import Literal
 
 from hyperquant.core.errors import some
-from hyperquant.core.result import Recovery, Result, Speed, SpeedPoint, TextFed, Throughput
+from hyperquant.core.result import Fidelity, Recovery, Result, Sinks, Speed, SpeedPoint, TextFed, Throughput
 from hyperquant.core.units import in_bytes
 from hyperquant.planning.advice import WEAK_TIERS, fidelity_tier
 from hyperquant.report.text import without_empty_columns
@@ -45,8 +46,10 @@ def headline(result: Result) -> str:
         failures.append(gate)
     if result.overflows_fp16:
         failures.append(f"its activations overflow the FP16 in which {result.gpu} serves it")
+    if result.fidelity.sinks and result.fidelity.loses_sinks:
+        failures.append(_lost_sinks(result.fidelity.sinks))
 
-    if tier in WEAK_TIERS:
+    if tier in WEAK_TIERS or result.fidelity.loses_sinks:
         clauses = [*failures, fidelity, _what_to_try(result)]
     elif failures:
         clauses = [*failures, fidelity]
@@ -62,7 +65,17 @@ def headline(result: Result) -> str:
     return line[0].upper() + line[1:]
 
 
+def _lost_sinks(sinks: Sinks) -> str:
+    if sinks.lost_in_chats:
+        return "the attention sink of the chat template's first token is lost, which harms every chat"
+    return (
+        f"the attention sink is lost for {sinks.lost} of {sinks.tried} first tokens, which harms prompts that start so"
+    )
+
+
 def _what_to_try(result: Result) -> str:
+    if result.override_for_sinks:
+        return f"try {result.override_for_sinks}, which has the same bytes"
     if result.search and result.search.max_gb:
         return f"no mixture that was found does better within {result.search.max_gb:g} GB, so raise recipe.goal.max_gb"
     if result.search:
@@ -78,6 +91,8 @@ def tone(result: Result) -> Literal["good", "warn", "bad"]:
     tier = fidelity_tier(result.fidelity.kl)
     if result.exit_code or result.overflows_fp16 or tier == "poor":
         return "bad"
+    if result.fidelity.sinks and result.fidelity.loses_sinks:
+        return "bad" if result.fidelity.sinks.lost_in_chats else "warn"
     verdicts = {row.verdict for row in result.recovery if row.verdict}
     is_unmeasured = tier is None and not verdicts
     if tier in WEAK_TIERS or "unsure" in verdicts or is_unmeasured or result.changed_since_verified:
@@ -125,10 +140,21 @@ def fidelity_rows(result: Result) -> list[list[object]]:
     if fidelity.kl is not None:
         rows.append(["perplexity", f"{fidelity.source_perplexity:.3f}", f"{fidelity.export_perplexity:.3f}"])
         rows.append(["KL divergence", "", f"{fidelity.kl:.4f}"])
+        if fidelity.worst_sample:
+            rows.append(["in the worst sample", "", f"{fidelity.worst_sample.kl:.4f}"])
         rows.append(["top-1 agreement", "", f"{fidelity.top1:.1%}"])
+    if fidelity.sinks and fidelity.sinks.formed:
+        rows.append(["attention sinks", fidelity.sinks.formed, fidelity.sinks.formed - fidelity.sinks.lost])
+    if fidelity.rerouted:
+        rows.append(["other experts chosen", "", f"{mean_rerouted(fidelity):.1%}"])
     if fidelity.draft:
         rows.append(["draft head's agreement", f"{fidelity.draft.source:.1%}", f"{fidelity.draft.export:.1%}"])
     return rows
+
+
+def mean_rerouted(fidelity: Fidelity) -> float:
+    """Returns the share of the routers' choices that differ, over all blocks with experts."""
+    return fmean(block.share for block in fidelity.rerouted)
 
 
 def measured_on(result: Result) -> str:

@@ -1,7 +1,8 @@
 """A block's experts as separate linear layers. transformers stacks them, and a stack cannot be quantized in parts."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -46,6 +47,20 @@ def group_experts(block: nn.Module, roundings: Mapping[nn.Module, Rounding]) -> 
             block.set_submodule(name, _GroupedExperts(module, roundings))
 
 
+@contextmanager
+def recording_routing(block: nn.Module) -> Iterator[list[torch.Tensor]]:
+    """Yields a list that gains, whenever the block's experts run, a row of the chosen experts for each token."""
+    routing: list[torch.Tensor] = []
+    experts = [module for module in block.modules() if isinstance(module, _Experts)]
+    for module in experts:
+        module.routing = routing
+    try:
+        yield routing
+    finally:
+        for module in experts:
+            module.routing = None
+
+
 def _can_be_grouped(experts: nn.Module, roundings: Mapping[nn.Module, Rounding]) -> bool:
     of_tokens = set()
     of_inner = set()
@@ -64,6 +79,8 @@ def _can_be_grouped(experts: nn.Module, roundings: Mapping[nn.Module, Rounding])
 
 class _Experts(nn.Module):
     """Each expert is a child, named by its number."""
+
+    routing: list[torch.Tensor] | None = None
 
     def __init__(self, stacked: Any, keep_gate_up_whole: bool) -> None:
         super().__init__()
@@ -107,6 +124,8 @@ class _Experts(nn.Module):
 class _RoutedExperts(_Experts):
     def forward(self, hidden: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor) -> torch.Tensor:
         """Sorting all tokens by their expert means waiting for the GPU once, and not for each expert."""
+        if self.routing is not None:
+            self.routing.append(top_k_index)
         chosen, order = top_k_index.T.flatten().sort(stable=True)
         ends = torch.searchsorted(chosen, torch.arange(1, self.num_experts + 1, device=chosen.device)).tolist()
         tokens_by_expert = (order % len(hidden)).tensor_split(ends)
@@ -126,6 +145,9 @@ class _ExpertsWithScaledInputs(_Experts):
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
         """Tokens of zeros would give zeros, and would pass for calibration text."""
         inputs = hidden.unflatten(0, (self.num_experts, -1))
+        if self.routing is not None:
+            is_chosen = inputs.any(-1).T.int()
+            self.routing.append(is_chosen.topk(int(is_chosen.sum(1).max())).indices)
         output = torch.zeros_like(inputs)
         for number, tokens in enumerate(inputs):
             routed = tokens.any(-1).nonzero()[:, 0]

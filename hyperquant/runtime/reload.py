@@ -21,11 +21,12 @@ from hyperquant.planning.plan import Plan
 from hyperquant.runtime.attention_taps import CACHE_ARGUMENTS
 from hyperquant.runtime.context import JobContext
 from hyperquant.runtime.devices import CPU, Devices, from_bytes, to_bytes
-from hyperquant.runtime.experts import Rounding, group_experts
+from hyperquant.runtime.experts import Rounding, group_experts, recording_routing
 from hyperquant.runtime.loading import use_generation_config
 from hyperquant.runtime.reader import Values, by_layer, names_by_block, read_tensors
 from hyperquant.runtime.skeleton import Skeleton
 from hyperquant.runtime.stream import ActivationPeak, Stream
+from hyperquant.runtime.trace import Trace
 from hyperquant.text.tokens import Sample
 
 _TOKENS_IN_A_BATCH = 1024
@@ -71,9 +72,11 @@ class Reloaded:
         """Yields each sample's logits, reading one block at a time. `step` is called after each block."""
         yield from self.predict(samples, step, cache_key).logits()
 
-    def predict(self, samples: list[Sample], step: Callable[[], None], cache_key: Any = None) -> "Prediction":
-        """Runs the samples through every block, and calls `step` after each."""
-        prediction = Prediction(self, samples, cache_key)
+    def predict(
+        self, samples: list[Sample], step: Callable[[], None], cache_key: Any = None, openers: Sequence[int] = ()
+    ) -> "Prediction":
+        """Runs the samples through every block, as a `Prediction`, and calls `step` after each."""
+        prediction = Prediction(self, samples, cache_key, openers)
         self.load(None, self.skeleton.device)
         for index in range(len(self._anatomy.blocks)):
             prediction.advance(index)
@@ -144,21 +147,33 @@ class Reloaded:
 class Prediction:
     """Samples on their way through a model whose embedding and head are loaded, and which is given its blocks in turn.
 
-    With a `cache_key`, the last block's outputs are cached, which are far smaller than the logits.
+    With a `cache_key`, the last block's outputs are cached, which are far smaller than the logits. Each of the
+    `openers` runs as a sequence of one token, which shows only in the `trace`.
     """
 
-    def __init__(self, model: Reloaded, samples: list[Sample], cache_key: Any = None) -> None:
+    def __init__(
+        self, model: Reloaded, samples: list[Sample], cache_key: Any = None, openers: Sequence[int] = ()
+    ) -> None:
         self.model = model
         self._samples = samples
-        self._cache_key = cache_key
+        self._cache_key = [cache_key, list(openers)] if cache_key else None
         self._batches = _batches_of_equal_length(samples)
-        self._stream = Stream(model.skeleton, [[samples[number] for number in batch] for batch in self._batches])
-        self._cached = cache.recall_bytes("hidden", cache_key) if cache_key else None
+        batches = [[samples[number] for number in batch] for batch in self._batches]
+        if openers:
+            batches.append([[token] for token in openers])
+        self._stream = Stream(model.skeleton, batches)
+        self.trace = Trace([sequence[0] for batch in batches for sequence in batch])
+
+        cached = cache.recall_bytes("hidden", self._cache_key) if cache_key else None
+        self._was_cached = cached is not None
+        if cached is not None:
+            self._stream.outputs, trace = from_bytes(cached, model.skeleton.device)
+            self.trace = Trace(**trace)
 
     @torch.no_grad()
     def advance(self, index: int, stored: Values | None = None) -> None:
         """Loads this block, as `Reloaded.load` does, runs it and frees it."""
-        if self._cached:
+        if self._was_cached:
             return
         skeleton, peak = self.model.skeleton, self.model.peak
         self.model.load(index, skeleton.device, stored)
@@ -167,7 +182,9 @@ class Prediction:
             for layer in skeleton.anatomy.layers_in(index):
                 if layer.writes_residual and skeleton.value(layer.weight_name) is not None:
                     hooks.enter_context(skeleton.module(layer).register_forward_pre_hook(peak.see_input, prepend=True))
+            routing = hooks.enter_context(recording_routing(skeleton.blocks[index]))
             self._stream.advance(index)
+        self.trace.see(index, self._stream.outputs, routing[: len(self._batches)])
         for output in self._stream.outputs:
             peak.see(output)
         skeleton.drop_block(index)
@@ -175,11 +192,9 @@ class Prediction:
     @torch.no_grad()
     def logits(self) -> Iterator[torch.Tensor]:
         """Yields each sample's logits, once every block has been run."""
-        outputs = self._stream.outputs
-        if self._cached:
-            outputs = from_bytes(self._cached, self.model.skeleton.device)
-        elif self._cache_key:
-            cache.store_bytes("hidden", self._cache_key, to_bytes(outputs))
+        outputs = self._stream.outputs[: len(self._batches)]
+        if self._cache_key and not self._was_cached:
+            cache.store_bytes("hidden", self._cache_key, to_bytes((outputs, vars(self.trace))))
 
         # The head takes one sample at a time, since a batch's logits are large.
         singly = Stream(self.model.skeleton, [[sample] for sample in self._samples])

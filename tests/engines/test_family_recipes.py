@@ -25,7 +25,7 @@ GENERAL_RECIPES = [name for name in recipes.available() if not recipes.load(name
 # Each recipe with the largest KL divergence that it may give.
 MAIN_RECIPES = {"fp8": 0.1, "ptpc_fp8": 0.1, "int4_gptq": 0.2, "mxfp4_gptq": 0.5, "mxfp4_tuned": 0.5}
 OTHER_RECIPES = {"ptpc_int8": 0.1, "fp8_block": 0.1, "mxfp8": 0.1, "int4_awq": 0.2, "nf4": 0.2}
-OTHER_RECIPES |= {"mxfp4": 0.5, "mxfp4_fp8": 0.5, "mxfp4_moe": 0.5}
+OTHER_RECIPES |= {"mxfp4": 0.5, "mxfp4_fp8": 0.5, "mxfp4_moe": 0.5, "mxfp4_moe_tuned": 0.5, "fp8_tuned": 0.1}
 # Between them, these have every kind of attention, mixer, MLP and experts, and every way of storing them.
 STRUCTURES = ["deepseek_v32", "deepseek_v4", "falcon_h1", "gemma4", "gemma4 with experts", "gpt_neox", "gpt_oss"]
 STRUCTURES += ["granitemoehybrid", "jamba", "kimi_k25", "lfm2", "llama4", "nemotron_h with latent experts", "phi3"]
@@ -34,7 +34,14 @@ STRUCTURES += ["qwen3_5", "qwen3_next"]
 GPUS = {"nvfp4_tuned": "b200"}
 REFUSALS = {
     ("deepseek_v4", "fp8"): "input scales",
+    ("deepseek_v4", "fp8_tuned"): "input scales",
     ("deepseek_v4", "mxfp4_fp8"): "input scales",
+    ("gpt_oss", "int4_moe"): "cannot load the experts",
+    ("granitemoehybrid", "mxfp4_moe_fp8"): "reads one scheme for all",
+    ("llama4", "int4_moe"): "cannot load the experts",
+    ("minimax_m3", "fp8"): "index_q_proj",
+    ("minimax_m3", "fp8_tuned"): "index_q_proj",
+    ("minimax_m3", "nvfp4_tuned"): "index_q_proj",
     ("gpt_oss", "int4_awq"): "cannot load the experts",
     ("gpt_oss", "int4_gptq"): "cannot load the experts",
     ("gpt_oss", "int4_tuned"): "cannot load the experts",
@@ -51,12 +58,22 @@ REFUSALS = {
 }
 
 
+def has_experts(source):
+    return any(layer.expert for layer in anatomy_of(read_folder(source)).layers)
+
+
+def is_emulated(case, recipe, source):
+    """Whether the MI355X's kernel for these experts lacks the model's activation."""
+    if recipe == "mxfp4_fp8":
+        return has_experts(source) and case != "gpt_oss"
+    return case == "gemma4 with experts" and recipes.load(recipe)[0].get("scheme") == "mxfp4"
+
+
 def refusal_of(case, recipe, source):
     """Words from the reason for which the plan must refuse this recipe, or None if it must accept it."""
-    has_experts = any(layer.expert for layer in anatomy_of(read_folder(source)).layers)
-    if recipe == "mxfp4_moe" and not has_experts:
-        return "recipe=mxfp4"
-    if recipe == "nf4" and has_experts:
+    if recipe in ("mxfp4_moe", "mxfp4_moe_tuned", "int4_moe") and not has_experts(source):
+        return "no experts to quantize"
+    if recipe == "nf4" and has_experts(source):
         return "bitsandbytes replaces only linear layers"
     return REFUSALS.get((case, recipe))
 
@@ -74,6 +91,8 @@ def test_the_plan_accepts_every_general_recipe_or_says_why_it_would_not_load(cas
         expected = refusal_of(case, recipe, source)
         if expected:
             assert expected in reasons, recipe
+        elif is_emulated(case, recipe, source):
+            assert "is emulated" in reasons, recipe
         else:
             assert reasons == "", recipe
 
@@ -100,7 +119,10 @@ def test_a_search_can_estimate_the_cost_of_every_layer(case, tmp_path):
     wanted = {layer: ["ptpc_fp8"] for layer in plan.anatomy.layers if layer.is_quantized_by_default}
     costs = measure_costs(plan, wanted, BATCHES[:1], CPU, tmp_path, lambda: None)
     for layer in plan.selection.schemes:
-        assert layer.expert or costs[layer.name]["ptpc_fp8"] > 0, layer.name
+        # An indexer only picks tokens, so no gradient passes through it.
+        assert layer.expert or layer.projection in ("index_q", "index_k") or costs[layer.name]["ptpc_fp8"] > 0, (
+            layer.name
+        )
 
 
 @pytest.mark.parametrize("case", STRUCTURES)

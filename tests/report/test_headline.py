@@ -47,6 +47,7 @@ def test_it_grades_by_the_documented_tiers(kl, words, colour):
         ("recipe=mxfp4 gpu=mi355x", "mxfp4_tuned"),
         ("recipe=mxfp4_gptq gpu=mi355x", "mxfp4_tuned"),
         ("recipe=mxfp4_tuned gpu=mi355x", "int4_tuned"),
+        ("recipe=mxfp4_moe gpu=mi355x", "mxfp4_moe_tuned"),
         ("recipe=int4_awq gpu=mi300x", "int4_tuned"),
         ("recipe=int4_tuned gpu=mi300x", "ptpc_fp8"),
         ("recipe=int4_tuned gpu=mi210", "ptpc_int8"),

@@ -1,0 +1,35 @@
+"""The tokens with which prompts may open, on which a model's attention sinks are tried."""
+
+from contextlib import suppress
+from itertools import chain, zip_longest
+from typing import Any
+
+from hyperquant.core.errors import RunError
+from hyperquant.text.messages import Conversation
+from hyperquant.text.template import Template
+from hyperquant.text.tokens import Sample, opening_tokens, written_tokens
+
+
+def openers(samples: list[Sample], tokenizer: Any, most: int) -> list[int]:
+    """Return up to `most` different tokens: the chat template's first, and those of prompts that start with each word.
+
+    The words are the samples'. A tokenizer that adds a BOS token starts all those prompts with it.
+    """
+    tokens = dict.fromkeys(template_opener(tokenizer) + opening_tokens(tokenizer))
+    if not opening_tokens(tokenizer):
+        # The samples take turns, so that every kind of text has its share.
+        by_sample = [tokenizer.decode(sample, skip_special_tokens=True).split() for sample in samples]
+        for word in filter(None, chain.from_iterable(zip_longest(*by_sample))):
+            if len(tokens) >= most:
+                break
+            tokens.update(dict.fromkeys(written_tokens(word, tokenizer)[:1]))
+    return list(tokens)[:most]
+
+
+def template_opener(tokenizer: Any) -> Sample:
+    """Return the first token of a chat in a list, which is empty if the model has no template."""
+    if tokenizer.chat_template:
+        with suppress(RunError):
+            chat = Template(tokenizer, "a probe").write(Conversation([{"role": "user", "content": "Hello"}]))
+            return written_tokens(chat, tokenizer)[:1]
+    return []
