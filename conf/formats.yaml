@@ -52,6 +52,7 @@ compressed_tensors:
     fp8, ptpc_fp8, fp8_block, mxfp8, int8, ptpc_int8, an int4_wo or uint4_wo scheme, mxfp4, mxfp4_weight_only or nvfp4,
     or set recipe.export.format=safetensors.
   more_faithful:
+    mxfp4_moe_tuned: [mxfp4, mxfp4_weight_only]
     nvfp4_tuned: [nvfp4]
     int4_tuned: ["*int4*", "*fp4*"]
     ptpc_fp8: [fp8, "*int*", "*fp4*"]

@@ -109,8 +109,8 @@ class Sinks(Record):
     """Those that the source makes a sink."""
     lost: int
     """Those of the source's sinks that have under half of their size in the export."""
-    lost_in_chats: bool
-    """Whether the chat template's first token is among the lost."""
+    lost_in_most_prompts: bool
+    """Whether BOS or the chat template's first token is among the lost."""
 
 
 class Rerouted(Record):

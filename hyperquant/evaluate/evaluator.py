@@ -14,7 +14,7 @@ from hyperquant.evaluate.scorer import Scorer
 from hyperquant.formats.exporter import Exporter
 from hyperquant.runtime.context import JobContext
 from hyperquant.runtime.cpu_products import fast_cpu_linear
-from hyperquant.text.openers import template_opener
+from hyperquant.text.openers import usual_openers
 from hyperquant.text.tokens import Sample, Text
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ class Evaluator:
                 comparison = replace(comparison, drafts=(source.drafts, exported.drafts))
             fidelity = graded(comparison, str(self._options.text), text, self._context.tokenizer)
             if source.trace and exported.trace:
-                sinks = traces.sinks(source.trace, exported.trace, template_opener(self._context.tokenizer))
+                sinks = traces.sinks(source.trace, exported.trace, usual_openers(self._context.tokenizer))
                 rerouted = traces.rerouted(source.trace, exported.trace)
                 return fidelity.model_copy(update={"sinks": sinks, "rerouted": rerouted})
             return fidelity

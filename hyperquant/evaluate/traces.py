@@ -10,7 +10,7 @@ _LEAST_SIZE_OF_A_SINK = 10
 _LEAST_SHARE_KEPT = 0.5
 
 
-def sinks(source: Trace, export: Trace, template_opener: list[int]) -> Sinks:
+def sinks(source: Trace, export: Trace, usual_openers: list[int]) -> Sinks:
     """Counts the different first tokens that are sinks in the source, and those that are none in the export."""
     in_source, in_export = (torch.stack(trace.first_sizes).amax(0).tolist() for trace in (source, export))
     formed, lost = set(), set()
@@ -23,7 +23,7 @@ def sinks(source: Trace, export: Trace, template_opener: list[int]) -> Sinks:
         tried=len(set(source.first_tokens)),
         formed=len(formed),
         lost=len(lost),
-        lost_in_chats=not lost.isdisjoint(template_opener),
+        lost_in_most_prompts=not lost.isdisjoint(usual_openers),
     )
 
 

@@ -48,12 +48,13 @@ def override_for_sinks(request: Request) -> str | None:
     """The override to a scheme with the same weights and wider activations, if there is one that runs well."""
     recipe = request.recipe
     scheme = catalog.schemes().get(str(recipe.scheme))
-    if scheme is None or scheme.activations != "fp4":
+    kind = _kind_of_layers(recipe)
+    if scheme is None or matrix.inputs_as(request.loader, request.gpu, str(recipe.scheme), kind) != recipe.scheme:
         return None
     weight_only = scheme.model_copy(update={"activations": None})
     for name, other in catalog.schemes().items():
-        rule = matrix.rule_for(request.loader, request.gpu, name, _kind_of_layers(recipe))
-        if other == weight_only and name in recipe.format.schemes and matrix.runs_well(rule):
+        rule = matrix.rule_for(request.loader, request.gpu, name, kind)
+        if other == weight_only != scheme and name in recipe.format.schemes and matrix.runs_well(rule):
             return f"recipe.scheme={name}"
     return None
 

@@ -173,6 +173,10 @@ def _results_section(result: Result) -> list[str]:
     ]
     if result.fidelity.text:
         parts.append(in_markdown(wording.measured_on(result)))
+    if result.fidelity.sinks and result.fidelity.sinks.formed:
+        parts.append("Attention sinks are the first tokens, of those tried, whose very large state the model keeps.")
+    if result.fidelity.rerouted:
+        parts.append("Other experts chosen is the share of the source's choices of an expert that the export changes.")
     recovery = wording.shown_recovery(result)
     if recovery:
         header, rows = wording.recovery_table(recovery)

@@ -71,6 +71,7 @@ def ruled_out(result: Result) -> str | None:
         "is emulated": result.emulated,
         "may be emulated": result.emulated is None and result.allow_emulated,
         "overflows FP16": result.overflows_fp16,
+        "has lost the sink of most prompts": result.fidelity.sinks and result.fidelity.sinks.lost_in_most_prompts,
         "changed after it was verified": result.changed_since_verified,
         "was not measured": error_of(result) is None or not result.size.export_bytes,
         "has poor fidelity": fidelity_tier(result.fidelity.kl) == "poor" and not _keeps_its_tasks(result),
@@ -172,6 +173,8 @@ def _caveats(result: Result) -> list[str]:
     sentences = []
     if any(row.verdict == "unsure" for row in result.recovery):
         sentences.append("Its tasks had too few samples to be sure of its gate.")
+    if result.fidelity.loses_sinks:
+        sentences.append("It loses the attention sinks of some first tokens.")
     if result.context:
         sentences.append(f"It is served with a context of {result.context:,} tokens.")
     if result.speed and result.speed.peak.speed_up:

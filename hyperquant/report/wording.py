@@ -66,16 +66,14 @@ def headline(result: Result) -> str:
 
 
 def _lost_sinks(sinks: Sinks) -> str:
-    if sinks.lost_in_chats:
-        return "the attention sink of the chat template's first token is lost, which harms every chat"
-    return (
-        f"the attention sink is lost for {sinks.lost} of {sinks.tried} first tokens, which harms prompts that start so"
-    )
+    if sinks.lost_in_most_prompts:
+        return "the attention sink of BOS or the chat template's first token is lost, which harms most prompts"
+    return f"the attention sink is lost for {sinks.lost} of {sinks.formed} first tokens, which harms prompts with those"
 
 
 def _what_to_try(result: Result) -> str:
-    if result.override_for_sinks:
-        return f"try {result.override_for_sinks}, which has the same bytes"
+    if result.override_for_sinks and fidelity_tier(result.fidelity.kl) not in WEAK_TIERS:
+        return f"try {result.override_for_sinks}, which has the same size"
     if result.search and result.search.max_gb:
         return f"no mixture that was found does better within {result.search.max_gb:g} GB, so raise recipe.goal.max_gb"
     if result.search:
@@ -92,7 +90,7 @@ def tone(result: Result) -> Literal["good", "warn", "bad"]:
     if result.exit_code or result.overflows_fp16 or tier == "poor":
         return "bad"
     if result.fidelity.sinks and result.fidelity.loses_sinks:
-        return "bad" if result.fidelity.sinks.lost_in_chats else "warn"
+        return "bad" if result.fidelity.sinks.lost_in_most_prompts else "warn"
     verdicts = {row.verdict for row in result.recovery if row.verdict}
     is_unmeasured = tier is None and not verdicts
     if tier in WEAK_TIERS or "unsure" in verdicts or is_unmeasured or result.changed_since_verified:

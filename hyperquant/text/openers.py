@@ -15,7 +15,7 @@ def openers(samples: list[Sample], tokenizer: Any, most: int) -> list[int]:
 
     The words are the samples'. A tokenizer that adds a BOS token starts all those prompts with it.
     """
-    tokens = dict.fromkeys(template_opener(tokenizer) + opening_tokens(tokenizer))
+    tokens = dict.fromkeys(usual_openers(tokenizer))
     if not opening_tokens(tokenizer):
         # The samples take turns, so that every kind of text has its share.
         by_sample = [tokenizer.decode(sample, skip_special_tokens=True).split() for sample in samples]
@@ -26,10 +26,11 @@ def openers(samples: list[Sample], tokenizer: Any, most: int) -> list[int]:
     return list(tokens)[:most]
 
 
-def template_opener(tokenizer: Any) -> Sample:
-    """Return the first token of a chat in a list, which is empty if the model has no template."""
+def usual_openers(tokenizer: Any) -> list[int]:
+    """Return the tokens that open most prompts: the chat template's first, and BOS if the tokenizer adds that."""
+    of_chats = []
     if tokenizer.chat_template:
         with suppress(RunError):
             chat = Template(tokenizer, "a probe").write(Conversation([{"role": "user", "content": "Hello"}]))
-            return written_tokens(chat, tokenizer)[:1]
-    return []
+            of_chats = written_tokens(chat, tokenizer)[:1]
+    return of_chats + opening_tokens(tokenizer)

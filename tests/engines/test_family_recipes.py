@@ -100,7 +100,9 @@ def test_the_plan_accepts_every_general_recipe_or_says_why_it_would_not_load(cas
 def assert_near_the_source(case, source, most_kl_of, quantized):
     for recipe, most_kl in most_kl_of.items():
         if not refusal_of(case, recipe, source):
-            assert 0 < quantized(source, recipe=recipe).fidelity.kl < most_kl, recipe
+            fidelity = quantized(source, recipe=recipe).fidelity
+            assert 0 < fidelity.kl < most_kl, recipe
+            assert (fidelity.sinks.tried, bool(fidelity.rerouted)) == (1, has_experts(source)), recipe
 
 
 @pytest.mark.parametrize("case", CASES)

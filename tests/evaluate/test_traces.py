@@ -70,11 +70,11 @@ def test_lost_sinks_lead_the_headline_and_the_advice_mends_them(in_chats, model)
 
     result = run_on_rows("mxfp4", source)
     sinks = result.fidelity.sinks
-    assert (sinks.tried, sinks.formed, sinks.lost, sinks.lost_in_chats) == (len(others) + 1, 5, 2, in_chats)
+    assert (sinks.tried, sinks.formed, sinks.lost, sinks.lost_in_most_prompts) == (len(others) + 1, 5, 2, in_chats)
     assert headline(result).startswith("The attention sink")
-    assert ("every chat" in headline(result)) == in_chats
+    assert ("most prompts" in headline(result)) == in_chats
     assert tone(result) != "good"
-    assert "Attention sinks lost" in Path(result.run_folder, "report.html").read_text()
+    assert "Sinks lost" in Path(result.run_folder, "report.html").read_text()
 
     mended = run_on_rows("mxfp4", source, "recipe.scheme=mxfp4_weight_only")
     assert (mended.fidelity.sinks.formed, mended.fidelity.sinks.lost) == (5, 0)
@@ -87,6 +87,7 @@ def test_lost_sinks_lead_the_headline_and_the_advice_mends_them(in_chats, model)
         ("recipe=mxfp4_moe gpu=mi355x", "recipe.scheme=mxfp4_weight_only"),
         ("recipe=mxfp4_moe gpu=mi355x engine=sglang", None),
         ("recipe=mxfp4 gpu=mi355x", None),
+        ("recipe=mxfp4_moe gpu=h100", None),
         ("recipe=mxfp4_moe_tuned gpu=mi355x", None),
         ("recipe=fp8 gpu=mi355x", None),
     ],

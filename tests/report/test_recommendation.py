@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hyperquant.core.result import Fidelity, Recovery, Result, Size
+from hyperquant.core.result import Fidelity, Recovery, Result, Sinks, Size
 from hyperquant.report.comparison import compare, groups_of
 
 FAULTS = {
@@ -20,6 +20,16 @@ FAULTS = {
     "is emulated": {"allow_emulated": True, "emulated": True},
     "may be emulated": {"allow_emulated": True},
     "overflows FP16": {"overflows_fp16": True},
+    "has lost the sink of most prompts": {
+        "fidelity": Fidelity(
+            text="general",
+            kl=0.01,
+            top1=0.9,
+            source_perplexity=9,
+            export_perplexity=9,
+            sinks=Sinks(tried=1, formed=1, lost=1, lost_in_most_prompts=True),
+        )
+    },
     "changed after it was verified": {"changed_since_verified": ("config.json",)},
     "was not measured": {"fidelity": Fidelity()},
 }
