@@ -58,6 +58,7 @@ stages:
       paper: "GPTQ: Accurate Post-Training Quantization (Frantar et al., 2022), arXiv:2210.17323"
       needs_text: true
       needs_hessians: true
+      pools_experts: true
       suits_nvfp4: true
       can_be_shared: true
     gptaq:
@@ -78,6 +79,7 @@ stages:
       paper: "After YAQA: Model-Preserving Adaptive Rounding (Tseng et al., 2025), arXiv:2505.22988"
       needs_text: true
       needs_gradients: true
+      pools_experts: true
       suits_nvfp4: true
       can_be_shared: true
 

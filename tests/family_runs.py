@@ -78,6 +78,7 @@ def _run_block(plan, skeleton, stream, index, algorithms):
     if set(plan.recipe.algorithm) - {"rotation", "balance"}:
         add_quantizers(skeleton, block.layers, any(algorithm.rounds_with_quark for algorithm in plan.algorithms))
     for algorithm in algorithms:
+        algorithm.prepare(block)
         algorithm.apply(block)
     stream.advance(index)
     changed = set()

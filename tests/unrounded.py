@@ -7,9 +7,11 @@ from plans import plan_of
 
 from hyperquant.quantize.algorithms import load_algorithm
 from hyperquant.quantize.algorithms.base import Block
+from hyperquant.quantize.pooled import observe_pooled
 from hyperquant.runtime.reader import read_block, read_tensors
 from hyperquant.runtime.skeleton import Skeleton
 from hyperquant.runtime.stream import Stream
+from hyperquant.runtime.workers import ALONE
 
 SAMPLE = [0, *range(260, 320)]
 CPU = torch.device("cpu")
@@ -30,7 +32,9 @@ def block_of(plan, skeleton, index, stream):
     """Returns a loaded block in which the algorithms may change every quantized layer."""
     layers = [layer for layer in plan.anatomy.layers_in(index) if layer in plan.selection.schemes]
     assert layers
-    return Block(plan, skeleton, index, stream, layers)
+    block = Block(plan, skeleton, index, stream, layers)
+    block.pooled = observe_pooled(plan, stream, index, ALONE)
+    return block
 
 
 @torch.no_grad()
@@ -49,6 +53,7 @@ def run_unrounded(source, *algorithm_names):
         skeleton.load_block(index, values)
         block = block_of(plan, skeleton, index, stream)
         for algorithm in algorithms:
+            algorithm.prepare(block)
             algorithm.apply(block)
         for layer in block.layers:
             weights[layer] = skeleton.module(layer).weight

@@ -30,6 +30,9 @@ largest_sizes:
    qk_rope_head_dim: 1000000, num_experts_per_tok: 1000000, vocab_size: 100000000, sliding_window: 10000000000,
    max_position_embeddings: 10000000000}
 
+# The keys of config.json that may say how many experts each token goes to.
+experts_per_token: [num_experts_per_tok, num_experts_per_token, experts_per_token, top_k_experts, moe_topk, moe_k]
+
 # Checkpoints, transformers and Quark spell some names differently. Families' files use the spelling on the right.
 spellings:
   '\.block_sparse_moe\.': .mlp.

@@ -4,8 +4,7 @@ extends: deepseek_v2
 checked_in_vllm:
   depth: matching
   why: The CPU build has no kernel for sparse attention.
-not_smoothed: >-
-  The router, and the indexer's wk and weights_proj, must stay as they are, and so must the norms that they read.
+not_smoothed: The indexer's wk and weights_proj must stay as they are, and so must the norm that they read.
 parts:
   attention:
     module: self_attn

@@ -7,8 +7,8 @@ final_norm: norm
 cached_norms: [kv_norm, compressor.kv_norm]
 no_rotation: its hyper-connections mix several residual streams with weights that are not linear layers
 not_smoothed: >-
-  The MLPs clamp what up computes, so it cannot take a factor. The router, the compressors and wo_a must stay as they
-  are, and so must the norms that they read.
+  The MLPs clamp what up computes, so it cannot take a factor. The compressors and wo_a must stay as they are, and so
+  must the norms that they read.
 parts:
   attention:
     module: attn

@@ -6,7 +6,7 @@ defaults: {}
 blocks_sharing_kv: num_kv_shared_layers
 not_smoothed: >-
   Values are normalised after v_proj, so o_proj has nothing to take a factor. The layers for per-block inputs read no
-  norm, and each expert sees other tokens of its norm's output.
+  norm.
 parts:
   attention:
     module: self_attn

@@ -6,8 +6,7 @@ checked_in_vllm:
   depth: matching
   why: The CPU build has no kernel for its linear or its sparse attention.
 no_rotation: its hyper-connections mix several residual streams with weights that are not linear layers
-not_smoothed: >-
-  The MLPs clamp what up computes, so it cannot take a factor. The router must stay as it is, and so must its norm.
+not_smoothed: The MLPs clamp what up computes, so it cannot take a factor.
 parts:
   attention:  # Some versions of vLLM build all of it unquantized.
     module: self_attn

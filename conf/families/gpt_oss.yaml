@@ -4,9 +4,7 @@ extends: llama
 checked_in_vllm:
   depth: matching
   why: The CPU build has no kernel for quantized experts, and no loader for unquantized ones.
-not_smoothed: >-
-  The router shares its norm with the experts, and must stay as it is. The experts clamp what up computes and add 1 to
-  it, so it cannot take a factor.
+not_smoothed: The experts clamp what up computes and add 1 to it, so it cannot take a factor.
 parts:
   experts:
     module: mlp.experts.*

@@ -5,8 +5,7 @@ checked_in_vllm:
   depth: matching
   why: The CPU build has no kernel for Mamba 1.
 final_norm: model.final_layernorm
-not_smoothed: >-
-  The router shares its norm with the experts, and must stay as it is. Mamba 1 has no norm before x_proj or out_proj.
+not_smoothed: Mamba 1 has no norm before x_proj or out_proj.
 parts:
   mixer:
     module: mamba

@@ -7,7 +7,8 @@ checked_in_vllm:
   why: The CPU build has no kernel for its linear attention.
 no_rotation_with: {attn_res_block_size: its blocks weigh earlier blocks' outputs with norms of their own}
 not_smoothed: >-
-  The router and the gates of linear attention must stay as they are, and so must the norms that they read.
+  The gates of linear attention must stay as they are, and so must the norm that they read. Kimi K3's experts work in a
+  latent space, and read no norm.
 parts:
   attention:
     module: self_attn

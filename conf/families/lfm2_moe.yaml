@@ -1,7 +1,6 @@
 title: LFM2 MoE
 model_types: [lfm2_moe]
 extends: lfm2
-not_smoothed: The router shares its norm with the experts, and must stay as it is.
 parts:
   experts:
     module: feed_forward.experts.*

@@ -6,9 +6,7 @@ checked_in_vllm:
   why: The CPU build has no kernel for sparse attention.
 norm_offset: 1
 projectors: ["*patch_merge_mlp.linear_2"]
-not_smoothed: >-
-  The router shares its norm with the experts, and must stay as it is. The MLPs clamp what up computes and add 1 to it,
-  so it cannot take a factor.
+not_smoothed: The MLPs clamp what up computes and add 1 to it, so it cannot take a factor.
 parts:
   attention:
     module: self_attn

@@ -1,7 +1,6 @@
 title: Mixtral
 model_types: [mixtral]
 extends: llama
-not_smoothed: The router shares its norm with the experts, and must stay as it is.
 parts:
   experts:
     module: mlp.experts.*  # The * is an expert's number.

@@ -7,8 +7,8 @@ checked_in_vllm:
 final_norm: norm_f
 no_rotation_with: {moe_latent_size: its experts work in a latent space and not on the residual stream}
 not_smoothed: >-
-  The router shares its norm with the experts, and must stay as it is. Where the experts work in a latent space, no norm
-  or single layer feeds the layer that leads out of it.
+  Where the experts work in a latent space, they read no norm, and no norm or single layer feeds the layer that leads
+  out of it.
 parts:
   attention:
     module: mixer

@@ -3,8 +3,7 @@ model_types: [qwen3_next]
 extends: qwen2_moe
 norm_offset: 1
 not_smoothed: >-
-  The router shares its norm with the experts, and must stay as it is. In linear attention all heads share the gains of
-  the norm before out_proj, so a channel has no gain of its own.
+  In linear attention all heads share the gains of the norm before out_proj, so a channel has no gain of its own.
 parts:
   mixer:
     module: linear_attn

@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from hyperquant.analysis.groups import Group, Part, parts_of
 from hyperquant.core.result import KV_CACHE
@@ -34,6 +35,8 @@ class BlockProbe:
         self._call = call
         self._may_be_rescaled = bool(plan.recipe.algorithm)
         self._parts = parts_of(plan, index)
+        self._routers = [layer for layer in plan.anatomy.layers_in(index) if layer.projection == "router"]
+        self._routing: dict[Layer, Any] = {}
         self._cache = Group(index, "attention", KV_CACHE, ())
         self._cached_layers = []
         for layer in (*plan.selection.kv_layers, *plan.selection.unscaled_cache, *plan.selection.q_layers):
@@ -52,6 +55,8 @@ class BlockProbe:
                 hooks.enter_context(module.register_forward_hook(partial(self._keep_output, (writer, "output"))))
             for place, module in self._operands(source):
                 hooks.enter_context(module.register_forward_hook(partial(self._keep_output, place)))
+            for router in self._routers:
+                hooks.enter_context(source.module(router).register_forward_hook(partial(self._keep_routing, router)))
             hidden, output = run_with_gradients(source.blocks[self._index], self._call)
         before, *gradients = torch.autograd.grad(
             output, [hidden, *self._values.values()], after, materialize_grads=True
@@ -74,6 +79,8 @@ class BlockProbe:
                 see_input = partial(self._see_input, (writer, "input"))
                 hooks.enter_context(module.register_forward_pre_hook(see_input, prepend=True))
                 hooks.enter_context(module.register_forward_hook(partial(self._compare_output, part, writer)))
+            for router in self._routers:
+                hooks.enter_context(model.module(router).register_forward_hook(partial(self._route_as_source, router)))
             if with_cache:
                 for place, module in self._operands(model):
                     hooks.enter_context(module.register_forward_hook(partial(self._compare_cache, place)))
@@ -100,6 +107,13 @@ class BlockProbe:
         # Some blocks add to it in place.
         return output.clone()
 
+    def _keep_routing(self, router: Layer, _module: Any, _args: Any, output: Any) -> None:
+        self._routing[router] = tree_map_only(torch.Tensor, torch.Tensor.detach, output)
+
+    def _route_as_source(self, router: Layer, _module: Any, _args: Any, _output: Any) -> Any:
+        """A near tie could send a token to another expert, whose outputs could then not be paired with the source's."""
+        return self._routing[router]
+
     def _see_input(self, place: _Place, _module: Any, args: tuple[torch.Tensor, ...]) -> None:
         self._seen[place] = args[0]
 
@@ -109,7 +123,7 @@ class BlockProbe:
     def _compare_output(self, part: Part, writer: Layer, _module: Any, _args: Any, output: torch.Tensor) -> Any:
         """The error that was in the writer's input already is that of the part's first layers."""
         expected = self._values.get((writer, "output"))
-        # On a GPU, a near tie can send a token to another expert.
+        # Where no router is known, a near tie can still send a token to another expert.
         if expected is None or expected.shape != output.shape:
             return output
         effects = self._effects((writer, "output"), output.float() - expected)

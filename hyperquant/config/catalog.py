@@ -306,6 +306,8 @@ class Declaration(Frozen):
     """Whether it learns from the calibration text."""
     needs_hessians: bool = False
     """Whether it holds a square matrix for each layer's input."""
+    pools_experts: bool = False
+    """Whether each expert's first layers also learn from the tokens of the whole block."""
     needs_source_activations: bool = False
     """Whether it also sees what the unquantized model would feed each block."""
     needs_gradients: bool = False

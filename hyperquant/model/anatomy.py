@@ -236,7 +236,7 @@ class _LayerFinder:
         """Not every model of a family has the norm or the activation through which its file would move a factor."""
         if function.feed == "squared_rows" and self._activation != "relu2":
             return replace(function, fed_by=None)
-        norm = f"{names.block_prefix(module)}{function.norm}.weight"
+        norm = names.norm_tensor(module, function.norm)
         if function.norm and function.projection == "output" and norm not in self._tensors:
             return replace(function, norm=None)
         return function

@@ -24,6 +24,7 @@ from hyperquant.model.files import (
     remote_code,
 )
 from hyperquant.model.linked_folder import linked_folder
+from hyperquant.model.names import of_any_model
 
 FLOATS = ("BF16", "F16", "F32")
 
@@ -215,6 +216,14 @@ class Checkpoint:
                 if place.get(key) is not None:
                     return place[key]
         return None
+
+    @property
+    def experts_per_token(self) -> int | None:
+        """How many of a block's experts the router chooses for each token, if the config says."""
+        chosen = self.setting(*of_any_model("experts_per_token"))
+        # Hunyuan lists it for each block.
+        counts = chosen if isinstance(chosen, list) else [chosen]
+        return max((count for count in counts if isinstance(count, int) and count > 0), default=None)
 
     @cached_property
     def family(self) -> Family | None:

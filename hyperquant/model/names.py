@@ -89,3 +89,8 @@ def usual_module(what: str) -> str:
 @cache
 def _spellings() -> list[tuple[re.Pattern[str], str]]:
     return [(re.compile(spelling), common) for spelling, common in of_any_model("spellings").items()]
+
+
+def norm_tensor(module: str, norm: str | None) -> str:
+    """The name of the weight of a norm in this module's block."""
+    return f"{block_prefix(module)}{norm}.weight"

@@ -8,6 +8,7 @@ from itertools import chain
 from hyperquant.model.anatomy import Anatomy
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.layer import Layer
+from hyperquant.model.names import norm_tensor
 
 _SMALLEST_LIMIT = 512 << 20
 _LARGEST_LIMIT = 2048 << 20
@@ -52,6 +53,9 @@ def pieces_of(source: Checkpoint, anatomy: Anatomy, block: int | None, quantized
             unit_of[layer.tensor] = unit_of[layer.stacked_bias] = layer.expert.module
         elif layer.role == "head" and source.is_tied:
             unit_of[layer.tensor] = anatomy.embedding
+        elif layer.role == "router" and layer.function.norm:
+            # The two are verified together.
+            unit_of[layer.tensor] = norm_tensor(layer.name, layer.function.norm)
         else:
             unit_of[layer.tensor] = layer.fused_matrix or layer.tensor
     units = defaultdict(list)

@@ -1,7 +1,7 @@
 """The places in a block where a factor for each channel can move from one module into the layers that read it."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -58,7 +58,7 @@ def scaling_groups(layers: list[Layer], schemes: Mapping[Layer, str]) -> list[Sc
     """The groups among one block's `layers` that smoothing may change: first the norms', then those inside a part.
 
     `schemes` holds the layers that may change. A group with any other layer is left out, so that what is excluded
-    stays as it is.
+    stays as it is. So is the `norm_before_experts`, whose readers see different tokens.
     """
     readers_by_norm = defaultdict(list)
     for layer in sorted(layers, key=_running_order):
@@ -75,6 +75,23 @@ def scaling_groups(layers: list[Layer], schemes: Mapping[Layer, str]) -> list[Sc
         if layer.function.fed_by and (layer.parent, layer.function.fed_by) in by_place:
             groups.append(ScalingGroup(by_place[layer.parent, layer.function.fed_by], (layer,)))
     return groups
+
+
+def norm_before_experts(layers: Sequence[Layer]) -> ScalingGroup | None:
+    """The norm that one block's routed experts read, with all its readers. The router is usually one of them.
+
+    It is None for a model with no family file, and for experts that work in a latent space.
+    """
+    norms = {layer.function.norm for layer in layers if layer.role == "experts" and layer.function.norm}
+    if not norms or any(layer.role == "mlp" and layer.projection == "input" for layer in layers):
+        return None
+    (norm,) = norms
+    return ScalingGroup(norm, tuple(layer for layer in layers if layer.function.norm == norm))
+
+
+def can_balance_experts(group: ScalingGroup, changing: Container[Layer], kept: Container[Layer]) -> bool:
+    """Whether all readers of the `norm_before_experts` may take its factors. A router may, unless it is `kept`."""
+    return all(layer in changing or (layer.role == "router" and layer not in kept) for layer in group.readers)
 
 
 def _running_order(layer: Layer) -> tuple[bool, bool]:

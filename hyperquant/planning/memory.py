@@ -238,7 +238,7 @@ def _backward_bytes(plan: Plan, layers: list[Layer], tokens: int) -> int:
         if layer.expert is None:
             widths[layer.block] += layer.rows + layer.columns
         elif layer.expert.number == 0:
-            widths[layer.block] += (plan.source.setting("num_experts_per_tok") or 1) * (layer.rows + layer.columns)
+            widths[layer.block] += (plan.source.experts_per_token or 1) * (layer.rows + layer.columns)
     in_a_batch = tokens * (12 * max(widths.values()) + 2 * scan_bytes(plan))
     logits: int = 10 * min(tokens, 1024) * (plan.source.setting("vocab_size") or 0)
     return max(in_a_batch, logits)

@@ -127,7 +127,7 @@ def _option(plan: Plan) -> Option:
 def _share_read_per_token(source: Checkpoint, anatomy: Anatomy) -> float:
     """A token reads one row of the embedding, and only the experts that it is routed to."""
     experts = source.setting("num_local_experts", "num_experts", "n_routed_experts") or 1
-    idle_share = 1 - (source.setting("num_experts_per_tok") or experts) / experts
+    idle_share = 1 - (source.experts_per_token or experts) / experts
     unread = idle_share * weights_in(layer for layer in anatomy.layers if layer.role == "experts")
     if anatomy.embedding and not anatomy.head_is_embedding:
         unread += source.tensors[anatomy.embedding].elements

@@ -18,6 +18,7 @@ from hyperquant.model.layer import Layer
 from hyperquant.planning.plan import Plan
 from hyperquant.quantize.algorithms.base import Algorithm, Block
 from hyperquant.quantize.gradients import OutputGradients
+from hyperquant.quantize.pooled import observe_pooled
 from hyperquant.quantize.shares import SampleShare, in_groups, owners_of, regrouped
 from hyperquant.runtime.context import JobContext
 from hyperquant.runtime.devices import as_numbers
@@ -203,6 +204,7 @@ class Calibration:
         workers = self._workers
         device = self._skeleton.device
         rare = set()
+        pooled = None
         if self._skeleton.dtype == torch.float16:
             # An overflow must show before the algorithms learn from it.
             self._stream.try_block(index)
@@ -210,16 +212,25 @@ class Calibration:
             found = rarely_chosen_experts(self._skeleton, self._stream, index, schemes, workers)
             self.rare_experts += found
             rare = set(found)
-        layers = [layer for layer in schemes if layer.role != "router" and layer.parent not in rare]
+            pooled = observe_pooled(self._plan, self._stream, index, workers)
         gradients = []
         if self._gradients:
             gradients = self._share.take(self._gradients.after_block(index), device)
 
         owners = owners_of(schemes, workers)
-        for group in in_groups(self._plan, layers, workers, device):
-            block = Block(self._plan, self._skeleton, index, self._stream, group, workers, owners)
+
+        def block_with(layers: list[Layer]) -> Block:
+            block = Block(self._plan, self._skeleton, index, self._stream, layers, workers, owners)
             block.source_inputs = self._source_inputs
             block.output_gradients = gradients
+            block.pooled = pooled
+            return block
+
+        layers = [layer for layer in schemes if layer.role != "router"]
+        for algorithm in self._algorithms:
+            algorithm.prepare(block_with(layers))
+        for group in in_groups(self._plan, [layer for layer in layers if layer.parent not in rare], workers, device):
+            block = block_with(group)
             for algorithm in self._algorithms:
                 algorithm.apply(block)
             if self._plan.feeds_errors_forward:

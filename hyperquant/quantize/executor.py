@@ -108,14 +108,14 @@ class Executor:
         idle = self.calibration.idle_experts
         if idle:
             self._context.progress.warn(
-                f"No calibration token reached {len(idle)} experts ({some(idle, 2)}). They were rounded to nearest, "
-                "with the widest input range of their peers. More samples, or more varied ones, would reach them."
+                f"No calibration token reached {_experts(idle)}. Such an expert is rounded to nearest, with the widest "
+                "input range of its peers. More samples, or more varied ones, would reach it."
             )
         rare = [expert for expert in self.calibration.rare_experts if expert not in idle]
         if rare:
             self._context.progress.warn(
-                f"{len(rare)} experts ({some(rare, 2)}) saw fewer than {LEAST_TOKENS} calibration tokens, too few to "
-                "learn from, so they were rounded to nearest. Raise recipe.calibration.samples, or vary the text."
+                f"{_experts(rare)} saw fewer than {LEAST_TOKENS} calibration tokens, too few to learn from. Such an "
+                "expert is rounded to nearest. Raise recipe.calibration.samples, or vary the text."
             )
 
     def _read_transformed(self, index: int) -> Values:
@@ -195,3 +195,7 @@ class Executor:
                 # The first token attends to itself alone, so probabilities always reach 1.
                 scales[f"{layer.parent}.prob_output_scale"] = rounding.attention_scale(seen.new_tensor([0, 1]))
         return scales
+
+
+def _experts(names: list[str]) -> str:
+    return f"{len(names)} expert{'s' * (len(names) > 1)} ({some(names, 2)})"

@@ -26,21 +26,36 @@ def observe_moments(linears: Iterable[Any], run_block: Callable[[], None], whole
             moments[linear] = moments[last_reader]
             return
         last_input, last_reader = args[0], linear
-        tokens = _weighted(last_input)
-        if whole:
-            if linear not in moments:
-                moments[linear] = tokens.new_zeros(linear.in_features, linear.in_features)
-            add_outer_products(moments[linear], tokens)
-        else:
-            if linear not in moments:
-                moments[linear] = tokens.new_zeros(linear.in_features)
-            moments[linear] += tokens.square_().sum(0)
+        moments[linear] = with_tokens(moments.get(linear), last_input, whole)
 
     with ExitStack() as hooks:
         for linear in linears:
             hooks.enter_context(linear.register_forward_pre_hook(note_input))
         run_block()
     return moments
+
+
+def with_tokens(moment: torch.Tensor | None, inputs: torch.Tensor, whole: bool) -> torch.Tensor:
+    """Adds a batch's inputs to a moment, or starts one. A usual token adds 1 to the sum of its diagonal."""
+    tokens = _weighted(inputs)
+    if moment is None:
+        moment = tokens.new_zeros((tokens.shape[1],) * (2 if whole else 1))
+    if whole:
+        add_outer_products(moment, tokens)
+    else:
+        moment += tokens.square_().sum(0)
+    return moment
+
+
+def diagonal_of(moment: torch.Tensor) -> torch.Tensor:
+    """A view of each channel's power, in a moment that is either whole or only that."""
+    return moment.diagonal() if moment.dim() == 2 else moment
+
+
+def divide_inputs(moment: torch.Tensor, factors: torch.Tensor) -> None:
+    """Makes it the moment of inputs whose channels have been divided by these factors."""
+    factors = factors.float()
+    moment.div_(torch.outer(factors, factors) if moment.dim() == 2 else factors.square())
 
 
 def add_outer_products(total: torch.Tensor, tokens: torch.Tensor) -> None:

@@ -12,6 +12,7 @@ from hyperquant.core.console import inert
 from hyperquant.core.errors import Problem
 from hyperquant.core.units import in_bytes, in_gib
 from hyperquant.model import names
+from hyperquant.planning.expert_text import ExpertText, expert_text
 from hyperquant.planning.fit import Fit
 from hyperquant.planning.matrix import RUNS_WELL
 from hyperquant.planning.needs import Needs
@@ -51,6 +52,8 @@ def plan_as_json(verdict: Verdict, needs: Needs | None) -> dict[str, Any]:
     data["size"] = {"source_bytes": plan.source.stored_bytes, "export_bytes": plan.export_bytes}
     data["fit"] = asdict(plan.fit) | {"fits": plan.fit.fits}
     data["this_machine"] = asdict(needs)
+    if text := expert_text(plan):
+        data["expert_text"] = asdict(text)
     choices = plan.choices
     if choices:
         data["goal"] = {"max_kl": choices.kl_limit, "max_bytes": choices.most_bytes, "schemes": choices.schemes}
@@ -79,6 +82,8 @@ def show_plan(out: Console, request: Request, verdict: Verdict, needs: Needs | N
     export_bytes = plan.export_bytes
     out.print(f"\nSize: {in_bytes(source_bytes)} → {in_bytes(export_bytes)} ({export_bytes / source_bytes:.0%})\n")
     _show_fit(out, plan.fit)
+    if text := expert_text(plan):
+        _show_expert_text(out, text)
     _show_needs(out, needs)
     if not verdict.reasons and not needs.problems and not request.params:
         out.print("To make it, run the same command without `plan`.")
@@ -161,6 +166,18 @@ def _show_fit(out: Console, fit: Fit) -> None:
         ["longest context", _token_count(fit.longest_context)],
     ]
     out.print(table(["on each GPU", "estimate"], rows, numeric_from=1))
+
+
+def _show_expert_text(out: Console, text: ExpertText) -> None:
+    sentences = [f"The average expert sees up to {text.tokens:,} calibration tokens."]
+    if text.pooled_tokens:
+        sentences.append(f"Its first layers also learn from the whole block's, which count as {text.pooled_tokens:,}.")
+    if text.tokens < text.columns_alone:
+        sentences.append(
+            f"A layer of {text.columns_alone:,} columns has only the expert's own, and would have one for each column "
+            f"with recipe.calibration.samples={text.samples_needed}."
+        )
+    out.print("\n" + " ".join(sentences))
 
 
 def _show_needs(out: Console, needs: Needs) -> None:

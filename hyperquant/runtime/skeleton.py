@@ -19,7 +19,7 @@ from hyperquant.model.anatomy import Anatomy
 from hyperquant.model.architecture import can_be_run
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.layer import Layer
-from hyperquant.model.names import block_prefix
+from hyperquant.model.names import norm_tensor
 from hyperquant.planning.plan import Plan
 from hyperquant.runtime.attention_taps import CacheTaps, QueryTap
 from hyperquant.runtime.experts import split_stacked_experts
@@ -98,7 +98,7 @@ class Skeleton:
 
     def norm_in_block(self, reader: Layer) -> str:
         """The name, inside its block, of the module of the norm that this layer reads."""
-        path = self._paths[f"{block_prefix(reader.name)}{reader.function.norm}.weight"]
+        path = self._paths[norm_tensor(reader.name, reader.function.norm)]
         return path.removeprefix(f"{self._stack}.{reader.block}.").removesuffix(".weight")
 
     def attention_operands(self, projection: Layer) -> list[nn.Module]:

@@ -22,7 +22,7 @@ _ARGUMENTS_OF_EACH_SAMPLE = (_SHARED, "input_ids", "prev_topk_indices")
 
 
 class _Reached(Exception):
-    """Carries the arguments that the model gave to a block."""
+    """Ends a forward pass early, and carries what it was run for."""
 
 
 class Stream:
@@ -86,6 +86,19 @@ class Stream:
         """Runs the block for its hooks' sake, and stays before it."""
         for args, kwargs in self.calls(block):
             self.skeleton.blocks[block](*args, **kwargs)
+
+    def outputs_of(self, module: Any, block: int) -> Iterator[torch.Tensor]:
+        """Yields each batch's output of a module inside the block, which is run no further than that."""
+
+        def stop(_module: Any, _args: Any, output: torch.Tensor) -> None:
+            raise _Reached(output)
+
+        for args, kwargs in self.calls(block):
+            try:
+                with module.register_forward_hook(stop):
+                    self.skeleton.blocks[block](*args, **kwargs)
+            except _Reached as reached:
+                yield reached.args[0]
 
     def logits(self) -> Iterator[torch.Tensor]:
         """Yields each batch's logits, once every block has been run."""

@@ -19,7 +19,7 @@ from tiny_families import FAMILIES, IMAGE_TOKEN, VARIANTS, save_family
 from hyperquant.model.anatomy import anatomy_of
 from hyperquant.model.family import families
 from hyperquant.model.folder import read_folder
-from hyperquant.model.scaling import scaling_groups
+from hyperquant.model.scaling import can_balance_experts, norm_before_experts, scaling_groups
 from hyperquant.runtime.source_check import check_architecture
 
 CASES = {name: (name, {}) for name in FAMILIES} | VARIANTS
@@ -87,6 +87,9 @@ def not_smoothed_in(folder):
     for block in range(len(anatomy.blocks)):
         for group in scaling_groups(anatomy.layers_in(block), schemes):
             left_out -= set(group.readers)
+        group = norm_before_experts(anatomy.layers_in(block))
+        if group and can_balance_experts(group, schemes, kept=()):
+            left_out -= set(group.readers)
     return {layer.name for layer in left_out}
 
 
@@ -100,12 +103,12 @@ def test_the_file_gives_a_reason_if_and_only_if_smoothing_leaves_out_a_layer(nam
 @pytest.mark.parametrize(
     ("case", "left_out"),
     [
-        ("deepseek_v3", {"gate_proj", "up_proj"}),
+        ("deepseek_v3", set()),
         ("falcon_h1", {"out_proj"}),
         ("falcon_h1 with a gated norm", set()),
         ("gpt_neox", {"dense_4h_to_h"}),
-        ("granitemoehybrid", {"gate_proj", "up_proj", "input_linear"}),
-        ("nemotron_h", {"up_proj"}),
+        ("granitemoehybrid", set()),
+        ("nemotron_h", set()),
     ],
 )
 def test_smoothing_leaves_out_only_what_the_architecture_rules_out(case, left_out, source):

@@ -111,12 +111,13 @@ def test_only_the_experts_that_saw_few_tokens_are_rounded_to_nearest(algorithm, 
     plain = tensors_in(quantized(source, *FOUR_BIT, NO_EVALUATION).model_path)
     untouched = []
     for number in range(8):
-        names = [name for name in plain if f".experts.{number}." in name]
+        # Balancing moves the factors of the shared norm into every expert's first layers.
+        names = [name for name in plain if f".experts.{number}.w2." in name]
         if all(torch.equal(learnt[name], plain[name]) for name in names):
             untouched.append(number)
     assert 0 < len(untouched) < 8
     warning = warning_about("saw fewer than 32", result)
-    assert warning.startswith(f"{len(untouched)} experts")
+    assert warning.startswith(f"{len(untouched)} expert")
     assert f"experts.{untouched[0]}" in warning
 
 

@@ -60,6 +60,13 @@ class ExportContents(ABC):
             return None
         return anatomy_of(self.source)
 
+    @property
+    def layers_in_source(self) -> tuple[Layer, ...]:
+        """The source's layers that `export` should hold. Without a source there are none."""
+        if self.source_layers is not None:
+            return self.source_layers
+        return self.source_anatomy.layers if self.source_anatomy else ()
+
     @cached_property
     def anatomy(self) -> Anatomy:
         """The export's layers and blocks, with each matrix in the shape that it had before quantization."""
@@ -88,10 +95,7 @@ class ExportContents(ABC):
     @cached_property
     def quantized(self) -> list[Quantized]:
         """The layers that hold anything but a plain matrix."""
-        layers = self.source_layers
-        if layers is None:
-            layers = self.source_anatomy.layers if self.source_anatomy else ()
-        source_layers = {common_name(layer.name): layer for layer in layers}
+        source_layers = {common_name(layer.name): layer for layer in self.layers_in_source}
 
         found = []
         for name, tensors in self.modules.items():

@@ -15,6 +15,7 @@ from hyperquant.formats.checks.structure import layout_faults
 from hyperquant.formats.findings import REQUANTIZE, Verification
 from hyperquant.formats.quantization_config import CODES, QuantizationConfig
 from hyperquant.model.layer import Layer
+from hyperquant.model.names import norm_tensor
 from hyperquant.model.storage import INPUT_ROTATION, sharing_a_scale
 from hyperquant.runtime.devices import as_numbers
 from hyperquant.runtime.reader import Values, extremes_of, is_sound, read_tensors, weight_of
@@ -269,17 +270,48 @@ def _compare(scheme: Scheme, weights: torch.Tensor, source: torch.Tensor, larges
 
 def _changed_tensors(contents: ExportContents, codes: set[str], values: Values, originals: Values) -> Iterator[Problem]:
     declared = contents.declared
+    norms = _norms_of_routers(contents, originals) if declared.rescaled and not declared.rotated else {}
     for name, old in originals.items():
         export_name = contents.counterpart(name)
-        if export_name not in values or export_name in codes or values[export_name] is old:
+        if export_name not in values or export_name in codes or (values[export_name] is old and name not in norms):
             continue
         new = values[export_name].to(old.device)
         # Smoothing moves factors into norms and biases; a rotation reaches every matrix too.
         may_differ = declared.rotated or (declared.rescaled and old.dim() == 1)
         if may_differ and old.shape == new.shape:
             continue
-        if (old.dtype, old.shape) != (new.dtype, new.shape) or not torch.equal(_bytes(old), _bytes(new)):
+        if name in norms and old.shape == new.shape:
+            norm = norms[name]
+            if not _routes_alike(contents, old, originals[norm], new, values.get(contents.counterpart(norm))):
+                yield Problem(export_name, "Together with its norm, this router differs from the source's.", REQUANTIZE)
+        elif (old.dtype, old.shape) != (new.dtype, new.shape) or not torch.equal(_bytes(old), _bytes(new)):
             yield Problem(export_name, "It is not quantized, yet it differs from the source's.", REQUANTIZE)
+
+
+def _norms_of_routers(contents: ExportContents, originals: Values) -> dict[str, str]:
+    """For each router among these tensors of the source, the weight of the norm that it reads."""
+    routers = [layer for layer in contents.layers_in_source if layer.role == "router"]
+    norms = {router.tensor: norm_tensor(router.name, router.function.norm) for router in routers}
+    return {router: norm for router, norm in norms.items() if norm in originals}
+
+
+def _routes_alike(
+    contents: ExportContents,
+    old: torch.Tensor,
+    old_norm: torch.Tensor,
+    new: torch.Tensor,
+    new_norm: torch.Tensor | None,
+) -> bool:
+    """Whether the router's columns have taken the very factors that smoothing took from the norm, to 16 bits."""
+    if new_norm is None or new_norm.shape != old_norm.shape:
+        return False
+    family = contents.source and contents.source.family
+    offset = family.norm_offset if family else 0
+    expected = old.float() * (old_norm.to(old.device).float() + offset)
+    found = new.float() * (new_norm.to(old.device).float() + offset)
+    # A gain that is stored less its offset is only as precise as that offset.
+    allowed = 0.02 * expected.abs() + 0.01 * offset * new.abs() + 1e-4 * expected.abs().max()
+    return bool(((found - expected).abs() <= allowed).all())
 
 
 def _sent(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 
 from hyperquant.model.layer import Layer
-from hyperquant.model.scaling import ScalingGroup, fed_rows
+from hyperquant.model.scaling import ScalingGroup, can_balance_experts, fed_rows
 from hyperquant.quantize.algorithms.base import Algorithm, Block
+from hyperquant.quantize.moments import diagonal_of, divide_inputs
 from hyperquant.quantize.quark_adapter import specs, transforms
 
 # Relative to the mean. A channel that the calibration text left all but silent may not always be so.
@@ -19,6 +20,15 @@ _LEAST_POWER = 1e-4
 
 
 class Balance(Algorithm):
+    def prepare(self, block: Block) -> None:
+        """Balances the inputs of the experts. The router's columns take the factors too, so it chooses as before."""
+        pooled = block.pooled
+        if pooled is None or not can_balance_experts(pooled.group, block.layers, self.plan.selection.kept):
+            return
+        rounded = [block.skeleton.module(layer) for layer in pooled.group.readers if layer in block.layers]
+        factors = move_factors(block, pooled.group, diagonal_of(pooled.moment), weight_power(rounded))
+        divide_inputs(pooled.moment, factors)
+
     def apply(self, block: Block) -> None:
         # A layer's rows are scaled for its readers' sake before its own columns are weighed.
         for group in reversed(block.scaling_groups):
@@ -33,18 +43,12 @@ def _balance_group(block: Block, group: ScalingGroup) -> None:
     moment = block.moments.get(readers[0])
     if moment is None:
         return  # An expert that saw no token.
-    input_power = moment
-    if moment.dim() == 2:
-        input_power = moment.diagonal()
-    factors = move_factors(block, group, input_power, weight_power(readers))
+    factors = move_factors(block, group, diagonal_of(moment), weight_power(readers))
 
     # Later algorithms need the moments of what the readers will now see.
     distinct = {id(block.moments[reader]): block.moments[reader] for reader in readers if reader in block.moments}
     for moment in distinct.values():
-        if moment.dim() == 2:
-            moment.div_(torch.outer(factors.float(), factors.float()))
-        else:
-            moment.div_(factors.float().square())
+        divide_inputs(moment, factors)
 
 
 def move_factors(block: Block, group: ScalingGroup, inputs: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:

@@ -14,6 +14,7 @@ from hyperquant.model.scaling import ScalingGroup, scaling_groups
 from hyperquant.planning.plan import Plan
 from hyperquant.quantize.grids import Grid
 from hyperquant.quantize.moments import observe_moments
+from hyperquant.quantize.pooled import Pooled
 from hyperquant.runtime.reader import Values
 from hyperquant.runtime.skeleton import Skeleton
 from hyperquant.runtime.stream import Stream
@@ -48,6 +49,8 @@ class Block:
         """What the unquantized model feeds this block, if an algorithm `needs_source_activations`."""
         self.output_gradients: list[torch.Tensor] = []
         """The gradient at the unquantized block's output for each batch, if an algorithm `needs_gradients`."""
+        self.pooled: Pooled | None = None
+        """What its routed experts' inputs are chosen from, if the algorithms learn from text."""
         self.search_grid: Callable[[torch.Tensor, Scheme, Grid, torch.Tensor], Grid] | None = None
         """If an earlier algorithm has set it, a search for a better grid than the one that spans a layer's weights."""
 
@@ -75,6 +78,14 @@ class Block:
     def owners(self) -> dict[Any, int]:
         """For each of `linears`, the rank of the worker that rounds it."""
         return {self.skeleton.module(layer): self._owners[layer] for layer in self.layers}
+
+    @cached_property
+    def pools(self) -> dict[Any, Pooled]:
+        """For each of `linears` that is a routed expert's and reads a share of the `pooled` tokens, those."""
+        if self.pooled is None:
+            return {}
+        readers = [layer for layer in self.pooled.group.readers if layer.expert and layer in self.layers]
+        return dict.fromkeys(map(self.skeleton.module, readers), self.pooled)
 
     def is_mine(self, linear: Any) -> bool:
         """Whether this worker is the one to round it. The others are given the result afterwards."""
@@ -128,6 +139,9 @@ class Algorithm:
     def transform_block(self, index: int, values: Values) -> Values:
         """Returns a block's tensors as the model should have them. No text has been through it yet."""
         return values
+
+    def prepare(self, block: Block) -> None:
+        """Changes what all of the block's experts share. It comes first, since `apply` may get them in groups."""
 
     def apply(self, block: Block) -> None:
         """Changes the block's weights in place, before they are rounded."""

@@ -74,7 +74,11 @@ def _round_side_by_side(block: Block, matrices: list[Matrix], scheme: Scheme, ro
     # Each list gets a tensor for each matrix. Columns come first in it, the most used one last.
     orders, shares, weights, steps, zeros = [], [], [], [], []
     for matrix in matrices:
-        order, taken, importance = _factor(block.moments[matrix[0]])
+        hessian = block.moments[matrix[0]]
+        if matrix[0] in block.pools:
+            # As many tokens as there are columns give a Hessian's diagonal a mean of 1.
+            hessian = block.pools[matrix[0]].add_to(hessian, 1)
+        order, taken, importance = _factor(hessian)
         step, zero = _grid_of(block, matrix, scheme, importance)
         orders.append(order)
         shares.append(taken)

@@ -11,10 +11,9 @@ from typing import Any
 
 import torch
 
-from hyperquant.quantize.algorithms.balance import balancing_factors, move_factors, weight_power
-from hyperquant.quantize.algorithms.base import Algorithm, Block
+from hyperquant.quantize.algorithms.balance import Balance, balancing_factors, move_factors, weight_power
+from hyperquant.quantize.algorithms.base import Block
 from hyperquant.quantize.fisher import Matrix, pass_both_ways
-from hyperquant.quantize.quark_adapter import specs
 
 _WIDEST_GROUP = 32
 _ROUNDS = 6
@@ -23,7 +22,7 @@ _SHARE_FOR_ACTIVATIONS = 0.6
 _TINY = 1e-30
 
 
-class GradientBalance(Algorithm):
+class GradientBalance(Balance):
     def apply(self, block: Block) -> None:
         losses, input_powers = _observe(block)
         # A layer's rows are scaled for its readers' sake before its own columns are weighed.
@@ -37,9 +36,6 @@ class GradientBalance(Algorithm):
                 losses[readers[0]], balancing_factors(inputs, weights)
             )
             move_factors(block, group, _blend(input_power, inputs), _blend(gradient_power, weights))
-
-    def quark_config(self) -> Any:
-        return specs.smoothquant(alpha=0.5)
 
 
 def _observe(block: Block) -> tuple[dict[Any, torch.Tensor], dict[Any, torch.Tensor]]:

@@ -17,6 +17,7 @@ from hyperquant.planning.plan import Plan
 from hyperquant.quantize.algorithms.base import Algorithm, Block
 from hyperquant.quantize.fisher import Factors, Matrix, observe_factors
 from hyperquant.quantize.grids import Grid, candidate_grids, keep_grid, observed_grids, rounding_to
+from hyperquant.quantize.pooled import Pooled
 from hyperquant.quantize.quark_adapter import specs
 from hyperquant.quantize.shares import matrices_at_once
 from hyperquant.quantize.two_sided_solver import Matrices, solve, tile_rounding
@@ -46,7 +47,7 @@ class TwoSided(Algorithm):
             at_once = matrices_at_once(rows, columns, self.device)
             for start in range(0, len(matrices), at_once):
                 batch = {matrix: factors.pop(matrix) for matrix in matrices[start : start + at_once]}
-                _round_side_by_side(batch, scheme, self._loop_for(scheme.weights))
+                _round_side_by_side(batch, block.pools, scheme, self._loop_for(scheme.weights))
 
     def quark_config(self) -> Any:
         return specs.gptq(_INPUT_DAMPING)
@@ -63,12 +64,14 @@ def _my_factors(block: Block) -> dict[Matrix, Factors]:
     return {matrix: Factors(inputs[matrix], outputs[matrix], tokens[matrix]) for matrix in mine}
 
 
-def _round_side_by_side(factors: dict[Matrix, Factors], scheme: Scheme, round_tiles: Replayed) -> None:
+def _round_side_by_side(
+    factors: dict[Matrix, Factors], pools: dict[Any, Pooled], scheme: Scheme, round_tiles: Replayed
+) -> None:
     weights, input_factors, output_factors, scales, zeros, second_scales = [], [], [], [], [], []
     for matrix, seen in factors.items():
         widest = _widest_grid(matrix, scheme)
         weights.append(torch.cat([linear.weight for linear in matrix]).float() / widest.second)
-        input_factors.append(_damped(seen.inputs, _INPUT_DAMPING, seen.tokens))
+        input_factors.append(_damped(seen.inputs, _INPUT_DAMPING, seen.tokens, pools.get(matrix[0])))
         output_factors.append(_damped(seen.outputs, _OUTPUT_DAMPING, seen.tokens))
         scales.append(widest.scale / widest.second)
         zeros.append(widest.zero)
@@ -89,15 +92,23 @@ def _round_side_by_side(factors: dict[Matrix, Factors], scheme: Scheme, round_ti
                 keep_grid(linear, scheme, Grid(best.scale[rows] * second, best.zero[rows], second))
 
 
-def _damped(factor: torch.Tensor, damping: float, tokens: torch.Tensor) -> torch.Tensor:
-    """With few tokens for its size, most of what lies off the diagonal is chance. Rounding then nears the plain one."""
+def _damped(factor: torch.Tensor, damping: float, tokens: torch.Tensor, pooled: Pooled | None = None) -> torch.Tensor:
+    """With few tokens for its size, most of what lies off the diagonal is chance.
+
+    The factor then nears the `pooled` one or, without that, its own diagonal, with which rounding is the plain one.
+    """
     diagonal = factor.diagonal(0, -2, -1)
     mean = diagonal.mean()
     if not mean > 0:
         diagonal.fill_(1)
         return factor
     factor /= mean
-    diagonal.mul_(1 + _LEAST_SHRINKAGE + factor.shape[-1] / tokens).add_(damping)
+    prior_weight = factor.shape[-1] / tokens
+    if pooled:
+        factor = pooled.add_to(factor, prior_weight)
+        factor.diagonal().mul_(1 + _LEAST_SHRINKAGE).add_(damping)
+    else:
+        diagonal.mul_(1 + _LEAST_SHRINKAGE + prior_weight).add_(damping)
     return factor
 
 

@@ -15,7 +15,7 @@ from hyperquant.quantize.grids import observed_grids
 
 def apply_gptq(linears, hessians, clip):
     """Rounds these layers in place, as if they were a block."""
-    block = SimpleNamespace(linears=linears, moments=hessians, search_grid=None, is_mine=lambda _: True)
+    block = SimpleNamespace(linears=linears, moments=hessians, pools={}, search_grid=None, is_mine=lambda _: True)
     if clip:
         load_algorithm("clip")(None, torch.device("cpu")).apply(block)
     load_algorithm("gptq")(None, torch.device("cpu")).apply(block)

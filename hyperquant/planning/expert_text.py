@@ -1,0 +1,44 @@
+"""Estimates how much of the calibration text each routed expert has to learn from."""
+
+import math
+from dataclasses import dataclass
+
+from hyperquant.model.scaling import norm_before_experts
+from hyperquant.planning.plan import Plan
+
+
+@dataclass(frozen=True)
+class ExpertText:
+    """The average expert's share of the text, beside the widths of its layers."""
+
+    tokens: int
+    pooled_tokens: int
+    """How many tokens the whole block's statistics count as, in its first layers. It is 0 if they take none."""
+    columns_alone: int
+    """The width of the widest layer that has only the expert's own tokens."""
+    samples_needed: int
+    """The calibration samples that would give that layer one token for each column."""
+
+
+def expert_text(plan: Plan) -> ExpertText | None:
+    """Returns None unless an algorithm feeds errors forward in experts, and the config says how many a token gets."""
+    condensed = plan.condensed
+    rounded = [layer for layer in condensed.selection.schemes if layer.role == "experts"]
+    if not (rounded and plan.feeds_errors_forward and plan.source.experts_per_token):
+        return None
+    layers = condensed.anatomy.layers_in(rounded[0].block)
+    experts = [layer for layer in layers if layer.role == "experts"]
+    count = sum(layer.copies for layer in experts if layer.writes_residual) or 1
+    calibration = plan.recipe.calibration
+    in_a_sample = calibration.seq_len * min(plan.source.experts_per_token / count, 1)
+
+    group = norm_before_experts(layers)
+    pools = any(algorithm.pools_experts for algorithm in plan.algorithms)
+    pooled = [layer for layer in experts if pools and group and layer in group.readers]
+    alone = max(layer.columns for layer in experts if layer not in pooled)
+    return ExpertText(
+        tokens=round(calibration.samples * in_a_sample),
+        pooled_tokens=pooled[0].columns if pooled else 0,
+        columns_alone=alone,
+        samples_needed=math.ceil(alone / in_a_sample),
+    )

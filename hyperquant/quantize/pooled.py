@@ -1,0 +1,46 @@
+"""What all of a block's routed experts learn from together: the tokens among which the router chooses.
+
+An expert sees a small share of the text, and often fewer tokens than it has columns. So the block's own statistics
+serve as a prior for each expert's, and count as one token for each column.
+"""
+
+from dataclasses import dataclass
+
+import torch
+
+from hyperquant.model.scaling import ScalingGroup, norm_before_experts
+from hyperquant.planning.plan import Plan
+from hyperquant.quantize.moments import diagonal_of, with_tokens
+from hyperquant.runtime.stream import Stream
+from hyperquant.runtime.workers import Workers
+
+
+@dataclass(frozen=True)
+class Pooled:
+    """The output of the norm before a block's experts, over all tokens."""
+
+    group: ScalingGroup
+    moment: torch.Tensor
+    """Its XᵀX if an algorithm feeds errors forward, or else the diagonal."""
+
+    def add_to(self, moment: torch.Tensor, weight: torch.Tensor | float) -> torch.Tensor:
+        """Returns an expert's own XᵀX plus this one, which is scaled so that its diagonal's mean is `weight`."""
+        return moment + self.moment * (weight / self.moment.diagonal().mean().clamp(min=1e-30))
+
+
+def observe_pooled(plan: Plan, stream: Stream, index: int, workers: Workers) -> Pooled | None:
+    """Runs a loaded block as far as the norm before its experts. Returns None if no quantized expert reads one."""
+    skeleton = stream.skeleton
+    group = norm_before_experts(plan.anatomy.layers_in(index))
+    if group is None or not any(layer.expert and layer in plan.selection.schemes for layer in group.readers):
+        return None
+    norm = skeleton.blocks[index].get_submodule(skeleton.norm_in_block(group.readers[0]))
+    mine: dict[int, torch.Tensor] = {}
+    for output in stream.outputs_of(norm, index):
+        mine[index] = with_tokens(mine.get(index), output, whole=plan.feeds_errors_forward)
+    moment = workers.add_up(mine, skeleton.device)[index]
+
+    # With few tokens for its size, most of what lies off the diagonal is chance.
+    power = diagonal_of(moment)
+    power *= 1 + len(power) / power.sum().clamp(min=1)
+    return Pooled(group, moment)
