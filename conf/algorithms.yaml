@@ -31,6 +31,7 @@ stages:
       needs_family: true
       is_optional: true
       balances_powers: true
+      balances_experts: true
       suits_two_stages: true
       can_be_shared: true
     gradient_balance:
@@ -39,6 +40,7 @@ stages:
       needs_gradients: true
       needs_family: true
       is_optional: true
+      balances_experts: true
       suits_two_stages: true
       can_be_shared: true
   online_rotation:

@@ -90,6 +90,7 @@ def page():
         "## Model types in SGLang",
         sglang_table(),
         "## Where smoothing stops",
+        "Only the two kinds of balancing reach [the norm before a block's experts](algorithms.md#experts).",
         grouped_table("Reason", smoothing_gaps),
         "## Where rotation is refused",
         grouped_table("Reason", rotation_gaps),

@@ -16,7 +16,7 @@ import torch
 from hyperquant.analysis import simulate
 from hyperquant.config.catalog import declarations
 from hyperquant.model.layer import Layer
-from hyperquant.model.scaling import scaling_groups
+from hyperquant.model.scaling import fixed_readers, norm_before_experts, scaling_groups
 from hyperquant.planning import online_rotation
 from hyperquant.planning.plan import Plan
 from hyperquant.planning.selection import UNDECIDED
@@ -136,9 +136,14 @@ class _BlockStatistics(ExitStack):
     def _power_of_balanced_weights(self, plan: Plan, index: int) -> dict[Layer, torch.Tensor]:
         """The layers that balance will scale, each with the power of all the weights that read the same input."""
         powers = {}
-        for group in scaling_groups(plan.anatomy.layers_in(index), dict.fromkeys(self._modules, UNDECIDED)):
-            power = weight_power(self._modules[reader] for reader in group.readers)
-            powers.update(dict.fromkeys(group.readers, power))
+        layers = plan.anatomy.layers_in(index)
+        groups = scaling_groups(layers, dict.fromkeys(self._modules, UNDECIDED))
+        # Each expert's own tokens stand in for the block's.
+        if (shared := norm_before_experts(layers)) and not fixed_readers(shared, self._modules, plan.selection.kept):
+            groups.append(shared)
+        for group in groups:
+            readers = [reader for reader in group.readers if reader in self._modules]
+            powers.update(dict.fromkeys(readers, weight_power(self._modules[reader] for reader in readers)))
         return powers
 
     def _factors(self, layer: Layer, input_power: torch.Tensor) -> torch.Tensor:

@@ -306,6 +306,8 @@ class Declaration(Frozen):
     """Whether it learns from the calibration text."""
     needs_hessians: bool = False
     """Whether it holds a square matrix for each layer's input."""
+    balances_experts: bool = False
+    """Whether it moves factors out of the norm before a block's experts."""
     pools_experts: bool = False
     """Whether each expert's first layers also learn from the tokens of the whole block."""
     needs_source_activations: bool = False

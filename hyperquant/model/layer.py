@@ -1,5 +1,6 @@
 """A linear layer and what it does. Code outside this package asks a layer for these facts, and never reads its name."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -186,3 +187,8 @@ class Layer:
             return None
         *others, last = self.function.fused
         return FusedGroup(f"{', '.join(others)} and {last}", self.parent)
+
+
+def experts_among(layers: Iterable[Layer]) -> int:
+    """How many routed experts one block's layers make up."""
+    return sum(layer.copies for layer in layers if layer.role == "experts" and layer.writes_residual)

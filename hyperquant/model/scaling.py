@@ -89,9 +89,9 @@ def norm_before_experts(layers: Sequence[Layer]) -> ScalingGroup | None:
     return ScalingGroup(norm, tuple(layer for layer in layers if layer.function.norm == norm))
 
 
-def can_balance_experts(group: ScalingGroup, changing: Container[Layer], kept: Container[Layer]) -> bool:
-    """Whether all readers of the `norm_before_experts` may take its factors. A router may, unless it is `kept`."""
-    return all(layer in changing or (layer.role == "router" and layer not in kept) for layer in group.readers)
+def fixed_readers(group: ScalingGroup, changing: Container[Layer], kept: Container[Layer]) -> list[Layer]:
+    """The readers of the `norm_before_experts` that may not take its factors. A router may, unless it is `kept`."""
+    return [layer for layer in group.readers if layer not in changing and (layer.role != "router" or layer in kept)]
 
 
 def _running_order(layer: Layer) -> tuple[bool, bool]:

@@ -1,9 +1,10 @@
-"""Estimates how much of the calibration text each routed expert has to learn from."""
+"""What routed experts can learn from the calibration text: their share of it, and whether their input is balanced."""
 
 import math
 from dataclasses import dataclass
 
-from hyperquant.model.scaling import norm_before_experts
+from hyperquant.model.layer import Layer, experts_among
+from hyperquant.model.scaling import fixed_readers, norm_before_experts
 from hyperquant.planning.plan import Plan
 
 
@@ -28,13 +29,11 @@ def expert_text(plan: Plan) -> ExpertText | None:
         return None
     layers = condensed.anatomy.layers_in(rounded[0].block)
     experts = [layer for layer in layers if layer.role == "experts"]
-    count = sum(layer.copies for layer in experts if layer.writes_residual) or 1
     calibration = plan.recipe.calibration
-    in_a_sample = calibration.seq_len * min(plan.source.experts_per_token / count, 1)
+    in_a_sample = calibration.seq_len * min(plan.source.experts_per_token / (experts_among(layers) or 1), 1)
 
     group = norm_before_experts(layers)
-    pools = any(algorithm.pools_experts for algorithm in plan.algorithms)
-    pooled = [layer for layer in experts if pools and group and layer in group.readers]
+    pooled = [layer for layer in experts if plan.pools_experts and group and layer in group.readers]
     alone = max(layer.columns for layer in experts if layer not in pooled)
     return ExpertText(
         tokens=round(calibration.samples * in_a_sample),
@@ -42,3 +41,12 @@ def expert_text(plan: Plan) -> ExpertText | None:
         columns_alone=alone,
         samples_needed=math.ceil(alone / in_a_sample),
     )
+
+
+def obstacle_to_balancing(plan: Plan) -> Layer | None:
+    """A layer that must stay as it is, and so keeps the recipe from balancing the input that it shares with experts."""
+    condensed = plan.condensed
+    selection = condensed.selection
+    block = next((layer.block for layer in selection.schemes if layer.role == "experts"), None)
+    group = norm_before_experts(condensed.anatomy.layers_in(block)) if plan.balances_experts else None
+    return next(iter(fixed_readers(group, selection.schemes, selection.kept)), None) if group else None

@@ -11,6 +11,7 @@ from hyperquant.core.conf import read_conf
 from hyperquant.core.errors import Problem
 from hyperquant.model.anatomy import Anatomy
 from hyperquant.model.checkpoint import Checkpoint
+from hyperquant.model.layer import experts_among
 from hyperquant.planning import formats, matrix, rules
 from hyperquant.planning.adapters import needs_merged_copy
 from hyperquant.planning.fit import useful_context
@@ -126,8 +127,8 @@ def _option(plan: Plan) -> Option:
 
 def _share_read_per_token(source: Checkpoint, anatomy: Anatomy) -> float:
     """A token reads one row of the embedding, and only the experts that it is routed to."""
-    experts = source.setting("num_local_experts", "num_experts", "n_routed_experts") or 1
-    idle_share = 1 - (source.experts_per_token or experts) / experts
+    experts = max((experts_among(anatomy.layers_in(block)) for block in range(len(anatomy.blocks))), default=0) or 1
+    idle_share = max(1 - (source.experts_per_token or experts) / experts, 0)
     unread = idle_share * weights_in(layer for layer in anatomy.layers if layer.role == "experts")
     if anatomy.embedding and not anatomy.head_is_embedding:
         unread += source.tensors[anatomy.embedding].elements

@@ -150,6 +150,14 @@ class Plan:
         return any(algorithm.needs_gradients for algorithm in self.algorithms)
 
     @property
+    def balances_experts(self) -> bool:
+        return any(algorithm.balances_experts for algorithm in self.algorithms)
+
+    @property
+    def pools_experts(self) -> bool:
+        return any(algorithm.pools_experts for algorithm in self.algorithms)
+
+    @property
     def feeds_errors_forward(self) -> bool:
         """Whether an algorithm rounds the weights, and has later ones make up for each error."""
         return not set(self.recipe.algorithm).isdisjoint(catalog.algorithm_stages()["error_feedback"])

@@ -9,6 +9,7 @@ import torch
 from hyperquant.config import catalog
 from hyperquant.core.errors import some
 from hyperquant.model.layer import Layer
+from hyperquant.model.names import norm_tensor
 from hyperquant.model.pieces import Piece
 from hyperquant.model.storage import INPUT_ROTATION
 from hyperquant.planning import online_rotation
@@ -145,7 +146,19 @@ class Executor:
             now = skeleton.value(name)
             if now is not None and not torch.equal(now, values[name].to(now)):
                 changed[name] = now.to(values[name])
+        for layer in self._plan.anatomy.layers_in(block):
+            if layer.role == "router" and layer not in schemes and layer.tensor in changed:
+                changed[layer.tensor] = self._rescaled_router(layer, values, values | changed)
         return values | changed, ranges, {layer: rounding.take_quantizer(skeleton.module(layer)) for layer in schemes}
+
+    def _rescaled_router(self, router: Layer, before: Values, after: Values) -> torch.Tensor:
+        """The source's router times what its norm lost. The loaded one may have fewer bits, which would reroute."""
+        family = self._plan.anatomy.family
+        assert family is not None
+        norm = norm_tensor(router.name, router.function.norm)
+        old_gains, gains = (values[norm].float() + family.norm_offset for values in (before, after))
+        weight = before[router.tensor]
+        return (weight.float() * torch.where(gains == 0, 1, old_gains / gains).to(weight.device)).to(weight.dtype)
 
     def _weights(self, layers: Iterable[Layer], values: Values) -> dict[Layer, torch.Tensor]:
         weights = {}

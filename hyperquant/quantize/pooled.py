@@ -21,7 +21,7 @@ class Pooled:
 
     group: ScalingGroup
     moment: torch.Tensor
-    """Its XᵀX if an algorithm feeds errors forward, or else the diagonal."""
+    """Its XᵀX if an algorithm `pools_experts`, or else the diagonal."""
 
     def add_to(self, moment: torch.Tensor, weight: torch.Tensor | float) -> torch.Tensor:
         """Returns an expert's own XᵀX plus this one, which is scaled so that its diagonal's mean is `weight`."""
@@ -29,7 +29,9 @@ class Pooled:
 
 
 def observe_pooled(plan: Plan, stream: Stream, index: int, workers: Workers) -> Pooled | None:
-    """Runs a loaded block as far as the norm before its experts. Returns None if no quantized expert reads one."""
+    """Runs a loaded block as far as the norm before its experts. Returns None if no algorithm has a use for that."""
+    if not (plan.balances_experts or plan.pools_experts):
+        return None
     skeleton = stream.skeleton
     group = norm_before_experts(plan.anatomy.layers_in(index))
     if group is None or not any(layer.expert and layer in plan.selection.schemes for layer in group.readers):
@@ -37,7 +39,7 @@ def observe_pooled(plan: Plan, stream: Stream, index: int, workers: Workers) -> 
     norm = skeleton.blocks[index].get_submodule(skeleton.norm_in_block(group.readers[0]))
     mine: dict[int, torch.Tensor] = {}
     for output in stream.outputs_of(norm, index):
-        mine[index] = with_tokens(mine.get(index), output, whole=plan.feeds_errors_forward)
+        mine[index] = with_tokens(mine.get(index), output, whole=plan.pools_experts)
     moment = workers.add_up(mine, skeleton.device)[index]
 
     # With few tokens for its size, most of what lies off the diagonal is chance.

@@ -12,7 +12,7 @@ from hyperquant.core.console import inert
 from hyperquant.core.errors import Problem
 from hyperquant.core.units import in_bytes, in_gib
 from hyperquant.model import names
-from hyperquant.planning.expert_text import ExpertText, expert_text
+from hyperquant.planning.expert_text import ExpertText, expert_text, obstacle_to_balancing
 from hyperquant.planning.fit import Fit
 from hyperquant.planning.matrix import RUNS_WELL
 from hyperquant.planning.needs import Needs
@@ -84,6 +84,8 @@ def show_plan(out: Console, request: Request, verdict: Verdict, needs: Needs | N
     _show_fit(out, plan.fit)
     if text := expert_text(plan):
         _show_expert_text(out, text)
+    if layer := obstacle_to_balancing(plan):
+        out.print(inert(f"The experts' input is not balanced, since {layer.name} reads it too, and stays as it is."))
     _show_needs(out, needs)
     if not verdict.reasons and not needs.problems and not request.params:
         out.print("To make it, run the same command without `plan`.")

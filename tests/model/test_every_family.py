@@ -19,7 +19,7 @@ from tiny_families import FAMILIES, IMAGE_TOKEN, VARIANTS, save_family
 from hyperquant.model.anatomy import anatomy_of
 from hyperquant.model.family import families
 from hyperquant.model.folder import read_folder
-from hyperquant.model.scaling import can_balance_experts, norm_before_experts, scaling_groups
+from hyperquant.model.scaling import fixed_readers, norm_before_experts, scaling_groups
 from hyperquant.runtime.source_check import check_architecture
 
 CASES = {name: (name, {}) for name in FAMILIES} | VARIANTS
@@ -88,7 +88,7 @@ def not_smoothed_in(folder):
         for group in scaling_groups(anatomy.layers_in(block), schemes):
             left_out -= set(group.readers)
         group = norm_before_experts(anatomy.layers_in(block))
-        if group and can_balance_experts(group, schemes, kept=()):
+        if group and not fixed_readers(group, schemes, kept=()):
             left_out -= set(group.readers)
     return {layer.name for layer in left_out}
 

@@ -8,6 +8,7 @@ from tiny_families import FAMILIES, save_family
 
 from hyperquant.model.anatomy import anatomy_of
 from hyperquant.model.folder import read_folder
+from hyperquant.planning.options import _share_read_per_token
 
 TUNED = ("recipe=mxfp4_moe_tuned", "gpu=mi355x", "gpu.memory_gb=null")
 
@@ -38,9 +39,18 @@ def test_it_says_nothing_where_no_expert_learns_from_text(plan, deepseek, model)
     assert "expert_text" not in plan("recipe=int4_gptq", "gpu=mi355x", f"model={model()}")
 
 
+def test_it_names_the_layer_that_keeps_the_experts_input_from_being_balanced(cli, deepseek):
+    assert "is not balanced, since model.layers.3.mlp.shared_experts" in cli("plan", *TUNED, deepseek).out
+    for words in ("recipe.include_layers=[experts,shared_experts]", "recipe.algorithm=gptq"):
+        assert "is not balanced" not in cli("plan", *TUNED, deepseek, words).out
+
+
 @pytest.mark.slow
-def test_the_config_of_every_family_with_experts_says_how_many_a_token_gets():
+def test_in_every_family_with_experts_a_token_reads_only_some_of_them():
     for name in FAMILIES:
         source = read_folder(save_family(Path(name), name))
-        if any(layer.expert for layer in anatomy_of(source).layers):
-            assert source.experts_per_token, name
+        anatomy = anatomy_of(source)
+        if experts := [layer for layer in anatomy.layers if layer.role == "experts"]:
+            count = len({layer.expert.number for layer in experts})
+            idle = (1 - source.experts_per_token / count) * sum(layer.elements for layer in experts)
+            assert 0 < _share_read_per_token(source, anatomy) <= 1 - idle / source.parameters + 1e-9, name

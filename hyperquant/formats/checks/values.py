@@ -280,10 +280,11 @@ def _changed_tensors(contents: ExportContents, codes: set[str], values: Values, 
         may_differ = declared.rotated or (declared.rescaled and old.dim() == 1)
         if may_differ and old.shape == new.shape:
             continue
-        if name in norms and old.shape == new.shape:
+        if name in norms and (old.dtype, old.shape) == (new.dtype, new.shape):
             norm = norms[name]
             if not _routes_alike(contents, old, originals[norm], new, values.get(contents.counterpart(norm))):
-                yield Problem(export_name, "Together with its norm, this router differs from the source's.", REQUANTIZE)
+                message = "This router has not taken the factors that its norm lost, so it chooses other experts."
+                yield Problem(export_name, message, REQUANTIZE)
         elif (old.dtype, old.shape) != (new.dtype, new.shape) or not torch.equal(_bytes(old), _bytes(new)):
             yield Problem(export_name, "It is not quantized, yet it differs from the source's.", REQUANTIZE)
 
@@ -302,7 +303,7 @@ def _routes_alike(
     new: torch.Tensor,
     new_norm: torch.Tensor | None,
 ) -> bool:
-    """Whether the router's columns have taken the very factors that smoothing took from the norm, to 16 bits."""
+    """Whether the router's columns have taken the factors that smoothing took from the norm, within 2%."""
     if new_norm is None or new_norm.shape != old_norm.shape:
         return False
     family = contents.source and contents.source.family

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from hyperquant.model.layer import Layer
-from hyperquant.model.scaling import ScalingGroup, can_balance_experts, fed_rows
+from hyperquant.model.scaling import ScalingGroup, fed_rows, fixed_readers
 from hyperquant.quantize.algorithms.base import Algorithm, Block
 from hyperquant.quantize.moments import diagonal_of, divide_inputs
 from hyperquant.quantize.quark_adapter import specs, transforms
@@ -23,7 +23,7 @@ class Balance(Algorithm):
     def prepare(self, block: Block) -> None:
         """Balances the inputs of the experts. The router's columns take the factors too, so it chooses as before."""
         pooled = block.pooled
-        if pooled is None or not can_balance_experts(pooled.group, block.layers, self.plan.selection.kept):
+        if pooled is None or fixed_readers(pooled.group, block.layers, self.plan.selection.kept):
             return
         rounded = [block.skeleton.module(layer) for layer in pooled.group.readers if layer in block.layers]
         factors = move_factors(block, pooled.group, diagonal_of(pooled.moment), weight_power(rounded))

@@ -50,7 +50,7 @@ class Block:
         self.output_gradients: list[torch.Tensor] = []
         """The gradient at the unquantized block's output for each batch, if an algorithm `needs_gradients`."""
         self.pooled: Pooled | None = None
-        """What its routed experts' inputs are chosen from, if the algorithms learn from text."""
+        """What its routed experts' inputs are chosen from, if an algorithm balances or pools them."""
         self.search_grid: Callable[[torch.Tensor, Scheme, Grid, torch.Tensor], Grid] | None = None
         """If an earlier algorithm has set it, a search for a better grid than the one that spans a layer's weights."""
 

@@ -7,10 +7,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 from helpers import edit_tensors, tensors_in
-from plans import FOUR_BIT
+from plans import FOUR_BIT, search_plan_of
 from tiny_families import save_family
 
 import hyperquant
+from hyperquant.analysis.sensitivity import measure_costs
 from hyperquant.config import catalog
 from hyperquant.model import pieces
 from hyperquant.quantize.algorithms import two_sided
@@ -134,3 +135,25 @@ def test_a_job_pools_for_the_layers_that_read_the_blocks_norm(algorithm, model, 
     alone = tensors_in(result.model_path)
     changed = [name for name in pooled if ".layers.0." in name and not torch.equal(pooled[name], alone[name])]
     assert {name.split(".")[-2] for name in changed} == {"gate_proj", "up_proj"}
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_next"])
+def test_a_router_in_fp32_keeps_its_precision(family, quantized):
+    source = save_family(Path("source").resolve(), family)
+    edit_tensors(source, lambda tensors: tensors.update({ROUTER: torch.randn(tensors[ROUTER].shape) / 50}))
+    result = quantized(source, *FOUR_BIT, "recipe.algorithm=balance", "recipe.evaluation.text=null")
+    before, after = tensors_in(source), tensors_in(result.model_path)
+    offset = family == "qwen3_next"
+    assert not torch.equal(after[NORM], before[NORM])
+    products = [tensors[ROUTER] * (tensors[NORM].float() + offset) for tensors in (before, after)]
+    torch.testing.assert_close(*products, rtol=1e-6, atol=0)
+
+
+def test_a_search_prices_the_experts_as_they_will_be_balanced(with_outliers, tmp_path):
+    def cost(algorithm):
+        plan = search_plan_of(with_outliers, f"recipe.algorithm={algorithm}")
+        wanted = {layer: ["mxfp4"] for layer in plan.anatomy.layers if layer.role == "experts"}
+        costs = measure_costs(plan, wanted, [[list(range(260, 320))]], torch.device("cpu"), tmp_path, lambda: None)
+        return sum(of_layer["mxfp4"] for of_layer in costs.values())
+
+    assert cost("[balance,gptq]") < 0.3 * cost("gptq")
