@@ -221,8 +221,8 @@ def _statistics_held(plan: Plan, layers: list[Layer]) -> int:
         group = max(min(all_experts[block], MOST_BYTES_FOR_A_GROUP), one_expert[block])
         most = max(most, dense[block] + group)
     if plan.pools_experts:
-        # The block's own, and two copies while it is added to an expert's.
-        most += 3 * 4 * max((layer.columns**2 for layer in layers if layer.expert and layer.function.norm), default=0)
+        # The block's own, and the copies that balancing or an expert makes of it.
+        most += 5 * 4 * max((layer.columns**2 for layer in layers if layer.expert and layer.function.norm), default=0)
     return most
 
 

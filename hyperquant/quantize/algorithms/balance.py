@@ -12,7 +12,7 @@ import torch
 from hyperquant.model.layer import Layer
 from hyperquant.model.scaling import ScalingGroup, fed_rows, fixed_readers
 from hyperquant.quantize.algorithms.base import Algorithm, Block
-from hyperquant.quantize.moments import diagonal_of, divide_inputs
+from hyperquant.quantize.moments import cholesky, diagonal_of, divide_inputs
 from hyperquant.quantize.quark_adapter import specs, transforms
 
 # Relative to the mean. A channel that the calibration text left all but silent may not always be so.
@@ -26,7 +26,10 @@ class Balance(Algorithm):
         if pooled is None or fixed_readers(pooled.group, block.layers, self.plan.selection.kept):
             return
         rounded = [block.skeleton.module(layer) for layer in pooled.group.readers if layer in block.layers]
-        factors = move_factors(block, pooled.group, diagonal_of(pooled.moment), weight_power(rounded))
+        power = diagonal_of(pooled.moment)
+        if self.plan.pools_experts and not any(block.linears[linear].activations for linear in rounded):
+            power = _unexplained_power(pooled.moment)
+        factors = move_factors(block, pooled.group, power, weight_power(rounded))
         divide_inputs(pooled.moment, factors)
 
     def apply(self, block: Block) -> None:
@@ -36,6 +39,19 @@ class Balance(Algorithm):
 
     def quark_config(self) -> Any:
         return specs.smoothquant(alpha=0.5)
+
+
+def _unexplained_power(moment: torch.Tensor) -> torch.Tensor:
+    """The part of each channel's power that the other channels do not predict.
+
+    Error feedback makes up for the rest. So if only weights are rounded, a large but predictable channel needs no finer
+    grid, and would only coarsen its neighbours'.
+    """
+    damped = moment.clone()
+    damped.diagonal().copy_(_with_floor(moment.diagonal()))
+    identity = torch.eye(len(moment), device=moment.device)
+    inverse_factor: torch.Tensor = torch.linalg.solve_triangular(cholesky(damped), identity, upper=False)
+    return inverse_factor.square_().sum(0).reciprocal_()
 
 
 def _balance_group(block: Block, group: ScalingGroup) -> None:

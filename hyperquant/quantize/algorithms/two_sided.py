@@ -95,7 +95,7 @@ def _round_side_by_side(
 def _damped(factor: torch.Tensor, damping: float, tokens: torch.Tensor, pooled: Pooled | None = None) -> torch.Tensor:
     """With few tokens for its size, most of what lies off the diagonal is chance.
 
-    The factor then nears the `pooled` one or, without that, its own diagonal, with which rounding is the plain one.
+    The factor then nears its own diagonal, with which rounding is the plain one, plus the `pooled` factor.
     """
     diagonal = factor.diagonal(0, -2, -1)
     mean = diagonal.mean()
@@ -104,12 +104,8 @@ def _damped(factor: torch.Tensor, damping: float, tokens: torch.Tensor, pooled: 
         return factor
     factor /= mean
     prior_weight = factor.shape[-1] / tokens
-    if pooled:
-        factor = pooled.add_to(factor, prior_weight)
-        factor.diagonal().mul_(1 + _LEAST_SHRINKAGE).add_(damping)
-    else:
-        diagonal.mul_(1 + _LEAST_SHRINKAGE + prior_weight).add_(damping)
-    return factor
+    diagonal.mul_(1 + _LEAST_SHRINKAGE + prior_weight).add_(damping)
+    return pooled.add_to(factor, prior_weight) if pooled else factor
 
 
 def _widest_grid(matrix: Matrix, scheme: Scheme) -> Grid:

@@ -15,6 +15,7 @@ from hyperquant.analysis.sensitivity import measure_costs
 from hyperquant.config import catalog
 from hyperquant.model import pieces
 from hyperquant.quantize.algorithms import two_sided
+from hyperquant.quantize.algorithms.balance import _unexplained_power
 from hyperquant.quantize.algorithms.base import Block
 from hyperquant.quantize.algorithms.gptq import Gptq
 from hyperquant.quantize.fisher import Factors
@@ -56,6 +57,20 @@ def test_balancing_takes_away_the_error_of_outliers_and_the_router_takes_the_inv
     source, export = tensors_in(with_outliers), tensors_in(balanced.model_path)
     assert (export[NORM][5::32] < source[NORM][5::32] / 16).all()
     torch.testing.assert_close(export[ROUTER] * export[NORM], source[ROUTER] * source[NORM], rtol=0.03, atol=1e-5)
+
+
+def test_with_error_feedback_weights_alone_are_balanced_against_what_is_new_in_each_channel(with_outliers, quantized):
+    torch.manual_seed(0)
+    tokens = torch.randn(4000, 16)
+    tokens[:, 0] *= 10
+    tokens[:, 1:3] += 30 * torch.randn(4000, 1)
+    tokens[:, 3] = 0
+    unexplained = _unexplained_power(tokens.T @ tokens) / len(tokens)
+    assert unexplained.tolist() == pytest.approx([100, 2, 2, 0, *[1] * 12], rel=0.1, abs=0.05)
+
+    words = (*FOUR_BIT, "recipe.include_layers=[experts]")
+    plain, balanced = (quantized(with_outliers, *words, f"recipe.algorithm={it}") for it in ("gptq", "[balance,gptq]"))
+    assert balanced.fidelity.kl < 0.3 * plain.fidelity.kl
 
 
 @pytest.mark.parametrize(("included", "is_balanced"), [("experts", False), ("experts,shared_experts", True)])
