@@ -282,7 +282,7 @@ def _changed_tensors(contents: ExportContents, codes: set[str], values: Values, 
             continue
         if name in norms and (old.dtype, old.shape) == (new.dtype, new.shape):
             norm = norms[name]
-            if not _routes_alike(contents, old, originals[norm], new, values.get(contents.counterpart(norm))):
+            if not _routes_alike(contents, old, originals[norm], new, values.get(contents.counterpart(norm) or norm)):
                 message = "This router has not taken the factors that its norm lost, so it chooses other experts."
                 yield Problem(export_name, message, REQUANTIZE)
         elif (old.dtype, old.shape) != (new.dtype, new.shape) or not torch.equal(_bytes(old), _bytes(new)):

@@ -70,7 +70,8 @@ def test_with_error_feedback_weights_alone_are_balanced_against_what_is_new_in_e
 
     words = (*FOUR_BIT, "recipe.include_layers=[experts]")
     plain, balanced = (quantized(with_outliers, *words, f"recipe.algorithm={it}") for it in ("gptq", "[balance,gptq]"))
-    assert balanced.fidelity.kl < 0.3 * plain.fidelity.kl
+    without_outliers = quantized("qwen3_moe", *words, "recipe.algorithm=[balance,gptq]")
+    assert balanced.fidelity.kl < 1.4 * without_outliers.fidelity.kl < plain.fidelity.kl
 
 
 @pytest.mark.parametrize(("included", "is_balanced"), [("experts", False), ("experts,shared_experts", True)])
