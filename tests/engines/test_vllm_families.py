@@ -1,6 +1,7 @@
 """Every family's exports in vLLM's own model classes. vLLM is the judge of the names in the families' files."""
 
 import re
+import shutil
 from functools import cache
 
 import pytest
@@ -18,6 +19,7 @@ from in_engines import (
     scheme_in,
     spell_as_released,
 )
+from plans import exporter_of
 from tiny_families import save_family
 
 from hyperquant.config import catalog
@@ -116,6 +118,15 @@ def test_vllm_loads_dense_layers_and_experts_in_each_scheme_of_compressed_tensor
         words.append("recipe.exclude_layers=[*experts*]")
     exporter = export(source("qwen2_moe"), tmp_path / "export", *words)
     assert_vllm_loads_what_we_wrote(exporter.plan, tmp_path / "export", vllm)
+
+
+@pytest.mark.parametrize("family", [pytest.param("granitemoe", marks=pytest.mark.guard), "qwen3_moe", "deepseek_v3"])
+@pytest.mark.parametrize("job", ["mxfp4_moe_tuned", "mxfp4_moe_tuned recipe.scheme=mxfp4", "fp8_tuned"])
+def test_vllm_loads_tuned_experts(family, job, source, quantized, vllm, tmp_path):
+    recipe, *words = job.split()
+    result = quantized(source(family), *words, "recipe.evaluation.text=null", recipe=recipe)
+    folder = shutil.copytree(result.model_path, tmp_path / "export")
+    assert_vllm_loads_what_we_wrote(exporter_of(result).plan, folder, vllm)
 
 
 @pytest.fixture(scope="module")
