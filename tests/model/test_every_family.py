@@ -96,7 +96,8 @@ def not_smoothed_in(folder):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", FAMILIES)
 def test_the_file_gives_a_reason_if_and_only_if_smoothing_leaves_out_a_layer(name, source):
-    assert bool(not_smoothed_in(source(name).folder)) == bool(source(name).family.not_smoothed)
+    cases = [case for case, (family, _) in CASES.items() if family == name]
+    assert any(not_smoothed_in(source(case).folder) for case in cases) == bool(source(name).family.not_smoothed)
 
 
 @pytest.mark.slow
@@ -109,6 +110,7 @@ def test_the_file_gives_a_reason_if_and_only_if_smoothing_leaves_out_a_layer(nam
         ("gpt_neox", {"dense_4h_to_h"}),
         ("granitemoehybrid", set()),
         ("nemotron_h", set()),
+        ("nemotron_h with latent experts", {"fc1_latent_proj", "fc2_latent_proj", "up_proj"}),
     ],
 )
 def test_smoothing_leaves_out_only_what_the_architecture_rules_out(case, left_out, source):
