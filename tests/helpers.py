@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -47,6 +48,20 @@ def edit_tensors(folder, change):
     for old in Path(folder).glob("model*.safetensors*"):
         old.unlink()
     save_file(tensors, Path(folder) / "model.safetensors", {"format": "pt"})
+
+
+def copy_with_outliers(source, folder, norm, readers, every):
+    """Copies a model so that each `norm` makes some channels 64 times as large, and its `readers` take that back."""
+
+    def plant(tensors):
+        for name, weight in tensors.items():
+            if name.endswith(f"{norm}.weight"):
+                weight[5::every] *= 64
+            elif name.endswith(tuple(f"{reader}.weight" for reader in readers)):
+                weight[:, 5::every] /= 64
+
+    edit_tensors(shutil.copytree(source, folder), plant)
+    return folder
 
 
 def pairs(firsts, seconds):

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import edit_tensors, tensors_in
+from helpers import copy_with_outliers, edit_tensors, tensors_in
 from plans import FOUR_BIT, search_plan_of
 from tiny_families import save_family
 
@@ -33,17 +33,9 @@ IN_MXFP4 = ("recipe.scheme=mxfp4", "recipe.include_layers=[experts]", "recipe.kv
 @pytest.fixture(scope="module")
 def with_outliers(model, tmp_path_factory):
     """A model whose norms before the experts make some channels 64 times as large, and whose layers take that back."""
-
-    def plant(tensors):
-        for name, weight in tensors.items():
-            if name.endswith("post_attention_layernorm.weight"):
-                weight[5::32] *= 64
-            elif name.endswith(("mlp.gate.weight", "gate_proj.weight", "up_proj.weight")):
-                weight[:, 5::32] /= 64
-
-    source = shutil.copytree(model("qwen3_moe"), tmp_path_factory.mktemp("outliers") / "source")
-    edit_tensors(source, plant)
-    return source
+    folder = tmp_path_factory.mktemp("outliers") / "source"
+    readers = ("mlp.gate", "gate_proj", "up_proj")
+    return copy_with_outliers(model("qwen3_moe"), folder, "post_attention_layernorm", readers, every=32)
 
 
 @pytest.mark.parametrize("algorithm", ["balance", "gradient_balance"])

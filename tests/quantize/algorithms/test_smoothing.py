@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 import torch
-from helpers import edit_tensors, pairs, tensors_in
+from helpers import copy_with_outliers, edit_tensors, pairs, tensors_in
 from plans import EIGHT_BIT, FOUR_BIT
 from unrounded import run_unrounded
 
@@ -16,19 +16,9 @@ STAGES = catalog.algorithm_stages()
 @pytest.fixture(scope="module")
 def with_outliers(model, tmp_path_factory):
     """A model whose norms make two channels 64 times as large, and whose layers take that back."""
-
-    def plant(tensors):
-        for name, weight in tensors.items():
-            if name.endswith("layernorm.weight"):
-                weight[5::64] *= 64
-            elif name.endswith(
-                ("q_proj.weight", "k_proj.weight", "v_proj.weight", "gate_proj.weight", "up_proj.weight")
-            ):
-                weight[:, 5::64] /= 64
-
-    source = shutil.copytree(model(), tmp_path_factory.mktemp("outliers") / "source")
-    edit_tensors(source, plant)
-    return source
+    folder = tmp_path_factory.mktemp("outliers") / "source"
+    readers = ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj")
+    return copy_with_outliers(model(), folder, "layernorm", readers, every=64)
 
 
 @pytest.mark.parametrize("algorithm", STAGES["smoothing"])
