@@ -109,10 +109,11 @@ def test_only_the_experts_that_saw_few_tokens_are_rounded_to_nearest(algorithm, 
     result = quantized(source, *FOUR_BIT, NO_EVALUATION, f"recipe.algorithm={algorithm}")
     learnt = tensors_in(result.model_path)
     plain = tensors_in(quantized(source, *FOUR_BIT, NO_EVALUATION).model_path)
+    # Balancing moves the factors of the shared norm into every expert's first layers.
+    layers = "w2." if algorithm in ("balance", "gradient_balance") else ""
     untouched = []
     for number in range(8):
-        # Balancing moves the factors of the shared norm into every expert's first layers.
-        names = [name for name in plain if f".experts.{number}.w2." in name]
+        names = [name for name in plain if f".experts.{number}.{layers}" in name]
         if all(torch.equal(learnt[name], plain[name]) for name in names):
             untouched.append(number)
     assert 0 < len(untouched) < 8
