@@ -4,6 +4,7 @@ FOLDER holds job.json. This adds model/, logits/TEXT-SAMPLE.pt and cpu_seconds.j
 """
 
 import argparse
+import fnmatch
 import json
 import os
 import sys
@@ -38,22 +39,38 @@ def _widen(tensor):
     return tensor.float() if tensor.is_floating_point() else tensor
 
 
-def unquantized_layers(model):
-    """The names of the head and the routers."""
+def unquantized_layers(model, experts):
+    """The names of the head and the routers, and of attention's layers if only the `experts` are quantized."""
     names = []
-    for name, _ in model.named_modules():
-        if name == "lm_head" or set(name.split(".")) & set(ROUTERS):
+    for name, module in model.named_modules():
+        is_attention = ".self_attn." in name and isinstance(module, torch.nn.Linear)
+        if name == "lm_head" or set(name.split(".")) & set(ROUTERS) or (experts and is_attention):
             names.append(name)
     return names
 
 
-class LlmCompressor:
-    """Smoothing, then a Hadamard transform for MXFP4, then GPTQ in activation order on searched scales."""
+def load_with_split_experts(folder):
+    """Loads a model for llm-compressor, which quantizes only experts that have layers of their own."""
+    from llmcompressor.utils.dev import load_context
 
-    def __init__(self, scheme, smoothing, hadamard, observer):
+    # transformers 5.16 imports all of these as it patches a model's classes, and they need torchvision.
+    for name in fnmatch.filter(sys.modules, "transformers.models.*.image_processing_*_fast"):
+        del sys.modules[name]
+    with load_context():
+        return AutoModelForCausalLM.from_pretrained(folder)
+
+
+class LlmCompressor:
+    """Smoothing, then a Hadamard transform for MXFP4, then GPTQ in activation order on searched scales.
+
+    Its distillation, QAD, then trains each block's weights towards the unquantized block's output.
+    """
+
+    def __init__(self, scheme, experts, smoothing, hadamard, observer, distill):
         from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme, preset_name_to_scheme
         from llmcompressor import oneshot
         from llmcompressor.modifiers.gptq import GPTQModifier
+        from llmcompressor.modifiers.qad import QADModifier
         from llmcompressor.modifiers.transform import AWQModifier, QuIPModifier, SmoothQuantModifier
         from llmcompressor.pipelines.cache import IntermediatesCache
 
@@ -65,25 +82,37 @@ class LlmCompressor:
             weights = QuantizationArgs(num_bits=4, type="int", symmetric=False, strategy="group", group_size=32)
             layers = QuantizationScheme(targets=["Linear"], weights=weights)
         else:
-            layers = preset_name_to_scheme(scheme.upper(), ["Linear"])
+            layers = preset_name_to_scheme(scheme.replace("_weight_only", "a16").upper(), ["Linear"])
         layers.weights.observer = observer
         ignore = ["lm_head", rf"re:.*\.({'|'.join(ROUTERS)})(\..*)?$"]
+        if experts:
+            ignore.append(r"re:.*\.self_attn\..*")
 
         self.oneshot = oneshot
-        self.recipe = []
+        transforms = []
         if smoothing == "awq":
-            self.recipe.append(AWQModifier(duo_scaling="both"))
+            transforms.append(AWQModifier(duo_scaling="both"))
         if smoothing == "smoothquant":
-            self.recipe.append(SmoothQuantModifier(smoothing_strength=0.5))
+            transforms.append(SmoothQuantModifier(smoothing_strength=0.5))
         if hadamard:
-            self.recipe.append(
+            transforms.append(
                 QuIPModifier(rotations=["v"], transform_type="hadamard", transform_block_size=32, ignore=ignore)
             )
-        self.recipe.append(GPTQModifier(config_groups={"all": layers}, ignore=ignore, actorder="static"))
+        gptq = GPTQModifier(config_groups={"all": layers}, ignore=ignore, actorder="static")
+        self.passes = [([*transforms, gptq], "independent")]
+        if distill:
+            # QAD must share GPTQ's pass, which smoothing must not. New scales would undo GPTQ's rounding.
+            self.passes = [(transforms, "independent"), ([gptq, QADModifier(reobserve_weights=False)], "sequential")]
+
+    def load(self, folder):
+        return load_with_split_experts(folder)
 
     def quantize(self, model, tokenizer, windows):
         rows = [{"input_ids": window, "attention_mask": torch.ones_like(window)} for window in windows]
-        self.oneshot(model=model, processor=tokenizer, recipe=self.recipe, dataset=torch.utils.data.DataLoader(rows))
+        dataset = torch.utils.data.DataLoader(rows)
+        for recipe, pipeline in self.passes:
+            if recipe:
+                self.oneshot(model=model, processor=tokenizer, recipe=recipe, dataset=dataset, pipeline=pipeline)
         self.model = model
         return model
 
@@ -94,15 +123,19 @@ class LlmCompressor:
 class AutoRound:
     """Rounding and clipping, learned block by block with signed gradients."""
 
-    def __init__(self, scheme, iters, alg_ext, neuqi, hadamard):
+    def __init__(self, scheme, experts, iters, alg_ext, neuqi, hadamard):
         import auto_round
 
         self.entry = auto_round.AutoRound
+        self.experts = experts
         self.settings = {"scheme": scheme.upper(), "enable_neuqi": neuqi}
         self.format = "llm_compressor"
         if scheme == "uint4_wo_32":
             self.settings |= {"scheme": "W4A16", "group_size": 32, "sym": False}
             self.format = "auto_awq"  # Its own format fails to pack asymmetric 4-bit weights.
+        if scheme == "mxfp4_weight_only":
+            self.settings |= {"scheme": "MXFP4", "act_bits": 16}
+            self.format = "auto_round"
         if hadamard:
             self.format = "auto_round"
         if iters is not None:
@@ -114,6 +147,9 @@ class AutoRound:
         if hadamard:
             self.settings["rotation_config"] = {"hadamard_type": "hadamard", "backend": "transform", "block_size": 32}
 
+    def load(self, folder):
+        return AutoModelForCausalLM.from_pretrained(folder)
+
     def quantize(self, model, tokenizer, windows):
         batch_size = min(8, len(windows))
         batches = [{"input_ids": ids, "attention_mask": torch.ones_like(ids)} for ids in windows.split(batch_size)]
@@ -124,7 +160,7 @@ class AutoRound:
             nsamples=len(windows),
             seqlen=windows.shape[1],
             batch_size=batch_size,
-            ignore_layers=",".join(unquantized_layers(model)),
+            ignore_layers=",".join(unquantized_layers(model, self.experts)),
             device_map="cpu",
             low_cpu_mem_usage=False,
             enable_torch_compile=False,
@@ -150,6 +186,8 @@ class RoundingCheck(TorchFunctionMode):
             inputs, weight = args[:2]
             if self.scheme == "uint4_wo_32":
                 is_rounded = most_values(weight, 32) <= 16
+            elif self.scheme == "mxfp4_weight_only":
+                is_rounded = most_values(weight.abs(), 16) <= 8
             else:
                 # FP4 has eight magnitudes, and a scale serves at least 16 values.
                 is_rounded = most_values(weight.abs(), 16) <= 8 and most_values(inputs.abs(), 16) <= 8
@@ -168,10 +206,10 @@ def most_values(tensor, group_size):
     return int((groups.diff() != 0).sum(1).max()) + 1
 
 
-def require_rounding(model, scheme, ids):
-    """Exits if a layer besides the head and the routers runs on unrounded weights or, in FP4, activations."""
+def require_rounding(model, scheme, experts, ids):
+    """Exits if a layer besides the `unquantized_layers` runs on weights or activations that are not in the scheme."""
     allowed = 0
-    for name in unquantized_layers(model):
+    for name in unquantized_layers(model, experts):
         allowed += hasattr(model.get_submodule(name), "weight")
     with RoundingCheck(scheme) as check:
         model(ids[None], use_cache=False)
@@ -184,7 +222,7 @@ def write_logits(model, job, folder):
     """Runs the quantized model on each held-out sample, and saves one file for each."""
     folder.mkdir()
     model.eval()
-    require_rounding(model, job["scheme"], torch.tensor(job["held_out"][0][0][:32]))
+    require_rounding(model, job["scheme"], job["options"]["experts"], torch.tensor(job["held_out"][0][0][:32]))
     for text, samples in enumerate(job["held_out"]):
         for index, sample in enumerate(samples):
             logits = model(torch.tensor([sample]), use_cache=False).logits[0]
@@ -201,7 +239,7 @@ def main(folder):
         functional.scaled_dot_product_attention = in_fp32(functional.scaled_dot_product_attention)
 
     started = cpu_seconds()
-    model = AutoModelForCausalLM.from_pretrained(job["model"], dtype="auto")
+    model = rival.load(job["model"])
     tokenizer = AutoTokenizer.from_pretrained(job["model"])
     model = rival.quantize(model, tokenizer, torch.tensor(job["calibration"]))
     seconds = cpu_seconds() - started

@@ -1,11 +1,10 @@
 """One job, done as each rival's own documentation does it. speed.py runs this, in the rival's own venv."""
 
 import argparse
-import fnmatch
 import json
-import sys
 
 import torch
+from accuracy_rivals import load_with_split_experts
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 IGNORED = ["lm_head", "re:.*router.*", "re:.*mlp.gate$"]
@@ -77,14 +76,7 @@ def floor_in_fp32(model, *rest):
 def load(job):
     if job.rival != "llm_compressor":
         return AutoModelForCausalLM.from_pretrained(job.model)
-    from llmcompressor.utils.dev import load_context
-
-    # transformers 5.16 imports all of these as it patches a model's classes, and they need torchvision.
-    for name in fnmatch.filter(sys.modules, "transformers.models.*.image_processing_*_fast"):
-        del sys.modules[name]
-    # It gives each expert layers of its own, which would else stay unquantized.
-    with load_context():
-        return AutoModelForCausalLM.from_pretrained(job.model)
+    return load_with_split_experts(job.model)
 
 
 if __name__ == "__main__":
