@@ -3,12 +3,13 @@
     python benchmarks/accuracy.py HELD_OUT.txt fp8 "fp8 recipe.calibration.samples=4" "auto recipe.goal.max_kl=0.1"
     python benchmarks/accuracy.py PROSE.txt --also MATHS.txt mxfp4_tuned "llm-compressor mxfp4" "autoround mxfp4"
 
-A rival's job is its name, a format (uint4_wo_32, mxfp4 or nvfp4), then any of its options:
+A rival's job is its name, a format (uint4_wo_32, mxfp4, mxfp4_weight_only or nvfp4), then any of its options:
 
-    llm-compressor  smoothing=awq|smoothquant|none hadamard=true|false observer=NAME
+    llm-compressor  smoothing=awq|smoothquant|none hadamard=true|false observer=NAME distill=true|false
     autoround       iters=N alg_ext=true|false neuqi=true|false hadamard=true|false
 
-It also takes recipe.calibration.* and recipe.evaluation.*, which choose its text as they do for int4_tuned.
+With experts=true, either quantizes only the experts. Their mxfp4_weight_only has 16-bit activations.
+A job also takes recipe.calibration.* and recipe.evaluation.*, which choose its text as they do for int4_tuned.
 Each rival needs its own venv: `make .venv-llmcompressor/installed .venv-autoround/installed`.
 CPU seconds cover loading, quantizing and saving, and our verification, but neither imports nor measuring.
 """
@@ -37,12 +38,12 @@ from hyperquant.core.result import Fidelity
 from hyperquant.evaluate.evaluator import Evaluator
 from hyperquant.formats import format_named
 from hyperquant.formats.exporter import Outputs
+from hyperquant.jobs import calibration_text
 from hyperquant.jobs.folder import weight_bytes
 from hyperquant.jobs.planner import judge
 from hyperquant.jobs.start import evaluate_again, run_job
 from hyperquant.runtime.context import JobContext
 from hyperquant.text.sources import read_corpus, text_source
-from hyperquant.text.tokens import in_equal_windows
 
 HERE = Path(__file__).resolve().parent
 VENVS = {"llm-compressor": ".venv-llmcompressor", "autoround": ".venv-autoround"}
@@ -51,14 +52,17 @@ OPTIONS = {
     "llm-compressor": {
         "uint4_wo_32": {"smoothing": "awq", "hadamard": False, "observer": "memoryless_mse"},
         "mxfp4": {"smoothing": "smoothquant", "hadamard": True, "observer": "memoryless_mse"},
+        "mxfp4_weight_only": {"smoothing": "none", "hadamard": False, "observer": "memoryless_mse"},
         "nvfp4": {"smoothing": "smoothquant", "hadamard": False, "observer": "nvfp4_expanded_mse"},
     },
     "autoround": {
         "uint4_wo_32": {"iters": None, "alg_ext": False, "neuqi": False, "hadamard": False},
         "mxfp4": {"iters": None, "alg_ext": True, "neuqi": False, "hadamard": False},
+        "mxfp4_weight_only": {"iters": None, "alg_ext": True, "neuqi": False, "hadamard": False},
         "nvfp4": {"iters": None, "alg_ext": True, "neuqi": False, "hadamard": False},
     },
 }
+IN_ALL_FORMATS = {"llm-compressor": {"experts": False, "distill": False}, "autoround": {"experts": False}}
 
 
 @dataclass
@@ -135,7 +139,7 @@ def read_rival_job(rival, words):
     if not (HERE.parent / VENVS[rival] / "installed").exists():
         sys.exit(f"{rival} needs its own venv. Run `make {VENVS[rival]}/installed`.")
     scheme = words[0]
-    options = dict(OPTIONS[rival][scheme])
+    options = IN_ALL_FORMATS[rival] | OPTIONS[rival][scheme]
     overrides = []
     for word in words[1:]:
         key, _, value = word.partition("=")
@@ -172,7 +176,7 @@ def theirs(rival, words, folder, arguments):
             "scheme": scheme,
             "options": options,
             "model": str(plan.source.folder),
-            "calibration": in_equal_windows(calibration.samples),
+            "calibration": calibration_text.windows(context, plan, calibration.samples),
             "held_out": [text.samples for text in held_out],
         }
         seconds = run_rival(job, folder)

@@ -32,6 +32,7 @@ calibration.subset: The subset of a data set on the hub.
 calibration.split: The split of a data set on the hub.
 calibration.column: The column that holds the text.
 calibration.batch_size: How many samples run at once.
+calibration.general_samples: How many samples of general are added to another dataset.
 device: Where to quantize. Where the model will be served is set by gpu= on the command line.
 export: The files to write.
 export.format: Their format. safetensors is Quark's, which vLLM and SGLang read.

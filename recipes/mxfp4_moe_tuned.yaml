@@ -2,6 +2,6 @@
 description: The routed experts in MXFP4 with wider activations, rounded with gradients for the least error
 scheme: mxfp4_weight_only
 include_layers: [experts]
-algorithm: [gradient_balance, two_sided]
-calibration: {dataset: general, samples: 64, seq_len: 256}
+algorithm: [balance, two_sided]
+calibration: {dataset: general, samples: 64, seq_len: 256, general_samples: 16}
 evaluation: {text: general}

@@ -162,6 +162,17 @@ class Calibration(TextChoice):
 
     dataset: Text = "general"
     batch_size: Count = 16
+    # Left out of a dump unless it is set, so that the keys of stored sweeps stay as they are.
+    general_samples: Annotated[int, Field(strict=True, ge=0, le=1000), Whole] = Field(0, exclude_if=operator.not_)
+
+    @property
+    def added_samples(self) -> int:
+        """How many samples of `general` are added to the `dataset`'s. It is never added to itself."""
+        return 0 if self.dataset == "general" else self.general_samples
+
+    @property
+    def all_samples(self) -> int:
+        return self.samples + self.added_samples
 
 
 class Evaluation(TextChoice):

@@ -22,6 +22,7 @@ from hyperquant.evaluate.evaluator import Evaluator
 from hyperquant.formats import format_named
 from hyperquant.formats.exporter import Exporter
 from hyperquant.formats.findings import FaultyExport
+from hyperquant.jobs import calibration_text
 from hyperquant.jobs.folder import weight_bytes
 from hyperquant.jobs.job import Job
 from hyperquant.jobs.migration import NO_CHECKSUMS, require_near_its_source
@@ -205,11 +206,10 @@ def _make(
     """Quantizes the plan's model into the folder, and verifies it."""
     exporter = format_named(plan.recipe.format.name).exporter(context, plan)
     calibration, calibrated = plan.recipe.calibration, Calibrated()
-    samples = samples if plan.needs_calibration else []
-    if plan.learns_from_text:
-        samples = tokens.in_equal_windows(samples)
+    samples = calibration_text.windows(context, plan, samples)
     if samples:
         calibrated = Calibrated(dataset=calibration.dataset, samples=len(samples), tokens=sum(map(len, samples)))
+        samples = samples + calibration_text.openings(context, plan, samples)
     with fast_cpu_linear():
         batch_size = _quantize(leader, exporter, samples, held_out, folder)
 

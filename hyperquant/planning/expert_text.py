@@ -13,6 +13,8 @@ class ExpertText:
     """The average expert's share of the text, beside the widths of its layers."""
 
     tokens: int
+    general_samples: int
+    """The samples of the built-in text that are added to the recipe's own, and are counted in `tokens`."""
     pooled_tokens: int
     """How many tokens the whole block's statistics count as, in its first layers. It is 0 if they take none."""
     columns_alone: int
@@ -36,10 +38,11 @@ def expert_text(plan: Plan) -> ExpertText | None:
     pooled = [layer for layer in experts if plan.pools_experts and group and layer in group.readers]
     alone = max(layer.columns for layer in experts if layer not in pooled)
     return ExpertText(
-        tokens=round(calibration.samples * in_a_sample),
+        tokens=round(calibration.all_samples * in_a_sample),
+        general_samples=calibration.added_samples,
         pooled_tokens=pooled[0].columns if pooled else 0,
         columns_alone=alone,
-        samples_needed=math.ceil(alone / in_a_sample),
+        samples_needed=max(1, math.ceil(alone / in_a_sample) - calibration.added_samples),
     )
 
 

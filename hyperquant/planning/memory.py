@@ -93,7 +93,7 @@ def state_bytes(plan: Plan) -> int:
     """The calibration's activations between two blocks, which are nearly all of a stopped job's state."""
     if not plan.needs_calibration:
         return 0
-    tokens = plan.recipe.calibration.samples * plan.recipe.calibration.seq_len
+    tokens = plan.recipe.calibration.all_samples * plan.recipe.calibration.seq_len
     streams = 1 + any(algorithm.needs_source_activations for algorithm in plan.algorithms)
     width: int = plan.source.setting("hidden_size") or 0
     return streams * tokens * width * bits_of(plan.source.dtype) // 8
@@ -179,10 +179,10 @@ def _calibration_bytes(plan: Plan, layers: list[Layer]) -> int:
         return 0
     calibration = plan.recipe.calibration
     widest = max(max(layer.rows, layer.columns) for layer in layers)
-    between_blocks: int = calibration.samples * (plan.source.setting("hidden_size") or widest)
-    in_a_batch = 4 * min(calibration.batch_size, calibration.samples) * widest
+    between_blocks: int = calibration.all_samples * (plan.source.setting("hidden_size") or widest)
+    in_a_batch = 4 * min(calibration.batch_size, calibration.all_samples) * widest
     total = 2 * calibration.seq_len * (between_blocks + in_a_batch)
-    total += min(calibration.batch_size, calibration.samples) * calibration.seq_len * scan_bytes(plan)
+    total += min(calibration.batch_size, calibration.all_samples) * calibration.seq_len * scan_bytes(plan)
     total += _statistics_held(plan, layers)
     if plan.needs_hessians:
         total += max(_SIDE_BY_SIDE_BYTES, *(16 * layer.elements + 12 * layer.columns**2 for layer in layers))
@@ -197,7 +197,7 @@ def _score_bytes(plan: Plan) -> int:
         return 0
     calibration = plan.recipe.calibration
     heads: int = plan.source.setting("num_attention_heads") or 0
-    return 2 * 4 * heads * min(calibration.batch_size, calibration.samples) * calibration.seq_len**2
+    return 2 * 4 * heads * min(calibration.batch_size, calibration.all_samples) * calibration.seq_len**2
 
 
 def _statistics_held(plan: Plan, layers: list[Layer]) -> int:
@@ -229,7 +229,7 @@ def _statistics_held(plan: Plan, layers: list[Layer]) -> int:
 def _gradient_bytes(plan: Plan, layers: list[Layer]) -> int:
     """What a batch's backward pass holds, or the solver's copies."""
     calibration = plan.recipe.calibration
-    tokens = min(calibration.batch_size, calibration.samples) * calibration.seq_len
+    tokens = min(calibration.batch_size, calibration.all_samples) * calibration.seq_len
     in_the_solver = max(48 * layer.elements + 24 * layer.columns**2 for layer in layers)
     return max(_backward_bytes(plan, layers, tokens), in_the_solver)
 

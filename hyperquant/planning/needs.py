@@ -152,7 +152,7 @@ def _export_disk_bytes(plan: Plan) -> int:
     trials = min(source.tensor_bytes, plan.choices.most_bytes or source.tensor_bytes)
     if plan.choices.kl_limit:
         trials *= 2
-    tokens = plan.recipe.calibration.samples * plan.recipe.calibration.seq_len
+    tokens = plan.recipe.calibration.all_samples * plan.recipe.calibration.seq_len
     inputs: int = len(plan.anatomy.blocks) * tokens * (source.setting("hidden_size") or 0)
     return max(trials, inputs)
 

@@ -150,6 +150,15 @@ class Plan:
         return any(algorithm.needs_gradients for algorithm in self.algorithms)
 
     @property
+    def guards_sinks(self) -> bool:
+        """Whether experts are rounded with special care for first tokens, which become the attention sinks.
+
+        That takes gradients, and algorithms that add up over samples, since only those take samples of two lengths.
+        """
+        rounds_experts = any(layer.role == "experts" for layer in self.selection.schemes)
+        return self.needs_gradients and rounds_experts and all(each.can_be_shared for each in self.algorithms)
+
+    @property
     def balances_experts(self) -> bool:
         return any(algorithm.balances_experts for algorithm in self.algorithms)
 

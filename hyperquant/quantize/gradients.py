@@ -5,7 +5,7 @@ They come from one pass through the source and back, and wait in the job's store
 
 from collections.abc import Callable
 from functools import cached_property
-from itertools import chain, islice
+from itertools import chain, groupby, islice
 
 import torch
 
@@ -20,21 +20,31 @@ from hyperquant.runtime.skeleton import Skeleton
 from hyperquant.runtime.stream import Stream
 from hyperquant.text.tokens import Sample, in_batches
 
+# A small error in a first token costs next to nothing, and a larger one can lose the attention sink and so ruin the
+# whole prompt. A gradient shows only the former.
+_STRESS_ON_FIRST_TOKENS = 10
+
 
 class OutputGradients:
-    """Each block's output gradient for `batches` of one length."""
+    """Each block's output gradient for `batches`, in which samples of one length follow each other."""
 
     def __init__(self, plan: Plan, batches: list[list[Sample]], context: JobContext) -> None:
         self._plan = plan
         self._context = context
         self._workers = context.workers
-        self._batch_sizes = [len(batch) for batch in batches]
-        self._samples = list(chain.from_iterable(batches))
-        self._small_batch = max(1, min(max(self._batch_sizes), backward.TOKENS_IN_A_BATCH // len(self._samples[0])))
+        self._batches = batches
+        self._small_batches: list[list[Sample]] = []
+        for length, samples in groupby(chain.from_iterable(batches), key=len):
+            size = max(1, min(max(map(len, batches)), backward.TOKENS_IN_A_BATCH // length))
+            self._small_batches += in_batches(list(samples), size)
 
     def after_block(self, index: int) -> list[torch.Tensor]:
         """The gradient at this block's output, for each batch. It must have been measured."""
-        return list(self._recall(index).split(self._batch_sizes))
+        gradients = self._recall(index, self._batches)
+        if self._plan.guards_sinks:
+            for gradient in gradients:
+                gradient[:, 0] *= _STRESS_ON_FIRST_TOKENS
+        return gradients
 
     @torch.no_grad()
     def measure(self, first_block: int, outside: Values, values_of_block: Callable[[int], Values]) -> None:
@@ -47,7 +57,7 @@ class OutputGradients:
             return
         skeleton = Skeleton.of(self._plan, context.devices.first)
         skeleton.load_outside(outside)
-        share = SampleShare(in_batches(self._samples, self._small_batch), workers, may_cut=True)
+        share = SampleShare(self._small_batches, workers, may_cut=True)
         stream = Stream(skeleton, share.batches)
         # The way back starts from the model's end, or from the first gradient that a stopped job has left.
         start = min(missing[-1] + 1, count - 1)
@@ -61,7 +71,7 @@ class OutputGradients:
                 gradients = backward.gradients_at_the_end(stream)
                 self._save(start, share.join(gradients))
             else:
-                gradients = share.take(self._recall(start).split(self._small_batch), skeleton.device)
+                gradients = share.take(self._recall(start, self._small_batches), skeleton.device)
             for index in islice(way_back, start - missing[0]):
                 for number, call in enumerate(stream.calls(index)):
                     gradients[number] = backward.gradient_before(skeleton.blocks[index], call, gradients[number])
@@ -69,14 +79,14 @@ class OutputGradients:
 
     @cached_property
     def _inputs(self) -> str:
-        return digest([self._context.manifest.whole(), self._samples, self._small_batch, self._plan.rotates])
+        return digest([self._context.manifest.whole(), self._small_batches, self._plan.rotates])
 
     def _save(self, index: int, gradients: list[torch.Tensor]) -> None:
         if self._workers.is_first:
-            whole = torch.cat([gradient.cpu() for gradient in gradients])
+            whole = torch.cat([gradient.cpu().flatten(0, 1) for gradient in gradients])
             self._context.store.save(_stage(index), self._inputs, to_bytes(whole))
 
-    def _recall(self, index: int) -> torch.Tensor:
+    def _recall(self, index: int, batches: list[list[Sample]]) -> list[torch.Tensor]:
         def read() -> torch.Tensor:
             notes = self._context.store.recall(_stage(index), self._inputs)
             if notes is None:
@@ -84,7 +94,8 @@ class OutputGradients:
             gradient: torch.Tensor = from_bytes(notes)
             return gradient
 
-        return self._workers.from_first(read)
+        parts = self._workers.from_first(read).split([sum(map(len, batch)) for batch in batches])
+        return [part.unflatten(0, (len(batch), -1)) for part, batch in zip(parts, batches, strict=True)]
 
 
 def _stage(block: int) -> str:

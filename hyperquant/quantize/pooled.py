@@ -2,6 +2,9 @@
 
 An expert sees a small share of the text, and often fewer tokens than it has columns. So the block's own statistics
 serve as a prior for each expert's, and count as one token for each column.
+
+Its share is also a narrow one: another kind of text sends it other tokens, which wake other channels. So however many
+tokens it has seen, each of its channels is taken to have some power besides what they showed.
 """
 
 from dataclasses import dataclass
@@ -13,6 +16,9 @@ from hyperquant.planning.plan import Plan
 from hyperquant.quantize.moments import diagonal_of, with_tokens
 from hyperquant.runtime.stream import Stream
 from hyperquant.runtime.workers import Workers
+
+EXPERT_DAMPING = 0.5
+"""That power, as a share of the mean over the expert's channels."""
 
 
 @dataclass(frozen=True)

@@ -172,6 +172,11 @@ def _show_fit(out: Console, fit: Fit) -> None:
 
 def _show_expert_text(out: Console, text: ExpertText) -> None:
     sentences = [f"The average expert sees up to {text.tokens:,} calibration tokens."]
+    if text.general_samples:
+        sentences.append(
+            f"That includes {text.general_samples:,} samples of the built-in general text, since one kind of text "
+            "reaches only part of what an expert knows. recipe.calibration.general_samples=0 leaves them out."
+        )
     if text.pooled_tokens:
         sentences.append(f"Its first layers also learn from the whole block's, which count as {text.pooled_tokens:,}.")
     if text.tokens < text.columns_alone:

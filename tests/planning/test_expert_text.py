@@ -20,13 +20,27 @@ def deepseek(tmp_path_factory):
 
 
 def test_the_plan_states_an_experts_tokens_and_the_samples_that_would_be_enough(plan, cli, deepseek):
-    expected = {"tokens": 512, "pooled_tokens": 7168, "columns_alone": 2048, "samples_needed": 256}
+    expected = {
+        "tokens": 512,
+        "general_samples": 0,
+        "pooled_tokens": 7168,
+        "columns_alone": 2048,
+        "samples_needed": 256,
+    }
     assert plan(*TUNED, deepseek)["expert_text"] == expected
     assert "recipe.calibration.samples=256" in cli("plan", *TUNED, deepseek).out
 
     enough = cli("plan", *TUNED, deepseek, "recipe.calibration.samples=256").out
     assert "2,048 calibration tokens" in enough
     assert "recipe.calibration.samples=" not in enough
+
+
+def test_general_text_that_is_added_to_a_data_set_is_stated_and_counted(plan, cli, deepseek, text):
+    words = (*TUNED, deepseek, text[0])
+    stated = plan(*words)["expert_text"]
+    assert (stated["general_samples"], stated["tokens"], stated["samples_needed"]) == (16, 640, 240)
+    assert "16 samples of the built-in general text" in " ".join(cli("plan", *words).out.split())
+    assert plan(*words, "recipe.calibration.general_samples=0")["expert_text"]["tokens"] == 512
 
 
 def test_an_algorithm_that_does_not_pool_needs_text_for_the_widest_layer(plan, deepseek):

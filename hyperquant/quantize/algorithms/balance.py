@@ -13,6 +13,7 @@ from hyperquant.model.layer import Layer
 from hyperquant.model.scaling import ScalingGroup, fed_rows, fixed_readers
 from hyperquant.quantize.algorithms.base import Algorithm, Block
 from hyperquant.quantize.moments import cholesky, diagonal_of, divide_inputs
+from hyperquant.quantize.pooled import EXPERT_DAMPING
 from hyperquant.quantize.quark_adapter import specs, transforms
 
 # Relative to the mean. A channel that the calibration text left all but silent may not always be so.
@@ -74,6 +75,8 @@ def move_factors(block: Block, group: ScalingGroup, inputs: torch.Tensor, weight
     """
     readers = [block.skeleton.module(layer) for layer in group.readers]
     if isinstance(group.feeder, Layer):
+        if readers[0] in block.experts:
+            inputs = inputs + EXPERT_DAMPING * inputs.mean()
         fed = fed_rows(group.feeder, group.readers[0], block.config)
         by_head = (fed.heads, fed.copies, -1)
         factors = balancing_factors(inputs.view(by_head).mean(1), weights.view(by_head).mean(1))

@@ -80,6 +80,11 @@ class Block:
         return {self.skeleton.module(layer): self._owners[layer] for layer in self.layers}
 
     @cached_property
+    def experts(self) -> set[Any]:
+        """Those of `linears` that are a routed expert's. Their statistics are trusted less, as `pooled` explains."""
+        return {self.skeleton.module(layer) for layer in self.layers if layer.role == "experts"}
+
+    @cached_property
     def pools(self) -> dict[Any, Pooled]:
         """For each of `linears` that is a routed expert's and reads a share of the `pooled` tokens, those."""
         if self.pooled is None:

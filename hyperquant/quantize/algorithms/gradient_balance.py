@@ -32,10 +32,13 @@ class GradientBalance(Balance):
                 continue  # An expert that saw no token.
             inputs = input_powers[readers[0]]
             weights = weight_power(readers)
-            input_power, gradient_power = _alternating_minimization(
-                losses[readers[0]], balancing_factors(inputs, weights)
-            )
-            move_factors(block, group, _blend(input_power, inputs), _blend(gradient_power, weights))
+            # What an expert's few tokens say of its gradients does not hold for other text.
+            if readers[0] not in block.experts:
+                input_power, gradient_power = _alternating_minimization(
+                    losses[readers[0]], balancing_factors(inputs, weights)
+                )
+                inputs, weights = _blend(input_power, inputs), _blend(gradient_power, weights)
+            move_factors(block, group, inputs, weights)
 
 
 def _observe(block: Block) -> tuple[dict[Any, torch.Tensor], dict[Any, torch.Tensor]]:

@@ -17,7 +17,7 @@ from hyperquant.planning.plan import Plan
 from hyperquant.quantize.algorithms.base import Algorithm, Block
 from hyperquant.quantize.fisher import Factors, Matrix, observe_factors
 from hyperquant.quantize.grids import Grid, candidate_grids, keep_grid, observed_grids, rounding_to
-from hyperquant.quantize.pooled import Pooled
+from hyperquant.quantize.pooled import EXPERT_DAMPING, Pooled
 from hyperquant.quantize.quark_adapter import specs
 from hyperquant.quantize.shares import matrices_at_once
 from hyperquant.quantize.two_sided_solver import Matrices, solve, tile_rounding
@@ -47,7 +47,7 @@ class TwoSided(Algorithm):
             at_once = matrices_at_once(rows, columns, self.device)
             for start in range(0, len(matrices), at_once):
                 batch = {matrix: factors.pop(matrix) for matrix in matrices[start : start + at_once]}
-                _round_side_by_side(batch, block.pools, scheme, self._loop_for(scheme.weights))
+                _round_side_by_side(batch, block, scheme, self._loop_for(scheme.weights))
 
     def quark_config(self) -> Any:
         return specs.gptq(_INPUT_DAMPING)
@@ -64,15 +64,14 @@ def _my_factors(block: Block) -> dict[Matrix, Factors]:
     return {matrix: Factors(inputs[matrix], outputs[matrix], tokens[matrix]) for matrix in mine}
 
 
-def _round_side_by_side(
-    factors: dict[Matrix, Factors], pools: dict[Any, Pooled], scheme: Scheme, round_tiles: Replayed
-) -> None:
+def _round_side_by_side(factors: dict[Matrix, Factors], block: Block, scheme: Scheme, round_tiles: Replayed) -> None:
     weights, input_factors, output_factors, scales, zeros, second_scales = [], [], [], [], [], []
     for matrix, seen in factors.items():
         widest = _widest_grid(matrix, scheme)
         weights.append(torch.cat([linear.weight for linear in matrix]).float() / widest.second)
-        input_factors.append(_damped(seen.inputs, _INPUT_DAMPING, seen.tokens, pools.get(matrix[0])))
-        output_factors.append(_damped(seen.outputs, _OUTPUT_DAMPING, seen.tokens))
+        more = EXPERT_DAMPING if matrix[0] in block.experts else 0
+        input_factors.append(_damped(seen.inputs, _INPUT_DAMPING + more, seen.tokens, block.pools.get(matrix[0])))
+        output_factors.append(_damped(seen.outputs, _OUTPUT_DAMPING + more, seen.tokens))
         scales.append(widest.scale / widest.second)
         zeros.append(widest.zero)
         second_scales.append(widest.second)

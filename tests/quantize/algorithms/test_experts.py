@@ -101,7 +101,7 @@ def test_a_balanced_router_is_verified_however_finely_its_block_is_cut(family, t
     assert hyperquant.verify(export, source=source).ok
 
 
-def output_error(algorithm, own_tokens, block_tokens, new_tokens):
+def output_error(algorithm, own_tokens, block_tokens, new_tokens, is_expert=True):
     """Rounds one expert's layer, and returns its squared error on new tokens. `block_tokens` may be None."""
     from quark.torch.quantization.nn.modules.quantize_linear import QuantLinear
 
@@ -117,7 +117,8 @@ def output_error(algorithm, own_tokens, block_tokens, new_tokens):
         Gptq(None, torch.device("cpu")).apply(block)
     else:
         factors = {(layer,): Factors(moment, torch.eye(64)[None], torch.tensor([len(own_tokens)]))}
-        two_sided._round_side_by_side(factors, pools, scheme, tile_rounding(rounding_to("uint4")))
+        block = SimpleNamespace(pools=pools, experts={layer} if is_expert else set())
+        two_sided._round_side_by_side(factors, block, scheme, tile_rounding(rounding_to("uint4")))
     return float((new_tokens @ (layer.weight - original).T).square().sum())
 
 
@@ -132,6 +133,25 @@ def test_an_expert_with_few_tokens_learns_from_the_block_and_one_with_many_from_
 
     assert share_of_the_error(like_the_blocks[:32], like_the_blocks[-500:]) < 0.6
     assert share_of_the_error(of_its_own[:-500], of_its_own[-500:]) < 1.15
+
+
+def test_an_expert_is_not_fitted_to_its_text_at_the_cost_of_other_kinds():
+    torch.manual_seed(0)
+    own = torch.randn(8000, 32) @ torch.randn(32, 128)
+    other = torch.randn(500, 128)
+    to_nearest = output_error("two_sided", torch.eye(128), None, other)
+    assert output_error("two_sided", own, None, other) < 1.3 * to_nearest
+    assert output_error("two_sided", own, None, other, is_expert=False) > 1.3 * to_nearest
+
+
+def test_a_channel_that_the_text_leaves_silent_is_not_balanced_away(quantized, model):
+    source = shutil.copytree(model("qwen3_moe"), Path("source").resolve())
+    expert = "model.layers.0.mlp.experts.0"
+    edit_tensors(source, lambda tensors: tensors[f"{expert}.gate_proj.weight"][7].zero_())
+    words = ("recipe.scheme=ptpc_fp8", "recipe.algorithm=balance", "recipe.evaluation.text=null")
+    export = tensors_in(quantized(source, *words).model_path)
+    columns = export[f"{expert}.down_proj.weight"].float().norm(dim=0)
+    assert 0.6 < columns[7] / columns.median() < 1
 
 
 @pytest.mark.parametrize("algorithm", ["gptq", "two_sided"])

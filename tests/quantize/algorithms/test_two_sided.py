@@ -110,7 +110,7 @@ def test_the_random_gradient_has_the_covariance_of_the_fisher_information():
     torch.testing.assert_close(gradients.T @ gradients / len(gradients), expected, atol=0.01, rtol=0)
 
 
-def measured_gradients(source, first_block=0):
+def measured_gradients(source, first_block=0, batches=BATCHES):
     """Returns them, and the blocks that were read for it, in order."""
     context = exporter_for(plan_of(source, "recipe=int4_tuned")).context
     plan = context.plan
@@ -120,14 +120,19 @@ def measured_gradients(source, first_block=0):
         read.append(index)
         return read_block(plan.source, plan.anatomy, index)
 
-    gradients = OutputGradients(plan, BATCHES, context)
+    gradients = OutputGradients(plan, batches, context)
     gradients.measure(first_block, read_tensors(plan.source, plan.anatomy.outside), values_of_block)
-    return [torch.cat(gradients.after_block(index)) for index in range(first_block, len(plan.anatomy.blocks))], read
+    return [by_token(gradients.after_block(index)) for index in range(first_block, len(plan.anatomy.blocks))], read
+
+
+def by_token(batches):
+    return torch.cat([batch.flatten(0, 1) for batch in batches])
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model_type", ["llama", "granitemoehybrid"])
-def test_going_back_block_by_block_gives_the_whole_models_gradients(model_type, model):
+@pytest.mark.parametrize(("model_type", "stress_on_first_tokens"), [("llama", 1), ("granitemoehybrid", 10)])
+def test_going_back_block_by_block_gives_the_whole_models_gradients(model_type, stress_on_first_tokens, model):
+    batches = [*BATCHES, [[300, 301, 302, 303]]]
     source = model(model_type, dtype=torch.float32)
     whole = transformers.AutoModelForCausalLM.from_pretrained(source)
     outputs = []
@@ -135,13 +140,14 @@ def test_going_back_block_by_block_gives_the_whole_models_gradients(model_type, 
         block.register_forward_hook(lambda _block, _args, output: outputs.append(output))
     randomness = torch.Generator().manual_seed(0)
     expected = []
-    for batch in BATCHES:
+    for batch in batches:
         outputs.clear()
         logits = whole(torch.tensor(batch), use_cache=False).logits
         expected.append(torch.autograd.grad(logits, outputs, random_gradient(logits.detach(), randomness)))
+        expected[-1] = [torch.cat([stress_on_first_tokens * it[:, :1], it[:, 1:]], 1) for it in expected[-1]]
 
-    for ours, theirs in zip(measured_gradients(source)[0], zip(*expected, strict=True), strict=True):
-        assert (ours - torch.cat(theirs)).norm() < 1e-3 * ours.norm()
+    for ours, theirs in zip(measured_gradients(source, batches=batches)[0], zip(*expected, strict=True), strict=True):
+        assert (ours - by_token(theirs)).norm() < 1e-3 * ours.norm()
 
 
 @pytest.mark.slow
