@@ -8,7 +8,8 @@ A rival's job is its name, a format (uint4_wo_32, mxfp4, mxfp4_weight_only or nv
     llm-compressor  smoothing=awq|smoothquant|none hadamard=true|false observer=NAME distill=true|false
     autoround       iters=N alg_ext=true|false neuqi=true|false hadamard=true|false
 
-With experts=true, either quantizes only the experts. Their mxfp4_weight_only has 16-bit activations.
+With experts=true, either leaves attention alone, which in Granite leaves only the experts.
+Their mxfp4_weight_only has 16-bit activations.
 A job also takes recipe.calibration.* and recipe.evaluation.*, which choose its text as they do for int4_tuned.
 Each rival needs its own venv: `make .venv-llmcompressor/installed .venv-autoround/installed`.
 CPU seconds cover loading, quantizing and saving, and our verification, but neither imports nor measuring.
@@ -38,12 +39,13 @@ from hyperquant.core.result import Fidelity
 from hyperquant.evaluate.evaluator import Evaluator
 from hyperquant.formats import format_named
 from hyperquant.formats.exporter import Outputs
-from hyperquant.jobs import calibration_text
+from hyperquant.jobs.calibration_text import with_general_samples
 from hyperquant.jobs.folder import weight_bytes
 from hyperquant.jobs.planner import judge
 from hyperquant.jobs.start import evaluate_again, run_job
 from hyperquant.runtime.context import JobContext
 from hyperquant.text.sources import read_corpus, text_source
+from hyperquant.text.tokens import in_equal_windows
 
 HERE = Path(__file__).resolve().parent
 VENVS = {"llm-compressor": ".venv-llmcompressor", "autoround": ".venv-autoround"}
@@ -102,6 +104,7 @@ def request_for(recipe, words, folder, arguments):
         "recipe.calibration.dataset": arguments.calibration,
         "recipe.calibration.samples": arguments.samples,
         "recipe.calibration.seq_len": arguments.seq_len,
+        "recipe.calibration.general_samples": 0,  # All jobs get the same text, unless one asks for more.
     }
     settings |= dict(word.split("=", 1) for word in words)
     return request_from([f"{key}={value}" for key, value in settings.items() if value is not None])
@@ -176,7 +179,7 @@ def theirs(rival, words, folder, arguments):
             "scheme": scheme,
             "options": options,
             "model": str(plan.source.folder),
-            "calibration": calibration_text.windows(context, plan, calibration.samples),
+            "calibration": in_equal_windows(with_general_samples(context, calibration.samples)),
             "held_out": [text.samples for text in held_out],
         }
         seconds = run_rival(job, folder)

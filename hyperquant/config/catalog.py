@@ -333,7 +333,10 @@ class Declaration(Frozen):
     rounds_with_quark: bool = False
     """Whether it calls Quark's quantizers, which fp8_block and mxfp8 do not use."""
     can_be_shared: bool = False
-    """Whether it can work on part of a block's layers and of the samples, so that workers can share it."""
+    """Whether it can work on part of a block's layers and of the samples, so that workers can share it.
+
+    Such an algorithm adds up over samples, so it also takes samples of several lengths.
+    """
     unsuited_weights: tuple[str, ...] = ()
     """The types of weights that it cannot round to."""
 

@@ -22,7 +22,7 @@ from hyperquant.evaluate.evaluator import Evaluator
 from hyperquant.formats import format_named
 from hyperquant.formats.exporter import Exporter
 from hyperquant.formats.findings import FaultyExport
-from hyperquant.jobs import calibration_text
+from hyperquant.jobs.calibration_text import sink_samples, with_general_samples
 from hyperquant.jobs.folder import weight_bytes
 from hyperquant.jobs.job import Job
 from hyperquant.jobs.migration import NO_CHECKSUMS, require_near_its_source
@@ -91,9 +91,9 @@ def run_stages(job: Job, plan: Plan, corpora: dict[Purpose, Corpus], leader: Lea
             # A log that serves as text may grow while the job runs.
             command = command_key(context.plan)
             _begin_work(job, context.plan, leader)
-            make = partial(_make, leader, context, calibration.samples, held_out)
+            make = partial(_make, leader, context, calibration, held_out)
             if plan.choices:
-                export = _search(context, make, evaluator, calibration.samples, held_out, job.folder.draft)
+                export = _search(context, make, evaluator, calibration, held_out, job.folder.draft)
             else:
                 export = make(context.plan, job.folder.draft)
             _publish(job, export, command)
@@ -113,15 +113,17 @@ def run_stages(job: Job, plan: Plan, corpora: dict[Purpose, Corpus], leader: Lea
         _evaluate(job, evaluator, exporter)
 
 
-def _texts(job: Job, context: JobContext, corpora: dict[Purpose, Corpus]) -> tuple[Text, Text]:
-    """The text to calibrate on, and the one that is held out to measure on."""
+def _texts(job: Job, context: JobContext, corpora: dict[Purpose, Corpus]) -> tuple[list[Sample], Text]:
+    """The samples to calibrate on, and the text that is held out to measure on."""
     calibration = _text(job, context, corpora.get("calibration"))
     held_out = _text(job, context, corpora.get("evaluation"), calibration)
-    if calibration and job.result.model_path is None:
-        require_useful_text(context.plan, calibration.samples, context.tokenizer, job.progress)
+    samples = calibration.samples
+    if samples and job.result.model_path is None:
+        require_useful_text(context.plan, samples, context.tokenizer, job.progress)
+        samples = with_general_samples(context, samples)
     if held_out and not has_any(predicted_when_served(held_out.samples, context.tokenizer)):
         job.progress.warn(_NO_REPLIES)
-    return calibration, held_out
+    return samples, held_out
 
 
 def _text(job: Job, context: JobContext, corpus: Corpus | None, calibrated: Text | None = None) -> Text:
@@ -206,10 +208,19 @@ def _make(
     """Quantizes the plan's model into the folder, and verifies it."""
     exporter = format_named(plan.recipe.format.name).exporter(context, plan)
     calibration, calibrated = plan.recipe.calibration, Calibrated()
-    samples = calibration_text.windows(context, plan, samples)
+    samples = samples if plan.needs_calibration else []
+    if plan.learns_from_text:
+        samples = tokens.in_equal_windows(samples)
     if samples:
-        calibrated = Calibrated(dataset=calibration.dataset, samples=len(samples), tokens=sum(map(len, samples)))
-        samples = samples + calibration_text.openings(context, plan, samples)
+        for_sinks = sink_samples(context, samples) if plan.guards_sinks else []
+        calibrated = Calibrated(
+            dataset=calibration.dataset,
+            samples=len(samples),
+            tokens=sum(map(len, samples)),
+            general_samples=calibration.added_samples,
+            sink_samples=len(for_sinks),
+        )
+        samples = samples + for_sinks
     with fast_cpu_linear():
         batch_size = _quantize(leader, exporter, samples, held_out, folder)
 
@@ -248,7 +259,7 @@ def _quantize(leader: Leader, exporter: Exporter, samples: list[Sample], held_ou
             progress.work = None
             return batch_size
         except (RuntimeError, MemoryError) as error:
-            batch_size = max(map(len, batches), default=0) // 2
+            batch_size = len(max(batches, key=lambda batch: sum(map(len, batch)), default=[])) // 2
             # Other workers would be left in the middle of a block.
             if batch_size == 0 or leader.workers.count > 1 or not is_out_of_memory(error):
                 raise

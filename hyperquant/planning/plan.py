@@ -151,10 +151,7 @@ class Plan:
 
     @property
     def guards_sinks(self) -> bool:
-        """Whether experts are rounded with special care for first tokens, which become the attention sinks.
-
-        That takes gradients, and algorithms that add up over samples, since only those take samples of two lengths.
-        """
+        """Whether experts are rounded with special care for first tokens, which become the attention sinks."""
         rounds_experts = any(layer.role == "experts" for layer in self.selection.schemes)
         return self.needs_gradients and rounds_experts and all(each.can_be_shared for each in self.algorithms)
 

@@ -23,10 +23,11 @@ from hyperquant.text.tokens import Sample, in_batches
 # A small error in a first token costs next to nothing, and a larger one can lose the attention sink and so ruin the
 # whole prompt. A gradient shows only the former.
 _STRESS_ON_FIRST_TOKENS = 10
+_SHORT_SAMPLES_AT_ONCE = 16
 
 
 class OutputGradients:
-    """Each block's output gradient for `batches`, in which samples of one length follow each other."""
+    """Each block's output gradient for `batches`, whose samples have one length, but for short ones at the end."""
 
     def __init__(self, plan: Plan, batches: list[list[Sample]], context: JobContext) -> None:
         self._plan = plan
@@ -35,8 +36,9 @@ class OutputGradients:
         self._batches = batches
         self._small_batches: list[list[Sample]] = []
         for length, samples in groupby(chain.from_iterable(batches), key=len):
-            size = max(1, min(max(map(len, batches)), backward.TOKENS_IN_A_BATCH // length))
-            self._small_batches += in_batches(list(samples), size)
+            # The short samples' batches stay as they are when memory runs out, and so do the stored gradients.
+            most = _SHORT_SAMPLES_AT_ONCE if self._small_batches else len(batches[0])
+            self._small_batches += in_batches(list(samples), max(1, min(most, backward.TOKENS_IN_A_BATCH // length)))
 
     def after_block(self, index: int) -> list[torch.Tensor]:
         """The gradient at this block's output, for each batch. It must have been measured."""

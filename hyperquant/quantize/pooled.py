@@ -4,7 +4,7 @@ An expert sees a small share of the text, and often fewer tokens than it has col
 serve as a prior for each expert's, and count as one token for each column.
 
 Its share is also a narrow one: another kind of text sends it other tokens, which wake other channels. So however many
-tokens it has seen, each of its channels is taken to have some power besides what they showed.
+tokens it has seen, balancing and `two_sided` take each channel to have some power besides what they showed.
 """
 
 from dataclasses import dataclass

@@ -1,6 +1,6 @@
 """How the work on a block is divided: samples and layers among the workers, and experts into groups that fit."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from itertools import islice
 from operator import itemgetter
@@ -27,7 +27,7 @@ _SHARE_FOR_SOLVING = 1 / 8
 class SampleShare:
     """One worker's part of some batches. What is stored is always whole, so any number of workers can go on from it.
 
-    A batch is cut only if `may_cut` and the batches would not go round evenly, since that can change a last bit.
+    A batch is cut only if `may_cut` and those of its length do not go round evenly, since it can change a last bit.
     """
 
     def __init__(self, batches: list[list[Sample]], workers: Workers, may_cut: bool) -> None:
@@ -35,11 +35,12 @@ class SampleShare:
         self._parts: list[tuple[int, slice]] = []
         # Each whole batch goes to the worker with the fewest tokens so far. Those left over are split by sample.
         tokens = [0] * workers.count
-        leftover_batches = 0
-        if may_cut:
-            leftover_batches = len(batches) % workers.count
+        to_come = Counter(len(batch[0]) for batch in batches)
+        leftover = {length: count % workers.count for length, count in to_come.items()}
         for number, batch in enumerate(batches):
-            if number >= len(batches) - leftover_batches:
+            length = len(batch[0])
+            to_come[length] -= 1
+            if may_cut and to_come[length] < leftover[length]:
                 start = len(batch) * workers.rank // workers.count
                 end = len(batch) * (workers.rank + 1) // workers.count
                 if start < end:

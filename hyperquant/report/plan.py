@@ -178,7 +178,9 @@ def _show_expert_text(out: Console, text: ExpertText) -> None:
             "reaches only part of what an expert knows. recipe.calibration.general_samples=0 leaves them out."
         )
     if text.pooled_tokens:
-        sentences.append(f"Its first layers also learn from the whole block's, which count as {text.pooled_tokens:,}.")
+        sentences.append(
+            f"An expert's first layers also learn from the whole block's tokens, which count as {text.pooled_tokens:,}."
+        )
     if text.tokens < text.columns_alone:
         sentences.append(
             f"A layer of {text.columns_alone:,} columns has only the expert's own, and would have one for each column "

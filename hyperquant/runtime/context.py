@@ -119,7 +119,7 @@ class JobContext(ExitStack):
         return self._tokenizer
 
     def openers(self, samples: list[Sample]) -> list[int]:
-        """The first tokens on which both models' attention sinks are tried, beside those of these samples."""
+        """The first tokens on which attention sinks are tried or calibrated, beside those of these samples."""
         # Mamba and linear attention pad each sequence to a whole chunk, so one token costs as much as hundreds.
         has_mixer = any(layer.role == "mixer" for layer in self.plan.anatomy.layers)
         return openers(samples, self.tokenizer, 1 if has_mixer else _MOST_OPENERS)

@@ -1,9 +1,12 @@
-"""What is added to the calibration text: samples of the built-in text, and openings for the attention sinks."""
+"""What is added to the calibration text: samples of the built-in text, and short ones for the attention sinks."""
 
 import pytest
 
 import hyperquant
 from hyperquant.jobs import stages
+from hyperquant.quantize.shares import SampleShare
+from hyperquant.runtime.workers import Workers
+from hyperquant.text.tokens import in_batches
 
 IN_32_TOKENS = ("recipe.calibration.seq_len=32", "recipe.evaluation.text=null")
 
@@ -39,12 +42,12 @@ def test_general_samples_follow_the_data_sets_and_are_never_added_to_themselves(
     assert len(samples_for("llama", "fp8", more, "recipe.calibration.dataset=general")) == len(own)
 
 
-def test_tuned_experts_also_learn_from_openings_with_many_first_tokens(samples_for, monkeypatch):
+def test_tuned_experts_also_learn_from_short_samples_with_many_first_tokens(samples_for, monkeypatch):
     monkeypatch.setattr("hyperquant.text.openers.opening_tokens", lambda _: [])
     samples = samples_for("qwen3_moe", "mxfp4_moe_tuned")
-    openings = [sample for sample in samples if len(sample) != 32]
-    assert {len(sample) for sample in openings} == {4}
-    assert 10 < len({sample[0] for sample in openings}) == len(openings) <= 4 * (len(samples) - len(openings))
+    short = [sample for sample in samples if len(sample) != 32]
+    assert {len(sample) for sample in short} == {4}
+    assert 10 < len({sample[0] for sample in short}) == len(short) <= 4 * (len(samples) - len(short))
 
 
 @pytest.mark.parametrize(
@@ -52,3 +55,23 @@ def test_tuned_experts_also_learn_from_openings_with_many_first_tokens(samples_f
 )
 def test_other_jobs_have_samples_of_one_length(family, algorithm, samples_for):
     assert set(map(len, samples_for(family, "int4_gptq", f"recipe.algorithm={algorithm}"))) == {32}
+
+
+def test_general_samples_are_no_longer_than_the_texts_own(samples_for):
+    own = samples_for("llama", "fp8", "recipe.calibration.seq_len=512")
+    longest = max(map(len, own))
+    both = samples_for("llama", "fp8", "recipe.calibration.seq_len=512", "recipe.calibration.general_samples=2")
+    assert [len(sample) for sample in both[len(own) :]] == [longest] * 2 != [512] * 2
+
+
+def test_the_result_says_what_was_added(quantized):
+    calibrated = quantized("qwen3_moe", *IN_32_TOKENS, recipe="mxfp4_moe_tuned").calibration
+    assert calibrated.general_samples == 16 < calibrated.samples
+    assert calibrated.sink_samples > 0
+
+
+@pytest.mark.parametrize("count", [2, 4, 8])
+def test_short_samples_do_not_keep_workers_from_sharing_the_long_ones_evenly(count):
+    batches = in_batches([[1] * 256] * 80 + [[1] * 4] * 256, 16)
+    shares = [SampleShare(batches, Workers(rank, count), may_cut=True).batches for rank in range(count)]
+    assert {sum(len(batch) for batch in share if len(batch[0]) == 256) for share in shares} == {80 // count}

@@ -32,7 +32,7 @@ class GradientBalance(Balance):
                 continue  # An expert that saw no token.
             inputs = input_powers[readers[0]]
             weights = weight_power(readers)
-            # What an expert's few tokens say of its gradients does not hold for other text.
+            # In an expert, gradients only weigh the tokens. What they say of single channels holds for no other text.
             if readers[0] not in block.experts:
                 input_power, gradient_power = _alternating_minimization(
                     losses[readers[0]], balancing_factors(inputs, weights)
