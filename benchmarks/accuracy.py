@@ -17,6 +17,7 @@ CPU seconds cover loading, quantizing and saving, and our verification, but neit
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -65,6 +66,8 @@ OPTIONS = {
     },
 }
 IN_ALL_FORMATS = {"llm-compressor": {"experts": False, "distill": False}, "autoround": {"experts": False}}
+# glibc otherwise gives each large tensor back to the system, and AutoRound spends most of its time on page faults.
+KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
 
 
 @dataclass
@@ -199,9 +202,9 @@ def text_of(context, recipe, purpose, calibrated=None):
 def run_rival(job, folder):
     """Runs accuracy_rivals.py in the rival's venv, and returns the CPU seconds that making the model took."""
     (folder / "job.json").write_text(json.dumps(job))
-    python = HERE.parent / VENVS[job["rival"]] / "bin/python"
+    command = [HERE.parent / VENVS[job["rival"]] / "bin/python", HERE / "accuracy_rivals.py", folder]
     # Rivals leave logs in the working directory.
-    subprocess.run([python, HERE / "accuracy_rivals.py", folder], cwd=folder, stdout=sys.stderr, check=True)
+    subprocess.run(command, cwd=folder, env=os.environ | KEEP_FREED_MEMORY, stdout=sys.stderr, check=True)
     return json.loads((folder / "cpu_seconds.json").read_text())
 
 
