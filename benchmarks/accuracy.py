@@ -133,8 +133,8 @@ def ours(recipe, words, folder, arguments):
 
 def measure_again(folder, text):
     """The fidelity of the finished run in this folder, on another text."""
-    words = [str(folder), "recipe.evaluation.max_kl=null", f"recipe.evaluation.text={text}"]
-    request, earlier = read_run(words, verb="evaluate", purpose="", example="", keys=("recipe.evaluation.",))
+    words = ["recipe.evaluation.max_kl=null", f"recipe.evaluation.text={text}"]
+    request, earlier = read_run(folder, words, keys=("recipe.evaluation.",), config_dir=None)
     return evaluate_again(request, earlier, Progress(console(stderr=True))).fidelity
 
 

@@ -88,7 +88,7 @@ gguf:
   recipes: {Q8_0: gguf_q8_0, "*": gguf_q4_k_m}
   more_faithful: {gguf_q4_k_m: ["*Q[123]_*"], gguf_q8_0: ["*Q[1-6]_*", MXFP4_MOE]}
   always_listed: true
-  lacks: [algorithm, evaluation.tasks]
+  lacks: [algorithm, evaluation.tasks, evaluation.answers]
   suffix: .gguf
   reads_files: true
   source_copies: 1
@@ -101,7 +101,7 @@ onnx:
   engines: [onnxruntime]
   schemes: [int8, fp8]
   advice: int8 or fp8.
-  lacks: [algorithm, evaluation.tasks]
+  lacks: [algorithm, evaluation.tasks, evaluation.answers]
   needs: onnxruntime
   suffix: .onnx
   source_copies: 3

@@ -54,10 +54,13 @@ evaluation.perplexity: wikitext or a .txt file, on which to measure perplexity a
 evaluation.max_gap: The share that any task's metric may lose, such as 0.03. null turns this gate off.
 evaluation.max_kl: The largest KL divergence from the source that passes the gate, in nats.
 evaluation.strict: Whether the gate also fails a metric that has too few samples to tell, or that cannot be judged.
+evaluation.answers: true has both models answer the built-in prompts, and a file has them answer yours. A clear worsening misses the gate.
+evaluation.answer_tokens: The most tokens in an answer. One that needs more counts as never ending.
 digests: What the recipe's local files held when a run wrote it. A job compares them with the files that it finds.
 digests.model: The digest of a local model.
 digests.base_model: The digest of an adapter's local base.
 digests.calibration: The digest of a local calibration text.
 digests.evaluation: The digest of a local evaluation text.
 digests.perplexity: The digest of a local text for perplexity.
+digests.answers: The digest of a file of prompts.
 digests.tasks: The digest of each task from task_dir=, by its name.

@@ -12,7 +12,7 @@ from pathlib import Path
 
 
 class Server(ThreadingHTTPServer):
-    """`logits` gives those of a prompt's token ids, and `write` the text that follows one."""
+    """`logits` gives those of a prompt's token ids, or is False for none, and `write` the text that follows one."""
 
     def __init__(self, port, name, root, logits, write):
         super().__init__(("127.0.0.1", port), _Handler)
@@ -20,14 +20,17 @@ class Server(ThreadingHTTPServer):
         self.card = {"id": name, "root": root or name, "max_model_len": 512}
         self.logits, self.write = logits, write
         self.headers_seen = []
+        self.busy_for = 0
         self.lock = threading.Lock()
 
     def choice(self, prompt, body):
         if not body.get("echo"):
             text = self.write(prompt, body["max_tokens"])
-            for stop in body["stop"]:
+            for stop in body.get("stop", ()):
                 text = text.partition(stop)[0]
-            return {"text": text}
+            return {"text": text, "finish_reason": "length" if len(text.split()) >= body["max_tokens"] else "stop"}
+        if self.logits is False:
+            return {"text": ""}
         logprobs = [0.0] * len(prompt)
         if self.logits:
             with self.lock:
@@ -42,11 +45,15 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        if self.server.busy_for:
+            self.server.busy_for -= 1
+            return self._reply(503, {"error": "It is busy."})
         if len(body.get("stop", ())) > 4:
             return self._reply(400, {"error": "vLLM takes four stop strings."})
         prompts = body["prompt"] if isinstance(body["prompt"][0], list) else [body["prompt"]]
         choices = [self.server.choice(prompt, body) | {"index": at} for at, prompt in enumerate(prompts)]
-        return self._reply(200, {"choices": choices})
+        words = sum(len(choice.get("text", "").split()) for choice in choices)
+        return self._reply(200, {"choices": choices, "usage": {"completion_tokens": words}})
 
     def _reply(self, code, data):
         self.server.headers_seen.append(str(self.headers))

@@ -203,6 +203,26 @@ def _modelopt(title, algorithm, store):
     return Storage(title, declaration, store, own_file="hf_quant_config.json")
 
 
+def _in_words(codes, order=range(8)):
+    return sum(codes[..., position::8] << 4 * place for place, position in enumerate(order)).int()
+
+
+def _gptq(name, weight, is_awq=False, offset=0, is_reordered=False):
+    """AutoGPTQ's and AutoAWQ's layouts, in which a matrix has a row for each input."""
+    rows, columns = weight.shape
+    group = torch.randperm(columns) // 32 if is_reordered else torch.arange(columns) // 32
+    scales = (weight.float().abs().amax() * (1 + torch.rand(columns // 32, rows)) / 12).half()
+    zeros = torch.randint(6, 11, scales.shape)
+    codes = ((weight.T.float() / scales[group]).round().long() + zeros[group]).clamp(0, 15)
+    order = (0, 2, 4, 6, 1, 3, 5, 7) if is_awq else range(8)
+    stored = {"qweight": _in_words(codes, order), "qzeros": _in_words(zeros - offset, order), "scales": scales}
+    if not is_awq:
+        stored |= {"qweight": _in_words(codes.T).T, "g_idx": group.int()}
+    expansion = ((codes - zeros[group]) * scales[group].float()).T.to(weight.dtype)
+    return {name.removesuffix("weight") + suffix: tensor for suffix, tensor in stored.items()}, expansion
+
+
+_GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32}
 _FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 STORAGES = {
     "block_fp8": Storage("block FP8", _FP8, _block_fp8),
@@ -229,6 +249,9 @@ STORAGES = {
     "compressed_mxfp4": _compressed_small_floats("MXFP4", "MXFP4A16", num_bits=4, strategy="group", group_size=32),
     "compressed_mxfp8": _compressed_small_floats("MXFP8", "MXFP8", num_bits=8, strategy="group", group_size=32),
     "compressed_nvfp4": _compressed_small_floats("NVFP4", "NVFP4", num_bits=4, strategy="tensor_group", group_size=16),
+    "gptq": Storage("GPTQ's INT4", _GPTQ | {"desc_act": True}, partial(_gptq, offset=1, is_reordered=True)),
+    "gptq_v2": Storage("GPTQ's INT4", _GPTQ | {"checkpoint_format": "gptq_v2"}, _gptq),
+    "awq": Storage("AWQ's INT4", _GPTQ | {"quant_method": "awq", "version": "GEMM"}, partial(_gptq, is_awq=True)),
     "mxfp8": Storage("MXFP8", {"quant_method": "mxfp8"}, _minimax_mxfp8),
     "modelopt_fp8": _modelopt("per-tensor FP8", "FP8", _modelopt_fp8),
     "modelopt_nvfp4": _modelopt("NVFP4", "NVFP4", _modelopt_nvfp4),

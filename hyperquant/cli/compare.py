@@ -6,7 +6,7 @@ from hyperquant.cli.arguments import parser_for, print_json
 from hyperquant.core.console import console, write_plain
 from hyperquant.core.locations import absolute
 from hyperquant.core.result import Result
-from hyperquant.core.run_files import MODEL, RESULT, read_result
+from hyperquant.core.run_files import RESULT, export_of, read_result
 from hyperquant.jobs.provenance import changed_in_export
 from hyperquant.report import comparison
 from hyperquant.report.page import comparison_page
@@ -45,9 +45,10 @@ def main(words: list[str]) -> int:
 def _as_it_is_now(folder: Path) -> Result:
     """The run's result, with any change to its export since. A result that is kept without its export stands."""
     result = read_result(folder)
-    if not (folder / MODEL).is_dir():
+    export = export_of(result, folder)
+    if not export.is_dir():
         return result
-    return result.model_copy(update={"changed_since_verified": changed_in_export(result, folder / MODEL)})
+    return result.model_copy(update={"changed_since_verified": changed_in_export(result, export), "server": None})
 
 
 def _runs_in(path: Path) -> list[Path]:

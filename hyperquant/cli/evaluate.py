@@ -1,23 +1,59 @@
-"""hyperquant evaluate RUN [KEY=VALUE…]"""
+"""hyperquant evaluate RUN [KEY=VALUE…], or hyperquant evaluate ID|DIR --source ID|DIR [KEY=VALUE…]"""
+
+from argparse import Namespace
 
 from hyperquant.cli import json_output
-from hyperquant.cli.finished_run import read_run
+from hyperquant.cli.arguments import with_config_dir
+from hyperquant.cli.finished_run import parser_with_run, read_run, require_allowed
+from hyperquant.config.compose import request_from
+from hyperquant.config.schema import Request
 from hyperquant.core.console import console
+from hyperquant.core.errors import Problem, RequestError
+from hyperquant.core.locations import absolute
 from hyperquant.core.progress import Progress
-from hyperquant.jobs.start import evaluate_again
+from hyperquant.core.run_files import RESULT
+from hyperquant.jobs.start import evaluate_again, evaluate_checkpoint
+from hyperquant.model.files import CONFIG
 from hyperquant.report.terminal import show_result
+
+_KEYS = ("recipe.evaluation.", "recipe.device", "task_dir")
+_KEYS_OF_A_NEW_RUN = ("output_dir", "overwrite", "gpu", "engine", "tp", "context")
 
 
 def main(words: list[str]) -> int:
-    """Evaluates the finished run that `words` name, prints its result, and returns the exit code."""
-    request, earlier = read_run(
-        words,
-        verb="evaluate",
-        purpose="Measure a run's model again, without quantizing it again.",
-        example="recipe.evaluation.tasks=[gsm8k]",
-        keys=("recipe.evaluation.", "recipe.device", "task_dir"),
+    """Evaluates the finished run or the checkpoint that `words` name, prints the result, and returns the exit code."""
+    parser = parser_with_run(
+        "evaluate",
+        "Measure a run's model again, or anyone's quantized checkpoint, or a server that holds either.",
+        "recipe.evaluation.tasks=[gsm8k]",
+        run_help="a run's folder or, with --source, a checkpoint's folder or hub id",
     )
-    result = evaluate_again(request, earlier, Progress(console(stderr=True)))
+    parser.add_argument("--source", metavar="ID|DIR", help="the model that the checkpoint was made from")
+    parser.add_argument("--revision", help="the source's revision on the hub")
+    arguments = parser.parse_intermixed_args(words)
+
+    folder = absolute(arguments.run)
+    is_a_run = (folder / RESULT).is_file()
+    progress = Progress(console(stderr=True))
+    if (arguments.source or arguments.revision) and is_a_run:
+        message = "It is a run's folder, which knows its source."
+        raise RequestError(
+            Problem(str(folder), message, "Leave --source out. For a source that moved, set recipe.model.")
+        )
+    if arguments.source:
+        result = evaluate_checkpoint(_request_for_checkpoint(arguments), progress)
+    elif (folder / CONFIG).is_file() and not is_a_run and not (folder.parent / RESULT).is_file():
+        fix = "Name the model that it was made from, with --source ID or --source DIR."
+        raise RequestError(Problem(str(folder), "It is a checkpoint, and no run's folder.", fix))
+    else:
+        result = evaluate_again(*read_run(folder, arguments.overrides, _KEYS, arguments.config_dir), progress)
     show_result(console(), result)
     json_output.offer(result.model_dump(mode="json"))
     return result.exit_code
+
+
+def _request_for_checkpoint(arguments: Namespace) -> Request:
+    require_allowed(arguments.overrides, (*_KEYS, *_KEYS_OF_A_NEW_RUN))
+    words = with_config_dir(arguments.overrides, arguments.config_dir)
+    source = {"model": arguments.source, "revision": arguments.revision}
+    return request_from(words, recipe_keys=source, checkpoint=arguments.run)

@@ -1,13 +1,14 @@
 """What the verbs that measure a finished run have in common."""
 
-from hyperquant.cli.arguments import parser_for, with_config_dir
+from pathlib import Path
+
+from hyperquant.cli.arguments import Parser, parser_for, with_config_dir
 from hyperquant.config import overrides
 from hyperquant.config.compose import request_from
 from hyperquant.config.schema import Request
 from hyperquant.core.errors import Problem, RequestError
-from hyperquant.core.locations import absolute
 from hyperquant.core.result import Result
-from hyperquant.core.run_files import MODEL, RECIPE, read_result
+from hyperquant.core.run_files import RECIPE, export_of, read_result
 from hyperquant.jobs.folder import RunFolder
 from hyperquant.jobs.provenance import require_same_recipe
 from hyperquant.jobs.saved_recipe import SavedRecipe
@@ -26,40 +27,50 @@ _FOR_ANY_VERB = (
 )
 
 
-def read_run(words: list[str], verb: str, purpose: str, example: str, keys: tuple[str, ...]) -> tuple[Request, Result]:
-    """Parses `RUN [KEY=VALUE…]`, and returns the run's own request with those overrides, and its result.
-
-    `purpose` and `example` go into the verb's help. `keys` are those that the verb lets the user set; one that ends
-    in a dot is a whole section.
-    """
+def parser_with_run(verb: str, purpose: str, example: str, run_help: str = "the run's folder") -> Parser:
+    """Returns a parser for `RUN [KEY=VALUE…]`. `purpose` and `example` go into the verb's help."""
     parser = parser_for(verb, purpose)
     parser.add_config_dir()
-    parser.add_argument("run", type=absolute, metavar="RUN", help="the run's folder")
+    parser.add_argument("run", metavar="RUN", help=run_help)
     parser.add_overrides(f"such as '{example}'")
-    arguments = parser.parse_intermixed_args(words)
-    RunFolder(arguments.run).finish_publishing()
-    earlier = read_result(arguments.run)
-    if not (arguments.run / MODEL).is_dir():
-        raise RequestError(Problem(str(arguments.run), "This run has no model.", "Run its job again."))
-    require_same_recipe(earlier, SavedRecipe.read(arguments.run).recipe)
-    _require_allowed(arguments.overrides, (*keys, *_FOR_ANY_VERB))
+    return parser
+
+
+def read_run(run: Path, words: list[str], keys: tuple[str, ...], config_dir: str | None) -> tuple[Request, Result]:
+    """Returns the run's own request with the overrides in `words`, and its result.
+
+    `keys` are those that the verb lets the user set; one that ends in a dot is a whole section.
+    """
+    RunFolder(run).finish_publishing()
+    earlier = read_result(run)
+    if not export_of(earlier, run).is_dir():
+        if earlier.checkpoint:
+            message = f"Its checkpoint is no longer in {earlier.model_path}."
+            raise RequestError(
+                Problem(str(run), message, "Measure it anew, with `hyperquant evaluate DIR --source M`.")
+            )
+        raise RequestError(Problem(str(run), "This run has no model.", "Run its job again."))
+    require_same_recipe(earlier, SavedRecipe.read(run).recipe)
+    require_allowed(words, keys)
 
     gpu = overrides.for_gpu(earlier.gpu, earlier.gpu_profile)
-    if "gpu" in overrides.split(arguments.overrides)[0]:
-        gpu = with_config_dir([], arguments.config_dir)
+    if "gpu" in overrides.split(words)[0]:
+        gpu = with_config_dir([], config_dir)
     as_it_was_run = [
-        f"recipe={arguments.run / RECIPE}",
+        f"recipe={run / RECIPE}",
         *gpu,
         f"engine={earlier.engine}",
         f"tp={earlier.tp}",
         f"context={earlier.context or 'null'}",
         f"allow_emulated={earlier.allow_emulated}",
     ]
-    request = request_from([*as_it_was_run, *arguments.overrides, f"output_dir={arguments.run}"])
-    return request, earlier
+    checkpoint = earlier.model_path if earlier.checkpoint else None
+    return request_from([*as_it_was_run, *words, f"output_dir={run}"], checkpoint=checkpoint), earlier
 
 
-def _require_allowed(words: list[str], allowed: tuple[str, ...]) -> None:
+def require_allowed(words: list[str], keys: tuple[str, ...]) -> None:
+    """Raises RequestError if the words set any but these keys, and those that all such verbs take."""
+    allowed = (*keys, *_FOR_ANY_VERB)
     given, _ = overrides.split(words)
     fix = f"Only these can be set: {', '.join(allowed)}."
     problems = []

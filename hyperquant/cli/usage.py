@@ -15,6 +15,8 @@ Turn a short YAML recipe into a quantized LLM that loads in your serving engine.
   hyperquant verify DIR [--source ID|DIR] [--json]        check any Quark or compressed-tensors checkpoint
   hyperquant inspect ID|DIR|FILE.gguf [--json]            describe a model
   hyperquant evaluate RUN [recipe.evaluation.KEY=...]     measure a run again, on other tasks
+  hyperquant evaluate RUN export_url=URL                  check that a running server computes the export
+  hyperquant evaluate ID|DIR --source ID|DIR              measure a checkpoint that another tool made
   hyperquant bench RUN [bench.KEY=...]                    serve source and export, and measure their speed
   hyperquant compare RUN... [--csv|--json|--markdown]     set runs side by side
   hyperquant push RUN OWNER/REPO [--public]               upload a run; recipe=hf://OWNER/REPO repeats it
@@ -56,7 +58,7 @@ Flags of a job or a sweep:
 To complete recipes, GPUs and keys with Tab in bash or zsh: eval "$(hyperquant -sc install=bash)"
 
 Exit codes: 0 done or skipped, 2 wrong or unsupported request, 3 run or verification failed,
-4 the model was written but missed its accuracy gate.
+4 the model was written but missed its accuracy gate, or a server does not compute it.
 
 Try: hyperquant recipe=fp8 gpu=mi355x model=HuggingFaceTB/SmolLM2-135M-Instruct"""
 

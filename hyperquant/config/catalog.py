@@ -54,6 +54,12 @@ class Gpu(Frozen):
         return tags is None or not {self.platform, self.arch, *self.features}.isdisjoint(tags)
 
 
+ANY_GPU = Gpu.model_construct(
+    name="any GPU", title="any GPU", platform="", arch="", features=("bf16",), memory_gb=None, bandwidth_gb_s=None
+)
+"""It stands in where a checkpoint is measured with no GPU named. No engine's rule for a GPU applies to it."""
+
+
 class Rule(Frozen):
     """One region of an engine's support matrix."""
 

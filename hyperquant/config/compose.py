@@ -20,6 +20,7 @@ from pydantic import BaseModel
 
 from hyperquant.config import gpu_profiles, overrides, recipes
 from hyperquant.config.bases import Base, held_and_dropped
+from hyperquant.config.catalog import ANY_GPU
 from hyperquant.config.digests import BASE_KEY, MODEL_KEY, Digests
 from hyperquant.config.first_line import left_out_warnings
 from hyperquant.config.hydra_setup import our_hydra
@@ -52,12 +53,16 @@ class _Parts:
 
 
 def request_from(
-    arguments: Sequence[str], needs_recipe: bool = True, recipe_keys: Mapping[str, Any] | None = None
+    arguments: Sequence[str],
+    needs_recipe: bool = True,
+    recipe_keys: Mapping[str, Any] | None = None,
+    checkpoint: str | None = None,
 ) -> Request:
     """Return the request that KEY=VALUE words describe. With `needs_recipe` they must say how to quantize.
 
-    `recipe_keys` is the recipe if the words name none. This raises one RequestError with all mistakes in the words
-    and in the files that they name.
+    `recipe_keys` is the recipe if the words name none. To measure a `checkpoint` that was quantized elsewhere, they
+    need no scheme and no GPU. This raises one RequestError with all mistakes in the words and in the files that
+    they name.
     """
     values, problems = overrides.split(arguments)
     for key in values:
@@ -66,14 +71,14 @@ def request_from(
     parts = _read_parts(values, problems, recipe_keys)
     if needs_recipe and not parts.has_recipe:
         parts.problems.append(_missing("recipe", "fp8"))
-    if not parts.gpu_name:
+    if not parts.gpu_name and not checkpoint:
         parts.problems.append(_missing("gpu", "mi300x"))
     with _given_to_hydra(parts) as (_, words):
         settings = _settings(words, parts.problems)
 
     written = parts.written
     recipe = settings.recipe or written
-    if parts.has_recipe and recipe.scheme is None and recipe.goal is None:
+    if parts.has_recipe and recipe.scheme is None and recipe.goal is None and not checkpoint:
         raise RequestError(_no_scheme(parts))
 
     model = settings.model or recipe.model
@@ -93,6 +98,8 @@ def request_from(
     fields["engine"] = settings.engine or recipe.format.engines[0]
     fields["config_dir"] = parts.config_dir
     fields["dropped_base"] = dropped_base
+    if checkpoint:
+        fields |= {"checkpoint": checkpoint, "is_made": True, "gpu": settings.gpu or ANY_GPU}
     request = Request.model_construct(**fields)
     return request.model_copy(update={"warnings": (*parts.reading.notes, *_warnings(request, parts.chain))})
 

@@ -26,6 +26,7 @@ class Digests(Frozen):
     calibration: Digest | None = Field(default=None, exclude_if=operator.not_)
     evaluation: Digest | None = Field(default=None, exclude_if=operator.not_)
     perplexity: Digest | None = Field(default=None, exclude_if=operator.not_)
+    answers: Digest | None = Field(default=None, exclude_if=operator.not_)
     tasks: dict[str, Digest] = Field(default={}, exclude_if=operator.not_)
     """Only those from a `task_dir`."""
 
@@ -74,6 +75,7 @@ TEXT_KEYS = (
     PathKey("calibration", "calibration", "dataset", "calibration text"),
     PathKey("evaluation", "evaluation", "text", "evaluation text"),
     PathKey("perplexity", "evaluation", "perplexity", "perplexity text"),
+    PathKey("answers", "evaluation", "answers", "file of prompts"),
 )
 PATH_KEYS = (MODEL_KEY, BASE_KEY, *TEXT_KEYS)
 

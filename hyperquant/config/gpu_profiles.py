@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from hyperquant.config import catalog
-from hyperquant.config.catalog import Gpu
+from hyperquant.config.catalog import ANY_GPU, Gpu
 from hyperquant.config.plain_yaml import files_in, read_mapping
 from hyperquant.config.validation import without_mistakes
 from hyperquant.core.conf import names_in, read_conf
@@ -66,7 +66,7 @@ def load(name: str, config_dir: Path | None) -> Gpu:
 
 def unless_shipped(gpu: Gpu) -> dict[str, Any] | None:
     """Return the profile's keys, for a run to keep, or None if its name alone leads to the same profile."""
-    if gpu.name in names_in("gpu") and gpu == load(gpu.name, None):
+    if gpu == ANY_GPU or (gpu.name in names_in("gpu") and gpu == load(gpu.name, None)):
         return None
     return gpu.model_dump(mode="json")
 

@@ -156,7 +156,7 @@ def for_gpu(name: str, profile: Mapping[str, Any] | None) -> list[str]:
     `profile` is what `gpu_profiles.unless_shipped` returned for it.
     """
     if profile is None:
-        return [f"gpu={name}"]
+        return [] if name == catalog.ANY_GPU.name else [f"gpu={name}"]
     shipped = [gpu.model_dump(mode="json") for gpu in catalog.gpus()]
     closest = min(shipped, key=lambda keys: len(_differences(keys, profile)))
     return [f"gpu={closest['name']}", *_differences(closest, profile)]

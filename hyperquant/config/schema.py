@@ -17,6 +17,8 @@ from hyperquant.config.digests import Digests
 from hyperquant.core.conf import names_in, read_conf
 from hyperquant.core.errors import shorten, suggest
 
+_ANSWER_TOKENS = 256
+
 
 def mistake(message: str, fix: str) -> PydanticCustomError:
     """The error for a validator to raise, which reaches the user as a message and a fix."""
@@ -62,6 +64,12 @@ def _null_if_off(value: Any) -> Any:
     if value is False or str(value).lower() in ("none", "null", "off", "no"):
         return None
     return value
+
+
+def _flag_or_file(value: Any) -> Any:
+    if _null_if_off(value) is None or str(value).lower() == "false":
+        return False
+    return True if str(value).lower() in ("true", "yes", "on") else value
 
 
 def _fp8_or_off(value: Any) -> str | None:
@@ -163,7 +171,9 @@ class Calibration(TextChoice):
     dataset: Text = "general"
     batch_size: Count = 16
     # Left out of a dump unless it is set, so that the keys of stored sweeps stay as they are.
-    general_samples: Annotated[int, Field(strict=True, ge=0, le=1000), Whole] = Field(0, exclude_if=operator.not_)
+    general_samples: Annotated[int, Field(strict=True, ge=0, le=1000), Whole] = Field(
+        default=0, exclude_if=operator.not_
+    )
 
     @property
     def added_samples(self) -> int:
@@ -191,6 +201,9 @@ class Evaluation(TextChoice):
     max_kl: Amount | None = None
     # Left out of a dump unless it is set, so that the keys of stored sweeps stay as they are.
     strict: bool = Field(default=False, exclude_if=operator.not_)
+    answers: Annotated[bool | Text, BeforeValidator(_flag_or_file)] = Field(default=False, exclude_if=operator.not_)
+    """True is for the built-in prompts."""
+    answer_tokens: Count = Field(default=_ANSWER_TOKENS, exclude_if=lambda count: count == _ANSWER_TOKENS)
 
 
 class Template(Frozen):
@@ -306,6 +319,8 @@ class Request(Settings):
     model_replaced: bool
     is_made: bool = False
     """Whether the export exists already, and is only to be measured."""
+    checkpoint: str | None = None
+    """A checkpoint of the recipe's model that was quantized elsewhere, and is measured in place of an export."""
     config_dir: Path | None = None
     overridden: tuple[str, ...] = ()
     """The keys that the command line sets, by an override or in words."""

@@ -46,15 +46,35 @@ class TextFed(Record):
     """Its start, decoded from the tokens that the model was fed. The user's own text is quoted only on request."""
 
 
-class KindFidelity(Record):
-    """The fidelity on the samples of one kind of text, such as code."""
+class PartFidelity(Record):
+    """The fidelity on a part of the text."""
 
-    kind: str
     samples: int
     tokens: int
     kl: float
     kl_interval: tuple[float, float] | None
     top1: float
+
+
+class KindFidelity(PartFidelity):
+    """The fidelity on the samples of one kind of text, such as code."""
+
+    kind: str
+
+    @property
+    def label(self) -> str:
+        return self.kind
+
+
+class PositionFidelity(PartFidelity):
+    """The fidelity on the tokens that have from `first` to `last` tokens before them in their sample."""
+
+    first: int
+    last: int
+
+    @property
+    def label(self) -> str:
+        return f"{self.first:,} to {self.last:,}"
 
 
 class TemplateShare(Record):
@@ -145,6 +165,8 @@ class Fidelity(Record):
     """At 95%, for other samples of such text."""
     kinds: tuple[KindFidelity, ...] = Field(default=(), exclude_if=operator.not_)
     """Only the built-in text has them."""
+    positions: tuple[PositionFidelity, ...] = Field(default=(), exclude_if=operator.not_)
+    """Only long samples have them."""
     template: TemplateShare | None = Field(default=None, exclude_if=operator.not_)
     draft: DraftAgreement | None = Field(default=None, exclude_if=operator.not_)
     disagreements: tuple[Disagreement, ...] = Field(default=(), exclude_if=operator.not_)
@@ -284,6 +306,79 @@ class Answer(Record):
     export: str
 
 
+class AnswerFault(Record):
+    """How many answers of each model have one fault, among the `prompts` whose answers can have it."""
+
+    fault: str
+    prompts: int
+    source: int
+    export: int
+    interval: tuple[float, float]
+    """At 95%, for the export's share less the source's."""
+    missed: bool
+
+
+class AnswerLength(Record):
+    """Each model's mean number of tokens in an answer."""
+
+    source: float
+    export: float
+    interval: tuple[float, float] | None
+    """At 95%, for the export's over the source's."""
+    missed: bool
+
+
+class Answers(Record):
+    """The form of what both models answered to the same prompts."""
+
+    prompts: int
+    file: str | None
+    """It is None for the built-in prompts."""
+    most_tokens: int
+    backends: tuple[str, str]
+    """Where the source and the export ran."""
+    faults: tuple[AnswerFault, ...]
+    length: AnswerLength
+    pairs: tuple[Answer, ...]
+
+    @property
+    def any_fault(self) -> AnswerFault:
+        """Return the row that counts the answers with any fault."""
+        return self.faults[-1]
+
+    @property
+    def missed(self) -> bool:
+        """Return whether the export's answers are clearly worse."""
+        return self.length.missed or any(row.missed for row in self.faults)
+
+
+class ServerFigures(Record):
+    """Mean absolute differences in the log-probability of a text's tokens, in nats."""
+
+    tokens: int
+    server_from_export: float
+    server_from_source: float
+    export_from_source: float
+    noise: float
+    """How far the export moves when the last bits of its input do."""
+    limit: float
+    """The most that `server_from_export` may be."""
+    error_shown: float
+    """The share of the export's own departure from the source that the server's has too."""
+    least_error_shown: float
+
+
+class ServerCheck(Record):
+    """Whether a running server computes the export. It has no `figures` if it gives no log-probabilities."""
+
+    holds: Literal["export", "source", "other", "unknown"]
+    figures: ServerFigures | None = None
+
+    @property
+    def failed(self) -> bool:
+        return self.holds in ("source", "other")
+
+
 class Speed(Record):
     """A serving benchmark of the source and the export."""
 
@@ -344,6 +439,8 @@ class Result(Record):
     scheme: str | None
     model: str | None
     """A hub id, or the name of a folder."""
+    checkpoint: str | None = Field(default=None, exclude_if=operator.not_)
+    """The hub id or the folder's name of a checkpoint that was quantized elsewhere. It stays at `model_path`."""
     model_key: str | None = Field(default=None, exclude_if=operator.not_)
     """A digest that tells two folders of one name apart."""
     revision: str | None = None
@@ -365,6 +462,9 @@ class Result(Record):
     fidelity: Fidelity = Fidelity()
     losses: Losses | None = Field(default=None, exclude_if=operator.not_)
     recovery: tuple[Recovery, ...] = ()
+    answers: Answers | None = Field(default=None, exclude_if=operator.not_)
+    server: ServerCheck | None = Field(default=None, exclude_if=operator.not_)
+    """It is of the last evaluation alone, and leaves the `status` as it is, since the export is not at fault."""
     search: Search | None = None
     speed: Speed | None = None
     shares_export_with: str | None = None
@@ -408,5 +508,7 @@ class Result(Record):
 
     @property
     def exit_code(self) -> int:
-        """Return the command's exit code for this status."""
+        """Return the command's exit code for this status, or for a server that failed its check."""
+        if self.server and self.server.failed and self.status == "done":
+            return 4
         return {"done": 0, "skipped": 0, "failed": 3, "gate_missed": 4}[self.status]

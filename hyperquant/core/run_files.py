@@ -16,6 +16,11 @@ SCORES = "scores.json"
 LOG = "hyperquant.log"
 
 
+def export_of(result: Result, folder: Path) -> Path:
+    """Return the folder of the model of the run in `folder`. A checkpoint that was quantized elsewhere stays there."""
+    return Path(str(result.model_path)) if result.checkpoint else folder / MODEL
+
+
 def read_result(folder: Path) -> Result:
     """Return the result stored in a run's folder, or raise RequestError if it has none that can be read."""
     path = folder / RESULT

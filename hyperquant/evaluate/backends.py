@@ -16,6 +16,7 @@ from hyperquant.core.conf import read_conf
 from hyperquant.core.errors import Problem, RunError
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.serve.server import api_key
+from hyperquant.text.thoughts import after_thoughts, starts_thinking, thought_marks
 from hyperquant.text.tokens import opening_tokens
 
 _REQUESTS_AT_ONCE = 16
@@ -161,21 +162,3 @@ def _without_trailing_zeros(row: list[int]) -> list[int]:
     while len(row) > 1 and row[-1] == 0:
         row.pop()
     return row
-
-
-def thought_marks() -> dict[str, str]:
-    """Returns each mark that opens a model's thoughts, with the one that ends them."""
-    return dict(read_conf("thoughts")["marks"])
-
-
-def starts_thinking(prompt: str, answer: str) -> bool:
-    """Returns whether the answer opens with thoughts, or goes on with thoughts that the prompt has opened."""
-    return any(prompt.rstrip().endswith(opening) or answer.lstrip().startswith(opening) for opening in thought_marks())
-
-
-def after_thoughts(answer: str) -> str | None:
-    """Returns what follows the end of the thoughts in an answer, or None if none end in it."""
-    for end in thought_marks().values():
-        if end in answer:
-            return answer.rpartition(end)[2].lstrip()
-    return None

@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hyperquant.core import cache
-from hyperquant.core.result import Fidelity, Recovery
+from hyperquant.core.result import Answers, Fidelity, Recovery, ServerCheck
 from hyperquant.evaluate import perplexity, traces
+from hyperquant.evaluate.answers import Answerer
 from hyperquant.evaluate.fidelity import compare_logits, graded
 from hyperquant.evaluate.scorer import Scorer
-from hyperquant.formats.exporter import Exporter
+from hyperquant.evaluate.server_check import check_server
+from hyperquant.formats.exporter import ModelPair
 from hyperquant.runtime.context import JobContext
 from hyperquant.runtime.cpu_products import fast_cpu_linear
 from hyperquant.text.openers import usual_openers
@@ -35,16 +37,18 @@ class Evaluator:
         if tasks:
             self._scorer = Scorer(context, tasks, self._context.key_for)
 
+        self._answerer = Answerer(context) if self._options.answers else None
+
         # All text is read now, so that a fault in it does not wait until the model is quantized.
         self._windows = []
         if self._options.perplexity:
             self._windows = perplexity.read_windows(self._options.perplexity, context.tokenizer, self._options.limit)
 
-    def fidelity(self, exporter: Exporter, export: Path, text: Text) -> Fidelity:
+    def fidelity(self, models: ModelPair, export: Path, text: Text) -> Fidelity:
         """How closely the export in this folder follows the source's predictions on the text."""
         with self._progress.stage("Measuring fidelity", 2 * self._blocks, "fidelity") as step, fast_cpu_linear():
-            text = _as_read(exporter, export, text)
-            source, exported = exporter.both_outputs(export, text.samples, step)
+            text = _as_read(models, export, text)
+            source, exported = models.both_outputs(export, text.samples, step)
             comparison = compare_logits(text.samples, source.logits, exported.logits)
             if source.drafts and exported.drafts:
                 comparison = replace(comparison, drafts=(source.drafts, exported.drafts))
@@ -55,19 +59,35 @@ class Evaluator:
                 return fidelity.model_copy(update={"sinks": sinks, "rerouted": rerouted})
             return fidelity
 
-    def recovery(self, exporter: Exporter, export: Path) -> list[Recovery]:
+    def recovery(self, models: ModelPair, export: Path) -> list[Recovery]:
         """Both models' scores, in each metric of each task and in perplexity."""
         rows = []
         if self._scorer:
-            rows += self._scorer.recoveries(exporter, export)
+            rows += self._scorer.recoveries(models, export)
             self.scores = self._scorer.scores
         if self._options.perplexity:
-            windows = exporter.as_read(export, self._windows)
-            score_source = partial(self._window_scores, "source", windows, exporter.source_logits)
+            windows = models.as_read(export, self._windows)
+            score_source = partial(self._window_scores, "source", windows, models.source_logits)
             of_source = cache.cached("perplexity", self._context.key_for(windows), score_source)
-            of_export = self._window_scores("export", windows, partial(exporter.logits, export))
+            of_export = self._window_scores("export", windows, partial(models.logits, export))
             rows.append(perplexity.perplexity_recovery(self._options.perplexity, of_source, of_export))
         return rows
+
+    def server(self, models: ModelPair, export: Path) -> ServerCheck | None:
+        """Whether the server of export_url computes the export, or None if the request does not ask."""
+        request = self._context.plan.request
+        # Tasks on servers check both of them first, and a benchmark's server is only timed.
+        if not request.export_url or request.bench.enabled or (self._scorer and self._options.backend == "server"):
+            return None
+        return check_server(models, export)
+
+    def answers(self, models: ModelPair, export: Path, server: ServerCheck | None) -> Answers | None:
+        """The form of both models' answers, if the recipe asks for it or nothing else can judge the `server`."""
+        answerer = self._answerer
+        if server and server.holds == "unknown":
+            self._progress.say("The server's log-probabilities cannot be compared, so only its answers are checked.")
+            answerer = answerer or Answerer(self._context)
+        return answerer.compare(models, export) if answerer else None
 
     def _window_scores(self, role: str, windows: list[Sample], logits: Callable[..., Any]) -> list[float]:
         with (
@@ -77,8 +97,8 @@ class Evaluator:
             return perplexity.window_scores(windows, logits(windows, step))
 
 
-def _as_read(exporter: Exporter, export: Path, text: Text) -> Text:
+def _as_read(models: ModelPair, export: Path, text: Text) -> Text:
     """The text as the export can be fed it. A format may drop a sample, so each is read alone."""
-    read = [exporter.as_read(export, [sample]) for sample in text.samples]
+    read = [models.as_read(export, [sample]) for sample in text.samples]
     kept = text.only([number for number, samples in enumerate(read) if samples])
     return replace(kept, samples=[samples[0] for samples in read if samples])

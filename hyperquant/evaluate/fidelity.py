@@ -1,4 +1,4 @@
-"""Compares the export's predictions with the source's, and grades them: in all, by kind of text, and where worst."""
+"""Compares the export's predictions with the source's, and grades them: in all, by part, and where worst."""
 
 import math
 from collections import defaultdict
@@ -18,6 +18,7 @@ from hyperquant.core.result import (
     Fidelity,
     KindFidelity,
     NextToken,
+    PositionFidelity,
     TemplateShare,
     WorstSample,
 )
@@ -27,10 +28,12 @@ from hyperquant.text.tokens import Sample, Text
 
 _LOGITS_IN_A_CPUS_CACHE = 1 << 18
 _TOKENS_AT_ONCE_ON_A_GPU = 64
+_NO_TARGET = -1
 _MAX_LOSS = 700  # The exponential of much more overflows a float.
 
 Figures = NDArray[numpy.float64]
 _LEAST_TOKENS_IN_A_MEAN = 16
+_FIRST_POSITIONS = 256
 _DISAGREEMENTS = 5
 _TOKENS_OF_CONTEXT = 24
 # Two places that end in the same few tokens would show the same thing twice.
@@ -83,20 +86,24 @@ class Comparison:
 
 
 def compare_logits(samples: list[Sample], source: Iterable[torch.Tensor], export: Iterable[torch.Tensor]) -> Comparison:
-    """Compares the logits that `source` and `export` yield for each sample. Raises RunError if any are not finite."""
-    by_sample = []
-    for sample, source_logits, export_logits in zip(samples, source, export, strict=True):
-        # The logits at each position predict the next token, so the last position has no target.
-        targets = torch.tensor(sample[1:], device=source_logits.device)
+    """Compares the logits that `source` and `export` yield for the samples. Raises RunError if any are not finite.
+
+    A long sample's logits may come in several runs of positions, which must be the same for both models.
+    """
+    # The logits at each position predict the next token, so a sample's last position has no target.
+    next_tokens = torch.tensor([token for sample in samples for token in (*sample[1:], _NO_TARGET)])
+    by_run = []
+    done = 0
+    for source_logits, export_logits in zip(source, export, strict=True):
+        targets = next_tokens[done : done + len(source_logits)].clamp(min=0).to(source_logits.device)
+        done += len(source_logits)
         at_once = _TOKENS_AT_ONCE_ON_A_GPU
         if source_logits.is_cpu:
             at_once = max(1, _LOGITS_IN_A_CPUS_CACHE // source_logits.shape[-1])
-        source_chunks = source_logits[:-1].split(at_once)
-        export_chunks = export_logits[:-1].split(at_once)
-        by_chunk = map(_figures, source_chunks, export_chunks, targets.split(at_once))
-        by_sample.append(torch.cat(list(by_chunk), dim=1).cpu())
+        by_chunk = map(_figures, source_logits.split(at_once), export_logits.split(at_once), targets.split(at_once))
+        by_run.append(torch.cat(list(by_chunk), dim=1).cpu())
 
-    figures = torch.cat(by_sample, dim=1).double().numpy()
+    figures = torch.cat(by_run, dim=1)[:, next_tokens != _NO_TARGET].double().numpy()
     comparison = Comparison(samples, figures[0], Predictions(*figures[1:4]), Predictions(*figures[4:]))
     if not numpy.isfinite(comparison.source.loss).all():
         raise _not_finite("source")
@@ -147,6 +154,7 @@ def graded(comparison: Comparison, name: str, text: Text, tokenizer: Any) -> Fid
         samples=sum(len(of_sample) > 0 for of_sample in entries),
         kl_interval=interval,
         kinds=_by_kind(comparison, text.kinds, entries),
+        positions=_by_position(comparison, entries),
         disagreements=_disagreements(comparison, text, counts, tokenizer),
         ungraded_tokens=int((~counts).sum()),
         template=_template_share(comparison, tokenizer),
@@ -190,14 +198,37 @@ def _by_kind(comparison: Comparison, kinds: list[str], entries: list[Entries]) -
     for kind, of_sample in zip(kinds, entries, strict=False):
         if len(of_sample):
             by_kind[kind].append(of_sample)
-    all_sums = [_sums(comparison, of_kind) for of_kind in by_kind.values()]
+    figures = _figures_of_parts(comparison, list(by_kind.values()))
+    return tuple(KindFidelity(kind=kind, **of_kind) for kind, of_kind in zip(by_kind, figures, strict=True))
 
+
+def _by_position(comparison: Comparison, entries: list[Entries]) -> tuple[PositionFidelity, ...]:
+    """Each range of positions is as long as all those before it together. Short samples get none."""
+    longest = max(map(len, comparison.samples)) - 1
+    if longest <= 2 * _FIRST_POSITIONS:
+        return ()
+    positions = [of_sample - span.start + 1 for of_sample, span in zip(entries, comparison.spans(), strict=True)]
+    by_range = defaultdict(list)
+    first, last = 1, _FIRST_POSITIONS
+    while first <= longest:
+        for of_sample, at in zip(entries, positions, strict=True):
+            inside = of_sample[(first <= at) & (at <= last)]
+            if len(inside):
+                by_range[first, min(last, longest)].append(inside)
+        first, last = last + 1, 2 * last
+    ranges = zip(by_range, _figures_of_parts(comparison, list(by_range.values())), strict=True)
+    return tuple(PositionFidelity(first=first, last=last, **figures) for (first, last), figures in ranges)
+
+
+def _figures_of_parts(comparison: Comparison, parts: list[list[Entries]]) -> list[dict[str, Any]]:
+    """The fields of a `PartFidelity` for each part of the text, which is given as its entries in each sample."""
+    all_sums = [_sums(comparison, part) for part in parts]
     rows = []
-    for (kind, of_kind), sums, interval in zip(by_kind.items(), all_sums, means_of_samples(all_sums), strict=True):
-        together = numpy.concatenate(of_kind)
+    for part, sums, interval in zip(parts, all_sums, means_of_samples(all_sums), strict=True):
+        together = numpy.concatenate(part)
         figures = {"kl": max(sums.mean, 0), "kl_interval": interval, "top1": comparison.agrees[together].mean()}
-        rows.append(KindFidelity(kind=kind, samples=len(of_kind), tokens=len(together), **figures))
-    return tuple(rows)
+        rows.append({"samples": len(part), "tokens": len(together), **figures})
+    return rows
 
 
 def _template_share(comparison: Comparison, tokenizer: Any) -> TemplateShare | None:

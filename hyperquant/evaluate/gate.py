@@ -48,7 +48,7 @@ def why_unjudged(rows: tuple[Recovery, ...]) -> list[str]:
 
 
 def misses(rows: tuple[Recovery, ...], result: Result, limits: Evaluation) -> list[str]:
-    """Returns a sentence for each limit that is missed: by the judged rows, the KL divergence or the size."""
+    """Returns a sentence for each limit that is missed: by the judged rows, the KL divergence, answers or size."""
     found = []
     floor = 100 * (1 - (limits.max_gap or 0))
     for row in rows:
@@ -69,6 +69,15 @@ def misses(rows: tuple[Recovery, ...], result: Result, limits: Evaluation) -> li
     kl = result.fidelity.kl
     if limits.max_kl is not None and kl is not None and kl > limits.max_kl:
         found.append(f"The KL divergence is {kl:.4f}, above max_kl, {limits.max_kl:g}.")
+
+    if result.answers:
+        for fault in result.answers.faults:
+            if fault.missed:
+                counts = f"{fault.export} of {fault.prompts} answers, against the source's {fault.source}"
+                found.append(f"The export {fault.fault} in {counts}.")
+        length = result.answers.length
+        if length.missed:
+            found.append(f"The export's answers are {length.export / length.source - 1:.0%} longer than the source's.")
 
     size = result.size.export_bytes or 0
     if result.search and result.search.max_gb and size > round(result.search.max_gb * 1e9):

@@ -1,4 +1,4 @@
-"""95% intervals: for a ratio of two models' scores on the same samples, and for a mean over samples' tokens."""
+"""95% intervals: for two models' scores on the same samples, and for a mean over samples' tokens."""
 
 import math
 from collections.abc import Callable
@@ -28,6 +28,16 @@ def ratio_of_shares(both: int, only_top: int, only_bottom: int) -> Interval:
     top_low, top_high = _wilson(top, total, z_score)
     bottom_low, bottom_high = _wilson(bottom, total, z_score)
     return max(0, top_low / bottom_high), top_high / bottom_low
+
+
+def difference_of_shares(only_first: int, only_second: int, total: int) -> Interval:
+    """Returns the interval for the first of two paired shares less the second: Bonett and Price's (2012).
+
+    The arguments count the samples that are in only the one or the other, and all samples.
+    """
+    first, second = (only_first + 1) / (total + 2), (only_second + 1) / (total + 2)
+    half_width = _Z * math.sqrt((first + second - (first - second) ** 2) / (total + 2))
+    return max(first - second - half_width, -1), min(first - second + half_width, 1)
 
 
 def _log_share_error(count: int, total: int) -> float:

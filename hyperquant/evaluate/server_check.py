@@ -1,16 +1,30 @@
-"""Refuses servers that do not hold a source and its export, whose scores would say nothing of the export."""
+"""Tells by their log-probabilities whether running servers hold a source and its export.
 
+docs/servers.md has the measurements from which the limits come.
+"""
+
+from functools import partial
+from itertools import takewhile
 from pathlib import Path
 
 import torch
 
 from hyperquant.core.errors import Problem, RequestError
 from hyperquant.core.locations import absolute
-from hyperquant.formats.exporter import Exporter
+from hyperquant.core.result import ServerCheck, ServerFigures
+from hyperquant.formats.exporter import ModelPair
 from hyperquant.planning.adapters import require_merged_server
 from hyperquant.runtime.cpu_products import fast_cpu_linear
 from hyperquant.serve.server import Server, describe_server, prompt_logprobs
 from hyperquant.text.general import probe
+from hyperquant.text.graded import graded_tokens
+
+_SAMPLES = 16
+_TOKENS_IN_A_SAMPLE = 256
+_MOST_TIMES_THE_NOISE = 1.5
+_LEAST_SHARE_OF_THE_TWINS = 0.7
+_LEAST_LOGPROB = -9999.0
+"""vLLM sends this for a probability of zero."""
 
 _TOKENS = 128
 # Two servers of one model differ by their kernels' noise, which is far below what quantizing changes.
@@ -19,27 +33,81 @@ _MOST_NOISE = 0.25
 """In nats a token, for an engine's kernels against ours."""
 
 
-def require_two_models(exporter: Exporter, export: Path) -> None:
+def check_server(models: ModelPair, export: Path) -> ServerCheck:
+    """Returns whether the server of the request's export_url computes the export, within the noise of kernels.
+
+    Rounding activations turns a change in the last bit into a large one, so that noise is measured for each export.
+    """
+    context = models.context
+    server = describe_server(str(models.plan.request.export_url))
+    samples = probe(
+        context.tokenizer, _SAMPLES, min(_TOKENS_IN_A_SAMPLE, (server.context or 2 * _TOKENS_IN_A_SAMPLE) - 2)
+    )
+    blocks = len(models.plan.anatomy.blocks)
+    with context.progress.stage("Checking the server", 3 * blocks, "fidelity") as step, fast_cpu_linear():
+        jittered = models.jittered_logits(export, samples, step)
+        served = list(takewhile(bool, map(partial(prompt_logprobs, server), samples))) if jittered else []
+        if jittered is None or len(served) < len(samples):
+            return ServerCheck(holds="unknown")
+        is_graded = torch.tensor([flag for flags in graded_tokens(samples, context.tokenizer) for flag in flags[1:]])
+        of_source = models.source_logits(samples, step, context.key_for(samples))
+        source, exported, twin = (
+            torch.cat(list(map(_logprobs, logits, samples)))[is_graded]
+            for logits in (of_source, models.logits(export, samples, step), jittered)
+        )
+    return judge_logprobs(torch.cat([torch.tensor(it) for it in served])[is_graded], source, exported, twin)
+
+
+def judge_logprobs(server: torch.Tensor, source: torch.Tensor, export: torch.Tensor, twin: torch.Tensor) -> ServerCheck:
+    """Judges a server by its log-probabilities of a text's tokens. `twin` has the export's, with other noise.
+
+    The server must be near the export. Where the noise is large, other models are as near, so the server must also
+    depart from the source in the export's own way.
+    """
+    server = server.nan_to_num(_LEAST_LOGPROB).clamp(min=_LEAST_LOGPROB)
+    noise = _distance(twin, export)
+    figures = ServerFigures(
+        tokens=len(server),
+        server_from_export=_distance(server, export),
+        server_from_source=_distance(server, source),
+        export_from_source=_distance(export, source),
+        noise=noise,
+        limit=_MOST_TIMES_THE_NOISE * noise,
+        error_shown=_share_shown(export - source, server - source),
+        least_error_shown=_LEAST_SHARE_OF_THE_TWINS * _share_shown(export - source, twin - source),
+    )
+    if figures.server_from_export <= figures.limit and figures.error_shown >= figures.least_error_shown:
+        return ServerCheck(holds="export", figures=figures)
+    is_the_source = figures.server_from_source < figures.export_from_source * _LEAST_SHARE_OF_THE_EFFECT
+    return ServerCheck(holds="source" if is_the_source else "other", figures=figures)
+
+
+def _share_shown(error: torch.Tensor, others: torch.Tensor) -> float:
+    """The slope of `others` on `error`. Only the sign of each error weighs, so that no few tokens decide it."""
+    return float((others * error.sign()).sum() / error.abs().sum().clamp(min=torch.finfo().tiny))
+
+
+def require_two_models(models: ModelPair, export: Path) -> None:
     """Raises RequestError unless the request's two servers hold the source and the export, as far as they show."""
-    request = exporter.plan.request
+    request = models.plan.request
     source_server, export_server = (describe_server(str(url)) for url in (request.source_url, request.export_url))
-    require_merged_server(exporter.plan.source, source_server.model)
-    [sample] = probe(exporter.context.tokenizer, 1, min(_TOKENS, (export_server.context or 2 * _TOKENS) - 2))
+    require_merged_server(models.plan.source, source_server.model)
+    [sample] = probe(models.context.tokenizer, 1, min(_TOKENS, (export_server.context or 2 * _TOKENS) - 2))
     served = [prompt_logprobs(server, sample) for server in (source_server, export_server)]
     gives_logprobs = None not in served
 
     # An export is often served under its source's name, so a name counts only where nothing else can tell.
     tells_its_folder = export_server.loaded_from != export_server.model
-    if _names(export_server, exporter.plan.source.name) and (tells_its_folder or not gives_logprobs):
+    if _names(export_server, models.plan.source.name) and (tells_its_folder or not gives_logprobs):
         raise _refusal(f"This server holds {export_server.loaded_from}, which is the source.", export)
     if source_server.url == export_server.url:
         raise _refusal("It is the server of source_url too.", export)
     if not gives_logprobs:
         return
 
-    with exporter.context.progress.stage("Checking what the servers hold", work="fidelity"), fast_cpu_linear():
-        of_source = _logprobs(next(exporter.source_logits([sample], lambda: None)), sample)
-        of_export = _logprobs(next(exporter.logits(export, [sample], lambda: None)), sample)
+    with models.context.progress.stage("Checking what the servers hold", work="fidelity"), fast_cpu_linear():
+        of_source = _logprobs(next(models.source_logits([sample], lambda: None)), sample)
+        of_export = _logprobs(next(models.logits(export, [sample], lambda: None)), sample)
     effect = _distance(of_source, of_export)
     at_source_url, at_export_url = map(torch.tensor, served)
     if _distance(at_source_url, at_export_url) < _LEAST_SHARE_OF_THE_EFFECT * effect:

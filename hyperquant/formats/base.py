@@ -17,6 +17,7 @@ from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.planning.plan import FormatRules, Plan
 
 if TYPE_CHECKING:
+    from hyperquant.formats.checks.contents import ExportContents
     from hyperquant.formats.exporter import Exporter
     from hyperquant.runtime.context import JobContext
 
@@ -36,6 +37,13 @@ class Format(FormatRules):
         self, folder: Path, source: Checkpoint | None, engine: Engine, tp: int, gpu: Gpu | None
     ) -> CheckReport | None:
         """For `hyperquant verify`: the faults of a checkpoint made by anyone, or None if it is not in this format."""
+        return None
+
+    def contents(self, export: Checkpoint, source: Checkpoint) -> "ExportContents | None":
+        """For `hyperquant evaluate`: the layers of a checkpoint made by anyone, or None if it is not in this format.
+
+        Raises RequestError if it uses a part of the format that cannot be run.
+        """
         return None
 
     def misread_layers(self, folder: Path, engine: Engine) -> list[Problem]:

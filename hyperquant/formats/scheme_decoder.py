@@ -20,22 +20,18 @@ from hyperquant.runtime.skeleton import Skeleton
 from hyperquant.schemes.dequantize import dequantize
 
 
-class SchemeDecoder(Decoder, ABC):
-    """Weights are decoded once, on the device that they are loaded to. Activations are rounded as they pass."""
+class RoundingDecoder(Decoder, ABC):
+    """Rounds activations and the KV cache as the plan's engine does, or else as the checkpoint declares."""
 
-    def __init__(self, declared: QuantizationConfig, plan: Plan | None = None) -> None:
-        """Activations and the KV cache are rounded as the plan's engine does, or else as the checkpoint declares."""
-        self._declared = declared
+    def __init__(self, plan: Plan | None = None) -> None:
         self._inputs_as = plan.inputs_as if plan else None
         self._unscaled_cache = set(plan.selection.unscaled_cache if plan else ())
-        self.stored_names: dict[str, str] = {}
-        """The names under which another tool's config declares layers, where they are not the source's."""
         self.forgives_outliers = False
         """Whether inputs under a static INT8 scale that fits their largest value are only clipped, and not rounded."""
-        self._weight_suffixes = (*CODES, *WEIGHT_SCALES, declared.second_scale, "weight_zero_point")
-        # Only the eager implementation ever holds the probabilities.
-        if declared.quantizes_attention:
-            self.attention = "eager"
+
+    @abstractmethod
+    def scheme_of(self, layer: Layer, values: Values) -> Scheme | None:
+        """The layer's scheme, or None if it is not quantized."""
 
     @abstractmethod
     def input_scale(self, layer: Layer, values: Values) -> torch.Tensor | None:
@@ -46,14 +42,6 @@ class SchemeDecoder(Decoder, ABC):
         """The scale with which attention holds the layer's output in FP8, if it does."""
 
     def decode(self, skeleton: Skeleton, layer: Layer, values: Values, device: torch.device) -> None:
-        scheme = self._scheme_of(layer, values)
-        if scheme:
-            stored = {}
-            for suffix, tensor in _tensors_of(layer, values, self._weight_suffixes).items():
-                stored[suffix] = tensor.to(device)
-            encoding = self._declared.encoding(scheme, (layer.rows, layer.columns), stored)
-            values[layer.weight_name] = dequantize(encoding, stored, skeleton.dtype)
-
         output_scale = torch.ones(()) if layer in self._unscaled_cache else self.output_scale(layer, values)
         if output_scale is not None:
             for module in skeleton.attention_operands(layer):
@@ -67,7 +55,7 @@ class SchemeDecoder(Decoder, ABC):
         """Layers that an engine runs as one share a rounding, which has the largest of their input scales."""
         groups: dict[tuple[Scheme, Hashable], list[Layer]] = {}
         for layer in layers:
-            scheme = self._scheme_of(layer, values)
+            scheme = self.scheme_of(layer, values)
             if scheme:
                 is_rotated = f"{layer.name}.{INPUT_ROTATION}" in values
                 same_input = (layer.fused_group or layer, layer.writes_residual, is_rotated)
@@ -91,14 +79,6 @@ class SchemeDecoder(Decoder, ABC):
                 roundings[layer] = rounding
         return roundings
 
-    def _scheme_of(self, layer: Layer, values: Values) -> Scheme | None:
-        """None for a layer that is not quantized."""
-        if not scale_suffix_in(_tensors_of(layer, values, WEIGHT_SCALES)):
-            return None
-        scheme = self._declared.layer_scheme(self.stored_names.get(layer.name, layer.name))
-        assert scheme is not None
-        return scheme
-
     def _largest_input_scale(self, group: list[Layer], values: Values) -> torch.Tensor | None:
         scales = []
         for layer in group:
@@ -108,6 +88,37 @@ class SchemeDecoder(Decoder, ABC):
         if not scales:
             return None
         return torch.stack(scales).amax(0)
+
+
+class SchemeDecoder(RoundingDecoder):
+    """Also decodes the weights, once, on the device that they are loaded to."""
+
+    def __init__(self, declared: QuantizationConfig, plan: Plan | None = None) -> None:
+        super().__init__(plan)
+        self._declared = declared
+        self.stored_names: dict[str, str] = {}
+        """The names under which another tool's config declares layers, where they are not the source's."""
+        self._weight_suffixes = (*CODES, *WEIGHT_SCALES, declared.second_scale, "weight_zero_point")
+        # Only the eager implementation ever holds the probabilities.
+        if declared.quantizes_attention:
+            self.attention = "eager"
+
+    def scheme_of(self, layer: Layer, values: Values) -> Scheme | None:
+        if not scale_suffix_in(_tensors_of(layer, values, WEIGHT_SCALES)):
+            return None
+        scheme = self._declared.layer_scheme(self.stored_names.get(layer.name, layer.name))
+        assert scheme is not None
+        return scheme
+
+    def decode(self, skeleton: Skeleton, layer: Layer, values: Values, device: torch.device) -> None:
+        scheme = self.scheme_of(layer, values)
+        if scheme:
+            stored = {}
+            for suffix, tensor in _tensors_of(layer, values, self._weight_suffixes).items():
+                stored[suffix] = tensor.to(device)
+            encoding = self._declared.encoding(scheme, (layer.rows, layer.columns), stored)
+            values[layer.weight_name] = dequantize(encoding, stored, skeleton.dtype)
+        super().decode(skeleton, layer, values, device)
 
 
 class _OncePerInput:

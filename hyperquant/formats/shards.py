@@ -2,20 +2,19 @@
 
 import json
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from hyperquant.core.errors import Problem, first_line
+from hyperquant.core.errors import Problem
 from hyperquant.core.files import remove_hidden_files, write_whole
-from hyperquant.formats.exporter import Exporter, Outputs, Step
+from hyperquant.formats.exporter import Exporter
 from hyperquant.formats.findings import Verification
 from hyperquant.formats.kept_files import copy_files, without_paths
-from hyperquant.formats.one_pass import OnePass, Predictions
+from hyperquant.formats.one_pass import OnePass
 from hyperquant.formats.shard_writer import require_on_disk
+from hyperquant.formats.streamed import StreamedPair
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.files import CONFIG, INDEX
 from hyperquant.model.folder import read_folder, read_header
@@ -27,7 +26,7 @@ from hyperquant.runtime.reload import Decoder, Reloaded
 from hyperquant.text.tokens import Sample
 
 
-class ShardExporter(Exporter):
+class ShardExporter(StreamedPair, Exporter):
     """Writes what the executor returns. A subclass says how that is declared in config.json, decoded and verified."""
 
     can_verify_later = True
@@ -35,7 +34,6 @@ class ShardExporter(Exporter):
     """Set this for schemes that Quark lacks."""
     _layer_errors: dict[str, float] | None = None
     """What the pass has measured, if this exporter has written the export."""
-    _predictions: Predictions | None = None
 
     @abstractmethod
     def quantization_config(self, executor: Executor) -> dict[str, Any]:
@@ -106,32 +104,7 @@ class ShardExporter(Exporter):
             found += self.check_piece(headers, read_tensors(export, names), piece, read_tensors(source, piece.names))
         return found
 
-    def both_outputs(self, folder: Path, samples: list[Sample], step: Step) -> tuple[Outputs, Outputs]:
-        predictions, self._predictions = self._predictions, None
-        if predictions is None:
-            source = Reloaded.of(self.plan.source, Decoder(), self.plan, self.context)
-            openers = self.context.openers(samples)
-            of_source = source.predict(samples, step, self.context.key_for(samples), openers)
-            predictions = Predictions(of_source, self._reload(folder).predict(samples, step, openers=openers))
-
-        of_source, of_export = predictions
-        drafts: list[list[torch.Tensor] | None] = [None, None]
-        try:
-            if self.plan.anatomy.draft:
-                drafts = [of_source.draft_choices(self.plan.source), of_export.draft_choices(read_folder(folder))]
-        except Exception as error:  # transformers' code for the head must not cost the model's own figures.
-            self.context.progress.warn(f"The draft head's agreement was not measured: {first_line(error)}.")
-        return Outputs(of_source.logits(), drafts[0], of_source.trace), Outputs(
-            of_export.logits(), drafts[1], of_export.trace
-        )
-
-    def logits(self, folder: Path, samples: list[Sample], step: Step) -> Iterator[torch.Tensor]:
-        return self._reload(folder).logits(samples, step)
-
-    def whole_model(self, folder: Path) -> Any:
-        return self._reload(folder).whole(self.context.devices)
-
-    def _reload(self, folder: Path) -> Reloaded:
+    def reload(self, folder: Path) -> Reloaded:
         export = read_folder(folder)
         return Reloaded.of(export, self.decoder(export), self.plan, self.context)
 

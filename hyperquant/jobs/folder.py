@@ -202,6 +202,11 @@ class RunFolder:
                 raise RequestError(
                     Problem("output_dir", f"{self.path} holds the source model.", "Choose another folder.")
                 )
+        if request.checkpoint:
+            theirs, ours = absolute(request.checkpoint).resolve(), self.path.resolve()
+            if ours.is_relative_to(theirs) or theirs.is_relative_to(ours / MODEL):
+                message = f"A run in {self.path} would change the checkpoint."
+                raise RequestError(Problem("output_dir", message, "Choose a folder outside it."))
         self._require_only_ours()
         found = self._worth_keeping()
         if found and not request.overwrite:

@@ -15,14 +15,14 @@ from hyperquant.core.diagnosis import WORK_IN_A_LOG, explain
 from hyperquant.core.errors import HyperquantError, Problem, RequestError
 from hyperquant.core.files import files_under, is_disk_full, write_whole
 from hyperquant.core.locations import absolute
-from hyperquant.core.private import for_sharing
+from hyperquant.core.private import for_sharing, last_name
 from hyperquant.core.progress import Progress
 from hyperquant.core.result import Result, Speed
-from hyperquant.core.run_files import RECIPE, REPORT, RESULT, read_result
+from hyperquant.core.run_files import RECIPE, REPORT, RESULT, export_of, read_result
 from hyperquant.formats.findings import FaultyExport
 from hyperquant.jobs.failure import FailedRun
 from hyperquant.jobs.folder import RunFolder, servable
-from hyperquant.jobs.provenance import changed_in_export, recipe_key
+from hyperquant.jobs.provenance import changed_in_export, export_checksums, recipe_key
 from hyperquant.jobs.saved_recipe import SavedRecipe
 from hyperquant.model.checkpoint import Checkpoint, SourceChanged, UnsoundSource
 from hyperquant.model.files import CARD
@@ -61,6 +61,11 @@ class Job:
         self.progress = progress
         self.result = _blank_result(request, folder)
 
+    @property
+    def export(self) -> Path:
+        """The folder of the run's model, which for a checkpoint that was quantized elsewhere is its own."""
+        return export_of(self.result, self.folder.path)
+
     def note_inputs(self) -> Digests:
         """Takes the digests of the job's texts and tasks, once: a log may well grow while the job runs."""
         if self._digests is None:
@@ -80,8 +85,8 @@ class Job:
         self.result = earlier
         self.note(
             run_folder=str(self.folder.path),
-            changed_since_verified=changed_in_export(earlier, self.folder.model),
-            **self._model_fields(self.folder.model),
+            changed_since_verified=changed_in_export(earlier, self.export),
+            **self._model_fields(self.export),
         )
 
     def changes_since_earlier_run(self) -> list[str]:
@@ -99,7 +104,11 @@ class Job:
         kept: tuple[str, ...] = ()
         # Another recipe would drop a search's goal.
         fidelity = self.result.fidelity
-        if (fidelity_tier(fidelity.kl) in WEAK_TIERS or fidelity.loses_sinks) and not self.result.search:
+        if (
+            (fidelity_tier(fidelity.kl) in WEAK_TIERS or fidelity.loses_sinks)
+            and self.request.recipe.scheme
+            and not self.result.search
+        ):
             for_sinks = override_for_sinks(self.request) if fidelity.loses_sinks else None
             kept = overrides_to_try(self.request.recipe)
             better = recipe_to_try(self.request)
@@ -107,7 +116,7 @@ class Job:
         self.note(recipe_to_try=better, format_to_try=in_format, overrides_to_try=kept, overflows_fp16=overflows)
         self.note(override_for_sinks=for_sinks)
         if overflows:
-            self.note(**self._model_fields(self.folder.model))
+            self.note(**self._model_fields(self.export))
 
     def publish(self, made_by: Request | None = None) -> None:
         """Makes the verified draft the run's model. `made_by` is what gives it again, unless that is the request."""
@@ -124,6 +133,15 @@ class Job:
         self._write_card(result, draft, earlier=self.folder.model / CARD)
         self.folder.publish(self._files(result))
         self.note(**fields)
+
+    def adopt(self, checkpoint: Checkpoint, title: str) -> None:
+        """Makes a checkpoint that was quantized elsewhere the run's model. It stays where it is, and as it is."""
+        assert checkpoint.folder is not None
+        self.note(checkpoint=last_name(checkpoint.name), scheme=title, model_path=str(checkpoint.folder))
+        self.note(export_checksums=export_checksums(self.export), **self._model_fields(self.export))
+        self.note(error="The evaluation did not finish. `hyperquant evaluate` goes on with it, given this run.")
+        self.folder.begin_work(None)
+        self.folder.publish(self._files(for_sharing(self.result, self.request.quote_text)))
 
     def record(self, **fields: Any) -> None:
         """Sets these fields, and writes the result, the report and the model card."""
@@ -154,7 +172,13 @@ class Job:
 
     def _write_card(self, result: Result, export: Path, earlier: Path | None = None) -> None:
         saved = self._saved()
-        card = model_card(result, saved.recipe, export, command=command_of(saved.text(None)), earlier=earlier)
+        card = model_card(
+            result.model_copy(update={"server": None}),
+            saved.recipe,
+            export,
+            command=command_of(saved.text(None)),
+            earlier=earlier,
+        )
         write_whole(export / CARD, card)
 
     def _note_remedy_command(self, saved: SavedRecipe | None = None) -> None:
@@ -166,7 +190,7 @@ class Job:
             self.note(losses=losses.model_copy(update={"remedy": remedy}))
 
     def _model_fields(self, made_in: Path) -> dict[str, Any]:
-        model = str(self.folder.model / servable(made_in).relative_to(made_in))
+        model = str(self.export / servable(made_in).relative_to(made_in))
         return {
             "model_path": model,
             "serve_command": serve_command(
@@ -212,7 +236,7 @@ class Job:
         if isinstance(error, RequestError) and (self.folder.holds_earlier_run or not self.result.model_path):
             return RequestError(*problems)
         details = f"The details are in {self.folder.log}."
-        if self.result.model_path:
+        if self.result.model_path and not self.result.checkpoint:
             details += f" The verified model stays in {self.result.model_path}."
         return FailedRun(*problems, Problem("log", details), result=self.result)
 

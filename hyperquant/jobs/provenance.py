@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from hyperquant.config.digests import content_digest
+from hyperquant.config.digests import TEXT_KEYS, content_digest
 from hyperquant.config.schema import Recipe
 from hyperquant.core import cache
 from hyperquant.core.cache import digest
@@ -58,7 +58,8 @@ def recipe_key(recipe: Recipe) -> str:
 
 def require_same_recipe(result: Result, recipe: Recipe) -> None:
     """Raises RequestError if the run's recipe.yaml, which holds `recipe`, no longer says how its model was made."""
-    if recipe.scheme != result.scheme or result.recipe_key not in (None, recipe_key(recipe)):
+    scheme = None if result.checkpoint else result.scheme
+    if recipe.scheme != scheme or result.recipe_key not in (None, recipe_key(recipe)):
         fix = "Undo the edit; the run's report.html shows the recipe. To use the new one, run it as a job of its own."
         raise RequestError(Problem(RECIPE, "It has been edited, and is not the recipe that made this model.", fix))
 
@@ -90,7 +91,7 @@ def export_key(
     recipe = request.recipe
 
     file_digests = []
-    for text in (recipe.calibration.dataset, recipe.evaluation.text, recipe.evaluation.perplexity):
+    for text in (key.value(recipe.model_dump()) for key in TEXT_KEYS):
         # A calibration text that the job does not read need not be there.
         if text and Path(text).is_absolute() and Path(text).is_file():
             file_digests.append(identify_text(Path(text)))

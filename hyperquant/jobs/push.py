@@ -76,6 +76,8 @@ def _require_finished(folder: RunFolder, result: Result, allow_missed_gate: bool
 
     if result.status == "skipped":
         refuse("This job was skipped, so it has no model of its own.", "Name a run that made one.")
+    if result.checkpoint:
+        refuse("It measures a checkpoint that was quantized elsewhere.", "Name a run that made its own model.")
     if not result.model_path or not folder.model.is_dir():
         refuse("This run has no verified model.", "See its report.html, and run its job again.")
     if result.status == "failed":

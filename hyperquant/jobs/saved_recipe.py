@@ -55,7 +55,11 @@ class SavedRecipe:
         command = dict(self.command)
         if "task_dir" in command:
             command["task_dir"] = relative_path(command["task_dir"], folder)
-        return recipes.dump(with_relative_paths(self.recipe, folder), shlex.join(_words(address, command)))
+        words = _words(address, command)
+        if not self.recipe.scheme and not self.recipe.goal:
+            # The run is of a checkpoint that was quantized elsewhere, so there is nothing to make again.
+            words = ["hyperquant", "evaluate", ".", *(word for word in words if word.startswith("task_dir="))]
+        return recipes.dump(with_relative_paths(self.recipe, folder), shlex.join(words))
 
     def command_with(self, override: str, folder: Path) -> str:
         """The command that repeats the run in `folder` with one more override, from any working directory."""

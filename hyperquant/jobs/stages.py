@@ -20,8 +20,10 @@ from hyperquant.core.result import Calibrated, Fidelity, Losses, Size, TextFed
 from hyperquant.evaluate import gate
 from hyperquant.evaluate.evaluator import Evaluator
 from hyperquant.formats import format_named
-from hyperquant.formats.exporter import Exporter
+from hyperquant.formats.exporter import Exporter, ModelPair
 from hyperquant.formats.findings import FaultyExport
+from hyperquant.formats.foreign import open_foreign
+from hyperquant.formats.foreign_pair import ForeignPair
 from hyperquant.jobs.calibration_text import sink_samples, with_general_samples
 from hyperquant.jobs.folder import weight_bytes
 from hyperquant.jobs.job import Job
@@ -35,6 +37,7 @@ from hyperquant.jobs.provenance import (
     require_unchanged_source,
 )
 from hyperquant.jobs.worker import Leader
+from hyperquant.model.locate import open_as_stored, with_weights
 from hyperquant.model.soundness import files_left_out
 from hyperquant.planning.evaluation import is_cheap_to_trace
 from hyperquant.planning.plan import Plan
@@ -84,9 +87,12 @@ def run_stages(job: Job, plan: Plan, corpora: dict[Purpose, Corpus], leader: Lea
         evaluator = Evaluator(context, tasks)
         context.fetch_source()
 
-        if is_made:
-            exporter = export_format.exporter(context, context.plan)
-            _check_source_of_finished_run(job, exporter)
+        models: ModelPair
+        if plan.request.checkpoint:
+            models = _open_checkpoint(job, context)
+        elif is_made:
+            models = export_format.exporter(context, context.plan)
+            _check_source_of_finished_run(job, models)
         else:
             # A log that serves as text may grow while the job runs.
             command = command_key(context.plan)
@@ -97,20 +103,36 @@ def run_stages(job: Job, plan: Plan, corpora: dict[Purpose, Corpus], leader: Lea
             else:
                 export = make(context.plan, job.folder.draft)
             _publish(job, export, command)
-            exporter = export.exporter
+            models = export.exporter
         leader.dismiss()
 
-        job.note(evidence_is_text_only=plan.anatomy.has_tower, emulated=exporter.plan.is_emulated)
+        job.note(evidence_is_text_only=plan.anatomy.has_tower)
         # A search has measured each of its trials.
         if held_out and (is_made or not plan.choices):
-            job.note(fidelity=evaluator.fidelity(exporter, job.folder.model, held_out), losses=None)
+            job.note(fidelity=evaluator.fidelity(models, job.export, held_out), losses=None)
         free_gpu_memory()
-        if held_out and job.result.fidelity.kl:
-            losses = Losses(unavailable=_NOT_TRACED)
-            if is_made or is_cheap_to_trace(plan):
-                losses = measure_losses(exporter, job.folder.model, held_out.samples, job.result.fidelity.kl)
-            job.note(losses=with_remedy(losses, exporter.plan, job.result.search))
-        _evaluate(job, evaluator, exporter)
+        if isinstance(models, Exporter):
+            job.note(emulated=models.plan.is_emulated)
+            if held_out and job.result.fidelity.kl:
+                losses = Losses(unavailable=_NOT_TRACED)
+                if is_made or is_cheap_to_trace(plan):
+                    losses = measure_losses(models, job.export, held_out.samples, job.result.fidelity.kl)
+                job.note(losses=with_remedy(losses, models.plan, job.result.search))
+        _evaluate(job, evaluator, models)
+
+
+def _open_checkpoint(job: Job, context: JobContext) -> ModelPair:
+    """Fetches a checkpoint that was quantized elsewhere. A new run takes it for its model."""
+    source = context.plan.source
+    with job.progress.stage("Fetching the checkpoint"):
+        stored = with_weights(open_as_stored(str(job.request.checkpoint)))
+    foreign = open_foreign(stored, source)
+    require_same_source(job.result, source)
+    if job.result.checkpoint is None:
+        size = Size(source_bytes=source.bytes_on_disk(), export_bytes=stored.bytes_on_disk())
+        job.note(size=size, source_checksums=context.manifest.whole())
+        job.adopt(stored, foreign.title)
+    return ForeignPair(context, context.plan, foreign)
 
 
 def _texts(job: Job, context: JobContext, corpora: dict[Purpose, Corpus]) -> tuple[list[Sample], Text]:
@@ -267,11 +289,16 @@ def _quantize(leader: Leader, exporter: Exporter, samples: list[Sample], held_ou
         progress.warn(f"Calibration ran out of memory, so it goes on with batches of {batch_size}.")
 
 
-def _evaluate(job: Job, evaluator: Evaluator, exporter: Exporter) -> None:
-    export = job.folder.model
-    limits = exporter.plan.recipe.evaluation
-    fresh = evaluator.recovery(exporter, export)
-    require_unchanged_source(job.result, exporter.plan.source)
+def _evaluate(job: Job, evaluator: Evaluator, models: ModelPair) -> None:
+    export = job.export
+    limits = models.plan.recipe.evaluation
+    server = evaluator.server(models, export)
+    job.note(server=server)
+    # The answers of a server that holds another model say nothing of the export.
+    if not (server and server.failed):
+        job.note(answers=evaluator.answers(models, export, server))
+    fresh = evaluator.recovery(models, export)
+    require_unchanged_source(job.result, models.plan.source)
     # An earlier evaluation's other tasks still hold.
     measured_again = {row.task for row in fresh}
     earlier = [row for row in job.result.recovery if row.task not in measured_again]
@@ -280,7 +307,7 @@ def _evaluate(job: Job, evaluator: Evaluator, exporter: Exporter) -> None:
     for sentence in gate.why_unjudged(rows):
         if sentence not in missed:
             job.progress.warn(sentence)
-    _note_peak(job, exporter.context)
+    _note_peak(job, models.context)
     job.advise()
     job.folder.add_scores(evaluator.scores)
     job.note(unfinished="benchmark" if job.request.bench.enabled else None)

@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,7 +15,8 @@ from hyperquant.core.private import GENERAL, for_sharing
 from hyperquant.core.progress import Progress
 from hyperquant.core.result import Result
 from hyperquant.core.run_files import read_result
-from hyperquant.jobs.folder import RunFolder, servable
+from hyperquant.formats.foreign import open_foreign
+from hyperquant.jobs.folder import RunFolder, fresh_path, servable
 from hyperquant.jobs.job import Job
 from hyperquant.jobs.launch import started_here
 from hyperquant.jobs.migration import NO_CHECKSUMS
@@ -24,7 +26,7 @@ from hyperquant.jobs.provenance import require_same_source
 from hyperquant.jobs.saved_recipe import SavedRecipe
 from hyperquant.model.files import ADAPTER_CONFIG
 from hyperquant.model.identity import Manifest
-from hyperquant.model.locate import is_hub_id, with_weights
+from hyperquant.model.locate import is_hub_id, open_as_stored, with_weights
 from hyperquant.planning.adapters import NOT_ON_DISK
 from hyperquant.planning.evaluation import backend_mistakes
 from hyperquant.planning.formats import engine_refusals
@@ -86,6 +88,29 @@ def run_job(
     return job.result
 
 
+def evaluate_checkpoint(request: Request, progress: Progress) -> Result:
+    """Measures `request.checkpoint`, which was quantized elsewhere, and leaves a run that refers to it."""
+    verdict = judge(request)
+    problems = [*verdict.mistakes, *_backend_problems(request, is_made=True)]
+    if problems:
+        raise RequestError(*problems)
+    plan = verdict.plan
+    assert plan is not None
+    assert request.checkpoint is not None
+    stored = open_as_stored(request.checkpoint)
+    # An engine must be told of an FP8 cache, which the recipe does.
+    cache = "fp8" if open_foreign(stored, plan.source).has_fp8_cache else None
+    name = Path(stored.name).name
+    settled = {
+        "recipe": plan.recipe.model_copy(update={"kv_cache": cache}),
+        "recipe_name": name,
+        "output_dir": request.output_dir or str(fresh_path(name[:60])),
+    }
+    plan = replace(plan, request=plan.request.model_copy(update=settled))
+    job = Job(plan.request, RunFolder.for_request(plan.request), progress, plan.source)
+    return _run_stages(job, plan, False, verdict.warnings)
+
+
 def evaluate_again(request: Request, earlier: Result, progress: Progress) -> Result:
     """Measures the model that is in `request.output_dir` already."""
     assert request.output_dir is not None
@@ -139,7 +164,7 @@ def _go_on(plan: Plan, folder: RunFolder, progress: Progress) -> Result:
     request = plan.request.model_copy(update={"output_dir": str(folder.path)})
     with folder.claimed(None):
         folder.drop_work()
-        result = read_result(folder.path)
+        result = read_result(folder.path).model_copy(update={"server": None})
         # A search, or a batch that was too large, has changed the recipe since it was given.
         request = request.model_copy(update={"recipe": SavedRecipe.read(folder.path).recipe})
     progress.say(f"Going on from an earlier run, which finished the model in {folder.path}.")
@@ -157,7 +182,7 @@ def _bench(job: Job, benchmark: Benchmark) -> Result:
     """A failure leaves the run's result as it was, since its model is as good as before."""
     with job.folder.claimed(None), libraries_logged_to(job.folder.log, job.progress.console):
         try:
-            speed = benchmark.run(servable(job.folder.model), job.folder.path, job.progress)
+            speed = benchmark.run(servable(job.export), job.folder.path, job.progress)
         except RunError as error:
             raise RunError(*error.problems, Problem("log", f"The details are in {job.folder.log}.")) from error
         job.record_speed(speed)
@@ -199,12 +224,12 @@ def _run_stages(job: Job, plan: Plan, calibrates: bool, warnings: list[str], lea
 def _backend_problems(request: Request, is_made: bool) -> Sequence[Problem]:
     options = request.recipe.evaluation
     mistakes = backend_mistakes(request, is_made)
-    if mistakes or not options.tasks or options.backend in ("auto", "transformers"):
+    if mistakes:
         return mistakes
     try:
-        for url in filter(None, (request.source_url, request.export_url)):
+        for url in filter(None, (request.source_url, request.export_url) if is_made else ()):
             describe_server(url)
-        if options.backend == "vllm":
+        if options.backend == "vllm" and (options.tasks or options.answers):
             find_engine(request.model_copy(update={"engine": "vllm"}))
     except RequestError as error:
         return error.problems

@@ -102,6 +102,10 @@ class EncodedWeight:
     """How a word holds 4-bit integers: in "order", in Quark's "reorder", or in order with an "offset" of 8."""
     by_columns: bool = False
     """Whether the codes, scales and zero points have a row for each input."""
+    packs_inputs: bool = False
+    """Whether a word of such codes holds those of eight inputs, and not of eight outputs."""
+    zero_point_offset: int = 0
+    """What is added to each 4-bit zero point as it is stored."""
     is_transposed: bool = False
     """Whether each matrix of a stack is decoded as [in, out]."""
     title: str = ""

@@ -11,6 +11,8 @@ from hyperquant.planning.fit import kv_cache_of
 from hyperquant.planning.plan import Plan
 
 PERPLEXITY_WINDOW = 2048
+POSITIONS_AT_ONCE = 1024
+"""How many of a sample's positions have their logits in memory while fidelity is measured."""
 
 _LARGEST_BATCH = 64
 _TOKENS_IN_A_PROMPT = 1024
@@ -101,13 +103,15 @@ def backend_mistakes(request: Request, is_made: bool) -> list[Problem]:
     """
     options = request.recipe.evaluation
     key = "recipe.evaluation.backend"
-    has_a_url = request.source_url or request.export_url
-    if has_a_url and options.backend != "server" and not request.bench.enabled:
+    if options.backend == "server":
+        if (options.tasks or options.answers) and not (is_made and request.source_url and request.export_url):
+            fix = "Make the model first, serve it, then use `hyperquant evaluate RUN source_url=… export_url=…`."
+            return [Problem(key, "It needs running servers for the source and the export.", fix)]
+    elif request.export_url and not is_made and not request.bench.enabled:
+        fix = "Make the model first, serve it, then use `hyperquant evaluate RUN export_url=…`."
+        return [Problem("export_url", "No server can hold an export that is not made yet.", fix)]
+    elif request.source_url and not (options.answers or request.bench.enabled):
         return [Problem(key, "A server's URL is given, but would not be used.", f"Set {key}=server.")]
-    both_are_served = is_made and request.source_url and request.export_url
-    if options.tasks and options.backend == "server" and not both_are_served:
-        fix = "Make the model with no tasks, serve it, then use `hyperquant evaluate RUN source_url=… export_url=…`."
-        return [Problem(key, "It needs running servers for the source and the export.", fix)]
     return []
 
 

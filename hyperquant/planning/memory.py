@@ -11,6 +11,7 @@ from hyperquant.model.layer import Layer
 from hyperquant.model.pieces import piece_limit, pieces_of
 from hyperquant.model.storage import is_rounded_in_one_step
 from hyperquant.planning.evaluation import (
+    POSITIONS_AT_ONCE,
     is_cheap_to_trace,
     prompt_bytes,
     scan_bytes,
@@ -158,11 +159,12 @@ def _rounding_bytes(plan: Plan, layers: list[Layer], on_gpu: bool) -> int:
 
 
 def _fidelity_bytes(plan: Plan) -> int:
-    """The activations between blocks, and one sample's logits from both models."""
+    """The activations between blocks, and the logits that both models give at once."""
     evaluation = plan.recipe.evaluation
     between_blocks = 6 * evaluation.samples * (plan.source.setting("hidden_size") or 0)
     logits: int = 8 * (plan.source.setting("vocab_size") or 0)
-    total: int = evaluation.seq_len * (between_blocks + logits + scan_bytes(plan))
+    total: int = evaluation.seq_len * (between_blocks + scan_bytes(plan))
+    total += min(evaluation.seq_len, POSITIONS_AT_ONCE) * logits
     return total
 
 

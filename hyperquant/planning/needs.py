@@ -63,7 +63,7 @@ def estimate_needs(plan: Plan, finished_bytes: int = 0) -> Needs:
     sampled = _keys_of_sampled_text(plan)
     if sampled:
         whole_model = source.tensor_bytes
-    if recipe.evaluation.tasks and recipe.evaluation.backend != "server":
+    if (recipe.evaluation.tasks or recipe.evaluation.answers) and recipe.evaluation.backend != "server":
         whole_model = task_bytes(plan)
         warnings += task_warnings(whole_model, machine)
     if not machine.uses_gpu:

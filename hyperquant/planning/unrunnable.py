@@ -32,7 +32,7 @@ def mistakes(plan: Plan) -> Iterator[Problem]:
         yield needs_a_model("recipe.algorithm", source, "Set 'recipe.algorithm=[]'.")
     elif plan.needs_calibration:
         yield needs_a_model("recipe.scheme", source, "Use a recipe with no calibration, such as ptpc_fp8 or mxfp4.")
-    for key, nothing in (("tasks", "[]"), ("perplexity", "null"), ("max_kl", "null")):
+    for key, nothing in (("tasks", "[]"), ("perplexity", "null"), ("max_kl", "null"), ("answers", "false")):
         if getattr(recipe.evaluation, key):
             yield needs_a_model(f"recipe.evaluation.{key}", source, f"Set 'recipe.evaluation.{key}={nothing}'.")
 

@@ -23,7 +23,7 @@ from hyperquant.planning.kv_scales import as_the_engine_caches, without_unread_k
 from hyperquant.planning.narrow_layers import without_narrow_layers
 from hyperquant.planning.plan import Capabilities, Plan
 from hyperquant.planning.released import with_kept_layers
-from hyperquant.planning.selection import ROLE_WORDS, Names, without_idle_patterns
+from hyperquant.planning.selection import ROLE_WORDS, Names, Selection, without_idle_patterns
 from hyperquant.planning.source import OpenModel, OpenModels, as_found, size_warnings
 from hyperquant.text.sources import resolve_text
 
@@ -51,6 +51,8 @@ def judge(request: Request, capabilities: Capabilities, models: OpenModels) -> V
     recipe, mistakes = resolve_text(request.recipe)
     request = request.model_copy(update={"recipe": recipe})
     verdict = Verdict(list(mistakes))
+    if request.checkpoint:
+        return _judge_source_alone(request, capabilities, models, verdict)
     verdict.warnings += gpu_profiles.warnings_about(request.gpu)
     verdict.mistakes += algorithms.check_combination(recipe)
     verdict.mistakes += evaluation_mistakes(request)
@@ -77,6 +79,25 @@ def judge(request: Request, capabilities: Capabilities, models: OpenModels) -> V
         _judge_model(request, model, capabilities, verdict)
     except RequestError as error:
         verdict.mistakes += error.problems
+    return verdict
+
+
+def _judge_source_alone(request: Request, capabilities: Capabilities, models: OpenModels, verdict: Verdict) -> Verdict:
+    """The plan quantizes nothing, since the request's checkpoint is quantized already."""
+    verdict.mistakes += evaluation_mistakes(request)
+    try:
+        model = models.open(request, capabilities)
+    except RequestError as error:
+        verdict.mistakes += error.problems
+        return verdict
+    request = request.model_copy(update={"recipe": request.recipe.model_copy(update=as_found(model.source))})
+    verdict.plan = Plan(request, model.source, model.anatomy, Selection({}), capabilities)
+    verdict.mistakes += code_problems(model.source, request.trust_remote_code)
+    verdict.mistakes += adapter_mistakes(request, model.source)
+    verdict.mistakes += text_mistakes(verdict.plan)
+    if not verdict.plan.can_run or model.source.file_format:
+        fix = "Name a source in safetensors that transformers can run."
+        verdict.mistakes.append(unrunnable.needs_a_model("--source", model.source, fix))
     return verdict
 
 

@@ -182,6 +182,9 @@ def _results_section(result: Result) -> list[str]:
         header, rows = wording.recovery_table(recovery)
         parts.append(markdown_table(header, rows))
         parts.append(in_markdown(wording.task_method(result)))
+    if result.answers:
+        parts.append(markdown_table(*wording.answers_table(result.answers)))
+        parts.append(in_markdown(wording.answers_method(result.answers)))
     return parts
 
 

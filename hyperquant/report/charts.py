@@ -1,9 +1,10 @@
 """Where things go in the pages' charts, in percent of the plot, so that text keeps its size at any width."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from hyperquant.core.result import Fidelity, Losses, Recovery, Result, Search
+from hyperquant.core.result import Fidelity, Losses, PartFidelity, Recovery, Result, Search
 from hyperquant.report import losses
 from hyperquant.report.comparison import Row
 
@@ -196,10 +197,10 @@ def rerouted_by_block(fidelity: Fidelity) -> tuple[Axis, list[Column]]:
     return axis, columns
 
 
-def kinds_axis(fidelity: Fidelity) -> Axis:
-    """Returns an axis for the KL divergence of each kind of text. A very long interval runs off its end."""
-    highest = max(kind.kl for kind in fidelity.kinds)
-    ends = [kind.kl_interval[1] for kind in fidelity.kinds if kind.kl_interval]
+def parts_axis(parts: Sequence[PartFidelity]) -> Axis:
+    """Returns an axis for the KL divergence of each part of a text. A very long interval runs off its end."""
+    highest = max(part.kl for part in parts)
+    ends = [part.kl_interval[1] for part in parts if part.kl_interval]
     return Axis.over(0, min(max(ends, default=highest), 3 * highest))
 
 

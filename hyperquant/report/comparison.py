@@ -4,12 +4,14 @@ import csv
 import io
 import os
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 
+from hyperquant.config.catalog import ANY_GPU
 from hyperquant.core.console import inert
 from hyperquant.core.private import for_sharing
 from hyperquant.core.result import Result
@@ -19,13 +21,14 @@ from hyperquant.report.recommendation import (
     error_of,
     least_recovery,
     measured_alike,
+    on_one_text,
     recommend,
     ruled_out,
 )
 from hyperquant.report.text import in_markdown, markdown_table, table, without_empty_columns
-from hyperquant.report.wording import rounded, speed_up
+from hyperquant.report.wording import measured_on, rounded, speed_up
 
-HEADER = ["run", "status", "size", "KL", "top-1", "least recovery", "peak tokens/s", "speed-up"]
+HEADER = ["run", "status", "size", "KL", "top-1", "faulty answers", "least recovery", "peak tokens/s", "speed-up"]
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
@@ -39,6 +42,8 @@ class Row:
     is_best: bool
     recommendation: Recommendation
     """That for its model and GPU, which may be of another run."""
+    other_text: str | None = None
+    """A warning, if it was measured on another text than the other runs for its model and GPU."""
 
     @property
     def is_recommended(self) -> bool:
@@ -54,8 +59,8 @@ class Row:
 
     @property
     def note(self) -> str | None:
-        """Why the run was skipped or failed, if it was."""
-        return self.result.skip_reason or self.result.error
+        """Why the run was skipped or failed, and why its figures are not comparable, if either holds."""
+        return " ".join(filter(None, (self.result.skip_reason or self.result.error, self.other_text))) or None
 
     def figures(self) -> dict[str, Any]:
         """Returns the run's unrounded figures by name, for CSV and JSON."""
@@ -100,6 +105,8 @@ class Row:
             cells["KL"] = f"{result.fidelity.kl:.4f}"
         if result.fidelity.top1 is not None:
             cells["top-1"] = f"{result.fidelity.top1:.1%}"
+        if result.answers:
+            cells["faulty answers"] = f"{result.answers.any_fault.export} of {result.answers.prompts}"
         recovery = least_recovery(result)
         if recovery is not None:
             cells["least recovery"] = f"{recovery:.2f}%"
@@ -145,15 +152,34 @@ def compare(results: dict[Path, Result]) -> list[Row]:
         names[folder] = folder.name
         if name_counts[folder.name] > 1:
             names[folder] = str(folder.relative_to(os.path.commonpath(list(results))))
-        rivals[result.which_model, result.gpu][folder] = result
-    recommendations = {key: recommend(runs, names) for key, runs in rivals.items()}
+        rivals[result.which_model, _gpu_of(result, results.values())][folder] = result
+    recommendations = {key: recommend(runs, names, gpu=key[1]) for key, runs in rivals.items()}
 
     ranked = [result for result in results.values() if _is_ranked(result)]
     rows = []
     for folder, result in results.items():
         is_best = _is_ranked(result) and not any(_beats(other, result) for other in ranked)
-        rows.append(Row(names[folder], folder, result, is_best, recommendations[result.which_model, result.gpu]))
+        key = (result.which_model, _gpu_of(result, results.values()))
+        other_text = _other_text(result, list(rivals[key].values()))
+        rows.append(Row(names[folder], folder, result, is_best, recommendations[key], other_text))
     return rows
+
+
+def _gpu_of(result: Result, results: Iterable[Result]) -> str:
+    """A checkpoint that was measured for no GPU joins its model's other runs, if those are all for one."""
+    named = {other.gpu for other in results if other.which_model == result.which_model} - {ANY_GPU.name}
+    return named.pop() if result.gpu == ANY_GPU.name and len(named) == 1 else result.gpu
+
+
+def _other_text(result: Result, rivals: list[Result]) -> str | None:
+    """The sentence, if it is true, that a run was measured on other tokens than most of its rivals."""
+    measured = [other for other in rivals if other.fidelity.kl is not None]
+    if result.fidelity.kl is None:
+        return None
+    usual = max(measured, key=lambda one: sum(on_one_text(one, other) for other in measured))
+    if on_one_text(result, usual):
+        return None
+    return f"Its KL divergence is not comparable, since it is of another text. {measured_on(result)}"
 
 
 def _is_ranked(result: Result) -> bool:

@@ -61,7 +61,9 @@ def _serving(result: Result) -> str:
     """The serve command, to be run in the run's folder."""
     model = str(result.model_path)
     shown = str(last_name(model))
-    if result.status != "skipped":
+    if result.checkpoint:
+        shown = result.checkpoint
+    elif result.status != "skipped":
         shown = f"./{Path(model).relative_to(result.run_folder)}"
     return for_another_machine(str(result.serve_command), result.engine, model, shown)
 

@@ -45,16 +45,17 @@ def error_of(result: Result) -> Any:
 
 def measured_alike(one: Result, other: Result) -> bool:
     """Returns whether two runs' errors are of one model, and of the same tokens or the same tasks."""
-    if _measured_on(one) != _measured_on(other):
+    if _source_of(one) != _source_of(other):
         return False
-    # A result with no digest is judged by its text's name alone.
-    return len({one.fidelity.samples_digest, other.fidelity.samples_digest} - {None}) < 2
+    if one.fidelity.kl is not None or other.fidelity.kl is not None:
+        return on_one_text(one, other)
+    return [(row.label, row.samples) for row in one.recovery] == [(row.label, row.samples) for row in other.recovery]
 
 
-def _measured_on(result: Result) -> tuple[object, ...]:
-    if result.fidelity.kl is not None:
-        return _source_of(result), result.fidelity.text, result.fidelity.tokens
-    return _source_of(result), [(row.label, row.samples) for row in result.recovery]
+def on_one_text(one: Result, other: Result) -> bool:
+    """Returns whether two runs' fidelity is of the same tokens. One with no digest is judged by its text's name."""
+    is_named_alike = (one.fidelity.text, one.fidelity.tokens) == (other.fidelity.text, other.fidelity.tokens)
+    return is_named_alike and len({one.fidelity.samples_digest, other.fidelity.samples_digest} - {None}) < 2
 
 
 def _source_of(result: Result) -> tuple[str | None, ...]:
@@ -82,12 +83,12 @@ def ruled_out(result: Result) -> str | None:
     return None
 
 
-def recommend(results: dict[Path, Result], names: dict[Path, str]) -> Recommendation:
+def recommend(results: dict[Path, Result], names: dict[Path, str], gpu: str) -> Recommendation:
     """Takes the runs of one model for one GPU, and returns the smallest that is good enough, or the most faithful."""
     first = next(iter(results.values()))
     left = {folder: result for folder, result in results.items() if not ruled_out(result)}
     if not left:
-        return Recommendation(first.model, first.gpu, None, _why_none_qualifies(list(results.values())))
+        return Recommendation(first.model, gpu, None, _why_none_qualifies(list(results.values())))
     for one in left:
         for other in left:
             if _source_of(left[one]) != _source_of(left[other]):
@@ -95,17 +96,17 @@ def recommend(results: dict[Path, Result], names: dict[Path, str]) -> Recommenda
                     f"{names[one]} and {names[other]} were made from different revisions or base models, so they are "
                     "not comparable. Compare the runs of one source at a time."
                 )
-                return Recommendation(first.model, first.gpu, None, why)
+                return Recommendation(first.model, gpu, None, why)
             if not measured_alike(left[one], left[other]):
                 why = (
                     f"{names[one]} and {names[other]} were not measured on the same text or tasks, so they are not "
                     "comparable. Measure them alike with `hyperquant evaluate`."
                 )
-                return Recommendation(first.model, first.gpu, None, why)
+                return Recommendation(first.model, gpu, None, why)
 
     folder, opening = _choose(left)
     sentences = [opening, *_against_the_others(folder, left, names), *_caveats(left[folder])]
-    return Recommendation(first.model, first.gpu, folder, " ".join(sentences))
+    return Recommendation(first.model, gpu, folder, " ".join(sentences))
 
 
 def _keeps_its_tasks(result: Result) -> bool:
@@ -175,6 +176,8 @@ def _caveats(result: Result) -> list[str]:
         sentences.append("Its tasks had too few samples to be sure of its gate.")
     if result.fidelity.loses_sinks:
         sentences.append("It loses the attention sinks of some first tokens.")
+    if result.checkpoint:
+        sentences.append("It was quantized elsewhere, and nothing has checked that the engine runs it on this GPU.")
     if result.context:
         sentences.append(f"It is served with a context of {result.context:,} tokens.")
     if result.speed and result.speed.peak.speed_up:

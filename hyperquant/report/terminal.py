@@ -50,7 +50,7 @@ def show_understood(out: Console, request: Request) -> None:
 
 
 def _show_headline(out: Console, result: Result) -> None:
-    out.print(f"\n{inert(result.model)} in {result.scheme}, for {result.gpu}", style="bold")
+    out.print(f"\n{inert(result.model)} in {inert(result.scheme)}, for {result.gpu}", style="bold")
     out.print(f"{wording.headline(result)}.", style=_COLOURS[wording.tone(result)])
     if result.error:
         out.print(inert(result.error), style="red")
@@ -70,6 +70,11 @@ def _show_measurements(out: Console, result: Result) -> None:
         out.print("", table(header, rows, numeric_from=1), soft_wrap=False)
     if wording.task_method(result):
         out.print(inert(wording.task_method(result)), style="dim")
+    if result.answers:
+        out.print("", table(*wording.answers_table(result.answers), numeric_from=1), soft_wrap=False)
+        out.print(inert(wording.answers_method(result.answers)), style="dim")
+    if result.server:
+        out.print(f"\n{wording.server_findings(result.server)}", style="red" if result.server.failed else None)
     if result.speed:
         header, rows = wording.speed_table(result.speed)
         out.print("", table(header, rows, numeric_from=2), soft_wrap=False)

@@ -5,12 +5,29 @@ from statistics import fmean
 from typing import Literal
 
 from hyperquant.core.errors import some
-from hyperquant.core.result import Fidelity, Recovery, Result, Sinks, Speed, SpeedPoint, TextFed, Throughput
+from hyperquant.core.result import (
+    Answers,
+    Fidelity,
+    Recovery,
+    Result,
+    ServerCheck,
+    Sinks,
+    Speed,
+    SpeedPoint,
+    TextFed,
+    Throughput,
+)
 from hyperquant.core.units import in_bytes
 from hyperquant.planning.advice import WEAK_TIERS, fidelity_tier
 from hyperquant.report.text import without_empty_columns
 
 _BACKENDS = {"vllm": "vLLM", "server": "the given servers"}
+_SERVER_HOLDS = {
+    "export": "the server computes this model",
+    "source": "the server holds the source, and not this model",
+    "other": "the server does not compute this model",
+    "unknown": "the server's log-probabilities could not be compared",
+}
 _RECOVERY_HEADER = ["metric", "source", "quantized", "recovery", "95% interval", "lost", "gained", "samples", "gate"]
 _SPEED_HEADER = [
     "in → out, streams",
@@ -32,6 +49,8 @@ def headline(result: Result) -> str:
     if result.status == "skipped":
         return "Skipped: serve the source"
     if result.status == "failed":
+        if result.checkpoint:
+            return "Failed: the evaluation did not finish"
         if result.model_path:
             return "Failed: the evaluation did not finish, though the files are sound"
         return "Failed: there is no model"
@@ -40,6 +59,8 @@ def headline(result: Result) -> str:
     fidelity = f"fidelity is {tier} (KL {result.fidelity.kl:.3g})" if tier else "fidelity was not measured"
     gate = _gate_clause(result)
     failures = []
+    if result.server and result.server.failed:
+        failures.append(_SERVER_HOLDS[result.server.holds])
     if result.changed_since_verified:
         failures.append(f"not verified: {some(result.changed_since_verified, 2)} changed after the check")
     if gate and result.status == "gate_missed":
@@ -53,12 +74,18 @@ def headline(result: Result) -> str:
         clauses = [*failures, fidelity, _what_to_try(result)]
     elif failures:
         clauses = [*failures, fidelity]
+    elif result.checkpoint:
+        clauses = [f"measured: {fidelity}" if tier else fidelity]
     else:
         clauses = [f"verified: the files are sound{', and' if tier else ';'} {fidelity}"]
-    if (failures or tier in WEAK_TIERS) and not result.changed_since_verified:
+    if (failures or tier in WEAK_TIERS) and not result.changed_since_verified and not result.checkpoint:
         clauses.append("the files are sound")
     if gate and gate not in failures:
         clauses.append(gate)
+    if result.answers and not result.answers.missed:
+        clauses.append("its answers are not clearly worse")
+    if result.server and not result.server.failed:
+        clauses.append(_SERVER_HOLDS[result.server.holds])
     if result.evidence_is_text_only:
         clauses.append("the evidence covers text only")
     line = "; ".join(clauses)
@@ -92,7 +119,7 @@ def tone(result: Result) -> Literal["good", "warn", "bad"]:
     if result.fidelity.sinks and result.fidelity.loses_sinks:
         return "bad" if result.fidelity.sinks.lost_in_most_prompts else "warn"
     verdicts = {row.verdict for row in result.recovery if row.verdict}
-    is_unmeasured = tier is None and not verdicts
+    is_unmeasured = (tier is None and not verdicts) or (result.server and result.server.holds == "unknown")
     if tier in WEAK_TIERS or "unsure" in verdicts or is_unmeasured or result.changed_since_verified:
         return "warn"
     return "good"
@@ -104,6 +131,8 @@ def _gate_clause(result: Result) -> str | None:
     if gated and not judged:
         return "its accuracy gate could not be judged"
     if result.status == "gate_missed":
+        if result.answers and result.answers.missed:
+            return "it missed its gate, since its answers are clearly worse"
         if {row.verdict for row in judged if row.missed} == {"unsure"}:
             return "it missed its accuracy gate, on a sample too small to be sure"
         return "it missed its accuracy gate"
@@ -140,6 +169,8 @@ def fidelity_rows(result: Result) -> list[list[object]]:
         rows.append(["KL divergence", "", f"{fidelity.kl:.4f}"])
         if fidelity.worst_sample:
             rows.append(["in the worst sample", "", f"{fidelity.worst_sample.kl:.4f}"])
+        for part in fidelity.positions:
+            rows.append([f"after {part.label} tokens", "", f"{part.kl:.4f}"])
         rows.append(["top-1 agreement", "", f"{fidelity.top1:.1%}"])
     if fidelity.sinks and fidelity.sinks.formed:
         rows.append(["attention sinks", fidelity.sinks.formed, fidelity.sinks.formed - fidelity.sinks.lost])
@@ -170,6 +201,51 @@ def kl_interval(interval: tuple[float, float] | None) -> str:
     if interval is None:
         return ""
     return f"{interval[0]:#.2g} to {interval[1]:#.2g}"
+
+
+def answers_table(answers: Answers) -> tuple[list[str], list[list[object]]]:
+    """Returns the header and cells of a table with a row for each fault of answers, and one for their length."""
+    rows: list[list[object]] = []
+    for row in answers.faults:
+        change = f"{100 * (row.export - row.source) / row.prompts:+.0f} points"
+        interval = f"{100 * row.interval[0]:+.0f} to {100 * row.interval[1]:+.0f}"
+        counts = [f"{count} of {row.prompts}" for count in (row.source, row.export)]
+        rows.append([row.fault, *counts, change, interval, "missed" if row.missed else ""])
+    length = answers.length
+    interval = " to ".join(f"{end - 1:+.0%}" for end in length.interval or ())
+    means = [f"{length.source:.0f}", f"{length.export:.0f}", f"{length.export / length.source - 1:+.0%}"]
+    rows.append(["its mean tokens", *means, interval, "missed" if length.missed else ""])
+    return without_empty_columns(["an answer", "source", "quantized", "change", "95% interval", "gate"], rows)
+
+
+def answers_method(answers: Answers) -> str:
+    """Returns sentences that say which prompts were answered, and where."""
+    prompts = f"prompts of {answers.file}" if answers.file else "built-in prompts"
+    source, export = ("a given server" if name == "server" else _BACKENDS.get(name, name) for name in answers.backends)
+    places = (
+        f"Both ran in {source}." if source == export else f"The source ran in {source}, and the export in {export}."
+    )
+    return f"Greedy answers of up to {answers.most_tokens:,} tokens, to {answers.prompts:,} {prompts}. {places}"
+
+
+def server_findings(check: ServerCheck) -> str:
+    """Returns sentences that give the figures of a server's check, and what to do if it failed."""
+    figures = check.figures
+    if figures is None:
+        return (
+            "The server gives no log-probabilities for a prompt, or this format cannot be checked by them, so nothing "
+            "shows which model it holds. Only its answers were compared with the source's."
+        )
+    advice = {
+        "source": " Start it on this run's model.",
+        "other": " It holds another model, or its kernels compute this one wrongly. Check its folder and its flags.",
+    }
+    return (
+        f"On {figures.tokens:,} tokens, the server's log-probabilities are {figures.server_from_export:.3f} from this "
+        f"model's, where the limit is {figures.limit:.3f}, and {figures.server_from_source:.3f} from the source's. "
+        f"They show {max(figures.error_shown, 0):.0%} of this model's own error, where the least that passes is "
+        f"{figures.least_error_shown:.0%}.{advice.get(check.holds, '')}"
+    )
 
 
 def shown_recovery(result: Result) -> list[Recovery]:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from hyperquant.runtime.devices import from_bytes, to_bytes
-from hyperquant.runtime.stream import Call, Stream
+from hyperquant.runtime.stream import Call, Stream, hidden_of
 
 TOKENS_IN_A_BATCH = 1024
 """A batch's logits and their gradient are the largest tensors here."""
@@ -64,7 +64,7 @@ def gradients_at_the_end(stream: Stream) -> list[torch.Tensor]:
             positions = slice(start, start + at_once)
             part = _as_leaf(hidden[:, positions])
             with torch.enable_grad():
-                logits = stream.logits_at(number, positions, (part, *output[1:]) if isinstance(output, tuple) else part)
+                logits = stream.logits_at(number, positions, part, output)
             spans += torch.autograd.grad(logits, part, random_gradient(logits.detach(), randomness))
         gradients.append(torch.cat(spans, dim=1))
     return gradients
@@ -99,13 +99,6 @@ def gradient_before(block: Any, call: Call, after: torch.Tensor) -> torch.Tensor
     hidden, output = run_with_gradients(block, call)
     before: torch.Tensor = torch.autograd.grad(output, hidden, after)[0]
     return before
-
-
-def hidden_of(output: Any) -> Any:
-    """The residual stream in a block's output, which some blocks return with other things."""
-    if isinstance(output, tuple):
-        return output[0]
-    return output
 
 
 def _as_leaf(tensor: torch.Tensor) -> torch.Tensor:

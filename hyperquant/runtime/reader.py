@@ -178,10 +178,15 @@ def read_block(source: Checkpoint, anatomy: Anatomy, index: int, device: torch.d
     return by_layer(read_tensors(source, anatomy.blocks[index], device), anatomy.layers_in(index))
 
 
-def names_by_block(checkpoint: Checkpoint, anatomy: Anatomy) -> dict[int | None, list[str]]:
-    """The names of the tensors of a source or of its export, by the source's blocks. None has those outside them."""
+def names_by_block(
+    checkpoint: Checkpoint, anatomy: Anatomy, renamed: Mapping[str, str] | None = None
+) -> dict[int | None, list[str]]:
+    """The names of the tensors of a source or of its export, by the source's blocks. None has those outside them.
+
+    `renamed` has the source's name for each tensor that has another.
+    """
     block_of_prefix = {block_prefix(names[0]): index for index, names in enumerate(anatomy.blocks)}
     found: dict[int | None, list[str]] = {block: [] for block in (*block_of_prefix.values(), None)}
     for name in checkpoint.tensors:
-        found[block_of_prefix.get(block_prefix(name))].append(name)
+        found[block_of_prefix.get(block_prefix((renamed or {}).get(name, name)))].append(name)
     return found

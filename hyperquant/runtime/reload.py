@@ -25,7 +25,7 @@ from hyperquant.runtime.experts import Rounding, group_experts, recording_routin
 from hyperquant.runtime.loading import use_generation_config
 from hyperquant.runtime.reader import Values, by_layer, names_by_block, read_tensors
 from hyperquant.runtime.skeleton import Skeleton
-from hyperquant.runtime.stream import ActivationPeak, Stream
+from hyperquant.runtime.stream import ActivationPeak, Stream, hidden_of
 from hyperquant.runtime.trace import Trace
 from hyperquant.text.tokens import Sample
 
@@ -53,15 +53,22 @@ class Reloaded:
     engines read, and both need the whole model in memory.
     """
 
-    def __init__(self, checkpoint: Checkpoint, decoder: Decoder, skeleton: Skeleton, peak: ActivationPeak) -> None:
-        self._checkpoint = checkpoint
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        decoder: Decoder,
+        skeleton: Skeleton,
+        peak: ActivationPeak,
+        renamed: dict[str, str] | None = None,
+    ) -> None:
+        """`renamed` has the source's name for each tensor that the checkpoint stores under another."""
+        self.checkpoint = checkpoint
         self._decoder = decoder
         self._anatomy = skeleton.anatomy
         self.skeleton = skeleton
         self.peak = peak
-        self.renamed: dict[str, str] = {}
-        """The source's name for each tensor that the checkpoint stores under another."""
-        self._names = names_by_block(checkpoint, self._anatomy)
+        self._renamed = renamed or {}
+        self._names = names_by_block(checkpoint, self._anatomy, self._renamed)
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, decoder: Decoder, plan: Plan, context: JobContext) -> "Reloaded":
@@ -96,7 +103,7 @@ class Reloaded:
         model = self.skeleton.model
         # lm-eval ties the weights again, which would undo a rotated or quantized head.
         model.tie_weights = lambda *_args, **_kwargs: None
-        use_generation_config(model, self._checkpoint)
+        use_generation_config(model, self.checkpoint)
         return model
 
     def load(self, block: int | None, device: torch.device, stored: Values | None = None) -> dict[nn.Module, Rounding]:
@@ -107,8 +114,8 @@ class Reloaded:
         layers = [layer for layer in self._anatomy.layers_in(block) if not layer.in_draft]
         if stored is None:
             # Outside the blocks there may be much that the model has no use for, such as a tower for sound.
-            names = set(self._names[block]) - set(_in_draft(self._checkpoint, self._anatomy) if block is None else ())
-            stored = read_tensors(self._checkpoint, sorted(names), CPU if block is None else device)
+            names = set(self._names[block]) - set(_in_draft(self.checkpoint, self._anatomy) if block is None else ())
+            stored = read_tensors(self.checkpoint, sorted(names), CPU if block is None else device)
         values, roundings = self._decoded(self.skeleton, layers, stored, device)
 
         if block is None:
@@ -132,7 +139,7 @@ class Reloaded:
         self, skeleton: Skeleton, layers: list[Layer], stored: Values, device: torch.device
     ) -> tuple[Values, dict[nn.Module, Rounding]]:
         """Returns the tensors with the layers' weights decoded, and has their modules round as an engine's do."""
-        values = {self.renamed.get(name, name): value for name, value in by_layer(stored, layers).items()}
+        values = by_layer({self._renamed.get(name, name): value for name, value in stored.items()}, layers)
         roundings = {}
         for layer, rounding in self._decoder.input_roundings(layers, values, device).items():
             module = skeleton.module(layer)
@@ -190,19 +197,24 @@ class Prediction:
         skeleton.drop_block(index)
 
     @torch.no_grad()
-    def logits(self) -> Iterator[torch.Tensor]:
-        """Yields each sample's logits, once every block has been run."""
+    def logits(self, most_positions: int | None = None) -> Iterator[torch.Tensor]:
+        """Yields each sample's logits, once every block has been run, whole or in runs of `most_positions`."""
         outputs = self._stream.outputs[: len(self._batches)]
         if self._cache_key and not self._was_cached:
             cache.store_bytes("hidden", self._cache_key, to_bytes((outputs, vars(self.trace))))
 
-        # The head takes one sample at a time, since a batch's logits are large.
-        singly = Stream(self.model.skeleton, [[sample] for sample in self._samples])
+        by_sample = {}
         for batch, output in zip(self._batches, outputs, strict=True):
             for row, number in enumerate(batch):
-                singly.outputs[number] = tree_map_only(torch.Tensor, itemgetter(slice(row, row + 1)), output)
-        for logits in singly.logits():
-            yield logits[0]
+                by_sample[number] = tree_map_only(torch.Tensor, itemgetter(slice(row, row + 1)), output)
+        # The head takes one sample at a time, since a batch's logits are large.
+        singly = Stream(self.model.skeleton, [[sample] for sample in self._samples])
+        for number, sample in enumerate(self._samples):
+            at_once = most_positions or len(sample)
+            for start in range(0, len(sample), at_once):
+                positions = slice(start, start + at_once)
+                output = by_sample[number]
+                yield singly.logits_at(number, positions, hidden_of(output)[:, positions], output)[0]
 
     @torch.no_grad()
     def draft_choices(self, checkpoint: Checkpoint) -> list[torch.Tensor] | None:

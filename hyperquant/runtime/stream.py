@@ -105,8 +105,9 @@ class Stream:
         for batch, output in zip(self._batches, self.outputs, strict=True):
             yield self._replay(batch, output, until=None).logits
 
-    def logits_at(self, number: int, positions: slice, output: Any) -> torch.Tensor:
-        """One batch's logits at these positions, given the last block's `output` there."""
+    def logits_at(self, number: int, positions: slice, hidden: torch.Tensor, output: Any) -> torch.Tensor:
+        """One batch's logits at these positions, given the last block's `output` and its `hidden` states there."""
+        output = (hidden, *output[1:]) if isinstance(output, tuple) else hidden
         logits: torch.Tensor = self._replay(self._batches[number][:, positions], output, until=None).logits
         return logits
 
@@ -134,6 +135,13 @@ class Stream:
         finally:
             for block in self.skeleton.blocks:
                 del vars(block)["forward"]
+
+
+def hidden_of(output: Any) -> Any:
+    """The residual stream in a block's output, which some blocks return with other things."""
+    if isinstance(output, tuple):
+        return output[0]
+    return output
 
 
 def joined(*pieces: Any) -> Any:

@@ -68,6 +68,8 @@ def row_chunks(rows: int, columns: int, device: torch.device) -> list[slice]:
 
 def _values(weight: EncodedWeight, codes: torch.Tensor, rows: slice) -> torch.Tensor:
     """The numbers that the codes of these rows stand for. FP8's are over 256, which `_scales` makes up for."""
+    if weight.packs_inputs:
+        return _integers(weight, codes[:, rows].T)
     if weight.by_columns:
         first = rows.start % 8
         integers = _integers(weight, codes[:, rows.start // 8 : math.ceil(rows.stop / 8)])
@@ -103,7 +105,8 @@ def _zero_points(weight: EncodedWeight, stored: Stored) -> torch.Tensor | None:
         return words.float().reshape(math.ceil(weight.shape[0] / weight.block[0]), -1)
     if not weight.by_columns:
         words = words.reshape(len(words), -1).T
-    return _integers(weight, words).T
+    zero_points = _integers(weight, words).T
+    return (zero_points + weight.zero_point_offset) % 16 if weight.zero_point_offset else zero_points
 
 
 def _group_of_column(weight: EncodedWeight, stored: Stored) -> torch.Tensor | None:

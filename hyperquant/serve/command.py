@@ -124,7 +124,11 @@ def _advised_flags(request: Request, source: Checkpoint | None) -> list[str]:
         rules.append(matrix.first_match(engine.kv_cache, request.gpu))
     if request.recipe.attention:
         rules.append(matrix.first_match(engine.attention, request.gpu))
-    if source and any(rule.flags and request.gpu.has_any(rule.gpus) for rule in engine.rules):
+    if (
+        source
+        and not request.checkpoint
+        and any(rule.flags and request.gpu.has_any(rule.gpus) for rule in engine.rules)
+    ):
         anatomy = anatomy_of(source)
         selection, _ = select(request.recipe, anatomy, Names(anatomy))
         plan, _ = with_kept_layers(Plan(request, source, anatomy, selection, Capabilities(all_formats())))

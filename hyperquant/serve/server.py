@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import httpx
+from tenacity import retry, retry_if_exception, stop_after_attempt, wait_exponential
 
 from hyperquant.config import catalog
 from hyperquant.config.schema import Request
@@ -19,6 +20,8 @@ from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.serve.command import serve_variables, serve_words, usual_program
 
 _SECONDS_TO_ANSWER = 600
+_ATTEMPTS = 3
+_BUSY = (429, 502, 503, 504)
 
 
 @dataclass(frozen=True)
@@ -53,22 +56,55 @@ def describe_server(url: str) -> Server:
 
 def complete(server: Server, prompt: str, tokens: int) -> str:
     """Returns the server's greedy continuation of `prompt`, at most `tokens` tokens long."""
-    body = {"model": server.model, "prompt": prompt, "max_tokens": tokens, "temperature": 0}
-    try:
-        response = httpx.post(f"{server.url}/completions", json=body, timeout=_SECONDS_TO_ANSWER, **_access(server.url))
-        return str(response.raise_for_status().json()["choices"][0]["text"])
-    except (httpx.HTTPError, ValueError, LookupError, TypeError) as error:
-        raise RunError(Problem(server.url, f"It does not answer: {first_line(error)}.", "See its log.")) from error
+    with _explaining_failures(server):
+        return str(_completion(server, prompt=prompt, max_tokens=tokens)["choices"][0]["text"])
+
+
+def generate(server: Server, prompt: list[int], most_tokens: int) -> tuple[str, int, bool]:
+    """Returns the server's greedy answer, the number of its tokens, and whether the model itself ended it."""
+    # A tool call may be marked by special tokens, and a model's own penalty for repeating would hide loops.
+    as_written = {"skip_special_tokens": False, "repetition_penalty": 1.0}
+    with _explaining_failures(server):
+        reply = _completion(server, prompt=prompt, max_tokens=most_tokens, **as_written)
+        choice = reply["choices"][0]
+        return str(choice["text"]), int(reply["usage"]["completion_tokens"]), choice["finish_reason"] != "length"
 
 
 def prompt_logprobs(server: Server, prompt: list[int]) -> list[float] | None:
     """Returns the log-probability of each token of the prompt after its first, or None if the server gives none."""
-    body = {"model": server.model, "prompt": prompt, "max_tokens": 1, "temperature": 0, "logprobs": 1, "echo": True}
-    with suppress(httpx.HTTPError, ValueError, LookupError, TypeError):
-        response = httpx.post(f"{server.url}/completions", json=body, timeout=_SECONDS_TO_ANSWER, **_access(server.url))
-        logprobs = response.raise_for_status().json()["choices"][0]["logprobs"]["token_logprobs"]
+    with _explaining_failures(server):
+        try:
+            reply = _completion(server, prompt=prompt, max_tokens=1, logprobs=1, echo=True)
+        except httpx.HTTPStatusError as error:
+            if _may_pass(error):
+                raise
+            return None
+    with suppress(ValueError, LookupError, TypeError):
+        logprobs = reply["choices"][0]["logprobs"]["token_logprobs"]
         return [float(logprobs[position]) for position in range(1, len(prompt))]
     return None
+
+
+def _may_pass(error: BaseException) -> bool:
+    """A request that has used up its time is not sent again."""
+    if isinstance(error, httpx.HTTPStatusError):
+        return error.response.status_code in _BUSY
+    return isinstance(error, httpx.NetworkError | httpx.RemoteProtocolError)
+
+
+@retry(retry=retry_if_exception(_may_pass), stop=stop_after_attempt(_ATTEMPTS), wait=wait_exponential(), reraise=True)
+def _completion(server: Server, **settings: Any) -> Any:
+    body = {"model": server.model, "temperature": 0, **settings}
+    response = httpx.post(f"{server.url}/completions", json=body, timeout=_SECONDS_TO_ANSWER, **_access(server.url))
+    return response.raise_for_status().json()
+
+
+@contextmanager
+def _explaining_failures(server: Server) -> Iterator[None]:
+    try:
+        yield
+    except (httpx.HTTPError, ValueError, LookupError, TypeError) as error:
+        raise RunError(Problem(server.url, f"It does not answer: {first_line(error)}.", "See its log.")) from error
 
 
 def which(program: str) -> str | None:

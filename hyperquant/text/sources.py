@@ -34,11 +34,13 @@ class TextSource:
     purpose: Purpose
     name: str
     choice: TextChoice
+    own_key: str | None = None
+    """The recipe key that names it, if that is not its purpose's."""
 
     @property
     def key(self) -> str:
         """Return the recipe key that names this source, for messages."""
-        return f"recipe.{self.purpose}.{_NAME_KEYS[self.purpose]}"
+        return self.own_key or f"recipe.{self.purpose}.{_NAME_KEYS[self.purpose]}"
 
     @property
     def short_name(self) -> str:
@@ -93,6 +95,13 @@ def resolve_text(recipe: Recipe) -> tuple[Recipe, list[Problem]]:
         except RequestError as error:
             problems += error.problems
         evaluation = recipe.evaluation.model_copy(update={"perplexity": perplexity_text})
+        recipe = recipe.model_copy(update={"evaluation": evaluation})
+    if isinstance(recipe.evaluation.answers, str):
+        prompts = absolute(recipe.evaluation.answers)
+        if prompts.suffix.lower() not in files.SUFFIXES or not os.path.isfile(prompts):  # noqa: PTH113
+            fix = f"Use true for the built-in prompts, or name a {', '.join(files.SUFFIXES)} file."
+            problems.append(Problem("recipe.evaluation.answers", f"{prompts} is no file of prompts.", fix))
+        evaluation = recipe.evaluation.model_copy(update={"answers": str(prompts)})
         recipe = recipe.model_copy(update={"evaluation": evaluation})
     return recipe, problems
 

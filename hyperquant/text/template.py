@@ -61,7 +61,7 @@ class Template:
         """Return whether a text has been through this template already."""
         return bool(self._reply_opening) and self._reply_opening in text
 
-    def write(self, conversation: Conversation) -> str:
+    def write(self, conversation: Conversation, open_reply: bool = False) -> str:
         """Return a conversation as the server would write it, or raise RunError if the template refuses it."""
         chat = []
         for message in conversation.messages:
@@ -72,7 +72,7 @@ class Template:
         if conversation.tools:
             variables["tools"] = conversation.tools
         try:
-            return apply_template(chat, self._tokenizer, False, TEMPLATE_DATE, **variables)
+            return apply_template(chat, self._tokenizer, open_reply, TEMPLATE_DATE, **variables)
         except Exception as error:  # A template is a program, and may raise anything.
             reason = f"The model's chat template refuses this chat: {first_line(error)}."
             fix = "Use chats that this model can be served with, or plain text."

@@ -10,7 +10,7 @@ from plans import plan_of
 
 from hyperquant.config import catalog
 from hyperquant.config.compose import request_from
-from hyperquant.evaluate.scorer import why_not_vllm
+from hyperquant.evaluate.runner import why_not_vllm
 from hyperquant.jobs.planner import judge
 from hyperquant.planning.evaluation import prompt_bytes, scan_bytes, task_batch_size, whole_model_bytes
 from hyperquant.runtime.devices import Devices, choose_devices

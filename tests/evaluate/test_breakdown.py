@@ -12,6 +12,7 @@ from hyperquant.core.run_files import read_result
 from hyperquant.evaluate.fidelity import compare_logits, graded
 from hyperquant.evaluate.intervals import SampleSums, means_of_samples
 from hyperquant.formats.exporter import Exporter
+from hyperquant.runtime.stream import Stream
 from hyperquant.text.graded import graded_tokens, written_by_template
 from hyperquant.text.tokens import Text, chat_tokens
 
@@ -146,3 +147,43 @@ def test_on_request_a_users_text_is_quoted_as_text_in_the_page_and_not_in_the_ca
     page = Path("run/report.html").read_text()
     assert ("<zq" in page, "not sorted into kinds" in page) == (False, True)
     assert "zq" not in Path("run/model/README.md").read_text()
+
+
+def test_each_range_of_positions_gets_its_own_tokens_however_the_logits_are_cut(tokenizer):
+    samples = [[9] * 1200, [9] * 600]
+    comparison = compared(samples, {(0, 255): 9, (0, 1024): 9, (1, 512): 9})
+    fidelity = graded(comparison, "t", Text.numbered(samples), tokenizer)
+    assert [(part.first, part.last, part.tokens) for part in fidelity.positions] == [
+        (1, 256, 512),
+        (257, 512, 512),
+        (513, 1024, 599),
+        (1025, 1199, 175),
+    ]
+    sums = [part.kl * part.tokens / comparison.kl.max() for part in fidelity.positions]
+    assert sums == pytest.approx([1, 0, 1, 1], abs=1e-4)
+    assert not graded(compared([[9] * 512], {}), "t", Text.numbered([[9] * 512]), tokenizer).positions
+
+
+@pytest.mark.slow
+def test_a_long_samples_logits_come_in_runs_with_the_same_figures(model, cli, monkeypatch):
+    source = model(max_position_embeddings=4096)
+    long = ["recipe.evaluation.samples=1", "recipe.evaluation.seq_len=1500"]
+    lengths = []
+    logits_at = Stream.logits_at
+
+    def noting(*args):
+        logits = logits_at(*args)
+        lengths.append(logits.shape[1])
+        return logits
+
+    monkeypatch.setattr(Stream, "logits_at", noting)
+    assert cli("recipe=ptpc_fp8", "gpu=mi300x", f"model={source}", *long, "output_dir=run").code == 0
+    in_runs = read_result(Path("run")).fidelity
+    assert max(lengths) == 1024
+    assert "Fidelity by position" in Path("run/report.html").read_text()
+
+    monkeypatch.setattr("hyperquant.formats.streamed.POSITIONS_AT_ONCE", 4096)
+    assert cli("evaluate", "run").code == 0
+    assert max(lengths) == 1500
+    whole = read_result(Path("run")).fidelity
+    assert [part.kl for part in in_runs.positions] == pytest.approx([part.kl for part in whole.positions], rel=1e-3)

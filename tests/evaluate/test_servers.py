@@ -11,7 +11,7 @@ import pytest
 from local_server import serving
 from plans import export_logits, source_logits
 
-from hyperquant.evaluate import scorer
+from hyperquant.evaluate import runner
 
 pytestmark = pytest.mark.slow
 TASK = ["recipe.evaluation.tasks=[pick]", "recipe.evaluation.limit=2"]
@@ -65,8 +65,8 @@ def test_an_export_that_vllm_cannot_load_fails_and_was_given_the_printed_flags(m
     Path("vllm").write_text(f'#!/bin/sh\nexec "{sys.executable}" "{local_server.__file__}" "$@"\n')
     Path("vllm").chmod(0o755)
     # This machine is taken for the GPU that the job names.
-    monkeypatch.setattr(scorer, "why_not_vllm", lambda _plan, _devices: None)
-    monkeypatch.setattr(scorer, "on_this_machine", lambda request, _devices: request)
+    monkeypatch.setattr(runner, "why_not_vllm", lambda _plan, _devices: None)
+    monkeypatch.setattr(runner, "on_this_machine", lambda request, _devices: request)
     words = ["recipe=mxfp4_moe", "gpu=h100", f"model={model('qwen3_moe')}", *text, "engine_path=./vllm"]
     done = cli(*words, f"task_dir={task_dir}", *TASK, "output_dir=run")
     result = json.loads(Path("run/result.json").read_text())

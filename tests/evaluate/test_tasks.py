@@ -240,7 +240,7 @@ def test_a_server_that_does_not_start_gives_its_cause(job, cli):
 def test_a_vllm_that_was_not_asked_for_and_does_not_start_gives_way_with_a_warning(job, cli, monkeypatch):
     Path("engine").write_text("#!/bin/sh\necho 'ValueError: too little memory'; exit 1")
     Path("engine").chmod(0o755)
-    monkeypatch.setattr("hyperquant.evaluate.scorer.why_not_vllm", lambda *_: None)
+    monkeypatch.setattr("hyperquant.evaluate.runner.why_not_vllm", lambda *_: None)
     done = cli(*job, *tasks("pick", limit=2, max_gap="null"), "engine_path=./engine")
     assert done.code == 0, done.err
     assert any("too little memory" in warning for warning in read()["warnings"])

@@ -16,7 +16,7 @@ from plans import plan_of
 from safetensors.torch import load_file, save_file
 
 from hyperquant.config.compose import request_from
-from hyperquant.evaluate import scorer
+from hyperquant.evaluate import runner
 from hyperquant.runtime.devices import choose_devices
 
 TEMPLATE = tiny.CHAT_TEMPLATE.replace("assistant:", "<reply>")
@@ -137,7 +137,7 @@ def test_the_plan_refuses_what_needs_the_merged_model_on_disk(words, reason, tun
 
 def test_tasks_are_not_run_in_vllm_by_default(tuned):
     planned = plan_of(tuned.adapter, "recipe=fp8")
-    assert "is an adapter" in scorer.why_not_vllm(planned, choose_devices("cpu"))
+    assert "is an adapter" in runner.why_not_vllm(planned, choose_devices("cpu"))
 
 
 @contextmanager

@@ -141,8 +141,10 @@ def compressed(weights=None, **changes):
 
 FP8 = STORAGES["block_fp8"].declaration
 UNREADABLE = [
-    ({"quant_method": "awq", "bits": 4}, "with AWQ,"),
-    ({"quant_method": "GPTQ"}, "with GPTQ,"),
+    ({"quant_method": "awq", "bits": 4, "group_size": 128, "version": "GEMV"}, "with AWQ's gemv,"),
+    ({"quant_method": "GPTQ", "bits": 3, "group_size": 128}, "with GPTQ in 3 bits"),
+    ({"quant_method": "gptq", "bits": 4, "group_size": 128, "checkpoint_format": "marlin"}, "with GPTQ's marlin,"),
+    ({"quant_method": "auto-round", "bits": 4, "data_type": "mx_fp"}, "with AutoRound's mx_fp"),
     ({"quant_method": "bitsandbytes"}, "with bitsandbytes,"),
     ({"quant_algo": "W4A8_AWQ"}, "Model-Optimizer's W4A8_AWQ"),
     ({"quant_method": "something-new"}, "with something-new,"),

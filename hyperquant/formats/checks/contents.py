@@ -124,19 +124,11 @@ class ExportContents(ABC):
     def decoder(self) -> "SchemeDecoder":
         """Returns what loads the checkpoint's layers to run them. Its module is imported only now."""
 
-    @cached_property
-    def source_names(self) -> dict[str, str]:
-        """For each of the export's tensors that another tool has renamed, its name in an export of ours."""
-        assert self.source is not None
-        assert self.source_anatomy is not None
-        modules = [name.rpartition(".")[0] for name in self.source.tensors]
-        ours = {common_name(name): name for name in (*modules, *(layer.name for layer in self.source_anatomy.layers))}
-        names = {}
-        for name in self.export.tensors:
-            module, _, suffix = name.rpartition(".")
-            if ours.get(common_name(module), module) != module:
-                names[name] = f"{ours[common_name(module)]}.{suffix}"
-        return names
+    def decoder_for_source(self) -> "SchemeDecoder":
+        """Returns the `decoder`, for layers that go by their names in the source."""
+        decoder = self.decoder()
+        decoder.stored_names = {layer.source.name: layer.name for layer in self.quantized if layer.source}
+        return decoder
 
     def counterpart(self, source_name: str) -> str | None:
         """Returns the export's name for a source tensor, which may be packed or renamed, or None if it is lost."""
@@ -156,6 +148,18 @@ class ExportContents(ABC):
     @cached_property
     def _renamed(self) -> dict[str, str]:
         return {common_name(name): name for name in self.export.tensors}
+
+
+def names_in_source(export: Checkpoint, source: Checkpoint, anatomy: Anatomy) -> dict[str, str]:
+    """For each of the export's tensors that another tool has renamed, returns its name in an export of ours."""
+    modules = [name.rpartition(".")[0] for name in source.tensors]
+    ours = {common_name(name): name for name in (*modules, *(layer.name for layer in anatomy.layers))}
+    names = {}
+    for name in export.tensors:
+        module, _, suffix = name.rpartition(".")
+        if ours.get(common_name(module), module) != module:
+            names[name] = f"{ours[common_name(module)]}.{suffix}"
+    return names
 
 
 def _holds_quantized_matrix(tensors: dict[str, Tensor]) -> bool:

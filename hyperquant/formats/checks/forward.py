@@ -15,19 +15,18 @@ from torch import nn
 
 from hyperquant.config.catalog import name_of
 from hyperquant.core.errors import Problem, first_line
-from hyperquant.formats.checks.contents import ExportContents
+from hyperquant.formats.checks.contents import ExportContents, names_in_source
 from hyperquant.formats.findings import REQUANTIZE, RUNS_AS_THE_SOURCE
 from hyperquant.model import storage
 from hyperquant.model.architecture import is_built_in, own_tokenizer_class
 from hyperquant.model.layer import Layer
 from hyperquant.model.names import block_prefix
-from hyperquant.runtime.backward import hidden_of
 from hyperquant.runtime.cpu_products import fast_cpu_linear
 from hyperquant.runtime.devices import choose_devices
 from hyperquant.runtime.loading import read_tokenizer
 from hyperquant.runtime.reload import Decoder, Reloaded
 from hyperquant.runtime.skeleton import Skeleton
-from hyperquant.runtime.stream import ActivationPeak, Stream
+from hyperquant.runtime.stream import ActivationPeak, Stream, hidden_of
 from hyperquant.text.general import probe
 from hyperquant.text.tokens import Sample
 
@@ -52,24 +51,20 @@ def check_forward_pass(contents: ExportContents) -> tuple[list[Problem], list[st
         return [], [f"{RUNS_AS_THE_SOURCE}, since some of its layers have no counterpart in the source"]
     if not is_built_in(source) or own_tokenizer_class(source):
         return [], [f"{RUNS_AS_THE_SOURCE}, since transformers cannot run it without the model's own code"]
-    decoder = contents.decoder()
+    decoder = contents.decoder_for_source()
+    decoder.forgives_outliers = True
     device = choose_devices("auto").first
+    renamed = names_in_source(contents.export, source, anatomy)
     try:
-        models = [
-            Reloaded(
-                checkpoint, its_decoder, Skeleton(source, anatomy, False, device, decoder.attention), ActivationPeak()
-            )
-            for checkpoint, its_decoder in ((source, Decoder()), (contents.export, decoder))
-        ]
+        skeleton = partial(Skeleton, source, anatomy, False, device, decoder.attention)
+        of_source = Reloaded(source, Decoder(), skeleton(), ActivationPeak())
+        of_export = Reloaded(contents.export, decoder, skeleton(), ActivationPeak(), renamed)
         batch = probe(read_tokenizer(source, trust=False), _SAMPLES, _TOKENS)
     except Exception as error:  # transformers raises many kinds of error for a model that it cannot take.
         return [], [f"{RUNS_AS_THE_SOURCE}, since transformers cannot load the source: {first_line(error)}"]
 
     with torch.no_grad(), fast_cpu_linear():
-        decoder.stored_names = {layer.source.name: layer.name for layer in contents.quantized if layer.source}
-        decoder.forgives_outliers = True
-        models[1].renamed = contents.source_names
-        comparison = _Comparison(contents, *models)
+        comparison = _Comparison(contents, of_source, of_export)
         faults = list(comparison.faults(batch))
     skipped = []
     if comparison.experts_not_reached:

@@ -22,6 +22,7 @@ from hyperquant.planning.plan import Plan
 from hyperquant.planning.selection import Names
 
 if TYPE_CHECKING:
+    from hyperquant.formats.checks.contents import ExportContents
     from hyperquant.formats.exporter import Exporter
     from hyperquant.runtime.context import JobContext
 
@@ -54,6 +55,11 @@ class CompressedTensors(Format):
             return summarize(checkpoint, CompressedConfig(checkpoint.config["quantization_config"]))
         except ValueError:  # A config that we cannot read is described by its method alone.
             return summarize(checkpoint, None)
+
+    def contents(self, export: Checkpoint, source: Checkpoint) -> "ExportContents | None":
+        from hyperquant.formats.compressed_tensors.verify import contents_to_run
+
+        return contents_to_run(export, source)
 
     def check(
         self, folder: Path, source: Checkpoint | None, engine: Engine, tp: int, gpu: Gpu | None

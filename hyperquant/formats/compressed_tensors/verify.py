@@ -100,11 +100,23 @@ def check_checkpoint(
     return report
 
 
+def contents_to_run(export: Checkpoint, source: Checkpoint) -> Contents | None:
+    """For `hyperquant evaluate`. Returns None if the checkpoint is in another format."""
+    if not is_declared(export):
+        return None
+    _refuse_what_cannot_be_checked(export)
+    contents = Contents(export, source)
+    fault = _config_fault(contents)
+    if fault:
+        raise RequestError(fault)
+    return contents
+
+
 def _refuse_what_cannot_be_checked(export: Checkpoint) -> None:
     config = export.config["quantization_config"]
     for key, feature in {"transform_config": "transforms", "sparsity_config": "sparsity"}.items():
         if config.get(key):
-            message = f"hyperquant cannot verify a checkpoint with compressed-tensors' {feature}."
+            message = f"hyperquant cannot read a checkpoint with compressed-tensors' {feature}."
             raise RequestError(Problem(f"{_CONFIG}.{key}", message, "Check it by loading it in your engine."))
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from hyperquant.config import catalog
 from hyperquant.config.catalog import Engine, Gpu
-from hyperquant.core.errors import Problem
+from hyperquant.core.errors import Problem, RequestError
 from hyperquant.formats.base import Format
 from hyperquant.formats.checks import structure
 from hyperquant.formats.findings import CheckReport
@@ -18,6 +18,7 @@ from hyperquant.formats.shard_sizes import export_bytes
 from hyperquant.formats.summary import Summary, summarize
 from hyperquant.model.checkpoint import Checkpoint, Tensor
 from hyperquant.model.expansion import declaration
+from hyperquant.model.expansion.quark import has_symmetric_inputs
 from hyperquant.model.folder import survey
 from hyperquant.model.layer import Layer
 from hyperquant.model.locate import open_as_stored
@@ -54,6 +55,20 @@ class Quark(Format):
         if isinstance(config, dict) and config.get("quant_method") == "quark":
             return summarize(checkpoint, QuarkConfig(config))
         return summarize(checkpoint, None)
+
+    def contents(self, export: Checkpoint, source: Checkpoint) -> Contents | None:
+        config = export.config.get("quantization_config")
+        if not isinstance(config, dict) or config.get("quant_method") != "quark":
+            return None
+        contents = Contents(export, source)
+        if contents.shared_rotations:
+            message = "Its layers share rotation matrices, which hyperquant cannot run."
+            raise RequestError(Problem(export.name, message, "Export it with a matrix for each layer."))
+        for layer in contents.quantized:
+            if not has_symmetric_inputs(contents.declared.layer_config(layer.name)):
+                message = "Its inputs have a zero point, which hyperquant cannot simulate."
+                raise RequestError(Problem(layer.name, message, "Export it with symmetric activations."))
+        return contents
 
     def misread_layers(self, folder: Path, engine: Engine) -> list[Problem]:
         export, _ = survey(folder)

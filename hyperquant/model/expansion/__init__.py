@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from hyperquant.model.checkpoint import Checkpoint, Storage, Tensor
-from hyperquant.model.expansion import compressed_tensors, fp8, modelopt, mxfp4, quark
+from hyperquant.model.expansion import compressed_tensors, fp8, gptq, modelopt, mxfp4, quark
 from hyperquant.model.expansion.headers import Headers, unreadable
 
 READERS: dict[str, Callable[[Headers, dict[str, Any]], None]] = {
@@ -19,14 +19,15 @@ READERS: dict[str, Callable[[Headers, dict[str, Any]], None]] = {
     "quark": quark.read,
     **dict.fromkeys(("modelopt", "modelopt_fp4", "modelopt_fp8", "modelopt_mxfp8", "modelopt_mixed"), modelopt.read),
     "compressed-tensors": compressed_tensors.read,
+    "gptq": gptq.read_gptq,
+    "awq": gptq.read_awq,
+    "auto-round": gptq.read_auto_round,
 }
 """By the config's `quant_method`. A reader gets the `quantization_config`, and adds each weight to the headers."""
 
 _DECLARATION_KEYS = ("quantization_config", "compression_config")
 STORAGE_KEYS = (*_DECLARATION_KEYS, "expert_dtype")
 """The keys of a config that tell how the weights are stored, and so do not hold for the expansion."""
-
-_TITLES = {"awq": "AWQ", "gptq": "GPTQ"}
 
 
 def declaration(checkpoint: Checkpoint) -> Any:
@@ -48,7 +49,7 @@ def expanded(checkpoint: Checkpoint) -> Checkpoint:
         raise unreadable(checkpoint, "a method that its config does not name")
     method = str(declared["quant_method"]).lower()
     if method not in READERS:
-        raise unreadable(checkpoint, _TITLES.get(method, method))
+        raise unreadable(checkpoint, method)
 
     headers = Headers(checkpoint)
     READERS[method](headers, declared)

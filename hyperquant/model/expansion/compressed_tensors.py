@@ -95,22 +95,14 @@ def _read_int4(headers: Headers, codes: str, groups: list[_Group]) -> None:
         zero_point = None
     if zero_point or all(group.has_zero_points for group in matching):
         packed_grid = (math.ceil(rows / _VALUES_IN_A_WORD), math.ceil(shape[1] / block[1]))
-        _require_integers(headers, f"{name}_zero_point", packed_grid)
+        headers.take_expected(f"{name}_zero_point", ["I32"], packed_grid)
     if group_index or all(group.has_group_index for group in matching):
-        _require_integers(headers, f"{name}_g_idx", (shape[1],))
+        headers.take_expected(f"{name}_g_idx", ["I32"], (shape[1],))
 
     layout = matching[0].layout
     scheme = f"{'u' if zero_point else ''}int4_wo_{block[1] if isinstance(layout, tuple) else f'per_{layout}'}"
     facts = EncodedWeight("int4", shape, codes, scale, block, zero_point, group_index, title="packed INT4")
     headers.add(name, replace(facts, scheme=scheme) if scheme in catalog.schemes() and not group_index else facts)
-
-
-def _require_integers(headers: Headers, name: str, shape: tuple[int, ...]) -> None:
-    found = headers.tensors.get(name)
-    if found is None:
-        headers.fault(name, f"{CONFIG} calls for this tensor, but it is missing.")
-    elif (found.dtype, found.shape) != ("I32", shape):
-        headers.misshapen(name, ["I32"], shape)
 
 
 def _groups(checkpoint: Checkpoint, declared: dict[str, Any]) -> list[_Group]:

@@ -24,6 +24,7 @@ EXPONENTS = ("F8_E8M0", "U8")
 """The types in which a scale that is a power of two is stored."""
 
 DAMAGED = f"Download or copy the model again, and check that {CONFIG} belongs to these weights."
+NO_READER = "Start from the model that it was made from, or from a release in FP8, FP4 or INT4."
 _MOST_PROBLEMS = 8
 # These served the source's own rounding of activations. An export gets its own, if its scheme has any.
 _OF_ACTIVATIONS = re.compile(
@@ -36,8 +37,7 @@ _OF_WEIGHTS = re.compile(r"(_scale_inv|_proj_scales?|[._]weight_((global_)?scale
 def unreadable(checkpoint: Checkpoint, method: str) -> RequestError:
     """The error for a source that is stored in a way that has no reader. `method` names that way."""
     message = f"{checkpoint.name} is already quantized with {method}, which hyperquant cannot read."
-    fix = "Start from the model that it was made from, or from a release in FP8, FP4 or compressed-tensors' INT4."
-    return RequestError(Problem("model", message, fix))
+    return RequestError(Problem("model", message, NO_READER))
 
 
 def block_in(layout: Layout, shape: Sequence[int]) -> Block:
@@ -78,6 +78,14 @@ class Headers:
         name = self.take(*candidates)
         if name is None:
             self.fault(candidates[0], "This scale is missing, so its weight cannot be read.")
+        return name
+
+    def take_expected(self, name: str, dtypes: Sequence[str], shape: tuple[int, ...]) -> str:
+        """Takes a tensor and returns its name. It is a fault if it is missing, or of another type or shape."""
+        if not self.take(name):
+            self.fault(name, f"{CONFIG} calls for this tensor, but it is missing.")
+        elif self.tensors[name].dtype not in dtypes or self.tensors[name].shape != shape:
+            self.misshapen(name, dtypes, shape)
         return name
 
     def block_under(

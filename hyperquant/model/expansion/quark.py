@@ -76,8 +76,7 @@ def read(headers: Headers, declared: dict[str, Any]) -> None:
             continue
         try:
             scheme, packing = configs.layer_scheme(name.removesuffix(".weight")), configs.packing
-            inputs = _stages(configs.layer_config(name.removesuffix(".weight")).get("input_tensors"))
-            is_symmetric = all(stage.get("symmetric") is not False for stage in inputs)
+            is_symmetric = has_symmetric_inputs(configs.layer_config(name.removesuffix(".weight")))
         except (AttributeError, KeyError, StopIteration, TypeError, ValueError) as error:
             message = "It is not laid out as Quark writes it."
             raise RequestError(Problem(f"{CONFIG}: quantization_config", message, DAMAGED)) from error
@@ -86,7 +85,7 @@ def read(headers: Headers, declared: dict[str, Any]) -> None:
         _read_layer(headers, name.removesuffix("weight"), scheme, packing, is_symmetric)
 
 
-def _read_layer(headers: Headers, prefix: str, scheme: Scheme, packing: str, has_symmetric_inputs: bool) -> None:
+def _read_layer(headers: Headers, prefix: str, scheme: Scheme, packing: str, is_symmetric: bool) -> None:
     suffixes = ("weight", *storage.WEIGHT_SCALES, "weight_zero_point", "weight_scale_2", "weight_zero_point_2")
     present = [suffix for suffix in (*suffixes, "input_scale", "input_scale_2") if headers.take(prefix + suffix)]
     shape = storage.shape_of(scheme, headers.tensors[f"{prefix}weight"])
@@ -102,7 +101,7 @@ def _read_layer(headers: Headers, prefix: str, scheme: Scheme, packing: str, has
 
     # Our exports hold integers in Quark's usual order, and no zero point for the inputs.
     is_in_order = packing == "reorder" or "int4" not in scheme.weights
-    can_be_kept = is_in_order and has_symmetric_inputs and scheme.static == bool(input_scale)
+    can_be_kept = is_in_order and is_symmetric and scheme.static == bool(input_scale)
     name = name_of(scheme)
     named = replace(
         weight,
@@ -159,6 +158,11 @@ def scheme_of(layer_config: dict[str, Any]) -> Scheme | None:
         )
     except ValidationError:
         return None
+
+
+def has_symmetric_inputs(layer_config: dict[str, Any]) -> bool:
+    """Returns whether a layer with this Quark config rounds its inputs with no zero point, or not at all."""
+    return all(stage.get("symmetric") is not False for stage in _stages(layer_config.get("input_tensors")))
 
 
 def _stages(spec: Any) -> list[dict[str, Any]]:

@@ -24,7 +24,7 @@ from hyperquant.model.scaling import ScalingGroup, fed_rows
 from hyperquant.quantize.algorithms.base import Block
 from hyperquant.quantize.quark_adapter import specs, transforms
 from hyperquant.quantize.quark_adapter.rounding import under_its_scale
-from hyperquant.runtime.backward import hidden_of
+from hyperquant.runtime.stream import hidden_of
 
 SmoothQuant = SmoothQuantProcessor
 _STAND_INS = "stand_ins"

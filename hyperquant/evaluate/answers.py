@@ -1,0 +1,159 @@
+"""Has a source and its export answer the same prompts, greedily, and compares the form of their answers."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from hyperquant.core import cache
+from hyperquant.core.conf import read_conf
+from hyperquant.core.errors import Problem, RequestError
+from hyperquant.core.result import Answer, Answers
+from hyperquant.evaluate.answer_faults import Written, fault_rows, faults_of, length_row
+from hyperquant.evaluate.runner import Runner
+from hyperquant.formats.exporter import ModelPair
+from hyperquant.runtime.context import JobContext
+from hyperquant.runtime.cpu_products import fast_cpu_linear
+from hyperquant.runtime.devices import free_gpu_memory
+from hyperquant.serve.server import Server, generate
+from hyperquant.text.prompts import KEY, read_prompts
+from hyperquant.text.thoughts import starts_thinking
+from hyperquant.text.tokens import Sample
+
+_PROMPTS_AT_ONCE = 16
+_PAIRS_SHOWN = 4
+_CHARACTERS_SHOWN = 600
+
+
+class Answerer:
+    """Reads the prompts at once, so that a fault in them does not wait until the model is quantized."""
+
+    def __init__(self, context: JobContext) -> None:
+        self._context = context
+        self._options = options = context.plan.recipe.evaluation
+        self._runner = Runner(context, KEY, uses_any_url=True)
+        self._prompts, warnings = read_prompts(options, context.tokenizer)
+        for warning in warnings:
+            context.progress.warn(warning)
+        self._longest_context: int | None = context.plan.source.setting("max_position_embeddings", "n_positions")
+        self._require_room_to_answer(self._longest_context)
+
+    def compare(self, models: ModelPair, export: Path) -> Answers:
+        """How often each model's answers have each fault, and how long they are."""
+        of_source, of_export = self._runner.with_a_backend(models, partial(self._answer_both, models, export))
+        in_source, in_export = (
+            [faults_of(*pair, self._context.tokenizer) for pair in zip(answers, self._prompts, strict=True)]
+            for answers in (of_source, of_export)
+        )
+        if 2 * sum(not answer.has_ended for answer in of_source) > len(of_source):
+            self._context.progress.warn(
+                "Most of the source's own answers did not end, which hides the export's faults. "
+                "Raise recipe.evaluation.answer_tokens."
+            )
+
+        # The pairs with most new faults are shown. Answers to the user's own prompts never are.
+        shown = []
+        if not isinstance(self._options.answers, str):
+            added = [sum(now.values()) - sum(before.values()) for before, now in zip(in_source, in_export, strict=True)]
+            for number in sorted(range(len(added)), key=lambda number: -added[number])[:_PAIRS_SHOWN]:
+                source, exported = (_start_of(answers[number].text) for answers in (of_source, of_export))
+                shown.append(Answer(prompt=self._prompts[number].words, source=source, export=exported))
+        return Answers(
+            prompts=len(self._prompts),
+            file=Path(self._options.answers).name if isinstance(self._options.answers, str) else None,
+            most_tokens=self._options.answer_tokens,
+            backends=(self._runner.backend_of("source"), self._runner.backend_of("export")),
+            faults=fault_rows(in_source, in_export),
+            length=length_row(of_source, of_export),
+            pairs=tuple(shown),
+        )
+
+    def _answer_both(self, models: ModelPair, export: Path) -> tuple[list[Written], list[Written]]:
+        answer = partial(self._answer_all, models, export)
+        # What a running server holds can change without our knowing.
+        if self._runner.backend_of("source") == "server":
+            return answer("source"), answer("export")
+        settings = [self._options.answer_tokens, self._batch_size(), self._runner.settings()]
+        key = self._context.key_for([prompt.tokens for prompt in self._prompts], settings)
+        of_source = cache.cached("answers", key, lambda: list(map(asdict, answer("source"))))
+        return [Written(**fields) for fields in of_source], answer("export")
+
+    def _answer_all(self, models: ModelPair, export: Path, role: str) -> list[Written]:
+        """A model that is still thinking at the limit is asked again, with room for its thoughts."""
+        free_gpu_memory()
+        stage = self._context.progress.stage(f"Having the {role} answer", len(self._prompts), "whole model")
+        with stage as step, ExitStack() as cleanup, fast_cpu_linear():
+            model = self._runner.open(cleanup, role, models, export)
+            context = model.context if isinstance(model, Server) else self._longest_context
+            self._require_room_to_answer(context)
+            prompts = [prompt.tokens for prompt in self._prompts]
+            answers = self._answer(model, prompts, self._options.answer_tokens, step)
+
+            decode = self._context.tokenizer.decode
+            thinking = [
+                at
+                for at, it in enumerate(answers)
+                if not it.has_ended and starts_thinking(decode(prompts[at]), it.text)
+            ]
+            room = self._options.answer_tokens + read_conf("thoughts")["most_tokens"]
+            if context:
+                room = min(room, context - max(map(len, prompts)))
+            again = self._answer(model, [prompts[at] for at in thinking], room, lambda: None)
+            for at, answer in zip(thinking, again, strict=True):
+                answers[at] = answer
+            return answers
+
+    def _answer(self, model: Any, prompts: list[Sample], most_tokens: int, step: Any) -> list[Written]:
+        answers = []
+        if isinstance(model, Server):
+            pool = ThreadPoolExecutor(_PROMPTS_AT_ONCE)
+            try:
+                for fields in pool.map(partial(generate, model, most_tokens=most_tokens), prompts):
+                    answers.append(Written(*fields))
+                    step()
+            finally:
+                pool.shutdown(cancel_futures=True)
+            return answers
+
+        size = self._batch_size()
+        for start in range(0, len(prompts), size):
+            for answer in _generate_here(model, self._context.tokenizer, prompts[start : start + size], most_tokens):
+                answers.append(answer)
+                step()
+        return answers
+
+    def _batch_size(self) -> int:
+        return self._runner.batch_size(on_a_cpu=_PROMPTS_AT_ONCE)
+
+    def _require_room_to_answer(self, context: int | None) -> None:
+        longest = max(len(prompt.tokens) for prompt in self._prompts)
+        if context and longest + self._options.answer_tokens > context:
+            message = f"The longest prompt has {longest:,} tokens, and with its answer it must fit in {context:,}."
+            raise RequestError(Problem(KEY, message, "Lower recipe.evaluation.answer_tokens, or use shorter prompts."))
+
+
+def _generate_here(model: Any, tokenizer: Any, prompts: list[Sample], most_tokens: int) -> list[Written]:
+    """As in an engine, an answer ends at the tokenizer's end token, or at any of those in the generation config."""
+    declared = model.generation_config.eos_token_id
+    ends = sorted({*(declared if isinstance(declared, list) else [declared]), tokenizer.eos_token_id} - {None})
+    # The model's other settings, such as a penalty for repeating, would hide loops.
+    model.generation_config = transformers.GenerationConfig(eos_token_id=ends or None, pad_token_id=0)
+    longest = max(map(len, prompts))
+    ids = torch.tensor([[0] * (longest - len(prompt)) + prompt for prompt in prompts], device=model.device)
+    mask = torch.tensor([[at >= longest - len(prompt) for at in range(longest)] for prompt in prompts])
+    rows = model.generate(ids, attention_mask=mask.to(ids), max_new_tokens=most_tokens, do_sample=False)
+
+    answers = []
+    for row in rows[:, longest:].tolist():
+        end = next((at for at, token in enumerate(row) if token in ends), None)
+        answers.append(Written(tokenizer.decode(row[:end]), len(row) if end is None else end + 1, end is not None))
+    return answers
+
+
+def _start_of(text: str) -> str:
+    return text if len(text) <= _CHARACTERS_SHOWN else f"{text[:_CHARACTERS_SHOWN]}…"

@@ -1,0 +1,169 @@
+"""Chooses where a source and its export run whole, for tasks and for answers, and loads or serves them there.
+
+`backend: auto` is vLLM if that can serve both models here, and else transformers.
+"""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, TypeVar
+
+from hyperquant.config.schema import Request
+from hyperquant.core.errors import Problem, RequestError, RunError
+from hyperquant.core.units import in_bytes
+from hyperquant.formats.exporter import ModelPair
+from hyperquant.planning.adapters import NOT_ON_DISK
+from hyperquant.planning.evaluation import task_batch_size, whole_model_bytes
+from hyperquant.planning.fit import estimate_fit, kv_cache_of
+from hyperquant.planning.plan import Plan
+from hyperquant.planning.verdict import judge_variant
+from hyperquant.runtime.context import JobContext
+from hyperquant.runtime.devices import Devices
+from hyperquant.runtime.loading import load_whole
+from hyperquant.serve.server import describe_server, find_engine, serving
+
+Outcome = TypeVar("Outcome")
+
+
+class _NoServer(Exception):
+    """vLLM, which the user had not asked for, did not start for the source."""
+
+
+class Runner:
+    """Runs the models for the recipe's `key`. It raises RequestError at once if they would not fit in memory.
+
+    With `uses_any_url`, a model whose server the request names runs there, whatever the backend.
+    """
+
+    def __init__(self, context: JobContext, key: str, uses_any_url: bool = False) -> None:
+        self._context = context
+        self._key = key
+        self._request = request = context.plan.request
+        self._options = context.plan.recipe.evaluation
+        self.backend = self._options.backend
+        self._urls = {}
+        if uses_any_url or self.backend == "server":
+            self._urls = {"source": request.source_url, "export": request.export_url}
+            if request.source_url and request.export_url:
+                self.backend = "server"
+        if self.backend == "transformers" or (self.backend == "auto" and why_not_vllm(context.plan, context.devices)):
+            self._require_room()
+
+    def backend_of(self, role: str) -> str:
+        """Where "source" or "export" runs."""
+        return "server" if self._urls.get(role) else self.backend
+
+    def with_a_backend(self, models: ModelPair, work: Callable[[], Outcome]) -> Outcome:
+        """Settles the backend and does the work. If a vLLM that was not asked for fails, transformers does it."""
+        progress = self._context.progress
+        what = self._key.rpartition(".")[2]
+        if self.backend == "auto":
+            reason = why_not_vllm(models.plan, self._context.devices)
+            self.backend = "transformers" if reason else "vllm"
+            progress.say(
+                f"The {what} run in transformers, not in vLLM. {reason}" if reason else f"The {what} run in vLLM."
+            )
+        try:
+            return work()
+        except _NoServer as failure:
+            progress.warn(f"{failure} The {what} run in transformers instead.")
+            self.backend = "transformers"
+            self._require_room()
+            return work()
+
+    def open(self, cleanup: ExitStack, role: str, models: ModelPair, export: Path) -> Any:
+        """The source or the export, in transformers or as a `Server`. One that is started ends with `cleanup`."""
+        request, source, devices = self._request, self._context.plan.source, self._context.devices
+        if self.backend_of(role) == "server":
+            return describe_server(str(self._urls[role]))
+        if self.backend == "transformers":
+            if role == "export":
+                return models.whole_model(export)
+            return load_whole(source, devices, request.trust_remote_code, warn=self._context.progress.warn)
+
+        folder = export if role == "export" else source.path(".")
+        try:
+            url = cleanup.enter_context(
+                serving(on_this_machine(request, devices), folder, role == "export", source=source)
+            )
+        except RunError as error:
+            # An export that vLLM cannot serve, where it serves the source, is a fault that no score may hide.
+            if self._options.backend == "auto" and role == "source":
+                raise _NoServer(f"vLLM could not serve the source. {error.problems[0].message}") from error
+            raise
+        return describe_server(url)
+
+    def batch_size(self, on_a_cpu: int) -> int:
+        """How many prompts transformers is given at once."""
+        devices = self._context.devices
+        if self._options.batch_size:
+            return self._options.batch_size
+        if devices.first.type == "cpu":
+            return on_a_cpu
+        # The free memory would give another batch, and so other scores, from one run to the next.
+        return task_batch_size(self._context.plan, devices.memory_bytes(), len(devices.all))
+
+    def settings(self) -> list[Any]:
+        """All about the backend that a model's outputs depend on."""
+        if self.backend != "vllm":
+            return [self.backend]
+        request = self._request
+        # Installing another version rewrites the program.
+        program = Path(find_engine(on_this_machine(request, self._context.devices)))
+        return [
+            self.backend,
+            str(program),
+            program.stat().st_mtime_ns,
+            request.engine_args,
+            request.tp,
+            request.context,
+        ]
+
+    def _require_room(self) -> None:
+        devices = self._context.devices
+        needed = whole_model_bytes(self._context.plan)
+        if devices.first.type == "cpu" or needed < devices.free_bytes():
+            return
+        what = self._key.rpartition(".")[2]
+        message = (
+            f"In transformers, {what} need the whole model in 16 bits: {in_bytes(needed)}, "
+            f"where this job's GPUs have {in_bytes(devices.free_bytes())} free."
+        )
+        fix = f"Use more GPUs, or leave the {what} out and run them later with recipe.evaluation.backend=server."
+        raise RequestError(Problem(self._key, message, fix))
+
+
+def why_not_vllm(plan: Plan, devices: Devices) -> str | None:
+    """The reason, as a sentence, why vLLM cannot serve the plan's source and export here, or None if it can."""
+    request = plan.request
+    if request.engine != "vllm":
+        return "The export is made for another engine."
+    if plan.source.merge:
+        return NOT_ON_DISK
+    try:
+        find_engine(request)
+    except RequestError as error:
+        return error.problems[0].message
+    if devices.first.type == "cpu":
+        return "The job runs on the CPU."
+    if devices.first.index:
+        return f"It would not keep to {devices.first}."
+    if len(devices.all) < request.tp:
+        return f"tp={request.tp} needs more GPUs than this job has."
+    gpu = devices.profile()
+    if gpu is None:
+        return f"No GPU profile matches this machine's {devices.name}."
+    refusals = [] if request.checkpoint else judge_variant(on_this_machine(request, devices), plan).refusals
+    if refusals:
+        return refusals[0].message
+    kv_cache = kv_cache_of(plan.source, plan.anatomy, request.tp, in_fp8=False)
+    weights = sum(tensor.bytes for tensor in plan.source.stored_tensors.values())
+    source_fit = estimate_fit(plan.source, kv_cache, weights, gpu, request.tp, request.context)
+    if not source_fit.fits:
+        return f"The source does not fit {gpu.name} with tp={request.tp} and a context of {source_fit.context:,}."
+    return None
+
+
+def on_this_machine(request: Request, devices: Devices) -> Request:
+    """The request as one to serve with vLLM on these devices, which need not be the GPU that it names."""
+    return request.model_copy(update={"engine": "vllm", "gpu": devices.profile() or request.gpu})

@@ -1,0 +1,164 @@
+"""`hyperquant evaluate DIR --source M`, on checkpoints that hyperquant did not make."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+import transformers
+from helpers import edit_json, edit_tensors, result_in
+from plain_quark import export_with_quark
+from plans import calibration_samples
+from quantized_sources import save_release
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def evaluate(cli, text):
+    def run(checkpoint, source, *words, output_dir="run"):
+        return cli("evaluate", checkpoint, "--source", source, *text[2:], f"output_dir={output_dir}", *words)
+
+    return run
+
+
+@pytest.fixture
+def theirs(model):
+    """A checkpoint in AWQ's layout."""
+    return save_release(model("llama"), Path("awq").resolve(), "awq")[0]
+
+
+def files_of(folder):
+    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in Path(folder).rglob("*") if path.is_file()}
+
+
+@torch.no_grad()
+def kl_in_transformers(source, other, text):
+    """The KL divergence on the `text` fixture, with both models as transformers loads them."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+    models = [transformers.AutoModelForCausalLM.from_pretrained(folder) for folder in (source, other)]
+    by_token = []
+    for row in Path(text[2].partition("=")[2]).read_text().splitlines()[:4]:
+        ids = torch.tensor([tokenizer.encode(json.loads(row)["text"])[:256]])
+        expected, found = (each(ids).logits[0, :-1].float().log_softmax(-1) for each in models)
+        by_token.append((expected.exp() * (expected - found)).sum(-1))
+    return float(torch.cat(by_token).mean())
+
+
+@pytest.mark.parametrize(
+    ("family", "storage"),
+    [("llama", "gptq"), ("llama", "gptq_v2"), ("llama", "int4_reordered"), ("llama", "int4"), ("mixtral", "awq")],
+)
+def test_rounded_weights_have_the_kl_that_transformers_finds(family, storage, model, text, evaluate):
+    checkpoint, expansion = save_release(model(family), Path("theirs").resolve(), storage)
+    before = files_of(checkpoint)
+    done = evaluate(checkpoint, model(family))
+    assert done.code == 0, done.err
+    assert result_in("run")["fidelity"]["kl"] == pytest.approx(kl_in_transformers(model(family), expansion, text), 0.05)
+    assert files_of(checkpoint) == before
+    assert {path.name for path in Path("run").glob("[!.]*")} == {
+        "hyperquant.log",
+        "recipe.yaml",
+        "report.html",
+        "result.json",
+    }
+    assert "sound" not in done.out
+    assert str(checkpoint) not in Path("run/report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("family", "words"),
+    [
+        ("llama", ["recipe.scheme=fp8"]),
+        ("llama", ["recipe.scheme=fp8", "recipe.export.format=compressed-tensors"]),
+        ("granitemoe", ["recipe.scheme=mxfp4", "recipe.kv_cache=null"]),
+    ],
+)
+def test_our_own_export_has_the_kl_of_its_run(family, words, quantized, model, evaluate):
+    ours = quantized(family, *words)
+    assert evaluate(ours.model_path, model(family)).code == 0
+    measured = result_in("run")
+    assert measured["fidelity"]["kl"] == pytest.approx(ours.fidelity.kl, rel=1e-4)
+    assert ("--kv-cache-dtype" in measured["serve_command"]) == ("--kv-cache-dtype" in ours.serve_command)
+
+
+@pytest.mark.parametrize("method", ["fp8", "modelopt"])
+def test_static_scales_and_the_cache_are_applied_under_other_tools_names(method, quantized, model, evaluate):
+    ours = quantized("llama", "recipe.scheme=fp8")
+    shutil.copytree(ours.model_path, "theirs")
+    declared = {"quant_method": "fp8", "activation_scheme": "static", "kv_cache_scheme": "static"}
+    if method == "modelopt":
+        declared = {"quant_method": "modelopt", "quant_algo": "FP8", "kv_cache_quant_algo": "FP8"}
+
+        def rename(tensors):
+            for name in [name for name in tensors if name.endswith("_proj.output_scale")]:
+                tensors[name.replace("output_scale", name.split(".")[-2][0] + "_scale")] = tensors.pop(name)
+
+        edit_tensors("theirs", rename)
+    edit_json(Path("theirs/config.json"), lambda config: config.update(quantization_config=declared))
+    done = evaluate("theirs", model("llama"))
+    assert done.code == 0, done.err
+    assert result_in("run")["fidelity"]["kl"] == pytest.approx(ours.fidelity.kl, rel=1e-4)
+
+
+def test_plain_quarks_experts_are_found_under_their_other_names(model, text, evaluate, quantized):
+    source = model("mixtral")
+    export_with_quark(source, "theirs", "uint4_wo_32", calibration_samples(source, text))
+    done = evaluate("theirs", source)
+    assert done.code == 0, done.err
+    ours = quantized("mixtral", "recipe.scheme=uint4_wo_32", "recipe.kv_cache=null")
+    assert result_in("run")["fidelity"]["kl"] == pytest.approx(ours.fidelity.kl, rel=0.25)
+
+
+def test_it_is_an_ordinary_run(theirs, model, evaluate, cli, quantized, task_dir):
+    assert evaluate(theirs, model("llama")).code == 0
+    tasks = [f"task_dir={task_dir}", "recipe.evaluation.tasks=[pick]", "recipe.evaluation.max_gap=null"]
+    again = cli("evaluate", "run", *tasks, "recipe.evaluation.limit=2")
+    assert again.code == 0, again.err
+    assert result_in("run")["recovery"][0]["samples"] == 2
+    assert "quantized elsewhere" in cli("push", "run", "some/where").err
+
+    ours = quantized("llama", "recipe.scheme=uint4_wo_32", "recipe.kv_cache=null").run_folder
+    rows = json.loads(cli("compare", "run", ours, "--json").out)
+    assert [row["note"] for row in rows] == [None, None]
+    assert sum(row["recommended"] for row in rows) == 1
+
+    assert evaluate(theirs, model("llama"), "recipe.evaluation.samples=2", output_dir="short").code == 0
+    rows = json.loads(cli("compare", "short", "run", ours, "--json").out)
+    assert ["another text" in str(row["note"]) for row in rows] == [True, False, False]
+    assert "another text" in cli("compare", "short", "run", ours, "--format", "html").out
+
+    edit_json(theirs / "config.json", lambda config: config.update(rope_theta=5))
+    assert "changed" in cli("compare", "run").out
+    shutil.rmtree(theirs)
+    assert "no longer in" in cli("evaluate", "run").err
+    assert cli("compare", "run", "--format", "html").code == 0
+
+
+@pytest.mark.parametrize("output_dir", ["awq/release", "awq/release/inside", "made"])
+def test_no_run_is_written_where_it_would_change_the_checkpoint(output_dir, theirs, model, evaluate, quantized):
+    checkpoint = theirs
+    if output_dir == "made":
+        checkpoint = shutil.copytree(quantized("llama", "recipe.scheme=fp8").run_folder, "made") + "/model"
+    before = files_of(checkpoint)
+    done = evaluate(checkpoint, model("llama"), "overwrite=true", output_dir=output_dir)
+    assert (done.code, "would change the checkpoint" in done.err) == (2, True), done.err
+    assert files_of(checkpoint) == before
+
+
+def test_mistakes_are_refused_before_a_run_is_made(theirs, model, evaluate, cli):
+    other_blocks = save_release(model("llama"), Path("blocks"), "block_fp8_of_other_sizes")[0]
+    wider = tiny.save_model(Path("wider"), "llama", intermediate_size=512)
+    for done, said in [
+        (cli("evaluate", theirs), "--source"),
+        (evaluate(model("llama"), model("llama")), "declares no quantization"),
+        (evaluate(theirs, wider), "is not the source of"),
+        (evaluate(theirs, model("mixtral")), "is not the source of"),
+        (evaluate(other_blocks, model("llama")), "cannot simulate"),
+        (evaluate(theirs, model("llama"), "recipe.scheme=fp8"), "made already"),
+        (evaluate("./nowhere", model("llama")), "There is no folder"),
+    ]:
+        assert (done.code, said in done.err) == (2, True), done.err
+    assert not Path("run").exists()
