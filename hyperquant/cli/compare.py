@@ -48,7 +48,7 @@ def _as_it_is_now(folder: Path) -> Result:
     export = export_of(result, folder)
     if not export.is_dir():
         return result
-    return result.model_copy(update={"changed_since_verified": changed_in_export(result, export), "server": None})
+    return result.model_copy(update={"changed_since_verified": changed_in_export(result, export)})
 
 
 def _runs_in(path: Path) -> list[Path]:

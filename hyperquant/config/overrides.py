@@ -28,6 +28,7 @@ TEXT_KEYS = {
     "bench.generator_path",
     "bench.tokenizer",
     "recipe.evaluation.perplexity",
+    "recipe.evaluation.answers",
     "recipe.description",
     "recipe.model",
     "recipe.revision",

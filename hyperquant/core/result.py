@@ -363,6 +363,8 @@ class ServerFigures(Record):
     """How far the export moves when the last bits of its input do."""
     limit: float
     """The most that `server_from_export` may be."""
+    least_from_source: float
+    """The least that `server_from_source` may be."""
     error_shown: float
     """The share of the export's own departure from the source that the server's has too."""
     least_error_shown: float
@@ -373,10 +375,12 @@ class ServerCheck(Record):
 
     holds: Literal["export", "source", "other", "unknown"]
     figures: ServerFigures | None = None
+    answers: Answers | None = None
+    """Those of a server whose model is unknown, which therefore say nothing of the export."""
 
     @property
     def failed(self) -> bool:
-        return self.holds in ("source", "other")
+        return self.holds in ("source", "other") or bool(self.answers and self.answers.missed)
 
 
 class Speed(Record):
@@ -500,6 +504,11 @@ class Result(Record):
     """The stage that is still to come, if the job is running or was stopped. It is None after a real failure."""
     job_key: str | None = None
     """A digest of the request, the source and the text, by which the same command knows its own unfinished run."""
+
+    @property
+    def shown_answers(self) -> Answers | None:
+        """Return the answers that reports show, which are a server's if nothing else could judge it."""
+        return (self.server and self.server.answers) or self.answers
 
     @property
     def which_model(self) -> str:

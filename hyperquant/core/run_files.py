@@ -26,7 +26,8 @@ def read_result(folder: Path) -> Result:
     path = folder / RESULT
     fix = "Name a run's folder."
     try:
-        return Result.model_validate(json.loads(path.read_bytes()))
+        # A server's check holds only for the command that made it.
+        return Result.model_validate(json.loads(path.read_bytes())).model_copy(update={"server": None})
     except ValidationError as error:
         key = ".".join(str(part) for part in error.errors()[0]["loc"])
         if key == "format":

@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import asdict
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,8 @@ from hyperquant.core.errors import Problem, RequestError
 from hyperquant.core.result import Answer, Answers
 from hyperquant.evaluate.answer_faults import Written, fault_rows, faults_of, length_row
 from hyperquant.evaluate.runner import Runner
-from hyperquant.formats.exporter import ModelPair
+from hyperquant.evaluate.server_check import require_two_models
+from hyperquant.formats.exporter import ModelPair, Step
 from hyperquant.runtime.context import JobContext
 from hyperquant.runtime.cpu_products import fast_cpu_linear
 from hyperquant.runtime.devices import free_gpu_memory
@@ -25,7 +27,8 @@ from hyperquant.text.prompts import KEY, read_prompts
 from hyperquant.text.thoughts import starts_thinking
 from hyperquant.text.tokens import Sample
 
-_PROMPTS_AT_ONCE = 16
+_PROMPTS_AT_ONCE = 32
+_TOKENS_IN_THE_FIRST_ROUND = 32
 _PAIRS_SHOWN = 4
 _CHARACTERS_SHOWN = 600
 
@@ -36,7 +39,7 @@ class Answerer:
     def __init__(self, context: JobContext) -> None:
         self._context = context
         self._options = options = context.plan.recipe.evaluation
-        self._runner = Runner(context, KEY, uses_any_url=True)
+        self._runner = Runner(context, KEY, uses_any_url=not context.plan.request.bench.enabled)
         self._prompts, warnings = read_prompts(options, context.tokenizer)
         for warning in warnings:
             context.progress.warn(warning)
@@ -45,6 +48,8 @@ class Answerer:
 
     def compare(self, models: ModelPair, export: Path) -> Answers:
         """How often each model's answers have each fault, and how long they are."""
+        if self._runner.backend_of("source") == "server":
+            require_two_models(models, export)
         of_source, of_export = self._runner.with_a_backend(models, partial(self._answer_both, models, export))
         in_source, in_export = (
             [faults_of(*pair, self._context.tokenizer) for pair in zip(answers, self._prompts, strict=True)]
@@ -108,23 +113,17 @@ class Answerer:
                 answers[at] = answer
             return answers
 
-    def _answer(self, model: Any, prompts: list[Sample], most_tokens: int, step: Any) -> list[Written]:
+    def _answer(self, model: Any, prompts: list[Sample], most_tokens: int, step: Step) -> list[Written]:
+        if not isinstance(model, Server):
+            return _generate_here(model, self._context.tokenizer, prompts, most_tokens, self._batch_size(), step)
         answers = []
-        if isinstance(model, Server):
-            pool = ThreadPoolExecutor(_PROMPTS_AT_ONCE)
-            try:
-                for fields in pool.map(partial(generate, model, most_tokens=most_tokens), prompts):
-                    answers.append(Written(*fields))
-                    step()
-            finally:
-                pool.shutdown(cancel_futures=True)
-            return answers
-
-        size = self._batch_size()
-        for start in range(0, len(prompts), size):
-            for answer in _generate_here(model, self._context.tokenizer, prompts[start : start + size], most_tokens):
-                answers.append(answer)
+        pool = ThreadPoolExecutor(_PROMPTS_AT_ONCE)
+        try:
+            for fields in pool.map(partial(generate, model, most_tokens=most_tokens), prompts):
+                answers.append(Written(*fields))
                 step()
+        finally:
+            pool.shutdown(cancel_futures=True)
         return answers
 
     def _batch_size(self) -> int:
@@ -137,22 +136,44 @@ class Answerer:
             raise RequestError(Problem(KEY, message, "Lower recipe.evaluation.answer_tokens, or use shorter prompts."))
 
 
-def _generate_here(model: Any, tokenizer: Any, prompts: list[Sample], most_tokens: int) -> list[Written]:
-    """As in an engine, an answer ends at the tokenizer's end token, or at any of those in the generation config."""
+def _generate_here(
+    model: Any, tokenizer: Any, prompts: list[Sample], most_tokens: int, batch_size: int, step: Step
+) -> list[Written]:
+    """A batch runs until its longest answer ends, so answers are written in rounds, among those that have not ended."""
+    # As in an engine, an answer ends at the tokenizer's end token, or at any of those in the generation config.
     declared = model.generation_config.eos_token_id
-    ends = sorted({*(declared if isinstance(declared, list) else [declared]), tokenizer.eos_token_id} - {None})
+    ends = {*(declared if isinstance(declared, list) else [declared]), tokenizer.eos_token_id} - {None}
     # The model's other settings, such as a penalty for repeating, would hide loops.
-    model.generation_config = transformers.GenerationConfig(eos_token_id=ends or None, pad_token_id=0)
-    longest = max(map(len, prompts))
-    ids = torch.tensor([[0] * (longest - len(prompt)) + prompt for prompt in prompts], device=model.device)
-    mask = torch.tensor([[at >= longest - len(prompt) for at in range(longest)] for prompt in prompts])
-    rows = model.generate(ids, attention_mask=mask.to(ids), max_new_tokens=most_tokens, do_sample=False)
+    model.generation_config = transformers.GenerationConfig(eos_token_id=sorted(ends) or None, pad_token_id=0)
 
-    answers = []
-    for row in rows[:, longest:].tolist():
-        end = next((at for at, token in enumerate(row) if token in ends), None)
-        answers.append(Written(tokenizer.decode(row[:end]), len(row) if end is None else end + 1, end is not None))
-    return answers
+    written: list[Sample] = [[] for _ in prompts]
+    answers: dict[int, Written] = {}
+    unended = sorted(range(len(prompts)), key=lambda number: len(prompts[number]))
+    while unended:
+        so_far = len(written[unended[0]])
+        count = min(max(so_far, _TOKENS_IN_THE_FIRST_ROUND), most_tokens - so_far)
+        for start in range(0, len(unended), batch_size):
+            batch = unended[start : start + batch_size]
+            rows = _continuations(model, [prompts[number] + written[number] for number in batch], count)
+            for number, row in zip(batch, rows, strict=True):
+                written[number] += takewhile(lambda token: token not in ends, row)
+                has_ended = not ends.isdisjoint(row)
+                if has_ended or len(written[number]) == most_tokens:
+                    answers[number] = Written(
+                        tokenizer.decode(written[number]), len(written[number]) + has_ended, has_ended
+                    )
+                    step()
+        unended = [number for number in unended if number not in answers]
+    return [answers[number] for number in range(len(prompts))]
+
+
+def _continuations(model: Any, rows: list[Sample], count: int) -> list[Sample]:
+    longest = max(map(len, rows))
+    ids = torch.tensor([[0] * (longest - len(row)) + row for row in rows], device=model.device)
+    mask = torch.tensor([[at >= longest - len(row) for at in range(longest)] for row in rows])
+    return list(
+        model.generate(ids, attention_mask=mask.to(ids), max_new_tokens=count, do_sample=False)[:, longest:].tolist()
+    )
 
 
 def _start_of(text: str) -> str:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hyperquant.core import cache
+from hyperquant.core.errors import Problem, RequestError
 from hyperquant.core.result import Answers, Fidelity, Recovery, ServerCheck
 from hyperquant.evaluate import perplexity, traces
 from hyperquant.evaluate.answers import Answerer
@@ -79,15 +80,19 @@ class Evaluator:
         # Tasks on servers check both of them first, and a benchmark's server is only timed.
         if not request.export_url or request.bench.enabled or (self._scorer and self._options.backend == "server"):
             return None
-        return check_server(models, export)
+        check = check_server(models, export)
+        if check.holds != "unknown":
+            return check
+        if not self._context.tokenizer.chat_template:
+            message = "Its log-probabilities cannot be compared, and answers are checked only with a chat template."
+            raise RequestError(Problem("export_url", message, "Serve the export with vLLM or SGLang."))
+        self._progress.say("The server's log-probabilities cannot be compared, so only its answers are checked.")
+        answerer = self._answerer or Answerer(self._context)
+        return check.model_copy(update={"answers": answerer.compare(models, export)})
 
-    def answers(self, models: ModelPair, export: Path, server: ServerCheck | None) -> Answers | None:
-        """The form of both models' answers, if the recipe asks for it or nothing else can judge the `server`."""
-        answerer = self._answerer
-        if server and server.holds == "unknown":
-            self._progress.say("The server's log-probabilities cannot be compared, so only its answers are checked.")
-            answerer = answerer or Answerer(self._context)
-        return answerer.compare(models, export) if answerer else None
+    def answers(self, models: ModelPair, export: Path) -> Answers | None:
+        """The form of both models' answers, if the recipe asks for it."""
+        return self._answerer.compare(models, export) if self._answerer else None
 
     def _window_scores(self, role: str, windows: list[Sample], logits: Callable[..., Any]) -> list[float]:
         with (

@@ -3,26 +3,27 @@
 docs/servers.md has the measurements from which the limits come.
 """
 
-from functools import partial
-from itertools import takewhile
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from hyperquant.core.errors import Problem, RequestError
 from hyperquant.core.locations import absolute
 from hyperquant.core.result import ServerCheck, ServerFigures
-from hyperquant.formats.exporter import ModelPair
+from hyperquant.formats.exporter import ModelPair, Step
 from hyperquant.planning.adapters import require_merged_server
 from hyperquant.runtime.cpu_products import fast_cpu_linear
 from hyperquant.serve.server import Server, describe_server, prompt_logprobs
 from hyperquant.text.general import probe
 from hyperquant.text.graded import graded_tokens
+from hyperquant.text.tokens import Sample
 
 _SAMPLES = 16
 _TOKENS_IN_A_SAMPLE = 256
 _MOST_TIMES_THE_NOISE = 1.5
 _LEAST_SHARE_OF_THE_TWINS = 0.7
+_LEAST_SHARE_OF_THE_DISTANCE = 0.85
 _LEAST_LOGPROB = -9999.0
 """vLLM sends this for a probability of zero."""
 
@@ -40,29 +41,49 @@ def check_server(models: ModelPair, export: Path) -> ServerCheck:
     """
     context = models.context
     server = describe_server(str(models.plan.request.export_url))
-    samples = probe(
-        context.tokenizer, _SAMPLES, min(_TOKENS_IN_A_SAMPLE, (server.context or 2 * _TOKENS_IN_A_SAMPLE) - 2)
-    )
-    blocks = len(models.plan.anatomy.blocks)
-    with context.progress.stage("Checking the server", 3 * blocks, "fidelity") as step, fast_cpu_linear():
-        jittered = models.jittered_logits(export, samples, step)
-        served = list(takewhile(bool, map(partial(prompt_logprobs, server), samples))) if jittered else []
-        if jittered is None or len(served) < len(samples):
-            return ServerCheck(holds="unknown")
-        is_graded = torch.tensor([flag for flags in graded_tokens(samples, context.tokenizer) for flag in flags[1:]])
+    longest = min(_TOKENS_IN_A_SAMPLE, (server.context or 2 * _TOKENS_IN_A_SAMPLE) - 2)
+    samples = probe(context.tokenizer, _SAMPLES, longest)
+    with context.progress.stage("Checking the server", 3 * len(models.plan.anatomy.blocks), "fidelity") as step:
+        served = served_logprobs(server, samples, context.tokenizer)
+        expected = None if served is None else expected_logprobs(models, export, samples, step)
+    if served is None or expected is None:
+        return ServerCheck(holds="unknown")
+    return judge_logprobs(served, *expected)
+
+
+def served_logprobs(server: Server, samples: list[Sample], tokenizer: Any) -> torch.Tensor | None:
+    """Returns the server's log-probability of each graded token of the samples, or None if it gives none."""
+    by_sample = []
+    for sample in samples:
+        logprobs = prompt_logprobs(server, sample)
+        if logprobs is None:
+            return None
+        by_sample.append(torch.tensor(logprobs))
+    return _graded(by_sample, samples, tokenizer)
+
+
+def expected_logprobs(models: ModelPair, export: Path, samples: list[Sample], step: Step) -> list[torch.Tensor] | None:
+    """Returns the same for the source, the export and its twin, or None if the export's format can have no twin."""
+    context = models.context
+    with fast_cpu_linear():
+        of_twin = models.jittered_logits(export, samples, step)
+        if of_twin is None:
+            return None
         of_source = models.source_logits(samples, step, context.key_for(samples))
-        source, exported, twin = (
-            torch.cat(list(map(_logprobs, logits, samples)))[is_graded]
-            for logits in (of_source, models.logits(export, samples, step), jittered)
-        )
-    return judge_logprobs(torch.cat([torch.tensor(it) for it in served])[is_graded], source, exported, twin)
+        all_logits = (of_source, models.logits(export, samples, step), of_twin)
+        return [_graded(list(map(_logprobs, logits, samples)), samples, context.tokenizer) for logits in all_logits]
+
+
+def _graded(by_sample: list[torch.Tensor], samples: list[Sample], tokenizer: Any) -> torch.Tensor:
+    is_graded = [flag for flags in graded_tokens(samples, tokenizer) for flag in flags[1:]]
+    return torch.cat(by_sample)[torch.tensor(is_graded)]
 
 
 def judge_logprobs(server: torch.Tensor, source: torch.Tensor, export: torch.Tensor, twin: torch.Tensor) -> ServerCheck:
     """Judges a server by its log-probabilities of a text's tokens. `twin` has the export's, with other noise.
 
     The server must be near the export. Where the noise is large, other models are as near, so the server must also
-    depart from the source in the export's own way.
+    depart from the source as far as the export does, and in the same way.
     """
     server = server.nan_to_num(_LEAST_LOGPROB).clamp(min=_LEAST_LOGPROB)
     noise = _distance(twin, export)
@@ -73,10 +94,14 @@ def judge_logprobs(server: torch.Tensor, source: torch.Tensor, export: torch.Ten
         export_from_source=_distance(export, source),
         noise=noise,
         limit=_MOST_TIMES_THE_NOISE * noise,
+        least_from_source=_LEAST_SHARE_OF_THE_DISTANCE * _distance(twin, source),
         error_shown=_share_shown(export - source, server - source),
         least_error_shown=_LEAST_SHARE_OF_THE_TWINS * _share_shown(export - source, twin - source),
     )
-    if figures.server_from_export <= figures.limit and figures.error_shown >= figures.least_error_shown:
+    errs_alike = (
+        figures.server_from_source >= figures.least_from_source and figures.error_shown >= figures.least_error_shown
+    )
+    if figures.server_from_export <= figures.limit and errs_alike:
         return ServerCheck(holds="export", figures=figures)
     is_the_source = figures.server_from_source < figures.export_from_source * _LEAST_SHARE_OF_THE_EFFECT
     return ServerCheck(holds="source" if is_the_source else "other", figures=figures)

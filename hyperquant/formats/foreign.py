@@ -47,6 +47,8 @@ def open_foreign(stored: Checkpoint, source: Checkpoint) -> Foreign:
     cache = settings.get("kv_cache_quant_algo") or settings.get("kv_cache_scheme")
     if cache and not _is_fp8(cache):
         raise _cannot_simulate(stored, "its KV cache")
+    if any(not group.get("weights") for group in _groups(settings)):
+        raise _cannot_simulate(stored, "the activations of a module that has no weights, such as attention,")
     contents = next(filter(None, (each.contents(stored, source) for each in all_formats().values())), None)
     unknown = [] if contents is None else [layer.name for layer in contents.quantized if _has_unknown_inputs(layer)]
     if unknown:
@@ -56,7 +58,7 @@ def open_foreign(stored: Checkpoint, source: Checkpoint) -> Foreign:
         foreign = Foreign(stored, contents, " and ".join(sorted(names)), contents.declared.has_kv_cache)
         anatomy = contents.anatomy
     else:
-        foreign = _as_an_expansion(stored, settings, bool(cache), is_in_our_format=contents is not None)
+        foreign = _as_an_expansion(stored, settings, bool(cache))
         anatomy = anatomy_of(foreign.checkpoint)
 
     for difference in _differences(anatomy, anatomy_of(source)):
@@ -79,7 +81,7 @@ def _has_unknown_inputs(layer: Quantized) -> bool:
     return bool(layer.scheme and layer.scheme.activations and not name_of(layer.scheme))
 
 
-def _as_an_expansion(stored: Checkpoint, settings: dict[str, Any], has_cache: bool, is_in_our_format: bool) -> Foreign:
+def _as_an_expansion(stored: Checkpoint, settings: dict[str, Any], has_cache: bool) -> Foreign:
     try:
         checkpoint = expanded(stored)
     except RequestError as error:
@@ -92,14 +94,21 @@ def _as_an_expansion(stored: Checkpoint, settings: dict[str, Any], has_cache: bo
         raise RequestError(Problem(stored.name, "It holds no quantized weights.", _SEE_THE_LIST))
 
     # Only a scheme that we have a name for says how a layer's inputs are rounded.
-    if is_in_our_format:
-        is_unknown = any(group.get("input_activations") for group in settings.get("config_groups", {}).values())
+    is_in_groups = settings.get("quant_method") == "compressed-tensors"
+    if is_in_groups:
+        is_unknown = any(group.get("input_activations") for group in _groups(settings))
     else:
         is_unknown = any(weight.element == "fp8_e4m3" and weight.scheme is None for weight in weights)
     if is_unknown:
         raise _cannot_simulate(stored, "its activations")
-    is_weight_only = is_in_our_format or str(settings.get("quant_algo")).upper() in _WEIGHT_ONLY_IN_MODELOPT
+    is_weight_only = is_in_groups or str(settings.get("quant_algo")).upper() in _WEIGHT_ONLY_IN_MODELOPT
     return Foreign(checkpoint, None, checkpoint.storage.title, has_cache, rounds_inputs=not is_weight_only)
+
+
+def _groups(settings: dict[str, Any]) -> list[dict[str, Any]]:
+    """The groups of a config in compressed-tensors' form. Its reader names what is wrong with any other value."""
+    groups = settings.get("config_groups")
+    return [group for group in groups.values() if isinstance(group, dict)] if isinstance(groups, dict) else []
 
 
 def _is_fp8(cache: Any) -> bool:

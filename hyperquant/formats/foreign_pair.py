@@ -1,20 +1,23 @@
 """Runs a checkpoint that was quantized elsewhere, with its activations and its KV cache rounded as it declares."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from hyperquant.config import catalog
 from hyperquant.config.catalog import Scheme
+from hyperquant.core.errors import Problem, RequestError
 from hyperquant.formats.checks.contents import names_in_source
 from hyperquant.formats.foreign import Foreign
 from hyperquant.formats.scheme_decoder import RoundingDecoder
 from hyperquant.formats.streamed import StreamedPair
-from hyperquant.model.checkpoint import EncodedWeight
+from hyperquant.model.checkpoint import EncodedWeight, Storage
+from hyperquant.model.expansion import without_storage
 from hyperquant.model.layer import Layer
 from hyperquant.planning.plan import Plan
 from hyperquant.runtime.context import JobContext
-from hyperquant.runtime.reader import Values, read_stored
+from hyperquant.runtime.reader import Values, names_by_block, read_stored
 from hyperquant.runtime.reload import Reloaded
 from hyperquant.runtime.skeleton import Skeleton
 
@@ -27,13 +30,35 @@ class ForeignPair(StreamedPair):
     def __init__(self, context: JobContext, plan: Plan, foreign: Foreign) -> None:
         super().__init__(context, plan)
         self._foreign = foreign
+        self._require_a_use_for_all()
 
     def reload(self, folder: Path) -> Reloaded:
         foreign = self._foreign
         renamed = names_in_source(foreign.checkpoint, self.plan.source, self.plan.anatomy)
         decoder = foreign.contents.decoder_for_source() if foreign.contents else _ExpansionDecoder(foreign, renamed)
-        skeleton = Skeleton.of(self.plan, self.context.devices.first, decoder.attention)
-        return Reloaded(foreign.checkpoint, decoder, skeleton, self.context.peak, renamed)
+        return Reloaded(foreign.checkpoint, decoder, self._skeleton(decoder.attention), self.context.peak, renamed)
+
+    def _skeleton(self, attention: str | None) -> Skeleton:
+        """It has the source's tensors and the checkpoint's config, which is the one that an engine reads."""
+        plan, checkpoint = self.plan, self._foreign.checkpoint
+        config = without_storage(checkpoint.config)
+        model = replace(checkpoint, config=config, tensors=plan.source.tensors, storage=Storage({}, {}))
+        return Skeleton(model, plan.anatomy, plan.request.trust_remote_code, self.context.devices.first, attention)
+
+    def _require_a_use_for_all(self) -> None:
+        """Some tools add tensors that only their own code applies. Older ones also add biases that are all zero."""
+        source, anatomy, contents = self.plan.source, self.plan.anatomy, self._foreign.contents
+        plain = contents.unpacked if contents else self._foreign.checkpoint
+        renamed = names_in_source(plain, source, anatomy)
+        skeleton = self._skeleton(None)
+        for block, names in names_by_block(plain, anatomy, renamed).items():
+            for name in names if block is not None else ():
+                ours = renamed.get(name, name)
+                if ours in source.tensors or skeleton.value(ours) is not None or name.endswith("inv_freq"):
+                    continue
+                if not name.endswith(".bias") or read_stored(self._foreign.checkpoint, [name])[name].any():
+                    message = "The source has no such tensor, so hyperquant cannot tell what an engine does with it."
+                    raise RequestError(Problem(name, message, "Check that --source names this checkpoint's source."))
 
 
 class _ExpansionDecoder(RoundingDecoder):

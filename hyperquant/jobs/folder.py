@@ -204,7 +204,8 @@ class RunFolder:
                 )
         if request.checkpoint:
             theirs, ours = absolute(request.checkpoint).resolve(), self.path.resolve()
-            if ours.is_relative_to(theirs) or theirs.is_relative_to(ours / MODEL):
+            is_inside = any(path.resolve().is_relative_to(ours / MODEL) for path in (theirs, *theirs.glob("*")))
+            if is_inside or ours.is_relative_to(theirs):
                 message = f"A run in {self.path} would change the checkpoint."
                 raise RequestError(Problem("output_dir", message, "Choose a folder outside it."))
         self._require_only_ours()

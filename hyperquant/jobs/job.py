@@ -1,6 +1,7 @@
 """The state of a run as far as it has come, and its record in the run's folder."""
 
 import platform
+import re
 import traceback
 from contextlib import suppress
 from importlib import metadata
@@ -139,6 +140,9 @@ class Job:
         assert checkpoint.folder is not None
         self.note(checkpoint=last_name(checkpoint.name), scheme=title, model_path=str(checkpoint.folder))
         self.note(export_checksums=export_checksums(self.export), **self._model_fields(self.export))
+
+    def publish_without_model(self) -> None:
+        """Puts the run of such a checkpoint in the place of any earlier one, once it is known that it can be run."""
         self.note(error="The evaluation did not finish. `hyperquant evaluate` goes on with it, given this run.")
         self.folder.begin_work(None)
         self.folder.publish(self._files(for_sharing(self.result, self.request.quote_text)))
@@ -226,7 +230,7 @@ class Job:
         if isinstance(error, Exception):
             self.note(unfinished=None)
         with suppress(OSError):
-            self.record(status="failed", error="\n".join(map(str, problems)))
+            self.record(status="failed", error=self._without_servers("\n".join(map(str, problems))))
         with suppress(OSError), self.folder.log.open("a") as log:
             traceback.print_exception(error, file=log)
             if self.progress.work:
@@ -239,6 +243,11 @@ class Job:
         if self.result.model_path and not self.result.checkpoint:
             details += f" The verified model stays in {self.result.model_path}."
         return FailedRun(*problems, Problem("log", details), result=self.result)
+
+    def _without_servers(self, text: str) -> str:
+        """A server's URL may name a private host, or hold a password."""
+        has_servers = self.request.source_url or self.request.export_url
+        return re.sub(r"https?://[^\s']*[^\s':]", "the server", text) if has_servers else text
 
     def _explain(self, error: BaseException) -> tuple[Problem, ...]:
         if isinstance(error, HyperquantError):

@@ -143,7 +143,7 @@ def _names_folder(content: bytes, folder: str) -> bool:
 def _texts_among(files: dict[str, Path | bytes], saved: SavedRecipe) -> Iterator[Problem]:
     """A text in the source's folder is copied into the export if it has a name such as terms.txt."""
     digests = saved.recipe.digests or Digests()
-    texts = {digests.calibration, digests.evaluation, digests.perplexity}
+    texts = {digests.calibration, digests.evaluation, digests.perplexity, digests.answers}
     for name, content in files.items():
         if isinstance(content, Path) and is_for_people(name) and content_digest(content) in texts:
             yield Problem(name, "It is a text that this run was calibrated or evaluated on.", f"Delete {content}.")

@@ -111,6 +111,8 @@ def run_stages(job: Job, plan: Plan, corpora: dict[Purpose, Corpus], leader: Lea
         if held_out and (is_made or not plan.choices):
             job.note(fidelity=evaluator.fidelity(models, job.export, held_out), losses=None)
         free_gpu_memory()
+        if plan.request.checkpoint and not is_made:
+            job.publish_without_model()
         if isinstance(models, Exporter):
             job.note(emulated=models.plan.is_emulated)
             if held_out and job.result.fidelity.kl:
@@ -294,9 +296,9 @@ def _evaluate(job: Job, evaluator: Evaluator, models: ModelPair) -> None:
     limits = models.plan.recipe.evaluation
     server = evaluator.server(models, export)
     job.note(server=server)
-    # The answers of a server that holds another model say nothing of the export.
-    if not (server and server.failed):
-        job.note(answers=evaluator.answers(models, export, server))
+    # Only a server that is known to compute the export may answer for it.
+    if server is None or server.holds == "export":
+        job.note(answers=evaluator.answers(models, export))
     fresh = evaluator.recovery(models, export)
     require_unchanged_source(job.result, models.plan.source)
     # An earlier evaluation's other tasks still hold.

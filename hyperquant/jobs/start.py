@@ -164,7 +164,7 @@ def _go_on(plan: Plan, folder: RunFolder, progress: Progress) -> Result:
     request = plan.request.model_copy(update={"output_dir": str(folder.path)})
     with folder.claimed(None):
         folder.drop_work()
-        result = read_result(folder.path).model_copy(update={"server": None})
+        result = read_result(folder.path)
         # A search, or a batch that was too large, has changed the recipe since it was given.
         request = request.model_copy(update={"recipe": SavedRecipe.read(folder.path).recipe})
     progress.say(f"Going on from an earlier run, which finished the model in {folder.path}.")

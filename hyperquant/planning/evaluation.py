@@ -110,7 +110,7 @@ def backend_mistakes(request: Request, is_made: bool) -> list[Problem]:
     elif request.export_url and not is_made and not request.bench.enabled:
         fix = "Make the model first, serve it, then use `hyperquant evaluate RUN export_url=…`."
         return [Problem("export_url", "No server can hold an export that is not made yet.", fix)]
-    elif request.source_url and not (options.answers or request.bench.enabled):
+    elif request.source_url and not (request.bench.enabled or (options.answers and request.export_url)):
         return [Problem(key, "A server's URL is given, but would not be used.", f"Set {key}=server.")]
     return []
 

@@ -43,7 +43,7 @@ class Row:
     recommendation: Recommendation
     """That for its model and GPU, which may be of another run."""
     other_text: str | None = None
-    """A warning, if it was measured on another text than the other runs for its model and GPU."""
+    """A warning, if it was measured on another text than its model's other runs."""
 
     @property
     def is_recommended(self) -> bool:
@@ -160,7 +160,9 @@ def compare(results: dict[Path, Result]) -> list[Row]:
     for folder, result in results.items():
         is_best = _is_ranked(result) and not any(_beats(other, result) for other in ranked)
         key = (result.which_model, _gpu_of(result, results.values()))
-        other_text = _other_text(result, list(rivals[key].values()))
+        other_text = _other_text(
+            result, [other for other in results.values() if other.which_model == result.which_model]
+        )
         rows.append(Row(names[folder], folder, result, is_best, recommendations[key], other_text))
     return rows
 
@@ -172,7 +174,7 @@ def _gpu_of(result: Result, results: Iterable[Result]) -> str:
 
 
 def _other_text(result: Result, rivals: list[Result]) -> str | None:
-    """The sentence, if it is true, that a run was measured on other tokens than most of its rivals."""
+    """The sentence, if it is true, that a run was measured on other tokens than most of its model's runs."""
     measured = [other for other in rivals if other.fidelity.kl is not None]
     if result.fidelity.kl is None:
         return None

@@ -70,9 +70,9 @@ def _show_measurements(out: Console, result: Result) -> None:
         out.print("", table(header, rows, numeric_from=1), soft_wrap=False)
     if wording.task_method(result):
         out.print(inert(wording.task_method(result)), style="dim")
-    if result.answers:
-        out.print("", table(*wording.answers_table(result.answers), numeric_from=1), soft_wrap=False)
-        out.print(inert(wording.answers_method(result.answers)), style="dim")
+    if result.shown_answers:
+        out.print("", table(*wording.answers_table(result.shown_answers), numeric_from=1), soft_wrap=False)
+        out.print(inert(wording.answers_method(result.shown_answers)), style="dim")
     if result.server:
         out.print(f"\n{wording.server_findings(result.server)}", style="red" if result.server.failed else None)
     if result.speed:

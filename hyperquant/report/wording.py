@@ -60,7 +60,9 @@ def headline(result: Result) -> str:
     gate = _gate_clause(result)
     failures = []
     if result.server and result.server.failed:
-        failures.append(_SERVER_HOLDS[result.server.holds])
+        failures.append(
+            "the server's answers are clearly worse" if result.server.answers else _SERVER_HOLDS[result.server.holds]
+        )
     if result.changed_since_verified:
         failures.append(f"not verified: {some(result.changed_since_verified, 2)} changed after the check")
     if gate and result.status == "gate_missed":
@@ -242,9 +244,9 @@ def server_findings(check: ServerCheck) -> str:
     }
     return (
         f"On {figures.tokens:,} tokens, the server's log-probabilities are {figures.server_from_export:.3f} from this "
-        f"model's, where the limit is {figures.limit:.3f}, and {figures.server_from_source:.3f} from the source's. "
-        f"They show {max(figures.error_shown, 0):.0%} of this model's own error, where the least that passes is "
-        f"{figures.least_error_shown:.0%}.{advice.get(check.holds, '')}"
+        f"model's (at most {figures.limit:.3f} passes), and {figures.server_from_source:.3f} from the source's (at "
+        f"least {figures.least_from_source:.3f}). They show {max(figures.error_shown, 0):.0%} of this model's own "
+        f"error (at least {figures.least_error_shown:.0%}).{advice.get(check.holds, '')}"
     )
 
 

@@ -17,6 +17,7 @@ from hyperquant.model.anatomy import Anatomy
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.layer import Layer
 from hyperquant.model.names import block_prefix
+from hyperquant.planning.evaluation import POSITIONS_AT_ONCE
 from hyperquant.planning.plan import Plan
 from hyperquant.runtime.attention_taps import CACHE_ARGUMENTS
 from hyperquant.runtime.context import JobContext
@@ -226,17 +227,18 @@ class Prediction:
         if draft is None:
             return None
 
-        states: list[torch.Tensor] = []
+        runs: list[torch.Tensor] = []
         head = self.model.skeleton.model.get_output_embeddings()
-        with head.register_forward_pre_hook(lambda _head, args: states.append(args[0]), prepend=True):
-            deque(self.logits(), maxlen=0)
+        with head.register_forward_pre_hook(lambda _head, args: runs.append(args[0]), prepend=True):
+            deque(self.logits(POSITIONS_AT_ONCE), maxlen=0)
+        states = torch.cat(runs, dim=1).split(list(map(len, self._samples)), dim=1)
 
         choices = []
         for sample, state in zip(self._samples, states, strict=True):
             tokens = torch.tensor([sample[1:]], device=state.device)
             positions = torch.arange(1, len(sample), device=state.device)[None]
             drafted = draft.forward_layer(0, state[:, :-1], positions, None, input_ids=tokens)
-            choices.append(head(drafted)[0].argmax(-1).cpu())
+            choices.append(torch.cat([head(run).argmax(-1) for run in drafted[0].split(POSITIONS_AT_ONCE)]).cpu())
         draft.layers.to("meta")
         return choices
 

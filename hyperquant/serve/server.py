@@ -21,6 +21,7 @@ from hyperquant.serve.command import serve_variables, serve_words, usual_program
 
 _SECONDS_TO_ANSWER = 600
 _ATTEMPTS = 3
+_NOT_ALLOWED = (401, 403)
 _BUSY = (429, 502, 503, 504)
 
 
@@ -76,7 +77,7 @@ def prompt_logprobs(server: Server, prompt: list[int]) -> list[float] | None:
         try:
             reply = _completion(server, prompt=prompt, max_tokens=1, logprobs=1, echo=True)
         except httpx.HTTPStatusError as error:
-            if _may_pass(error):
+            if _may_pass(error) or error.response.status_code in _NOT_ALLOWED:
                 raise
             return None
     with suppress(ValueError, LookupError, TypeError):

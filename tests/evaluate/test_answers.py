@@ -135,10 +135,10 @@ def test_a_users_reply_is_not_fed_and_says_what_form_is_wanted(tokenizer):
 def test_a_padded_batch_answers_as_each_prompt_does_alone_and_with_no_penalty(chatty, tokenizer):
     model = transformers.AutoModelForCausalLM.from_pretrained(chatty, dtype=torch.float32)
     prompts = [tokenizer.encode(sentence) for sentence in tiny.sentences(4, shortest=2, longest=12)]
-    alone = [model.generate(torch.tensor([it]), max_new_tokens=12, do_sample=False)[0, len(it) :] for it in prompts]
-    end = int(alone[0][3])
+    alone = [model.generate(torch.tensor([it]), max_new_tokens=70, do_sample=False)[0, len(it) :] for it in prompts]
+    end = int(alone[0][40])
     model.generation_config.update(eos_token_id=[end], repetition_penalty=9.0)
-    for ids, answer in zip(alone, _generate_here(model, tokenizer, prompts, 12), strict=True):
+    for ids, answer in zip(alone, _generate_here(model, tokenizer, prompts, 70, 3, lambda: None), strict=True):
         ids = ids.tolist()
         length = ids.index(end) if end in ids else None
         assert (answer.text, answer.has_ended) == (tokenizer.decode(ids[:length]), length is not None)
@@ -160,16 +160,36 @@ def test_answers_to_the_users_prompts_are_counted_and_never_stored(quantized, ch
 
 def test_a_server_with_no_logprobs_is_judged_by_its_answers(quantized, chatty, cli):
     shutil.copytree(quantized(chatty, "recipe.evaluation.answers=true", *SHORT).run_folder, "run")
-    longer = ["evaluate", "run", "recipe.evaluation.answer_tokens=40", "recipe.evaluation.limit=24"]
+    before = result_in("run")["answers"]
+    longer = ["evaluate", "run", "recipe.evaluation.answers=false", "recipe.evaluation.answer_tokens=40"]
     with (
-        serving(write=lambda *_: "the mill") as source,
+        serving(logits=False, write=lambda *_: "the mill") as source,
         serving(logits=False, write=lambda _prompt, count: "mill " * count) as looping,
     ):
-        done = cli(*longer, f"source_url={source.url}", f"export_url={looping.url}")
+        both = ["recipe.evaluation.answers=true", *longer[3:], f"source_url={source.url}"]
+        done = cli("evaluate", "run", *both, f"export_url={looping.url}")
         assert (done.code, "no log-probabilities" in done.out) == (4, True), done.err
-        assert "The export loops in 24 of 24 answers, against the source's 0." in result_in("run")["error"]
-        done = cli(*longer, "recipe.evaluation.answers=false", f"export_url={looping.url}")
-        assert result_in("run")["answers"]["backends"] == ["transformers", "server"], done.err
+        [loop, *_] = result_in("run")["server"]["answers"]["faults"]
+        assert (loop["source"], loop["export"], loop["missed"]) == (0, 12, True)
+        assert (result_in("run")["status"], result_in("run")["answers"]) == ("done", before)
+
+        assert cli("evaluate", "run", *both, f"export_url={source.url}").code == 2
+        done = cli(*longer, f"export_url={looping.url}")
+        assert result_in("run")["server"]["answers"]["backends"] == ["transformers", "server"], done.err
+
+
+@pytest.mark.slow
+def test_clearly_worse_answers_miss_the_gate(chatty, cli):
+    # The source ends at once, and the export never.
+    everything = transformers.GenerationConfig(eos_token_id=list(range(320)))
+    source = shutil.copytree(chatty, "source")
+    everything.save_pretrained(source)
+    made = cli("recipe=ptpc_fp8", "gpu=mi300x", "model=source", "output_dir=made", *SHORT)
+    assert made.code == 0, made.err
+    transformers.GenerationConfig().save_pretrained("made/model")
+    done = cli("evaluate", "made", "recipe.evaluation.answers=true")
+    assert (done.code, result_in("made")["status"]) == (4, "gate_missed"), done.err
+    assert "The export never ends in 12 of 12 answers, against the source's 0." in result_in("made")["error"]
 
 
 @pytest.mark.slow

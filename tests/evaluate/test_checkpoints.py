@@ -1,6 +1,7 @@
 """`hyperquant evaluate DIR --source M`, on checkpoints that hyperquant did not make."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -8,10 +9,16 @@ import pytest
 import tiny
 import torch
 import transformers
-from helpers import edit_json, edit_tensors, result_in
+from helpers import config_of, edit_json, edit_tensors, result_in, tensors_in
+from local_server import serving
 from plain_quark import export_with_quark
 from plans import calibration_samples
-from quantized_sources import save_release
+from quantized_sources import STORAGES, quantize_tensors, save_release, save_tensors
+
+from hyperquant.config import catalog
+from hyperquant.model.expansion.quark import rounds_as_its_scheme
+from hyperquant.quantize.quark_adapter import specs
+from hyperquant.serve import server as servers
 
 pytestmark = pytest.mark.slow
 
@@ -137,11 +144,14 @@ def test_it_is_an_ordinary_run(theirs, model, evaluate, cli, quantized, task_dir
     assert cli("compare", "run", "--format", "html").code == 0
 
 
-@pytest.mark.parametrize("output_dir", ["awq/release", "awq/release/inside", "made"])
+@pytest.mark.parametrize("output_dir", ["awq/release", "awq/release/inside", "made", "linked"])
 def test_no_run_is_written_where_it_would_change_the_checkpoint(output_dir, theirs, model, evaluate, quantized):
     checkpoint = theirs
     if output_dir == "made":
         checkpoint = shutil.copytree(quantized("llama", "recipe.scheme=fp8").run_folder, "made") + "/model"
+    if output_dir == "linked":
+        shutil.copytree(quantized("llama", "recipe.scheme=fp8").run_folder, "linked")
+        checkpoint = shutil.copytree(Path("linked/model").resolve(), "links", copy_function=os.symlink)
     before = files_of(checkpoint)
     done = evaluate(checkpoint, model("llama"), "overwrite=true", output_dir=output_dir)
     assert (done.code, "would change the checkpoint" in done.err) == (2, True), done.err
@@ -162,3 +172,50 @@ def test_mistakes_are_refused_before_a_run_is_made(theirs, model, evaluate, cli)
     ]:
         assert (done.code, said in done.err) == (2, True), done.err
     assert not Path("run").exists()
+
+
+def test_a_checkpoint_runs_with_its_own_config(theirs, model, evaluate):
+    assert evaluate(theirs, model("llama")).code == 0
+    edit_json(theirs / "config.json", lambda config: config.update(rms_norm_eps=1.0))
+    assert evaluate(theirs, model("llama"), output_dir="changed").code == 0
+    assert result_in("changed")["fidelity"]["kl"] > 3 * result_in("run")["fidelity"]["kl"]
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "code"), [("up_proj.bias", 0, 0), ("up_proj.bias", 1, 2), ("act.scales", 2, 2)]
+)
+def test_a_tensor_that_would_be_passed_over_is_refused_and_an_earlier_run_stays(
+    name, value, code, model, evaluate, quantized
+):
+    stored, _ = quantize_tensors(tensors_in(model("llama")), "awq")
+    rows = stored["model.layers.0.mlp.up_proj.scales"].shape[1]
+    stored[f"model.layers.0.mlp.{name}"] = torch.full((rows,), value, dtype=torch.float16)
+    config = config_of(model("llama")) | {"quantization_config": STORAGES["awq"].declaration}
+    shutil.copytree(quantized("llama", "recipe.scheme=fp8").run_folder, "run")
+    done = evaluate(save_tensors(Path("theirs"), stored, config), model("llama"), "overwrite=true")
+    assert (done.code, Path("run/model").exists()) == (code, bool(code)), done.err
+
+
+@pytest.mark.parametrize("change", [{"qscheme": "per_tensor"}, {"symmetric": False}])
+def test_quarks_inputs_must_be_rounded_as_ours_are(change, quantized, model, evaluate):
+    shutil.copytree(quantized("llama", recipe="ptpc_int8").model_path, "theirs")
+    assert evaluate("theirs", model("llama"), output_dir="sound").code == 0
+    edit_json(
+        Path("theirs/config.json"),
+        lambda config: config["quantization_config"]["global_quant_config"]["input_tensors"].update(change),
+    )
+    done = evaluate("theirs", model("llama"))
+    assert (done.code, "cannot simulate" in done.err) == (2, True), done.err
+
+
+@pytest.mark.parametrize("scheme", catalog.schemes())
+def test_every_scheme_of_ours_can_be_simulated(scheme):
+    assert rounds_as_its_scheme(specs.layer_config(scheme).to_dict())
+
+
+def test_a_servers_address_is_not_recorded(theirs, model, evaluate, monkeypatch):
+    monkeypatch.setattr(servers._completion.retry, "sleep", lambda _seconds: None)
+    with serving() as server:
+        server.busy_for = 9
+        assert evaluate(theirs, model("llama"), f"export_url={server.url}").code == 3
+    assert "127.0.0.1" not in Path("run/result.json").read_text() + Path("run/report.html").read_text()

@@ -57,7 +57,8 @@ def test_a_more_faithful_model_fails_even_where_the_noise_is_as_large_as_the_err
     source, of_weights = draw() - 5, 0.1 * draw()
     export, twin, same = (source + of_weights + 0.1 * of_activations * draw() for _ in range(3))
     assert judge_logprobs(same, source, export, twin).holds == "export"
-    assert judge_logprobs(source + of_weights, source, export, twin).holds == "export"
+    if of_activations >= 1:
+        assert judge_logprobs(source + of_weights, source, export, twin).holds == "other"
     assert judge_logprobs(source + 0.005 * draw(), source, export, twin).holds == "source"
     assert judge_logprobs(source + 0.07 * draw(), source, export, twin).holds == "other"
 

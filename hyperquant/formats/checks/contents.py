@@ -70,7 +70,7 @@ class ExportContents(ABC):
     @cached_property
     def anatomy(self) -> Anatomy:
         """The export's layers and blocks, with each matrix in the shape that it had before quantization."""
-        return anatomy_of(self._unpacked)
+        return anatomy_of(self.unpacked)
 
     @cached_property
     def stored_anatomy(self) -> Anatomy:
@@ -106,7 +106,7 @@ class ExportContents(ABC):
             if source:
                 shape = (source.rows, source.columns)
             else:
-                shape = self._unpacked.tensors[f"{name}.weight"].shape
+                shape = self.unpacked.tensors[f"{name}.weight"].shape
             found.append(Quantized(name, self.declared.layer_scheme(name), tensors, source, shape))
         return found
 
@@ -142,7 +142,8 @@ class ExportContents(ABC):
         return None
 
     @cached_property
-    def _unpacked(self) -> Checkpoint:
+    def unpacked(self) -> Checkpoint:
+        """The export's headers, as if it were not quantized."""
         return unpacked(self.export, self.declared)
 
     @cached_property

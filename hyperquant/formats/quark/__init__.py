@@ -18,7 +18,7 @@ from hyperquant.formats.shard_sizes import export_bytes
 from hyperquant.formats.summary import Summary, summarize
 from hyperquant.model.checkpoint import Checkpoint, Tensor
 from hyperquant.model.expansion import declaration
-from hyperquant.model.expansion.quark import has_symmetric_inputs
+from hyperquant.model.expansion.quark import rounds_as_its_scheme
 from hyperquant.model.folder import survey
 from hyperquant.model.layer import Layer
 from hyperquant.model.locate import open_as_stored
@@ -65,9 +65,9 @@ class Quark(Format):
             message = "Its layers share rotation matrices, which hyperquant cannot run."
             raise RequestError(Problem(export.name, message, "Export it with a matrix for each layer."))
         for layer in contents.quantized:
-            if not has_symmetric_inputs(contents.declared.layer_config(layer.name)):
-                message = "Its inputs have a zero point, which hyperquant cannot simulate."
-                raise RequestError(Problem(layer.name, message, "Export it with symmetric activations."))
+            if layer.scheme and not rounds_as_its_scheme(contents.declared.layer_config(layer.name)):
+                message = "Its activations are rounded in a way that hyperquant cannot simulate."
+                raise RequestError(Problem(layer.name, message, "Export it in one of Quark's named schemes."))
         return contents
 
     def misread_layers(self, folder: Path, engine: Engine) -> list[Problem]:

@@ -58,14 +58,15 @@ def expanded(checkpoint: Checkpoint) -> Checkpoint:
     for name, weight in headers.weights.items():
         tensors[name] = Tensor(dtype, weight.shape, checkpoint.tensors[weight.codes].file)
     storage = Storage(checkpoint.tensors, headers.weights)
-    return replace(checkpoint, config=_without_storage(checkpoint.config), tensors=tensors, storage=storage)
+    return replace(checkpoint, config=without_storage(checkpoint.config), tensors=tensors, storage=storage)
 
 
-def _without_storage(config: dict[str, Any]) -> dict[str, Any]:
+def without_storage(config: dict[str, Any]) -> dict[str, Any]:
+    """A model's config, without the keys that tell how its weights are stored."""
     plain = {}
     for key, value in config.items():
         if key == "text_config" and value:
-            plain[key] = _without_storage(value)
+            plain[key] = without_storage(value)
         elif key not in STORAGE_KEYS:
             plain[key] = value
     return plain

@@ -165,6 +165,17 @@ def has_symmetric_inputs(layer_config: dict[str, Any]) -> bool:
     return all(stage.get("symmetric") is not False for stage in _stages(layer_config.get("input_tensors")))
 
 
+def rounds_as_its_scheme(layer_config: dict[str, Any]) -> bool:
+    """Returns whether a layer's activations are rounded as `scheme_of` implies, which reads only a part of them."""
+    weights = _stages(layer_config.get("weight"))
+    for stage in _stages(layer_config.get("input_tensors"))[:1]:
+        usual = weights[0]["qscheme"].replace("per_block", "per_group") if stage["is_dynamic"] else "per_tensor"
+        if stage["qscheme"] != usual and len(weights) == 1:
+            return False
+    outputs = {(stage["dtype"], stage["qscheme"]) for stage in _stages(layer_config.get("output_tensors"))}
+    return has_symmetric_inputs(layer_config) and outputs <= {("fp8_e4m3", "per_tensor")}
+
+
 def _stages(spec: Any) -> list[dict[str, Any]]:
     """Quark writes a list for several stages of quantization, a mapping for one, and null for none."""
     if isinstance(spec, list):
