@@ -66,8 +66,8 @@ OPTIONS = {
     },
 }
 IN_ALL_FORMATS = {"llm-compressor": {"experts": False, "distill": False}, "autoround": {"experts": False}}
-# glibc otherwise gives each large tensor back to the system, and AutoRound spends most of its time on page faults.
-KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
+# Without huge pages, AutoRound spends most of its time on the page faults of its large tensors.
+FEWER_PAGE_FAULTS = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 
 
 @dataclass
@@ -204,7 +204,7 @@ def run_rival(job, folder):
     (folder / "job.json").write_text(json.dumps(job))
     command = [HERE.parent / VENVS[job["rival"]] / "bin/python", HERE / "accuracy_rivals.py", folder]
     # Rivals leave logs in the working directory.
-    subprocess.run(command, cwd=folder, env=os.environ | KEEP_FREED_MEMORY, stdout=sys.stderr, check=True)
+    subprocess.run(command, cwd=folder, env=os.environ | FEWER_PAGE_FAULTS, stdout=sys.stderr, check=True)
     return json.loads((folder / "cpu_seconds.json").read_text())
 
 

@@ -45,11 +45,11 @@ evaluation.subset: The subset of a data set on the hub.
 evaluation.split: The split of a data set on the hub.
 evaluation.column: The column that holds the text.
 evaluation.tasks: The names of lm-eval's tasks or groups, or of your own in task_dir=.
-evaluation.limit: The most documents for each task, and the most windows for perplexity.
+evaluation.limit: The most documents for each task, the most prompts for answers, and the most windows for perplexity.
 evaluation.num_fewshot: How many worked examples go before each question. null leaves it to each task.
 evaluation.chat_template: Whether tasks' prompts go through the chat template. With null, only those of IFEval do.
 evaluation.batch_size: The batch size of the transformers backend.
-evaluation.backend: Where tasks run.
+evaluation.backend: Where tasks and answers run.
 evaluation.perplexity: wikitext or a .txt file, on which to measure perplexity as papers do.
 evaluation.max_gap: The share that any task's metric may lose, such as 0.03. null turns this gate off.
 evaluation.max_kl: The largest KL divergence from the source that passes the gate, in nats.
