@@ -24,7 +24,7 @@ from hyperquant.report.text import without_empty_columns
 _BACKENDS = {"vllm": "vLLM", "server": "the given servers"}
 _SERVER_HOLDS = {
     "export": "the server computes this model",
-    "source": "the server holds the source, and not this model",
+    "source": "the server predicts much as the source does, and not as this model",
     "other": "the server does not compute this model",
     "unknown": "the server's log-probabilities could not be compared",
 }

@@ -37,3 +37,8 @@ def test_vllm_and_a_running_server_score_as_transformers_does(cli, model, text, 
             expected, rel=0.01
         )
         assert cli(*on_servers, f"source_url={export}", f"export_url={source}").code == 2
+
+        alone = ["evaluate", "run", "recipe.evaluation.tasks=[]", "recipe.evaluation.backend=auto", tasks[0]]
+        for url, code in [(export, 0), (source, 4)]:
+            done = cli(*alone, f"export_url={url}")
+            assert done.code == code, done.out + done.err
