@@ -113,6 +113,11 @@ class LlmCompressor:
         for recipe, pipeline in self.passes:
             if recipe:
                 self.oneshot(model=model, processor=tokenizer, recipe=recipe, dataset=dataset, pipeline=pipeline)
+        for module in model.modules():
+            scheme = getattr(module, "quantization_scheme", None)
+            # GPTQ has rounded these weights, and rounding them again for every sample takes longer than it did.
+            if scheme and not scheme.input_activations and len(self.passes) == 1:
+                module.quantization_enabled = False
         self.model = model
         return model
 

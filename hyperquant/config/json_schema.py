@@ -11,7 +11,7 @@ from pydantic_core import core_schema, to_jsonable_python
 
 from hyperquant.config import catalog
 from hyperquant.config.plain_yaml import files_in
-from hyperquant.config.schema import Algorithms, Fp8OrOff, Listed, OffIsNull, Recipe, SchemeName
+from hyperquant.config.schema import Algorithms, FlagOrFile, Fp8OrOff, Listed, OffIsNull, Recipe, SchemeName
 from hyperquant.config.validation import section
 from hyperquant.core.conf import read_conf
 from hyperquant.core.locations import SHIPPED_RECIPES
@@ -103,7 +103,7 @@ class _AsTyped(GenerateJsonSchema):
             if "type" in alone:
                 alone = {"type": "string"}
             return _any_of(inner, alone, _NULL)
-        if validator is OffIsNull.func:
+        if validator in (OffIsNull.func, FlagOrFile.func):
             return _any_of(inner, off)
         if "enum" in inner:
             return _words(inner["enum"])

@@ -89,6 +89,7 @@ def _listed(value: Any) -> Any:
 
 
 OffIsNull = BeforeValidator(_null_if_off)
+FlagOrFile = BeforeValidator(_flag_or_file)
 Listed = BeforeValidator(_listed)
 SchemeName = Annotated[str, BeforeValidator(_scheme)]
 Fp8OrOff = Annotated[str | None, BeforeValidator(_fp8_or_off)]
@@ -201,7 +202,7 @@ class Evaluation(TextChoice):
     max_kl: Amount | None = None
     # Left out of a dump unless it is set, so that the keys of stored sweeps stay as they are.
     strict: bool = Field(default=False, exclude_if=operator.not_)
-    answers: Annotated[bool | Text, BeforeValidator(_flag_or_file)] = Field(default=False, exclude_if=operator.not_)
+    answers: Annotated[bool | Text, FlagOrFile] = Field(default=False, exclude_if=operator.not_)
     """True is for the built-in prompts."""
     answer_tokens: Count = Field(default=_ANSWER_TOKENS, exclude_if=lambda count: count == _ANSWER_TOKENS)
 

@@ -31,9 +31,9 @@ class Calibrated(Record):
     dataset: str | None = None
     samples: int = 0
     tokens: int = 0
-    general_samples: int = 0
+    general_samples: int = Field(default=0, exclude_if=operator.not_)
     """How many samples of the built-in text were added to the `dataset`'s. The counts above include them."""
-    sink_samples: int = 0
+    sink_samples: int = Field(default=0, exclude_if=operator.not_)
     """How many samples of a few tokens were fed besides, to keep the attention sinks."""
 
 

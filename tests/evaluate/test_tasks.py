@@ -220,7 +220,8 @@ def test_a_recipe_cannot_name_a_task_folder_a_server_or_a_program(line, job, cli
     [
         (["recipe.evaluation.backend=server"], "needs running servers"),
         (["recipe.evaluation.backend=vllm", "engine_path=./nowhere"], "no program ./nowhere"),
-        (["export_url=http://127.0.0.1:1"], "would not be used"),
+        (["source_url=http://127.0.0.1:1"], "would not be used"),
+        (["export_url=http://127.0.0.1:1"], "not made yet"),
     ],
 )
 def test_a_backend_that_cannot_work_is_refused_first(words, reason, job, cli):

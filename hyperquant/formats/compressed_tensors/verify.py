@@ -77,10 +77,9 @@ def check_checkpoint(
     Raises RequestError if it uses a part of this format that cannot be checked.
     """
     export, damage = survey(folder)
-    if not is_declared(export):
+    contents = _contents_of(export, source)
+    if contents is None:
         return None
-    _refuse_what_cannot_be_checked(export)
-    contents = Contents(export, source)
     fault = _config_fault(contents)
     if fault:
         return CheckReport(False, (fault,), ("anything else",), 0)
@@ -102,22 +101,22 @@ def check_checkpoint(
 
 def contents_to_run(export: Checkpoint, source: Checkpoint) -> Contents | None:
     """For `hyperquant evaluate`. Returns None if the checkpoint is in another format."""
-    if not is_declared(export):
-        return None
-    _refuse_what_cannot_be_checked(export)
-    contents = Contents(export, source)
-    fault = _config_fault(contents)
+    contents = _contents_of(export, source)
+    fault = contents and _config_fault(contents)
     if fault:
         raise RequestError(fault)
     return contents
 
 
-def _refuse_what_cannot_be_checked(export: Checkpoint) -> None:
+def _contents_of(export: Checkpoint, source: Checkpoint | None) -> Contents | None:
+    if not is_declared(export):
+        return None
     config = export.config["quantization_config"]
     for key, feature in {"transform_config": "transforms", "sparsity_config": "sparsity"}.items():
         if config.get(key):
             message = f"hyperquant cannot read a checkpoint with compressed-tensors' {feature}."
             raise RequestError(Problem(f"{_CONFIG}.{key}", message, "Check it by loading it in your engine."))
+    return Contents(export, source)
 
 
 def _config_fault(contents: Contents) -> Problem | None:
