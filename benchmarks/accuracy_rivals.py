@@ -187,8 +187,10 @@ class RoundingCheck(TorchFunctionMode):
         self.wide = 0
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
-        if function is NATIVE_LINEAR:
-            inputs, weight = args[:2]
+        is_grouped = "grouped_mm" in getattr(function, "__name__", "")
+        if function is NATIVE_LINEAR or is_grouped:
+            # AutoRound multiplies all experts at once, with a row of each matrix for each input.
+            inputs, weight = args[0], args[1].mT if is_grouped else args[1]
             if self.scheme == "uint4_wo_32":
                 is_rounded = most_values(weight, 32) <= 16
             elif self.scheme == "mxfp4_weight_only":

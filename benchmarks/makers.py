@@ -3,7 +3,7 @@
 Run it in that tool's venv, and then compare the figure with that of `hyperquant evaluate`:
 
     .venv-llmcompressor/bin/python benchmarks/makers.py llm-compressor W4A16 OUT ROWS.jsonl
-    .venv-autoround/bin/python benchmarks/makers.py autoround auto_gptq OUT ROWS.jsonl
+    .venv-autoround/bin/python benchmarks/makers.py autoround auto_round OUT ROWS.jsonl
     .venv/bin/python benchmarks/makers.py quark uint4_wo_32 OUT ROWS.jsonl
     hyperquant evaluate OUT --source MODEL recipe.evaluation.text=ROWS.jsonl
 
@@ -15,7 +15,7 @@ import json
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoRoundConfig, AutoTokenizer
 
 SAMPLES, TOKENS, GROUP = 16, 256, 32
 
@@ -38,12 +38,10 @@ def by_llm_compressor(model, tokenizer, scheme, samples, folder):
 def by_autoround(model, tokenizer, stored_format, _samples, folder):
     from auto_round import AutoRound
 
-    settings = {"scheme": "W4A16", "group_size": GROUP, "sym": stored_format != "auto_awq"}
-    tuner = AutoRound(model, tokenizer, iters=0, disable_opt_rtn=True, device_map="cpu", **settings)
+    settings = {"scheme": "W4A16", "group_size": GROUP, "iters": 0, "disable_opt_rtn": True}
+    tuner = AutoRound(model, tokenizer, device_map="cpu", **settings)
     tuner.quantize()
     tuner.save_quantized(str(folder), format=stored_format)
-    from transformers import AutoRoundConfig
-
     return AutoModelForCausalLM.from_pretrained(folder, quantization_config=AutoRoundConfig(backend="torch"))
 
 

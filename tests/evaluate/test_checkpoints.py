@@ -5,6 +5,7 @@ import os
 import shutil
 from pathlib import Path
 
+import local_hub
 import pytest
 import tiny
 import torch
@@ -219,3 +220,16 @@ def test_a_servers_address_is_not_recorded(theirs, model, evaluate, monkeypatch)
         server.busy_for = 9
         assert evaluate(theirs, model("llama"), f"export_url={server.url}").code == 3
     assert "127.0.0.1" not in Path("run/result.json").read_text() + Path("run/report.html").read_text()
+
+
+@pytest.mark.parametrize("storage", ["awq", "int4"])
+def test_a_checkpoint_on_the_hub_is_measured_as_its_folder_is(storage, model, evaluate, cli, monkeypatch, tmp_path):
+    checkpoint = save_release(model("llama"), Path("theirs").resolve(), storage)[0]
+    assert evaluate(checkpoint, model("llama"), output_dir="local").code == 0
+    with local_hub.serving(monkeypatch, tmp_path) as hub:
+        hub.publish("acme/small-4bit", {path.name: path.read_bytes() for path in checkpoint.iterdir()})
+        done = evaluate("acme/small-4bit", model("llama"))
+        assert done.code == 0, done.err
+    assert cli("evaluate", "run").code == 0
+    assert result_in("run")["fidelity"]["kl"] == result_in("local")["fidelity"]["kl"]
+    assert "vllm serve acme/small-4bit" in Path("run/report.html").read_text()
