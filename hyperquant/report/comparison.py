@@ -147,23 +147,22 @@ def compare(results: dict[Path, Result]) -> list[Row]:
     results = {folder: for_sharing(result, quote_text=True) for folder, result in results.items()}
     name_counts = Counter(folder.name for folder in results)
     names = {}
+    groups = {folder: (result.which_model, _gpu_of(result, results.values())) for folder, result in results.items()}
     rivals: dict[tuple[str | None, str], dict[Path, Result]] = defaultdict(dict)
     for folder, result in results.items():
         names[folder] = folder.name
         if name_counts[folder.name] > 1:
             names[folder] = str(folder.relative_to(os.path.commonpath(list(results))))
-        rivals[result.which_model, _gpu_of(result, results.values())][folder] = result
+        rivals[groups[folder]][folder] = result
     recommendations = {key: recommend(runs, names, gpu=key[1]) for key, runs in rivals.items()}
 
     ranked = [result for result in results.values() if _is_ranked(result)]
+    on_other_text = _warnings_of_other_text(results)
     rows = []
     for folder, result in results.items():
         is_best = _is_ranked(result) and not any(_beats(other, result) for other in ranked)
-        key = (result.which_model, _gpu_of(result, results.values()))
-        other_text = _other_text(
-            result, [other for other in results.values() if other.which_model == result.which_model]
-        )
-        rows.append(Row(names[folder], folder, result, is_best, recommendations[key], other_text))
+        recommendation = recommendations[groups[folder]]
+        rows.append(Row(names[folder], folder, result, is_best, recommendation, on_other_text.get(folder)))
     return rows
 
 
@@ -173,15 +172,21 @@ def _gpu_of(result: Result, results: Iterable[Result]) -> str:
     return named.pop() if result.gpu == ANY_GPU.name and len(named) == 1 else result.gpu
 
 
-def _other_text(result: Result, rivals: list[Result]) -> str | None:
-    """The sentence, if it is true, that a run was measured on other tokens than most of its model's runs."""
-    measured = [other for other in rivals if other.fidelity.kl is not None]
-    if result.fidelity.kl is None:
-        return None
-    usual = max(measured, key=lambda one: sum(on_one_text(one, other) for other in measured))
-    if on_one_text(result, usual):
-        return None
-    return f"Its KL divergence is not comparable, since it is of another text. {measured_on(result)}"
+def _warnings_of_other_text(results: dict[Path, Result]) -> dict[Path, str]:
+    """A warning for each run that was measured on other tokens than most of its model's runs."""
+    by_model: dict[str, dict[Path, Result]] = defaultdict(dict)
+    for folder, result in results.items():
+        if result.fidelity.kl is not None:
+            by_model[result.which_model][folder] = result
+    warnings = {}
+    for runs in by_model.values():
+        usual = max(runs.values(), key=lambda one: sum(on_one_text(one, other) for other in runs.values()))
+        for folder, run in runs.items():
+            if not on_one_text(run, usual):
+                warnings[folder] = (
+                    f"Its KL divergence is not comparable, since it is of another text. {measured_on(run)}"
+                )
+    return warnings
 
 
 def _is_ranked(result: Result) -> bool:
