@@ -13,21 +13,25 @@ stages:
     smoothquant:
       paper: "SmoothQuant: Accurate and Efficient Post-Training Quantization (Xiao et al., 2022), arXiv:2211.10438"
       needs_text: true
+      passes: 2
       needs_family: true
       suits_two_stages: true
     autosmoothquant:
       paper: "Quark's extension of SmoothQuant (Xiao et al., 2022), arXiv:2211.10438"
       needs_text: true
+      passes: 30
       needs_family: true
       rounds_with_quark: true
     awq:
       paper: "AWQ: Activation-aware Weight Quantization (Lin et al., 2023), arXiv:2306.00978"
       needs_text: true
+      passes: 40
       needs_family: true
       rounds_with_quark: true
     balance:
       paper: "hyperquant's variant of SmoothQuant (Xiao et al., 2022), arXiv:2211.10438"
       needs_text: true
+      passes: 1
       needs_family: true
       is_optional: true
       balances_powers: true
@@ -37,6 +41,7 @@ stages:
     gradient_balance:
       paper: "hyperquant's variant of SmoothQuant (Xiao et al., 2022), arXiv:2211.10438"
       needs_text: true
+      passes: 3
       needs_gradients: true
       needs_family: true
       is_optional: true
@@ -59,6 +64,7 @@ stages:
     gptq:
       paper: "GPTQ: Accurate Post-Training Quantization (Frantar et al., 2022), arXiv:2210.17323"
       needs_text: true
+      passes: 1
       needs_hessians: true
       pools_experts: true
       suits_nvfp4: true
@@ -66,6 +72,7 @@ stages:
     gptaq:
       paper: "GPTAQ (Li et al., 2025), arXiv:2504.02692"
       needs_text: true
+      passes: 10
       needs_hessians: true
       needs_source_activations: true
       rounds_with_quark: true
@@ -73,6 +80,7 @@ stages:
     qronos:
       paper: "Qronos: Correcting the Past by Shaping the Future (Zhang et al., 2025), arXiv:2505.11695"
       needs_text: true
+      passes: 10
       needs_hessians: true
       needs_source_activations: true
       rounds_with_quark: true
@@ -80,6 +88,7 @@ stages:
     two_sided:
       paper: "After YAQA: Model-Preserving Adaptive Rounding (Tseng et al., 2025), arXiv:2505.22988"
       needs_text: true
+      passes: 7
       needs_gradients: true
       pools_experts: true
       suits_nvfp4: true

@@ -7,8 +7,10 @@ defaults:
 model: null               # a hub id or a folder; replaces the recipe's own model
 quantize: null            # a request in words
 params: null              # for `plan`: a size such as 7b, in place of a model
-engine: null              # null is the usual one for the recipe's format: vllm for Quark's
-tp: 1
+engine: null              # null is the recipe's, or the usual one for its format: vllm for Quark's
+tp: 1                     # the GPUs that share each layer; it replaces the recipe's own
+dp: 1                     # for a mixture of experts: groups of tp GPUs, each with its own attention and cache
+concurrency: null         # the sequences of `context` tokens to serve at once; with no tp, the fewest GPUs are chosen
 context: null             # the longest sequence to serve; null is as long as the model and the memory allow
 output_dir: null          # null makes a new folder under ./outputs
 overwrite: false

@@ -7,7 +7,6 @@
 #   advice         What follows "Use" when a recipe names another scheme.
 #   recipes        The shipped recipe that `plan` advises for a scheme: that of the first pattern that matches.
 #   more_faithful  Shipped recipes to try after a weak result, the first first, each with the schemes that it beats.
-#   always_listed  Whether `plan` lists its schemes, with its own engine, whichever engine is asked for.
 #   lacks          The recipe keys that do not work with it.
 #   needs          A Python package that it needs. The extra of the format's own name installs it.
 #   suffix         If an engine is given one file and not a folder, how that file's name ends.
@@ -27,7 +26,7 @@ quark:
   engines: [vllm, sglang, atom, transformers]
   schemes: schemes
   advice: one of the schemes that `hyperquant list` shows.
-  recipes: {"*int4*": int4_gptq, ptpc_int8: ptpc_int8, mxfp4: mxfp4, "*": ptpc_fp8}
+  recipes: {"*int4*": int4_gptq, ptpc_int8: ptpc_int8, mxfp4: mxfp4_tuned, nvfp4: nvfp4_tuned, "*": ptpc_fp8}
   more_faithful:
     mxfp4_moe_tuned: [mxfp4, mxfp4_weight_only]
     mxfp4_tuned: [mxfp4]
@@ -87,7 +86,6 @@ gguf:
   advice: one of llama.cpp's types, such as Q4_K_M or Q8_0.
   recipes: {Q8_0: gguf_q8_0, "*": gguf_q4_k_m}
   more_faithful: {gguf_q4_k_m: ["*Q[123]_*"], gguf_q8_0: ["*Q[1-6]_*", MXFP4_MOE]}
-  always_listed: true
   lacks: [algorithm, evaluation.tasks, evaluation.answers]
   suffix: .gguf
   reads_files: true

@@ -13,12 +13,16 @@ goal.max_gb: The most that the weights may take, in GB.
 goal.quality: A named limit on the KL divergence, in place of max_kl.
 goal.schemes: The schemes that the search may choose from. With none, it takes those that run well on the GPU.
 goal.effort: How much work goes into rounding each trial.
+engine: The engine that will serve the model. engine= on the command line replaces it.
+tp: How many GPUs will share each layer. tp= on the command line replaces it.
 kv_cache: fp8 quantizes the KV cache.
 min_kv_scale: A floor for the KV cache's scales.
 attention: fp8 quantizes attention's queries and probabilities, and needs kv_cache too. For attention's weights, use `layers`.
 algorithm: An algorithm that lessens the error, or a list of them in the order in which they run.
+smoothing_strength: smoothquant's alpha, from 0 to 1. The default is 0.5.
+gptq_damping: The share of its diagonal's mean that gptq adds to a Hessian. The default is 0.05.
 include_layers: Patterns of the only layers that get `scheme`, such as experts. With none, all of them do.
-exclude_layers: Patterns of layers to leave as they are, such as "*down_proj" or first:1.
+exclude_layers: Patterns of layers to leave as they are, such as "*down_proj", first:1 or re:.*gate$.
 layers: A map from pattern to scheme, for layers that get another scheme. The last pattern that matches wins.
 template: Attention's projections, for a model whose names for them are unusual.
 template.kv_layers: Patterns of the layers that make the keys and the values.

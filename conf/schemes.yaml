@@ -28,13 +28,25 @@ schemes:
   amdfp4: {weights: fp4, per: group, group_size: 16, scale: e5m3, activations: fp4}
   amdfp4_g32: {weights: fp4, per: group, group_size: 32, scale: e5m3, activations: fp4}
 
-# What `plan` recommends: the first that runs well and fits. The order is by fidelity, then by size.
+# What `plan` may recommend, by the loss to expect. Within a class, what the GPU has arithmetic for comes first, and then
+# this order. The shipped `recipes_for_experts` are weighed beside the schemes if the model has experts.
+recipes_for_experts: [int4_moe, mxfp4_moe_tuned, mxfp4_moe]
 preferred:
-  [ptpc_fp8, ptpc_int8, uint4_wo_32, int4_wo_32, uint4_wo_128, int4_wo_128, nvfp4, mxfp4_weight_only, mxfp4, nf4,
-   Q8_0, Q6_K, Q5_K_M, Q4_K_M, Q3_K_M, Q2_K]
+  very small: [ptpc_fp8, ptpc_int8, Q8_0, Q6_K]
+  small:
+    [int4_moe, mxfp4_moe_tuned, mxfp4_moe, uint4_wo_32, int4_wo_32, uint4_wo_128, int4_wo_128, nvfp4, mxfp4,
+     mxfp4_weight_only, nf4, Q5_K_M, Q4_K_M]
+  large: [Q3_K_M, Q2_K]
 
+# The names in Quark's older scripts. Those of compressed-tensors are in other_tools.yaml.
 aliases:
   w_fp8_a_fp8: fp8
+  w_int8_a_int8_per_tensor_sym: int8
+  w_int8_a_int8_per_token_dynamic: ptpc_int8
+  w_int4_per_channel_sym: int4_wo_per_channel
+  w_uint4_per_channel_asym: uint4_wo_per_channel
+  w_mxfp4_a_mxfp4: mxfp4
+  w_mxfp8_a_mxfp8: mxfp8
   fp4_block16_scale_e4m3: nvfp4
 
 # Quark 0.13 lists these, but cannot export them or cannot read its own export.

@@ -7,8 +7,8 @@ from tiny_families import FAMILIES, SPARSE, VARIANTS
 
 from hyperquant.config import catalog
 from hyperquant.config.catalog import name_of
-from hyperquant.formats.compressed_tensors import groups
 from hyperquant.model.engine_names import EngineNames, module_of
+from hyperquant.model.expansion import compressed_groups
 from hyperquant.model.expansion.quark import scheme_of
 from hyperquant.model.folder import read_folder
 from hyperquant.planning.choices import in_fused_groups
@@ -103,7 +103,7 @@ def layers_in(module):
 
 def scheme_in(entry):
     if entry and "targets" in entry:
-        return name_of(groups.scheme_of(groups.Group(**entry), "dense"))
+        return name_of(compressed_groups.scheme_of(compressed_groups.Group(**entry), "dense"))
     return name_of(scheme_of(entry or {}))
 
 

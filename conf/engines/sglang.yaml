@@ -14,6 +14,7 @@ serve:
      --speculative-num-draft-tokens, "2"]
   context: [--context-length, "{context}"]
   tensor_parallel: [--tp-size, "{tp}"]
+  expert_parallel: [--tp-size, "{gpus}", --attn-dp-size, "{dp}", --ep-size, "{gpus}"]
   trust_remote_code: [--trust-remote-code]
   fp32: [--dtype, float32]
   listen: [--host, "{host}", --port, "{port}"]

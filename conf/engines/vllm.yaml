@@ -12,6 +12,7 @@ serve:
   speculation: [--speculative-config, '{{"method":"mtp","num_speculative_tokens":1}}']
   context: [--max-model-len, "{context}"]
   tensor_parallel: [--tensor-parallel-size, "{tp}"]
+  expert_parallel: [--tensor-parallel-size, "{tp}", --data-parallel-size, "{dp}", --enable-expert-parallel]
   trust_remote_code: [--trust-remote-code]
   text_only: [--language-model-only]
   fp32: [--dtype, float32]

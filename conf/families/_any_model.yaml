@@ -33,6 +33,12 @@ largest_sizes:
 # The keys of config.json that may say how many experts each token goes to.
 experts_per_token: [num_experts_per_tok, num_experts_per_token, experts_per_token, top_k_experts, moe_topk, moe_k]
 
+# The keys that may count a block's routed experts.
+expert_count: [n_routed_experts, num_local_experts, num_experts, moe_num_experts]
+
+# The types of language model whose layers' shapes take more than model/from_config.py knows.
+not_from_a_config: [falcon_h1, gemma4, gemma4_text, glm5_next, glm5_next_text, jamba, lfm2, lfm2_moe]
+
 # Checkpoints, transformers and Quark spell some names differently. Families' files use the spelling on the right.
 spellings:
   '\.block_sparse_moe\.': .mlp.
@@ -45,6 +51,7 @@ spellings:
 # Where a family lists the matrix itself among its experts' layers, it stays whole.
 stacked_experts:
   experts.gate_up_proj: [gate_proj, up_proj]
+  experts.up_proj: [up_proj]
   experts.down_proj: [down_proj]
   input_linear.weight: [gate_proj, up_proj]
   output_linear.weight: [down_proj]

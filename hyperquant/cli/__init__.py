@@ -17,6 +17,7 @@ VERBS = (
     "plan",
     "verify",
     "inspect",
+    "import",
     "evaluate",
     "bench",
     "compare",
@@ -117,8 +118,8 @@ def _report(error: Exception, module: str) -> int:
 def _module_for(words: list[str]) -> tuple[str, list[str]]:
     """Returns the name of the module in this package that the words are for, and the words to give it."""
     first, others = "".join(words[:1]), words[1:]
-    if first == "list":
-        return "listing", others  # A module named `list` would hide the built-in here.
+    if first in ("list", "import"):
+        return f"{first}ing", others  # Python has uses of its own for those two names.
     if first == "plan" and {"--cfg", "-c", "--info", "-i"} & {word.partition("=")[0] for word in others}:
         return "job", others
     if first in VERBS:

@@ -1,6 +1,6 @@
 """hyperquant plan KEY=VALUE… [--json]"""
 
-from dataclasses import asdict
+from typing import Any
 
 from hyperquant.cli.arguments import parser_for, print_json, with_config_dir
 from hyperquant.config.compose import request_from
@@ -10,52 +10,59 @@ from hyperquant.core.errors import RequestError
 from hyperquant.jobs.planner import capabilities
 from hyperquant.jobs.preview import preview
 from hyperquant.planning.options import survey_options
-from hyperquant.report.plan import plan_as_json, show_options, show_plan
+from hyperquant.planning.source import OpenModels
+from hyperquant.report.plan import options_as_json, plan_as_json, show_options, show_plan
 from hyperquant.report.terminal import show_understood
 
 
 def main(words: list[str]) -> int:
     """Prints the plan for the overrides in `words`, or every scheme if they name no recipe. Returns the exit code."""
     parser = parser_for("plan", "The verdict of a job, without doing it. With no recipe, a table of every scheme.")
-    parser.add_overrides("as for the job; params=7b replaces model=")
+    parser.add_overrides("as for the job; gpu=A,B plans for each, and model= may be a config.json or params=7b")
     parser.add_config_dir()
     arguments = parser.parse_intermixed_args(words)
-    request = request_from(with_config_dir(arguments.overrides, arguments.config_dir), needs_recipe=False)
-    if request.recipe.scheme or request.recipe.goal:
-        return _plan(request, arguments.json)
-    return _options(request, arguments.json)
+    overrides = with_config_dir(arguments.overrides, arguments.config_dir)
+    requests = [request_from(of_one, needs_recipe=False) for of_one in _for_each_gpu(overrides)]
+
+    models = OpenModels()
+    answers = []
+    for request in requests:
+        if answers and not arguments.json:
+            console().print()
+        answer = _plan if request.recipe.scheme or request.recipe.goal else _options
+        answers.append(answer(request, models, arguments.json))
+    documents = [document for document, _ in answers]
+    if arguments.json and len(documents) == 1:
+        print_json(documents[0])
+    elif arguments.json:
+        reasons = [reason for document in documents for reason in document["reasons"]]
+        by_gpu = {request.gpu.name: document for request, document in zip(requests, documents, strict=True)}
+        print_json({"supported": all(it["supported"] for it in documents), "reasons": reasons, "gpus": by_gpu})
+    return max(code for _, code in answers)
 
 
-def _plan(request: Request, as_json: bool) -> int:
-    verdict, needs = preview(request)
-    if as_json:
-        print_json(plan_as_json(verdict, needs))
-    else:
+def _for_each_gpu(words: list[str]) -> list[list[str]]:
+    """The words once for each name in gpu=A,B."""
+    for place, word in enumerate(words):
+        # With a dot, it may be a file that has a comma in its name.
+        if word.lower().startswith("gpu=") and "," in word and "." not in word:
+            names = dict.fromkeys(name.strip() for name in word.partition("=")[2].split(","))
+            return [[*words[:place], f"gpu={name}", *words[place + 1 :]] for name in names]
+    return [words]
+
+
+def _plan(request: Request, models: OpenModels, as_json: bool) -> tuple[dict[str, Any], int]:
+    verdict, needs = preview(request, models)
+    if not as_json:
         show_understood(console(), request)
         show_plan(console(), request, verdict, needs)
-
     # A job that skips what is unsupported is stopped only by mistakes.
-    stops_job = verdict.reasons
-    if request.on_unsupported == "skip":
-        stops_job = verdict.mistakes
-    if stops_job:
-        return RequestError.exit_code
-    return 0
+    stops_job = verdict.mistakes if request.on_unsupported == "skip" else verdict.reasons
+    return plan_as_json(verdict, needs), RequestError.exit_code if stops_job else 0
 
 
-def _options(request: Request, as_json: bool) -> int:
-    survey = survey_options(request, capabilities())
+def _options(request: Request, models: OpenModels, as_json: bool) -> tuple[dict[str, Any], int]:
+    survey = survey_options(request, capabilities(), models)
     if not as_json:
         show_options(console(), request, survey)
-        return 0
-
-    # The JSON starts with the same keys as a plan's, and they describe the recommended scheme.
-    supported = False
-    export_bytes = None
-    for option in survey.options:
-        if option.scheme == survey.recommended:
-            supported = True
-            export_bytes = option.export_bytes
-            break
-    print_json({"supported": supported, "reasons": [], "size": {"export_bytes": export_bytes}, **asdict(survey)})
-    return 0
+    return options_as_json(request, survey), 0

@@ -12,6 +12,7 @@ Turn a short YAML recipe into a quantized LLM that loads in your serving engine.
                                                           find the best recipe for a goal
   hyperquant -m recipe=A,B gpu=C,D [KEY=VALUE ...]        a sweep: every combination
   hyperquant plan KEY=VALUE ... [--json]                  the verdict alone; with no recipe, every scheme
+  hyperquant import FILE                                  our recipe for llm-compressor's, or for a checkpoint's config
   hyperquant verify DIR [--source ID|DIR] [--json]        check any Quark or compressed-tensors checkpoint
   hyperquant inspect ID|DIR|FILE.gguf [--json]            describe a model
   hyperquant evaluate RUN [recipe.evaluation.KEY=...]     measure a run again, on other tasks
@@ -31,9 +32,11 @@ Keys:
   recipe=NAME|PATH          or hf://OWNER/REPO, for the recipe of a model that was pushed
   model=ID|DIR              a hub id or a folder, of a model or a LoRA adapter; replaces the recipe's own model
   quantize="fp8, gptq"      a request in words, in place of a recipe or on top of one
-  gpu=NAME                  where it will be served (recipe.device is where it is quantized)
+  gpu=NAME                  where it will be served (recipe.device is where it is quantized); plan takes A,B
   engine=vllm               or sglang, llamacpp, transformers, onnxruntime; by default the format's own
-  tp=1                      how many GPUs will serve it
+  tp=1                      how many GPUs will share each of its layers
+  dp=1                      for a mixture of experts: groups of tp GPUs, each with its own attention and cache
+  concurrency=N             the sequences to serve at once; with no tp, the fewest GPUs are chosen
   context=N                 the longest sequence that must fit
   params=7b                 for plan: a size in place of a model
   output_dir=DIR            the run's folder; by default a new one under ./outputs

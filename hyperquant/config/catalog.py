@@ -83,6 +83,8 @@ class Serve(Frozen):
     """For a model whose draft head the engine runs."""
     context: tuple[str, ...] = ()
     tensor_parallel: tuple[str, ...] = ()
+    expert_parallel: tuple[str, ...] = ()
+    """In place of those, for {dp} groups of {tp} GPUs that share out the experts among all {gpus}."""
     trust_remote_code: tuple[str, ...] = ()
     text_only: tuple[str, ...] = ()
     fp32: tuple[str, ...] = ()
@@ -179,7 +181,6 @@ class FormatEntry(Frozen):
     advice: str
     recipes: dict[str, str] = {}
     more_faithful: dict[str, tuple[str, ...]] = {}
-    always_listed: bool = False
     lacks: tuple[str, ...] = ()
     needs: str | None = None
     suffix: str | None = None
@@ -225,7 +226,12 @@ def formats() -> dict[str, FormatEntry]:
         if isinstance(fields["schemes"], str):
             table = read_conf(fields["schemes"])
             fields["schemes"] = list(table["schemes"])
-            fields["aliases"] = table["aliases"]
+            presets = {
+                name.lower(): it for name, it in read_conf("other_tools")["presets"].items() if it in table["schemes"]
+            }
+            fields["aliases"] = table["aliases"] | {
+                name: it for name, it in presets.items() if name not in table["schemes"]
+            }
         entries[name] = FormatEntry(name=name, **fields)
     return entries
 
@@ -310,6 +316,8 @@ class Declaration(Frozen):
     paper: str
     needs_text: bool = False
     """Whether it learns from the calibration text."""
+    passes: int = 0
+    """About how many forward passes of that text would take as long as its own work on it does."""
     needs_hessians: bool = False
     """Whether it holds a square matrix for each layer's input."""
     balances_experts: bool = False

@@ -90,12 +90,14 @@ def request_from(
     recipe, dropped_base = _with_its_base(recipe, settings, parts)
 
     fields: dict[str, Any] = dict(settings)
-    fields["recipe"] = recipe.model_copy(update={"model": model, "revision": revision})
+    fields["recipe"] = recipe.model_copy(update={"model": model, "revision": revision, "engine": None, "tp": None})
     fields["recipe_name"] = _short_name(parts.recipe_name, recipe)
     fields["model_replaced"] = model_replaced
     fields["overridden"] = (*(key.removeprefix("~") for key in parts.values), *_dotted(parts.chain[0].keys))
     fields["layer_words"] = parts.reading.layers.meanings()
-    fields["engine"] = settings.engine or recipe.format.engines[0]
+    fields["engine"] = settings.engine or recipe.engine or recipe.format.engines[0]
+    if recipe.tp and "tp" not in parts.values:
+        fields |= {"tp": recipe.tp, "overridden": (*fields["overridden"], "tp")}
     fields["config_dir"] = parts.config_dir
     fields["dropped_base"] = dropped_base
     if checkpoint:

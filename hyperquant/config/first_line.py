@@ -42,8 +42,8 @@ def left_out_warnings(files: list[Path], request: Request) -> list[str]:
                 words.append(f"{key}={value}")
         if words:
             return [
-                f"The recipe's run was made with {' '.join(words)}, which no recipe can set, so this export may differ "
-                "from that one. To repeat the run, add the same to the command."
+                f"The recipe's run was made with {' '.join(words)}, which its keys do not hold, so this export may "
+                "differ from that one. To repeat the run, add the same to the command."
             ]
         break
     return []

@@ -50,6 +50,11 @@ def load(name: str | Mapping[str, Any], config_dir: Path | None = None) -> tuple
     return merged(chain), problems
 
 
+def shipped(name: str) -> dict[str, Any]:
+    """Return the keys of a shipped recipe, even if the user has one of that name."""
+    return load(str(SHIPPED_RECIPES / f"{name}.yaml"))[0]
+
+
 def load_chain(name: str | Mapping[str, Any], config_dir: Path | None) -> tuple[list[Link], list[Problem]]:
     """Like `load`, but return the recipe and each one that it extends by itself, in that order."""
     if isinstance(name, Mapping):
@@ -218,8 +223,9 @@ def _files_named(name: str, childs_folder: Path | None, where: str, config_dir: 
             files.append(path)
     if not files:
         fix = suggest(name, available(config_dir))
-        if name.lower() in catalog.schemes():
-            fix = f"That is a scheme. Use quantize={name}, or one of the recipes in `hyperquant list`."
+        scheme = catalog.default_format().aliases.get(name.lower(), name)
+        if scheme.lower() in catalog.schemes():
+            fix = f"That is a scheme. Use quantize={scheme}, or one of the recipes in `hyperquant list`."
         raise RequestError(Problem(where, f"There is no recipe '{shorten(name)}'.", fix))
     return files
 

@@ -3,6 +3,7 @@
 import operator
 import re
 from collections.abc import Collection, Mapping
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -52,6 +53,12 @@ def _scheme(value: Any) -> str:
             spellings[name.lower()] = name
         for alias, name in entry.aliases.items():
             aliases[alias.lower()] = name.lower()
+    word = str(value).strip().lower()
+    is_foreign = any(fnmatchcase(word, pattern) for pattern in read_conf("other_tools")["schemes_without_equal"])
+    if is_foreign and word not in aliases and word not in spellings:
+        raise mistake(
+            f"hyperquant has no exact equal of {shorten(str(value))}.", "`hyperquant plan` lists its schemes."
+        )
     return spellings[_word(value, "scheme", spellings, aliases)]
 
 
@@ -142,6 +149,10 @@ def _empty_if_null(value: Any) -> Any:
     return value
 
 
+def _is_unset(value: Any) -> bool:
+    return value is None
+
+
 def _export_words() -> list[str]:
     return list(dict.fromkeys(entry.export for entry in catalog.formats().values()))
 
@@ -153,6 +164,8 @@ Length = Annotated[int, Field(strict=True, ge=2, le=1_000_000), Whole]
 Seed = Annotated[int, Field(strict=True, ge=0, lt=2**32), Whole]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Text = Annotated[str, Field(min_length=1, max_length=1000)]
+Gpus = Annotated[Count, Field(le=1024)]
+EngineName = Annotated[str, one_of("engine", names_in("engines"))]
 
 
 class TextChoice(Frozen):
@@ -248,11 +261,16 @@ class Recipe(Frozen):
     base_model: Text | None = Field(default=None, exclude_if=operator.not_)
     base_revision: Text | None = Field(default=None, exclude_if=operator.not_)
     scheme: SchemeName | None = None
-    goal: Goal | None = Field(default=None, exclude_if=lambda goal: goal is None)
+    goal: Goal | None = Field(default=None, exclude_if=_is_unset)
+    engine: EngineName | None = Field(default=None, exclude_if=operator.not_)
+    tp: Gpus | None = Field(default=None, exclude_if=operator.not_)
+    """A request takes these two over, and its recipe then has neither."""
     kv_cache: Fp8OrOff = None
     min_kv_scale: Annotated[Amount, Field(le=100)] = 0.0
     attention: Fp8OrOff = None
     algorithm: Algorithms = ()
+    smoothing_strength: Annotated[Amount, Field(le=1)] | None = Field(default=None, exclude_if=_is_unset)
+    gptq_damping: Annotated[Amount, Field(gt=0, le=1)] | None = Field(default=None, exclude_if=_is_unset)
     include_layers: Names = Field(default=(), exclude_if=operator.not_)
     exclude_layers: Names = ()
     layers: Annotated[dict[str, SchemeName], BeforeValidator(lambda value: value or {})] = {}
@@ -291,14 +309,16 @@ class Settings(Frozen):
     quantize: str | None
     model: Text | None
     params: Annotated[float, BeforeValidator(_parameter_count)] | None
-    engine: Annotated[str, one_of("engine", names_in("engines"))] | None
-    tp: Annotated[Count, Field(le=1024)]
+    engine: EngineName | None
+    tp: Gpus
+    dp: Gpus
+    concurrency: Count | None
     context: Annotated[int, Field(strict=True, ge=1, le=100_000_000), Whole] | None
     output_dir: Text | None
     overwrite: bool
     on_unsupported: Annotated[str, one_of("choice", ["fail", "skip"])]
     allow_emulated: bool
-    workers: Annotated[Count, Field(le=1024)] | None
+    workers: Gpus | None
     trust_remote_code: bool
     quote_text: bool
     task_dir: Text | None
@@ -318,6 +338,8 @@ class Request(Settings):
     engine: str
     recipe_name: str
     model_replaced: bool
+    is_preview: bool = False
+    """Whether it is only to be planned, for which a model's config is enough."""
     is_made: bool = False
     """Whether the export exists already, and is only to be measured."""
     checkpoint: str | None = None
@@ -331,6 +353,11 @@ class Request(Settings):
     """The recipe's base, if another model has taken the place of its adapter."""
     warnings: tuple[str, ...] = ()
     """What reading the recipe has found, for the plan to show."""
+
+    @property
+    def names_its_gpus(self) -> bool:
+        """Whether the user has said how many GPUs will serve the model."""
+        return not {"tp", "dp"}.isdisjoint(self.overridden)
 
     @property
     def loader(self) -> catalog.Engine:

@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.text import Text
 
 from hyperquant.core.console import inert
+from hyperquant.core.units import in_time
 
 _SECONDS_BETWEEN_LINES = 30
 
@@ -55,7 +56,9 @@ class Progress:
             # A CI log or a batch job has no bar, but should still show signs of life.
             if bar.disable and time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
                 last_line = time.monotonic()
-                self.console.print(f"  {name}: {bar.tasks[0].completed:.0f} of {steps}")
+                done = bar.tasks[0].completed
+                left = (last_line - started) / done * max((steps or 0) - done, 0)
+                self.console.print(f"  {name}: {done:.0f} of {steps}, about {in_time(left)} left")
 
         with bar:
             yield step

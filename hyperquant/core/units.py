@@ -1,4 +1,4 @@
-"""Sizes, as messages and reports give them."""
+"""Sizes and durations, as messages and reports give them."""
 
 
 def in_bytes(count: float | None) -> str:
@@ -16,6 +16,14 @@ def in_gib(count: float | None) -> str:
     if count is None:
         return "unknown"
     return f"{count / 2**30:.2f} GiB"
+
+
+def in_time(seconds: float) -> str:
+    """Return a duration in the one unit that suits it, such as "12 min"."""
+    for unit, length in (("days", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:.0f} {unit}"
+    return f"{seconds:.0f} s"
 
 
 def _largest_unit(count: float) -> tuple[str, float]:

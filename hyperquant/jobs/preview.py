@@ -1,5 +1,6 @@
 """All that can be said of a job without doing it. `hyperquant plan` and the job itself both go by this."""
 
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
@@ -10,26 +11,28 @@ from hyperquant.jobs.folder import RunFolder
 from hyperquant.jobs.planner import judge
 from hyperquant.jobs.provenance import job_key
 from hyperquant.jobs.saved_recipe import SavedRecipe
+from hyperquant.planning.duration import estimate_seconds
 from hyperquant.planning.evaluation import backend_mistakes
 from hyperquant.planning.needs import Needs, estimate_needs
 from hyperquant.planning.plan import Plan
+from hyperquant.planning.source import OpenModels
 from hyperquant.planning.verdict import Verdict
 from hyperquant.text.sources import Corpus, Purpose, read_corpus, text_source
 
 
-def preview(request: Request) -> tuple[Verdict, Needs | None]:
+def preview(request: Request, models: OpenModels | None = None) -> tuple[Verdict, Needs | None]:
     """Returns the verdict on the job, its folder and its texts, and what its plan needs of this machine."""
-    verdict = judge(request)
+    verdict = judge(request.model_copy(update={"is_preview": True}), models)
     if not verdict.refusals:
         verdict.mistakes += backend_mistakes(request, is_made=False)
     plan = verdict.plan
-    if verdict.reasons or plan is None or request.params or folder_with_its_model(plan) is None:
+    if verdict.reasons or plan is None or not plan.source.files or folder_with_its_model(plan) is None:
         verdict.mistakes += folder_problems(plan.request if plan else request)
     if plan is None:
         return verdict, None
     if not verdict.reasons:
         verdict.mistakes += read_corpora(plan, plan.needs_calibration, only_files=True)[1]
-    return verdict, needs_of(plan)
+    return verdict, replace(needs_of(plan), seconds=estimate_seconds(plan))
 
 
 def needs_of(plan: Plan) -> Needs:

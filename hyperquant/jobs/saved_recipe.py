@@ -16,7 +16,7 @@ from hyperquant.core.locations import absolute
 from hyperquant.core.run_files import RECIPE
 
 # The command's keys and sections, in their order. Any other is not carried over from a stored file.
-_COMMAND_KEYS = ("gpu", "engine", "tp", "context", "task_dir", "workers", "allow_emulated", "trust_remote_code")
+_COMMAND_KEYS = ("gpu", "engine", "tp", "dp", "context", "task_dir", "workers", "allow_emulated", "trust_remote_code")
 _TASK_SETTINGS = ("limit", "num_fewshot", "chat_template")
 _TEXT_SETTINGS = ("text", "samples", "seq_len", "seed", "subset", "split", "column")
 
@@ -27,7 +27,7 @@ class SavedRecipe:
 
     recipe: Recipe
     command: dict[str, str]
-    """The overrides that no recipe may set."""
+    """The overrides that no recipe may set, and the engine and tp."""
 
     @classmethod
     def of(cls, request: Request, digests: Digests) -> "SavedRecipe":
@@ -48,6 +48,7 @@ class SavedRecipe:
             if not tasks.is_dir() and original and original.is_dir():
                 tasks = original
             command["task_dir"] = str(tasks)
+        command |= {key: str(value) for key in ("engine", "tp") if (value := data.pop(key, None))}
         return cls(Recipe(**data), command)
 
     def text(self, folder: Path | None, address: str = f"./{RECIPE}") -> str:
@@ -59,7 +60,10 @@ class SavedRecipe:
         if not self.recipe.scheme and not self.recipe.goal:
             # The run is of a checkpoint that was quantized elsewhere, so there is nothing to make again.
             words = ["hyperquant", "evaluate", ".", *(word for word in words if word.startswith("task_dir="))]
-        return recipes.dump(with_relative_paths(self.recipe, folder), shlex.join(words))
+        # The format's usual engine goes unsaid, so that an override can still choose another format.
+        engine = command.get("engine") if command.get("engine") != self.recipe.format.engines[0] else None
+        recipe = self.recipe.model_copy(update={"engine": engine, "tp": int(command.get("tp", 0)) or None})
+        return recipes.dump(with_relative_paths(recipe, folder), shlex.join(words))
 
     def command_with(self, override: str, folder: Path) -> str:
         """The command that repeats the run in `folder` with one more override, from any working directory."""
@@ -128,11 +132,13 @@ class SavedRecipe:
 
 
 def _settings_beside_the_recipe(request: Request) -> dict[str, str]:
-    """The overrides that a command needs to make the same model again, and that no recipe can hold."""
+    """The overrides that a command needs to make the same model again, beside the resolved recipe."""
     command, _ = overrides.split(overrides.for_gpu(request.gpu.name, gpu_profiles.unless_shipped(request.gpu)))
     command["engine"] = request.engine
     if request.tp > 1:
         command["tp"] = str(request.tp)
+    if request.dp > 1:
+        command["dp"] = str(request.dp)
     if request.context:
         command["context"] = str(request.context)
     if request.task_dir:

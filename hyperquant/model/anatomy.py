@@ -165,6 +165,7 @@ class _LayerFinder:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._tensors = checkpoint.tensors
         self._family = checkpoint.family
+        self._is_only_planned = not checkpoint.files
         self._activation = checkpoint.setting("mlp_hidden_act", "hidden_act")
         self._functions: dict[str, LayerFunction] = {}
         self._blocks_sharing_kv = checkpoint.blocks_sharing_kv
@@ -198,7 +199,7 @@ class _LayerFinder:
         if ending is None:
             return []
         parent = tensor.removesuffix(f".{ending}")
-        layout = self._layout_of_stacks(parent)
+        layout = "plain" if self._is_only_planned else self._layout_of_stacks(parent)
         # The rows of a transposed gate and up may alternate, which only a family's file can say.
         if layout is None or (layout == "transposed" and self._family is None):
             return []
@@ -215,13 +216,15 @@ class _LayerFinder:
 
         rows = all_rows // len(leaves)
         layers = []
-        for number in range(experts):
+        # A model with no files is condensed from the start: its first expert stands for all.
+        copies = experts if self._is_only_planned else 1
+        for number in range(experts // copies):
             for position, leaf in enumerate(leaves):
                 module = f"{parent}.experts.{number}.{leaf}"
                 function = self._function_in_block(module)
                 expert = names.expert_in(module)
                 place = (position * rows, is_transposed, bias)
-                layers.append(Layer(module, tensor, rows, columns, function, block, expert, *place))
+                layers.append(Layer(module, tensor, rows, columns, function, block, expert, *place, copies=copies))
         return layers
 
     def _function_in_block(self, module: str) -> LayerFunction:

@@ -23,6 +23,7 @@ from hyperquant.model.files import (
     is_for_serving,
     remote_code,
 )
+from hyperquant.model.layer import Layer
 from hyperquant.model.linked_folder import linked_folder
 from hyperquant.model.names import of_any_model
 
@@ -268,7 +269,37 @@ class Checkpoint:
     def block_count(self) -> int | None:
         """How many blocks the config calls for."""
         count: int | None = self.setting("num_hidden_layers", "n_layer", "num_layers")
+        if count is None and self.setting("layers_block_type"):
+            return len(self.setting("layers_block_type"))
         return count
+
+    @cached_property
+    def block_kinds(self) -> list[str]:
+        """Each block's kind, such as "sliding_attention" or "mamba". It is empty if the config tells no kinds apart."""
+        blocks = range(self.block_count or 0)
+        if listed := self.setting("layer_types", "layers_block_type"):
+            return list(listed)
+        if letters := self.setting("hybrid_override_pattern"):
+            return [{"M": "mamba", "E": "moe", "-": "mlp"}.get(letter, "attention") for letter in letters]
+        if period := self.setting("full_attention_interval"):
+            return ["linear_attention" if (block + 1) % period else "attention" for block in blocks]
+        if linear := (self.setting("linear_attn_config") or {}).get("kda_layers"):
+            return ["linear_attention" if block + 1 in linear else "attention" for block in blocks]
+        return ["sliding_attention" if slides else "attention" for slides in self.setting("hybrid_layer_pattern") or ()]
+
+    @cached_property
+    def compression_ratios(self) -> list[int]:
+        """For DeepSeek V4: how many tokens share an entry in each block's compressed cache, or 0 where it has none."""
+        rates = self.setting("compress_rates")
+        return [rates.get(kind, 0) for kind in self.block_kinds] if rates else self.setting("compress_ratios") or []
+
+    def kv_heads_in(self, block: int) -> int:
+        """How many heads of keys a block's attention has."""
+        slides = self.block_kinds[block : block + 1] == ["sliding_attention"]
+        own = "swa_num_key_value_heads" if slides else "num_global_key_value_heads"
+        return (
+            1 if self.setting("multi_query") else self.setting(own, "num_key_value_heads", "num_attention_heads") or 1
+        )
 
     @property
     def is_tied(self) -> bool | None:
@@ -321,6 +352,11 @@ class Checkpoint:
         encoded = self.encoded_weights
         parts = (encoded[name].parts if name in encoded else [name] for name in names)
         return {part: self.stored_tensors[part] for part in chain.from_iterable(parts)}
+
+    def stored_bytes_of(self, layer: Layer) -> int:
+        """The bytes that one layer's weights and scales take in its files."""
+        stored = sum(tensor.bytes for tensor in self.stored_for([layer.tensor]).values())
+        return stored * layer.elements // self.tensors[layer.tensor].elements
 
     def is_computed(self, name: str) -> bool:
         """Whether this tensor is expanded or merged as it is read, and so lies in no file."""

@@ -1,6 +1,7 @@
 """Reads a checkpoint's facts from a folder."""
 
 import json
+import os
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -25,6 +26,7 @@ from hyperquant.model.files import (
 )
 from hyperquant.model.names import of_any_model
 
+_OF_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 _COPY_AGAIN = "Download or copy the model again."
 _RESTORE_THE_CONFIG = "Correct it, or restore the config that came with these weights."
 
@@ -39,6 +41,15 @@ def read_model_or_adapter(folder: Path) -> Checkpoint:
     stamps = {file: stamp_of(folder / file) for file in files}
     tensors = read_adapter_header(folder, adapter_weights(str(folder), files))
     return Checkpoint(str(folder), read_json(folder / ADAPTER_CONFIG), tensors, files, folder=folder, stamps=stamps)
+
+
+def lone_config(path: Path) -> Path | None:
+    """Return the config that `path` is, or that it holds without any weights beside it."""
+    if os.path.isfile(path) and path.suffix.lower() == ".json":  # noqa: PTH113 (Path.is_file raises on an overlong name)
+        return path
+    if os.path.isfile(path / CONFIG) and not any(file.suffix in _OF_WEIGHTS for file in path.iterdir()):  # noqa: PTH113
+        return path / CONFIG
+    return None
 
 
 def adapter_weights(adapter: str, files: Collection[str]) -> str:

@@ -6,7 +6,6 @@ from hyperquant.config import catalog, overrides, recipes
 from hyperquant.config.catalog import LayerKind
 from hyperquant.config.schema import Recipe, Request
 from hyperquant.core.conf import read_conf
-from hyperquant.core.locations import SHIPPED_RECIPES
 from hyperquant.planning import matrix
 
 WEAK_TIERS = ("low", "poor")
@@ -30,7 +29,7 @@ def recipe_to_try(request: Request) -> str:
     for name, weaker_schemes in current.format.more_faithful.items():
         if not any(fnmatchcase(str(current.scheme), pattern) for pattern in weaker_schemes):
             continue
-        recipe = _shipped(name)
+        recipe = Recipe(**recipes.shipped(name))
         # The user's own recipe may be this one, or have no more to gain from its algorithms.
         if recipe.scheme == current.scheme and set(recipe.algorithm[-1:]) <= set(current.algorithm):
             continue
@@ -77,12 +76,8 @@ def overrides_to_try(recipe: Recipe) -> tuple[str, ...]:
 def format_to_try(request: Request, name: str) -> str | None:
     """The recipe.export.format that keeps the named recipe in the request's format, if it can be and needs telling."""
     current = request.recipe.format
-    advised = _shipped(name)
+    advised = Recipe(**recipes.shipped(name))
     can_search = name == "auto" and current.size_margin
     if (can_search or advised.scheme in current.schemes) and advised.format.export != current.export:
         return current.export
     return None
-
-
-def _shipped(name: str) -> Recipe:
-    return Recipe(**recipes.load(str(SHIPPED_RECIPES / f"{name}.yaml"))[0])

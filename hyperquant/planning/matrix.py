@@ -27,11 +27,8 @@ class _Feature:
 
 def rule_for(engine: Engine, gpu: Gpu, scheme: str, layers: LayerKind = "dense") -> Rule:
     """Returns the rule that says how well the engine runs the named scheme on this GPU, in this kind of layer."""
-    candidates = []
-    for rule in engine.rules:
-        if rule.layers in (None, layers) and any(fnmatchcase(scheme, pattern) for pattern in rule.schemes):
-            candidates.append(rule)
-    return first_match(candidates, gpu)
+    of_this_kind = (rule for rule in engine.rules if rule.layers in (None, layers))
+    return first_match((rule for rule in of_this_kind if any(fnmatchcase(scheme, it) for it in rule.schemes)), gpu)
 
 
 def inputs_as(engine: Engine, gpu: Gpu, scheme: str, layers: LayerKind) -> str | None:

@@ -43,6 +43,8 @@ class Needs:
     """The memory of each GPU that the job would use, where that is known."""
     warnings: tuple[Problem, ...] = ()
     """What will probably not fit. These rest on estimates, so they do not stop the job."""
+    seconds: int | None = None
+    """How long it will take, where a plan has estimated that."""
 
 
 def estimate_needs(plan: Plan, finished_bytes: int = 0) -> Needs:

@@ -16,9 +16,11 @@ from hyperquant.model.architecture import can_be_run
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.engine_names import with_family_rules
 from hyperquant.model.layer import Layer
+from hyperquant.model.storage import stored_tensors
 from hyperquant.planning import matrix, rules
+from hyperquant.planning.capacity import Serving
 from hyperquant.planning.choices import Choices
-from hyperquant.planning.fit import Fit, estimate_fit, kv_cache_of
+from hyperquant.planning.fit import Fit, Weights
 from hyperquant.planning.online_rotation import rotatable_layers
 from hyperquant.planning.selection import Names, Selection, condensed_layers, main_scheme, selection_among
 
@@ -99,6 +101,8 @@ class Plan:
     def condensed(self) -> "Plan":
         """The same plan for rules and sizes, in which one expert stands for all that are like it. It cannot be run."""
         layers = condensed_layers(self.anatomy.layers, self.selection)
+        if len(layers) == len(self.anatomy.layers):
+            return self
         anatomy = replace(self.anatomy, layers=layers)
         return replace(self, anatomy=anatomy, selection=selection_among(layers, self.selection))
 
@@ -241,14 +245,29 @@ class Plan:
         """The scheme whose rounding of activations the request's engine and GPU apply to such layers, if any."""
         return matrix.inputs_as(self.loader, self.request.gpu, scheme, layers)
 
-    def fit_on(self, tp: int) -> Fit:
-        """Estimates how the export would fit this many of the request's GPUs."""
-        cache = kv_cache_of(self.source, self.anatomy, tp, in_fp8=bool(self.recipe.kv_cache))
-        return estimate_fit(self.source, cache, self.export_bytes, self.request.gpu, tp, self.request.context)
+    @cached_property
+    def weights(self) -> Weights:
+        """The export's bytes, by how a server shares them out."""
+        stored, schemes = self.condensed.selection.stored, catalog.schemes()
+
+        def bytes_of(layer: Layer) -> int:
+            if layer not in stored:
+                return 2 * layer.elements
+            if stored[layer] not in schemes:
+                return layer.elements * self.export_bytes // self.source.parameters
+            tensors = stored_tensors(schemes[stored[layer]], layer.rows, layer.columns, self.source.dtype)
+            return sum(tensor.bytes for tensor in tensors.values())
+
+        return Weights.of(self.export_bytes, self.condensed.anatomy.layers, bytes_of)
+
+    @cached_property
+    def serving(self) -> Serving:
+        """The export, as the request's GPU and engine would serve it."""
+        return Serving(self.request, self.source, self.condensed.anatomy, self.condensed.selection.stored, self.weights)
 
     @cached_property
     def fit(self) -> Fit:
-        return self.fit_on(self.request.tp)
+        return self.serving.fit_on(self.request.tp, self.request.dp)
 
     @cached_property
     def export_bytes(self) -> int:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from hyperquant.config import catalog
 from hyperquant.core.errors import Problem, some
 from hyperquant.core.units import in_bytes
-from hyperquant.model.checkpoint import Checkpoint, EncodedWeight
+from hyperquant.model.checkpoint import Checkpoint, EncodedWeight, bits_of
 from hyperquant.model.engine_names import EngineNames
 from hyperquant.model.layer import Layer
 from hyperquant.model.names import as_pattern, pattern_of
@@ -146,11 +146,10 @@ def _warnings(source: Checkpoint, widened: dict[Layer, str]) -> Iterator[str]:
         by_reason[reason].append(layer)
 
     for reason, layers in by_reason.items():
-        added = 0.0
-        for layer in layers:
-            expansion = source.tensors[layer.tensor]
-            stored = sum(tensor.bytes for tensor in source.stored_for([layer.tensor]).values())
-            added += (expansion.bytes - stored) * layer.copies * layer.elements / expansion.elements
+        added = sum(
+            layer.copies * (layer.elements * bits_of(source.dtype) // 8 - source.stored_bytes_of(layer))
+            for layer in layers
+        )
         patterns = dict.fromkeys(map(pattern_of, layers))
-        cost = in_bytes(round(added))
+        cost = in_bytes(added)
         yield f"The export widens {some(patterns)} to {source.dtype}, which adds {cost}, since {reason}."

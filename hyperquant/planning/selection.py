@@ -7,7 +7,7 @@ import re
 import sys
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase, translate
 from functools import cached_property
@@ -15,7 +15,7 @@ from functools import cached_property
 from hyperquant.config import catalog, recipes
 from hyperquant.config.catalog import Engine, FormatEntry, LayerKind
 from hyperquant.config.schema import Recipe
-from hyperquant.core.errors import Problem, some
+from hyperquant.core.errors import Problem, RequestError, shorten, some
 from hyperquant.core.spelling import misspelt, nearest
 from hyperquant.model.anatomy import Anatomy
 from hyperquant.model.checkpoint import Checkpoint
@@ -29,6 +29,9 @@ UNDECIDED = ""
 ROLE_WORDS = ("attention", "mixer", "mlp", "experts", "shared_experts", "router", "head", "mtp")
 _BLOCKS_AT_AN_END = re.compile(r"(first|last): ?(\d{1,6})", re.IGNORECASE)
 _WILDCARD = re.compile(r"[*?[]")
+EXPRESSION = "re:"
+"""A pattern that starts with this is a regular expression, which must match at the start of a layer's name."""
+_MOST_SECONDS_FOR_A_MATCH = 1
 
 # The projections whose outputs attention reads. They are tried in turn, and the first that the model has are taken.
 _KV_PROJECTIONS: tuple[tuple[Projection, ...], ...] = (("k", "v"), ("qkv",), ("kv_b",), ("kv_a",))
@@ -88,7 +91,7 @@ class Names:
 
     def hint(self, pattern: str) -> str:
         """A sentence on what a pattern that matches no layer may have meant, or else on what the model has."""
-        word = pattern.strip("*.")
+        word = pattern.removeprefix(EXPRESSION).strip("*.$")
         role = misspelt(word, ROLE_WORDS)
         if role and not self.find(role[0]):
             return f"The model has no {role[0].replace('_', ' ')}."
@@ -118,6 +121,9 @@ class Names:
         for layer in self._anatomy.layers:
             # A tied head has no tensor of its own: a pattern for the embedding does not mean the head.
             names = {layer.weight_name, common_name(layer.weight_name)}
+            # transformers nests a language model beside a tower the other way round.
+            if layer.name.startswith("language_model.model."):
+                names.add(layer.weight_name.replace("language_model.model.", "model.language_model."))
             if layer.is_stacked:
                 names.add(layer.tensor)
             for name in names:
@@ -129,6 +135,12 @@ class Names:
         return sorted(self._layers)
 
     def _search(self, pattern: str) -> frozenset[Layer] | None:
+        if pattern.startswith(EXPRESSION):
+            matches = expression_of(pattern)
+            modules = [
+                name for name in self._layers if name.endswith(".weight") and matches(name.removesuffix(".weight"))
+            ]
+            return frozenset(layer for name in modules for layer in self._layers[name]) if modules else None
         matched = self._starting_with(f"{pattern}.")
         if pattern in self._layers:
             matched.append(pattern)
@@ -167,15 +179,37 @@ class Names:
         return layers
 
 
-def without_idle_patterns(recipe: Recipe, names: Names) -> tuple[Recipe, list[Problem]]:
-    """The recipe without the patterns that match nothing in this model, and a problem for each of them.
+def expression_of(pattern: str) -> Callable[[str], bool]:
+    """The test of a name against a `re:` pattern. Raises RequestError if it is malformed, or would take for ever."""
+    import regex  # Unlike re, it can give up on an expression that backtracks without end.
+
+    try:
+        compiled = regex.compile(pattern.removeprefix(EXPRESSION))
+    except regex.error as error:
+        raise RequestError(
+            Problem(shorten(pattern), f"It is no regular expression: {error}.", "Correct it.")
+        ) from error
+
+    def matches(name: str) -> bool:
+        try:
+            return bool(compiled.match(name, timeout=_MOST_SECONDS_FOR_A_MATCH))
+        except TimeoutError as error:
+            raise RequestError(
+                Problem(shorten(pattern), "It takes too long to match.", "Nest fewer repeats in it.")
+            ) from error
+
+    return matches
+
+
+def without_idle_patterns(recipe: Recipe, names: Names) -> tuple[Recipe, list[tuple[str, Problem]]]:
+    """The recipe without the patterns that match nothing in this model, and each of them with its problem.
 
     A role that the model lacks is no problem, so that one recipe serves every family.
     """
     problems = []
 
     def report(key: str, pattern: str) -> None:
-        problems.append(Problem(key, f"'{pattern}' matches no layer of the model.", names.hint(pattern)))
+        problems.append((pattern, Problem(key, f"'{pattern}' matches no layer of the model.", names.hint(pattern))))
 
     excluded = []
     for pattern in recipe.exclude_layers:
@@ -346,9 +380,10 @@ def _no_projections(key: str, template_key: str) -> Problem:
 
 def _matches_any(tensor: str, patterns: Iterable[str]) -> bool:
     for pattern in patterns:
-        for name in _with_parents(tensor):
-            if fnmatchcase(name, pattern):
-                return True
+        if pattern.startswith(EXPRESSION) and expression_of(pattern)(tensor.removesuffix(".weight")):
+            return True
+        if any(fnmatchcase(name, pattern) for name in _with_parents(tensor)):
+            return True
     return False
 
 

@@ -1,27 +1,34 @@
 """Opens the model that a request names, and says whether it can be quantized at all."""
 
+import math
+import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from hyperquant.config import catalog
 from hyperquant.config.schema import Recipe, Request
-from hyperquant.core.errors import Problem, RequestError, some
+from hyperquant.core.errors import Problem, RequestError, first_line, some
 from hyperquant.core.locations import absolute
 from hyperquant.core.units import in_bytes
+from hyperquant.model import storage
 from hyperquant.model.anatomy import Anatomy, anatomy_of
 from hyperquant.model.architecture import other_purpose
-from hyperquant.model.checkpoint import Checkpoint
-from hyperquant.model.expansion import expanded
+from hyperquant.model.checkpoint import Checkpoint, EncodedWeight, Storage, Tensor
+from hyperquant.model.expansion import declaration, expanded, without_storage
+from hyperquant.model.expansion.declared import NoEqual, declared_layers
+from hyperquant.model.folder import lone_config, read_model_config
+from hyperquant.model.from_config import NEEDS_HEADERS, from_config, stand_in
+from hyperquant.model.layer import Layer
 from hyperquant.model.locate import open_model
 from hyperquant.model.soundness import disagreements, require_readable_cards, storage_problems
-from hyperquant.model.stand_in import stand_in
 from hyperquant.planning.plan import Capabilities, Plan
 from hyperquant.planning.released import copied_layers
 from hyperquant.planning.selection import Names, Selection, select
 
 # Two schemes with the same bits differ by up to a few hundredths, in their scales and in the layers that they leave.
 _SHARE_WORTH_MAKING = 0.95
+ONLY_A_CONFIG = "The sizes are worked out from config.json, without any vision tower. A job needs the weights too."
 
 
 @dataclass(frozen=True)
@@ -63,7 +70,7 @@ class OpenModels:
 
 
 def open_source(request: Request, capabilities: Capabilities) -> Checkpoint:
-    """The facts of the request's model: a folder, a hub id, a format's single file, or a size.
+    """The facts of the request's model: a folder, a hub id, a format's single file, a config, or a size.
 
     A quantized model is given as its expansion, and an adapter as merged into its base.
     """
@@ -77,8 +84,46 @@ def open_source(request: Request, capabilities: Capabilities) -> Checkpoint:
     for entry in catalog.formats().values():
         if entry.reads_files and name.lower().endswith(str(entry.suffix)) and not absolute(name).is_dir():
             return capabilities.formats[entry.name].read_source(absolute(name))
+    if request.is_preview and (config := lone_config(absolute(name))):
+        return _as_released(from_config(str(absolute(name)), read_model_config(config)))
     recipe = request.recipe
     return expanded(open_model(name, recipe.revision, recipe.base_model, recipe.base_revision))
+
+
+def _as_released(model: Checkpoint) -> Checkpoint:
+    """Gives a model that was read from its config the storage which that config declares."""
+    config = declaration(model)
+    if config is None:
+        return model
+    try:
+        declared = declared_layers(config)
+    except (NoEqual, AttributeError, LookupError, StopIteration, TypeError, ValueError) as error:
+        message = f"The size of its weights cannot be told from its quantization_config: {first_line(error)}."
+        raise RequestError(Problem(model.name, message, NEEDS_HEADERS)) from error
+    names = Names(anatomy_of(model))
+
+    def meant_by(*patterns: str) -> set[Layer]:
+        # A config's names may have a prefix that only a model with a tower has.
+        return names.find_all(re.sub(r"language_model\\?\.", "", pattern) for pattern in patterns)
+
+    schemes = {layer: scheme for pattern, scheme in declared.schemes.items() for layer in meant_by(pattern)}
+    if model.setting("expert_dtype") == "fp4":
+        schemes |= {layer: "mxfp4_weight_only" for layer in schemes if layer.kind == "experts"}
+    excluded = meant_by(*declared.excluded)
+    tensors, weights = dict(model.tensors), {}
+    for layer, name in schemes.items():
+        if layer.is_ordinary and layer not in excluded:
+            scheme, shape = catalog.schemes()[name], model.tensors[layer.tensor].shape
+            parts = storage.stored_tensors(scheme, math.prod(shape[:-1]), shape[-1], model.dtype)
+            scale = f"{layer.tensor}_scale"
+            tensors[layer.tensor] = parts.pop("weight")
+            needed = [part.bytes for suffix, part in parts.items() if not storage.is_optional(scheme, suffix)]
+            tensors[scale] = Tensor("U8", (sum(needed),))
+            block = storage.block_of(scheme, shape)
+            weights[layer.tensor] = EncodedWeight(
+                scheme.weights, shape, layer.tensor, scale, block, title=name, scheme=name
+            )
+    return replace(model, config=without_storage(model.config), storage=Storage(tensors, weights))
 
 
 def as_found(source: Checkpoint) -> dict[str, str | None]:

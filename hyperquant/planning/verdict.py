@@ -23,8 +23,8 @@ from hyperquant.planning.kv_scales import as_the_engine_caches, without_unread_k
 from hyperquant.planning.narrow_layers import without_narrow_layers
 from hyperquant.planning.plan import Capabilities, Plan
 from hyperquant.planning.released import with_kept_layers
-from hyperquant.planning.selection import ROLE_WORDS, Names, Selection, without_idle_patterns
-from hyperquant.planning.source import OpenModel, OpenModels, as_found, size_warnings
+from hyperquant.planning.selection import EXPRESSION, ROLE_WORDS, Names, Selection, without_idle_patterns
+from hyperquant.planning.source import ONLY_A_CONFIG, OpenModel, OpenModels, as_found, size_warnings
 from hyperquant.text.sources import resolve_text
 
 _SHORTEST_USEFUL_CONTEXT = 1024
@@ -76,10 +76,21 @@ def judge(request: Request, capabilities: Capabilities, models: OpenModels) -> V
     try:
         model = models.open(request, capabilities)
         verdict.warnings += check_words(request, model.names)
-        _judge_model(request, model, capabilities, verdict)
+        _judge_model(_on_the_fewest_gpus(request, model, capabilities), model, capabilities, verdict)
     except RequestError as error:
         verdict.mistakes += error.problems
     return verdict
+
+
+def _on_the_fewest_gpus(request: Request, model: OpenModel, capabilities: Capabilities) -> Request:
+    """A request that gives a `concurrency`, and no number of GPUs, gets the layout that serves it on the fewest."""
+    if not request.concurrency or request.names_its_gpus:
+        return request
+    trial = Verdict()
+    _judge_model(request, model, capabilities, trial)
+    assert trial.plan is not None
+    fewest = replace(trial.plan.serving, request=request).fewest_gpus
+    return request.model_copy(update={"tp": fewest.tp, "dp": fewest.dp}) if fewest else request
 
 
 def _judge_source_alone(request: Request, capabilities: Capabilities, models: OpenModels, verdict: Verdict) -> Verdict:
@@ -151,7 +162,10 @@ def _judge_model(request: Request, model: OpenModel, capabilities: Capabilities,
     anatomy = model.anatomy
     verdict.mistakes += code_problems(source, request.trust_remote_code)
     verdict.mistakes += adapter_mistakes(request, source)
-    verdict.warnings += warnings_about(source)
+    if source.files:
+        verdict.warnings += warnings_about(source)
+    elif not request.params:
+        verdict.warnings.append(ONLY_A_CONFIG)
     verdict.warnings += _guess_warnings(source, anatomy)
 
     names = model.names
@@ -163,8 +177,10 @@ def _judge_model(request: Request, model: OpenModel, capabilities: Capabilities,
     verdict.warnings += warnings
     recipe, idle = without_idle_patterns(recipe, names)
     # A recipe that was written for another model may well name layers that this one lacks.
-    for problem in idle:
-        if (request.model_replaced or request.params) and not _is_typed(problem, request):
+    # So may any regular expression, as in llm-compressor.
+    for pattern, problem in idle:
+        is_for_another = (request.model_replaced or request.params) and not _is_typed(problem, request)
+        if is_for_another or pattern.startswith(EXPRESSION):
             verdict.warnings.append(str(problem))
         else:
             verdict.mistakes.append(problem)
@@ -240,12 +256,19 @@ def _judge_fit(plan: Plan, verdict: Verdict) -> Plan:
     trained = plan.source.setting("max_position_embeddings")
     if request.context and trained and request.context > trained:
         verdict.mistakes.append(Problem("context", f"The model takes {trained:,} tokens at most.", "Lower it."))
+    if request.dp > 1 and (why := plan.serving.why_no_dp(request.tp * request.dp)):
+        verdict.refusals.append(Problem("dp", f"It cannot be {request.dp}: {why}.", "Leave it out."))
     fit = plan.fit
+    if request.concurrency and fit.sequences and fit.sequences < request.concurrency:
+        verdict.warnings.append(
+            f"This server holds {fit.sequences:,} sequences of {fit.context:,} tokens. "
+            f"{request.concurrency:,} take {plan.serving.fewest_gpus or 'more GPUs'}."
+        )
     if fit.fits is not False:
         return plan
 
     assert fit.longest_context is not None
-    where = f"{request.tp} x {request.gpu.name}"
+    where = f"{request.tp * request.dp} x {request.gpu.name}"
     usable = fit.longest_context // _SHORTEST_USEFUL_CONTEXT * _SHORTEST_USEFUL_CONTEXT
     if usable and not request.context:
         verdict.warnings.append(f"On {where}, about {usable:,} of the model's {fit.context:,} tokens of context fit.")
@@ -271,7 +294,7 @@ def _enough_gpus(plan: Plan) -> int | None:
     needed = plan.request.context or _SHORTEST_USEFUL_CONTEXT
     for tp in (2, 4, 8, 16):
         can_share = tp > plan.request.tp and not rules.head_misfit(plan.source, tp)
-        if can_share and (plan.fit_on(tp).longest_context or 0) >= needed:
+        if can_share and (plan.serving.fit_on(tp).longest_context or 0) >= needed:
             return tp
     return None
 

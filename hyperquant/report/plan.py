@@ -10,17 +10,16 @@ from hyperquant.config import catalog
 from hyperquant.config.schema import Request
 from hyperquant.core.console import inert
 from hyperquant.core.errors import Problem
-from hyperquant.core.units import in_bytes, in_gib
+from hyperquant.core.units import in_bytes, in_gib, in_time
 from hyperquant.model import names
 from hyperquant.planning.expert_text import ExpertText, expert_text, obstacle_to_balancing
 from hyperquant.planning.fit import Fit
-from hyperquant.planning.matrix import RUNS_WELL
 from hyperquant.planning.needs import Needs
-from hyperquant.planning.options import Option, Options
+from hyperquant.planning.options import SOURCE, Option, Options
 from hyperquant.planning.plan import Plan
 from hyperquant.planning.verdict import Verdict
 from hyperquant.report.terminal import show_problems
-from hyperquant.report.text import table
+from hyperquant.report.text import table, without_empty_columns
 
 
 def refusal_as_json(reasons: list[Problem]) -> dict[str, Any]:
@@ -42,6 +41,7 @@ def plan_as_json(verdict: Verdict, needs: Needs | None) -> dict[str, Any]:
         return data
 
     engine = catalog.engine(plan.request.engine)
+    data["gpu"] = plan.request.gpu.name
     data["engine"] = {"name": engine.name, "version": engine.version}
     data["recipe"] = plan.recipe.model_dump(mode="json")
     data["layers"] = []
@@ -50,7 +50,10 @@ def plan_as_json(verdict: Verdict, needs: Needs | None) -> dict[str, Any]:
             {"pattern": pattern, "scheme": scheme, "count": count} | ({"as_released": True} if is_kept else {})
         )
     data["size"] = {"source_bytes": plan.source.stored_bytes, "export_bytes": plan.export_bytes}
-    data["fit"] = asdict(plan.fit) | {"fits": plan.fit.fits}
+    data["fit"] = asdict(plan.fit) | {"fits": plan.fit.fits, "tp": plan.request.tp, "dp": plan.request.dp}
+    if plan.request.concurrency:
+        fewest = plan.serving.fewest_gpus
+        data["fit"]["fewest_gpus"] = fewest and asdict(fewest)
     data["this_machine"] = asdict(needs)
     if text := expert_text(plan):
         data["expert_text"] = asdict(text)
@@ -82,25 +85,42 @@ def show_plan(out: Console, request: Request, verdict: Verdict, needs: Needs | N
     export_bytes = plan.export_bytes
     out.print(f"\nSize: {in_bytes(source_bytes)} → {in_bytes(export_bytes)} ({export_bytes / source_bytes:.0%})\n")
     _show_fit(out, plan.fit)
+    if request.concurrency and plan.fit.memory_bytes:
+        out.print(f"To serve {request.concurrency:,} at once takes {plan.serving.fewest_gpus or 'over 32 GPUs'}.")
     if text := expert_text(plan):
         _show_expert_text(out, text)
     if layer := obstacle_to_balancing(plan):
         out.print(inert(f"The experts' input is not balanced, since {layer.name} reads it too, and stays as it is."))
     _show_needs(out, needs)
-    if not verdict.reasons and not needs.problems and not request.params:
+    if not verdict.reasons and not needs.problems and source.files:
         out.print("To make it, run the same command without `plan`.")
 
 
+def options_as_json(request: Request, survey: Options) -> dict[str, Any]:
+    """Returns what `plan --json` prints with no recipe. Its first keys are a plan's, for what is recommended."""
+    size = next((option.export_bytes for option in survey.options if option.name == survey.recommended), None)
+    opening = {"supported": size is not None, "reasons": [], "size": {"export_bytes": size}, "gpu": request.gpu.name}
+    return opening | asdict(survey)
+
+
 def show_options(out: Console, request: Request, survey: Options) -> None:
-    """Prints a table of every scheme for the request's model and GPU to `out`, with a recommendation."""
+    """Prints a table of the source and of what the request's GPU and engine run well, with a recommendation."""
     out.print(f"{inert(survey.model)} on {_target(request)}\n", style="bold")
-    header = ["scheme", "support", "bits/weight", "size", "fits", "longest context", "tokens/s*"]
-    rows = [_option_row(option, survey) for option in survey.options]
-    out.print(table(header, rows, numeric_from=2), soft_wrap=False)
-    out.print("\n* An estimate: the bound that memory bandwidth puts on decoding one sequence.", style="dim")
-    out.print(
-        "Contexts assume a 16-bit KV cache. `plan` with a recipe gives every reason and the full fit.", style="dim"
-    )
+    shown = [option for option in survey.options if option.runs_well or option.name == SOURCE]
+    header = ["choice", "support", "loss*", "size", "sequences", "tokens/s*", "fewest GPUs"]
+    rows = [_option_row(option, survey) for option in shown]
+    out.print(table(*without_empty_columns(header, rows), numeric_from=3), soft_wrap=False)
+    cache = "an FP8" if request.recipe.kv_cache else "a 16-bit"
+    load = f"{request.concurrency or 1:,} at once"
+    notes = [
+        f"\nSequences have {survey.context:,} tokens, in {cache} cache. The fewest GPUs are those that serve {load}.",
+        "* An estimate. The loss is usual for such a scheme, and memory bandwidth bounds one sequence's speed.",
+    ]
+    if others := [option.name for option in survey.options if option not in shown]:
+        notes.append(f"These do not run well here, and `plan` with a recipe says why: {', '.join(others)}.")
+    out.print("\n".join(notes), style="dim")
+    for warning in survey.warnings:
+        out.print(f"warning {warning}", style="yellow")
     if not survey.task_warnings:
         out.print(f"Scoring tasks would hold the whole model, in about {in_bytes(survey.task_memory_bytes)}.")
     _show_warnings(out, survey.task_warnings)
@@ -108,37 +128,21 @@ def show_options(out: Console, request: Request, survey: Options) -> None:
 
 
 def _option_row(option: Option, survey: Options) -> list[object]:
-    name = option.scheme
-    if option.scheme == survey.recommended:
-        name += " ←"
-
-    support: str = option.support
-    if option.obstacle and option.support != "unsupported":
-        support = "not for this model"
-
-    if support not in RUNS_WELL:
-        speed = ""
-    elif option.estimated_tokens_per_second:
-        speed = f"{option.estimated_tokens_per_second:,.0f}"
-    else:
-        speed = "unknown"
-
-    if catalog.format_of_scheme(option.scheme).always_listed:
-        support = catalog.engine(option.engine).title
     return [
-        name,
-        support,
-        f"{option.bits_per_weight:.2f}",
+        f"{option.name} ←" if option.name == survey.recommended else option.name,
+        "native" if option.is_native else option.support,
+        option.expected_loss or "",
         in_bytes(option.export_bytes),
-        _yes_or_no(option.fits),
-        _token_count(option.longest_context),
-        speed,
+        _count(option.sequences) if any(it.sequences for it in survey.options) else "",
+        _count(option.estimated_tokens_per_second) if option.fits is not False else "",
+        str(option.fewest_gpus or "").replace(" GPUs", "").removesuffix(" GPU"),
     ]
 
 
 def _show_verdict(out: Console, request: Request, verdict: Verdict) -> None:
     subject = request.recipe.scheme or "a search for the best recipe"
     if verdict.plan:
+        request = verdict.plan.request
         subject += f" of {inert(verdict.plan.source.name)}"
     if verdict.reasons:
         out.print(f"Not supported: {subject} on {_target(request)}", style="bold red")
@@ -165,9 +169,13 @@ def _show_fit(out: Console, fit: Fit) -> None:
         ["runtime overhead", in_gib(fit.overhead_bytes)],
         ["safety margin", in_gib(margin_bytes)],
         ["headroom", in_gib(fit.headroom_bytes)],
-        ["longest context", _token_count(fit.longest_context)],
+        ["longest context", _count(fit.longest_context)],
     ]
     out.print(table(["on each GPU", "estimate"], rows, numeric_from=1))
+    if fit.sequences:
+        out.print(
+            f"The cache holds {fit.cache_tokens:,} tokens in all: {_count(fit.sequences)} sequences of {fit.context:,}."
+        )
 
 
 def _show_expert_text(out: Console, text: ExpertText) -> None:
@@ -194,6 +202,10 @@ def _show_needs(out: Console, needs: Needs) -> None:
     if needs.download_bytes:
         amounts += f", and a download of {in_bytes(needs.download_bytes)}"
     out.print(f"\nMaking it needs about {amounts}.")
+    if needs.seconds:
+        out.print(
+            f"On this machine it should take about {in_time(needs.seconds)}, without any download, tasks or answers."
+        )
     if needs.gpu_memory_bytes:
         amounts = f"{in_bytes(needs.gpu_memory_bytes)} on one GPU"
         if needs.whole_model_bytes:
@@ -227,20 +239,10 @@ def _layer_counts(plan: Plan) -> Counter[tuple[str, str | None, bool]]:
 def _target(request: Request) -> str:
     engine = catalog.engine(request.engine)
     gpus = request.gpu.title
-    if request.tp > 1:
-        gpus = f"{request.tp} x {gpus}"
+    if request.tp * request.dp > 1:
+        gpus = f"{request.tp * request.dp} x {gpus}"
     return f"{gpus}, with {engine.title} {engine.version}"
 
 
-def _yes_or_no(answer: bool | None) -> str:
-    if answer is None:
-        return "unknown"
-    if answer:
-        return "yes"
-    return "no"
-
-
-def _token_count(tokens: int | None) -> str:
-    if tokens is None:
-        return "unknown"
-    return f"{tokens:,}"
+def _count(number: float | None) -> str:
+    return "unknown" if number is None else f"{number:,.0f}"

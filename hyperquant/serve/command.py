@@ -43,7 +43,7 @@ def serve_words(
     """Returns the program and arguments that serve `model`.
 
     Only a quantized model gets the recipe's KV cache, and the flags that the engine's rules ask for. Some of those
-    depend on the kinds of layer in the model, which its `source` tells. Measurements leave speculation off.
+    depend on the kinds of layer in the model, which its `source` tells. Measurements leave speculation and `dp` off.
     """
     serve = catalog.engine(request.engine).serve
     words = list(serve.command)
@@ -55,13 +55,16 @@ def serve_words(
         words += serve.speculation
     if source and lacks_processor(source):
         words += serve.text_only
-    if request.tp > 1:
+    if request.dp > 1 and speculates:
+        words += serve.expert_parallel
+    elif request.tp > 1:
         words += serve.tensor_parallel
     if request.context:
         words += serve.context
     if request.trust_remote_code:
         words += serve.trust_remote_code
-    return [word.format(model=model, tp=request.tp, context=request.context) for word in words]
+    sizes = {"tp": request.tp, "dp": request.dp, "gpus": request.tp * request.dp, "context": request.context}
+    return [word.format(model=model, **sizes) for word in words]
 
 
 def serve_variables(request: Request) -> dict[str, str]:

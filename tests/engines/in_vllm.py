@@ -9,7 +9,7 @@ from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.models import registry
 
 
-def start(folder, tp=1):
+def start(folder, tp=1, **settings):
     return LLM(
         folder,
         tensor_parallel_size=tp,
@@ -19,6 +19,7 @@ def start(folder, tp=1):
         gpu_memory_utilization=0.1,
         enable_prefix_caching=False,
         language_model_only=True,
+        **settings,
     )
 
 
@@ -30,6 +31,13 @@ def predict(folder, tokens, reply, tp=1, rotary_in_torch=True):
     [output] = start(folder, tp).generate({"prompt_token_ids": tokens}, settings)
     logprobs = [found[token].logprob for token, found in zip(tokens[1:], output.prompt_logprobs[1:], strict=True)]
     reply({"logprobs": logprobs, "text": output.outputs[0].text})
+
+
+def count_cache(folder, reply, **settings):
+    """vLLM's own count of the tokens that its cache holds, with the bytes and the context that it was given."""
+    config = start(folder, **settings).llm_engine.vllm_config
+    cache = config.cache_config
+    reply({"tokens": cache.kv_cache_size_tokens, "bytes": cache.kv_cache_memory_bytes, "context": 256})
 
 
 def load(folder, reply):
@@ -67,4 +75,4 @@ if __name__ == "__main__":
     # vLLM would start another Python to inspect each model's class, and each request has a process of its own.
     registry._run_in_subprocess = lambda inspect: inspect()
 
-    serve({"predict": predict, "load": load, "modules": modules})
+    serve({"predict": predict, "count_cache": count_cache, "load": load, "modules": modules})

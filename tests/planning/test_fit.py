@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import pytest
+from frontier import DEEPSEEK_V3
 from helpers import pairs
 from hypothesis import given
 from hypothesis import strategies as st
@@ -10,7 +11,7 @@ from hypothesis import strategies as st
 from hyperquant.config import catalog
 from hyperquant.model.anatomy import anatomy_of
 from hyperquant.model.folder import read_folder
-from hyperquant.model.stand_in import stand_in
+from hyperquant.model.from_config import from_config, stand_in
 from hyperquant.planning.fit import estimate_fit, kv_cache_of
 
 
@@ -40,13 +41,24 @@ def test_the_size_is_within_one_percent(model_type, words, plan, quantized, mode
         ({"sliding_window": 100, "use_sliding_window": False}, 1, 2 * 2 * 2 * 32 * 1000),
         ({"sliding_window": 100, "layer_types": ["sliding_attention", "full_attention"]}, 1, 2 * 2 * 32 * 1100),
         ({"sliding_window": 100, "model_type": "gemma2"}, 1, 2 * 2 * 32 * 1100),
-        ({"kv_lora_rank": 512, "qk_rope_head_dim": 64}, 2, 2 * 576 * 1000),
     ],
 )
 def test_the_kv_cache_of_each_kind_of_attention(changes, tp, values, model):
     source = with_config(read_folder(model()), **changes)
     assert kv_cache_of(source, anatomy_of(source), tp, in_fp8=False).bytes_at(1000) == 2 * values
     assert kv_cache_of(source, anatomy_of(source), tp, in_fp8=True).bytes_at(1000) == values
+
+
+@pytest.mark.parametrize("tp", [1, 2, 8])
+def test_every_gpu_holds_a_latent_cache_whole(tp):
+    source = from_config("v3", DEEPSEEK_V3)
+    assert kv_cache_of(source, anatomy_of(source), tp, in_fp8=False).bytes_at(1000) == 61 * (512 + 64) * 2 * 1000
+
+
+def test_sparse_attention_also_caches_its_indexers_keys():
+    sizes = {"model_type": "deepseek_v32", "index_n_heads": 64, "index_head_dim": 128}
+    source = from_config("v3.2", DEEPSEEK_V3 | sizes)
+    assert kv_cache_of(source, anatomy_of(source), 8, in_fp8=True).bytes_at(1) == 61 * (576 + 128 + 4)
 
 
 def test_mamba_layers_have_a_state_and_no_cache(model):

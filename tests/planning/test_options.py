@@ -11,11 +11,13 @@ from hyperquant.core.conf import names_in
 @pytest.mark.slow
 def test_with_no_recipe_every_scheme_is_weighed(plan, cli):
     answer = plan("gpu=mi300x", "params=7b")
-    options = {option["scheme"]: option for option in answer["options"]}
-    assert options.keys() == {*catalog.schemes(), *catalog.formats()["gguf"].schemes}
+    options = {option["name"]: option for option in answer["options"]}
+    assert list(options) == ["source", *catalog.schemes()]
     assert (answer["recommended"], options["mxfp4"]["support"]) == ("ptpc_fp8", "emulated")
-    assert options["Q8_0"]["bits_per_weight"] == pytest.approx(8.5, abs=0.02)
-    assert options["F16"]["estimated_tokens_per_second"] == pytest.approx(5300 / 14, rel=0.04)
+    in_gguf = {option["name"]: option for option in plan("gpu=mi300x", "params=7b", "engine=llamacpp")["options"]}
+    assert list(in_gguf) == ["source", *catalog.formats()["gguf"].schemes]
+    assert in_gguf["Q8_0"]["bits_per_weight"] == pytest.approx(8.5, abs=0.02)
+    assert options["source"]["estimated_tokens_per_second"] == pytest.approx(5300 / 14, rel=0.04)
     assert [plan("gpu=t4", "params=16b", f"tp={tp}")["recommended"] for tp in (1, 2)] == ["uint4_wo_32", "ptpc_int8"]
     assert plan("gpu=t4", "params=70b")["recommended"] is None
     assert plan("gpu=t4", "params=7b", "engine=llamacpp")["recommended"] == "Q8_0"

@@ -9,7 +9,6 @@ from torch import nn
 
 from hyperquant.config import catalog
 from hyperquant.formats.compressed_tensors.declaration import EVERY_LAYER, METHOD
-from hyperquant.formats.compressed_tensors.groups import cache_arguments, group_for, stored_format
 from hyperquant.model import names
 from hyperquant.model.engine_names import (
     EngineNames,
@@ -17,6 +16,7 @@ from hyperquant.model.engine_names import (
     global_scheme,
     in_every_engine,
 )
+from hyperquant.model.expansion.compressed_groups import cache_arguments, group_for, stored_format
 from hyperquant.model.layer import Layer
 from hyperquant.planning.plan import Plan
 from hyperquant.runtime.skeleton import Skeleton

@@ -9,10 +9,10 @@ from pydantic import BaseModel
 
 from hyperquant.config.catalog import Scheme
 from hyperquant.formats.compressed_tensors import layout
-from hyperquant.formats.compressed_tensors.groups import Arguments, Group, scheme_of
 from hyperquant.formats.quantization_config import UNQUANTIZED, QuantizationConfig, title_of
 from hyperquant.model.checkpoint import Checkpoint, EncodedWeight, Tensor
 from hyperquant.model.engine_names import EngineNames
+from hyperquant.model.expansion.compressed_groups import Arguments, Group, scheme_of
 from hyperquant.model.layer import Layer
 from hyperquant.model.names import common_name, usual_leaf
 

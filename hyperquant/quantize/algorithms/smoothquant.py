@@ -17,7 +17,8 @@ class SmoothQuant(Algorithm):
         processors.smooth(processors.SmoothQuant, self.quark_config(), block)
 
     def quark_config(self) -> Any:
-        return specs.smoothquant(_ALPHA)
+        strength = self.plan.recipe.smoothing_strength
+        return specs.smoothquant(_ALPHA if strength is None else strength)
 
 
 ALGORITHM = SmoothQuant

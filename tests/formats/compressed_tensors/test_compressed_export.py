@@ -22,8 +22,8 @@ from stand_in_device import stand_in_gpus
 from hyperquant.config import catalog
 from hyperquant.formats import shards
 from hyperquant.formats.compressed_tensors import layout, packing, stored_as
-from hyperquant.formats.compressed_tensors.groups import Group, group_for, scheme_of
 from hyperquant.formats.shard_sizes import layer_tensors
+from hyperquant.model.expansion.compressed_groups import Group, group_for, scheme_of
 from hyperquant.model.folder import read_folder
 from hyperquant.model.storage import stored_tensors
 from hyperquant.schemes.dequantize import dequantize

@@ -1,4 +1,4 @@
-"""One entry of `config_groups`: how a scheme is written there, and which scheme an entry stands for."""
+"""One of compressed-tensors' `config_groups`: how a scheme is written there, and which scheme a group stands for."""
 
 from typing import Any, Literal
 
@@ -9,7 +9,7 @@ from hyperquant.config.catalog import Scheme
 _TYPES = {"fp8_e4m3": ("float", 8), "int8": ("int", 8), "int4": ("int", 4), "fp4": ("float", 4)}
 _SCALE_DTYPES = {"e8m0": "torch.uint8", "e4m3": "torch.float8_e4m3fn"}
 _SCALES_OF_SMALL_GROUPS = {("tensor_group", 16): "e4m3", ("group", 32): "e8m0"}
-_UNPACKED = ("float-quantized", "int-quantized", "naive-quantized")
+_UNPACKED = {"float-quantized", "int-quantized", "naive-quantized"}
 
 
 class Arguments(BaseModel):
@@ -24,6 +24,12 @@ class Arguments(BaseModel):
     dynamic: bool | Literal["local"] = False
     actorder: bool | str | None = None
     observer: str | None = None
+
+    def __str__(self) -> str:
+        """As in "asymmetric int8 per token, dynamic"."""
+        words = f"{'' if self.symmetric else 'asymmetric '}{self.type}{self.num_bits} per {self.per}"
+        size = self.group_size if self.per.endswith("group") else self.block_structure
+        return words + (f" of {size}" if size else "") + (", dynamic" if self.dynamic else "")
 
     @property
     def kind(self) -> str | None:
@@ -103,29 +109,28 @@ def stored_format(scheme: Scheme) -> str:
 
 
 def scheme_of(group: Group, usual_format: str) -> Scheme | None:
-    """Returns how a group's layers are stored, or None for a way that we cannot decode.
+    """Returns how a group's layers are stored, or None for a way that we cannot decode."""
+    scheme = rounding_of(group)
+    declared = group.format or usual_format
+    expected = scheme and stored_format(scheme)
+    return scheme if declared == expected or {declared, expected} <= _UNPACKED else None
+
+
+def rounding_of(group: Group) -> Scheme | None:
+    """Returns how a group's layers are rounded, or None for weights in a way that we lack.
 
     Activations that are not rounded as we would declare them are "other", which no named scheme has.
     """
     weights = group.weights
-    if weights is None or weights.is_reordered:
-        return None
-    fields = _weight_fields(weights)
+    fields = _weight_fields(weights) if weights and not weights.is_reordered else None
     if fields is None:
         return None
-    inputs = group.input_activations
-    if inputs:
+    if inputs := group.input_activations:
         fields |= {"activations": inputs.kind, "static": inputs.dynamic is not True}
         ours = _input_arguments(Scheme(**fields))
         if ours is None or Arguments(**ours).rounding != inputs.rounding:
             fields["activations"] = "other"
-    scheme = Scheme(**fields)
-
-    declared = group.format or usual_format
-    expected = stored_format(scheme)
-    if declared == expected or (declared in _UNPACKED and expected in _UNPACKED):
-        return scheme
-    return None
+    return Scheme(**fields)
 
 
 def _weight_fields(weights: Arguments) -> dict[str, Any] | None:

@@ -1,0 +1,208 @@
+"""Turns an llm-compressor recipe, or the config of a checkpoint that it or Quark made, into one of our recipes."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from hyperquant.config import recipes
+from hyperquant.config.plain_yaml import read_mapping
+from hyperquant.config.schema import Recipe
+from hyperquant.core.conf import read_conf
+from hyperquant.core.errors import Problem, RequestError, first_line
+from hyperquant.model.expansion.compressed_groups import Arguments, cache_arguments
+from hyperquant.model.expansion.declared import EVERY_LAYER, Declared, NoEqual, of_groups, of_quark
+from hyperquant.model.files import CONFIG
+from hyperquant.model.folder import read_json
+from hyperquant.model.names import usual_module
+from hyperquant.planning.algorithms import check_combination
+from hyperquant.planning.selection import expression_of
+
+_EXPECTED = f"Name a recipe of llm-compressor's in YAML, or the {CONFIG} of a checkpoint that it or Quark made."
+
+
+@dataclass
+class _Findings:
+    """What has been read so far: a recipe's keys, the notes for its comment, and all that has no equal here."""
+
+    keys: dict[str, Any] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    without_equal: list[str] = field(default_factory=list)
+
+
+def imported_recipe(path: Path) -> str:
+    """Returns the text of the recipe that does what this file describes. A folder stands for its config.json.
+
+    The file is read as data. Raises RequestError with each thing in it that has no equal in hyperquant.
+    """
+    path = path / CONFIG if path.is_dir() else path
+    if not path.is_file() or path.suffix.lower() == ".py":
+        raise RequestError(
+            Problem(str(path), "It is a program." if path.is_file() else "There is no such file.", _EXPECTED)
+        )
+    data = read_json(path) if path.suffix.lower() == ".json" else read_mapping(path, str(path))
+    found = _Findings()
+    try:
+        _read(data, found, str(path))
+        recipe = Recipe(**found.keys)
+    except NoEqual as error:
+        found.without_equal.append(str(error))
+    except (AttributeError, LookupError, StopIteration, TypeError, ValueError) as error:
+        raise RequestError(
+            Problem(str(path), f"It is not laid out as its tool writes it ({first_line(error)}).", _EXPECTED)
+        ) from error
+    if found.without_equal:
+        fix = "Change or remove it, and import the file again. docs/moving-over.md lists what has an equal."
+        raise RequestError(
+            *(
+                Problem(str(path), f"hyperquant has no equal of {what}.", fix)
+                for what in dict.fromkeys(found.without_equal)
+            )
+        )
+    if problems := list(check_combination(recipe)):
+        raise RequestError(*problems)
+
+    if recipe.algorithm:
+        found.keys["calibration"] = recipes.shipped("int4_gptq")["calibration"]
+        found.notes.append("The file names no calibration text. To use your own, set calibration.dataset.")
+    found.notes.append("Routers and vision towers stay as they are. `hyperquant plan` lists each layer's scheme.")
+    return "".join(f"# {note}\n" for note in found.notes) + yaml.safe_dump(found.keys, sort_keys=False, width=120)
+
+
+def _read(data: dict[str, Any], found: _Findings, where: str) -> None:
+    config = data.get("quantization_config") or (data.get("text_config") or {}).get("quantization_config") or data
+    method = config.get("quant_method")
+    modifiers = [
+        (name, settings or {})
+        for key, stage in data.items()
+        if "_stage" in key
+        for kind, group in stage.items()
+        if kind.endswith("_modifiers")
+        for name, settings in group.items()
+    ]
+    if method == "quark":
+        _read_quark(config, found)
+    elif method == "compressed-tensors":
+        found.without_equal += [key for key in ("sparsity_config", "transform_config") if config.get(key)]
+        found.notes.append("A config does not say which algorithms made the checkpoint. Its recipe.yaml does.")
+        keys = ("config_groups", "ignore", "kv_cache_scheme")
+        _read_modifiers([("QuantizationModifier", {key: config.get(key) for key in keys})], found)
+    elif method:
+        raise NoEqual(f"the quant_method {method}")
+    elif modifiers:
+        _read_modifiers(modifiers, found)
+    else:
+        raise RequestError(Problem(where, "It has neither a stage of modifiers nor a quantization_config.", _EXPECTED))
+
+
+def _read_modifiers(modifiers: list[tuple[str, dict[str, Any]]], found: _Findings) -> None:
+    known = read_conf("other_tools")
+    algorithms = []
+    quantizing: dict[str, list[Declared]] = {}
+    for name, given in modifiers:
+        facts = known["modifiers"].get(name)
+        if facts is None:
+            found.without_equal.append(name)
+            continue
+        algorithms += [facts["algorithm"]] if "algorithm" in facts else []
+        taken = known["idle"] + (known["quantization"] if facts.get("quantizes") else [])
+        settings = {key: value for key, value in given.items() if value not in (None, [], {})}
+        for key, value in settings.items():
+            if key in facts.get("carried", ()):
+                found.keys[facts["carried"][key]] = value
+            elif key in facts.get("searches", ()) and not (
+                key == "actorder" and Arguments(actorder=value).is_reordered
+            ):
+                found.notes.append(
+                    f"{name}'s {key} is left out: it steers that code's own search, and ours has its own."
+                )
+            elif key not in taken and value not in facts.get("same", {}).get(key, ()):
+                found.without_equal.append(f"{name}'s {key}" + (f": {value}" if isinstance(value, str) else ""))
+        found.without_equal += [f"the observer {it}" for it in _observers(settings) if it not in known["observers"]]
+        if cache := settings.get("kv_cache_scheme"):
+            found.keys["kv_cache"] = "fp8"
+            if Arguments(**cache).rounding != Arguments(**cache_arguments()).rounding:
+                found.without_equal.append(f"the kv_cache_scheme ({Arguments(**cache)})")
+        if groups := _groups_of(settings):
+            quantizing.setdefault(name, []).append(of_groups(groups, _listed(settings.get("ignore", []))))
+
+    in_order = [declared for of_one_kind in quantizing.values() for declared in of_one_kind]
+    if "GPTQModifier" in quantizing and len(quantizing) > 1:
+        raise NoEqual("GPTQ on some layers alone")
+    if any(set(declared.excluded) != set(in_order[0].excluded) for declared in in_order):
+        raise NoEqual("modifiers that ignore different layers")
+    schemes = {pattern: scheme for declared in in_order for pattern, scheme in declared.schemes.items()}
+    if schemes or not found.without_equal:
+        _add_layers(Declared(schemes, in_order[0].excluded if in_order else []), algorithms, found)
+    found.keys["export"] = {"format": "compressed-tensors"}
+
+
+def _groups_of(settings: dict[str, Any]) -> dict[str, Any]:
+    """A modifier's `config_groups`. Its `scheme` is short for them: a preset, or a mapping of presets to targets."""
+    scheme = settings.get("scheme")
+    if isinstance(scheme, str):
+        return {scheme: _listed(settings.get("targets", "Linear"))}
+    return dict(scheme or settings.get("config_groups", {}))
+
+
+def _listed(value: Any) -> list[str]:
+    return [value] if isinstance(value, str) else list(value)
+
+
+def _observers(settings: dict[str, Any]) -> list[str]:
+    """The observers that a modifier names, at any depth."""
+    names = []
+    for key, value in settings.items():
+        if key.endswith("observer") and value:
+            names += value.values() if isinstance(value, dict) else [value]
+        elif isinstance(value, dict):
+            names += _observers(value)
+    return names
+
+
+def _read_quark(config: dict[str, Any], found: _Findings) -> None:
+    algorithms = []
+    for entry in _as_entries(config.get("algo_config")):
+        if entry["name"] not in read_conf("other_tools")["quark_algorithms"]:
+            raise NoEqual(f"Quark's algorithm {entry['name']}")
+        algorithms.append(read_conf("other_tools")["quark_algorithms"][entry["name"]])
+        if entry["name"] == "smooth":
+            found.keys["smoothing_strength"] = entry["alpha"]
+        if entry["name"] == "gptq":
+            found.keys["gptq_damping"] = entry["damp_percent"]
+    export = config.get("export") or {}
+    if config.get("kv_cache_quant_config") or export.get("kv_cache_group"):
+        found.keys["kv_cache"] = "fp8"
+    if export.get("min_kv_scale"):
+        found.keys["min_kv_scale"] = export["min_kv_scale"]
+    if config.get("softmax_quant_spec"):
+        found.keys["attention"] = "fp8"
+    _add_layers(of_quark(config), algorithms, found)
+
+
+def _as_entries(value: Any) -> list[dict[str, Any]]:
+    return [value] if isinstance(value, dict) else value or []
+
+
+def _add_layers(declared: Declared, algorithms: list[str], found: _Findings) -> None:
+    """Puts the keys that say what is quantized, and how, ahead of the others."""
+    layers = dict(declared.schemes)
+    if not layers:
+        raise NoEqual("a job that quantizes no weights")
+
+    def means_the_head(pattern: str) -> bool:
+        return pattern == EVERY_LAYER or bool(expression_of(pattern)(usual_module("head")))
+
+    if any(map(means_the_head, layers)) and not any(map(means_the_head, declared.excluded)):
+        raise NoEqual(f"a quantized {usual_module('head')}, which the file does not leave out")
+    keys: dict[str, Any] = {"scheme": next(iter(layers.values()))}
+    if layers.pop(EVERY_LAYER, None) is None:
+        keys["include_layers"] = list(layers)
+    if set(layers.values()) - {keys["scheme"]}:
+        keys["layers"] = layers
+    if excluded := [pattern for pattern in declared.excluded if pattern != f"re:{usual_module('head')}$"]:
+        keys["exclude_layers"] = excluded
+    if algorithms:
+        keys["algorithm"] = list(dict.fromkeys(algorithms))
+    found.keys = keys | found.keys
