@@ -22,7 +22,6 @@ from hyperquant.planning.selection import weights_in
 
 _PROBE = "hyperquant.runtime.speed_probe"
 _MOST_SECONDS_TO_MEASURE = 120
-_SECONDS_IN_A_WEEK = 7 * 86400
 _DISK_BYTES_IN_A_SECOND = 1e9
 
 # In calls of torch: importing the libraries, and what is done for each layer whatever its size.
@@ -105,7 +104,7 @@ def _error_feedback(plan: Plan, layers: list[Layer], tokens: int, speeds: Speeds
 
 
 def measured_speeds(device: str) -> Speeds | None:
-    """The speeds of the device that a job would use, which are kept for a week. None if it cannot be measured."""
+    """The speeds of the device that a job would use, which are kept for the day. None if it cannot be measured."""
     name = "cpu"
     if this_machine(device).uses_gpu:
         name = device if device.startswith("cuda") else "cuda"
@@ -118,7 +117,7 @@ def measured_speeds(device: str) -> Speeds | None:
         return dict(json.loads(done.stdout))
 
     cores = [os.getenv("OMP_NUM_THREADS"), len(os.sched_getaffinity(0)) if sys.platform == "linux" else None]
-    key = [platform.node(), name, cores, cache.versions(), time.time() // _SECONDS_IN_A_WEEK]
+    key = [platform.node(), name, cores, cache.versions(), time.strftime("%F")]
     try:
         return Speeds(**cache.cached("speeds", key, measure))
     except subprocess.SubprocessError:

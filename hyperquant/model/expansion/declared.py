@@ -12,6 +12,7 @@ from hyperquant.model.expansion import compressed_groups, quark
 from hyperquant.model.expansion.compressed_groups import Group
 
 EVERY_LAYER = "*"
+_ONE_CHOICE = re.compile(r"\((\d+)\)")
 _LAST_NUMBER = re.compile(r"(.*\\\.)(\d+)(\\\..*)")
 
 
@@ -107,7 +108,8 @@ def _scheme_of_group(name: str, fields: dict[str, Any]) -> str:
         raise NoEqual(f"actorder: {group.weights.actorder}, in {name}")
     scheme = name_of(compressed_groups.rounding_of(group))
     if scheme is None:
-        raise NoEqual(f"the scheme of {name} (weights: {group.weights}; activations: {group.input_activations})")
+        inputs = group.input_activations or "16 bits"
+        raise NoEqual(f"the scheme of {name} (weights: {group.weights}; activations: {inputs})")
     return scheme
 
 
@@ -139,4 +141,4 @@ def _as_expressions(escaped_names: Iterable[str]) -> list[str]:
         expressions = [
             f"{before}({'|'.join(found)}){after}" if after else before for (before, after), found in numbers.items()
         ]
-    return [f"re:{expression}$" for expression in expressions]
+    return ["re:" + _ONE_CHOICE.sub(r"\1", expression) + "$" for expression in expressions]
