@@ -23,6 +23,8 @@ from hyperquant.text.tokens import Sample, in_batches
 # A small error in a first token costs next to nothing, and a larger one can lose the attention sink and so ruin the
 # whole prompt. A gradient shows only the former.
 _STRESS_ON_FIRST_TOKENS = 10
+# The norms hide a sink's size from the predictions until it is all but lost, so its logarithm is a loss of its own.
+_WEIGHT_OF_A_SINKS_SIZE = 5
 _SHORT_SAMPLES_AT_ONCE = 16
 
 
@@ -77,11 +79,16 @@ class OutputGradients:
             for index in islice(way_back, start - missing[0]):
                 for number, call in enumerate(stream.calls(index)):
                     gradients[number] = backward.gradient_before(skeleton.blocks[index], call, gradients[number])
+                if self._plan.guards_sinks:
+                    for gradient, hidden in zip(gradients, stream.hidden_states(index), strict=True):
+                        gradient[:, 0] += _WEIGHT_OF_A_SINKS_SIZE / count * _gradient_of_log_size(hidden[:, 0])
                 self._save(index - 1, share.join(gradients))
 
     @cached_property
     def _inputs(self) -> str:
-        return digest([self._context.manifest.whole(), self._small_batches, self._plan.rotates])
+        return digest(
+            [self._context.manifest.whole(), self._small_batches, self._plan.rotates, self._plan.guards_sinks]
+        )
 
     def _save(self, index: int, gradients: list[torch.Tensor]) -> None:
         if self._workers.is_first:
@@ -98,6 +105,12 @@ class OutputGradients:
 
         parts = self._workers.from_first(read).split([sum(map(len, batch)) for batch in batches])
         return [part.unflatten(0, (len(batch), -1)) for part, batch in zip(parts, batches, strict=True)]
+
+
+def _gradient_of_log_size(states: torch.Tensor) -> torch.Tensor:
+    """The gradient of the logarithm of each state's norm."""
+    states = states.float()
+    return states / states.square().sum(-1, keepdim=True).clamp(min=1e-12)
 
 
 def _stage(block: int) -> str:
