@@ -4,18 +4,17 @@ import json
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import asdict
 from typing import Any
 
 from hyperquant.core import process
 from hyperquant.core.console import write_plain
 from hyperquant.core.errors import Problem
+from hyperquant.core.log import STDERR, STDOUT, redirected
 from hyperquant.core.private import all_without_folders
 
 NO_DOCUMENT = object()
-_STDOUT = 1
-_STDERR = 2
 _held: list[Any] | None = None
 """While stdout is kept for one document: the documents so far, of which the first is printed at the end."""
 
@@ -56,15 +55,7 @@ def only_json_on_stdout() -> Iterator[None]:
     documents: list[Any] = []
     _held = documents
     try:
-        with ExitStack() as restore:
-            # Libraries and child processes write to the descriptor, whatever sys.stdout is.
-            sys.stdout.flush()
-            original = os.dup(_STDOUT)
-            restore.callback(os.close, original)
-            restore.callback(os.dup2, original, _STDOUT)
-            restore.callback(sys.stdout.flush)
-            os.dup2(_STDERR, _STDOUT)
-            restore.enter_context(redirect_stdout(sys.stderr))
+        with redirected(STDOUT, STDERR), redirect_stdout(sys.stderr):
             yield
     finally:
         _held = None
@@ -72,4 +63,4 @@ def only_json_on_stdout() -> Iterator[None]:
         write(documents[0])
     if process.is_ours:
         # A library may still print as the process ends.
-        os.dup2(_STDERR, _STDOUT)
+        os.dup2(STDERR, STDOUT)

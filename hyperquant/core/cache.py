@@ -7,8 +7,8 @@ a cache that is full or deleted, costs only the time to compute it again.
 import hashlib
 import json
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from importlib import metadata
 from pathlib import Path
@@ -35,12 +35,21 @@ def cached(kind: str, key: Any, make: Callable[[], Json]) -> Json:
 
 def cached_bytes(kind: str, key: Any, make: Callable[[], bytes]) -> bytes:
     """The stored bytes, or else those that `make` returns. A second job waits for the first, and then reads them."""
-    with _locked(_path(kind, key)):
-        data = recall_bytes(kind, key)
+    path = _path(kind, key)
+    lock = FileLock(path.with_suffix(".lock"))
+    # The lock only saves work, so a job goes on without one.
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    try:
+        data = read_checked(path)
         if data is None:
             data = make()
             store_bytes(kind, key, data)
-    return data
+        return data
+    finally:
+        with suppress(OSError):
+            lock.release()
 
 
 def recall(kind: str, key: Any) -> Any:
@@ -106,17 +115,3 @@ def file_key(path: Path) -> list[str | int]:
 
 def _path(kind: str, key: Any) -> Path:
     return cache_folder() / kind / digest(key)
-
-
-@contextmanager
-def _locked(path: Path) -> Iterator[None]:
-    """The lock only saves work, so a job goes on without one."""
-    lock = FileLock(path.with_suffix(".lock"))
-    with suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    try:
-        yield
-    finally:
-        with suppress(OSError):
-            lock.release()

@@ -22,9 +22,8 @@ def diagnose(text: str, work: str | None = None) -> Problem | None:
     work = work or next(iter(re.findall(f"^{WORK_IN_A_LOG}(.+?)\r?$", last_traceback, re.MULTILINE)), None)
     for part in (last_traceback, text):
         for entry in read_conf("errors"):
-            if entry.get("work") in (None, work) and re.search(
-                entry.get("pattern", _OUT_OF_MEMORY.pattern), part, re.I
-            ):
+            pattern = entry.get("pattern", _OUT_OF_MEMORY.pattern)
+            if entry.get("work") in (None, work) and re.search(pattern, part, re.IGNORECASE):
                 return Problem(entry["stage"], entry["cause"], entry["fix"])
     return None
 
@@ -32,7 +31,7 @@ def diagnose(text: str, work: str | None = None) -> Problem | None:
 def explain(error: BaseException, stage: str, fix: str, work: str | None = None) -> Problem:
     """The error as a problem for the user. It gets this stage and fix if the table does not know it."""
     raw = f"{first_line(error)} ({type(error).__name__})."
-    known = diagnose(_traceback_of(error), work)
+    known = diagnose("".join(traceback.format_exception(error)), work)
     if known:
         return Problem(known.where, f"{known.message} The error was: {raw}", known.fix)
     return Problem(stage, raw, fix)
@@ -41,7 +40,3 @@ def explain(error: BaseException, stage: str, fix: str, work: str | None = None)
 def is_out_of_memory(error: BaseException) -> bool:
     """Whether memory ran out. On a CPU torch has no type for that error, so its words must tell."""
     return _OUT_OF_MEMORY.search(f"{type(error).__name__} {error}") is not None
-
-
-def _traceback_of(error: BaseException) -> str:
-    return "".join(traceback.format_exception(error))

@@ -119,8 +119,5 @@ def is_disk_full(error: BaseException, folder: Path) -> bool:
 
 def _flush(path: Path) -> None:
     """Waits until the file is on the disk, which is when a full network disk first says so."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    with path.open("rb") as file:
+        os.fsync(file.fileno())

@@ -9,33 +9,40 @@ from pathlib import Path
 
 from rich.console import Console
 
-_STDOUT = 1
-_STDERR = 2
+STDOUT = 1
+STDERR = 2
 
 
 @contextmanager
 def libraries_logged_to(path: Path, console: Console) -> Iterator[None]:
-    """Append stdout and stderr to the file at `path`, so that only `console` still reaches the terminal.
-
-    This works on file descriptors, because Quark's loggers, tqdm and the C++ compiler each hold their own.
-    """
-    _flush()
-    saved = {_STDOUT: os.dup(_STDOUT), _STDERR: os.dup(_STDERR)}
-    with path.open("ab") as log, os.fdopen(os.dup(_STDERR), "w", errors="replace") as terminal:
+    """Append stdout and stderr to the file at `path`, so that only `console` still reaches the terminal."""
+    with path.open("ab") as log, os.fdopen(os.dup(STDERR), "w", errors="replace") as terminal:
         if sys.stderr is sys.__stderr__:
             # Assigning the size fixes it, while rich can still measure the terminal.
             console.size = console.size
             console.file = terminal
         try:
-            for descriptor in saved:
-                os.dup2(log.fileno(), descriptor)
-            yield
+            with redirected(STDOUT, log.fileno()), redirected(STDERR, log.fileno()):
+                yield
         finally:
-            _flush()
-            for descriptor, original in saved.items():
-                os.dup2(original, descriptor)
-                os.close(original)
             console.file = sys.stderr
+
+
+@contextmanager
+def redirected(descriptor: int, target: int) -> Iterator[None]:
+    """Send what is written to one file descriptor to another for a while.
+
+    Replacing sys.stdout would not do: Quark's loggers, tqdm and child processes each hold a stream of their own.
+    """
+    _flush()
+    original = os.dup(descriptor)
+    try:
+        os.dup2(target, descriptor)
+        yield
+    finally:
+        _flush()
+        os.dup2(original, descriptor)
+        os.close(original)
 
 
 @contextmanager

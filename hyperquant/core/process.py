@@ -7,7 +7,6 @@ import random
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 is_ours = False
 """If so, a shortcut that would change a library for its other users harms nobody."""
@@ -25,7 +24,13 @@ def callers_state() -> Iterator[None]:
             numpy = sys.modules["numpy"]
             restore.callback(numpy.random.set_state, numpy.random.get_state())
         if "torch" in sys.modules:
-            _keep_torch_state(sys.modules["torch"], restore)
+            torch = sys.modules["torch"]
+            restore.callback(torch.set_rng_state, torch.get_rng_state())
+            if torch.cuda.is_initialized():
+                restore.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
+            # With another default, the same recipe would give other bytes.
+            restore.callback(torch.set_default_dtype, torch.get_default_dtype())
+            torch.set_default_dtype(torch.float32)
         yield
 
 
@@ -50,12 +55,3 @@ def environment(variables: Mapping[str, str]) -> Iterator[None]:
                 restore.callback(os.environ.pop, name, None)
             os.environ[name] = value
         yield
-
-
-def _keep_torch_state(torch: Any, restore: ExitStack) -> None:
-    restore.callback(torch.set_rng_state, torch.get_rng_state())
-    if torch.cuda.is_initialized():
-        restore.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
-    # With another default, the same recipe would give other bytes.
-    restore.callback(torch.set_default_dtype, torch.get_default_dtype())
-    torch.set_default_dtype(torch.float32)

@@ -11,7 +11,6 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import IO
 
 import httpx
 
@@ -33,21 +32,29 @@ def running(
 
     `variables` is its whole environment. On leaving, the process and its workers are ended, and its output is logged.
     """
-    with tempfile.NamedTemporaryFile("ab") as log, open(log.name, errors="replace") as reader:  # noqa: PTH123
+    with tempfile.NamedTemporaryFile("ab") as log, ExitStack() as cleanup:
+        reader = cleanup.enter_context(Path(log.name).open(errors="replace"))
 
         def printed() -> str:
             reader.seek(0)
             return reader.read()
 
-        def end(process: subprocess.Popen[bytes]) -> None:
-            _end(process)
-            print(*words, f"\n{printed()}")
-
-        with ExitStack() as cleanup:
-            with signals_held():
-                process = _start(words, variables, cwd, log)
-                cleanup.callback(end, process)
-            yield process, printed
+        with signals_held():
+            try:
+                process = subprocess.Popen(
+                    [str(word) for word in words],
+                    env=variables,
+                    cwd=cwd,
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    start_new_session=True,
+                )
+            except OSError as error:
+                raise RunError(Problem(str(words[0]), f"It cannot be started: {first_line(error)}.")) from error
+            cleanup.callback(lambda: print(*words, f"\n{printed()}"))
+            cleanup.callback(_end, process)
+        yield process, printed
 
 
 @contextmanager
@@ -57,10 +64,6 @@ def signals_held() -> Iterator[None]:
     The signals are caught and not masked, since a process would inherit the mask.
     """
     received: list[int] = []
-
-    def hold(number: int, _frame: object) -> None:
-        received.append(number)
-
     handlers = {}
     try:
         # Python runs handlers in the main thread alone, so no other is interrupted.
@@ -68,7 +71,7 @@ def signals_held() -> Iterator[None]:
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
                 if callable(signal.getsignal(number)):
                     handlers[number] = signal.getsignal(number)
-                    signal.signal(number, hold)
+                    signal.signal(number, lambda held, _frame: received.append(held))
         yield
     finally:
         for number, handler in handlers.items():
@@ -107,23 +110,6 @@ def cause_in(log: str) -> str:
     if lines:
         return shorten(lines[-1], _LONGEST_CAUSE)
     return "it printed nothing"
-
-
-def _start(
-    words: Sequence[object], variables: Mapping[str, str] | None, cwd: Path | None, log: IO[bytes]
-) -> subprocess.Popen[bytes]:
-    try:
-        return subprocess.Popen(
-            [str(word) for word in words],
-            env=variables,
-            cwd=cwd,
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            start_new_session=True,
-        )
-    except OSError as error:
-        raise RunError(Problem(str(words[0]), f"It cannot be started: {first_line(error)}.")) from error
 
 
 def _end(process: subprocess.Popen[bytes]) -> None:

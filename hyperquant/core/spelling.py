@@ -34,11 +34,8 @@ def misspelt(word: str, choices: Iterable[str]) -> list[str]:
 
 def _with_the_same_stem(word: str, choices: list[str]) -> list[str]:
     typed = "".join(_parts(word))
-    found = []
-    for choice in sorted(choices):
-        if len(_parts(choice)) == 1 and _has_the_stem_of(typed, choice.lower()):
-            found.append(choice)
-    return found[:_MOST_OFFERED]
+    of_one_word = [choice for choice in sorted(choices) if len(_parts(choice)) == 1]
+    return [choice for choice in of_one_word if _has_the_stem_of(typed, choice.lower())][:_MOST_OFFERED]
 
 
 def _with_shared_words(word: str, choices: list[str]) -> list[str]:

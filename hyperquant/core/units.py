@@ -1,14 +1,15 @@
 """Sizes and durations, as messages and reports give them."""
 
+_UNITS = {"TB": 1e12, "GB": 1e9, "MB": 1e6, "kB": 1e3}
+
 
 def in_bytes(count: float | None) -> str:
     """Return a number of bytes in a decimal unit, such as "1.25 GB", or "unknown" for None."""
     if count is None:
         return "unknown"
-    unit, unit_bytes = _largest_unit(abs(count))
-    if abs(count) < 10 * unit_bytes:
-        return f"{count / unit_bytes:.2f} {unit}"
-    return f"{count / unit_bytes:.1f} {unit}"
+    unit = next((unit for unit in _UNITS if abs(count) >= _UNITS[unit]), "kB")
+    decimals = 2 if abs(count) < 10 * _UNITS[unit] else 1
+    return f"{count / _UNITS[unit]:.{decimals}f} {unit}"
 
 
 def in_gib(count: float | None) -> str:
@@ -24,10 +25,3 @@ def in_time(seconds: float) -> str:
         if seconds >= 2 * length:
             return f"{seconds / length:.0f} {unit}"
     return f"{seconds:.0f} s"
-
-
-def _largest_unit(count: float) -> tuple[str, float]:
-    for unit, unit_bytes in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)):
-        if count >= unit_bytes:
-            return unit, unit_bytes
-    return "kB", 1e3
