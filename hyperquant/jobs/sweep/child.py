@@ -30,14 +30,11 @@ def run_child(child: Child, gpus: list[str], locks: Path) -> int:
     With `gpus`, it waits for a free one and sees only that. The folder `locks` has a lock file for each.
     """
     with _one_of(gpus, locks) as gpu, ExitStack() as cleanup:
-        environment = dict(os.environ)
-        if gpu:
-            for variable in CHOOSING_VARIABLES:
-                environment[variable] = gpu
+        only_that_gpu = dict.fromkeys(CHOOSING_VARIABLES, gpu) if gpu else {}
         with signals_held():
             process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "hyperquant", *child.words],
-                env=environment,
+                env=os.environ | only_that_gpu,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.PIPE,

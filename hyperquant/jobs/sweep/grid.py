@@ -24,11 +24,6 @@ class SweepJob:
     values: dict[str, str]
     request: Request
 
-    @property
-    def words(self) -> list[str]:
-        """Its overrides, as they are typed on the command line."""
-        return as_words(self.values)
-
 
 def as_words(values: dict[str, str]) -> list[str]:
     """Returns a `key=value` word for each of the overrides."""
@@ -40,13 +35,13 @@ def expand(values: dict[str, str]) -> list[SweepJob]:
 
     Raises RequestError, before anything is run, with the mistakes of all jobs.
     """
-    choices = {}
-    for key, value in values.items():
-        choices[key] = overrides.choices(key, value, MAX_JOBS + 1)
+    choices = {key: overrides.choices(key, value, MAX_JOBS + 1) for key, value in values.items()}
     if math.prod(map(len, choices.values())) > MAX_JOBS:
         raise RequestError(Problem("sweep", f"It has over {MAX_JOBS} jobs.", "Split it."))
 
-    keys_in_name = _keys_in_name(choices)
+    # A job is named for its recipe, its GPU, and then whatever else varies.
+    keys_in_name = [key for key in _ALWAYS_IN_NAME if key in choices]
+    keys_in_name += [key for key in sorted(choices) if len(choices[key]) > 1 and key not in _ALWAYS_IN_NAME]
     jobs = {}
     problems: list[Problem] = []
     for combination in product(*choices.values()):
@@ -62,18 +57,6 @@ def expand(values: dict[str, str]) -> list[SweepJob]:
         # Many jobs may have the same mistake.
         raise RequestError(*dict.fromkeys(problems))
     return list(jobs.values())
-
-
-def _keys_in_name(choices: dict[str, list[str]]) -> list[str]:
-    """A job is named for its recipe, its GPU, and then whatever else varies."""
-    keys: list[str] = []
-    for key in _ALWAYS_IN_NAME:
-        if key in choices:
-            keys.append(key)
-    for key in sorted(choices):
-        if len(choices[key]) > 1 and key not in keys:
-            keys.append(key)
-    return keys
 
 
 def _name_part(key: str, value: str) -> str:

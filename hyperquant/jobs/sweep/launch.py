@@ -4,7 +4,6 @@ import logging
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,20 +18,9 @@ from hydra.types import HydraContext
 from hyperquant.config import overrides
 from hyperquant.config.hydra_setup import our_hydra
 from hyperquant.core.errors import Problem, RequestError, first_line
+from hyperquant.core.process import replaced
 from hyperquant.jobs.sweep.child import Child, run_child, visible_gpus
 from hyperquant.jobs.sweep.grid import as_words
-
-
-@dataclass
-class _Task:
-    """Hydra's task function. Launchers pickle it."""
-
-    folder: Path
-    children: list[Child] = field(default_factory=list)
-    gpus: list[str] = field(default_factory=list)
-
-    def __call__(self, config: Any) -> int:
-        return run_child(self.children[config.job], self.gpus, self.folder)
 
 
 class Launcher:
@@ -42,70 +30,59 @@ class Launcher:
         """Checks the `hydra…` settings, and starts nothing. Locks and the launcher's own files go in `folder`."""
         self._words = as_words(settings)
         self._words.append(f"hydra.sweep.dir={overrides.quoted(str(folder))}")
-        self._task = _Task(folder)
+        self._folder = folder
+        self._gpus: list[str] = []
         with self._composed() as config:
             self._kind = config.hydra.launcher._target_
         if "joblib" in self._kind:
-            self._task.gpus = visible_gpus()
+            self._gpus = visible_gpus()
             if "hydra.launcher.n_jobs" not in settings:
-                self._words.append(f"hydra.launcher.n_jobs={len(self._task.gpus) or 1}")
+                self._words.append(f"hydra.launcher.n_jobs={len(self._gpus) or 1}")
 
     def launch_alone(self, children: list[Child]) -> list[int | str]:
         """Like `launch`, for timings: on this machine the commands go in turn, and each sees every GPU."""
         # Slurm keeps its jobs apart itself.
         if "Slurm" in self._kind:
             return self.launch(children)
-        outcomes: list[int | str] = []
-        for child in children:
-            outcomes.append(run_child(child, [], self._task.folder))
-        return outcomes
+        return [run_child(child, [], self._folder) for child in children]
 
     def launch(self, children: list[Child]) -> list[int | str]:
         """Runs the commands, and returns for each its exit code, or why the launcher lost it."""
-        self._task.children = children
         if not children:
             return []
         with self._composed() as config:
             context = HydraContext(config_loader=GlobalHydra.instance().config_loader(), callbacks=Callbacks(config))
-            launcher = Plugins.instance().instantiate_launcher(context, self._task, config)
+            task = partial(_run_numbered, children, self._gpus, self._folder)
+            launcher = Plugins.instance().instantiate_launcher(context, task, config)
             numbers = list(range(len(children)))
             if "submitit" not in self._kind:
                 return _launch_together(launcher, numbers)
             # Given all jobs at once, this launcher stops waiting for the rest as soon as Slurm kills one.
             at_a_time = config.hydra.launcher.get("array_parallelism", len(children))
             with ThreadPoolExecutor(at_a_time) as pool:
-                return list(pool.map(partial(_launch_one, launcher), numbers))
+                return list(pool.map(lambda number: _launch_together(launcher, [number])[0], numbers))
 
     @contextmanager
     def _composed(self) -> Iterator[Any]:
         """Gives Hydra's config for the sweep. Launchers set up logging of their own, which is undone afterwards."""
-        root = logging.getLogger()
-        handlers = list(root.handlers)
-        level = root.level
-        try:
-            with our_hydra():
-                try:
-                    config = compose("sweep", self._words, return_hydra_config=True)
-                except HydraException as error:
-                    fix = "The launcher `parallel` needs the joblib extra; `slurm` and `submitit_local`, the slurm one."
-                    raise RequestError(Problem("hydra", f"{first_line(error)}.", fix)) from error
-                yield config
-        finally:
-            root.handlers = handlers
-            root.level = level
+        with replaced(logging.root, handlers=list(logging.root.handlers), level=logging.root.level), our_hydra():
+            try:
+                config = compose("sweep", self._words, return_hydra_config=True)
+            except HydraException as error:
+                fix = "The launcher `parallel` needs the joblib extra; `slurm` and `submitit_local`, the slurm one."
+                raise RequestError(Problem("hydra", f"{first_line(error)}.", fix)) from error
+            yield config
+
+
+def _run_numbered(children: list[Child], gpus: list[str], locks: Path, config: Any) -> int:
+    """Hydra's task function, which runs the command whose number is in `config`. Launchers pickle it."""
+    return run_child(children[config.job], gpus, locks)
 
 
 def _launch_together(launcher: Any, numbers: list[int]) -> list[int | str]:
     """Hands the jobs with these numbers to Hydra's launcher in one call, and returns the outcome of each."""
     job_overrides = [[f"job={number}"] for number in numbers]
-    outcomes: list[int | str] = []
     try:
-        for job in launcher.launch(job_overrides, numbers[0]):
-            outcomes.append(job.return_value)
+        return [job.return_value for job in launcher.launch(job_overrides, numbers[0])]
     except Exception as error:  # Each launcher has errors of its own.
         return [first_line(error)] * len(numbers)
-    return outcomes
-
-
-def _launch_one(launcher: Any, number: int) -> int | str:
-    return _launch_together(launcher, [number])[0]

@@ -1,9 +1,13 @@
 """Runs what a sweep still lacks, and gathers all of its results."""
 
+import json
 import signal
 from collections import defaultdict
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import chain
+from pathlib import Path
+from typing import Any
 
 from filelock import FileLock
 from rich.console import Console
@@ -19,14 +23,14 @@ from hyperquant.core.result import Result
 from hyperquant.core.run_files import REPORT, read_result
 from hyperquant.jobs.folder import RunFolder, explaining_os_errors, fresh_path
 from hyperquant.jobs.job import Job
+from hyperquant.jobs.migration import migrated_key
 from hyperquant.jobs.planner import judge
 from hyperquant.jobs.provenance import changed_in_export, export_key
 from hyperquant.jobs.saved_recipe import SavedRecipe
 from hyperquant.jobs.start import run_job
 from hyperquant.jobs.sweep.child import Child
-from hyperquant.jobs.sweep.grid import SweepJob, expand
+from hyperquant.jobs.sweep.grid import SweepJob, as_words, expand
 from hyperquant.jobs.sweep.launch import Launcher
-from hyperquant.jobs.sweep.records import RECORDS_FOLDER, Records
 from hyperquant.jobs.sweep.sharing import reuse_export
 from hyperquant.planning.inputs import changed_tasks
 from hyperquant.planning.plan import Plan
@@ -37,6 +41,8 @@ from hyperquant.report.page import comparison_page
 from hyperquant.report.terminal import show_problems
 from hyperquant.serve.bench import Benchmark
 
+_RECORDS = ".sweep"
+"""The folder in which a sweep notes what it has done, so that running it again does only what is missing."""
 _SERVING_KEYS = ("engine_path", "engine_args", "llamacpp_dir", "trust_remote_code", "quote_text")
 _URL_KEYS = ("source_url", "export_url")
 _FINISHED_CODES = (0, 4)
@@ -51,8 +57,34 @@ class _Run:
     request: Request
     verdict: Verdict
     folder: RunFolder
+    key_file: Path
+    """It holds the key that the job's export is made with."""
+    benchmark_file: Path
+    """It holds the overrides that the job's benchmark last ran with."""
     result: Result | None = None
     exit_code: int = 0
+
+    @property
+    def plan(self) -> Plan:
+        """The plan of a job that can run."""
+        assert self.verdict.plan is not None
+        return self.verdict.plan
+
+    @property
+    def bench_words(self) -> list[str]:
+        """Those of the job's overrides that concern its benchmark."""
+        return [word for word in as_words(self.job.values) if word.startswith(("bench.", *_SERVING_KEYS, *_URL_KEYS))]
+
+    def save_key(self) -> None:
+        """Stores the key of the plan's export."""
+        write_whole(self.key_file, json.dumps(export_key(self.plan)))
+
+    def finish(self, result: Result) -> None:
+        """Ends the job with this result, and stores the key of its export."""
+        self.result = for_sharing(result, self.request.quote_text)
+        self.exit_code = result.exit_code
+        if self.verdict.plan and result.status != "skipped":
+            self.save_key()
 
 
 class Sweep:
@@ -69,37 +101,35 @@ class Sweep:
         else:
             self.folder = absolute(output_dir)
         self.report = self.folder / REPORT
-        self._records = Records(self.folder)
+        self._records = self.folder / _RECORDS
         self._models = OpenModels()
         self._out = out
 
-        launcher_settings = {}
-        for key in list(values):
-            if key.startswith("hydra"):
-                launcher_settings[key] = values.pop(key)
+        launcher_settings = {key: values.pop(key) for key in list(values) if key.startswith("hydra")}
         self._jobs = expand(values | {"on_unsupported": "skip"})
-        self._launcher = Launcher(launcher_settings, self._records.path)
+        self._launcher = Launcher(launcher_settings, self._records)
 
     def run(self) -> tuple[list[Row], int]:
         """Runs the unfinished jobs and writes the report. Returns a row for each job, and the highest exit code."""
         with explaining_os_errors(self.folder):
             self._require_usable_folder()
-            self._records.path.mkdir(parents=True, exist_ok=True)
-            lock = FileLock(self._records.path / "lock", timeout=0).acquire()
+            self._records.mkdir(parents=True, exist_ok=True)
+            lock = FileLock(self._records / "lock", timeout=0).acquire()
         with lock:
             runs = [self._plan(job) for job in self._jobs]
             groups = self._group_by_export(runs)
             self._make_exports(groups)
             # Only once every model is made, so that no timing shares the machine with a job.
-            self._benchmark(groups)
-            rows = self._write_report(runs)
+            self._benchmark([run for run in chain(*groups) if _needs_benchmark(run)])
+            rows = compare({run.folder.path: run.result for run in runs if run.result})
+            write_whole(self.report, comparison_page(rows))
         return rows, max(run.exit_code for run in runs)
 
     def _require_usable_folder(self) -> None:
         if not self.folder.exists():
             return
         names = sorted(path.name for path in self.folder.iterdir())
-        if not names or RECORDS_FOLDER in names:
+        if not names or _RECORDS in names:
             return
         if REPORT in names:
             message = f"{self.folder} holds a {REPORT} that no sweep has written, and this one would replace."
@@ -111,7 +141,8 @@ class Sweep:
     def _plan(self, job: SweepJob) -> _Run:
         path = self.folder / job.name
         request = job.request.model_copy(update={"output_dir": str(path)})
-        return _Run(job, request, judge(request, self._models), RunFolder(path))
+        key_file, benchmark_file = self._records / f"{job.name}.json", self._records / f"{job.name}.bench"
+        return _Run(job, request, judge(request, self._models), RunFolder(path), key_file, benchmark_file)
 
     def _group_by_export(self, runs: list[_Run]) -> list[list[_Run]]:
         """Ends the jobs that cannot run, and returns the others in groups that can share one export."""
@@ -120,35 +151,21 @@ class Sweep:
             try:
                 if run.verdict.reasons or run.verdict.plan is None:
                     # The job does no work: it records its skip, or raises its mistakes.
-                    self._finish(run, run_job(run.request, Progress(self._out), verdict=run.verdict))
+                    run.finish(run_job(run.request, Progress(self._out), verdict=run.verdict))
                     continue
                 if run.request.bench.enabled:
                     # This refuses a benchmark that cannot run, before any model is made.
-                    Benchmark(run.request, run.verdict.plan.source)
-                key = export_key(run.verdict.plan)
-                self._resume_or_reserve(run, run.verdict.plan)
-                groups[_group_key(run, key)].append(run)
+                    Benchmark(run.request, run.plan.source)
+                key = export_key(run.plan)
+                _resume_or_reserve(run, key)
+                # Jobs that differ only in their GPU have the same key. A search is never shared.
+                search = run.job.name if run.request.recipe.goal else None
+                groups[key, run.request.engine_path, run.request.llamacpp_dir, search].append(run)
             except HyperquantError as error:
-                self._show_error(run, error)
+                named = [replace(problem, where=f"{run.job.name}: {problem.where}") for problem in error.problems]
+                show_problems(self._out, named)
                 self._fail(run, str(error), error.exit_code)
         return list(groups.values())
-
-    def _resume_or_reserve(self, run: _Run, plan: Plan) -> None:
-        """Takes the job's earlier result if it was made by this plan. Otherwise its folder must be free."""
-        name = run.job.name
-        if run.folder.model.exists() and self._records.key_matches(name, plan):
-            with suppress(RequestError):
-                earlier = read_result(run.folder.path)
-                if earlier.status in ("done", "gate_missed") and not _has_outdated_scores(run):
-                    changed = changed_in_export(earlier, run.folder.model)
-                    self._finish(run, earlier.model_copy(update={"changed_since_verified": changed}))
-            return
-        RunFolder.for_request(run.request)  # Raises if the folder may not be used.
-        if run.folder.model.exists():
-            # With overwrite=true the earlier model stays until the new one is verified, so the key must wait too.
-            self._records.forget_key(name)
-        else:
-            self._records.save_key(name, export_key(plan))
 
     def _make_exports(self, groups: list[list[_Run]]) -> None:
         """Launches one job of each group, its leader, and then gives that job's export to the others."""
@@ -171,40 +188,19 @@ class Sweep:
                     self._share_export(run, measured[number, _kernels(run)], is_measured=True)
 
     def _launch(self, runs: list[_Run]) -> None:
-        outcomes = self._launcher.launch(list(map(self._child_for, runs)))
+        """Runs these jobs, and ends each by its exit code, or by why the launcher lost it."""
+        outcomes = self._launcher.launch(list(map(_child_for, runs)))
         for run, outcome in zip(runs, outcomes, strict=True):
-            self._collect(run, outcome)
-
-    def _child_for(self, run: _Run) -> Child:
-        """Returns the command that finishes the job: all of it, or only its evaluation if the model is there."""
-        name = run.job.name
-        if run.folder.model.exists() and self._records.has_key(name):
-            words = ["evaluate", str(run.folder.path)]
-            for key, value in run.job.values.items():
-                if key in ("task_dir", *_SERVING_KEYS):
-                    words.append(f"{key}={value}")
-            return Child(name, words)
-
-        words = [*run.job.words, f"output_dir={run.folder.path}", f"overwrite={run.request.overwrite}"]
-        if run.request.bench.enabled:
-            words.append("bench.enabled=false")
-            for key in _URL_KEYS:
-                words.append(f"{key}=null")
-        return Child(name, words)
-
-    def _collect(self, run: _Run, outcome: int | str) -> None:
-        """Ends a launched job, given its exit code or why the launcher lost it."""
-        if outcome in _FINISHED_CODES:
-            self._finish(run, read_result(run.folder.path))
-        elif outcome == RequestError.exit_code:
-            self._fail(run, _cause_of_failure(run, outcome), RequestError.exit_code)
-        else:
-            self._fail(run, _cause_of_failure(run, outcome), RunError.exit_code)
+            if outcome in _FINISHED_CODES:
+                run.finish(read_result(run.folder.path))
+            elif outcome == RequestError.exit_code:
+                self._fail(run, _cause_of_failure(run, outcome), RequestError.exit_code)
+            else:
+                self._fail(run, _cause_of_failure(run, outcome), RunError.exit_code)
 
     def _share_export(self, run: _Run, leader: _Run, is_measured: bool) -> None:
         """Gives the job the leader's export. That ends the job, if the leader's measurements hold for it too."""
         assert leader.result is not None
-        assert run.verdict.plan is not None
         if leader.result.status == "failed":
             self._fail(run, f"It shares the export of {leader.job.name}, which failed.", leader.exit_code)
             return
@@ -213,52 +209,21 @@ class Sweep:
         except OSError as error:
             self._fail(run, f"The export of {leader.job.name} could not be shared: {error}.", RunError.exit_code)
             return
-        self._records.save_key(run.job.name, export_key(run.verdict.plan))
         if is_measured:
-            self._finish(run, result)
+            run.finish(result)
+        else:
+            run.save_key()
 
-    def _benchmark(self, groups: list[list[_Run]]) -> None:
-        """Times each finished job that asks for it and has no timing with its present settings."""
-        waiting = []
-        children = []
-        for group in groups:
-            for run in group:
-                if self._needs_benchmark(run):
-                    waiting.append(run)
-                    children.append(Child(run.job.name, ["bench", str(run.folder.path), *_bench_words(run.job)]))
-
-        outcomes = self._launcher.launch_alone(children)
-        for run, outcome in zip(waiting, outcomes, strict=True):
+    def _benchmark(self, runs: list[_Run]) -> None:
+        children = [Child(run.job.name, ["bench", str(run.folder.path), *run.bench_words]) for run in runs]
+        for run, outcome in zip(runs, self._launcher.launch_alone(children), strict=True):
             assert run.result is not None
             if outcome == 0:
                 run.result = read_result(run.folder.path)
-                self._records.save_benchmark(run.job.name, _bench_words(run.job))
+                write_whole(run.benchmark_file, json.dumps(run.bench_words))
             else:
                 run.result = run.result.model_copy(update={"error": "Its benchmark failed; its log has the details."})
                 run.exit_code = max(run.exit_code, RunError.exit_code)
-
-    def _needs_benchmark(self, run: _Run) -> bool:
-        if not run.request.bench.enabled or run.exit_code not in _FINISHED_CODES:
-            return False
-        if run.result is None or run.result.speed is None:
-            return True
-        return not self._records.benchmark_matches(run.job.name, _bench_words(run.job))
-
-    def _write_report(self, runs: list[_Run]) -> list[Row]:
-        results = {}
-        for run in runs:
-            if run.result:
-                results[run.folder.path] = run.result
-        rows = compare(results)
-        write_whole(self.report, comparison_page(rows))
-        return rows
-
-    def _finish(self, run: _Run, result: Result) -> None:
-        """Ends the job with this result, and stores the key of its export."""
-        run.result = for_sharing(result, run.request.quote_text)
-        run.exit_code = result.exit_code
-        if run.verdict.plan and result.status != "skipped":
-            self._records.save_key(run.job.name, export_key(run.verdict.plan))
 
     def _fail(self, run: _Run, cause: str, exit_code: int) -> None:
         """Ends the job as failed, and records why in its folder unless the job has done so itself."""
@@ -277,35 +242,54 @@ class Sweep:
         run.result = for_sharing(job.result, run.request.quote_text)
         run.exit_code = exit_code
 
-    def _show_error(self, run: _Run, error: HyperquantError) -> None:
-        problems = []
-        for problem in error.problems:
-            problems.append(Problem(f"{run.job.name}: {problem.where}", problem.message, problem.fix))
-        show_problems(self._out, problems)
+
+def _resume_or_reserve(run: _Run, key: str) -> None:
+    """Takes the job's earlier result if its export has this key. Otherwise its folder must be free."""
+    if run.folder.model.exists() and migrated_key(_stored_in(run.key_file), run.folder.path, run.plan) == key:
+        with suppress(RequestError):
+            earlier = read_result(run.folder.path)
+            if earlier.status in ("done", "gate_missed") and not _has_outdated_scores(run):
+                changed = changed_in_export(earlier, run.folder.model)
+                run.finish(earlier.model_copy(update={"changed_since_verified": changed}))
+        return
+    RunFolder.for_request(run.request)  # Raises if the folder may not be used.
+    if run.folder.model.exists():
+        # With overwrite=true the earlier model stays until the new one is verified, so the key must wait too.
+        run.key_file.unlink(missing_ok=True)
+    else:
+        run.save_key()
 
 
-def _group_key(run: _Run, key: str) -> tuple[object, ...]:
-    """Jobs that differ only in their GPU have the same export key, and so share one export."""
-    programs = (run.request.engine_path, run.request.llamacpp_dir)
-    if run.request.recipe.goal:
-        # A search is never shared.
-        return key, programs, run.job.name
-    return key, programs
+def _child_for(run: _Run) -> Child:
+    """Returns the command that finishes the job: all of it, or only its evaluation if the model is there."""
+    if run.folder.model.exists() and run.key_file.exists():
+        values = {key: value for key, value in run.job.values.items() if key in ("task_dir", *_SERVING_KEYS)}
+        return Child(run.job.name, ["evaluate", str(run.folder.path), *as_words(values)])
+    words = [*as_words(run.job.values), f"output_dir={run.folder.path}", f"overwrite={run.request.overwrite}"]
+    if run.request.bench.enabled:
+        words += ["bench.enabled=false", *(f"{key}=null" for key in _URL_KEYS)]
+    return Child(run.job.name, words)
+
+
+def _needs_benchmark(run: _Run) -> bool:
+    """Whether the job has finished, asks for a benchmark, and has no timing with its present settings."""
+    if not run.request.bench.enabled or run.exit_code not in _FINISHED_CODES:
+        return False
+    return run.result is None or run.result.speed is None or _stored_in(run.benchmark_file) != run.bench_words
+
+
+def _stored_in(record: Path) -> Any:
+    return json.loads(record.read_bytes()) if record.exists() else None
 
 
 def _kernels(run: _Run) -> tuple[str | None, ...]:
     """How the job's GPU rounds the activations of each of its schemes."""
-    plan = run.verdict.plan
-    assert plan is not None
-    return tuple(plan.inputs_as(scheme, kind) for scheme, kind in sorted(plan.selection.used_schemes))
+    return tuple(run.plan.inputs_as(scheme, kind) for scheme, kind in sorted(run.plan.selection.used_schemes))
 
 
 def _leader_of(group: list[_Run]) -> _Run:
     """Returns the job whose export the group shares: one that has a model already, or else the first."""
-    for run in group:
-        if run.folder.model.exists():
-            return run
-    return group[0]
+    return next((run for run in group if run.folder.model.exists()), group[0])
 
 
 def _has_outdated_scores(run: _Run) -> bool:
@@ -325,12 +309,3 @@ def _cause_of_failure(run: _Run, outcome: int | str) -> str:
         if recorded:
             return recorded
     return f"The job ended with code {outcome}; its messages are above."
-
-
-def _bench_words(job: SweepJob) -> list[str]:
-    """Returns those of the job's overrides that concern its benchmark."""
-    words = []
-    for word in job.words:
-        if word.startswith(("bench.", *_SERVING_KEYS, *_URL_KEYS)):
-            words.append(word)
-    return words
