@@ -10,7 +10,7 @@ from hyperquant.core.locations import absolute
 from hyperquant.core.progress import Progress
 from hyperquant.core.run_files import read_result
 from hyperquant.jobs.folder import RunFolder
-from hyperquant.jobs.push import prepare, push
+from hyperquant.jobs.push import files_to_push, push
 
 
 def main(words: list[str]) -> int:
@@ -32,13 +32,12 @@ def main(words: list[str]) -> int:
     read_result(folder.path)  # A folder that is no run gets no lock file.
     progress = Progress(console(stderr=True))
     with folder.locked():
-        upload = prepare(folder, read_result(folder.path), repository, progress, arguments.allow_missed_gate)
-        commit = push(upload, repository, progress, arguments.public, arguments.overwrite)
+        result = read_result(folder.path)
+        files = files_to_push(folder, result, repository, progress, arguments.allow_missed_gate)
+        commit = push(files, result, repository, progress, arguments.public, arguments.overwrite)
 
     out = console()
-    visibility = "private"
-    if arguments.public:
-        visibility = "public"
-    out.print(f"Pushed {len(upload.files)} files to {inert(repository)}, which is {visibility}.", style="bold")
+    visibility = "public" if arguments.public else "private"
+    out.print(f"Pushed {len(files)} files to {inert(repository)}, which is {visibility}.", style="bold")
     out.print(f"Its recipe: recipe={PREFIX}{inert(repository)}@{inert(commit)}")
     return 0

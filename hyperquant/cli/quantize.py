@@ -5,11 +5,10 @@ from pathlib import Path
 
 from hyperquant.cli import json_output
 from hyperquant.config.compose import request_from
-from hyperquant.config.schema import Request
 from hyperquant.core.console import console
 from hyperquant.core.log import libraries_logged_to
 from hyperquant.core.progress import Progress
-from hyperquant.jobs.launch import Place, place_in_launcher
+from hyperquant.jobs.launch import place_in_launcher
 from hyperquant.jobs.start import run_job
 from hyperquant.report.terminal import show_result, show_understood
 
@@ -19,29 +18,23 @@ def main(words: list[str]) -> int:
     request = request_from(words)
     progress = Progress(console(stderr=True))
     place = place_in_launcher(request)
-    if place:
-        return _as_one_of_several(request, progress, place)
-    show_understood(console(), request)
-    result = run_job(request, progress)
-    show_result(console(), result)
-    json_output.offer(result.model_dump(mode="json"))
-    return result.exit_code
-
-
-def _as_one_of_several(request: Request, progress: Progress, place: Place) -> int:
-    """Under torchrun or Slurm. Only the first worker prints, and its exit code is the job's."""
-    if place.rank > 0:
+    # Under torchrun or Slurm, only the first worker prints, and its exit code is the job's.
+    if place and place.rank > 0:
         json_output.offer(json_output.NO_DOCUMENT)
-    with libraries_logged_to(Path(os.devnull), progress.console):
-        from hyperquant.jobs.worker import Leader, follow
+        with libraries_logged_to(Path(os.devnull), progress.console):
+            from hyperquant.jobs.worker import follow
 
-        if place.rank > 0:
             follow(place)
-            return 0
+        return 0
+
     show_understood(console(), request)
-    leader = Leader(place)
-    with leader.joined():
-        result = run_job(request.model_copy(update={"workers": place.count}), progress, leader)
+    if place:
+        with libraries_logged_to(Path(os.devnull), progress.console):
+            from hyperquant.jobs.worker import Leader
+        with Leader(place).joined() as leader:
+            result = run_job(request.model_copy(update={"workers": place.count}), progress, leader)
+    else:
+        result = run_job(request, progress)
     show_result(console(), result)
     json_output.offer(result.model_dump(mode="json"))
     return result.exit_code

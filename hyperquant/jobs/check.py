@@ -17,6 +17,8 @@ from hyperquant.model.expansion import expanded
 from hyperquant.model.files import CONFIG
 from hyperquant.model.locate import with_weights
 
+_OTHER_FORMAT = "It is not a Quark checkpoint, nor compressed-tensors."
+
 
 def check_checkpoint(
     folder: Path, source: Checkpoint | None, engine_name: str, tp: int, gpu: Gpu | None
@@ -33,13 +35,7 @@ def check_checkpoint(
             named = {fault.where for fault in report.faults}
             faults = (*report.faults, *(fault for fault in _changes_since_its_run(folder) if fault.where not in named))
             return replace(report, ok=not faults, faults=faults)
-    raise RequestError(
-        Problem(
-            str(folder),
-            "It is not a Quark checkpoint, nor compressed-tensors.",
-            "See what it is with `hyperquant inspect`.",
-        )
-    )
+    raise RequestError(Problem(str(folder), _OTHER_FORMAT, "See what it is with `hyperquant inspect`."))
 
 
 def _changes_since_its_run(folder: Path) -> list[Problem]:
@@ -57,7 +53,7 @@ def checkpoint_folder(folder: Path) -> Path:
     export = servable(folder / MODEL)
     if export.is_file():
         fix = "The job that made it has verified it. See that run's report.html."
-        raise RequestError(Problem(str(export), "It is not a Quark checkpoint, nor compressed-tensors.", fix))
+        raise RequestError(Problem(str(export), _OTHER_FORMAT, fix))
     if (folder / MODEL / CONFIG).is_file():
         return folder / MODEL
     return folder

@@ -62,7 +62,9 @@ def check_machine() -> Iterator[Finding]:
     supported = (3, 11) <= sys.version_info[:2] <= (3, 13)
     yield _ok_or_problem("Python", supported, platform.python_version(), "Quark needs Python 3.11 to 3.13.")
     yield _check_version("transformers")
-    yield _check_compiler()
+    compiler = shutil.which(os.environ.get("CXX", "c++"))
+    fix = "Quark builds kernels when first imported. Install one (`apt install g++`), or name it in CXX."
+    yield _ok_or_problem("C++ compiler", compiler is not None, compiler or "not found", fix)
 
     torch = _probe("torch", _TORCH_PROBE)
     if isinstance(torch, Finding):
@@ -70,17 +72,26 @@ def check_machine() -> Iterator[Finding]:
         yield _check_quark(obstacle="torch fails")
     else:
         yield from torch_findings(torch)
-        if "no_compiler" in torch:
-            yield _check_quark(obstacle="it cannot build its kernels")
-        else:
-            yield _check_quark(obstacle=None)
+        yield _check_quark(obstacle="it cannot build its kernels" if "no_compiler" in torch else None)
 
-    yield from _check_engines()
+    for engine in map(catalog.engine, names_in("engines")):
+        if not engine.serve.listen:
+            continue
+        program = usual_program(engine)
+        if program:
+            yield Finding(engine.title, "ok", str(program))
+        else:
+            yield Finding(engine.title, "note", "not on PATH", f"Optional, for serving. {how_to_install(engine)}")
 
 
 def torch_findings(torch: dict[str, Any]) -> Iterator[Finding]:
     """Takes what the torch probe printed, and yields findings on its build, each GPU and their compiler."""
-    yield _check_torch_build(torch)
+    build = next((f"{title} {torch[key]}" for key, (title, _) in DRIVERS.items() if torch[key]), "CPU")
+    # It is a problem if torch sees no GPU while the machine has a driver that this build cannot use.
+    unused = unused_drivers(torch)
+    fix = f"This machine has a {' and a '.join(unused)} driver: install that build of torch, from pytorch.org."
+    yield _ok_or_problem("torch", bool(torch["gpus"]) or not unused, f"{torch['version']}, {build} build", fix)
+
     if not torch["gpus"]:
         yield Finding("GPU", "note", "torch sees none, so jobs run on the CPU; any gpu= can still be the target")
     for index, gpu in enumerate(torch["gpus"]):
@@ -88,28 +99,6 @@ def torch_findings(torch: dict[str, Any]) -> Iterator[Finding]:
     if "no_compiler" in torch:
         compiler, fix = torch["no_compiler"]
         yield Finding(compiler, "problem", "not found, and Quark needs it where torch sees a GPU", fix)
-
-
-def _check_compiler() -> Finding:
-    compiler = shutil.which(os.environ.get("CXX", "c++"))
-    fix = "Quark builds kernels when first imported. Install one (`apt install g++`), or name it in CXX."
-    return _ok_or_problem("C++ compiler", compiler is not None, compiler or "not found", fix)
-
-
-def _check_torch_build(torch: dict[str, Any]) -> Finding:
-    """It is a problem if torch sees no GPU while the machine has a driver that this build cannot use."""
-    build = "CPU"
-    for key, (title, _) in DRIVERS.items():
-        if torch[key]:
-            build = f"{title} {torch[key]}"
-            break
-    unused = unused_drivers(torch)
-
-    detail = f"{torch['version']}, {build} build"
-    if torch["gpus"] or not unused:
-        return Finding("torch", "ok", detail)
-    fix = f"This machine has a {' and a '.join(unused)} driver: install that build of torch, from pytorch.org."
-    return Finding("torch", "problem", detail, fix)
 
 
 def _check_gpu(index: int, gpu: dict[str, Any]) -> Finding:
@@ -135,26 +124,10 @@ def _check_quark(obstacle: str | None) -> Finding:
     return version
 
 
-def _check_engines() -> Iterator[Finding]:
-    for name in names_in("engines"):
-        engine = catalog.engine(name)
-        if not engine.serve.listen:
-            continue
-        program = usual_program(engine)
-        if program:
-            yield Finding(engine.title, "ok", str(program))
-        else:
-            yield Finding(engine.title, "note", "not on PATH", f"Optional, for serving. {how_to_install(engine)}")
-
-
 def _check_version(package: str) -> Finding:
     """Compares the installed version of a package with what hyperquant requires."""
-    requirements: dict[str, Requirement] = {}
-    for line in metadata.requires("hyperquant") or ():
-        requirement = Requirement(line)
-        requirements.setdefault(requirement.name, requirement)
-    needed = requirements[package]
-
+    requirements = map(Requirement, metadata.requires("hyperquant") or ())
+    needed = next(requirement for requirement in requirements if requirement.name == package)
     fix = f'Run `pip install "{needed}"`.'
     try:
         version = metadata.version(package)

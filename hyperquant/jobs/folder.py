@@ -63,22 +63,19 @@ class RunFolder:
         paths = sorted(absolute("outputs").glob("*"), reverse=True)
         if request.output_dir:
             paths = [absolute(request.output_dir)]
-        for path in paths:
-            folder = cls(path)
+        for folder in map(cls, paths):
             with suppress(OSError, RequestError):
                 result = folder.published_result()
-                if folder.model.is_dir() and _can_go_on(request, result) and result.job_key == key():
-                    if changed_in_export(result, folder.model):
-                        continue
-                    # The lock is held by a run that is still going.
-                    with FileLock(path / _LOCK, timeout=0):
+                is_the_same_job = folder.model.is_dir() and _can_go_on(request, result) and result.job_key == key()
+                if is_the_same_job and not changed_in_export(result, folder.model):
+                    with folder._lock():
                         return folder
         return None
 
     def finish_publishing(self) -> None:
         """Moves into place what a job was moving when it was killed."""
         if (self.path / _REPLACED).exists():
-            with explaining_os_errors(self.path), FileLock(self.path / _LOCK, timeout=0):
+            with explaining_os_errors(self.path), self._lock():
                 self._finish_or_undo_replacing()
 
     def published_result(self) -> Result:
@@ -95,7 +92,7 @@ class RunFolder:
         """
         with explaining_os_errors(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
-            lock = FileLock(self.path / _LOCK, timeout=0).acquire()
+            lock = self._lock().acquire()
         with lock:
             with explaining_os_errors(self.path):
                 self._finish_or_undo_replacing()
@@ -118,29 +115,32 @@ class RunFolder:
             # No run of ours can change a folder that may not be written.
             if os.access(self.path, os.W_OK):
                 with explaining_os_errors(self.path):
-                    held.enter_context(FileLock(self.path / _LOCK, timeout=0))
+                    held.enter_context(self._lock())
             yield
 
     def begin_work(self, key: str | None, search_beside: bool = False) -> None:
         """Keeps what a stopped run with the same key left, here or else in a folder beside this one."""
-        for folder in self._stopped_with(key, search_beside):
-            with suppress(OSError):
-                if folder != self.path:
-                    # The lock is held by a run that is still going.
-                    with FileLock(folder / _LOCK, timeout=0):
-                        (folder / _WORK).rename(self.work)
+        for stopped in self._stopped_with(key, search_beside):
+            if stopped.path == self.path:
+                return
+            with suppress(OSError), stopped._lock():
+                stopped.work.rename(self.work)
                 return
         Store(self.work).begin(key)
 
     def finished_bytes(self, key: str, search_beside: bool) -> int:
         """The disk space of the work that `begin_work` would keep."""
         stopped = next(self._stopped_with(key, search_beside), None)
-        return sum(path.stat().st_size for path in (stopped / _WORK).rglob("*")) if stopped else 0
+        return sum(path.stat().st_size for path in stopped.work.rglob("*")) if stopped else 0
 
-    def _stopped_with(self, key: str | None, search_beside: bool) -> Iterator[Path]:
-        for folder in (self.path, *(self.path.parent.glob("*") if search_beside else ())):
-            if key and Store(folder / _WORK).key == key:
+    def _stopped_with(self, key: str | None, search_beside: bool) -> Iterator["RunFolder"]:
+        for folder in (self, *map(RunFolder, self.path.parent.glob("*") if search_beside else ())):
+            if key and Store(folder.work).key == key:
                 yield folder
+
+    def _lock(self) -> FileLock:
+        """A run that is still going holds this lock. Taking it then raises Timeout, which is an OSError."""
+        return FileLock(self.path / _LOCK, timeout=0)
 
     def drop_work(self) -> None:
         """Deletes the unfinished work."""
@@ -188,10 +188,7 @@ class RunFolder:
         replaced = self.path / _REPLACED
         if not replaced.exists():
             return
-        if self.draft.exists():
-            _move(_A_RUN, replaced, self.path)
-        else:
-            _move(_A_RUN, self.work, self.path)
+        _move(_A_RUN, replaced if self.draft.exists() else self.work, self.path)
         shutil.rmtree(replaced)
 
     def _require_free(self, request: Request) -> None:
@@ -199,9 +196,8 @@ class RunFolder:
             source = absolute(name)
             linked_to = (path.resolve() for path in (source, *source.glob("*")))
             if source == self.path or any(path.is_relative_to(self.model.resolve()) for path in linked_to):
-                raise RequestError(
-                    Problem("output_dir", f"{self.path} holds the source model.", "Choose another folder.")
-                )
+                message = f"{self.path} holds the source model."
+                raise RequestError(Problem("output_dir", message, "Choose another folder."))
         if request.checkpoint:
             theirs, ours = absolute(request.checkpoint).resolve(), self.path.resolve()
             is_inside = any(path.resolve().is_relative_to(ours / MODEL) for path in (theirs, *theirs.glob("*")))

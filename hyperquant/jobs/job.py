@@ -16,9 +16,10 @@ from hyperquant.core.diagnosis import WORK_IN_A_LOG, explain
 from hyperquant.core.errors import HyperquantError, Problem, RequestError
 from hyperquant.core.files import files_under, is_disk_full, write_whole
 from hyperquant.core.locations import absolute
+from hyperquant.core.measurements import Speed
 from hyperquant.core.private import for_sharing, last_name
 from hyperquant.core.progress import Progress
-from hyperquant.core.result import Result, Speed
+from hyperquant.core.result import Result
 from hyperquant.core.run_files import RECIPE, REPORT, RESULT, export_of, read_result
 from hyperquant.formats.findings import FaultyExport
 from hyperquant.jobs.failure import FailedRun
@@ -28,14 +29,7 @@ from hyperquant.jobs.saved_recipe import SavedRecipe
 from hyperquant.model.checkpoint import Checkpoint, SourceChanged, UnsoundSource
 from hyperquant.model.files import CARD
 from hyperquant.model.locate import is_hub_id
-from hyperquant.planning.advice import (
-    WEAK_TIERS,
-    fidelity_tier,
-    format_to_try,
-    override_for_sinks,
-    overrides_to_try,
-    recipe_to_try,
-)
+from hyperquant.planning import advice
 from hyperquant.planning.inputs import digests_of, model_digests
 from hyperquant.report.card import model_card
 from hyperquant.report.page import run_page
@@ -103,17 +97,14 @@ class Job:
             self.progress.warn(warning)
         better = in_format = for_sinks = None
         kept: tuple[str, ...] = ()
-        # Another recipe would drop a search's goal.
         fidelity = self.result.fidelity
-        if (
-            (fidelity_tier(fidelity.kl) in WEAK_TIERS or fidelity.loses_sinks)
-            and self.request.recipe.scheme
-            and not self.result.search
-        ):
-            for_sinks = override_for_sinks(self.request) if fidelity.loses_sinks else None
-            kept = overrides_to_try(self.request.recipe)
-            better = recipe_to_try(self.request)
-            in_format = format_to_try(self.request, better)
+        is_weak = advice.fidelity_tier(fidelity.kl) in advice.WEAK_TIERS or fidelity.loses_sinks
+        # Another recipe would drop a search's goal.
+        if is_weak and self.request.recipe.scheme and not self.result.search:
+            for_sinks = advice.override_for_sinks(self.request) if fidelity.loses_sinks else None
+            kept = advice.overrides_to_try(self.request.recipe)
+            better = advice.recipe_to_try(self.request)
+            in_format = advice.format_to_try(self.request, better)
         self.note(recipe_to_try=better, format_to_try=in_format, overrides_to_try=kept, overflows_fp16=overflows)
         self.note(override_for_sinks=for_sinks)
         if overflows:
@@ -124,15 +115,15 @@ class Job:
         self._made_by = made_by or self.request
         draft = self.folder.draft
         self.note(recipe_key=recipe_key(self._made_by.recipe), export_files=tuple(sorted({CARD, *files_under(draft)})))
-        self._note_remedy_command()
         fields = {
             **self._model_fields(draft),
             "error": "The evaluation did not finish. The same command goes on with it.",
             "unfinished": "evaluation",
         }
-        result = for_sharing(self.result.model_copy(update=fields), self.request.quote_text)
-        self._write_card(result, draft, earlier=self.folder.model / CARD)
-        self.folder.publish(self._files(result))
+        saved = self._saved()
+        result = self._as_stored(saved).model_copy(update=fields)
+        self._write_card(result, saved, draft, earlier=self.folder.model / CARD)
+        self.folder.publish(self._files(result, saved))
         self.note(**fields)
 
     def adopt(self, checkpoint: Checkpoint, title: str) -> None:
@@ -145,63 +136,53 @@ class Job:
         """Puts the run of such a checkpoint in the place of any earlier one, once it is known that it can be run."""
         self.note(error="The evaluation did not finish. `hyperquant evaluate` goes on with it, given this run.")
         self.folder.begin_work(None)
-        self.folder.publish(self._files(for_sharing(self.result, self.request.quote_text)))
+        saved = self._saved()
+        self.folder.publish(self._files(self._as_stored(saved), saved))
 
     def record(self, **fields: Any) -> None:
         """Sets these fields, and writes the result, the report and the model card."""
         self.note(**fields)
+        saved = self._saved()
         if self.result.recipe_key:
             # `evaluate` may have been given a copy of the source, which the recipe then names.
-            self.note(recipe_key=recipe_key(self._saved().recipe))
-        self._note_remedy_command()
-        self.result = for_sharing(self.result, self.request.quote_text)
+            self.note(recipe_key=recipe_key(saved.recipe))
+        self.result = self._as_stored(saved)
         # A failure is no reason to lose what an earlier run left here.
         if self.result.status == "failed" and self.folder.holds_earlier_run:
             return
         if self.result.model_path == str(servable(self.folder.model)):
-            self._write_card(self.result, self.folder.model)
-        self.folder.record(self._files(self.result))
+            self._write_card(self.result, saved, self.folder.model)
+        self.folder.record(self._files(self.result, saved))
 
     def record_speed(self, speed: Speed) -> None:
         """The recipe stays as it is, whichever engine was measured. Only its paths follow a folder that has moved."""
         saved = SavedRecipe.read(self.folder.path)
         has_moved = read_result(self.folder.path).run_folder != str(self.folder.path)
         self.note(speed=speed, unfinished=None)
-        self._note_remedy_command(saved)
-        self.result = for_sharing(self.result, self.request.quote_text)
+        self.result = self._as_stored(saved)
         files = self._files(self.result, saved)
         if not has_moved:
             del files[RECIPE]
         self.folder.record(files)
 
-    def _write_card(self, result: Result, export: Path, earlier: Path | None = None) -> None:
-        saved = self._saved()
-        card = model_card(
-            result.model_copy(update={"server": None}),
-            saved.recipe,
-            export,
-            command=command_of(saved.text(None)),
-            earlier=earlier,
-        )
+    def _write_card(self, result: Result, saved: SavedRecipe, export: Path, earlier: Path | None = None) -> None:
+        result = result.model_copy(update={"server": None})
+        card = model_card(result, saved.recipe, export, command=command_of(saved.text(None)), earlier=earlier)
         write_whole(export / CARD, card)
 
-    def _note_remedy_command(self, saved: SavedRecipe | None = None) -> None:
-        """The command follows the folder, and keeps every setting that the saved recipe's own command has."""
+    def _as_stored(self, saved: SavedRecipe) -> Result:
+        """The result for sharing. Its remedy's command follows the folder, and has the saved command's settings."""
         losses = self.result.losses
         if losses and losses.remedy:
-            command = (saved or self._saved()).command_with(losses.remedy.override, self.folder.path)
+            command = saved.command_with(losses.remedy.override, self.folder.path)
             remedy = losses.remedy.model_copy(update={"command": command})
             self.note(losses=losses.model_copy(update={"remedy": remedy}))
+        return for_sharing(self.result, self.request.quote_text)
 
     def _model_fields(self, made_in: Path) -> dict[str, Any]:
         model = str(self.export / servable(made_in).relative_to(made_in))
-        return {
-            "model_path": model,
-            "serve_command": serve_command(
-                self._made_by, model, source=self.source, in_fp32=self.result.overflows_fp16
-            ),
-            "context": self._made_by.context,
-        }
+        command = serve_command(self._made_by, model, source=self.source, in_fp32=self.result.overflows_fp16)
+        return {"model_path": model, "serve_command": command, "context": self._made_by.context}
 
     def _as_requested(self) -> SavedRecipe:
         of_models = model_digests(self._made_by, self.result.source_checksums)
@@ -213,8 +194,7 @@ class Job:
             return saved.after(self._earlier_recipe, self._had_scores)
         return saved
 
-    def _files(self, result: Result, saved: SavedRecipe | None = None) -> dict[str, str]:
-        saved = saved or self._saved()
+    def _files(self, result: Result, saved: SavedRecipe) -> dict[str, str]:
         return {
             RECIPE: saved.text(self.folder.path),
             REPORT: run_page(result, saved.recipe),
@@ -223,18 +203,30 @@ class Job:
 
     def fail(self, error: BaseException) -> BaseException:
         """Records the failure, and gives the error to raise."""
-        problems = self._explain(error)
+        stage, work = self.progress.current_stage, self.progress.work
+        if isinstance(error, HyperquantError):
+            problems = error.problems
+        elif isinstance(error, KeyboardInterrupt):
+            problems = (Problem(stage, "The run was interrupted."),)
+        else:
+            problems = (explain(error, stage, "`hyperquant doctor` checks this machine.", work),)
+        cause = "\n".join(map(str, problems))
+        if self.request.source_url or self.request.export_url:
+            # A server's URL may name a private host, or hold a password.
+            cause = re.sub(r"https?://[^\s']*[^\s':]", "the server", cause)
+
         # Finished blocks are kept for the next run, unless they are faulty or are what filled the disk.
         if isinstance(error, FaultyExport | SourceChanged | UnsoundSource) or is_disk_full(error, self.folder.path):
             self.folder.drop_work()
         if isinstance(error, Exception):
             self.note(unfinished=None)
         with suppress(OSError):
-            self.record(status="failed", error=self._without_servers("\n".join(map(str, problems))))
+            self.record(status="failed", error=cause)
         with suppress(OSError), self.folder.log.open("a") as log:
             traceback.print_exception(error, file=log)
-            if self.progress.work:
-                print(f"{WORK_IN_A_LOG}{self.progress.work}", file=log)
+            if work:
+                print(f"{WORK_IN_A_LOG}{work}", file=log)
+
         if not isinstance(error, Exception):
             return error
         if isinstance(error, RequestError) and (self.folder.holds_earlier_run or not self.result.model_path):
@@ -243,20 +235,6 @@ class Job:
         if self.result.model_path and not self.result.checkpoint:
             details += f" The verified model stays in {self.result.model_path}."
         return FailedRun(*problems, Problem("log", details), result=self.result)
-
-    def _without_servers(self, text: str) -> str:
-        """A server's URL may name a private host, or hold a password."""
-        has_servers = self.request.source_url or self.request.export_url
-        return re.sub(r"https?://[^\s']*[^\s':]", "the server", text) if has_servers else text
-
-    def _explain(self, error: BaseException) -> tuple[Problem, ...]:
-        if isinstance(error, HyperquantError):
-            return error.problems
-        if isinstance(error, KeyboardInterrupt):
-            return (Problem(self.progress.current_stage, "The run was interrupted."),)
-        return (
-            explain(error, self.progress.current_stage, "`hyperquant doctor` checks this machine.", self.progress.work),
-        )
 
 
 def overflow_warning(result: Result) -> str | None:

@@ -27,6 +27,8 @@ class Place:
     """Its number on its own machine, which is also its GPU's."""
     meeting_point: str
     """Where the workers find each other, as torch.distributed spells it."""
+    is_local: bool = False
+    """Whether the first worker has started the others on its own machine, with no launcher."""
     started: list["subprocess.Popen[bytes]"] = field(default_factory=list)
     """The other workers, if this process has started them."""
 
@@ -64,7 +66,7 @@ def started_here(count: int) -> Iterator[Place]:
     """
     with ExitStack() as cleanup:
         meeting_point = f"file://{cleanup.enter_context(tempfile.TemporaryDirectory())}/store"
-        place = Place(0, count, 0, meeting_point)
+        place = Place(0, count, 0, meeting_point, is_local=True)
         for rank in range(1, count):
             words = [sys.executable, "-P", "-m", "hyperquant.jobs.worker", str(rank), str(count), meeting_point]
             # In a session of its own, it leaves Ctrl-C to this process.

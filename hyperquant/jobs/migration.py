@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from hyperquant.config import catalog
 from hyperquant.core.cache import digest, file_digest
@@ -17,12 +18,14 @@ from hyperquant.core.files import files_under
 from hyperquant.core.result import Result
 from hyperquant.core.run_files import MODEL, read_result
 from hyperquant.formats import format_named
-from hyperquant.formats.findings import Verification
 from hyperquant.jobs.provenance import NAME_THE_SOURCE, export_key
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.files import CONFIG, INDEX, is_for_people, is_for_serving
 from hyperquant.model.identity import identity
 from hyperquant.planning.plan import Plan
+
+if TYPE_CHECKING:
+    from hyperquant.formats.exporter import Exporter
 
 WITHOUT_CHECKSUMS = "of version 0.2 and has no checksums"
 NO_CHECKSUMS = f"This run is {WITHOUT_CHECKSUMS}, so a change to its source may go unnoticed."
@@ -49,7 +52,16 @@ def migrated_key(stored: str | None, run: Path, plan: Plan) -> str | None:
     key = export_key(plan)
     if stored != key and stored not in _earlier_keys(plan):
         return stored
-    return key if _is_read_as_stored(run, plan) else None
+    faults: list[Problem] = []
+    with suppress(RequestError):
+        # An export with checksums has passed this check when it was verified.
+        if not read_result(run).export_checksums:
+            export_format = format_named(plan.recipe.format.name)
+            faults = export_format.misread_layers(run / MODEL, catalog.engine(plan.request.engine))
+    if faults and not plan.request.overwrite:
+        message = f"An earlier version made {run / MODEL}, with a fault in {faults[0].where}. {faults[0].message}"
+        raise RequestError(Problem("output_dir", message, "Do not serve it. Add overwrite=true to make it again."))
+    return None if faults else key
 
 
 def _earlier_keys(plan: Plan) -> Iterator[str]:
@@ -74,25 +86,17 @@ def _was_written(file: str, result: Result) -> bool:
     return bool(is_a_shard) or file in (CONFIG, INDEX) or is_for_serving(file) or is_for_people(file)
 
 
-def _is_read_as_stored(run: Path, plan: Plan) -> bool:
-    faults: list[Problem] = []
-    with suppress(RequestError):
-        # An export with checksums has passed this check when it was verified.
-        if not read_result(run).export_checksums:
-            export_format = format_named(plan.recipe.format.name)
-            faults = export_format.misread_layers(run / MODEL, catalog.engine(plan.request.engine))
-    if faults and not plan.request.overwrite:
-        message = f"An earlier version made {run / MODEL}, with a fault in {faults[0].where}. {faults[0].message}"
-        raise RequestError(Problem("output_dir", message, "Do not serve it. Add overwrite=true to make it again."))
-    return not faults
-
-
-def require_near_its_source(found: Verification, source: Checkpoint) -> None:
+def require_near_its_source(exporter: "Exporter", model: Path) -> None:
     """With no checksums, an export that is far from its source gives most changes away. That raises RequestError."""
-    for fault in found.faults:
-        if not is_for_people(fault.where):
-            message = f"{source.name} and this run's export no longer match. {fault.where}: {fault.message}"
-            raise RequestError(Problem("model", message, NAME_THE_SOURCE))
+    progress, source = exporter.context.progress, exporter.plan.source
+    progress.say(NO_CHECKSUMS)
+    if not exporter.can_verify_later:
+        return
+    with progress.stage("Comparing the export with the source"):
+        for fault in exporter.verify(model).faults:
+            if not is_for_people(fault.where):
+                message = f"{source.name} and this run's export no longer match. {fault.where}: {fault.message}"
+                raise RequestError(Problem("model", message, NAME_THE_SOURCE))
 
 
 def _earlier_identity(checkpoint: Checkpoint) -> str:

@@ -4,7 +4,7 @@ from typing import Any
 
 from hyperquant.config.catalog import declarations
 from hyperquant.core.errors import Problem, RequestError
-from hyperquant.core.private import GENERAL, SELF
+from hyperquant.core.private import BUILT_IN_TEXTS
 from hyperquant.core.progress import Progress
 from hyperquant.planning.plan import Plan
 from hyperquant.text.tokens import Sample, in_equal_windows
@@ -56,6 +56,6 @@ def _what_rests_on_text(plan: Plan) -> list[str]:
 
 def _advice(plan: Plan) -> str:
     amount = "recipe.calibration.samples and recipe.calibration.seq_len"
-    if plan.recipe.calibration.dataset in (GENERAL, SELF):
+    if plan.recipe.calibration.dataset in BUILT_IN_TEXTS:
         return f"Raise {amount}, or set recipe.calibration.dataset to varied text."
     return f"Set recipe.calibration.dataset to general or to varied text, and see that {amount} take enough of it."

@@ -6,7 +6,6 @@ from pathlib import Path
 from hyperquant.config.digests import TEXT_KEYS, content_digest
 from hyperquant.config.schema import Recipe
 from hyperquant.core import cache
-from hyperquant.core.cache import digest
 from hyperquant.core.errors import Problem, RequestError, some
 from hyperquant.core.locations import absolute
 from hyperquant.core.private import last_name
@@ -31,9 +30,7 @@ def export_checksums(model: Path) -> dict[str, str]:
 
 def require_same_source(result: Result, source: Checkpoint) -> None:
     """Raises RequestError if the run's result has checksums of its source, and this one has others."""
-    if not result.source_checksums:
-        return
-    changed = _changed_files(result.source_checksums, checksums(source), source)
+    changed = _changed_in_source(result, source)
     if changed:
         message = f"{source.name} is not the source of this run: {some(changed)} changed since it was quantized."
         raise RequestError(Problem("model", message, NAME_THE_SOURCE))
@@ -41,8 +38,7 @@ def require_same_source(result: Result, source: Checkpoint) -> None:
 
 def require_unchanged_source(result: Result, source: Checkpoint) -> None:
     """Raises SourceChanged if a file of the source is not as it was when the job took its checksums."""
-    now = checksums(source)
-    for file in _changed_files(result.source_checksums or now, now, source):
+    for file in _changed_in_source(result, source):
         raise SourceChanged(source.name, file)
 
 
@@ -53,7 +49,7 @@ def recipe_key(recipe: Recipe) -> str:
     settings["calibration"]["dataset"] = last_name(recipe.calibration.dataset)
     if not recipe.revision:
         del settings["model"]
-    return digest(settings)
+    return cache.digest(settings)
 
 
 def require_same_recipe(result: Result, recipe: Recipe) -> None:
@@ -74,7 +70,10 @@ def changed_in_export(result: Result, model: Path) -> tuple[str, ...]:
     return (*changed, *added)
 
 
-def _changed_files(then: dict[str, str], now: dict[str, str], source: Checkpoint) -> list[str]:
+def _changed_in_source(result: Result, source: Checkpoint) -> list[str]:
+    if not result.source_checksums:
+        return []
+    then, now = result.source_checksums, checksums(source)
     # A source that is one file may have been renamed.
     if source.file_format and list(then.values()) == list(now.values()):
         return []

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, errors
@@ -29,17 +28,13 @@ _BYTES_SEARCHED = 4 << 20
 _URL = re.compile(rb"https?://[\w./~%+:@-]+")
 _ATTRIBUTES = ".gitattributes"
 """The hub gives each new repository this file."""
+_Files = dict[str, Path | bytes]
+"""The files to publish, each by its name in the repository, as a path or as its contents."""
 
 
-@dataclass(frozen=True)
-class Upload:
-    """The files to publish, each by its name in the repository, as a path or as its contents."""
-
-    title: str
-    files: dict[str, Path | bytes]
-
-
-def prepare(folder: RunFolder, result: Result, repository: str, progress: Progress, allow_missed_gate: bool) -> Upload:
+def files_to_push(
+    folder: RunFolder, result: Result, repository: str, progress: Progress, allow_missed_gate: bool
+) -> _Files:
     """Returns what to upload of the run in `folder`. Raises RequestError if it is not fit to be published."""
     _require_finished(folder, result, allow_missed_gate)
     saved = SavedRecipe.read(folder.path)
@@ -50,7 +45,7 @@ def prepare(folder: RunFolder, result: Result, repository: str, progress: Progre
         fix = f"Restore them, or make the model again from {folder.path / RECIPE}."
         raise RequestError(Problem(str(folder.model), f"{some(changed)} changed after it was verified.", fix))
 
-    files: dict[str, Path | bytes] = {}
+    files: _Files = {}
     left_out = []
     for path in sorted(folder.model.rglob("*")):
         name = path.relative_to(folder.model).as_posix()
@@ -67,7 +62,7 @@ def prepare(folder: RunFolder, result: Result, repository: str, progress: Progre
     problems = [*_paths_in(files, _local_folders(folder, result, saved)), *_texts_among(files, saved)]
     if problems:
         raise RequestError(*problems)
-    return Upload(f"Add {Path(str(result.model)).name} in {result.scheme}, made by hyperquant", files)
+    return files
 
 
 def _require_finished(folder: RunFolder, result: Result, allow_missed_gate: bool) -> None:
@@ -81,17 +76,15 @@ def _require_finished(folder: RunFolder, result: Result, allow_missed_gate: bool
     if not result.model_path or not folder.model.is_dir():
         refuse("This run has no verified model.", "See its report.html, and run its job again.")
     if result.status == "failed":
-        refuse(
-            "Its evaluation failed or was stopped.", "Finish it with `hyperquant evaluate`, or with its own command."
-        )
+        fix = "Finish it with `hyperquant evaluate`, or with its own command."
+        refuse("Its evaluation failed or was stopped.", fix)
     if not result.export_checksums:
         fix = f"Make the model again from {folder.path / RECIPE}, and push that run."
         refuse(f"It is {WITHOUT_CHECKSUMS}, so nothing shows that its model is as it was verified.", fix)
     if result.status == "gate_missed" and not allow_missed_gate:
         reasons = " ".join(str(result.error).splitlines())
-        refuse(
-            f"It missed its accuracy gate. {reasons}", "To push it anyway, add --allow-missed-gate. Its card says so."
-        )
+        fix = "To push it anyway, add --allow-missed-gate. Its card says so."
+        refuse(f"It missed its accuracy gate. {reasons}", fix)
 
 
 def _local_folders(folder: RunFolder, result: Result, saved: SavedRecipe) -> set[str]:
@@ -109,7 +102,7 @@ def _local_folders(folder: RunFolder, result: Result, saved: SavedRecipe) -> set
     return folders
 
 
-def _paths_in(files: dict[str, Path | bytes], folders: set[str]) -> Iterator[Problem]:
+def _paths_in(files: _Files, folders: set[str]) -> Iterator[Problem]:
     for name, content in files.items():
         if is_vocabulary(name):
             continue
@@ -140,7 +133,7 @@ def _names_folder(content: bytes, folder: str) -> bool:
     return re.search(pattern, _URL.sub(b" ", content)) is not None
 
 
-def _texts_among(files: dict[str, Path | bytes], saved: SavedRecipe) -> Iterator[Problem]:
+def _texts_among(files: _Files, saved: SavedRecipe) -> Iterator[Problem]:
     """A text in the source's folder is copied into the export if it has a name such as terms.txt."""
     digests = saved.recipe.digests or Digests()
     texts = {digests.calibration, digests.evaluation, digests.perplexity, digests.answers}
@@ -149,8 +142,8 @@ def _texts_among(files: dict[str, Path | bytes], saved: SavedRecipe) -> Iterator
             yield Problem(name, "It is a text that this run was calibrated or evaluated on.", f"Delete {content}.")
 
 
-def push(upload: Upload, repository: str, progress: Progress, public: bool = False, overwrite: bool = False) -> str:
-    """Makes these files all that the repository holds, and returns the commit's hash.
+def push(files: _Files, result: Result, repository: str, progress: Progress, public: bool, overwrite: bool) -> str:
+    """Makes these files of a run all that the repository holds, and returns the commit's hash.
 
     Raises RequestError if the repository may not be used, and RunError if the upload fails. Either way its files stay
     as they were.
@@ -163,39 +156,33 @@ def push(upload: Upload, repository: str, progress: Progress, public: bool = Fal
             api.create_repo(repository, private=not public, exist_ok=True)
             # The hub is asked again, since someone else may have made it first, or a policy may have had its say.
             info = api.model_info(repository, timeout=TIMEOUT_SECONDS)
-    _require_visibility(repository, is_public=not info.private, public=public)
+    # A change of visibility would reach all of the repository's history, so that is left to its owner.
+    if not info.private and not public:
+        fix = "Add --public to publish the model there, or name a new repository, which will be private."
+        raise RequestError(Problem(repository, "It is public, so nothing was uploaded.", fix))
+    if info.private and public:
+        fix = "Leave out --public, or first make it public in its settings on the hub, with all of its history."
+        raise RequestError(Problem(repository, "It is private, and push does not change that.", fix))
     present = sorted(file.rfilename for file in info.siblings or () if file.rfilename != _ATTRIBUTES)
     if present and not overwrite:
         fix = "Choose another name, or add --overwrite to replace all of its files. Its history keeps the old ones."
         raise RequestError(Problem(repository, f"It already holds {some(present)}.", fix))
 
     # An engine would load another model's shard, index or chat template along with ours.
-    stale = [file for file in present if file not in upload.files]
-    operations: list[CommitOperationAdd | CommitOperationDelete] = []
-    with _explaining_faults(repository), progress.stage(f"Uploading {len(upload.files)} files"):
-        for file in stale:
-            operations.append(CommitOperationDelete(file, is_folder=False))
-        for file, content in upload.files.items():
-            operations.append(CommitOperationAdd(file, content))
-        commit = api.create_commit(repository, operations, commit_message=upload.title, parent_commit=info.sha)
+    stale = [file for file in present if file not in files]
+    title = f"Add {Path(str(result.model)).name} in {result.scheme}, made by hyperquant"
+    with _explaining_faults(repository), progress.stage(f"Uploading {len(files)} files"):
+        deletions = [CommitOperationDelete(file, is_folder=False) for file in stale]
+        additions = [CommitOperationAdd(file, content) for file, content in files.items()]
+        commit = api.create_commit(repository, deletions + additions, commit_message=title, parent_commit=info.sha)
         after = api.model_info(repository, revision=commit.oid, timeout=TIMEOUT_SECONDS)
     if stale:
         progress.say(f"Removed from {repository}: {some(stale, 12)}.")
-    missing = sorted(upload.files.keys() - {file.rfilename for file in after.siblings or ()})
+    missing = sorted(files.keys() - {file.rfilename for file in after.siblings or ()})
     if missing:
         fix = "Its .gitignore left them out, and is gone now. Run the command again with --overwrite."
         raise RunError(Problem(repository, f"The hub did not take {some(missing)}.", fix))
     return commit.oid
-
-
-def _require_visibility(repository: str, is_public: bool, public: bool) -> None:
-    """A change would reach all of the repository's history, so that is left to its owner."""
-    if is_public and not public:
-        fix = "Add --public to publish the model there, or name a new repository, which will be private."
-        raise RequestError(Problem(repository, "It is public, so nothing was uploaded.", fix))
-    if public and not is_public:
-        fix = "Leave out --public, or first make it public in its settings on the hub, with all of its history."
-        raise RequestError(Problem(repository, "It is private, and push does not change that.", fix))
 
 
 @contextmanager

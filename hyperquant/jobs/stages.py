@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import hyperquant.quantize.quark_adapter  # noqa: F401 (first, since it imports torch with the garbage collector paused)
 from hyperquant.analysis.losses import measure_losses
@@ -14,9 +14,10 @@ from hyperquant.analysis.remedy import with_remedy
 from hyperquant.config.schema import Recipe
 from hyperquant.core.diagnosis import is_out_of_memory
 from hyperquant.core.errors import some
+from hyperquant.core.measurements import Fidelity, Losses
 from hyperquant.core.private import BUILT_IN_TEXTS
 from hyperquant.core.process import callers_state
-from hyperquant.core.result import Calibrated, Fidelity, Losses, Size, TextFed
+from hyperquant.core.result import Calibrated, Size, TextFed
 from hyperquant.evaluate import gate
 from hyperquant.evaluate.evaluator import Evaluator
 from hyperquant.formats import format_named
@@ -27,7 +28,7 @@ from hyperquant.formats.foreign_pair import ForeignPair
 from hyperquant.jobs.calibration_text import sink_samples, with_general_samples
 from hyperquant.jobs.folder import weight_bytes
 from hyperquant.jobs.job import Job
-from hyperquant.jobs.migration import NO_CHECKSUMS, require_near_its_source
+from hyperquant.jobs.migration import require_near_its_source
 from hyperquant.jobs.poor_text import require_useful_text
 from hyperquant.jobs.provenance import (
     command_key,
@@ -49,9 +50,6 @@ from hyperquant.text import tokens
 from hyperquant.text.graded import has_any, predicted_when_served
 from hyperquant.text.sources import Corpus, Purpose
 from hyperquant.text.tokens import Sample, Text
-
-if TYPE_CHECKING:
-    from hyperquant.evaluate.tasks import Tasks
 
 _TOKENS_SHOWN = 96
 _NOT_TRACED = (
@@ -81,7 +79,12 @@ def run_stages(job: Job, plan: Plan, corpora: dict[Purpose, Corpus], leader: Lea
     export_format = format_named(plan.recipe.format.name)
     with callers_state(), ExitStack() as cleanup:
         # All that can refuse the job without its weights comes before they are downloaded.
-        tasks = _load_tasks(job)
+        tasks = None
+        if job.request.recipe.evaluation.tasks:
+            with job.progress.stage("Finding the tasks and their data"):
+                from hyperquant.evaluate.tasks import load_tasks
+
+                tasks = load_tasks(job.request)
         context = cleanup.enter_context(JobContext(plan, job.progress, job.folder.work, export_format.run_source))
         calibration, held_out = _texts(job, context, corpora)
         evaluator = Evaluator(context, tasks)
@@ -92,18 +95,11 @@ def run_stages(job: Job, plan: Plan, corpora: dict[Purpose, Corpus], leader: Lea
             models = _open_checkpoint(job, context)
         elif is_made:
             models = export_format.exporter(context, context.plan)
-            _check_source_of_finished_run(job, models)
+            require_same_source(job.result, context.plan.source)
+            if not job.result.source_checksums:
+                require_near_its_source(models, job.folder.model)
         else:
-            # A log that serves as text may grow while the job runs.
-            command = command_key(context.plan)
-            _begin_work(job, context.plan, leader)
-            make = partial(_make, leader, context, calibration, held_out)
-            if plan.choices:
-                export = _search(context, make, evaluator, calibration, held_out, job.folder.draft)
-            else:
-                export = make(context.plan, job.folder.draft)
-            _publish(job, export, command)
-            models = export.exporter
+            models = _make_model(job, context, leader, evaluator, calibration, held_out)
         leader.dismiss()
 
         job.note(evidence_is_text_only=plan.anatomy.has_tower)
@@ -164,7 +160,13 @@ def _text(job: Job, context: JobContext, corpus: Corpus | None, calibrated: Text
     return text
 
 
-def _begin_work(job: Job, plan: Plan, leader: Leader) -> None:
+def _make_model(
+    job: Job, context: JobContext, leader: Leader, evaluator: Evaluator, calibration: list[Sample], held_out: Text
+) -> Exporter:
+    """Makes the plan's export, or the best one that a search finds, and publishes it as the run's model."""
+    plan, draft = context.plan, job.folder.draft
+    # A log that serves as text may grow while the job runs.
+    command = command_key(plan)
     left_out = [] if plan.source.file_format else files_left_out(plan.source)
     if left_out:
         job.progress.say(f"Not copied into the export, since serving does not need them: {some(left_out, 12)}.")
@@ -173,32 +175,24 @@ def _begin_work(job: Job, plan: Plan, leader: Leader) -> None:
     if plan.worker_count == 1:
         leader.dismiss()
 
+    make = partial(_make, leader, context, calibration, held_out)
+    if plan.choices:
+        export = _search(context, make, evaluator, calibration, held_out, draft)
+    else:
+        export = make(plan, draft)
 
-def _publish(job: Job, export: _Export, command: str) -> None:
-    """Makes the verified draft the run's model, if the source is still the one that was read."""
-    context = export.exporter.context
-    job.note(source_checksums=context.manifest.whole(), job_key=job_key(context.plan, command))
-    require_unchanged_source(job.result, context.plan.source)
-    job.note(export_checksums=export_checksums(job.folder.draft), **export.findings)
+    job.note(source_checksums=context.manifest.whole(), job_key=job_key(plan, command))
+    require_unchanged_source(job.result, plan.source)
+    job.note(export_checksums=export_checksums(draft), **export.findings)
     _note_peak(job, context)
     job.publish(made_by=export.exporter.plan.request.model_copy(update={"recipe": export.recipe}))
+    return export.exporter
 
 
 def _note_peak(job: Job, context: JobContext) -> None:
     largest = max(context.peak.value, job.result.largest_activation or 0)
     if math.isfinite(largest):
         job.note(largest_activation=largest or None)
-
-
-def _check_source_of_finished_run(job: Job, exporter: Exporter) -> None:
-    source = exporter.plan.source
-    require_same_source(job.result, source)
-    if job.result.source_checksums:
-        return
-    job.progress.say(NO_CHECKSUMS)
-    if exporter.can_verify_later:
-        with job.progress.stage("Comparing the export with the source"):
-            require_near_its_source(exporter.verify(job.folder.model), source)
 
 
 def _search(
@@ -262,15 +256,6 @@ def _make(
     return _Export(exporter, plan.recipe.model_copy(update=as_fitted), findings)
 
 
-def _load_tasks(job: Job) -> "Tasks | None":
-    if not job.request.recipe.evaluation.tasks:
-        return None
-    with job.progress.stage("Finding the tasks and their data"):
-        from hyperquant.evaluate.tasks import load_tasks
-
-        return load_tasks(job.request)
-
-
 def _quantize(leader: Leader, exporter: Exporter, samples: list[Sample], held_out: Text, folder: Path) -> int:
     """Writes the export, and returns the size of batch that fitted in memory."""
     progress = exporter.context.progress
@@ -279,7 +264,7 @@ def _quantize(leader: Leader, exporter: Exporter, samples: list[Sample], held_ou
     while True:
         batches = tokens.in_batches(samples, batch_size)
         try:
-            leader.call(exporter, "write", batches, folder, held_out.samples)
+            leader.write(exporter, batches, folder, held_out.samples)
             progress.work = None
             return batch_size
         except (RuntimeError, MemoryError) as error:

@@ -26,7 +26,7 @@ from hyperquant.jobs.provenance import require_same_source
 from hyperquant.jobs.saved_recipe import SavedRecipe
 from hyperquant.model.files import ADAPTER_CONFIG
 from hyperquant.model.identity import Manifest
-from hyperquant.model.locate import is_hub_id, open_as_stored, with_weights
+from hyperquant.model.locate import open_as_stored, with_weights
 from hyperquant.planning.adapters import NOT_ON_DISK
 from hyperquant.planning.evaluation import backend_mistakes
 from hyperquant.planning.formats import engine_refusals
@@ -57,15 +57,11 @@ def run_job(
         progress.warn(warning)
     verdict = verdict or judge(request)
     skips = bool(verdict.refusals) and request.on_unsupported == "skip"
-    problems = list(verdict.mistakes)
+    problems = list(verdict.mistakes if skips else verdict.reasons)
     warnings = list(verdict.warnings)
-    if not skips:
-        problems += verdict.refusals
-    if verdict.plan and not skips and not problems:
-        made = folder_with_its_model(verdict.plan)
-        if made:
-            return _go_on(verdict.plan, made, progress)
     if verdict.plan and not skips:
+        if not problems and (made := folder_with_its_model(verdict.plan)):
+            return _go_on(verdict.plan, made, progress)
         needs = needs_of(verdict.plan)
         warnings += map(str, needs.warnings)
         problems += [*needs.problems, *_backend_problems(request, is_made=False)]
@@ -91,11 +87,7 @@ def run_job(
 def evaluate_checkpoint(request: Request, progress: Progress) -> Result:
     """Measures `request.checkpoint`, which was quantized elsewhere, and leaves a run that refers to it."""
     verdict = judge(request)
-    problems = [*verdict.mistakes, *_backend_problems(request, is_made=True)]
-    if problems:
-        raise RequestError(*problems)
-    plan = verdict.plan
-    assert plan is not None
+    plan = _plan_to_measure(verdict, request)
     assert request.checkpoint is not None
     stored = open_as_stored(request.checkpoint)
     # An engine must be told of an FP8 cache, which the recipe does.
@@ -123,18 +115,22 @@ def evaluate_again(request: Request, earlier: Result, progress: Progress) -> Res
     if not reads_calibration:
         calibration = calibration.model_copy(update={"dataset": GENERAL})
     recipe = request.recipe.model_copy(update={"calibration": calibration, "digests": None})
-    verdict = judge(request.model_copy(update={"recipe": recipe, "is_made": True}))
+    plan = _plan_to_measure(judge(request.model_copy(update={"recipe": recipe, "is_made": True})), request)
+    job = Job(plan.request, RunFolder(absolute(request.output_dir)), progress, plan.source)
+    job.continue_from(earlier)
+    # A source on the hub is compared once it has been fetched.
+    if plan.source.folder:
+        require_same_source(earlier, plan.source)
+    return _run_stages(job, plan, reads_calibration, job.changes_since_earlier_run())
+
+
+def _plan_to_measure(verdict: Verdict, request: Request) -> Plan:
+    """The plan for a model that is made already, which no refusal stands in the way of. Mistakes raise RequestError."""
     problems = [*verdict.mistakes, *_backend_problems(request, is_made=True)]
     if problems:
         raise RequestError(*problems)
     assert verdict.plan is not None
-    folder = RunFolder(absolute(str(request.output_dir)))
-    job = Job(verdict.plan.request, folder, progress, verdict.plan.source)
-    job.continue_from(earlier)
-    # A source on the hub is compared once it has been fetched.
-    if verdict.plan.source.folder:
-        require_same_source(earlier, verdict.plan.source)
-    return _run_stages(job, verdict.plan, reads_calibration, job.changes_since_earlier_run())
+    return verdict.plan
 
 
 def bench_again(request: Request, earlier: Result, progress: Progress) -> Result:
@@ -194,8 +190,9 @@ def _run_stages(job: Job, plan: Plan, calibrates: bool, warnings: list[str], lea
     if problems:
         raise RequestError(*problems)
     job.note_inputs()
+    is_made = job.result.model_path is not None
     with (
-        job.folder.claimed(None if job.result.model_path else job.request),
+        job.folder.claimed(None if is_made else job.request),
         libraries_logged_to(job.folder.log, job.progress.console),
     ):
         for warning in warnings:
@@ -204,17 +201,16 @@ def _run_stages(job: Job, plan: Plan, calibrates: bool, warnings: list[str], lea
             with ExitStack() as cleanup:
                 place = None
                 # They are started first, so that they import torch while this process does.
-                if leader is None and plan.worker_count > 1 and job.result.model_path is None:
+                if leader is None and plan.worker_count > 1 and not is_made:
                     place = cleanup.enter_context(started_here(plan.worker_count))
-                if plan.source.folder and job.result.model_path is None:
+                if plan.source.folder and not is_made:
                     # The first files come off the disk, and are hashed, while the libraries are imported.
                     cleanup.enter_context(Manifest(plan.source)).read_ahead_of(())
                 with job.progress.stage("Importing torch and Quark"):
                     from hyperquant.jobs import stages, worker
 
                     if leader is None:
-                        leader = worker.Leader(place)
-                        cleanup.enter_context(leader.joined())
+                        leader = cleanup.enter_context(worker.Leader(place).joined())
                 stages.run_stages(job, plan, corpora, leader)
         except BaseException as error:
             raise job.fail(error) from error
@@ -237,20 +233,13 @@ def _backend_problems(request: Request, is_made: bool) -> Sequence[Problem]:
 
 
 def _skip(job: Job, refusals: list[Problem]) -> Result:
-    model = job.request.recipe.model
+    model = job.result.model
     assert model is not None
-    if not is_hub_id(model):
-        model = str(absolute(model))
     serve: str | None = serve_command(job.request, model, quantized=False)
     if job.request.recipe.base_model or (absolute(model) / ADAPTER_CONFIG).is_file():
         job.progress.warn(f"{NOT_ON_DISK} Merge it with peft, or give it to your engine as a LoRA adapter.")
         serve = None
+    reason = " ".join(problem.message for problem in refusals)
     with job.folder.claimed(job.request):
-        job.record(
-            status="skipped",
-            skip_reason=" ".join(problem.message for problem in refusals),
-            model=model,
-            model_path=model,
-            serve_command=serve,
-        )
+        job.record(status="skipped", skip_reason=reason, model_path=model, serve_command=serve)
     return job.result

@@ -42,12 +42,11 @@ _GO_ON = "The same command goes on from the last saved block, with any number of
 
 
 class _Task(NamedTuple):
-    """A call of an exporter's method, for every worker to make."""
+    """A call of an exporter's `write`, for every worker to make."""
 
     plan: Plan
     scratch: Path
     on_gpus: bool
-    method: str
     arguments: tuple[Any, ...]
 
 
@@ -60,25 +59,25 @@ class Leader:
         self._others_are_waiting = False
 
     @contextmanager
-    def joined(self) -> Iterator[None]:
+    def joined(self) -> Iterator["Leader"]:
         """Meets the other workers, and lets them go afterwards if that has not been done."""
         if self._place is None:
-            yield
+            yield self
             return
         for worker in self._place.started:
             assert worker.stdout is not None
             if not worker.stdout.readline():
                 raise RunError(Problem("workers", f"{how_a_worker_ended(self._place)} It had not yet started."))
-        with _in_process_group(self._place, is_local=bool(self._place.started)) as self.workers:
+        with _in_process_group(self._place) as self.workers:
             self._others_are_waiting = True
             try:
-                yield
+                yield self
             finally:
                 self.dismiss()
 
     def dismiss(self) -> None:
         """Ends the other workers, which frees their GPUs."""
-        if self._others_are_waiting and self._place and not self._place.started:
+        if self._others_are_waiting and self._place and not self._place.is_local:
             self.workers.from_first(lambda: None)
         if self._place:
             for worker in self._place.started:
@@ -86,32 +85,32 @@ class Leader:
         self._others_are_waiting = False
         self.workers = ALONE
 
-    def call(self, exporter: Exporter, method: str, *arguments: Any) -> Any:
-        """Has all workers call this method of their exporters, and returns what the first one gets."""
+    def write(self, exporter: Exporter, *arguments: Any) -> None:
+        """Has all workers call their exporters' `write` with these arguments."""
         if self.workers.count == 1 or self._place is None:
-            return getattr(exporter, method)(*arguments)
+            exporter.write(*arguments)
+            return
         context = exporter.context
         self._others_are_waiting = False
         device = context.devices.first
-        task = _Task(exporter.plan, context.scratch, device.type == "cuda", method, arguments)
+        task = _Task(exporter.plan, context.scratch, device.type == "cuda", arguments)
         try:
             self.workers.from_first(lambda: task)
             _require_ready(self.workers.from_all(_shared_gpu(device, self._place)))
             with self.workers.on(device) as context.workers, _share_of_the_cores(self._place):
-                result = getattr(exporter, method)(*arguments)
+                exporter.write(*arguments)
         except WorkerLost as error:
             cause = how_a_worker_ended(self._place) or "Another worker has ended."
             raise RunError(Problem("workers", cause, _GO_ON)) from error
         finally:
             context.workers = ALONE
         self._others_are_waiting = True
-        return result
 
 
-def follow(place: Place, is_local: bool = False) -> None:
+def follow(place: Place) -> None:
     """Does what the first worker asks, until it is dismissed. Raises RunError if another worker ends too soon."""
     quiet = Progress(Console(file=StringIO()))
-    with _in_process_group(place, is_local) as workers, _share_of_the_cores(place), fast_cpu_linear():
+    with _in_process_group(place) as workers, _share_of_the_cores(place), fast_cpu_linear():
         try:
             while True:
                 task: _Task | None = workers.from_first(lambda: None)
@@ -124,7 +123,7 @@ def follow(place: Place, is_local: bool = False) -> None:
                     JobContext(task.plan, quiet, task.scratch, run_source, workers, place.local_rank) as context,
                     workers.on(context.devices.first) as context.workers,
                 ):
-                    getattr(export_format.exporter(context, task.plan), task.method)(*task.arguments)
+                    export_format.exporter(context, task.plan).write(*task.arguments)
         except WorkerLost as error:
             raise RunError(Problem(f"worker {place.rank}", "Another worker has ended.", _GO_ON)) from error
 
@@ -162,13 +161,21 @@ def _require_ready(obstacles: list[Problem | None]) -> None:
 
 
 @contextmanager
-def _in_process_group(place: Place, is_local: bool) -> Iterator[Workers]:
+def _in_process_group(place: Place) -> Iterator[Workers]:
+    """Waits until all workers have come to their common store, and then makes a group of them."""
     if distributed.is_initialized():
         message = "This process has a torch.distributed group of its own."
         raise RequestError(Problem("workers", message, "Run the hyperquant command, or leave workers out."))
     usual_hook = sys.excepthook
-    with process.environment(LOOPBACK if is_local else {}):
-        store = _meet(place)
+    with process.environment(LOOPBACK if place.is_local else {}):
+        try:
+            found = rendezvous(place.meeting_point, place.rank, place.count, timeout=_LONGEST_WAIT_TO_MEET)
+            store = distributed.PrefixStore("hyperquant", next(found)[0])  # type: ignore[attr-defined]
+            store.set(f"worker {place.rank}", "here")
+            store.wait([f"worker {rank}" for rank in range(place.count)], _LONGEST_WAIT_TO_MEET)
+        except RuntimeError as error:
+            message = f"Not all {place.count} workers have started: {first_line(error)}."
+            raise RunError(Problem("workers", message, "Look at what the others have printed.")) from error
         distributed.init_process_group("gloo", None, _LONGEST_WAIT, place.count, place.rank, store)
         try:
             yield Workers(place.rank, place.count)
@@ -177,24 +184,11 @@ def _in_process_group(place: Place, is_local: bool) -> Iterator[Workers]:
             sys.excepthook = usual_hook
 
 
-def _meet(place: Place) -> Any:
-    """The workers' common store, once all of them have come to it."""
-    try:
-        found = rendezvous(place.meeting_point, place.rank, place.count, timeout=_LONGEST_WAIT_TO_MEET)
-        store = distributed.PrefixStore("hyperquant", next(found)[0])  # type: ignore[attr-defined]
-        store.set(f"worker {place.rank}", "here")
-        store.wait([f"worker {rank}" for rank in range(place.count)], _LONGEST_WAIT_TO_MEET)
-    except RuntimeError as error:
-        message = f"Not all {place.count} workers have started: {first_line(error)}."
-        raise RunError(Problem("workers", message, "Look at what the others have printed.")) from error
-    return store
-
-
 @contextmanager
 def _share_of_the_cores(place: Place) -> Iterator[None]:
     """Launchers set OMP_NUM_THREADS or bind each worker to its cores. Our own workers divide them, unless it is set."""
     usual = torch.get_num_threads()
-    if "OMP_NUM_THREADS" not in os.environ and (place.started or __name__ == "__main__"):
+    if "OMP_NUM_THREADS" not in os.environ and place.is_local:
         torch.set_num_threads(max(1, usual // place.count))
     try:
         yield
@@ -215,7 +209,7 @@ def _main(rank: str, count: str, meeting_point: str) -> None:
     # Nobody reads that pipe any more, so what libraries print goes to the log.
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     try:
-        follow(Place(int(rank), int(count), int(rank), meeting_point), is_local=True)
+        follow(Place(int(rank), int(count), int(rank), meeting_point, is_local=True))
     except RequestError as error:
         sys.exit(error.exit_code)  # The first worker has the same error, and shows it.
     except RunError as error:
