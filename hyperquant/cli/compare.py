@@ -16,9 +16,8 @@ def main(words: list[str]) -> int:
     """Prints the runs that `words` name side by side, and returns the exit code."""
     parser = parser_for("compare", "Set runs side by side, and recommend one for each GPU.", with_json=False)
     parser.add_argument("runs", nargs="+", type=absolute, metavar="RUN", help="a run's folder, or a sweep's")
-    parser.add_argument(
-        "--format", default="table", type=str.lower, choices=["table", "csv", "json", "markdown", "html"]
-    )
+    formats = ["table", "csv", "json", "markdown", "html"]
+    parser.add_argument("--format", default="table", type=str.lower, choices=formats)
     for name in ("csv", "json", "markdown"):
         parser.add_argument(f"--{name}", dest="format", action="store_const", const=name, help=f"--format {name}")
     arguments = parser.parse_intermixed_args(words)
@@ -57,7 +56,5 @@ def _runs_in(path: Path) -> list[Path]:
         return [path.parent]
     if (path / RESULT).exists():
         return [path]
-    sweep_runs = sorted(file.parent for file in path.glob(f"*/{RESULT}"))
-    if sweep_runs:
-        return sweep_runs
-    return [path]  # Reading it gives the error.
+    # If there are none, reading the path gives the error.
+    return sorted(file.parent for file in path.glob(f"*/{RESULT}")) or [path]

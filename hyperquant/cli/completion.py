@@ -6,7 +6,7 @@ The shells' scripts are Hydra's. The answers are ours, since Hydra would know ne
 import os
 import re
 import sys
-from contextlib import redirect_stdout, suppress
+from contextlib import redirect_stdout
 from io import StringIO
 from pathlib import Path
 from typing import Any
@@ -23,8 +23,7 @@ from hyperquant.core.console import write_plain
 from hyperquant.core.errors import Problem, RequestError
 from hyperquant.core.process import replaced
 
-_SHELLS = ("bash", "zsh", "fish")
-_REQUEST = re.compile(rf"(install|uninstall|query)=({'|'.join(_SHELLS)})")
+_REQUEST = re.compile("(install|uninstall|query)=(bash|zsh|fish)")
 # Hydra's script for bash expands each answer, so a file with a name such as $(command) must not be one.
 _SAFE_ANSWER = re.compile(r"[\w.,/=+~@-]+")
 _VERBS_WITH_KEYS = ("plan", "evaluate", "bench", "prelude")
@@ -55,13 +54,13 @@ def main(words: list[str]) -> int:
         return 0
 
     line = os.environ.get("COMP_LINE", "")
-    cursor = os.environ.get("COMP_POINT", "")
-    if shell != "fish" and cursor.isdecimal():
-        line = line[: int(cursor)]
-    separator = " "
     if shell == "fish":
-        separator = "\n"
-    write_plain(separator.join(completions(line)))
+        write_plain("\n".join(completions(line)))
+        return 0
+    cursor = os.environ.get("COMP_POINT", "")
+    if cursor.isdecimal():
+        line = line[: int(cursor)]
+    write_plain(" ".join(completions(line)))
     return 0
 
 
@@ -72,13 +71,12 @@ def completions(line: str) -> list[str]:
     if not words or is_inside_quotes:
         return []
     *before, word = words
-    found = set()
-    # A shell is no place for an error, such as that of a folder which cannot be read.
-    with suppress(OSError, RequestError):
-        for candidate in _candidates(before, word):
-            if candidate.startswith(word) and _SAFE_ANSWER.fullmatch(candidate):
-                found.add(candidate)
-    return sorted(found)
+    try:
+        candidates = _candidates(before, word)
+    except (OSError, RequestError):
+        # A shell is no place for an error, such as that of a folder which cannot be read.
+        return []
+    return sorted({each for each in candidates if each.startswith(word) and _SAFE_ANSWER.fullmatch(each)})
 
 
 def _candidates(before: list[str], word: str) -> list[str]:
@@ -87,11 +85,9 @@ def _candidates(before: list[str], word: str) -> list[str]:
     if previous in _AFTER and not word.startswith("-"):
         return list(_AFTER[previous])
     # With no answer, the shell offers files.
-    if previous in (overrides.CONFIG_DIR, "-cd"):
+    if previous in (overrides.CONFIG_DIR, "-cd") or before in (["evaluate"], ["bench"]):
         return []
     if verb in VERBS and (verb not in _VERBS_WITH_KEYS or word.startswith("-")):
-        return []
-    if before in (["evaluate"], ["bench"]):
         return []
     if word.startswith("-"):
         return list(FLAGS)
@@ -104,11 +100,9 @@ def _candidates(before: list[str], word: str) -> list[str]:
         values = _values(key, last, _config_dir(before))
         return [f"{prefix}{key}={earlier}{comma}{choice}" for choice in values]
 
-    candidates = []
-    for name in _keys(key):
-        if prefix == "~":
-            name = name.removesuffix("=")
-        candidates.append(prefix + name)
+    candidates = [prefix + name for name in _keys(key)]
+    if prefix == "~":
+        candidates = [each.removesuffix("=") for each in candidates]
     if not before:
         candidates += VERBS
     return candidates
@@ -131,13 +125,9 @@ def _schema_at(path: list[str]) -> dict[str, Any]:
 def _keys(typed: str) -> list[str]:
     """The keys of the section that `typed` has reached. A section ends in a dot, and any other key in =."""
     path = typed.split(".")[:-1]
-    keys = []
-    if not path:
-        keys += ["recipe=", "gpu="]
+    keys = [] if path else ["recipe=", "gpu="]
     for name, schema in _schema_at(path).get("properties", {}).items():
-        ending = "="
-        if "properties" in schema:
-            ending = "."
+        ending = "." if "properties" in schema else "="
         keys.append(".".join([*path, name]) + ending)
     return keys
 

@@ -19,17 +19,22 @@ _TAIL_BYTES = 200_000
 
 def main(words: list[str]) -> int:
     """Checks this machine, or explains the log that `words` name, and returns the exit code."""
-    parser = parser_for(
-        "doctor", "Check this machine, or explain a saved error. Exits with 3 if it finds a problem here."
-    )
+    purpose = "Check this machine, or explain a saved error. Exits with 3 if it finds a problem here."
+    parser = parser_for("doctor", purpose)
     parser.add_argument("log", nargs="?", type=absolute, metavar="LOG", help="a log, or a run's folder")
     arguments = parser.parse_args(words)
     if not arguments.log:
         return _check_this_machine(arguments.json)
-    log = arguments.log
-    if log.is_dir():
-        log = log / LOG
-    _explain(log, arguments.json)
+
+    text = _read_tail(arguments.log)
+    known = diagnose(text)
+    if arguments.json:
+        print_json(known and {"stage": known.where, "cause": known.message, "fix": known.fix})
+    elif known:
+        console().print(f"Stage: {known.where}\nCause: {known.message}\nFix:   {known.fix}")
+    else:
+        last_line = "".join(text.strip().splitlines()[-1:])
+        console().print(f"No known error is in this log. It ends with: {inert(shorten(last_line, 300))}")
     return 0
 
 
@@ -52,22 +57,9 @@ def _check_this_machine(as_json: bool) -> int:
     return exit_code
 
 
-def _explain(log: Path, as_json: bool) -> None:
-    text = _read_tail(log)
-    known = diagnose(text)
-    if known and as_json:
-        print_json({"stage": known.where, "cause": known.message, "fix": known.fix})
-    elif known:
-        console().print(f"Stage: {known.where}\nCause: {known.message}\nFix:   {known.fix}")
-    elif as_json:
-        print_json(None)
-    else:
-        lines = text.strip().splitlines()
-        last_line = lines[-1] if lines else ""
-        console().print(f"No known error is in this log. It ends with: {inert(shorten(last_line, 300))}")
-
-
 def _read_tail(log: Path) -> str:
+    if log.is_dir():
+        log = log / LOG
     try:
         with log.open("rb") as file:
             if file.seekable():

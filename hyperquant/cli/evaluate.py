@@ -1,12 +1,9 @@
 """hyperquant evaluate RUN [KEY=VALUE…], or hyperquant evaluate ID|DIR --source ID|DIR [KEY=VALUE…]"""
 
-from argparse import Namespace
-
 from hyperquant.cli import json_output
 from hyperquant.cli.arguments import with_config_dir
 from hyperquant.cli.finished_run import parser_with_run, read_run, require_allowed
 from hyperquant.config.compose import request_from
-from hyperquant.config.schema import Request
 from hyperquant.core.console import console
 from hyperquant.core.errors import Problem, RequestError
 from hyperquant.core.locations import absolute
@@ -36,12 +33,13 @@ def main(words: list[str]) -> int:
     is_a_run = (folder / RESULT).is_file()
     progress = Progress(console(stderr=True))
     if (arguments.source or arguments.revision) and is_a_run:
-        message = "It is a run's folder, which knows its source."
-        raise RequestError(
-            Problem(str(folder), message, "Leave --source out. For a source that moved, set recipe.model.")
-        )
+        fix = "Leave --source out. For a source that moved, set recipe.model."
+        raise RequestError(Problem(str(folder), "It is a run's folder, which knows its source.", fix))
     if arguments.source:
-        result = evaluate_checkpoint(_request_for_checkpoint(arguments), progress)
+        require_allowed(arguments.overrides, (*_KEYS, *_KEYS_OF_A_NEW_RUN))
+        settings = with_config_dir(arguments.overrides, arguments.config_dir)
+        source = {"model": arguments.source, "revision": arguments.revision}
+        result = evaluate_checkpoint(request_from(settings, recipe_keys=source, checkpoint=arguments.run), progress)
     elif (folder / CONFIG).is_file() and not is_a_run and not (folder.parent / RESULT).is_file():
         fix = "Name the model that it was made from, with --source ID or --source DIR."
         raise RequestError(Problem(str(folder), "It is a checkpoint, and no run's folder.", fix))
@@ -50,10 +48,3 @@ def main(words: list[str]) -> int:
     show_result(console(), result)
     json_output.offer(result.model_dump(mode="json"))
     return result.exit_code
-
-
-def _request_for_checkpoint(arguments: Namespace) -> Request:
-    require_allowed(arguments.overrides, (*_KEYS, *_KEYS_OF_A_NEW_RUN))
-    words = with_config_dir(arguments.overrides, arguments.config_dir)
-    source = {"model": arguments.source, "revision": arguments.revision}
-    return request_from(words, recipe_keys=source, checkpoint=arguments.run)

@@ -45,10 +45,8 @@ def read_run(run: Path, words: list[str], keys: tuple[str, ...], config_dir: str
     earlier = read_result(run)
     if not export_of(earlier, run).is_dir():
         if earlier.checkpoint:
-            message = f"Its checkpoint is no longer in {earlier.model_path}."
-            raise RequestError(
-                Problem(str(run), message, "Measure it anew, with `hyperquant evaluate DIR --source M`.")
-            )
+            fix = "Measure it anew, with `hyperquant evaluate DIR --source M`."
+            raise RequestError(Problem(str(run), f"Its checkpoint is no longer in {earlier.model_path}.", fix))
         raise RequestError(Problem(str(run), "This run has no model.", "Run its job again."))
     require_same_recipe(earlier, SavedRecipe.read(run).recipe)
     require_allowed(words, keys)
@@ -72,10 +70,7 @@ def require_allowed(words: list[str], keys: tuple[str, ...]) -> None:
     """Raises RequestError if the words set any but these keys, and those that all such verbs take."""
     allowed = (*keys, *_FOR_ANY_VERB)
     given, _ = overrides.split(words)
-    fix = f"Only these can be set: {', '.join(allowed)}."
-    problems = []
-    for key in given:
-        if not key.removeprefix("~").startswith(allowed):
-            problems.append(Problem(key, "It would not change a model that is made already.", fix))
-    if problems:
-        raise RequestError(*problems)
+    refused = [key for key in given if not key.removeprefix("~").startswith(allowed)]
+    if refused:
+        fix = f"Only these can be set: {', '.join(allowed)}."
+        raise RequestError(*(Problem(key, "It would not change a model that is made already.", fix) for key in refused))

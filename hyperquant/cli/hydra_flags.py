@@ -71,6 +71,5 @@ def _require_one_purpose(flags: Namespace) -> None:
         if is_given and not flags.cfg:
             raise RequestError(Problem(flag, "It only changes what --cfg prints.", "Add --cfg job."))
     if flags.json and (flags.cfg or flags.info or flags.shell_completion):
-        raise RequestError(
-            Problem(given[0], "It prints no JSON.", "Leave out --json, or use `hyperquant plan --json`.")
-        )
+        fix = "Leave out --json, or use `hyperquant plan --json`."
+        raise RequestError(Problem(given[0], "It prints no JSON.", fix))

@@ -56,18 +56,16 @@ def _model_meant(name: str) -> str:
 
 
 def _show(summary: Summary) -> None:
+    tensors: list[list[object]] = [
+        [group.pattern, group.dtype, list(group.shape), group.count, in_bytes(group.bytes)] for group in summary.tensors
+    ]
+    metadata: list[list[object]] = [
+        [key, shorten(str(value), 90, placeholder=" …")] for key, value in summary.metadata.items()
+    ]
     out = console()
     out.print(f"{inert(summary.name)} ({summary.format})\n", style="bold")
     out.print(table(["", ""], _fact_rows(summary)), "", soft_wrap=False)
-
-    tensors: list[list[object]] = []
-    for group in summary.tensors:
-        tensors.append([group.pattern, group.dtype, list(group.shape), group.count, in_bytes(group.bytes)])
     out.print(table(["tensors", "dtype", "shape", "count", "size"], tensors, numeric_from=3), "", soft_wrap=False)
-
-    metadata: list[list[object]] = []
-    for key, value in summary.metadata.items():
-        metadata.append([key, shorten(str(value), 90, placeholder=" …")])
     out.print(table(["metadata", ""], metadata), "", soft_wrap=False)
 
 
@@ -90,12 +88,7 @@ def _fact_rows(summary: Summary) -> list[list[object]]:
             "parameters": summary.parameters,
             "size": in_bytes(summary.size_bytes),
         }
-    rows: list[list[object]] = []
     for name, value in facts.items():
-        if value is None:
-            rows.append([name, "unknown"])
-        elif isinstance(value, int):
-            rows.append([name, f"{value:,}"])
-        else:
-            rows.append([name, value])
-    return rows
+        if isinstance(value, int):
+            facts[name] = f"{value:,}"
+    return [[name, "unknown" if value is None else value] for name, value in facts.items()]

@@ -33,7 +33,8 @@ class _Skip(Exception):
 
 def main(words: list[str]) -> int:
     """Quantizes as the words before `--` ask, then becomes the command after it. With no command, it returns 0."""
-    own_words, command = _split_off_command(words)
+    separator = words.index("--") if "--" in words else len(words)
+    own_words, command = words[:separator], words[separator + 1 :]
     environment = dict(os.environ)
     environment.pop(SKIPPED, None)
     try:
@@ -93,13 +94,6 @@ def _require_hand_over(command: list[str], source: str) -> None:
             raise RequestError(Problem("prelude", message, "Have a shell put $MODEL_PATH there."))
 
 
-def _split_off_command(words: list[str]) -> tuple[list[str], list[str]]:
-    if "--" not in words:
-        return words, []
-    separator = words.index("--")
-    return words[:separator], words[separator + 1 :]
-
-
 def _parse(words: list[str]) -> Namespace:
     parser = parser_for("prelude", f"Quantize if {SWITCH} is on, then run the command after `--`.", with_json=False)
     parser.add_argument("--model", required=True)
@@ -122,10 +116,8 @@ def _quantize(arguments: Namespace, command: list[str]) -> str:
 
     progress = Progress(console(stderr=True))
     request = _request(arguments, text, scheme, progress)
-    if not text:
-        refusals = _scheme_refusals(request)
-        if refusals:
-            raise _Skip(" ".join(problem.message for problem in refusals))
+    if not text and (refusals := _scheme_refusals(request)):
+        raise _Skip(" ".join(problem.message for problem in refusals))
 
     _require_hand_over(command, arguments.model)
     show_understood(progress.console, request)
@@ -155,12 +147,8 @@ def _request(arguments: Namespace, text: str, scheme: str, progress: Progress) -
     if text and scheme:
         progress.warn("--quantize wins, so --quantize-scheme is not used.")
 
-    words = []
-    if text:
-        words.append(f"quantize={text}")
-    else:
-        words.append(f"recipe.scheme={scheme}")
-    words += [f"model={arguments.model}", "engine=vllm", f"gpu={gpu}"]
+    asked_for = f"quantize={text}" if text else f"recipe.scheme={scheme}"
+    words = [asked_for, f"model={arguments.model}", "engine=vllm", f"gpu={gpu}"]
     if not any(word.startswith("tp=") for word in arguments.overrides):
         # The command chooses how many GPUs serve the model, so its fit cannot be judged here.
         words.append("gpu.memory_gb=null")

@@ -41,18 +41,10 @@ def main(words: list[str]) -> int:
     else:
         out = console()
         show_problems(out, found.faults, most=None)
-        faults = _fault_count(len(found.faults))
+        faults = {0: "no faults", 1: "1 fault"}.get(len(found.faults), f"{len(found.faults)} faults")
         out.print(f"{inert(folder)}: {faults} in {found.quantized_layers} quantized layers and the rest.", style="bold")
         for check in found.not_checked:
             out.print(f"Not checked: {inert(check)}.", style="yellow")
     if found.ok:
         return 0
     return RunError.exit_code
-
-
-def _fault_count(count: int) -> str:
-    if count == 0:
-        return "no faults"
-    if count == 1:
-        return "1 fault"
-    return f"{count} faults"
