@@ -44,8 +44,9 @@ def test_the_callers_settings_stay_and_do_not_reach_the_export(model, text, task
 def test_three_threads_get_the_models_that_they_ask_for(model, text, quantized):
     def run(recipe):
         words = [*text, "allow_emulated=true"]
-        return hyperquant.run(recipe, "mi355x", model=model(), output_dir=recipe, overrides=words)
+        return hyperquant.run(recipe, "mi355x", model=source, output_dir=recipe, overrides=words)
 
+    source = model()  # Threads that each made it would draw from one random number generator.
     recipes = ["ptpc_fp8", "ptpc_int8", "mxfp4"]
     stdout = os.fstat(1)
     with ThreadPoolExecutor(3) as pool:
