@@ -7,7 +7,7 @@ from typing import Any
 from hyperquant.config.catalog import name_of
 from hyperquant.core.errors import Problem, RequestError, some
 from hyperquant.formats import all_formats
-from hyperquant.formats.checks.contents import ExportContents, Quantized
+from hyperquant.formats.checks.contents import ExportContents
 from hyperquant.formats.checks.structure import layout_faults
 from hyperquant.model.anatomy import Anatomy, anatomy_of
 from hyperquant.model.checkpoint import Checkpoint
@@ -50,7 +50,7 @@ def open_foreign(stored: Checkpoint, source: Checkpoint) -> Foreign:
     if any(not group.get("weights") for group in _groups(settings)):
         raise _cannot_simulate(stored, "the activations of a module that has no weights, such as attention,")
     contents = next(filter(None, (each.contents(stored, source) for each in all_formats().values())), None)
-    unknown = [] if contents is None else [layer.name for layer in contents.quantized if _has_unknown_inputs(layer)]
+    unknown = [] if contents is None else [layer.name for layer in contents.quantized if layer.has_unknown_inputs]
     if unknown:
         raise _cannot_simulate(stored, f"the activations of {some(unknown, 1)}")
     if contents and contents.quantized and all(layer.scheme for layer in contents.quantized):
@@ -75,10 +75,6 @@ def _cannot_simulate(stored: Checkpoint, what: str) -> RequestError:
     return RequestError(
         Problem(stored.name, f"It rounds {what} in a way that hyperquant cannot simulate.", _SEE_THE_LIST)
     )
-
-
-def _has_unknown_inputs(layer: Quantized) -> bool:
-    return bool(layer.scheme and layer.scheme.activations and not name_of(layer.scheme))
 
 
 def _as_an_expansion(stored: Checkpoint, settings: dict[str, Any], has_cache: bool) -> Foreign:

@@ -10,7 +10,7 @@ from hyperquant.config.catalog import Scheme
 from hyperquant.core.errors import Problem, RequestError
 from hyperquant.formats.checks.contents import names_in_source
 from hyperquant.formats.foreign import Foreign
-from hyperquant.formats.scheme_decoder import RoundingDecoder
+from hyperquant.formats.scheme_decoder import RoundingDecoder, SchemeDecoder
 from hyperquant.formats.streamed import StreamedPair
 from hyperquant.model.checkpoint import EncodedWeight, Storage
 from hyperquant.model.expansion import without_storage
@@ -35,7 +35,7 @@ class ForeignPair(StreamedPair):
     def reload(self, folder: Path) -> Reloaded:
         foreign = self._foreign
         renamed = names_in_source(foreign.checkpoint, self.plan.source, self.plan.anatomy)
-        decoder = foreign.contents.decoder_for_source() if foreign.contents else _ExpansionDecoder(foreign, renamed)
+        decoder = SchemeDecoder(foreign.contents) if foreign.contents else _ExpansionDecoder(foreign, renamed)
         return Reloaded(foreign.checkpoint, decoder, self._skeleton(decoder.attention), self.context.peak, renamed)
 
     def _skeleton(self, attention: str | None) -> Skeleton:

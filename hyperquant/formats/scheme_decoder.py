@@ -8,9 +8,10 @@ from weakref import ref
 import torch
 
 from hyperquant.config.catalog import Scheme, name_of
-from hyperquant.formats.quantization_config import CODES, QuantizationConfig
+from hyperquant.formats.checks.contents import ExportContents
+from hyperquant.formats.quantization_config import CODES
 from hyperquant.model.layer import Layer
-from hyperquant.model.storage import INPUT_ROTATION, WEIGHT_SCALES, scale_suffix_in
+from hyperquant.model.storage import INPUT_ROTATION, WEIGHT_SCALES
 from hyperquant.planning.plan import Plan
 from hyperquant.quantize.quark_adapter import activations
 from hyperquant.runtime.experts import Rounding
@@ -66,7 +67,8 @@ class RoundingDecoder(Decoder, ABC):
             name = name_of(scheme)
             if name and self._inputs_as:
                 name = self._inputs_as(name, group[0].kind)
-            scale = self._largest_input_scale(group, values)
+            scales = [each for layer in group if (each := self.input_scale(layer, values)) is not None]
+            scale = torch.stack(scales).amax(0) if scales else None
             rotation = values.get(f"{group[0].name}.{INPUT_ROTATION}")
             rounding = activations.input_rounding(name, scale, rotation, device)
             if rounding is None:
@@ -75,47 +77,43 @@ class RoundingDecoder(Decoder, ABC):
                 rounding = partial(_clipped_if_the_step_fits, rounding, scale.to(device, copy=True).squeeze())
             if len(group) > 1:
                 rounding = _OncePerInput(rounding)
-            for layer in group:
-                roundings[layer] = rounding
+            roundings |= dict.fromkeys(group, rounding)
         return roundings
-
-    def _largest_input_scale(self, group: list[Layer], values: Values) -> torch.Tensor | None:
-        scales = []
-        for layer in group:
-            scale = self.input_scale(layer, values)
-            if scale is not None:
-                scales.append(scale)
-        if not scales:
-            return None
-        return torch.stack(scales).amax(0)
 
 
 class SchemeDecoder(RoundingDecoder):
     """Also decodes the weights, once, on the device that they are loaded to."""
 
-    def __init__(self, declared: QuantizationConfig, plan: Plan | None = None) -> None:
+    def __init__(self, contents: ExportContents, plan: Plan | None = None) -> None:
         super().__init__(plan)
-        self._declared = declared
-        self.stored_names: dict[str, str] = {}
-        """The names under which another tool's config declares layers, where they are not the source's."""
+        self._contents = contents
+        self._declared = declared = contents.declared
+        # Another tool's config may declare layers under other names than the source's.
+        paired = contents.quantized if contents.source else ()
+        self._stored_names = {layer.source.name: layer.name for layer in paired if layer.source}
         self._weight_suffixes = (*CODES, *WEIGHT_SCALES, declared.second_scale, "weight_zero_point")
         # Only the eager implementation ever holds the probabilities.
         if declared.quantizes_attention:
             self.attention = "eager"
 
     def scheme_of(self, layer: Layer, values: Values) -> Scheme | None:
-        if not scale_suffix_in(_tensors_of(layer, values, WEIGHT_SCALES)):
+        if not any(f"{layer.name}.{suffix}" in values for suffix in WEIGHT_SCALES):
             return None
-        scheme = self._declared.layer_scheme(self.stored_names.get(layer.name, layer.name))
+        scheme = self._declared.layer_scheme(self._stored_names.get(layer.name, layer.name))
         assert scheme is not None
         return scheme
+
+    def input_scale(self, layer: Layer, values: Values) -> torch.Tensor | None:
+        return self._contents.input_scale(layer, values)
+
+    def output_scale(self, layer: Layer, values: Values) -> torch.Tensor | None:
+        return self._contents.output_scale(layer, values)
 
     def decode(self, skeleton: Skeleton, layer: Layer, values: Values, device: torch.device) -> None:
         scheme = self.scheme_of(layer, values)
         if scheme:
-            stored = {}
-            for suffix, tensor in _tensors_of(layer, values, self._weight_suffixes).items():
-                stored[suffix] = tensor.to(device)
+            names = {suffix: f"{layer.name}.{suffix}" for suffix in self._weight_suffixes}
+            stored = {suffix: values[name].to(device) for suffix, name in names.items() if name in values}
             encoding = self._declared.encoding(scheme, (layer.rows, layer.columns), stored)
             values[layer.weight_name] = dequantize(encoding, stored, skeleton.dtype)
         super().decode(skeleton, layer, values, device)
@@ -140,11 +138,3 @@ class _OncePerInput:
 def _clipped_if_the_step_fits(rounding: Rounding, step: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
     """Under a scale that is right, one outlier can leave all other values less than a step. That is no fault."""
     return torch.where(16 * step <= values.abs().amax(), values.clamp(-128 * step, 127 * step), rounding(values))
-
-
-def _tensors_of(layer: Layer, values: Values, suffixes: Sequence[str]) -> Values:
-    found = {}
-    for suffix in suffixes:
-        if f"{layer.name}.{suffix}" in values:
-            found[suffix] = values[f"{layer.name}.{suffix}"]
-    return found

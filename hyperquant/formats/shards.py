@@ -55,15 +55,6 @@ class ShardExporter(StreamedPair, Exporter):
         """What goes into the piece's shard, by name. By default, that is laid out as Quark would store it."""
         return piece.tensors()
 
-    def algorithm_configs(self, executor: Executor) -> list[Any]:
-        """For each of the executor's algorithms that verification must allow for, Quark's config of the closest."""
-        configs = []
-        for algorithm in executor.algorithms:
-            config = algorithm.quark_config()
-            if config is not None:
-                configs.append(config)
-        return configs
-
     def config(self, executor: Executor) -> dict[str, Any]:
         """The export's config.json."""
         config = without_paths(self.plan.source.config)

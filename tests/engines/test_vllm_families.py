@@ -24,7 +24,6 @@ from tiny_families import save_family
 
 from hyperquant.config import catalog
 from hyperquant.formats import format_named
-from hyperquant.formats.quark.verify import check_checkpoint
 from hyperquant.model.engine_names import module_of
 from hyperquant.model.family import families
 from hyperquant.model.folder import read_folder
@@ -200,7 +199,7 @@ def test_granite_without_mamba_is_served_rightly_only_with_vllms_names(source, v
         config["exclude"] = [name for name in config["exclude"] if ".mixer." not in name]
 
     edit_json(folder / "config.json", forget_vllms_names)
-    assert "mixer.in_proj in the config" in text_of(check_checkpoint(folder, None, VLLM, 1, None).faults)
+    assert "mixer.in_proj in the config" in text_of(format_named("quark").check(folder, None, VLLM, 1, None).faults)
     with pytest.raises(AssertionError, match="assert tensor"):
         assert_vllm_predicts_what_we_measured(exporter, folder, vllm)
 

@@ -9,8 +9,8 @@ from gpu_check import Job, run_job
 from helpers import edit_tensors
 from stand_in_device import CPU, stand_in_gpus
 
+from hyperquant.formats.checks.report import verify_contents
 from hyperquant.formats.quark.contents import Contents
-from hyperquant.formats.quark.verify import verify
 from hyperquant.model.folder import read_folder
 
 
@@ -40,9 +40,9 @@ def test_it_finds_the_same_faults(quantized, model):
     shutil.copytree(quantized("llama").model_path, "export")
     edit_tensors("export", damage)
     contents = Contents(read_folder(Path("export")), read_folder(model()))
-    on_cpu = verify(contents, device=CPU)
+    on_cpu = verify_contents(contents, device=CPU)
     with stand_in_gpus():
-        on_gpu = verify(contents)
+        on_gpu = verify_contents(contents)
     assert len(on_cpu.faults) == 3
     assert on_gpu.faults == on_cpu.faults
     assert on_gpu.layer_errors == pytest.approx(on_cpu.layer_errors)

@@ -11,8 +11,8 @@ from plans import calibration_samples, export_logits
 from hyperquant.config import catalog
 from hyperquant.config.compose import request_from
 from hyperquant.core.conf import read_conf
+from hyperquant.formats.checks.report import verify_contents
 from hyperquant.formats.quark.contents import Contents
-from hyperquant.formats.quark.verify import verify
 from hyperquant.jobs.planner import judge
 from hyperquant.model.folder import read_folder
 from hyperquant.runtime.cpu_products import fast_cpu_linear
@@ -65,7 +65,7 @@ def test_a_scheme_gives_plain_quarks_tensors_and_predictions(scheme, quantized, 
     assert torch.equal(export_logits(result, samples[0]), theirs)
     assert 0 < result.fidelity.kl < 0.5
 
-    assert verify(Contents(read_folder(tmp_path / "quark"), read_folder(source))).faults == ()
+    assert verify_contents(Contents(read_folder(tmp_path / "quark"), read_folder(source))).faults == ()
     request = request_from(["recipe=fp8", "gpu=mi355x", f"model={source}", *words_for(scheme)])
     assert judge(request).plan.export_bytes == pytest.approx(result.size.export_bytes, rel=0.01)
 

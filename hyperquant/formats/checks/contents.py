@@ -2,11 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from hyperquant.config.catalog import Scheme
+from hyperquant.config.catalog import Engine, Scheme, name_of
+from hyperquant.core.errors import Problem
 from hyperquant.formats.quantization_config import QuantizationConfig, codes_suffix_in
 from hyperquant.formats.unpacked import unpacked
 from hyperquant.model.anatomy import Anatomy, anatomy_of
@@ -14,9 +16,12 @@ from hyperquant.model.checkpoint import Checkpoint, Tensor, bits_of
 from hyperquant.model.layer import Layer
 from hyperquant.model.names import common_name
 from hyperquant.model.storage import INPUT_ROTATION, scale_suffix_in
+from hyperquant.planning.selection import Selection
 
 if TYPE_CHECKING:
-    from hyperquant.formats.scheme_decoder import SchemeDecoder
+    import torch
+
+    from hyperquant.runtime.reader import Values
 
 
 @dataclass(frozen=True)
@@ -36,10 +41,15 @@ class Quantized:
         """The name of the tensor that holds its weights."""
         return f"{self.name}.{codes_suffix_in(self.tensors)}"
 
+    @property
+    def has_unknown_inputs(self) -> bool:
+        """Whether its activations are rounded, but not as in any scheme that we have a name for."""
+        return bool(self.scheme and self.scheme.activations and not name_of(self.scheme))
+
 
 @dataclass(frozen=True)
 class ExportContents(ABC):
-    """An export and, if it is known, its source. Only their configs and tensor headers are read."""
+    """An export and, if it is known, its source. A subclass adds what only its format knows."""
 
     export: Checkpoint
     source: Checkpoint | None
@@ -53,12 +63,26 @@ class ExportContents(ABC):
     def declared(self) -> QuantizationConfig:
         """What the export's `quantization_config` declares."""
 
+    @abstractmethod
+    def own_faults(self) -> Iterator[Problem]:
+        """Yields the faults in what only this format stores."""
+
+    @abstractmethod
+    def loading_faults(self, engine: Engine) -> Iterator[Problem]:
+        """Yields each reason why the engine would not load the export that only this format can have."""
+
+    @abstractmethod
+    def input_scale(self, layer: Layer, values: "Values") -> "torch.Tensor | None":
+        """Among a block's `values`, the static scale by which the layer's input is divided, if it has one."""
+
+    @abstractmethod
+    def output_scale(self, layer: Layer, values: "Values") -> "torch.Tensor | None":
+        """Among a block's `values`, the scale with which attention holds the layer's output in FP8, if it does."""
+
     @cached_property
     def source_anatomy(self) -> Anatomy | None:
         """The source's layers and blocks, or None without a source."""
-        if self.source is None:
-            return None
-        return anatomy_of(self.source)
+        return anatomy_of(self.source) if self.source else None
 
     @property
     def layers_in_source(self) -> tuple[Layer, ...]:
@@ -87,12 +111,6 @@ class ExportContents(ABC):
         return dict(modules)
 
     @cached_property
-    def plain(self) -> list[Layer]:
-        """The export's layers that hold ordinary floats."""
-        layers = self.stored_anatomy.layers
-        return [layer for layer in layers if not scale_suffix_in(self.modules.get(layer.name, {}))]
-
-    @cached_property
     def quantized(self) -> list[Quantized]:
         """The layers that hold anything but a plain matrix."""
         source_layers = {common_name(layer.name): layer for layer in self.layers_in_source}
@@ -102,11 +120,7 @@ class ExportContents(ABC):
             if not _holds_quantized_matrix(tensors):
                 continue
             source = source_layers.get(common_name(name))
-            shape: tuple[int, ...]
-            if source:
-                shape = (source.rows, source.columns)
-            else:
-                shape = self.unpacked.tensors[f"{name}.weight"].shape
+            shape = (source.rows, source.columns) if source else self.unpacked.tensors[f"{name}.weight"].shape
             found.append(Quantized(name, self.declared.layer_scheme(name), tensors, source, shape))
         return found
 
@@ -120,15 +134,18 @@ class ExportContents(ABC):
         """The tensors in which some of Quark's own exports hold one such matrix for many layers."""
         return [name for name in self.export.tensors if f"shared_{INPUT_ROTATION}_" in name]
 
-    @abstractmethod
-    def decoder(self) -> "SchemeDecoder":
-        """Returns what loads the checkpoint's layers to run them. Its module is imported only now."""
-
-    def decoder_for_source(self) -> "SchemeDecoder":
-        """Returns the `decoder`, for layers that go by their names in the source."""
-        decoder = self.decoder()
-        decoder.stored_names = {layer.source.name: layer.name for layer in self.quantized if layer.source}
-        return decoder
+    @cached_property
+    def declared_selection(self) -> tuple[tuple[Layer, ...], Selection]:
+        """The layers that an engine's rules can judge, and how the export quantizes them."""
+        declared = self.declared
+        names = {layer.name: name_of(layer.scheme) for layer in self.quantized}
+        # A layer in a format of unknown name cannot be judged, and must not pass for an excluded one.
+        layers = tuple(layer for layer in self.anatomy.layers if layer.name not in names or names[layer.name])
+        schemes = {layer: name for layer in layers if (name := names.get(layer.name))}
+        kv_layers = tuple(layer for layer in layers if layer.is_dense and not layer.in_draft and declared.caches(layer))
+        queries = tuple(layer for layer in layers if (layer.role, layer.projection) == ("attention", "q"))
+        q_layers = queries if declared.quantizes_attention else ()
+        return layers, Selection(schemes=schemes, kv_layers=kv_layers, q_layers=q_layers)
 
     def counterpart(self, source_name: str) -> str | None:
         """Returns the export's name for a source tensor, which may be packed or renamed, or None if it is lost."""

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from hyperquant.config.catalog import name_of
 from hyperquant.core.errors import Problem, first_line
 from hyperquant.formats.checks.contents import ExportContents, names_in_source
 from hyperquant.formats.findings import REQUANTIZE, RUNS_AS_THE_SOURCE
+from hyperquant.formats.scheme_decoder import SchemeDecoder
 from hyperquant.model import storage
 from hyperquant.model.architecture import is_built_in, own_tokenizer_class
 from hyperquant.model.layer import Layer
@@ -51,7 +51,7 @@ def check_forward_pass(contents: ExportContents) -> tuple[list[Problem], list[st
         return [], [f"{RUNS_AS_THE_SOURCE}, since some of its layers have no counterpart in the source"]
     if not is_built_in(source) or own_tokenizer_class(source):
         return [], [f"{RUNS_AS_THE_SOURCE}, since transformers cannot run it without the model's own code"]
-    decoder = contents.decoder_for_source()
+    decoder = SchemeDecoder(contents)
     decoder.forgives_outliers = True
     device = choose_devices("auto").first
     renamed = names_in_source(contents.export, source, anatomy)
@@ -67,11 +67,9 @@ def check_forward_pass(contents: ExportContents) -> tuple[list[Problem], list[st
         comparison = _Comparison(contents, of_source, of_export)
         faults = list(comparison.faults(batch))
     skipped = []
-    if comparison.experts_not_reached:
-        skipped.append(
-            f"{len(comparison.experts_not_reached)} of the experts in the forward pass, since no token chose them"
-        )
-    if any(layer.scheme and layer.scheme.activations and not name_of(layer.scheme) for layer in contents.quantized):
+    if unreached := len(comparison.experts_not_reached):
+        skipped.append(f"{unreached} of the experts in the forward pass, since no token chose them")
+    if any(layer.has_unknown_inputs for layer in contents.quantized):
         skipped.append("the scales of activations in schemes that are not ours")
     return faults, skipped
 
@@ -82,6 +80,7 @@ class _Comparison:
     def __init__(self, contents: ExportContents, source: Reloaded, export: Reloaded) -> None:
         self._source = source
         self._export = export
+        self._both = (source, export)
         self._anatomy = source.skeleton.anatomy
         self._bits = {layer.source: storage.bits(layer.scheme) for layer in contents.quantized if layer.scheme}
         self._rotation: torch.Tensor | None = None
@@ -92,7 +91,7 @@ class _Comparison:
 
     def faults(self, batch: list[Sample]) -> Iterator[Problem]:
         """Runs both models on the batch, and yields a fault for each part that is too far off."""
-        for model in (self._source, self._export):
+        for model in self._both:
             model.load(None, model.skeleton.device)
         self._compare_embeddings()
         stream = Stream(self._source.skeleton, [batch])
@@ -112,7 +111,7 @@ class _Comparison:
 
     def _compare_embeddings(self) -> None:
         """If they differ, the rotation is the matrix that comes nearest to turning the one into the other."""
-        tables = [model.skeleton.model.get_input_embeddings().weight for model in (self._source, self._export)]
+        tables = [model.skeleton.model.get_input_embeddings().weight for model in self._both]
         if torch.equal(*tables):
             return
         step = max(1, len(tables[0]) // (_ROWS_FOR_EACH_COLUMN * tables[0].shape[1]))
@@ -132,7 +131,7 @@ class _Comparison:
         name = block_prefix(self._anatomy.blocks[index][0])
 
         with ExitStack() as hooks:
-            for model in (self._source, self._export):
+            for model in self._both:
                 model.load(index, skeleton.device)
                 hooks.callback(model.skeleton.drop_block, index)
             for layer in layers:
@@ -140,9 +139,7 @@ class _Comparison:
                     hooks.enter_context(skeleton.module(layer).register_forward_pre_hook(partial(self._reach, layer)))
             for part in parts:
                 limit = self._limit(by_part[part] if len(by_part) == len(parts) else layers)
-                ours, theirs = (
-                    model.skeleton.blocks[index].get_submodule(part) for model in (self._source, self._export)
-                )
+                ours, theirs = (model.skeleton.blocks[index].get_submodule(part) for model in self._both)
                 hooks.enter_context(ours.register_forward_hook(partial(self._keep, name + part)))
                 hooks.enter_context(theirs.register_forward_hook(partial(self._compare, name + part, limit)))
             stream.advance(index)

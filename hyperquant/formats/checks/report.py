@@ -10,15 +10,13 @@ from hyperquant.config.catalog import Engine, Gpu, name_of
 from hyperquant.core.errors import Problem, some
 from hyperquant.core.log import libraries_kept_quiet
 from hyperquant.formats.checks.contents import ExportContents
-from hyperquant.formats.checks.structure import check_structure, misread_layers, unshared_scales
-from hyperquant.formats.checks.values import check_values
+from hyperquant.formats.checks.structure import check_structure, misread_layers
+from hyperquant.formats.checks.values import check_values, unshared_scales
 from hyperquant.formats.findings import RUNS_AS_THE_SOURCE, CheckReport, Verification
 from hyperquant.formats.kept_files import check_config, check_files
 from hyperquant.model.engine_names import family_facts, reads_kv_scales, with_family_rules
-from hyperquant.model.layer import Layer
 from hyperquant.planning import matrix, rules
 from hyperquant.planning.plan import Plan
-from hyperquant.planning.selection import Selection
 from hyperquant.runtime.devices import choose_devices
 
 _NEED_A_SOURCE = (
@@ -30,28 +28,19 @@ _NEED_A_SOURCE = (
 )
 
 
-def verify_contents(
-    contents: ExportContents, own_faults: Iterable[Problem], device: torch.device | None
-) -> Verification:
-    """Checks the export's files, config, tensor layout and values, and returns those faults with the format's own.
+def verify_contents(contents: ExportContents, device: torch.device | None = None) -> Verification:
+    """Checks the export's files, config, tensor layout and values.
 
     The weights are decoded on `device`, or else on a GPU if there is one.
     """
-    found = Verification((*file_faults(contents), *own_faults), {})
-    return found + check_values(contents, device or choose_devices("auto").first)
+    return Verification(tuple(_file_faults(contents)), {}) + check_values(
+        contents, device or choose_devices("auto").first
+    )
 
 
-def file_faults(contents: ExportContents) -> Iterator[Problem]:
-    """Yields the faults in the export's files, config and tensor layout. No weights are read."""
-    yield from check_files(contents.export, contents.source, contents.is_ours)
-    if contents.source:
-        yield from check_config(contents.export, contents.source, contents.is_ours, _has_own_head(contents))
-    yield from check_structure(contents)
-
-
-def plan_faults(found: Iterable[Problem], contents: ExportContents, plan: Plan) -> list[Problem]:
-    """Adds to the faults `found` in a job's export how it departs from the plan."""
-    faults = [*found, *_departures_from_plan(contents, plan)]
+def plan_faults(contents: ExportContents, damage: Iterable[Problem], plan: Plan) -> list[Problem]:
+    """Adds to the `damage` of a job's export the faults in its files and headers, and how it departs from the plan."""
+    faults = [*damage, *_file_faults(contents), *_departures_from_plan(contents, plan)]
     engine = plan.request.loader
     if engine.fuses_layers and not faults:
         faults += misread_layers(contents, engine)
@@ -61,13 +50,13 @@ def plan_faults(found: Iterable[Problem], contents: ExportContents, plan: Plan) 
 
 
 def check_report(
-    contents: ExportContents, faults: Iterable[Problem], engine: Engine, tp: int, gpu: Gpu | None
+    contents: ExportContents, damage: Iterable[Problem], engine: Engine, tp: int, gpu: Gpu | None
 ) -> CheckReport:
-    """Adds to a checkpoint's `faults` those of a forward pass, and the rules of `engine` on `tp` GPUs that it breaks.
+    """Adds to a checkpoint's `damage` all other faults, and the rules of `engine` on `tp` GPUs that it breaks.
 
-    The report also says what was not checked.
+    The checks that need a source or a `gpu` are listed as not checked when that is None.
     """
-    faults = list(faults)
+    faults = [*damage, *verify_contents(contents).faults, *contents.loading_faults(engine)]
     skipped = _skipped_checks(contents, engine, gpu)
     if contents.source and faults:
         skipped.append(f"{RUNS_AS_THE_SOURCE}, since it has the faults above")
@@ -82,11 +71,15 @@ def check_report(
     return CheckReport(not faults, tuple(faults), tuple(skipped), len(contents.quantized))
 
 
-def _has_own_head(contents: ExportContents) -> bool:
-    """A rotated or quantized head no longer equals the embedding."""
-    if contents.declared.rotated:
-        return True
-    return any(layer.source and layer.source.role == "head" for layer in contents.quantized)
+def _file_faults(contents: ExportContents) -> Iterator[Problem]:
+    """Yields the faults in the export's files, config and tensor layout, and the format's own. No weights are read."""
+    yield from check_files(contents.export, contents.source, contents.is_ours)
+    if contents.source:
+        # A rotated or quantized head no longer equals the embedding.
+        own_head = contents.declared.rotated or any(it.source and it.source.role == "head" for it in contents.quantized)
+        yield from check_config(contents.export, contents.source, contents.is_ours, own_head)
+    yield from check_structure(contents)
+    yield from contents.own_faults()
 
 
 def _departures_from_plan(contents: ExportContents, plan: Plan) -> Iterator[Problem]:
@@ -104,8 +97,7 @@ def _departures_from_plan(contents: ExportContents, plan: Plan) -> Iterator[Prob
 def _skipped_checks(contents: ExportContents, engine: Engine, gpu: Gpu | None) -> list[str]:
     skipped = []
     if contents.source is None:
-        for check in _NEED_A_SOURCE:
-            skipped.append(f"{check} (needs --source)")
+        skipped += [f"{check} (needs --source)" for check in _NEED_A_SOURCE]
     elif contents.declared.rotated:
         skipped.append("that weights are near the source's, since an algorithm rotated them")
     elif contents.declared.rescaled:
@@ -124,7 +116,7 @@ def _skipped_checks(contents: ExportContents, engine: Engine, gpu: Gpu | None) -
 
 def _engine_faults(contents: ExportContents, engine: Engine, tp: int, gpu: Gpu | None) -> Iterator[Problem]:
     export = contents.export
-    layers, selection = declared_selection(contents)
+    layers, selection = contents.declared_selection
     main_scheme = name_of(contents.declared.main_scheme)
     for problem in rules.check(rules.Subject(export, layers, selection, engine, tp, main_scheme)):
         yield Problem(engine.title, problem.message, f"Quantize it again: {problem.fix}")
@@ -157,26 +149,3 @@ def _engine_faults(contents: ExportContents, engine: Engine, tp: int, gpu: Gpu |
         if not matrix.runs_well(rule):
             message = f"{feature} is {rule.support} on {gpu.name}: {rule.why}."
             yield Problem(engine.title, message, f"See what runs there with `hyperquant plan gpu={gpu.name} model=…`.")
-
-
-def declared_selection(contents: ExportContents) -> tuple[tuple[Layer, ...], Selection]:
-    """Returns the layers that an engine's rules can judge, and how the checkpoint quantizes them."""
-    declared = contents.declared
-    scheme_names = {layer.name: name_of(layer.scheme) for layer in contents.quantized}
-    layers = []
-    schemes = {}
-    kv_layers = []
-    q_layers = []
-    for layer in contents.anatomy.layers:
-        if layer.name in scheme_names:
-            scheme = scheme_names[layer.name]
-            if scheme is None:
-                # A layer in a format of unknown name cannot be judged, and must not pass for an excluded one.
-                continue
-            schemes[layer] = scheme
-        layers.append(layer)
-        if layer.is_dense and not layer.in_draft and declared.caches(layer):
-            kv_layers.append(layer)
-        if declared.quantizes_attention and (layer.role, layer.projection) == ("attention", "q"):
-            q_layers.append(layer)
-    return tuple(layers), Selection(schemes=schemes, kv_layers=tuple(kv_layers), q_layers=tuple(q_layers))

@@ -4,7 +4,7 @@ No weights are read. No loader reports a layer that it misreads.
 """
 
 from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Iterator
 
 from hyperquant.config.catalog import Engine
 from hyperquant.core.errors import Problem, some
@@ -22,6 +22,7 @@ _FIX = "Quantize it again with hyperquant, which writes the engine's names too."
 
 def check_structure(contents: ExportContents) -> Iterator[Problem]:
     """Yields a fault for each tensor of the export that is missing, or is not stored as the config declares."""
+    yield from _gaps(contents)
     yield from _lost_tensors(contents)
     yield from _exclusions(contents)
     for layer in contents.quantized:
@@ -46,9 +47,7 @@ def _describe(tensor: Tensor) -> str:
 
 
 def _lost_tensors(contents: ExportContents) -> Iterator[Problem]:
-    source = contents.source
-    anatomy = contents.source_anatomy
-    yield from _gaps(contents)
+    source, anatomy = contents.source, contents.source_anatomy
     if source is None or anatomy is None:
         return
     missing = {name for name in source.tensors if not contents.counterpart(name)}
@@ -57,14 +56,9 @@ def _lost_tensors(contents: ExportContents) -> Iterator[Problem]:
     # A tensor of all experts lives on as one tensor for each.
     experts = [layer for layer in anatomy.layers if layer.is_stacked and layer.tensor in missing]
     for expert in experts:
-        missing.discard(expert.tensor)
-    for expert in experts:
-        if not contents.counterpart(expert.weight_name):
-            missing.add(expert.weight_name)
-        if expert.stacked_bias:
-            missing.discard(expert.stacked_bias)
-            if not contents.counterpart(expert.bias_name):
-                missing.add(expert.bias_name)
+        missing -= {expert.tensor, expert.stacked_bias}
+        names = (expert.weight_name, expert.bias_name) if expert.stacked_bias else (expert.weight_name,)
+        missing.update(name for name in names if not contents.counterpart(name))
     for name in sorted(missing):
         yield Problem(name, "The source has this tensor, but it is missing.", REQUANTIZE)
 
@@ -90,7 +84,9 @@ def _exclusions(contents: ExportContents) -> Iterator[Problem]:
     declared = contents.declared
     key = declared.exclusions_key
     quantized_names = {layer.name for layer in contents.quantized}
-    for plain in contents.plain:
+    for plain in contents.stored_anatomy.layers:
+        if scale_suffix_in(contents.modules.get(plain.name, {})):
+            continue
         # A quantized head is no matrix of floats, so it looks as if the embedding stood in for it.
         if plain.role == "head" and plain.name in quantized_names:
             continue
@@ -108,19 +104,22 @@ def _exclusions(contents: ExportContents) -> Iterator[Problem]:
 def misread_layers(contents: ExportContents, engine: Engine) -> Iterator[Problem]:
     """Yields a fault for each kind of layer whose entry in the config the engine does not find.
 
-    A layer that the engine knows by its own name is judged in structure.py.
+    A layer that the engine knows by its own name is judged by `check_structure`.
     """
     declared = contents.declared
     engine_names = EngineNames(contents.export, engine)
-    stored = {layer.name: layer.scheme for layer in contents.quantized}
+    stored = {layer.name: title_of(layer.scheme) for layer in contents.quantized}
+    # That a block's experts share one scheme is a rule of its own, so the first stands for all.
+    first_of_module: dict[str, Layer] = {}
+    for layer in contents.anatomy.layers:
+        first_of_module.setdefault(module_of(layer), layer)
+
     misread = defaultdict(list)
-    for layer in _one_of_each_module(contents.anatomy.layers):
+    for layer in first_of_module.values():
         has_own_name = engine_names.override_names(layer) == [layer.name] and not engine_names.fused_name(layer)
         if has_own_name and not engine_names.ignores_override(layer):
             continue
-        written = UNQUANTIZED
-        if layer.name in stored:
-            written = title_of(stored[layer.name])
+        written = stored.get(layer.name, UNQUANTIZED)
         loaded = " and ".join(dict.fromkeys(declared.loaded_as(engine_names, layer)))
         if loaded != written:
             misread[written, loaded].append(layer)
@@ -132,43 +131,3 @@ def misread_layers(contents: ExportContents, engine: Engine) -> Iterator[Problem
             cause = "ignores the config's entry for it"
         message = f"It is {written}, but {engine.title} {cause}, and so loads it as {loaded}."
         yield Problem(some(map(module_of, layers), 2), message, _FIX)
-
-
-def unshared_scales(contents: ExportContents, engine: Engine, but_not: Container[Layer] = ()) -> Iterator[Problem]:
-    """Yields a fault if NVFP4 layers that the engine runs as one have different second scales. It keeps only one."""
-    from hyperquant.runtime.reader import read_tensors  # It imports torch, which the checks of headers do without.
-
-    second_scale = contents.declared.second_scale
-    # In int4_fp8 the tensor of that name has a scale for each row, and engines keep them all.
-    in_nvfp4 = {layer.name for layer in contents.quantized if layer.scheme and layer.scheme.scale == "e4m3"}
-    groups = defaultdict(list)
-    for layer in contents.anatomy.layers:
-        name = f"{layer.name}.{second_scale}"
-        if layer.name not in in_nvfp4 or name not in contents.export.tensors:
-            continue
-        if layer.fused_matrix and layer not in but_not:
-            groups[layer.fused_matrix].append(name)
-
-    # Opening a shard means reading its whole header, so all scales are read at once.
-    present = {file for file in contents.export.weight_files if contents.export.path(file).is_file()}
-    readable = []
-    for names in groups.values():
-        readable += [name for name in names if contents.export.tensors[name].file in present]
-    scales = read_tensors(contents.export, readable)
-
-    unshared: dict[str, list[str]] = defaultdict(list)
-    for (title, _), names in groups.items():
-        values = {tuple(scales[name].flatten().tolist()) for name in names if name in scales}
-        if len(values) > 1:
-            unshared[title] += names
-    for title, names in unshared.items():
-        message = f"{engine.title} fuses {title} and keeps one {second_scale} for them, but theirs differ."
-        yield Problem(some(names, 2), message, "Quantize it again with hyperquant, which gives them one.")
-
-
-def _one_of_each_module(layers: Iterable[Layer]) -> Iterable[Layer]:
-    """That a block's experts share one scheme is a rule of its own."""
-    first: dict[str, Layer] = {}
-    for layer in layers:
-        first.setdefault(module_of(layer), layer)
-    return first.values()

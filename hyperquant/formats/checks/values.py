@@ -3,12 +3,13 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator
+from itertools import chain
 
 import torch
 
-from hyperquant.config.catalog import Scheme, name_of
-from hyperquant.core.errors import Problem
+from hyperquant.config.catalog import Engine, Scheme, name_of
+from hyperquant.core.errors import Problem, some
 from hyperquant.core.memory import return_freed_memory
 from hyperquant.formats.checks.contents import ExportContents, Quantized
 from hyperquant.formats.checks.structure import layout_faults
@@ -47,9 +48,13 @@ def check_values(contents: ExportContents, device: torch.device) -> Verification
     for name in source.tensors if source else ():
         in_source[contents.counterpart(name)].append(name)
     layers = {layer.codes: layer.source for layer in contents.quantized}
+    # Reading a block at a time keeps memory flat.
+    blocks = defaultdict(list)
+    for name in contents.export.tensors:
+        blocks[re.sub(r"(?<=\d)\..*", "", name)].append(name)
 
     found = Verification((), {})
-    for names in _by_block(contents.export.tensors):
+    for names in blocks.values():
         originals = {}
         if source:
             originals = read_tensors(source, [old for name in names if name not in layers for old in in_source[name]])
@@ -84,43 +89,49 @@ def check_piece(contents: ExportContents, values: Values, originals: Values, dev
         if not is_sound(values[name], extremes):
             faults.append(Problem(name, "It holds NaN or infinite values.", REQUANTIZE))
 
-    errors: dict[str, float] = {}
     layers = [layer for name, layer in quantized.items() if name not in with_bad_scales]
-    faults += _weight_faults(contents, layers, values, originals, device, errors)
-    faults += _changed_tensors(contents, {layer.codes for layer in quantized.values()}, values, originals)
-    return Verification(tuple(faults), errors)
+    weights = _check_weights(contents, layers, values, originals, device)
+    changed = _changed_tensors(contents, {layer.codes for layer in quantized.values()}, values, originals)
+    return Verification((*faults, *weights.faults, *changed), weights.layer_errors)
 
 
-def _by_block(names: Iterable[str]) -> list[list[str]]:
-    """Reading a block at a time keeps memory flat."""
-    blocks = defaultdict(list)
-    for name in names:
-        blocks[re.sub(r"(?<=\d)\..*", "", name)].append(name)
-    return list(blocks.values())
+def unshared_scales(contents: ExportContents, engine: Engine, but_not: Container[Layer] = ()) -> Iterator[Problem]:
+    """Yields a fault if NVFP4 layers that the engine runs as one have different second scales. It keeps only one."""
+    second_scale = contents.declared.second_scale
+    # In int4_fp8 the tensor of that name has a scale for each row, and engines keep them all.
+    in_nvfp4 = {layer.name for layer in contents.quantized if layer.scheme and layer.scheme.scale == "e4m3"}
+    groups = defaultdict(list)
+    for layer in contents.anatomy.layers:
+        name = f"{layer.name}.{second_scale}"
+        if layer.name in in_nvfp4 and name in contents.export.tensors and layer.fused_matrix and layer not in but_not:
+            groups[layer.fused_matrix].append(name)
+
+    # Opening a shard means reading its whole header, so all scales are read at once.
+    scales = read_tensors(contents.export, chain.from_iterable(groups.values()))
+    unshared: dict[str, list[str]] = defaultdict(list)
+    for (title, _), names in groups.items():
+        if len({tuple(scales[name].flatten().tolist()) for name in names}) > 1:
+            unshared[title] += names
+    for title, names in unshared.items():
+        message = f"{engine.title} fuses {title} and keeps one {second_scale} for them, but theirs differ."
+        yield Problem(some(names, 2), message, "Quantize it again with hyperquant, which gives them one.")
 
 
 def _scale_faults(
-    contents: ExportContents,
-    quantized: Mapping[str, Quantized],
-    values: Mapping[str, torch.Tensor],
-    device: torch.device,
+    contents: ExportContents, quantized: dict[str, Quantized], values: Values, device: torch.device
 ) -> Iterator[Problem]:
     extremes = {}
     for name, stored in values.items():
         if not _SCALE.search(name) or (contents.source and name in contents.source.tensors):
             continue
         layer = quantized.get(name.rpartition(".")[0])
-        encoding = "e8m0"
-        if layer and layer.scheme:
-            encoding = layer.scheme.scale
+        encoding = layer.scheme.scale if layer and layer.scheme else "e8m0"
         extremes[name] = torch.stack(decode_scale(_sent(stored, device), encoding).aminmax())
 
     for name, (low, high) in as_numbers(extremes).items():
         stored = values[name]
-        limit = math.inf
-        if stored.element_size() > 1:
-            # On gfx942 the engines double FP8 scales, in the type that they are stored in.
-            limit = torch.finfo(stored.dtype).max / 2
+        # On gfx942 the engines double FP8 scales, in the type that they are stored in.
+        limit = torch.finfo(stored.dtype).max / 2 if stored.element_size() > 1 else math.inf
         # A small float's scale rounds to zero over a group of weights that are all but zero.
         zero_is_rounding = stored.element_size() == 1 and low == 0 < high
         # A release's own scales may be negative, or 1.0. The comparison of the weights judges those.
@@ -141,22 +152,16 @@ def _scale_faults(
             yield Problem(name, "This scale is 1.0, the default: it was never calibrated.", fix)
 
 
-def _scales_only_zeros(name: str, values: Mapping[str, torch.Tensor]) -> bool:
+def _scales_only_zeros(name: str, values: Values) -> bool:
     """Over weights that are all zero, the default scale is as right as any."""
     module, _, suffix = name.rpartition(".")
     codes = [values[f"{module}.{key}"] for key in CODES if f"{module}.{key}" in values]
     return suffix.startswith("weight") and bool(codes) and not codes[0].view(torch.uint8).any()
 
 
-def _weight_faults(
-    contents: ExportContents,
-    layers: list[Quantized],
-    values: Values,
-    originals: Values,
-    device: torch.device,
-    errors: dict[str, float],
-) -> Iterator[Problem]:
-    """Also records each layer's relative error in `errors`."""
+def _check_weights(
+    contents: ExportContents, layers: list[Quantized], values: Values, originals: Values, device: torch.device
+) -> Verification:
     declared = contents.declared
     if declared.rotated or contents.shared_rotations:
         originals = {}
@@ -173,19 +178,18 @@ def _weight_faults(
             compared[layer.codes] = layer.name
         measures[layer.codes] = _measure(declared, layer, stored, original, largest.get(layer.source))
 
+    faults = []
+    errors = {}
     for name, (squared_error, squared_source, beyond_rounding) in as_numbers(measures).items():
         if not math.isfinite(squared_error):
-            yield Problem(name, "It holds NaN or infinite weights.", REQUANTIZE)
+            faults.append(Problem(name, "It holds NaN or infinite weights.", REQUANTIZE))
         elif name in compared:
-            error = math.sqrt(squared_error / (squared_source or 1))
-            errors[compared[name]] = error
-            if declared.algorithms:
-                is_too_far = error > _MOST_ERROR_WITH_FEEDBACK
-            else:
-                is_too_far = beyond_rounding > 0
+            errors[compared[name]] = error = math.sqrt(squared_error / (squared_source or 1))
+            is_too_far = error > _MOST_ERROR_WITH_FEEDBACK if declared.algorithms else beyond_rounding > 0
             if is_too_far:
                 message = f"It is further from the source than rounding explains (relative error {error:.2f})."
-                yield Problem(name, message, "Check that this is its source, or quantize again.")
+                faults.append(Problem(name, message, "Check that this is its source, or quantize again."))
+    return Verification(tuple(faults), errors)
 
 
 def _largest_under_shared_scales(layers: list[Quantized], originals: Values) -> dict[Layer | None, torch.Tensor]:
@@ -216,9 +220,8 @@ def _measure(
     scheme = layer.scheme
     assert scheme is not None
     rotation = stored.pop(INPUT_ROTATION, None)
-    chunks: Iterable[tuple[slice, torch.Tensor]] = dequantize_rows(
-        declared.encoding(scheme, layer.shape, stored), stored
-    )
+    encoding = declared.encoding(scheme, layer.shape, stored)
+    chunks: Iterable[tuple[slice, torch.Tensor]] = dequantize_rows(encoding, stored)
     if rotation is not None:
         chunks = ((rows, hadamard.rotate(chunk, rotation)) for rows, chunk in chunks)
     if source is None:

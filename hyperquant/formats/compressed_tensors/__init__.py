@@ -1,12 +1,13 @@
 """The format of the compressed-tensors package, which vLLM, SGLang and transformers load without Quark."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hyperquant.config import catalog
 from hyperquant.config.catalog import Engine, Gpu
-from hyperquant.core.errors import Problem, some
+from hyperquant.core.errors import Problem, RequestError, some
 from hyperquant.formats import shard_sizes
 from hyperquant.formats.base import Format
 from hyperquant.formats.compressed_tensors import in_transformers, layout
@@ -15,6 +16,7 @@ from hyperquant.formats.findings import CheckReport
 from hyperquant.formats.scheme_choices import scheme_choices
 from hyperquant.formats.summary import Summary, summarize
 from hyperquant.model.checkpoint import Checkpoint, Tensor
+from hyperquant.model.folder import survey
 from hyperquant.model.layer import Layer
 from hyperquant.model.locate import open_as_stored
 from hyperquant.planning.choices import Choices
@@ -25,6 +27,8 @@ if TYPE_CHECKING:
     from hyperquant.formats.checks.contents import ExportContents
     from hyperquant.formats.exporter import Exporter
     from hyperquant.runtime.context import JobContext
+
+_WITHIN_ROUNDING = "that each weight is within rounding of the source's, since nothing says which algorithms moved them"
 
 
 class CompressedTensors(Format):
@@ -57,16 +61,31 @@ class CompressedTensors(Format):
             return summarize(checkpoint, None)
 
     def contents(self, export: Checkpoint, source: Checkpoint) -> "ExportContents | None":
-        from hyperquant.formats.compressed_tensors.verify import contents_to_run
+        from hyperquant.formats.compressed_tensors.contents import Contents
 
-        return contents_to_run(export, source)
+        if not is_declared(export):
+            return None
+        contents = Contents(export, source)
+        if fault := contents.config_fault():
+            raise RequestError(fault)
+        return contents
 
     def check(
         self, folder: Path, source: Checkpoint | None, engine: Engine, tp: int, gpu: Gpu | None
     ) -> CheckReport | None:
-        from hyperquant.formats.compressed_tensors.verify import check_checkpoint
+        from hyperquant.formats.checks.report import check_report
+        from hyperquant.formats.compressed_tensors.contents import Contents
 
-        return check_checkpoint(folder, source, catalog.loader(engine.name, "compressed_tensors"), tp, gpu)
+        export, damage = survey(folder)
+        if not is_declared(export):
+            return None
+        contents = Contents(export, source)
+        if fault := contents.config_fault():
+            return CheckReport(False, (fault,), ("anything else",), 0)
+        report = check_report(contents, damage, catalog.loader(engine.name, "compressed_tensors"), tp, gpu)
+        if source and not contents.declared.lists_algorithms and contents.their_algorithms is None:
+            return replace(report, not_checked=(_WITHIN_ROUNDING, *report.not_checked))
+        return report
 
 
 def _partial_cache(plan: Plan) -> Iterator[Problem]:

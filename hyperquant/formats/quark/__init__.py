@@ -10,7 +10,7 @@ from hyperquant.config.catalog import Engine, Gpu
 from hyperquant.core.errors import Problem, RequestError
 from hyperquant.formats.base import Format
 from hyperquant.formats.checks import structure
-from hyperquant.formats.findings import CheckReport
+from hyperquant.formats.findings import REQUANTIZE, CheckReport
 from hyperquant.formats.quark.contents import Contents
 from hyperquant.formats.quark.declaration import QuarkConfig
 from hyperquant.formats.scheme_choices import scheme_choices
@@ -52,13 +52,10 @@ class Quark(Format):
     def describe(self, model: str) -> Summary:
         checkpoint = open_as_stored(model)
         config = declaration(checkpoint)
-        if isinstance(config, dict) and config.get("quant_method") == "quark":
-            return summarize(checkpoint, QuarkConfig(config))
-        return summarize(checkpoint, None)
+        return summarize(checkpoint, QuarkConfig(config) if _is_quarks(config) else None)
 
     def contents(self, export: Checkpoint, source: Checkpoint) -> Contents | None:
-        config = export.config.get("quantization_config")
-        if not isinstance(config, dict) or config.get("quant_method") != "quark":
+        if not _is_quarks(export.config.get("quantization_config")):
             return None
         contents = Contents(export, source)
         if contents.shared_rotations:
@@ -79,12 +76,28 @@ class Quark(Format):
     def check(
         self, folder: Path, source: Checkpoint | None, engine: Engine, tp: int, gpu: Gpu | None
     ) -> CheckReport | None:
-        from hyperquant.formats.quark.verify import check_checkpoint
+        from hyperquant.formats.checks.report import check_report
 
-        return check_checkpoint(folder, source, engine, tp, gpu)
+        export, damage = survey(folder)
+        if not _is_quarks(export.config.get("quantization_config")):
+            return None
+        config = export.config["quantization_config"]
+        for key in ("export", "global_quant_config"):
+            if not isinstance(config.get(key), dict):
+                fault = Problem(f"config.json: quantization_config.{key}", "It is missing.", REQUANTIZE)
+                return CheckReport(False, (fault,), ("anything else, since the config is incomplete",), 0)
+        if config["export"].get("weight_format") == "fake_quantized":
+            fix = "Export with weight_format=real_quantized."
+            fault = Problem("config.json", "Its weights are fake-quantized floats.", fix)
+            return CheckReport(False, (fault,), ("anything else",), 0)
+        return check_report(Contents(export, source), damage, engine, tp, gpu)
 
 
 FORMAT = Quark()
+
+
+def _is_quarks(config: object) -> bool:
+    return isinstance(config, dict) and config.get("quant_method") == "quark"
 
 
 def stored_as(plan: Plan, layer: Layer, scheme_name: str, dtype: str) -> dict[str, Tensor]:

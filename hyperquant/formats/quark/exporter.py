@@ -2,16 +2,10 @@
 
 from typing import Any
 
-from hyperquant.core.errors import Problem
 from hyperquant.formats.quark.contents import Contents
-from hyperquant.formats.quark.declaration import QuarkConfig
-from hyperquant.formats.quark.decoder import QuarkDecoder
-from hyperquant.formats.quark.verify import own_faults
 from hyperquant.formats.scheme_exporter import SchemeExporter
-from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.quantize.executor import Executor
 from hyperquant.quantize.quark_adapter import specs
-from hyperquant.runtime.reload import Decoder
 
 
 class QuarkExporter(SchemeExporter):
@@ -21,12 +15,6 @@ class QuarkExporter(SchemeExporter):
         # Quark's importer reads only the first rotation.
         algorithm_configs = sorted(self.algorithm_configs(executor), key=_is_not_online)
         return specs.quantization_config(self.plan, algorithm_configs)
-
-    def decoder(self, export: Checkpoint) -> Decoder:
-        return QuarkDecoder(QuarkConfig(export.config["quantization_config"]), self.plan)
-
-    def own_faults(self, contents: Contents) -> list[Problem]:
-        return own_faults(contents)
 
 
 def _is_not_online(algorithm_config: Any) -> bool:

@@ -10,8 +10,8 @@ from tiny_families import save_family
 
 from hyperquant.config import catalog
 from hyperquant.config.catalog import name_of
+from hyperquant.formats import format_named
 from hyperquant.formats.quark.declaration import QuarkConfig
-from hyperquant.formats.quark.verify import check_checkpoint
 from hyperquant.model.expansion.quark import scheme_of
 from hyperquant.quantize.quark_adapter.specs import quantization_config
 
@@ -38,7 +38,7 @@ def export(planned, tmp_path):
 
 
 def faults(folder, engine="vllm"):
-    return text_of(check_checkpoint(folder, None, catalog.engine(engine), 1, None).faults)
+    return text_of(format_named("quark").check(folder, None, catalog.engine(engine), 1, None).faults)
 
 
 def forget(folder, ending):

@@ -9,7 +9,8 @@ from helpers import edit_json, edit_tensors
 
 from hyperquant import RunError
 from hyperquant.formats import shards
-from hyperquant.formats.quark.verify import Contents, verify
+from hyperquant.formats.checks.report import verify_contents
+from hyperquant.formats.quark.contents import Contents
 from hyperquant.model.folder import read_folder, survey
 
 LAYER = "model.layers.1.mlp.down_proj"
@@ -26,7 +27,8 @@ def export(quantized, tmp_path):
 
 def faults(folder, source):
     checkpoint, damage = survey(folder)
-    return "\n".join(map(str, [*damage, *verify(Contents(checkpoint, read_folder(source), is_ours=True)).faults]))
+    found = verify_contents(Contents(checkpoint, read_folder(source), is_ours=True))
+    return "\n".join(map(str, [*damage, *found.faults]))
 
 
 @pytest.mark.parametrize("name", [f"{LAYER}.weight_scale", f"{LAYER}.input_scale", f"{KEYS}.output_scale"])

@@ -10,7 +10,7 @@ from plain_quark import reload_with_quark
 from plans import export_logits, plan_of
 
 from hyperquant.config import catalog
-from hyperquant.formats.quark.verify import check_checkpoint
+from hyperquant.formats import format_named
 from hyperquant.model.folder import read_folder
 
 LAYER = "model.layers.1.self_attn.q_proj"
@@ -100,9 +100,9 @@ def forget_the_entry(config):
 def test_verification_finds_a_rotation_that_is_lost_or_wrong(change, fault, quantized, model, tmp_path):
     folder = shutil.copytree(quantized("llama", recipe="mxfp4_tuned").model_path, tmp_path / "export")
     source = read_folder(model())
-    assert check_checkpoint(folder, source, catalog.engine("vllm"), 1, None).faults == ()
+    assert format_named("quark").check(folder, source, catalog.engine("vllm"), 1, None).faults == ()
     change(folder)
-    assert fault in text_of(check_checkpoint(folder, source, catalog.engine("vllm"), 1, None).faults)
+    assert fault in text_of(format_named("quark").check(folder, source, catalog.engine("vllm"), 1, None).faults)
 
 
 def test_quarks_own_shared_matrix_is_an_engines_limit_and_no_damage(quantized, model, tmp_path):
@@ -113,7 +113,7 @@ def test_quarks_own_shared_matrix_is_an_engines_limit_and_no_damage(quantized, m
             tensors["model.shared_input_rotation_32"] = tensors.pop(f"{name}.input_rotation")
 
     edit_tensors(folder, share)
-    [fault] = check_checkpoint(folder, read_folder(model()), catalog.engine("vllm"), 1, None).faults
+    [fault] = format_named("quark").check(folder, read_folder(model()), catalog.engine("vllm"), 1, None).faults
     assert fault.message == "vLLM reads only each layer's own rotation."
 
 
