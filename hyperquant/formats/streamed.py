@@ -10,6 +10,7 @@ import torch
 from hyperquant.core.errors import first_line
 from hyperquant.formats.exporter import ModelPair, Outputs, Step
 from hyperquant.formats.one_pass import Predictions
+from hyperquant.model.folder import read_folder
 from hyperquant.planning.evaluation import POSITIONS_AT_ONCE
 from hyperquant.runtime.reload import Decoder, Reloaded
 from hyperquant.text.tokens import Sample
@@ -37,7 +38,8 @@ class StreamedPair(ModelPair):
         drafts: list[list[torch.Tensor] | None] = [None, None]
         try:
             if self.plan.anatomy.draft:
-                export = self.reload(folder).checkpoint
+                # A model that ran in the pass was handed its tensors, and knows of no files.
+                export = of_export.model.checkpoint if of_export.model.checkpoint.folder else read_folder(folder)
                 drafts = [of_source.draft_choices(self.plan.source), of_export.draft_choices(export)]
         except Exception as error:  # transformers' code for the head must not cost the model's own figures.
             self.context.progress.warn(f"The draft head's agreement was not measured: {first_line(error)}.")
