@@ -12,7 +12,7 @@ from hyperquant.core.progress import Progress
 from hyperquant.formats.base import Format
 from hyperquant.formats.gguf import file, llamacpp
 from hyperquant.formats.gguf.layout import file_type_choices, layout_of
-from hyperquant.formats.gguf.llamacpp import CONVERTER, LlamaCpp, locate
+from hyperquant.formats.gguf.llamacpp import CONVERTER, PROGRAMS, LlamaCpp, locate
 from hyperquant.formats.summary import Summary
 from hyperquant.model.architecture import TRUST_THE_CODE
 from hyperquant.model.checkpoint import Checkpoint
@@ -46,8 +46,9 @@ class Gguf(Format):
         return layout_of(plan).warnings()
 
     def missing_tools(self, plan: Plan) -> list[Problem]:
+        needed = PROGRAMS if plan.source.file_format else (*PROGRAMS, CONVERTER)
         try:
-            LlamaCpp(plan.request).require_all(converts=not plan.source.file_format)
+            LlamaCpp(plan.request).find(*needed)
         except RequestError as error:
             return list(error.problems)
         return []
@@ -78,12 +79,7 @@ class Gguf(Format):
     def source_converter(self, request: Request) -> Callable[[Checkpoint, Path], Path]:
         programs = LlamaCpp(request)
         programs.find(CONVERTER)
-
-        def convert(source: Checkpoint, folder: Path) -> Path:
-            programs.convert(source, folder / "source.gguf")
-            return folder / "source.gguf"
-
-        return convert
+        return lambda source, folder: programs.convert(source, folder / "source.gguf")
 
     def run_source(self, plan: Plan, context: int, generates: bool) -> AbstractContextManager[Any]:
         from hyperquant.formats.gguf.source import served_model

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -40,27 +41,29 @@ class GgufExporter(Exporter):
         super().__init__(context, plan)
         self._programs = LlamaCpp(plan.request)
         self._layout = layout_of(plan)
+        self._source_file = Path(plan.source.name) if plan.source.file_format else context.scratch / _SOURCE
         self._texts: dict[tuple[int, ...], str] = {}
 
     def write(self, batches: list[list[Sample]], folder: Path, held_out: Sequence[Sample] = ()) -> None:
         self.context.check_whole_source()
         plan = self.plan
+        model = re.sub(r"[^\w.-]", "_", Path(plan.source.name).name.removesuffix(".gguf"))[:100].lstrip(".")
+        export = folder / f"{model}-{self._layout.file_type}.gguf"
         # What a stopped job left may be of another recipe's name.
-        for stale in set(folder.glob("*.gguf")) - {folder / self._file_name()}:
+        for stale in set(folder.glob("*.gguf")) - {export}:
             stale.unlink()
         folder.mkdir(exist_ok=True)
         inputs: list[Any] = [self.context.manifest.whole(), str(self._programs.find("llama-quantize"))]
         if not plan.source.file_format:
-            self._make_once(
-                self._source_file, inputs, "Converting to GGUF", partial(self._programs.convert, plan.source)
-            )
+            convert = partial(self._programs.convert, plan.source)
+            self._make_once(self._source_file, inputs, "Converting to GGUF", convert)
         importance = None
         if batches:
             importance = self.context.scratch / _IMPORTANCE
             inputs.append(batches)
             self._make_once(importance, inputs, "Measuring importance", partial(self._measure_importance, batches))
         inputs.append(plan.weights_key)
-        self._make_once(folder / self._file_name(), inputs, "Quantizing", partial(self._quantize, importance))
+        self._make_once(export, inputs, "Quantizing", partial(self._quantize, importance))
         copy_files(plan.source, filter(is_for_people, plan.source.auxiliary_files), folder)
         remove_hidden_files(folder)
 
@@ -84,10 +87,10 @@ class GgufExporter(Exporter):
 
     def source_logits(self, samples: list[Sample], step: Step, cache_key: Any = None) -> Iterator[torch.Tensor]:
         if self.plan.source.file_format:
-            return self._predictions(Path(self.plan.source.name), samples, step)
+            return self._predictions(self._source_file, samples, step)
         return super().source_logits(samples, step, cache_key)
 
-    def _make_once(self, file: Path, inputs: list[Any], title: str, make: Callable[[Path], None]) -> None:
+    def _make_once(self, file: Path, inputs: list[Any], title: str, make: Callable[[Path], object]) -> None:
         """A search's trials share the file, as do a stopped job and the one that goes on from it."""
         store = self.context.store
         if store.has(store.stage_of(file), inputs):
@@ -105,25 +108,12 @@ class GgufExporter(Exporter):
             self.report_share(step, done, len(samples))
             yield torch.from_numpy(logits).to(self.context.devices.first)
 
-    @property
-    def _source_file(self) -> Path:
-        if self.plan.source.file_format:
-            return Path(self.plan.source.name)
-        return self.context.scratch / _SOURCE
-
-    def _file_name(self) -> str:
-        model = Path(self.plan.source.name).name.removesuffix(".gguf")
-        safe = re.sub(r"[^\w.-]", "_", model)[:100].lstrip(".")
-        return f"{safe}-{self._layout.file_type}.gguf"
-
     def _quantize(self, importance: Path | None, target: Path) -> None:
         self._programs.quantize(self._source_file, target, self._layout.file_type, importance, self._layout.overrides)
 
     def _measure_importance(self, batches: list[list[Sample]], target: Path) -> None:
         source = self._source_file
-        samples = []
-        for batch in batches:
-            samples += batch
+        samples = list(chain.from_iterable(batches))
         text = "\n\n".join(map(self.context.tokenizer.decode, samples))
         # llama-imatrix wants two whole windows.
         context = min(max(map(len, samples)), len(self._programs.tokenize(source, text, parse_special=True)) // 2)
@@ -179,7 +169,7 @@ def check_tensors(export: Path, source: Path, wanted_types: Mapping[str, str]) -
             # llama-quantize drops a first axis of length 1, as in the norm of a Mamba that has one group.
             if not numpy.array_equal(tensor.data.ravel().view(numpy.uint8), original.data.ravel().view(numpy.uint8)):
                 faults.append(Problem(name, "It is not quantized, yet it differs from the source's.", REQUANTIZE))
-            elif not _is_finite(tensor):
+            elif not all(numpy.isfinite(weights).all() for weights in _decoded(tensor)):
                 faults.append(Problem(name, "It holds NaN or infinite values, as the source does.", "Mend the source."))
         else:
             moved = _relative_error(tensor, original)
@@ -196,15 +186,6 @@ def _bytes(field: Any) -> bytes | None:
     return b"".join(field.parts[index].tobytes() for index in field.data)
 
 
-def _is_finite(tensor: Any) -> bool:
-    rows = tensor.data.reshape(-1, tensor.data.shape[-1])
-    step = max(1, _WEIGHTS_AT_ONCE // rows.shape[1])
-    for start in range(0, len(rows), step):
-        if not numpy.isfinite(gguf.dequantize(rows[start : start + step], tensor.tensor_type)).all():
-            return False
-    return True
-
-
 def _error_limit(tensor: Any) -> float:
     """Each bit halves the error; an importance matrix gives up some of that on purpose."""
     bits_per_weight = min(8, 8 * tensor.n_bytes / tensor.n_elements)
@@ -213,23 +194,24 @@ def _error_limit(tensor: Any) -> float:
 
 
 def _relative_error(tensor: Any, original: Any) -> float:
-    rows = tensor.data.reshape(-1, tensor.data.shape[-1])
-    original_rows = original.data.reshape(-1, original.data.shape[-1])
-    step = max(1, _WEIGHTS_AT_ONCE // int(original.shape[0]))
     squared_error = 0.0
     squared_source = 0.0
-    for start in range(0, len(rows), step):
-        before = gguf.dequantize(original_rows[start : start + step], original.tensor_type).ravel()
-        moved = _decoded(rows[start : start + step], tensor.tensor_type).ravel() - before
-        squared_error += float(numpy.square(moved).sum())
+    for after, before in zip(_decoded(tensor), _decoded(original), strict=True):
+        squared_error += float(numpy.square(after - before).sum())
         squared_source += float(numpy.square(before).sum())
     return math.sqrt(squared_error / (squared_source or 1))
 
 
-def _decoded(rows: Any, kind: Any) -> Any:
-    if kind.name != "Q1_0":
-        return gguf.dequantize(rows, kind)
-    # The gguf package has no decoder for this: an FP16 scale, then a sign bit for each of 128 weights.
-    blocks = numpy.ascontiguousarray(rows).reshape(-1, 18)
-    signs = numpy.unpackbits(blocks[:, 2:], axis=1, bitorder="little") * numpy.float32(2) - 1
-    return signs * blocks[:, :2].copy().view(numpy.float16)
+def _decoded(tensor: Any) -> Iterator[Any]:
+    """Yields the tensor's weights as flat arrays, a few rows at a time."""
+    rows = tensor.data.reshape(-1, tensor.data.shape[-1])
+    step = max(1, _WEIGHTS_AT_ONCE // int(tensor.shape[0]))
+    for start in range(0, len(rows), step):
+        stored = rows[start : start + step]
+        if tensor.tensor_type.name == "Q1_0":
+            # The gguf package has no decoder for this: an FP16 scale, then a sign bit for each of 128 weights.
+            blocks = numpy.ascontiguousarray(stored).reshape(-1, 18)
+            signs = numpy.unpackbits(blocks[:, 2:], axis=1, bitorder="little") * numpy.float32(2) - 1
+            yield (signs * blocks[:, :2].copy().view(numpy.float16)).ravel()
+        else:
+            yield gguf.dequantize(stored, tensor.tensor_type).ravel()

@@ -1,7 +1,6 @@
 """Reads a GGUF file, and describes a 16-bit one under the names that transformers would give its tensors."""
 
 import re
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -39,9 +38,7 @@ def read_gguf(path: Path) -> Checkpoint:
     for key, name in read_conf("gguf")["settings"].items():
         value = _field(reader, f"{architecture}.{key}")
         # A hybrid lists some of them block by block.
-        if isinstance(value, list):
-            value = max(value)
-        config[name] = value
+        config[name] = max(value) if isinstance(value, list) else value
 
     tensors = {}
     for tensor in reader.tensors:
@@ -71,14 +68,10 @@ def summarize(path: Path) -> Summary:
     if vocabulary_size is None and "tokenizer.ggml.tokens" in reader.fields:
         vocabulary_size = len(reader.fields["tokenizer.ggml.tokens"].data)
 
-    tensors = []
-    parameters = 0
-    bytes_by_type = Counter[str]()
-    for tensor in reader.tensors:
-        tensors.append((tensor.name, tensor.tensor_type.name, _shape(tensor), int(tensor.n_bytes)))
-        parameters += int(tensor.n_elements)
-        bytes_by_type[tensor.tensor_type.name] += int(tensor.n_bytes)
-    quantization = ", ".join(bytes_by_type)
+    tensors = [(tensor.name, tensor.tensor_type.name, _shape(tensor), int(tensor.n_bytes)) for tensor in reader.tensors]
+    parameters = sum(int(tensor.n_elements) for tensor in reader.tensors)
+    tensor_bytes = sum(int(tensor.n_bytes) for tensor in reader.tensors)
+    quantization = ", ".join(dict.fromkeys(tensor.tensor_type.name for tensor in reader.tensors))
     for file_type in gguf.LlamaFileType:
         if file_type.value == metadata.get("general.file_type"):
             quantization = file_type.name.removeprefix("MOSTLY_").removeprefix("ALL_")
@@ -93,7 +86,7 @@ def summarize(path: Path) -> Summary:
         embedding_size=metadata.get(f"{architecture}.embedding_length"),
         vocabulary_size=vocabulary_size,
         quantization=quantization,
-        bits_per_weight=round(8 * bytes_by_type.total() / (parameters or 1), 2),
+        bits_per_weight=round(8 * tensor_bytes / (parameters or 1), 2),
         size_bytes=path.stat().st_size,
         metadata=metadata,
         tensors=in_groups(tensors),

@@ -129,10 +129,7 @@ class GgufLayout:
 
     def warnings(self) -> Iterator[str]:
         """Yields a warning if a layer will not get the type that the recipe sets."""
-        changed = []
-        for layer, requested in self.requested_types.items():
-            if self.types.get(layer, requested) != requested:
-                changed.append(layer)
+        changed = [layer for layer, kind in self.requested_types.items() if self.types.get(layer, kind) != kind]
         if changed:
             names = name_one_of(changed)
             requested = self.requested_types[changed[0]]
@@ -218,19 +215,14 @@ def _in_gguf(layer: Layer) -> Any:
 def file_type_choices(plan: Plan, names: Names) -> Choices:
     """One decision, with an option for each file type that suits the model."""
     assert plan.recipe.goal is not None
+    undecided = [layer for layer, scheme in plan.selection.schemes.items() if scheme == UNDECIDED]
     options = []
     for file_type in plan.recipe.goal.schemes or read_conf("gguf")["searched"]:
-        schemes = dict(plan.selection.schemes)
-        for layer, scheme in schemes.items():
-            if scheme == UNDECIDED:
-                schemes[layer] = file_type
+        schemes = plan.selection.schemes | dict.fromkeys(undecided, file_type)
         layout = GgufLayout(plan.source, plan.anatomy, replace(plan.selection, schemes=schemes), file_type)
         if not any(layout.problems()):
-            in_blocks = {}
-            for layer, kind in layout.types.items():
-                if layer.block is not None and layer.can_be_quantized:
-                    in_blocks[layer] = kind
-            options.append(Option(file_type, layout.bytes, in_blocks))
+            in_blocks = [layer for layer in layout.types if layer.block is not None and layer.can_be_quantized]
+            options.append(Option(file_type, layout.bytes, {layer: layout.types[layer] for layer in in_blocks}))
 
     layers = tuple(layer for layer in plan.selection.schemes if layer.block is not None)
     bits = {kind: bits_of(kind) for kind in read_conf("gguf")["tensor_types"]}
