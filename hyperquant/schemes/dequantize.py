@@ -189,7 +189,7 @@ def _look_up(table: torch.Tensor, codes: torch.Tensor) -> torch.Tensor:
 
 
 @cache
-def magnitudes(kind: str) -> torch.Tensor:
+def _unsigned(kind: str, device: torch.device) -> torch.Tensor:
     """Returns the value of each code, without its sign bit, of a small float such as "fp4"."""
     exponent_bits, mantissa_bits = EXPONENT_AND_MANTISSA_BITS[kind]
     codes = torch.arange(2 ** (exponent_bits + mantissa_bits))
@@ -197,17 +197,12 @@ def magnitudes(kind: str) -> torch.Tensor:
     fraction = (codes % 2**mantissa_bits) / 2**mantissa_bits
     bias = 2 ** (exponent_bits - 1) - 1
     values: torch.Tensor = (fraction + (exponent > 0)) * 2.0 ** (exponent.clamp(min=1) - bias)
-    return values
-
-
-@cache
-def _unsigned(kind: str, device: torch.device) -> torch.Tensor:
-    return magnitudes(kind).to(device)
+    return values.to(device)
 
 
 @cache
 def _signed(kind: str, device: torch.device) -> torch.Tensor:
-    return torch.cat([magnitudes(kind), -magnitudes(kind)]).to(device)
+    return torch.cat([_unsigned(kind, device), -_unsigned(kind, device)])
 
 
 def _fp8_over_256(weight: torch.Tensor) -> torch.Tensor:

@@ -5,10 +5,9 @@ value, which is how the engines scale activations.
 """
 
 import torch
-from torch.nn.functional import pad
 
 from hyperquant.config.catalog import Scheme
-from hyperquant.schemes.small_floats import LARGEST_FP8
+from hyperquant.schemes.small_floats import LARGEST_FP8, in_groups, ungrouped
 
 # Keeps the scale of a group of zeros fit to divide by.
 _LEAST_EXTREME = 1e-10
@@ -16,16 +15,16 @@ _LEAST_EXTREME = 1e-10
 
 def weight_scales(scheme: Scheme, weight: torch.Tensor) -> torch.Tensor:
     """Returns in FP32 the scale of each row's groups. The rows of one block have the same scales."""
-    extremes = _in_groups(scheme, weight).abs().amax(-1)
+    extremes = in_groups(weight, scheme.group_size).abs().amax(-1)
     if scheme.per == "block":
-        of_blocks = _in_groups(scheme, extremes.T).amax(-1).T
+        of_blocks = in_groups(extremes.T, scheme.group_size).amax(-1).T
         extremes = of_blocks.repeat_interleave(scheme.rows_per_scale, 0)[: len(weight)]
     return _scales_for(scheme, extremes)
 
 
 def encode(scheme: Scheme, weight: torch.Tensor, scales: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Returns the codes and the scales to store, given scales in the form of `weight_scales`."""
-    codes = _codes(_in_groups(scheme, weight), scales).flatten(1)[:, : weight.shape[1]]
+    codes = _codes(in_groups(weight, scheme.group_size), scales).flatten(1)[:, : weight.shape[1]]
     stored_scales = scales[:: scheme.rows_per_scale].contiguous()
     if scheme.scale == "e8m0":
         stored_scales = stored_scales.to(torch.float8_e8m0fnu).view(torch.uint8)
@@ -34,20 +33,9 @@ def encode(scheme: Scheme, weight: torch.Tensor, scales: torch.Tensor) -> tuple[
 
 def round_activations(scheme: Scheme, values: torch.Tensor) -> torch.Tensor:
     """Returns activations of any shape as an engine rounds them, with a scale for each group of a token's channels."""
-    groups = _in_groups(scheme, values)
+    groups = in_groups(values, scheme.group_size)
     scales = _scales_for(scheme, groups.abs().amax(-1))
-    rounded = _codes(groups, scales).float() * scales[..., None]
-    return rounded.flatten(-2)[..., : values.shape[-1]].to(values.dtype)
-
-
-def _in_groups(scheme: Scheme, values: torch.Tensor) -> torch.Tensor:
-    """Splits the last axis into groups. Zeros fill a short last one."""
-    assert scheme.group_size is not None
-    missing = -values.shape[-1] % scheme.group_size
-    if missing:
-        values = pad(values, (0, missing))
-    groups: torch.Tensor = values.unflatten(-1, (-1, scheme.group_size))
-    return groups
+    return ungrouped(values, _codes(groups, scales).float() * scales[..., None])
 
 
 def _scales_for(scheme: Scheme, extremes: torch.Tensor) -> torch.Tensor:

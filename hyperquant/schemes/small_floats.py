@@ -51,7 +51,7 @@ def round_tokens_to_fp8(values: torch.Tensor) -> torch.Tensor:
 
 def round_to_mx(values: torch.Tensor, kind: str, group_size: int) -> torch.Tensor:
     """Returns the values rounded to "fp4" or a kind of FP6, with a power of two as each group's scale."""
-    groups = _in_groups(values, group_size)
+    groups = in_groups(values, group_size)
     # BF16 has FP32's range, so it is divided by a power of two without any error.
     if groups.dtype == torch.float16:
         groups = groups.float()
@@ -61,16 +61,16 @@ def round_to_mx(values: torch.Tensor, kind: str, group_size: int) -> torch.Tenso
     rounded_up = (largest_along_rows(groups).float().view(torch.int32) + half_a_step).view(torch.float32)
     largest_power = 1 << (int(element.largest).bit_length() - 1)
     scales = (power_below(rounded_up) / largest_power).clamp_(min=_LEAST_E8M0).to(groups.dtype)
-    return _as(values, _round_in_place(groups / scales, kind).mul_(scales))
+    return ungrouped(values, _round_in_place(groups / scales, kind).mul_(scales))
 
 
 def round_to_nvfp4(values: torch.Tensor, second_scale: torch.Tensor, group_size: int) -> torch.Tensor:
     """Returns the values rounded to FP4. Each group's scale is itself rounded to FP8, with `second_scale`."""
-    groups = _in_groups(values, group_size)
+    groups = in_groups(values, group_size)
     scales = largest_along_rows(groups).float() / LARGEST_FP4
     scales = round_to_fp8(scales.masked_fill_(scales == 0, _SCALE_OF_ZEROS), second_scale)
     quotients = groups / scales.masked_fill(scales == 0, _SCALE_OF_ZEROS)
-    return _as(values, _round_in_place(quotients, "fp4").mul_(scales))
+    return ungrouped(values, _round_in_place(quotients, "fp4").mul_(scales))
 
 
 def codes_of(values: torch.Tensor, kind: str) -> torch.Tensor:
@@ -124,7 +124,9 @@ def largest_along_rows(values: torch.Tensor) -> torch.Tensor:
     return magnitudes.amax(-1, keepdim=True).to(integer).view(values.dtype)
 
 
-def _in_groups(values: torch.Tensor, size: int) -> torch.Tensor:
+def in_groups(values: torch.Tensor, size: int | None) -> torch.Tensor:
+    """Splits the last axis into groups. Zeros fill a short last one."""
+    assert size is not None
     missing = -values.shape[-1] % size
     if missing:
         values = pad(values, (0, missing))
@@ -132,5 +134,6 @@ def _in_groups(values: torch.Tensor, size: int) -> torch.Tensor:
     return groups
 
 
-def _as(values: torch.Tensor, groups: torch.Tensor) -> torch.Tensor:
+def ungrouped(values: torch.Tensor, groups: torch.Tensor) -> torch.Tensor:
+    """Returns the groups in the shape and the type of the `values` from which they were made."""
     return groups.flatten(-2)[..., : values.shape[-1]].to(values.dtype)
