@@ -57,9 +57,7 @@ class Format(FormatRules):
     def find_program(self, name: str, llamacpp_dir: str | None) -> Path | None:
         """Where the program of one of its engines is, or None if it is not installed."""
         found = shutil.which(name)
-        if found is None:
-            return None
-        return Path(found)
+        return Path(found) if found else None
 
     def source_converter(self, request: Request) -> Callable[[Checkpoint, Path], Path] | None:
         """If its engines cannot serve safetensors: a function that writes a source into a folder, and returns the file.

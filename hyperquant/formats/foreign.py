@@ -13,7 +13,6 @@ from hyperquant.model.anatomy import Anatomy, anatomy_of
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.expansion import declaration, expanded
 from hyperquant.model.expansion.headers import NO_READER
-from hyperquant.model.layer import Layer
 from hyperquant.model.names import common_name
 
 _SEE_THE_LIST = "docs/checkpoints.md lists what can be measured."
@@ -72,9 +71,8 @@ def open_foreign(stored: Checkpoint, source: Checkpoint) -> Foreign:
 
 
 def _cannot_simulate(stored: Checkpoint, what: str) -> RequestError:
-    return RequestError(
-        Problem(stored.name, f"It rounds {what} in a way that hyperquant cannot simulate.", _SEE_THE_LIST)
-    )
+    message = f"It rounds {what} in a way that hyperquant cannot simulate."
+    return RequestError(Problem(stored.name, message, _SEE_THE_LIST))
 
 
 def _as_an_expansion(stored: Checkpoint, settings: dict[str, Any], has_cache: bool) -> Foreign:
@@ -117,10 +115,7 @@ def _is_fp8(cache: Any) -> bool:
 
 def _differences(anatomy: Anatomy, of_source: Anatomy) -> Iterator[str]:
     """Yields a clause for each layer of the language model that only one of the two has, or that has two shapes."""
-    theirs, ours = (
-        {common_name(layer.name): [layer.rows, layer.columns] for layer in each.layers if _is_in_a_block(layer)}
-        for each in (anatomy, of_source)
-    )
+    theirs, ours = _shapes_in_blocks(anatomy), _shapes_in_blocks(of_source)
     for name in ours | theirs:
         if name not in ours or name not in theirs:
             yield f"only the {'source' if name in ours else 'checkpoint'} has {name}"
@@ -128,5 +123,6 @@ def _differences(anatomy: Anatomy, of_source: Anatomy) -> Iterator[str]:
             yield f"{name} is {ours[name]} in the source, and {theirs[name]} in the checkpoint"
 
 
-def _is_in_a_block(layer: Layer) -> bool:
-    return layer.block is not None and not layer.in_draft
+def _shapes_in_blocks(anatomy: Anatomy) -> dict[str, list[int]]:
+    layers = [layer for layer in anatomy.layers if layer.block is not None and not layer.in_draft]
+    return {common_name(layer.name): [layer.rows, layer.columns] for layer in layers}

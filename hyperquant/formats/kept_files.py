@@ -59,16 +59,8 @@ def check_files(export: Checkpoint, source: Checkpoint | None, is_ours: bool) ->
     if source is None:
         return
 
-    wrong = []
-    for file in source.auxiliary_files:
-        if is_for_people(file) and not is_ours:
-            continue
-        if name_in_export(file) not in export.files:
-            wrong.append(file)
-            continue
-        copy = export.path(name_in_export(file))
-        if not filecmp.cmp(source.path(file), copy, shallow=False) and not is_cleaned_copy(copy, source, file):
-            wrong.append(file)
+    expected = [file for file in source.auxiliary_files if is_ours or not is_for_people(file)]
+    wrong = [file for file in expected if not _has_copy(export, source, file)]
     if wrong and not is_ours:
         wrong = _unexplained_by_saving(wrong, source, export)
 
@@ -86,10 +78,8 @@ def check_config(export: Checkpoint, source: Checkpoint, is_ours: bool, own_head
     """
     changes = _changes(source.config, export.config, own_head)
     if changes and not is_ours:
-        model_type = source.model_type
-        changes = _changes(
-            _with_defaults(source.config, model_type), _with_defaults(export.config, model_type), own_head
-        )
+        of_source, of_export = (_with_defaults(each.config, source.model_type) for each in (source, export))
+        changes = _changes(of_source, of_export, own_head)
     for key, (before, after) in changes.items():
         message = f"It is {after!r}, but the source has {before!r}."
         yield Problem(f"{CONFIG}: {key}", message, "Restore the source's value.")
@@ -100,11 +90,8 @@ def _changes(source: dict[str, Any], export: dict[str, Any], own_head: bool) -> 
     after = _flat(without_paths(export))
     changes = {}
     for key in sorted(before.keys() | after.keys()):
-        if key.startswith("quantization_config"):
-            continue
-        if own_head and key.endswith("tie_word_embeddings"):
-            continue
-        if before.get(key) != after.get(key):
+        may_differ = key.startswith("quantization_config") or (own_head and key.endswith("tie_word_embeddings"))
+        if not may_differ and before.get(key) != after.get(key):
             changes[key] = (before.get(key), after.get(key))
     return changes
 
@@ -181,13 +168,20 @@ def cleaned(source: Checkpoint, file: str) -> bytes | None:
     """Returns what the export's copy of a source's file holds, or None if that is the file as it is."""
     if file.endswith("config.json"):
         return _cleaned_config(source.path(file).read_bytes())
-    if _is_a_local_card(source, file):
+    # The card of a model on the hub was written elsewhere, and is published already.
+    card_owner = {ADAPTER_CARD: source.parts[0], SOURCE_CARD: source.parts[-1]}.get(name_in_export(file))
+    if card_owner and Path(card_owner.name).is_absolute():
         return without_folders(_without_recorded_paths(source, file)).encode(errors="surrogateescape")
     return None
 
 
-def is_cleaned_copy(copy: Path, source: Checkpoint, file: str) -> bool:
-    """Whether `copy` is the source's file but for its paths. The answer is the same on any machine."""
+def _has_copy(export: Checkpoint, source: Checkpoint, file: str) -> bool:
+    """Whether the export has the source's file but for its paths. The answer is the same on any machine."""
+    if name_in_export(file) not in export.files:
+        return False
+    copy = export.path(name_in_export(file))
+    if filecmp.cmp(source.path(file), copy, shallow=False):
+        return True
     if file.endswith("config.json"):
         return copy.read_bytes() == _cleaned_config(source.path(file).read_bytes())
     if name_in_export(file) not in (SOURCE_CARD, ADAPTER_CARD):
@@ -200,12 +194,6 @@ def is_cleaned_copy(copy: Path, source: Checkpoint, file: str) -> bool:
 
 def _is_a_path(name: str) -> bool:
     return not _HUB_ID_OR_NAME.fullmatch(name)
-
-
-def _is_a_local_card(source: Checkpoint, file: str) -> bool:
-    """The card of a model on the hub was written elsewhere, and is published already."""
-    owner = {ADAPTER_CARD: source.parts[0], SOURCE_CARD: source.parts[-1]}.get(name_in_export(file))
-    return owner is not None and Path(owner.name).is_absolute()
 
 
 def _without_recorded_paths(source: Checkpoint, file: str) -> str:

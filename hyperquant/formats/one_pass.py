@@ -139,7 +139,12 @@ class OnePass:
         for piece in pieces if self._context.workers.is_first else ():
             tensors = self._exporter.tensors_of(quantized.part_for(piece, is_first=piece is pieces[0]))
             its_source = {name: source[name] for name in piece.names}
-            self._verify(piece, tensors, part_for(piece, its_source) if is_whole else its_source)
+            if is_whole:
+                its_source = part_for(piece, its_source)
+            found = self._exporter.check_piece(self._as_export(tensors), tensors, piece, its_source)
+            if found.faults:
+                raise FaultyExport(*found.faults)
+            self.layer_errors |= found.layer_errors
             if quantized.layers and piece.block is not None:
                 # One view on the source's file, such as a norm, would keep all that was read with it in memory.
                 tensors |= {name: it.clone() for name, it in tensors.items() if it is source.get(name) and it.is_cpu}
@@ -147,13 +152,6 @@ class OnePass:
             exported |= tensors
             step()
         return exported
-
-    def _verify(self, piece: Piece, tensors: Values, source: Values) -> None:
-        """Raises FaultyExport unless the export's tensors are sound."""
-        found = self._exporter.check_piece(self._as_export(tensors), tensors, piece, source)
-        if found.faults:
-            raise FaultyExport(*found.faults)
-        self.layer_errors |= found.layer_errors
 
     def _as_export(self, tensors: Values) -> Checkpoint:
         return Checkpoint("the export", self.config, headers_of(tensors), files=())
@@ -224,10 +222,8 @@ class OnePass:
     def _save(self, state: dict[str, Any], shards: dict[Path, str]) -> None:
         """The state is void once one of the shards has changed, or one of the source's files that were read."""
         store, shards = self._context.store, self._earlier_shards | shards
-        files = {
-            "shards": {path.name: each for path, each in shards.items()},
-            "source": self._context.manifest.so_far(),
-        }
+        by_name = {path.name: checksum for path, checksum in shards.items()}
+        files = {"shards": by_name, "source": self._context.manifest.so_far()}
         store.save(store.stage_of(self._folder), self._inputs, to_bytes(state | files), shards)
 
     def _recall(self) -> dict[str, Any] | None:

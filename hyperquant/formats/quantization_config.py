@@ -67,10 +67,6 @@ class QuantizationConfig(ABC):
         """Whether the named layer is listed as unquantized."""
 
     @abstractmethod
-    def excludes_experts(self, module: str) -> bool:
-        """Whether this module of all experts is."""
-
-    @abstractmethod
     def covers(self, layer: Layer) -> bool:
         """Whether the config has a scheme for this layer, which holds unless the layer is excluded."""
 
@@ -98,7 +94,4 @@ def title_of(scheme: Scheme | None) -> str:
 
 def codes_suffix_in(suffixes: Iterable[str]) -> str | None:
     """Returns the one among the ends of a layer's names that is its weights', or None if it has no weights."""
-    for suffix in suffixes:
-        if suffix in CODES:
-            return suffix
-    return None
+    return next((suffix for suffix in suffixes if suffix in CODES), None)

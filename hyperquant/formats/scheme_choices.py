@@ -17,23 +17,17 @@ from hyperquant.planning.selection import UNDECIDED, Names, condensed_layers
 
 def scheme_choices(plan: Plan, names: Names, stored_as: StoredAs) -> Choices:
     """A decision for each group of the plan's undecided layers, among the schemes that its GPU and engine run well."""
-    settled = {}
-    undecided = []
-    for layer, scheme in plan.selection.schemes.items():
-        if scheme == UNDECIDED:
-            undecided.append(layer)
-        else:
-            settled[layer] = scheme
+    settled = {layer: scheme for layer, scheme in plan.selection.schemes.items() if scheme != UNDECIDED}
+    undecided = [layer for layer in plan.selection.schemes if layer not in settled]
     if not set(undecided).isdisjoint(plan.selection.q_layers):
         message = "FP8 attention needs one scheme for all q projections, so a search cannot choose theirs."
         fix = "Settle it, as with 'recipe.layers={*self_attn: ptpc_fp8}', or set recipe.attention=null."
         raise RequestError(Problem("recipe.attention", message, fix))
 
     decisions = tuple(_decision(plan, layers, stored_as) for layers in _with_one_scheme(plan, undecided))
-    decided_bytes = 0
     for decision in decisions:
         settled.update(decision.smallest.types)
-        decided_bytes += decision.smallest.bytes
+    decided_bytes = sum(decision.smallest.bytes for decision in decisions)
     smallest, _ = with_kept_layers(replace(plan, selection=replace(plan.selection, schemes=settled)))
     return Choices(plan.request, names, decisions, other_bytes=smallest.export_bytes - decided_bytes)
 
@@ -114,7 +108,5 @@ def _first_that_suits(plan: Plan, layers: tuple[Layer, ...], line: list[str], is
 
 def _bytes(plan: Plan, layers: tuple[Layer, ...], scheme: str | None, stored_as: StoredAs) -> int:
     """The size of the layers, and of all that they stand for. With no scheme they stay in the source's type."""
-    total = 0
-    for layer in layers:
-        total += layer.copies * file_bytes(layer_tensors(layer, scheme, plan.source.dtype, stored_as))
-    return total
+    dtype = plan.source.dtype
+    return sum(layer.copies * file_bytes(layer_tensors(layer, scheme, dtype, stored_as)) for layer in layers)

@@ -47,7 +47,4 @@ def layer_tensors(layer: Layer, scheme: str | None, dtype: str, stored_as: Store
 
 def file_bytes(tensors: Mapping[str, Tensor]) -> int:
     """The bytes that these tensors take in safetensors files, with their headers."""
-    total = 0
-    for name, tensor in tensors.items():
-        total += tensor.bytes + len(name) + _HEADER_BYTES_BESIDE_THE_NAME
-    return total
+    return sum(tensor.bytes + len(name) + _HEADER_BYTES_BESIDE_THE_NAME for name, tensor in tensors.items())

@@ -56,13 +56,11 @@ def in_groups(tensors: Iterable[tuple[str, str, tuple[int, ...], int]]) -> tuple
 
 def summarize(model: Checkpoint, declared: QuantizationConfig | None) -> Summary:
     """Describes the model from its config and its tensors' headers. `declared` is None unless its format is ours."""
-    parameters = _parameters(model, declared)
+    try:
+        parameters = expanded(model).parameters
+    except RequestError:  # A model that cannot be a source is described all the same.
+        parameters = unpacked(model, declared).parameters
     architectures = model.config.get("architectures") or [model.model_type]
-    size_bytes = model.tensor_bytes
-    if model.folder:
-        size_bytes = model.bytes_on_disk()
-    metadata = dict(model.config)
-    metadata.pop("quantization_config", None)
     return Summary(
         name=model.name,
         format="safetensors",
@@ -74,17 +72,10 @@ def summarize(model: Checkpoint, declared: QuantizationConfig | None) -> Summary
         vocabulary_size=model.setting("vocab_size"),
         quantization=_quantization(model, declared),
         bits_per_weight=round(8 * model.tensor_bytes / (parameters or 1), 2),
-        size_bytes=size_bytes,
-        metadata=metadata,
+        size_bytes=model.bytes_on_disk() if model.folder else model.tensor_bytes,
+        metadata={key: value for key, value in model.config.items() if key != "quantization_config"},
         tensors=in_groups((key, tensor.dtype, tensor.shape, tensor.bytes) for key, tensor in model.tensors.items()),
     )
-
-
-def _parameters(model: Checkpoint, declared: QuantizationConfig | None) -> int:
-    try:
-        return expanded(model).parameters
-    except RequestError:  # A model that cannot be a source is described all the same.
-        return unpacked(model, declared).parameters
 
 
 def _quantization(model: Checkpoint, declared: QuantizationConfig | None) -> str | None:

@@ -21,7 +21,10 @@ def unpacked(checkpoint: Checkpoint, declared: QuantizationConfig | None) -> Che
     if not config:
         return checkpoint
 
-    other_bits = _bits_in_other_formats(config)
+    # GPTQ and AWQ say `bits`, and compressed-tensors `num_bits`.
+    of_weights = {**config, "input_activations": None, "layer_quant_config": None}
+    stated = re.search(r"'(?:num_)?bits': (\d+)", str(of_weights))
+    other_bits = int(stated[1]) if stated else 4
     tensors = {}
     for name, tensor in checkpoint.tensors.items():
         if _PARAMETERS_OF_QUANTIZATION.search(name):
@@ -39,26 +42,12 @@ def _unpacked_shape(
     module: str, weight: Tensor, declared: QuantizationConfig | None, other_bits: int
 ) -> tuple[int, int]:
     rows, columns = weight.shape
-    scheme = None
-    if declared:
-        scheme = declared.layer_scheme(module)
-    if weight.dtype == "I32":
-        if scheme is None:
-            return rows, columns * (32 // other_bits)
-        columns *= 32 // bits(scheme)
-        if declared and declared.encoding(scheme, (rows, columns), ()).by_columns:
+    scheme = declared.layer_scheme(module) if declared else None
+    if weight.dtype == "U8":
+        # Other formats put two 4-bit values in a byte.
+        columns = columns * 8 // (bits(scheme) if scheme else 4)
+    elif weight.dtype == "I32":
+        columns *= 32 // (bits(scheme) if scheme else other_bits)
+        if declared and scheme and declared.encoding(scheme, (rows, columns), ()).by_columns:
             return columns, rows
-    elif weight.dtype == "U8":
-        if scheme is None:
-            # Other formats put two 4-bit values in a byte.
-            return rows, columns * 2
-        columns = columns * 8 // bits(scheme)
     return rows, columns
-
-
-def _bits_in_other_formats(config: dict[str, object]) -> int:
-    """GPTQ and AWQ say `bits`, and compressed-tensors `num_bits`."""
-    match = re.search(r"'(?:num_)?bits': (\d+)", str({**config, "input_activations": None, "layer_quant_config": None}))
-    if match is None:
-        return 4
-    return int(match[1])

@@ -274,6 +274,7 @@ def _compare(scheme: Scheme, weights: torch.Tensor, source: torch.Tensor, larges
 def _changed_tensors(contents: ExportContents, codes: set[str], values: Values, originals: Values) -> Iterator[Problem]:
     declared = contents.declared
     norms = _norms_of_routers(contents, originals) if declared.rescaled and not declared.rotated else {}
+    offset = contents.source.family.norm_offset if contents.source and contents.source.family else 0
     for name, old in originals.items():
         export_name = contents.counterpart(name)
         if export_name not in values or export_name in codes or (values[export_name] is old and name not in norms):
@@ -285,7 +286,7 @@ def _changed_tensors(contents: ExportContents, codes: set[str], values: Values, 
             continue
         if name in norms and (old.dtype, old.shape) == (new.dtype, new.shape):
             norm = norms[name]
-            if not _routes_alike(contents, old, originals[norm], new, values.get(contents.counterpart(norm) or norm)):
+            if not _routes_alike(old, originals[norm], new, values.get(contents.counterpart(norm) or norm), offset):
                 message = "This router has not taken the factors that its norm lost, so it chooses other experts."
                 yield Problem(export_name, message, REQUANTIZE)
         elif (old.dtype, old.shape) != (new.dtype, new.shape) or not torch.equal(_bytes(old), _bytes(new)):
@@ -300,17 +301,11 @@ def _norms_of_routers(contents: ExportContents, originals: Values) -> dict[str, 
 
 
 def _routes_alike(
-    contents: ExportContents,
-    old: torch.Tensor,
-    old_norm: torch.Tensor,
-    new: torch.Tensor,
-    new_norm: torch.Tensor | None,
+    old: torch.Tensor, old_norm: torch.Tensor, new: torch.Tensor, new_norm: torch.Tensor | None, offset: float
 ) -> bool:
     """Whether the router's columns have taken the factors that smoothing took from the norm, within 2%."""
     if new_norm is None or new_norm.shape != old_norm.shape:
         return False
-    family = contents.source and contents.source.family
-    offset = family.norm_offset if family else 0
     expected = old.float() * (old_norm.to(old.device).float() + offset)
     found = new.float() * (new_norm.to(old.device).float() + offset)
     # A gain that is stored less its offset is only as precise as that offset.

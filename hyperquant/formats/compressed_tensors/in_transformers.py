@@ -24,13 +24,11 @@ def problems(engine: Engine, model: Checkpoint, layers: Sequence[Layer], selecti
     if engine.name != "transformers":
         return
     yield from _experts(model, [layer for layer in layers if layer.role == "experts"], selection)
-    if model.dtype == "F16":
-        for name in sorted(set(selection.stored.values())):
-            if catalog.schemes()[name].scale != "float":
-                message = (
-                    f"transformers decodes {name} to BF16, and then fails in a model whose other weights are FP16."
-                )
-                yield Problem("recipe.scheme", message, f"Start from a BF16 model, {_OR_ANOTHER_ENGINE}")
+    schemes = sorted(set(selection.stored.values()))
+    for name in schemes:
+        if model.dtype == "F16" and catalog.schemes()[name].scale != "float":
+            message = f"transformers decodes {name} to BF16, and then fails in a model whose other weights are FP16."
+            yield Problem("recipe.scheme", message, f"Start from a BF16 model, {_OR_ANOTHER_ENGINE}")
     if selection.kv_layers and model.model_type in _WITH_A_V_SCALE_OF_THEIR_OWN:
         message = "transformers would multiply this model's values by its KV-cache scales."
         yield Problem("recipe.kv_cache", message, f"Set recipe.kv_cache=null, {_OR_ANOTHER_ENGINE}")
@@ -40,7 +38,7 @@ def problems(engine: Engine, model: Checkpoint, layers: Sequence[Layer], selecti
         message = f"transformers cannot load KV-cache scales {_NESTED}."
         yield Problem("recipe.kv_cache", message, f"Set recipe.kv_cache=null, {_OR_ANOTHER_ENGINE}")
     # transformers 5.27 loads these, and 5.19 does not.
-    for name in sorted(set(selection.stored.values())):
+    for name in schemes:
         if has_fp32_scales(catalog.schemes()[name]):
             message = f"transformers fails on the FP32 scales of {name} {_NESTED}."
             yield Problem("recipe.scheme", message, f"Use ptpc_fp8 or ptpc_int8, {_OR_ANOTHER_ENGINE}")

@@ -28,10 +28,7 @@ _MOST_ERROR = 0.3
 
 def _round(weight: torch.Tensor) -> Values:
     packed, state = functional.quantize_4bit(weight, blocksize=64, compress_statistics=True, quant_type="nf4")
-    tensors = {"weight": packed}
-    for part, value in state.as_dict(packed=True).items():
-        tensors[f"weight.{part}"] = value.clone()
-    return tensors
+    return {"weight": packed} | {f"weight.{part}": value.clone() for part, value in state.as_dict(packed=True).items()}
 
 
 def _decode(layer: Layer, values: Values) -> torch.Tensor:
@@ -54,16 +51,14 @@ class Nf4Exporter(ShardExporter):
     round_weights = staticmethod(_round)
 
     def quantization_config(self, executor: Executor) -> dict[str, Any]:
-        skipped = []
-        for layer in self.plan.anatomy.layers:
-            if layer not in self.plan.selection.schemes and not layer.expert:
-                skipped.append(executor.skeleton.path(layer))
+        quantized = self.plan.selection.schemes
+        skipped = [layer for layer in self.plan.anatomy.layers if layer not in quantized and not layer.expert]
         config = BitsAndBytesConfig(
             load_in_4bit=True,
             bnb_4bit_quant_type="nf4",
             bnb_4bit_use_double_quant=True,
             bnb_4bit_compute_dtype=TORCH_DTYPES[self.plan.source.dtype],
-            llm_int8_skip_modules=skipped,
+            llm_int8_skip_modules=list(map(executor.skeleton.path, skipped)),
         )
         return config.to_dict()
 

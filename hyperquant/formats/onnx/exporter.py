@@ -1,10 +1,8 @@
 """Has Quark trace a model into an ONNX graph, and runs that graph with ONNX Runtime."""
 
-import os
 import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import onnx
 import onnxruntime
@@ -48,7 +46,9 @@ class OnnxExporter(Exporter):
         return Verification(tuple(self._faults(folder)), {})
 
     def logits(self, folder: Path, samples: list[Sample], step: Step) -> Iterator[torch.Tensor]:
-        session = _session(folder / _FILE)
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = torch.get_num_threads()
+        session = onnxruntime.InferenceSession(str(folder / _FILE), options, providers=["CPUExecutionProvider"])
         for done, sample in enumerate(samples, start=1):
             self.report_share(step, done, len(samples))
             logits = session.run(None, {INPUT: torch.tensor([sample]).numpy()})[0][0]
@@ -56,11 +56,11 @@ class OnnxExporter(Exporter):
 
     def _faults(self, folder: Path) -> Iterator[Problem]:
         try:
-            ours = next(self.logits(folder, [self._trial], _no_step))
+            ours = next(self.logits(folder, [self._trial], lambda: None))
         except Exception as error:  # ONNX Runtime's errors have no common base.
             yield Problem(_FILE, f"ONNX Runtime cannot run it: {first_line(error)}.", "Use safetensors or gguf.")
             return
-        theirs = next(self.source_logits([self._trial], _no_step)).float()
+        theirs = next(self.source_logits([self._trial], lambda: None)).float()
         ours = ours - ours.mean(-1, keepdim=True)
         theirs = theirs - theirs.mean(-1, keepdim=True)
         if not (ours - theirs).norm() < _MOST_ERROR * theirs.norm():
@@ -72,13 +72,3 @@ class OnnxExporter(Exporter):
             found = matrix_types.count(kind)
             if found != wanted:
                 yield Problem(_FILE, f"It has {found} matrices in {scheme}, of {wanted}.", "Please report this.")
-
-
-def _no_step() -> None:
-    pass
-
-
-def _session(file: Path) -> Any:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    return onnxruntime.InferenceSession(os.fspath(file), options, providers=["CPUExecutionProvider"])
