@@ -1,5 +1,6 @@
 """Rewrites the tables in hardware.md from the data in conf/. Run it after changing that data."""
 
+import textwrap
 from collections import defaultdict
 from pathlib import Path
 
@@ -9,24 +10,6 @@ from hyperquant.report.text import markdown_table
 
 PAGE = Path(__file__).with_name("hardware.md")
 MARK = "<!-- The rest of this page is written by hardware_table.py. -->\n"
-
-
-def figure(gpu, key):
-    """Returns one of a GPU's figures as text, with a dagger if it is unconfirmed."""
-    value = getattr(gpu, key)
-    if value is None:
-        return "unknown"
-    if key in gpu.unconfirmed:
-        return f"{value:g} †"
-    return f"{value:g}"
-
-
-def gpu_table():
-    """Returns a Markdown table of every GPU."""
-    rows = []
-    for gpu in catalog.gpus():
-        rows.append([gpu.name, gpu.title, gpu.arch, figure(gpu, "memory_gb"), figure(gpu, "bandwidth_gb_s")])
-    return markdown_table(["gpu", "Name", "Architecture", "Memory (GB)", "Bandwidth (GB/s)"], rows)
 
 
 def architecture_order(gpu):
@@ -48,21 +31,26 @@ def support_cell(engine, gpu, scheme):
     return f"{dense}/{experts}"
 
 
+def gpus_by_architecture():
+    """Returns the profiles of each GPU architecture. The CPU has no column."""
+    gpus = defaultdict(list)
+    for gpu in sorted(catalog.gpus(), key=architecture_order):
+        if gpu.platform != "cpu":
+            gpus[gpu.arch].append(gpu)
+    return gpus
+
+
 def engine_table(engine, schemes):
     """Returns a Markdown table of the engine's support for each scheme on each architecture."""
-    gpu_by_architecture = {}
-    for gpu in sorted(catalog.gpus(), key=architecture_order):
-        gpu_by_architecture[gpu.arch] = gpu
-    gpus = list(gpu_by_architecture.values())
+    architectures = gpus_by_architecture()
+    gpus = [alike[0] for alike in architectures.values()]
 
     # Schemes with the same support everywhere share a row.
     schemes_by_cells = defaultdict(list)
     for scheme in schemes:
         cells = tuple(support_cell(engine, gpu, scheme) for gpu in gpus)
         schemes_by_cells[cells].append(scheme)
-    rows = []
-    for cells, alike in schemes_by_cells.items():
-        rows.append([", ".join(alike), *cells])
+    rows = [[", ".join(alike), *cells] for cells, alike in schemes_by_cells.items()]
 
     features = {
         "FP8 KV cache": engine.kv_cache,
@@ -70,31 +58,33 @@ def engine_table(engine, schemes):
         "Online rotation": engine.online_rotation,
     }
     for title, rules in features.items():
-        row = [title]
-        for gpu in gpus:
-            row.append(letter(first_match(rules, gpu)))
-        rows.append(row)
-    return markdown_table(["Scheme", *gpu_by_architecture], rows)
+        rows.append([title, *(letter(first_match(rules, gpu)) for gpu in gpus)])
+    supported = [row for row in rows if set(row[1:]) != {"U"}]
+    return markdown_table(["Scheme", *architectures], supported)
+
+
+def legend():
+    """Returns a sentence that names the GPUs of each column."""
+    columns = []
+    for architecture, gpus in gpus_by_architecture().items():
+        names = ", ".join(gpu.name for gpu in gpus)
+        columns.append(f"{architecture} ({names})")
+    return textwrap.fill(f"The columns are the architectures {', '.join(columns)}.", 120)
 
 
 def page():
     """Returns the whole of hardware.md: its introduction as it stands, and fresh tables."""
-    parts = ["## GPUs", gpu_table(), "† Second-hand: not confirmed on a page of the maker's."]
-    for name in ("vllm", "sglang", "transformers"):
+    parts = [legend()]
+    for name in ("vllm", "sglang"):
         engine = catalog.engine(name)
-        parts += [f"## {engine.title} {engine.version}", engine_table(engine, catalog.schemes())]
+        title = f"{engine.title} {engine.version}"
+        parts += [f"### {title}, from a Quark checkpoint", engine_table(engine, catalog.schemes())]
         for entry in catalog.formats().values():
             if entry.own_rules and name in entry.engines:
                 table = engine_table(catalog.loader(name, entry.name), entry.schemes)
-                parts += [f"### {entry.title} in {engine.title}", table]
-    llamacpp = catalog.engine("llamacpp")
-    parts += [
-        f"## {llamacpp.title} {llamacpp.version}",
-        "It loads GGUF files only, so every Quark scheme is unsupported. See [GGUF, NF4 and ONNX](formats.md).",
-    ]
+                parts += [f"### {title}, from {entry.title}", table]
 
-    introduction = PAGE.read_text().partition(MARK)[0]
-    text = introduction + MARK
+    text = PAGE.read_text().partition(MARK)[0] + MARK
     for part in parts:
         text += f"\n{part.rstrip()}\n"
     return text
