@@ -46,10 +46,11 @@ compressed_tensors:
   engines: [vllm, sglang, transformers]
   schemes:
     [fp8, ptpc_fp8, fp8_block, mxfp8, int8, ptpc_int8, uint4_wo_32, uint4_wo_64, uint4_wo_128, uint4_wo_per_channel,
-     int4_wo_32, int4_wo_64, int4_wo_128, int4_wo_per_channel, mxfp4_weight_only, mxfp4, nvfp4]
+     int4_wo_32, int4_wo_64, int4_wo_128, int4_wo_per_channel, mxfp4_weight_only, mxfp4, nvfp4,
+     fp8_wo_per_channel, int8_wo_128, int8_wo_per_channel, int4_128_fp8]
   advice: >-
-    fp8, ptpc_fp8, fp8_block, mxfp8, int8, ptpc_int8, an int4_wo or uint4_wo scheme, mxfp4, mxfp4_weight_only or nvfp4,
-    or set recipe.export.format=safetensors.
+    fp8, ptpc_fp8, fp8_block, mxfp8, int8, ptpc_int8, a scheme with _wo_ in its name, int4_128_fp8, mxfp4,
+    mxfp4_weight_only or nvfp4, or set recipe.export.format=safetensors.
   more_faithful:
     mxfp4_moe_tuned: [mxfp4, mxfp4_weight_only]
     nvfp4_tuned: [nvfp4]

@@ -10,6 +10,8 @@ presets:
   MXFP8: mxfp8
   W8A8: ptpc_int8
   INT8: ptpc_int8
+  W8A16: int8_wo_128
+  W4AFP8: int4_128_fp8
   W4A16: int4_wo_128
   W4A16_ASYM: uint4_wo_128
   MXFP4: mxfp4

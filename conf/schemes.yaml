@@ -1,4 +1,5 @@
-# How each scheme stores a layer. The names are Quark's, except ptpc_int8, fp8_block and mxfp8.
+# How each scheme stores a layer. The names are Quark's, except ptpc_int8, fp8_block, mxfp8, int4_128_fp8 and
+# the weight-only ones of 8 bits.
 # A `block` is a square of `group_size` rows and columns.
 # `static` activations have a scale in the checkpoint, so they need calibration text.
 schemes:
@@ -8,6 +9,9 @@ schemes:
   mxfp8: {weights: fp8_e4m3, per: group, group_size: 32, scale: e8m0, activations: fp8_e4m3}
   int8: {weights: int8, per: tensor, activations: int8, static: true}
   ptpc_int8: {weights: int8, per: channel, activations: int8}
+  fp8_wo_per_channel: {weights: fp8_e4m3, per: channel}
+  int8_wo_128: {weights: int8, per: group, group_size: 128}
+  int8_wo_per_channel: {weights: int8, per: channel}
   mxfp6_e2m3: {weights: fp6_e2m3, per: group, group_size: 32, scale: e8m0, activations: fp6_e2m3}
   mxfp6_e3m2: {weights: fp6_e3m2, per: group, group_size: 32, scale: e8m0, activations: fp6_e3m2}
   uint4_wo_32: {weights: uint4, per: group, group_size: 32}
@@ -19,6 +23,7 @@ schemes:
   int4_wo_128: {weights: int4, per: group, group_size: 128}
   int4_wo_per_channel: {weights: int4, per: channel}
   int4_wa_64: {weights: int4, per: group, group_size: 64, activations: int4}
+  int4_128_fp8: {weights: int4, per: group, group_size: 128, activations: fp8_e4m3}
   int4_fp8: {weights: int4, per: channel, two_stage: true, activations: fp8_e4m3}
   mxfp4_weight_only: {weights: fp4, per: group, group_size: 32, scale: e8m0}
   mxfp4_fp8: {weights: fp4, per: group, group_size: 32, scale: e8m0, activations: fp8_e4m3, static: true}

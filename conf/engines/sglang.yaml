@@ -57,6 +57,10 @@ fp8_groups:
   lost_in: [llama, mistral, ministral3, phi3, internlm3]
 
 rules:  # The first rule that matches decides; no match means unsupported.
+  - schemes: [fp8_wo_per_channel, "int8_wo_*", int4_128_fp8]
+    support: unsupported
+    why: only its loader for compressed-tensors has this scheme
+
   - schemes: ["*"]
     gpus: [cpu]
     support: unsupported

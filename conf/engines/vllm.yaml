@@ -34,6 +34,10 @@ drafts:  # Read from config/speculative.py.
 with_copied_mamba_groups: [ptpc_fp8, ptpc_int8, mxfp4, mxfp4_weight_only, mxfp4_mxfp6_e2m3, "mxfp6_*", mxfp8, nvfp4]
 
 rules:  # The first rule that matches decides; no match means unsupported.
+  - schemes: [fp8_wo_per_channel, "int8_wo_*", int4_128_fp8]
+    support: unsupported
+    why: only its loader for compressed-tensors has this scheme
+
   # FP8
   - {schemes: [fp8, ptpc_fp8], gpus: [fp8], support: native}
   - schemes: [ptpc_fp8]

@@ -27,6 +27,11 @@ class Scheme(Frozen):
         return self.weights == "fp8_e4m3" and self.per in ("group", "block")
 
     @property
+    def has_integer_groups(self) -> bool:
+        """Whether its weights are integers with a scale for each group, which Quark stores transposed."""
+        return "int" in self.weights and self.per == "group"
+
+    @property
     def rows_per_scale(self) -> int:
         """The height of a block, or 1 in a scheme that has no blocks."""
         if self.per == "block" and self.group_size:

@@ -42,11 +42,11 @@ def stored_tensors(
     if scheme.weights == "fp8_e4m3":
         tensors = {"weight": Tensor("F8_E4M3", (rows, columns)), "weight_scale": scale}
     elif scheme.weights == "int8":
-        zero_point = Tensor("I8", scale_shape)
+        order = -1 if scheme.has_integer_groups else 1
         tensors = {
-            "weight": Tensor("I8", (rows, columns)),
-            "weight_scale": scale,
-            "weight_zero_point": zero_point,
+            "weight": Tensor("I8", (rows, columns)[::order]),
+            "weight_scale": Tensor(scale.dtype, scale_shape[::order]),
+            "weight_zero_point": Tensor("I8", scale_shape[::order]),
         }
     elif scheme.weights.startswith("fp"):
         tensors = {"weight": Tensor("U8", (rows, columns * bits(scheme) // 8)), "weight_scale": scale}
@@ -96,7 +96,7 @@ def encoding(
         second_scale="weight_scale_2" if scheme.two_stage else None,
         scale_type=scheme.scale,
         packing=packing,
-        by_columns=scheme.weights.endswith("int4") and scheme.per == "group",
+        by_columns=scheme.has_integer_groups,
     )
 
 
@@ -166,8 +166,10 @@ def bits(scheme: Scheme) -> int:
 
 def width_multiples(scheme: Scheme) -> tuple[int, int]:
     """Returns what a layer's rows and columns must divide by, for groups and packed words to come out whole."""
+    if scheme.has_integer_groups and scheme.activations == "fp8_e4m3":
+        return 128, 128  # Its kernel works in whole tiles.
     packed = 8 if scheme.weights.endswith("int4") else 1
-    return packed, scheme.group_size or packed
+    return packed, scheme.group_size or (4 if (scheme.weights, scheme.activations) == ("int8", None) else packed)
 
 
 def sharing_a_scale(schemes: Mapping[Layer, str]) -> list[list[Layer]]:

@@ -70,6 +70,8 @@ def _values(weight: EncodedWeight, codes: torch.Tensor, rows: slice) -> torch.Te
     """The numbers that the codes of these rows stand for. FP8's are over 256, which `_scales` makes up for."""
     if weight.packs_inputs:
         return _integers(weight, codes[:, rows].T)
+    if weight.by_columns and weight.element == "int8":
+        return codes[:, rows].T.contiguous().float()
     if weight.by_columns:
         first = rows.start % 8
         integers = _integers(weight, codes[:, rows.start // 8 : math.ceil(rows.stop / 8)])
@@ -102,7 +104,9 @@ def _zero_points(weight: EncodedWeight, stored: Stored) -> torch.Tensor | None:
         return None
     words = stored[weight.zero_point]
     if weight.element == "int8":
-        return words.float().reshape(math.ceil(weight.shape[0] / weight.block[0]), -1)
+        return (
+            (words.T if weight.by_columns else words).float().reshape(math.ceil(weight.shape[0] / weight.block[0]), -1)
+        )
     if not weight.by_columns:
         words = words.reshape(len(words), -1).T
     zero_points = _integers(weight, words).T
@@ -167,7 +171,8 @@ def in_words(codes: torch.Tensor, packing: str) -> torch.Tensor:
 
 def _integers(weight: EncodedWeight, words: torch.Tensor) -> torch.Tensor:
     if weight.element == "int8":
-        return words.float()
+        # compressed-tensors may pack four to a word, each with 128 added.
+        return words.view(torch.uint8).float().sub_(128) if words.dtype == torch.int32 else words.float()
     codes = nibbles(words, weight.packing)
     if weight.packing == "offset":
         return codes.float().sub_(8)

@@ -183,7 +183,5 @@ def test_a_checkpoints_config_gives_the_recipe_that_makes_it(export, imported, q
 
 
 def test_an_expression_that_never_ends_is_given_up(plan, model):
-    answer = plan(
-        "recipe=fp8", "gpu=h100", f"model={model()}", r"recipe.exclude_layers=['re:(.|.|..)*\1\1\d{9}']"
-    )
+    answer = plan("recipe=fp8", "gpu=h100", f"model={model()}", r"recipe.exclude_layers=['re:(.|.|..)*\1\1\d{9}']")
     assert (answer["code"], "too long" in answer["reasons"][0]["message"]) == (2, True)

@@ -115,6 +115,8 @@ def test_vllm_loads_dense_layers_and_experts_in_each_scheme_of_compressed_tensor
     # Only Marlin takes experts with a scale for each channel, and it is not chosen here.
     if scheme == "int8" or scheme.endswith("per_channel"):
         words.append("recipe.exclude_layers=[*experts*]")
+    if scheme == "int4_128_fp8":
+        words.append("recipe.exclude_layers=[attention]")  # k and v are narrower than its kernel's tiles.
     exporter = export(source("qwen2_moe"), tmp_path / "export", *words)
     assert_vllm_loads_what_we_wrote(exporter.plan, tmp_path / "export", vllm)
 

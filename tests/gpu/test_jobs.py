@@ -17,6 +17,7 @@ LONG = pytest.mark.long
 JOBS = QUICK_JOBS | LONGER_JOBS | JOBS_FOR_TWO_GPUS
 # vLLM loads no dense layer in these, so their jobs are refused.
 NOT_SERVED = ("uint4_wo_per_channel", "int4_wo_per_channel", "int4_wa_64", "int4_fp8", "amdfp4", "amdfp4_g32")
+NOT_SERVED += ("fp8_wo_per_channel", "int8_wo_128", "int8_wo_per_channel", "int4_128_fp8")  # From this format.
 
 
 def require_the_cpus_result(job, folder, source):

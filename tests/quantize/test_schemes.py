@@ -21,7 +21,9 @@ from hyperquant.runtime.cpu_products import fast_cpu_linear
 NO_ENGINE_LOADS = {"int4_fp8"}
 # test_fp8_groups.py has these.
 QUARK_CANNOT_MAKE = {"fp8_block", "mxfp8"}
-SCHEMES = sorted(catalog.schemes().keys() - NO_ENGINE_LOADS - QUARK_CANNOT_MAKE)
+# It needs wider layers, which test_compressed_export.py gives it.
+TOO_WIDE = {"int4_128_fp8"}
+SCHEMES = sorted(catalog.schemes().keys() - NO_ENGINE_LOADS - QUARK_CANNOT_MAKE - TOO_WIDE)
 
 
 def words_for(scheme):

@@ -13,7 +13,8 @@ kv_scales_in:
 rejected_schemes:
   "*.q_a_proj": [fp8, nvfp4]  # It joins this layer with kv_a, and then has room for one scale of their two.
   "*.kv_b_proj": [nvfp4, "mxfp4*", "uint4_*"]  # It unpacks this layer as it loads it, and cannot unpack these.
-unmixed_expert_schemes: ["int4_wo_*", "uint4_wo_*"]  # It asks the whole config for the experts' `format`, and not their group.
+# It asks the whole config for the experts' `format`, and not their group.
+unmixed_expert_schemes: ["int4_wo_*", "uint4_wo_*", "int8_wo_*", int4_128_fp8]
 loads_through_transformers: false  # It renames the target `Linear` as if that were a layer's name, and then finds none.
 splits_qkv: true
 # It tries the target for every layer before the parts of a fused one, so an override must name the fused layer.
@@ -33,7 +34,14 @@ rules:
     why: these layers need a GPU with FP8 arithmetic
   - {schemes: [mxfp8], support: unsupported, why: "in this format MXFP8 loads only on Intel's GPUs"}
 
+  - {schemes: [fp8_wo_per_channel], layers: dense, gpus: [cuda], support: weight-only}
+  - {schemes: [fp8_wo_per_channel], support: unsupported, why: "only dense layers have this kernel, and only on NVIDIA's GPUs"}
+
   # Integers
+  - {schemes: ["int8_wo_*"], gpus: [cuda], support: weight-only}
+  - {schemes: ["int8_wo_*"], support: unsupported, why: "its kernels are for NVIDIA's GPUs"}
+  - {schemes: [int4_128_fp8], layers: experts, gpus: [sm90], support: native}
+  - {schemes: [int4_128_fp8], support: unsupported, why: its only kernel is for experts on sm90}
   - {schemes: [int8], support: unsupported, why: "the INT8 layer rounds each token by itself, whatever the config says"}
   - {schemes: [ptpc_int8], layers: dense, gpus: [sm80, sm89, sm90], support: native}
   - schemes: [ptpc_int8]

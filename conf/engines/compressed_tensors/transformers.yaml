@@ -11,7 +11,7 @@ rules:
   - layers: experts
     support: unsupported
     why: from_pretrained decodes experts only from one scale for each tensor, row or group
-  - schemes: [fp8, ptpc_fp8, fp8_block, mxfp8, int8, ptpc_int8, "*int4_wo_*", mxfp4, mxfp4_weight_only, nvfp4]
+  - schemes: [fp8, ptpc_fp8, fp8_block, mxfp8, int8, ptpc_int8, "*_wo_*", int4_128_fp8, mxfp4, mxfp4_weight_only, nvfp4]
     support: emulated
     why: the weights are widened to 16 bits on the first step, so only the files are smaller
 

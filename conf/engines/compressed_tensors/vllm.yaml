@@ -35,7 +35,21 @@ rules:
   - {schemes: [ptpc_int8], support: unsupported, why: INT8 experts on a CPU need either AMX or zentorch}
   - {schemes: [int8], support: unsupported, why: the loader takes INT8 experts only with per-token activations}
 
+  # 8-bit weights alone
+  - {schemes: [fp8_wo_per_channel], layers: dense, gpus: [cuda], support: weight-only}
+  - {schemes: [fp8_wo_per_channel], support: unsupported, why: "only dense layers have this kernel, and only on NVIDIA's GPUs"}
+  - {schemes: ["int8_wo_*"], gpus: [cuda], support: weight-only}
+  - schemes: [int8_wo_128]
+    layers: dense
+    gpus: [rocm]
+    support: weight-only
+    why: it needs the package conch-triton-kernels, or else --dtype float16
+  - {schemes: [int8_wo_128], gpus: [rocm], support: weight-only}
+  - {schemes: ["int8_wo_*"], support: unsupported, why: "on ROCm only int8_wo_128 has a kernel, and on a CPU neither has"}
+
   # INT4
+  - {schemes: [int4_128_fp8], gpus: [sm90], support: native, why: the kernel rounds the weights' scales to FP8 too}
+  - {schemes: [int4_128_fp8], support: unsupported, why: its only kernel is for sm90}
   - {schemes: ["int4_wo_*", "uint4_wo_*"], gpus: [cuda], support: weight-only}
   - {schemes: ["int4_wo_*", "uint4_wo_*"], layers: dense, gpus: [rocm], support: weight-only}
   - schemes: [int4_wo_per_channel, uint4_wo_per_channel]

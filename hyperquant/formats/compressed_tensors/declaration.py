@@ -109,9 +109,6 @@ class CompressedConfig(QuantizationConfig):
     def excludes(self, layer: str) -> bool:
         return self._ignored.matches(layer)
 
-    def excludes_experts(self, module: str) -> bool:
-        return self.excludes(_first_expert(module))
-
     def covers(self, layer: Layer) -> bool:
         # Few routers are linear layers in transformers, so other tools leave them out of `ignore`.
         if layer.part == "router" and not self.lists_algorithms:

@@ -4,6 +4,7 @@ import math
 
 from hyperquant.config.catalog import Scheme
 from hyperquant.model.checkpoint import EncodedWeight, Tensor
+from hyperquant.model.expansion.compressed_groups import is_in_words
 from hyperquant.model.layer import Layer
 from hyperquant.model.storage import bits, block_of
 
@@ -24,15 +25,13 @@ def stored_tensors(scheme: Scheme, rows: int, columns: int, float_dtype: str) ->
         scale_shape = (1,)
     tensors = {"weight_scale": Tensor(_SCALE_DTYPES.get(scheme.scale, float_dtype), scale_shape)}
 
-    if scheme.weights == "fp8_e4m3":
-        tensors["weight"] = Tensor("F8_E4M3", (rows, columns))
-    elif scheme.weights == "int8":
-        tensors["weight"] = Tensor("I8", (rows, columns))
+    if is_in_words(scheme):
+        tensors["weight_packed"] = Tensor("I32", (rows, math.ceil(columns * bits(scheme) / 32)))
+        tensors["weight_shape"] = Tensor("I64", (2,))
     elif scheme.weights == "fp4":
         tensors["weight_packed"] = Tensor("U8", (rows, columns // 2))
     else:
-        tensors["weight_packed"] = Tensor("I32", (rows, math.ceil(columns / VALUES_IN_A_WORD)))
-        tensors["weight_shape"] = Tensor("I64", (2,))
+        tensors["weight"] = Tensor("I8" if scheme.weights == "int8" else "F8_E4M3", (rows, columns))
     if scheme.weights == "uint4":
         tensors["weight_zero_point"] = Tensor("I32", (math.ceil(rows / VALUES_IN_A_WORD), groups))
 
@@ -50,7 +49,7 @@ def encoding(scheme: Scheme, shape: tuple[int, ...]) -> EncodedWeight:
     return EncodedWeight(
         scheme.weights,
         shape,
-        codes="weight" if bits(scheme) == 8 else "weight_packed",
+        codes="weight" if bits(scheme) == 8 and not is_in_words(scheme) else "weight_packed",
         scale="weight_scale",
         block=block_of(scheme, shape),
         zero_point="weight_zero_point" if scheme.weights == "uint4" else None,

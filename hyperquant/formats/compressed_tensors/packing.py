@@ -7,6 +7,7 @@ import torch
 
 from hyperquant.config.catalog import Scheme
 from hyperquant.formats.compressed_tensors.layout import stored_tensors
+from hyperquant.model.expansion.compressed_groups import is_in_words
 from hyperquant.model.storage import scale_suffix_in
 from hyperquant.runtime.reader import Values
 from hyperquant.schemes.dequantize import in_words, nibbles
@@ -20,10 +21,10 @@ def repack(scheme: Scheme, tensors: Values, rows: int, columns: int) -> Values:
     codes = tensors["weight"]
     scales = tensors[str(scale_suffix_in(tensors))]
     stored = {}
-    if scheme.weights.endswith("int4"):
-        if scheme.per == "group":
-            scales = scales.T
-        stored["weight_packed"] = in_words(_unsigned(scheme, codes), "order")
+    if scheme.has_integer_groups:
+        scales = scales.T
+    if is_in_words(scheme):
+        stored["weight_packed"] = _words(scheme, codes)
         stored["weight_shape"] = torch.tensor([rows, columns])
     elif scheme.weights == "fp4":
         stored["weight_packed"] = codes
@@ -44,6 +45,14 @@ def repack(scheme: Scheme, tensors: Values, rows: int, columns: int) -> Values:
     for suffix, header in stored_tensors(scheme, rows, columns, "F32").items():
         stored[suffix] = stored[suffix].reshape(header.shape)
     return stored
+
+
+def _words(scheme: Scheme, codes: torch.Tensor) -> torch.Tensor:
+    if scheme.weights != "int8":
+        return in_words(_unsigned(scheme, codes), "order")
+    by_rows = codes.T if scheme.has_integer_groups else codes
+    # Turning the sign bit over adds 128.
+    return (by_rows.contiguous().view(torch.uint8) ^ 128).view(torch.int32)
 
 
 def _unsigned(scheme: Scheme, words: torch.Tensor) -> torch.Tensor:

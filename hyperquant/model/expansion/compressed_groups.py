@@ -93,9 +93,14 @@ def cache_arguments() -> dict[str, Any]:
     return _arguments("fp8_e4m3", "tensor", dynamic=False)
 
 
+def is_in_words(scheme: Scheme) -> bool:
+    """Returns whether its integers are packed into words of 32 bits, as the kernels for weights alone need them."""
+    return scheme.weights.endswith("int4") or (scheme.weights == "int8" and scheme.activations is None)
+
+
 def stored_format(scheme: Scheme) -> str:
     """Returns the name of the way in which this scheme's codes are packed."""
-    if scheme.weights.endswith("int4"):
+    if is_in_words(scheme):
         return "pack-quantized"
     if scheme.weights == "int8":
         return "int-quantized"
@@ -146,7 +151,7 @@ def _weight_fields(weights: Arguments) -> dict[str, Any] | None:
         return {"weights": kind, "per": "block", "group_size": 128}
     size = weights.group_size or 0
     in_groups = {"weights": kind, "per": "group", "group_size": size}
-    if kind.endswith("int4") and weights.per == "group" and size > 0:
+    if "int" in kind and weights.per == "group" and size > 0:
         return in_groups
     scale = _SCALES_OF_SMALL_GROUPS.get((weights.per, size))
     if (kind, scale) in (("fp4", "e4m3"), ("fp4", "e8m0"), ("fp8_e4m3", "e8m0")):
@@ -162,7 +167,7 @@ def _input_arguments(scheme: Scheme) -> dict[str, Any] | None:
         return _arguments(scheme.activations, "group", dynamic="local") | _in_groups(scheme)
     if scheme.static:
         return _arguments(scheme.activations, "tensor", dynamic=False)
-    if scheme.group_size:
+    if scheme.group_size and not scheme.has_integer_groups:
         return _arguments(scheme.activations, "group", dynamic=True) | _in_groups(scheme)
     return _arguments(scheme.activations, "token", dynamic=True)
 

@@ -170,6 +170,8 @@ def rounds_as_its_scheme(layer_config: dict[str, Any]) -> bool:
     weights = _stages(layer_config.get("weight"))
     for stage in _stages(layer_config.get("input_tensors"))[:1]:
         usual = weights[0]["qscheme"].replace("per_block", "per_group") if stage["is_dynamic"] else "per_tensor"
+        if weights[0]["dtype"].startswith("int") and stage["dtype"] == "fp8_e4m3" and stage["is_dynamic"]:
+            usual = "per_channel"
         if stage["qscheme"] != usual and len(weights) == 1:
             return False
     outputs = {(stage["dtype"], stage["qscheme"]) for stage in _stages(layer_config.get("output_tensors"))}

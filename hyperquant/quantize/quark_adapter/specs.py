@@ -28,15 +28,25 @@ from hyperquant.quantize.quark_adapter import fp8_groups
 
 # The name of the list of blocks in what Quark's processors take for the model.
 _BLOCKS = "layers"
+_INTEGERS = {"symmetric": True, "scale_type": "float", "round_method": "half_even"}
 
 
 def scheme_config(scheme: str) -> Any:
     """A QConfig that gives the scheme to every layer."""
-    if scheme == "ptpc_int8":
-        return QConfig(global_quant_config=QLayerConfig(weight=_int8(0, False), input_tensors=_int8(1, True)))
-    if catalog.schemes()[scheme].has_fp8_groups:
-        return QConfig(global_quant_config=fp8_groups.layer_config(catalog.schemes()[scheme]))
-    return LLMTemplate("any", kv_layers_name=[]).get_config(scheme, exclude_layers=[])
+    facts = catalog.schemes()[scheme]
+    if facts.has_fp8_groups:
+        return QConfig(global_quant_config=fp8_groups.layer_config(facts))
+    if scheme in LLMTemplate.get_supported_schemes():
+        return LLMTemplate("any", kv_layers_name=[]).get_config(scheme, exclude_layers=[])
+
+    # Quark has no name for the others, whose activations are rounded by token or not at all.
+    inputs = _by_channel(facts.activations, axis=1, dynamic=True) if facts.activations else None
+    if not facts.has_integer_groups:
+        weights = _by_channel(facts.weights, axis=0, dynamic=False)
+    else:
+        kind = quark.Int8PerGroupSpec if facts.weights == "int8" else quark.Int4PerGroupSpec
+        weights = kind(ch_axis=-1, is_dynamic=False, group_size=facts.group_size, **_INTEGERS).to_quantization_spec()
+    return QConfig(global_quant_config=QLayerConfig(weight=weights, input_tensors=inputs))
 
 
 @cache
@@ -129,11 +139,10 @@ def _with_output(scheme: str) -> Any:
     return replace(layer_config(scheme), output_tensors=attention_spec())
 
 
-def _int8(axis: int, dynamic: bool) -> Any:
-    spec = Int8PerChannelSpec(
-        ch_axis=axis, is_dynamic=dynamic, symmetric=True, scale_type="float", round_method="half_even"
-    )
-    return spec.to_quantization_spec()
+def _by_channel(kind: str, axis: int, dynamic: bool) -> Any:
+    if kind == "int8":
+        return Int8PerChannelSpec(ch_axis=axis, is_dynamic=dynamic, **_INTEGERS).to_quantization_spec()
+    return quark.FP8E4M3PerChannelSpec(ch_axis=axis, is_dynamic=dynamic).to_quantization_spec()
 
 
 def rotation(size: int) -> Any:

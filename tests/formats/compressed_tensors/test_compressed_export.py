@@ -30,7 +30,7 @@ from hyperquant.schemes.dequantize import dequantize
 
 SCHEMES = catalog.formats()["compressed_tensors"].schemes
 LONG = pytest.mark.long
-QUICK = ("fp8", "fp8_block", "ptpc_int8", "uint4_wo_32", "nvfp4")
+QUICK = ("fp8", "fp8_block", "ptpc_int8", "uint4_wo_32", "nvfp4", "int8_wo_128", "int4_128_fp8")
 # compressed-tensors takes a single column of blocks for a scale on each row.
 WIDE = {"hidden_size": 256, "num_hidden_layers": 1}
 AS_QUARK = ("recipe.export.format=safetensors", "gpu=mi355x")
@@ -112,6 +112,8 @@ PRESETS = {
     "FP8_BLOCK": "fp8_block",
     "MXFP8": "mxfp8",
     "W8A8": "ptpc_int8",
+    "W8A16": "int8_wo_128",
+    "W4AFP8": "int4_128_fp8",
     "W4A16": "int4_wo_128",
     "W4A16_ASYM": "uint4_wo_128",
     "MXFP4A16": "mxfp4_weight_only",
