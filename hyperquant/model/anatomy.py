@@ -4,15 +4,12 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
 from functools import cached_property
-from typing import Literal
 
 from hyperquant.model import names
 from hyperquant.model.checkpoint import FLOATS, Checkpoint
 from hyperquant.model.family import Family, families, function_in, fused_with
 from hyperquant.model.layer import Layer, LayerFunction, Projection, Role
-from hyperquant.model.names import of_any_model, usual_parts
 
 
 @dataclass(frozen=True)
@@ -39,10 +36,7 @@ class Anatomy:
 
     @cached_property
     def head(self) -> Layer | None:
-        for layer in self.layers:
-            if layer.role == "head":
-                return layer
-        return None
+        return next((layer for layer in self.layers if layer.role == "head"), None)
 
     @property
     def head_is_embedding(self) -> bool:
@@ -84,11 +78,7 @@ class Anatomy:
         """The layers of a tower whose output enters the residual stream, as far as the family's file names them."""
         if self.family is None:
             return []
-        found = []
-        for layer in self.layers_in(None):
-            if any(fnmatchcase(layer.name, pattern) for pattern in self.family.projectors):
-                found.append(layer)
-        return found
+        return [layer for layer in self.layers_in(None) if names.matches(layer.name, self.family.projectors)]
 
     @property
     def has_conv1d(self) -> bool:
@@ -122,38 +112,31 @@ def anatomy_of(checkpoint: Checkpoint) -> Anatomy:
         if tensor.dtype not in FLOATS:
             continue
         if len(tensor.shape) == 2 and name.endswith(".weight") and not names.pattern("embedding").search(name):
-            layers.append(finder.draft_layer(name) if name in draft else finder.plain_layer(name, block))
+            layers.append(finder.plain_layer(name, block, in_draft=name in draft))
         elif len(tensor.shape) == 3 and name in draft:
             layers += [replace(layer, in_draft=True) for layer in finder.stacked_layers(name, None)]
-        elif (
-            len(tensor.shape) == 3
-            and block is not None
-            and (names.pattern("stack").search(name) or _stacked_ending(name))
-        ):
+        elif len(tensor.shape) == 3 and block is not None:
             experts = finder.stacked_layers(name, block)
             layers += experts
-            if not experts:
+            if not experts and (names.pattern("stack").search(name) or _stacked_ending(name)):
                 unsplittable.append(name)
 
     embedding = _token_embedding(checkpoint, outside)
     if embedding and not any(layer.role == "head" for layer in layers):
         rows, columns = checkpoint.tensors[embedding].shape
         layers.append(Layer(names.usual_module("head"), embedding, rows, columns, LayerFunction("head")))
-
-    def position(layer: Layer) -> int:
-        if layer.block is None:
-            return len(blocks)
-        return layer.block
+    layers.sort(key=lambda layer: (layer.block is None, layer.block))
+    of_prediction = {number for name, number in numbers.items() if names.pattern("prediction_block").search(name)}
 
     return Anatomy(
         family=checkpoint.family,
         blocks=tuple(tuple(block) for block in blocks),
         outside=outside,
         draft=draft,
-        layers=tuple(sorted(layers, key=position)),
+        layers=tuple(layers),
         embedding=embedding,
         unsplittable=tuple(unsplittable),
-        stored_blocks=_count_blocks(numbers),
+        stored_blocks=max(set(numbers.values()) - of_prediction, default=-1) + 1,
         parameters_in_blocks=checkpoint.parameters - sum(checkpoint.tensors[name].elements for name in outside),
         blocks_with_state=sum(_has_tensor(block, "state") for block in blocks),
     )
@@ -170,10 +153,15 @@ class _LayerFinder:
         self._functions: dict[str, LayerFunction] = {}
         self._blocks_sharing_kv = checkpoint.blocks_sharing_kv
 
-    def plain_layer(self, tensor: str, block: int | None) -> Layer:
+    def plain_layer(self, tensor: str, block: int | None, in_draft: bool) -> Layer:
         module = tensor.removesuffix(".weight")
         rows, columns = self._tensors[tensor].shape
-        if block is not None:
+        if in_draft:
+            function = self._function_in_block(module)
+            # A draft head is a block, beside layers that join the model's state to the next token and that stay plain.
+            if function.known_from == "guess" and function.role == "mlp" and function.projection == "other":
+                function = LayerFunction("other")
+        elif block is not None:
             function = self._function_in_block(module)
             # Releases hold these all the same, but nothing reads them.
             if block in self._blocks_sharing_kv and function.projection in ("k", "v"):
@@ -182,16 +170,7 @@ class _LayerFinder:
             function = LayerFunction("head")
         else:
             function = LayerFunction("other", guess_projection(module))
-        return Layer(module, tensor, rows, columns, function, block, names.expert_in(module))
-
-    def draft_layer(self, tensor: str) -> Layer:
-        """A draft head is a block, beside layers that join the model's state to the next token and that stay plain."""
-        module = tensor.removesuffix(".weight")
-        rows, columns = self._tensors[tensor].shape
-        function = self._function_in_block(module)
-        if function.known_from == "guess" and function.role == "mlp" and function.projection == "other":
-            function = LayerFunction("other")
-        return Layer(module, tensor, rows, columns, function, expert=names.expert_in(module), in_draft=True)
+        return Layer(module, tensor, rows, columns, function, block, names.expert_in(module), in_draft=in_draft)
 
     def stacked_layers(self, tensor: str, block: int | None) -> list[Layer]:
         """A layer for each expert's matrix in a tensor of all experts, or none if its layout is unknown."""
@@ -199,15 +178,25 @@ class _LayerFinder:
         if ending is None:
             return []
         parent = tensor.removesuffix(f".{ending}")
-        layout = "plain" if self._is_only_planned else self._layout_of_stacks(parent)
+        # A plain stack is [experts, out, in]. The shape of gate and up together, against that of down, shows if it is.
+        gate_up = self._tensors.get(f"{parent}.experts.{names.usual_leaf('experts', 'gate_up')}")
+        down = self._tensors.get(f"{parent}.experts.{names.usual_leaf('experts', 'down')}")
+        if (
+            down is None
+            or self._is_only_planned
+            or (gate_up and gate_up.shape[1:] == (2 * down.shape[2], down.shape[1]))
+        ):
+            is_transposed = False
         # The rows of a transposed gate and up may alternate, which only a family's file can say.
-        if layout is None or (layout == "transposed" and self._family is None):
+        elif self._family and gate_up and gate_up.shape[1:] == (down.shape[2], 2 * down.shape[1]):
+            is_transposed = True
+        else:
             return []
+
         leaves = names.of_any_model("stacked_experts")[ending]
         if self._family and self._family.keeps_gate_up_whole:
             leaves = [ending.rpartition(".")[2]]
         experts, all_rows, columns = self._tensors[tensor].shape
-        is_transposed = layout == "transposed"
         if is_transposed:
             all_rows, columns = columns, all_rows
         bias = None
@@ -231,12 +220,20 @@ class _LayerFinder:
         # Blocks and experts repeat, and a large model has tens of thousands of layers.
         key = names.as_pattern(module)
         if key not in self._functions:
-            path = names.as_pattern(names.pattern("before_a_part").sub("", names.common_name(module)))
-            self._functions[key] = self._as_built(self._look_up(path), module)
+            self._functions[key] = self._look_up(module)
         return self._functions[key]
 
-    def _as_built(self, function: LayerFunction, module: str) -> LayerFunction:
-        """Not every model of a family has the norm or the activation through which its file would move a factor."""
+    def _look_up(self, module: str) -> LayerFunction:
+        path = names.as_pattern(names.pattern("before_a_part").sub("", names.common_name(module)))
+        if self._family is None:
+            return guess_function(path)
+        function = function_in(self._family.parts, path)
+        if function is None:
+            function = guess_function(path)
+            if function.reads_residual:
+                function = replace(function, norm=self._family.norm_before(function.role))
+
+        # Not every model of a family has the norm or the activation through which its file would move a factor.
         if function.feed == "squared_rows" and self._activation != "relu2":
             return replace(function, fed_by=None)
         norm = names.norm_tensor(module, function.norm)
@@ -244,35 +241,9 @@ class _LayerFinder:
             return replace(function, norm=None)
         return function
 
-    def _look_up(self, path: str) -> LayerFunction:
-        if self._family is None:
-            return guess_function(path)
-        listed = function_in(self._family.parts, path)
-        if listed:
-            return listed
-        guessed = guess_function(path)
-        if not guessed.reads_residual:
-            return guessed
-        return replace(guessed, norm=self._family.norm_before(guessed.role))
-
-    def _layout_of_stacks(self, parent: str) -> Literal["plain", "transposed"] | None:
-        """Plain is [experts, out, in]. The shape of gate and up together, against that of down, shows which it is."""
-        gate_up = self._tensors.get(f"{parent}.experts.{names.usual_leaf('experts', 'gate_up')}")
-        down = self._tensors.get(f"{parent}.experts.{names.usual_leaf('experts', 'down')}")
-        if down is None:
-            return "plain"
-        if gate_up and gate_up.shape[1:] == (2 * down.shape[2], down.shape[1]):
-            return "plain"
-        if gate_up and gate_up.shape[1:] == (down.shape[2], 2 * down.shape[1]):
-            return "transposed"
-        return None
-
 
 def _stacked_ending(tensor: str) -> str | None:
-    for ending in names.of_any_model("stacked_experts"):
-        if tensor.endswith(f".{ending}"):
-            return str(ending)
-    return None
+    return next((ending for ending in names.of_any_model("stacked_experts") if tensor.endswith(f".{ending}")), None)
 
 
 def _has_tensor(tensors: Iterable[str], kind: str) -> bool:
@@ -293,31 +264,19 @@ def _block_numbers(checkpoint: Checkpoint) -> dict[str, int]:
     return numbers_by_stack[stack_bytes.most_common(1)[0][0]]
 
 
-def _count_blocks(numbers: dict[str, int]) -> int:
-    blocks = set(numbers.values())
-    for name, number in numbers.items():
-        if names.pattern("prediction_block").search(name):
-            blocks.discard(number)
-    return max(blocks, default=-1) + 1
-
-
 def _token_embedding(checkpoint: Checkpoint, outside: tuple[str, ...]) -> str | None:
-    tables = []
-    for name in outside:
-        if names.pattern("embedding").search(name) and len(checkpoint.tensors[name].shape) == 2:
-            tables.append(name)
-
     def likelihood(name: str) -> tuple[bool, bool, int, int]:
         rows = checkpoint.tensors[name].shape[0]
         # A multi-token-prediction block may hold a copy, under a longer name.
         return not names.pattern("positions").search(name), rows == checkpoint.setting("vocab_size"), rows, -len(name)
 
-    return max(tables, key=likelihood, default=None)
+    matrices = [name for name in outside if len(checkpoint.tensors[name].shape) == 2]
+    return max(filter(names.pattern("embedding").search, matrices), key=likelihood, default=None)
 
 
 def guess_function(path: str) -> LayerFunction:
     """What the layer at this path inside a block probably does. It names no norm, since none is known."""
-    usual = function_in(usual_parts(), path)
+    usual = function_in(names.usual_parts(), path)
     if usual:
         return replace(usual, known_from="usual name")
     # A new model type mostly has the layers of an older one.
@@ -326,25 +285,17 @@ def guess_function(path: str) -> LayerFunction:
         if known:
             return replace(known, norm=None, fed_by=None, known_from="usual name")
 
+    guesses = names.of_any_model("guesses")
+    roles: dict[Role, str] = guesses["roles"]
+    role: Role = next((role for role, pattern in roles.items() if re.search(pattern, f".{path}")), "mlp")
     projection = guess_projection(path)
-    fused = fused_with(projection, of_any_model("guesses")["fused"])
+    fused = fused_with(projection, guesses["fused"])
     reads_residual = projection not in ("output", "down")
-    return LayerFunction(_guess_role(path), projection, fused=fused, known_from="guess", reads_residual=reads_residual)
+    return LayerFunction(role, projection, fused=fused, known_from="guess", reads_residual=reads_residual)
 
 
 def guess_projection(name: str) -> Projection:
     """What a layer computes within its part, from the last word of its name."""
     leaf = name.rpartition(".")[2]
-    leaves_of: dict[Projection, list[str]] = of_any_model("guesses")["projections"]
-    for projection, leaves in leaves_of.items():
-        if leaf in leaves:
-            return projection
-    return "other"
-
-
-def _guess_role(path: str) -> Role:
-    patterns: dict[Role, str] = of_any_model("guesses")["roles"]
-    for role, pattern in patterns.items():
-        if re.search(pattern, f".{path}"):
-            return role
-    return "mlp"
+    leaves_of: dict[Projection, list[str]] = names.of_any_model("guesses")["projections"]
+    return next((projection for projection, leaves in leaves_of.items() if leaf in leaves), "other")

@@ -56,19 +56,16 @@ class EngineNames:
 
     def fused_name(self, layer: Layer) -> str | None:
         """The name of the fused layer that holds this one, if the engine finds its scheme under no other."""
-        if not layer.is_dense:
+        if not layer.is_dense or not layer.function.fused:
             return None
-        for projection in (layer.projection, *layer.function.fused) if layer.function.fused else ():
+        for projection in (layer.projection, *layer.function.fused):
             if projection in self._fused_names:
                 return f"{self.name_of(layer).rpartition('.')[0]}.{self._fused_names[projection]}"
         return None
 
     def exclusions_for(self, layer: Layer, draft_is_plain: bool) -> list[str]:
         """What `exclude` needs, beside the layer's own name, for the engine to leave the layer as it is."""
-        entries = []
-        for name in self.names_of(layer):
-            if name != module_of(layer):
-                entries.append(name)
+        entries = [name for name in self.names_of(layer) if name != module_of(layer)]
         for pattern, entry in self._facts.also_excluded.items():
             match = re.search(pattern, layer.name)
             # A draft head's entry leaves all of it unquantized.
@@ -82,7 +79,7 @@ class EngineNames:
 
     def needs_unquantized(self, layer: Layer) -> bool:
         """Whether the engine loads this layer only as it is in the source."""
-        if any(fnmatchcase(layer.name, pattern) for pattern in self._facts.also_as_released):
+        if names.matches(layer.name, self._facts.also_as_released):
             return False
         is_plain_in_draft = layer.in_draft and not layer.is_ordinary
         return layer.function.never_quantized or is_plain_in_draft or _matches(layer, self._facts.only_unquantized)
@@ -92,7 +89,7 @@ class EngineNames:
         if self._facts.builds_unread_kv and layer.projection == "q" and layer.block in self._model.blocks_sharing_kv:
             return True
         for pattern, schemes in self._rejected_schemes:
-            if fnmatchcase(layer.name, pattern) and any(fnmatchcase(scheme, rejected) for rejected in schemes):
+            if fnmatchcase(layer.name, pattern) and names.matches(scheme, schemes):
                 return True
         return False
 
@@ -175,15 +172,11 @@ def global_scheme(engines: list[EngineNames], schemes: Mapping[Layer, str], usua
     """The config's main scheme: that of the layers on which these engines ignore overrides, or else `usual`."""
     needed = set()
     for engine_names in engines:
-        for layer, scheme in schemes.items():
-            if engine_names.ignores_override(layer):
-                needed.add(scheme)
+        needed |= {scheme for layer, scheme in schemes.items() if engine_names.ignores_override(layer)}
     if len(needed) == 1:
         return needed.pop()
     return usual
 
 
 def _matches(layer: Layer, patterns: tuple[str, ...]) -> bool:
-    if not patterns or not layer.is_ordinary:
-        return False
-    return any(fnmatchcase(layer.name, pattern) for pattern in patterns)
+    return bool(patterns) and layer.is_ordinary and names.matches(layer.name, patterns)

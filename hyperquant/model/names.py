@@ -1,6 +1,8 @@
 """What holds for the tensor names of any model, from conf/families/_any_model.yaml."""
 
 import re
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
 from functools import cache
 from typing import Any
 
@@ -21,6 +23,11 @@ def of_any_model(key: str) -> Any:
 def pattern(kind: str) -> re.Pattern[str]:
     """The regular expression that finds names of this kind, such as "embedding"."""
     return re.compile(of_any_model("patterns")[kind])
+
+
+def matches(name: str, patterns: Iterable[str]) -> bool:
+    """Whether the name fits any of these patterns, in which * stands for anything."""
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
 
 
 def common_name(name: str) -> str:

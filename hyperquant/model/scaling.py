@@ -66,7 +66,9 @@ def scaling_groups(layers: list[Layer], schemes: Mapping[Layer, str]) -> list[Sc
             readers_by_norm[layer.function.norm].append(layer)
     groups = []
     for norm, readers in readers_by_norm.items():
-        if _can_share_factors(readers, schemes):
+        # They must have one scheme and see the same tokens, which rules out a router and experts.
+        may_change = all(layer in schemes and layer.role != "experts" for layer in readers)
+        if may_change and len({schemes[layer] for layer in readers}) == 1:
             groups.append(ScalingGroup(norm, tuple(readers)))
 
     changing = [layer for layer in layers if layer in schemes]
@@ -96,13 +98,3 @@ def fixed_readers(group: ScalingGroup, changing: Container[Layer], kept: Contain
 
 def _running_order(layer: Layer) -> tuple[bool, bool]:
     return not layer.in_mixer, not layer.function.reads_residual
-
-
-def _can_share_factors(readers: list[Layer], schemes: Mapping[Layer, str]) -> bool:
-    """They must have one scheme and see the same tokens, which rules out a router and experts."""
-    kinds = set()
-    for layer in readers:
-        if layer not in schemes or layer.role == "experts":
-            return False
-        kinds.add(schemes[layer])
-    return len(kinds) == 1
