@@ -27,12 +27,13 @@ def open_base(
     try:
         base = open_stored(name, revision)
     except RequestError as error:
-        raise RequestError(*_about_the_base(error, name, is_named_by_user)) from error
+        raise _about_the_base(error, name, is_named_by_user) from error
 
     if base.is_adapter:
         fix = "Merge that one into its own base with peft, and name the saved folder here."
         raise RequestError(Problem(_KEY, f"The adapter's base, {base.name}, is an adapter too.", fix))
-    if _is_in_bitsandbytes(base):
+    declared = declaration(base)
+    if isinstance(declared, dict) and (declared.get("quant_method") == "bitsandbytes" or "load_in_4bit" in declared):
         fix = f"Name the 16-bit model that it was made from, with {_KEY}=ID or {_KEY}=FOLDER."
         if base.revision and _BITSANDBYTES_SUFFIX.search(name):
             fix += f" By its name, that is {_BITSANDBYTES_SUFFIX.sub('', name)}."
@@ -40,10 +41,10 @@ def open_base(
     try:
         return expanded(base)
     except RequestError as error:
-        raise RequestError(*_about_the_base(error, name, is_named_by_user)) from error
+        raise _about_the_base(error, name, is_named_by_user) from error
 
 
-def _about_the_base(error: RequestError, name: str, is_named_by_user: bool) -> list[Problem]:
+def _about_the_base(error: RequestError, name: str, is_named_by_user: bool) -> RequestError:
     """The same problems, under the keys that name a base."""
     keys = {"model": _KEY, "recipe.revision": "recipe.base_revision"}
     problems = []
@@ -51,16 +52,9 @@ def _about_the_base(error: RequestError, name: str, is_named_by_user: bool) -> l
         fix = problem.fix.replace("recipe.revision", "recipe.base_revision")
         problems.append(Problem(keys.get(problem.where, problem.where), problem.message, fix))
     if is_named_by_user:
-        return problems
+        return RequestError(*problems)
     fix = _NAME_IT
     cached = _IN_A_HUB_CACHE.search(name)
     if cached:
         fix = f"That was a copy of a hub model, so add {_KEY}={cached[1]}/{cached[2]} recipe.base_revision={cached[3]}."
-    return [Problem("model", f"It is an adapter, and its base, {name}, cannot be read.", fix), *problems]
-
-
-def _is_in_bitsandbytes(base: Checkpoint) -> bool:
-    declared = declaration(base)
-    if not isinstance(declared, dict):
-        return False
-    return declared.get("quant_method") == "bitsandbytes" or "load_in_4bit" in declared
+    return RequestError(Problem("model", f"It is an adapter, and its base, {name}, cannot be read.", fix), *problems)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from hyperquant.core.errors import Problem, RequestError, some
 from hyperquant.model.adapter.options import SAVE_AGAIN, LoraOptions
-from hyperquant.model.adapter.places import ExpertFinder, Places
+from hyperquant.model.adapter.places import Places
 from hyperquant.model.anatomy import Anatomy
 from hyperquant.model.change import Change, Update
 from hyperquant.model.checkpoint import FLOATS, Checkpoint, Tensor
@@ -21,7 +21,7 @@ _PARTS = {
     "magnitude": r"lora_magnitude_vector(\.default)?(\.weight)?",
     "tokens": r"token_adapter\.trainable_tokens_delta(\.default)?",
 }
-_PART = re.compile(r"\.(" + "|".join(f"(?P<{part}>{end})" for part, end in _PARTS.items()) + ")$")
+_PART = re.compile(r"\.(?:" + "|".join(f"(?P<{part}>{end})" for part, end in _PARTS.items()) + ")$")
 # The modules that peft and torch put around a model's own.
 _WRAPPER = re.compile(
     r"\b(base_layer|token_adapter|original_module|modules_to_save(\.default)?|_orig_mod|_checkpoint_wrapped_module)\."
@@ -50,8 +50,7 @@ class Changes:
         self._base = base
         self._embedding = anatomy.embedding
         self._head = anatomy.head.weight_name
-        self._places = Places(base, self._head)
-        self._experts = ExpertFinder(base, anatomy, self._places)
+        self._places = Places(base, anatomy, self._head)
         self._refused: dict[tuple[str, str], list[str]] = defaultdict(list)
         self._placed: set[str] = set()
         self.tensors = dict(base.tensors)
@@ -89,9 +88,7 @@ class Changes:
             wrapped = name[: match.start() + 1]
             if wrapped not in targets:
                 targets[wrapped] = _Target(_WRAPPER.sub("", wrapped).removesuffix("."), wrapped.count(".base_layer"))
-            for part in _PARTS:
-                if match[part]:
-                    targets[wrapped].parts[part] = stored
+            targets[wrapped].parts[str(match.lastgroup)] = stored
         return saved, list(targets.values())
 
     def _trained_an_end_alone(self, saved: dict[str, str], targets: list[_Target]) -> bool:
@@ -220,7 +217,7 @@ class Changes:
     def _place_on_experts(self, module: str, wrappers: list[_Target]) -> None:
         """The tensors' names do not say which parameter they are for, but the innermost wrapper has the first."""
         options = self._options
-        parameters = self._experts.parameters_of(module)
+        parameters = self._places.parameters_of(module)
         if len(parameters) != len(wrappers):
             parameters = [fused for fused in parameters if options.targets_parameter(fused.name)]
         if len(parameters) != len(wrappers) or options.use_dora or options.part_taken_from_base:
@@ -298,11 +295,8 @@ class Changes:
         if left:
             message = f"hyperquant finds no place for it in {self._base.name}."
             self._refuse(sorted(left), message, f"{_OTHER_BASE} Otherwise: {MERGE_THE_ADAPTER}")
-        problems = []
-        for (message, fix), tensors in self._refused.items():
-            problems.append(Problem(some(tensors, 2), message, fix))
-        if problems:
-            raise RequestError(*problems)
+        if self._refused:
+            raise RequestError(*(Problem(some(tensors, 2), *reason) for reason, tensors in self._refused.items()))
 
 
 def _loading_order(stored: str) -> tuple[bool, bool, bool, str]:

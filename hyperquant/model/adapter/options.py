@@ -101,10 +101,7 @@ class LoraOptions(Frozen):
         """The rows of this embedding or head that were trained."""
         if not isinstance(self.trainable_token_indices, dict):
             return self.trainable_token_indices or []
-        for name, rows in self.trainable_token_indices.items():
-            if module.endswith(name):
-                return rows
-        return []
+        return next((rows for name, rows in self.trainable_token_indices.items() if module.endswith(name)), [])
 
 
 def read_options(adapter: Checkpoint) -> LoraOptions:
@@ -112,10 +109,7 @@ def read_options(adapter: Checkpoint) -> LoraOptions:
     problems = list(_refusals(adapter.config))
     if problems:
         raise RequestError(*problems)
-    given = {}
-    for key, value in adapter.config.items():
-        if key in LoraOptions.model_fields and value is not None:
-            given[key] = value
+    given = {key: adapter.config[key] for key in LoraOptions.model_fields if adapter.config.get(key) is not None}
     try:
         options = LoraOptions(**given)
     except ValidationError as error:
@@ -171,10 +165,7 @@ def _require_valid_patterns(options: LoraOptions) -> None:
 
 def _by_pattern(values: Mapping[str, float], target: str, default: float) -> float:
     """As in peft, the first pattern counts that matches the end of the name."""
-    for pattern, value in values.items():
-        if re.match(_at_the_end(pattern), target):
-            return value
-    return default
+    return next((value for pattern, value in values.items() if re.match(_at_the_end(pattern), target)), default)
 
 
 def _at_the_end(pattern: str) -> str:

@@ -14,17 +14,35 @@ from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.names import common_name
 
 
-class Places:
-    """The base's tensors and its `head`, which a tied base need not store, under any of their spellings."""
+@dataclass(frozen=True)
+class FusedExperts:
+    """One parameter of all experts, as peft sees it, and the base's tensors that it is made of."""
 
-    def __init__(self, base: Checkpoint, head: str) -> None:
+    name: str
+    count: int
+    inputs: int
+    outputs: int
+    shares: dict[str, ExpertShare]
+
+
+class Places:
+    """The base's tensors and its `head`, which a tied base need not store, under any of their spellings.
+
+    A base stores its experts one by one, or stacked, and then perhaps transposed.
+    """
+
+    def __init__(self, base: Checkpoint, anatomy: Anatomy, head: str) -> None:
         known = read_conf("adapters")
         spellings = known["spellings_by_model_type"].get(base.model_type, {}) | known["spellings"]
         self._spellings = [(re.compile(pattern), common) for pattern, common in spellings.items()]
+        self._tensors = base.tensors
         self._names = {*base.tensors, head}
         self._by_spelling = defaultdict(list)
         for name in self._names:
             self._by_spelling[self._spelled(name)].append(name)
+        self._transposed: set[str] = set()
+        if base.model_type not in known["experts_taken_for_plain"]:
+            self._transposed = {layer.tensor for layer in anatomy.layers if layer.is_transposed}
 
     def find(self, name: str) -> str | None:
         """The name of the tensor in the base, or None unless exactly one is meant."""
@@ -34,42 +52,6 @@ class Places:
         if len(found) == 1:
             return found[0]
         return None
-
-    def of_each_expert(self, experts: str, leaf: str) -> list[str]:
-        """In a base that stores its experts one by one, each expert's weight for this layer."""
-        weights: list[str] = []
-        while True:
-            weight = self.find(f"{experts}.{len(weights)}.{leaf}.weight")
-            if weight is None:
-                return weights
-            weights.append(weight)
-
-    def _spelled(self, name: str) -> str:
-        for pattern, common in self._spellings:
-            name = pattern.sub(common, name)
-        return common_name(name)
-
-
-@dataclass(frozen=True)
-class FusedExperts:
-    """One such parameter, as peft sees it, and the base's tensors that it is made of."""
-
-    name: str
-    count: int
-    inputs: int
-    outputs: int
-    shares: dict[str, ExpertShare]
-
-
-class ExpertFinder:
-    """A base stores its experts one by one, or stacked, and then perhaps transposed."""
-
-    def __init__(self, base: Checkpoint, anatomy: Anatomy, places: Places) -> None:
-        self._tensors = base.tensors
-        self._places = places
-        self._transposed: set[str] = set()
-        if base.model_type not in read_conf("adapters")["experts_taken_for_plain"]:
-            self._transposed = {layer.tensor for layer in anatomy.layers if layer.is_transposed}
 
     def parameters_of(self, module: str) -> list[FusedExperts]:
         """The module's parameters of all experts, in the order in which peft wraps them."""
@@ -84,8 +66,13 @@ class ExpertFinder:
                 taken.update(fused.shares)
         return found
 
+    def _spelled(self, name: str) -> str:
+        for pattern, common in self._spellings:
+            name = pattern.sub(common, name)
+        return common_name(name)
+
     def _stacked(self, name: str) -> FusedExperts | None:
-        stack = self._places.find(name)
+        stack = self.find(name)
         if stack not in self._tensors or len(self._tensors[stack].shape) != 3:
             return None
         count, outputs, inputs = self._tensors[stack].shape
@@ -98,7 +85,9 @@ class ExpertFinder:
         shares = {}
         outputs = 0
         for leaf in leaves:
-            weights = self._places.of_each_expert(module, leaf)
+            weights: list[str] = []
+            while weight := self.find(f"{module}.{len(weights)}.{leaf}.weight"):
+                weights.append(weight)
             if not weights:
                 return None
             for number, weight in enumerate(weights):
