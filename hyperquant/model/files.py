@@ -81,7 +81,10 @@ def remote_code(files: Collection[str], folder: Path | None) -> list[str]:
     waiting = []
     for file in files:
         if file.endswith("config.json") and (file == CONFIG or is_for_serving(file)):
-            waiting += _modules_in_auto_map(folder / file)
+            # A file that cannot be read names no code. Whatever needs it will say what is wrong with it.
+            with suppress(OSError, ValueError, AttributeError):
+                auto_map = json.loads((folder / file).read_bytes()).get("auto_map")
+                waiting += _NAMED_CLASS.findall(json.dumps(auto_map))
     found = set()
     while waiting:
         file = f"{waiting.pop()}.py"
@@ -97,10 +100,3 @@ def _is_listed(file: str, kind: str) -> bool:
         if pattern.count("/") == file.count("/") and fnmatchcase(file.lower(), pattern) and not file.startswith("."):
             return True
     return False
-
-
-def _modules_in_auto_map(config: Path) -> list[str]:
-    # A file that cannot be read names no code. Whatever needs it will say what is wrong with it.
-    with suppress(OSError, ValueError, AttributeError):
-        return _NAMED_CLASS.findall(json.dumps(json.loads(config.read_bytes()).get("auto_map")))
-    return []

@@ -184,10 +184,8 @@ def _read_cached(model: str, revision: str | None, fault: HubFault) -> Checkpoin
 
 def _download_error(checkpoint: Checkpoint, files: list[str], error: Exception) -> HyperquantError:
     """Return the error to raise for a failed download of `files`, which names those that are still missing."""
-    missing = []
-    for file in files:
-        if not isinstance(hub.try_to_load_from_cache(checkpoint.name, file, revision=checkpoint.revision), str):
-            missing.append(file)
+    look_up = partial(try_to_load_from_cache, checkpoint.name, revision=checkpoint.revision)
+    missing = [file for file in files if not isinstance(look_up(file), str)]
     fault = hub_fault(error) or HubFault(f"the download failed ({first_line(error)})", "Run the command again.")
     fix = fault.fix
     downloaded = downloaded_commits(checkpoint.name)
@@ -201,9 +199,7 @@ def _download_error(checkpoint: Checkpoint, files: list[str], error: Exception) 
 
 def remember(checkpoint: Checkpoint, revision: str | None) -> None:
     """Keep the facts that the hub gave for `checkpoint`, and that they were its answer for `revision`."""
-    headers = {}
-    for name, tensor in checkpoint.tensors.items():
-        headers[name] = [tensor.dtype, tensor.shape, tensor.file]
+    headers = {name: [tensor.dtype, tensor.shape, tensor.file] for name, tensor in checkpoint.tensors.items()}
     facts = {"config": checkpoint.config, "headers": headers, "files": checkpoint.files}
 
     branches = _branches(checkpoint.name)
@@ -225,9 +221,8 @@ def find(model: str, revision: str | None) -> Checkpoint | None:
     for commit in candidates:
         facts = cache.recall("hub-facts", [model, commit])
         if facts:
-            tensors = {}
-            for name, (dtype, shape, file) in facts["headers"].items():
-                tensors[name] = Tensor(dtype, tuple(shape), file)
+            headers = facts["headers"]
+            tensors = {name: Tensor(dtype, tuple(shape), file) for name, (dtype, shape, file) in headers.items()}
             return Checkpoint(model, facts["config"], tensors, tuple(facts["files"]), commit)
     return None
 
@@ -251,8 +246,7 @@ def downloaded_commits(model: str) -> list[str]:
 
 def _candidates(model: str, revision: str) -> list[str]:
     """Return the commits that `revision` is known to have stood for, the likeliest first."""
-    branches = _branches(model)
-    candidates = list(branches.get(revision, []))
+    candidates = list(_branches(model).get(revision, []))
     # This finds a commit's own hash, and a branch that another program downloaded.
     for file in (CONFIG, ADAPTER_CONFIG):
         config = try_to_load_from_cache(model, file, revision=revision)
@@ -264,15 +258,14 @@ def _candidates(model: str, revision: str) -> list[str]:
     # The hub's cache may have come without ours, as from another machine. A lone download is then the one meant.
     downloaded = downloaded_commits(model)
     if len(downloaded) == 1 and not _is_on_a_branch(model, downloaded[0]):
-        candidates.append(downloaded[0])
-    return candidates
+        return downloaded
+    return []
 
 
 def _is_on_a_branch(model: str, commit: str) -> bool:
     """Return whether we or the hub's client have noted `commit` under the name of a branch or tag."""
-    for known_commits in _branches(model).values():
-        if commit in known_commits:
-            return True
+    if any(commit in known for known in _branches(model).values()):
+        return True
     return any(ref.is_file() and ref.read_text() == commit for ref in _repository(model).glob("refs/**/*"))
 
 

@@ -31,14 +31,12 @@ def storage_problems(source: Checkpoint) -> Iterator[Problem]:
         if adapter[0] in ADAPTER_WEIGHTS:
             fix = "Move the adapter's files to a folder of their own. Then name that one, or this for the base alone."
         yield Problem("model", message, fix)
-    if INDEX in source.files and source.weight_files == [SINGLE_FILE] and _has_other_shards(source):
+    has_shards = any(file.startswith("model-") and file.endswith(".safetensors") for file in source.files)
+    if INDEX in source.files and source.weight_files == [SINGLE_FILE] and has_shards:
         message = f"{source.name} holds both {SINGLE_FILE}, which transformers reads, and shards, which vLLM reads."
         yield Problem("model", message, "Move the older of the two out of the folder.")
 
-    quantized = []
-    for name, tensor in source.tensors.items():
-        if is_packed(name, tensor):
-            quantized.append(f"{name} is {tensor.dtype}")
+    quantized = [f"{name} is {tensor.dtype}" for name, tensor in source.tensors.items() if is_packed(name, tensor)]
     if quantized:
         message = f"{some(quantized, 1)}, but {CONFIG} has no quantization_config that says how to read it."
         yield Problem("model", message, "Restore the config that came with these weights, or start from a BF16 model.")
@@ -46,14 +44,23 @@ def storage_problems(source: Checkpoint) -> Iterator[Problem]:
 
 def disagreements(source: Checkpoint, anatomy: Anatomy) -> Iterator[Problem]:
     """Yields a problem for each thing that the config calls for and the source lacks, or the other way round."""
-    yield from block_problems(source, anatomy)
+    count = source.block_count
+    if count is not None:
+        missing = [str(block) for block in range(count) if block >= len(anatomy.blocks) or not anatomy.blocks[block]]
+        if missing:
+            message = f"{CONFIG} calls for {count} blocks, but there are no tensors for block {some(missing)}."
+            yield Problem("model", message, WRONG_CONFIG)
+        # A multi-token-prediction head may be stored as further blocks.
+        if anatomy.stored_blocks > count + (source.setting(*_EXTRA_BLOCK_KEYS) or 0):
+            message = f"{CONFIG} calls for {count} blocks, but the weights hold {anatomy.stored_blocks}."
+            yield Problem("model", message, WRONG_CONFIG)
+
     if source.file_format or not source.files:
         return
-    if not any(is_vocabulary(file) for file in source.files):
+    if not any(map(is_vocabulary, source.files)):
+        message = f"{source.name} has no tokenizer, such as tokenizer.json, so no engine could serve it."
         fix = "Copy the tokenizer's files into it, or save them there with the tokenizer's save_pretrained."
-        yield Problem(
-            "model", f"{source.name} has no tokenizer, such as tokenizer.json, so no engine could serve it.", fix
-        )
+        yield Problem("model", message, fix)
 
     assert anatomy.embedding is not None
     shape = source.tensors[anatomy.embedding].shape
@@ -63,28 +70,8 @@ def disagreements(source: Checkpoint, anatomy: Anatomy) -> Iterator[Problem]:
             message = f"{CONFIG} has {key} {stated}, but {anatomy.embedding} has the shape {list(shape)}."
             yield Problem("model", message, WRONG_CONFIG)
     if anatomy.head_is_embedding and source.is_tied is False:
-        message = (
-            f"{CONFIG} does not tie the head to the embedding, but there is no {names.usual_module('head')}.weight."
-        )
-        yield Problem("model", message, WRONG_CONFIG)
-
-
-def block_problems(model: Checkpoint, anatomy: Anatomy) -> Iterator[Problem]:
-    """Yields a problem if the model has fewer blocks than its config says, or more."""
-    count = model.block_count
-    if count is None:
-        return
-    missing = []
-    for block in range(count):
-        if block >= len(anatomy.blocks) or not anatomy.blocks[block]:
-            missing.append(str(block))
-    if missing:
-        message = f"{CONFIG} calls for {count} blocks, but there are no tensors for block {some(missing)}."
-        yield Problem("model", message, WRONG_CONFIG)
-    # A multi-token-prediction head may be stored as further blocks.
-    allowed = count + (model.setting(*_EXTRA_BLOCK_KEYS) or 0)
-    if anatomy.stored_blocks > allowed:
-        message = f"{CONFIG} calls for {count} blocks, but the weights hold {anatomy.stored_blocks}."
+        head = names.usual_module("head")
+        message = f"{CONFIG} does not tie the head to the embedding, but there is no {head}.weight."
         yield Problem("model", message, WRONG_CONFIG)
 
 
@@ -137,7 +124,3 @@ def files_left_out(source: Checkpoint) -> list[str]:
         if file not in used and not file.startswith("."):
             left.append(folder + slash)
     return list(dict.fromkeys(left))
-
-
-def _has_other_shards(source: Checkpoint) -> bool:
-    return any(file.startswith("model-") and file.endswith(".safetensors") for file in source.files)

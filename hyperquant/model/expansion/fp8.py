@@ -25,9 +25,8 @@ def read(headers: Headers, declared: dict[str, Any]) -> None:
         if tensor.dtype == "F8_E4M3":
             # Whatever its name, the scale multiplies.
             if not name.endswith("_scale"):
-                headers.add_fp8(
-                    name, [f"{name}_scale_inv", f"{name}_scale", _deepseek_scale(name)], [block or "tensor"]
-                )
+                scales = [f"{name}_scale_inv", f"{name}_scale", _deepseek_scale(name)]
+                headers.add_fp8(name, scales, [block or "tensor"])
         elif has_nvfp4 and tensor.dtype == "U8" and len(tensor.shape) == 2 and name.endswith((".weight", "_packed")):
             headers.add_nvfp4(name)
         elif tensor.dtype == "I8" and ".experts." in name and expert_dtype == "fp4":

@@ -147,10 +147,8 @@ class Headers:
         else:
             title = "group FP8" if block[0] == 1 else "block FP8"
             scheme = "fp8_block" if block == (128, 128) else None
-        self.add(
-            name,
-            EncodedWeight("fp8_e4m3", shape, name, scale, block, title=title, scheme=scheme, input_scale=input_scale),
-        )
+        facts = EncodedWeight("fp8_e4m3", shape, name, scale, block, title=title, scheme=scheme)
+        self.add(name, replace(facts, input_scale=input_scale))
 
     def add_nvfp4(self, codes: str) -> None:
         """Adds an NVFP4 weight, under Model-Optimizer's names or those of compressed-tensors."""
@@ -182,9 +180,7 @@ class Headers:
             else:
                 plain[name] = tensor
 
-        problems = []
-        for message, tensors in self._faults.items():
-            problems.append(Problem(some(tensors), message, DAMAGED))
+        problems = [Problem(some(tensors), message, DAMAGED) for message, tensors in self._faults.items()]
         if problems:
             raise RequestError(*problems[:_MOST_PROBLEMS])
         return plain
