@@ -7,7 +7,7 @@ from typing import Any
 from hyperquant.core.errors import RunError
 from hyperquant.text.messages import Conversation
 from hyperquant.text.template import Template
-from hyperquant.text.tokens import Sample, written_tokens
+from hyperquant.text.tokens import Sample, passages, written_tokens
 
 _MARK = "hq0content"
 _REPLY = "hq0reply"
@@ -67,30 +67,28 @@ def written_by_template(samples: list[Sample], tokenizer: Any) -> list[list[bool
     for sample in samples:
         is_written = [False] * len(sample)
         for length in lengths:
-            for start in range(len(sample) - length + 1):
-                if tuple(sample[start : start + length]) in runs:
+            for start, run in enumerate(passages(sample, length)):
+                if run in runs:
                     is_written[start : start + length] = [True] * length
         flags.append(is_written)
     return flags
 
 
 def _runs_of_the_template(tokenizer: Any) -> set[tuple[int, ...]]:
-    runs = set()
+    runs: set[tuple[int, ...]] = set()
     special = set(getattr(tokenizer, "all_special_ids", ()))
-    for piece in _pieces_between_messages(tokenizer):
+    between_messages = set()
+    for written in _probes(tokenizer):
+        between_messages.update(written.replace(_REPLY, _MARK).split(_MARK))
+    for piece in between_messages:
         # A space at the end would be part of the message's first token.
         ids = written_tokens(piece.rstrip(" "), tokenizer)
         # Ordinary text has short pieces too, such as a line break.
         if len(ids) < 3 and special.isdisjoint(ids):
             continue
         length = min(len(ids), _TOKENS_IN_A_RUN)
-        for start in range(len(ids) - length + 1):
-            runs.add(tuple(ids[start : start + length]))
+        runs.update(passages(ids, length))
     return runs
-
-
-def _pieces_between_messages(tokenizer: Any) -> set[str]:
-    return {piece for written in _probes(tokenizer) for piece in written.replace(_REPLY, _MARK).split(_MARK)}
 
 
 def _probes(tokenizer: Any) -> list[str]:

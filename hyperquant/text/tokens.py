@@ -9,6 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -169,9 +170,7 @@ def chat_tokens(chat: Chat, tokenizer: Any, open_reply: bool = False, date: date
 
     With `open_reply` they end where the assistant's reply begins. The template is told `date`, or today's for None.
     """
-    if date is None:
-        date = datetime.now()
-    return written_tokens(apply_template(chat, tokenizer, open_reply, date), tokenizer)
+    return written_tokens(apply_template(chat, tokenizer, open_reply, date or datetime.now()), tokenizer)
 
 
 def written_tokens(text: str, tokenizer: Any) -> Sample:
@@ -185,13 +184,8 @@ def in_equal_windows(samples: list[Sample]) -> list[Sample]:
     Quark's algorithms need one length, and this gives it without padding.
     """
     length = max(len(sample) for sample in samples)
-    ids = []
-    for sample in samples:
-        ids.extend(sample)
-    windows = []
-    for start in range(0, len(ids) - length + 1, length):
-        windows.append(ids[start : start + length])
-    return windows
+    ids = list(chain.from_iterable(samples))
+    return [ids[start : start + length] for start in range(0, len(ids) - length + 1, length)]
 
 
 def in_batches(samples: list[Sample], batch_size: int) -> list[list[Sample]]:
@@ -204,8 +198,7 @@ def in_batches(samples: list[Sample], batch_size: int) -> list[list[Sample]]:
         by_length[len(sample)].append(sample)
     batches = []
     for same_length in by_length.values():
-        for start in range(0, len(same_length), batch_size):
-            batches.append(same_length[start : start + batch_size])
+        batches += [same_length[start : start + batch_size] for start in range(0, len(same_length), batch_size)]
     return batches
 
 
@@ -214,10 +207,8 @@ def _cut_running_text(corpus: Corpus, tokenizer: Any) -> list[Sample]:
     opening = opening_tokens(tokenizer)
     ids = written_tokens(without_opening(str(corpus.documents[0]), tokenizer), tokenizer)
     step = choice.seq_len - len(opening)
-    samples = []
-    for start in range(0, len(ids), step):
-        samples.append(opening + ids[start : start + step])
-    return samples[: choice.samples]
+    starts = range(0, len(ids), step)[: choice.samples]
+    return [opening + ids[start : start + step] for start in starts]
 
 
 def _one_sample_per_document(corpus: Corpus, tokenizer: Any) -> list[Sample]:
@@ -240,9 +231,8 @@ def _one_sample_per_document(corpus: Corpus, tokenizer: Any) -> list[Sample]:
 
 def _template(corpus: Corpus, tokenizer: Any) -> Template | None:
     """Return the model's chat template, or None if it has none or the corpus has no chats."""
-    for document in corpus.documents:
-        if isinstance(document, Conversation) and tokenizer.chat_template:
-            return Template(tokenizer, corpus.source.name)
+    if any(isinstance(document, Conversation) for document in corpus.documents) and tokenizer.chat_template:
+        return Template(tokenizer, corpus.source.name)
     return None
 
 
@@ -292,7 +282,7 @@ def held_out(corpus: Corpus, tokenizer: Any, calibrated: Text, calibration: Text
         counts = _passage_counts(text.samples)
         numbers = []
         for number, sample in enumerate(text.samples):
-            own = {passage for passage in _passages(sample) if counts[passage] == 1 and seen[passage] <= 1}
+            own = {passage for passage in _passages_of(sample) if counts[passage] == 1 and seen[passage] <= 1}
             is_a_copy = sum(seen[passage] for passage in own) >= max(1, min(_PASSAGES_OF_A_COPY, len(own)))
             if not is_a_copy and text.places[number] not in rows_seen:
                 numbers.append(number)
@@ -315,11 +305,16 @@ def _passage_counts(samples: list[Sample]) -> Counter[tuple[int, ...]]:
     """In how many different samples each passage is."""
     counts: Counter[tuple[int, ...]] = Counter()
     for sample in set(map(tuple, samples)):
-        counts.update(set(_passages(list(sample))))
+        counts.update(_passages_of(sample))
     return counts
 
 
-def _passages(sample: Sample) -> Iterator[tuple[int, ...]]:
+def _passages_of(sample: Sequence[int]) -> set[tuple[int, ...]]:
     """A sample that is shorter than a passage is one."""
-    for start in range(max(1, len(sample) - _TOKENS_IN_A_PASSAGE + 1)):
-        yield tuple(sample[start : start + _TOKENS_IN_A_PASSAGE])
+    return set(passages(sample, min(len(sample), _TOKENS_IN_A_PASSAGE)))
+
+
+def passages(ids: Sequence[int], length: int) -> Iterator[tuple[int, ...]]:
+    """Yield every run of `length` tokens, in the order of their starts."""
+    for start in range(len(ids) - length + 1):
+        yield tuple(ids[start : start + length])

@@ -1,9 +1,10 @@
 """Measures of how much a text can teach about a model's activations. docs/algorithms.md has the figures behind them."""
 
 from collections import Counter
+from itertools import chain
 from typing import Any
 
-from hyperquant.text.tokens import Sample
+from hyperquant.text.tokens import Sample, passages
 
 _BULK = 0.9
 _LEAST_VARIETY = 16
@@ -19,16 +20,15 @@ def variety(samples: list[Sample], tokenizer: Any, enough: int) -> int:
 
     The rarest tenth is too little to outweigh the rest. Digits and punctuation, however mixed, teach nothing of words.
     """
-    counts: Counter[int] = Counter()
-    for sample in samples:
-        counts.update(sample)
+    counts = Counter(chain.from_iterable(samples))
     uncovered = _BULK * counts.total()
     found = 0
     for token, count in counts.most_common():
         if uncovered <= 0 or found == enough:
             break
         uncovered -= count
-        if _has_letter(tokenizer.decode([token])):
+        text = tokenizer.decode([token])
+        if _PART_OF_A_LETTER in text or any(map(str.isalpha, text)):
             found += 1
     return found
 
@@ -40,16 +40,7 @@ def least_variety(tokenizer: Any) -> int:
 
 def repeated_share(samples: list[Sample]) -> float:
     """Return the share of the samples' passages of eight tokens that have come before."""
-    passages = set()
-    count = 0
-    for sample in samples:
-        for start in range(len(sample) - _PASSAGE + 1):
-            passages.add(tuple(sample[start : start + _PASSAGE]))
-            count += 1
-    if count == 0:
+    counts = Counter(chain.from_iterable(passages(sample, _PASSAGE) for sample in samples))
+    if not counts:
         return 0
-    return 1 - len(passages) / count
-
-
-def _has_letter(text: str) -> bool:
-    return _PART_OF_A_LETTER in text or any(map(str.isalpha, text))
+    return 1 - len(counts) / counts.total()
