@@ -62,12 +62,10 @@ def named_columns(column: str, present: Collection[str]) -> list[str] | None:
     whole = plain_name(column)
     if whole in present:
         return [whole]
-    names = []
-    for name in re.split(r"[+,]", whole):
-        if name.strip() not in present:
-            return None
-        names.append(name.strip())
-    return names
+    names = [name.strip() for name in re.split(r"[+,]", whole)]
+    if all(name in present for name in names):
+        return names
+    return None
 
 
 def by_plain_name(cells: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
@@ -89,7 +87,4 @@ def plain_name(name: Any) -> str:
 
 
 def _first(names: Iterable[str], present: Collection[str]) -> str | None:
-    for name in names:
-        if name in present:
-            return name
-    return None
+    return next((name for name in names if name in present), None)

@@ -119,8 +119,7 @@ def rows_of(data: Any, column: str | None, notes: Notes) -> list[Any]:
         return [by_plain_name(zip(data["columns"], values, strict=True)) for values in data["data"]]
     if "data" in lists or len(lists) == 1:  # orient="table", too
         key = "data" if "data" in lists else lists[0]
-        for other in data.keys() - {key}:
-            notes.leave_out(other)
+        notes.leave_out(*(data.keys() - {key}))
         return list(data[key])
     if len(lists) == len(data):  # to_dict("list")
         return [dict(zip(data, values, strict=True)) for values in zip_longest(*data.values())]
@@ -136,9 +135,8 @@ def rows_of(data: Any, column: str | None, notes: Notes) -> list[Any]:
 def _is_one_row(data: dict[str, Any], column: str | None) -> bool:
     fields = by_plain_name(data.items())
     is_a_call = logs.open_request(fields) != fields
-    return is_a_call or any(
-        isinstance(fields[name], str) or is_chat(fields[name]) for name in _text_columns(data, column)
-    )
+    cells = [fields[name] for name in _text_columns(data, column)]
+    return is_a_call or any(isinstance(cell, str) or is_chat(cell) for cell in cells)
 
 
 def _text_columns(names: Collection[str], column: str | None) -> list[str]:
@@ -203,9 +201,8 @@ def _find_header(head: list[str], path: Path, column: str | None, column_key: st
             if column:
                 return other if other in headers else first
             message = f"Line {first.line} and line {other.line} both look like the header, so the first may be a title."
-            raise RequestError(
-                Problem(str(path), message, f"Remove the title, or name the column with {column_key}=NAME.")
-            )
+            fix = f"Remove the title, or name the column with {column_key}=NAME."
+            raise RequestError(Problem(str(path), message, fix))
     return first
 
 

@@ -7,6 +7,7 @@ never are, since they stand for what a server sees.
 import hashlib
 import json
 from collections import Counter, deque
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,9 +38,7 @@ def mix(source: TextSource, tokenizer: Any) -> Mixture:
     """
     choice = source.choice
     writer = _Writer(source, tokenizer)
-    supplies = []
-    for kind, rows in _rows_by_kind(source).items():
-        supplies.append(_Supply(kind, rows, writer))
+    supplies = [_Supply(kind, rows, writer) for kind, rows in _rows_by_kind(source).items()]
 
     samples: list[Sample] = []
     kinds = []
@@ -57,7 +56,15 @@ def mix(source: TextSource, tokenizer: Any) -> Mixture:
             break
         samples.append(sample)
         kinds.append(tokens_by_kind.most_common(1)[0][0])
-    return Mixture(samples, kinds, [*writer.warnings(), *_shortage(source, samples)])
+
+    warnings = writer.warnings()
+    found, wanted = sum(map(len, samples)), choice.samples * choice.seq_len
+    if found != wanted:
+        warnings.append(
+            f"{GENERAL} gives only {found:,} of the {wanted:,} {source.purpose} tokens, in {len(samples)} of the "
+            f"{choice.samples} samples. For more, set {source.key} to a file or a data set."
+        )
+    return Mixture(samples, kinds, warnings)
 
 
 def probe(tokenizer: Any, samples: int, seq_len: int) -> list[Sample]:
@@ -79,18 +86,6 @@ def _rows_by_kind(source: TextSource) -> dict[str, list[Document]]:
         document = row.get("text") or Conversation(row["messages"], row.get("tools", []))
         rows.setdefault(row["kind"], []).append(document)
     return rows
-
-
-def _shortage(source: TextSource, samples: list[Sample]) -> list[str]:
-    choice = source.choice
-    found = sum(map(len, samples))
-    wanted = choice.samples * choice.seq_len
-    if found == wanted:
-        return []
-    return [
-        f"{GENERAL} gives only {found:,} of the {wanted:,} {source.purpose} tokens, in {len(samples)} of the "
-        f"{choice.samples} samples. For more, set {source.key} to a file or a data set."
-    ]
 
 
 class _Writer:
@@ -182,20 +177,16 @@ def richest_form(chat: Conversation, template: Template) -> Conversation | None:
     """Return the chat with as few changes as let the template write all of it, or None if no form does."""
     for with_tools in (chat, _with_calls_in_words(chat), _with_tools_in_words(chat)):
         for form in (with_tools, _without_system_role(with_tools)):
-            try:
+            with suppress(RunError):
                 if not template.ignored(form):
                     return form
-            except RunError:
-                continue
     return None
 
 
 def as_plain_text(chat: Conversation) -> str:
     """Return the chat as a transcript, in which each turn starts with its role."""
-    turns = []
-    for message in _with_tools_in_words(chat).messages:
-        turns.append(f"{message['role'].capitalize()}: {message['content']}")
-    return "\n\n".join(turns)
+    messages = _with_tools_in_words(chat).messages
+    return "\n\n".join(f"{message['role'].capitalize()}: {message['content']}" for message in messages)
 
 
 def _with_calls_in_words(chat: Conversation) -> Conversation:
@@ -223,8 +214,7 @@ def _with_tools_in_words(chat: Conversation) -> Conversation:
         else:
             turns.append(message)
     instructions.append("You can call these functions:")
-    for tool in chat.tools:
-        instructions.append(json.dumps(tool["function"], ensure_ascii=False))
+    instructions += [json.dumps(tool["function"], ensure_ascii=False) for tool in chat.tools]
     return Conversation([{"role": "system", "content": "\n".join(instructions)}, *turns])
 
 

@@ -31,9 +31,7 @@ def stream_rows(source: TextSource, named: NamedDataset | None) -> Iterator[Any]
         path = named.path
         subset = subset or named.subset
         split = split or named.splits[source.purpose]
-    candidates = _USUAL_SPLITS[source.purpose]
-    if split:
-        candidates = [split]
+    candidates = [split] if split else _USUAL_SPLITS[source.purpose]
 
     try:
         splits = datasets.load_dataset(path, subset, streaming=True)

@@ -18,14 +18,11 @@ def open_request(fields: dict[str, Any]) -> dict[str, Any]:
         if not isinstance(request, dict):
             continue
         inner = open_request(by_plain_name(request.items()))
-        is_request = not inner.keys().isdisjoint(CHATS)
         # An instruction's `input` may be any JSON at all.
-        if name != "input" and ("prompt" in inner or "input" in inner):
-            is_request = True
-        if is_request:
-            outer = dict(fields)
-            del outer[name]
-            return by_plain_name([*inner.items(), *outer.items()])
+        has_prompt = name != "input" and ("prompt" in inner or "input" in inner)
+        if has_prompt or not inner.keys().isdisjoint(CHATS):
+            outer = [(key, value) for key, value in fields.items() if key != name]
+            return by_plain_name([*inner.items(), *outer])
     return fields
 
 
@@ -58,7 +55,12 @@ def read_response(response: Any, notes: Notes) -> Chat | str:
             response = {"role": response.get("role"), "content": response.get("content")}
         return read_messages([response], notes)
     if _has_choices(response):
-        return _first_choice(response["choices"], notes)
+        first, *others = response["choices"]
+        if others:
+            notes.warn("The response has several choices, and only the first was fed.")
+        if isinstance(first.get("text"), str):
+            return str(first["text"])
+        return read_response(first.get("message"), notes)
     if isinstance(response.get("output"), list):
         return read_messages(response["output"], notes)
     return read_response(decoded(response.get("body")) or response.get("message"), notes)
@@ -69,11 +71,3 @@ def _has_choices(response: dict[str, Any]) -> bool:
     if not isinstance(choices, list) or not choices or not isinstance(choices[0], dict):
         return False
     return not choices[0].keys().isdisjoint(("message", "text", "delta"))
-
-
-def _first_choice(choices: list[Any], notes: Notes) -> Chat | str:
-    if len(choices) > 1:
-        notes.warn("The response has several choices, and only the first was fed.")
-    if isinstance(choices[0].get("text"), str):
-        return str(choices[0]["text"])
-    return read_response(choices[0].get("message"), notes)

@@ -145,7 +145,7 @@ def text_of(content: Any, notes: Notes) -> str:
         elif part.get("type", "text") in _TEXT_PARTS:
             texts.append(str(part.get("text") or part.get("refusal") or ""))
         else:
-            notes.leave_out_part(part["type"])
+            notes.parts_left_out[part["type"]] += 1
     return "\n".join(texts)
 
 
@@ -166,7 +166,7 @@ def link_tool_calls(chat: Chat) -> None:
 
 
 def _add_message(chat: Chat, role: str, fields: dict[str, Any], notes: Notes) -> None:
-    content = _content_field(fields)
+    content = next((fields[name] for name in _CONTENT_FIELDS if fields.get(name) is not None), None)
     if role == "function_call":
         calls = [_tool_call(call, notes) for call in _objects(content, "tool calls")]
         chat.append({"role": "assistant", "content": "", "tool_calls": calls})
@@ -193,28 +193,27 @@ def _add_message(chat: Chat, role: str, fields: dict[str, Any], notes: Notes) ->
         content = _take_blocks(content, message, chat, notes)
     message["content"] = text_of(content, notes) or text_of(fields.get("refusal"), notes)
     held_only_tool_replies = len(chat) > length_before and not message["content"]
-    if not held_only_tool_replies:
-        _append(chat, message)
-
-
-def _content_field(fields: dict[str, Any]) -> Any:
-    for name in _CONTENT_FIELDS:
-        if fields.get(name) is not None:
-            return fields[name]
-    return None
+    if held_only_tool_replies:
+        return
+    # An assistant's message completes the turn that its reasoning has opened.
+    last = chat[-1] if chat else {}
+    is_open = "reasoning_content" in last and not last["content"] and "tool_calls" not in last
+    if is_open and message["role"] == "assistant":
+        last.update(message)
+    else:
+        chat.append(message)
 
 
 def _take_blocks(parts: list[Any], message: Message, chat: Chat, notes: Notes) -> list[Any]:
     """Move Anthropic's tool calls and thinking to `message` and its tool replies to `chat`, and return the rest."""
     rest = []
     for part in parts:
-        if not _is_part(part):
-            rest.append(part)
-        elif part.get("type") == "tool_use":
+        kind = part.get("type") if _is_part(part) else None
+        if kind == "tool_use":
             message.setdefault("tool_calls", []).append(_tool_call(part, notes))
-        elif part.get("type") == "tool_result":
+        elif kind == "tool_result":
             chat.append(_tool_reply(part.get("content"), part.get("tool_use_id"), notes))
-        elif part.get("type") == "thinking":
+        elif kind == "thinking":
             message["reasoning_content"] = message.get("reasoning_content", "") + text_of(part.get("thinking"), notes)
         else:
             rest.append(part)
@@ -236,17 +235,7 @@ def _add_item(chat: Chat, item: dict[str, Any], notes: Notes) -> None:
         reasoning = text_of(item.get("content") or item["summary"], notes)
         chat.append({"role": "assistant", "content": "", "reasoning_content": reasoning})
     else:
-        notes.leave_out_part(kind)
-
-
-def _append(chat: Chat, message: Message) -> None:
-    """Append a message. An assistant's message completes the turn that its reasoning has opened."""
-    if chat and message["role"] == "assistant":
-        last = chat[-1]
-        if "reasoning_content" in last and not last["content"] and "tool_calls" not in last:
-            last.update(message)
-            return
-    chat.append(message)
+        notes.parts_left_out[kind] += 1
 
 
 def _tool_call(call: dict[str, Any], notes: Notes) -> dict[str, Any]:
@@ -289,7 +278,6 @@ def _objects(value: Any, what: str) -> list[dict[str, Any]]:
     if not isinstance(value, list):
         value = [value]
     objects = list(map(decoded, value))
-    for item in objects:
-        if not isinstance(item, dict):
-            raise RowError(f"Its {what} are not a list of JSON objects.")
+    if not all(isinstance(item, dict) for item in objects):
+        raise RowError(f"Its {what} are not a list of JSON objects.")
     return objects

@@ -19,27 +19,22 @@ class Notes:
     """The recipe key that chooses a column, for messages."""
     row: int = 0
     """The number of the row that is being read."""
-    chosen: list[str] = field(default_factory=list)
+    chosen: dict[str, None] = field(default_factory=dict)
     unused: dict[str, None] = field(default_factory=dict)
     characters_fed: int = 0
     rivals: Counter[str] = field(default_factory=Counter)
     """For each unused column that could have been the text, how many characters it would have given."""
     rows_by_remark: dict[str, list[int]] = field(default_factory=dict)
-    parts_by_type: dict[str, int] = field(default_factory=dict)
+    parts_left_out: Counter[str] = field(default_factory=Counter)
+    """How many parts of messages were not text, by their type."""
 
     def choose(self, columns: list[str]) -> None:
         """Record the columns that this row's sample was made of."""
-        words = " + ".join(columns)
-        if words not in self.chosen:
-            self.chosen.append(words)
+        self.chosen[" + ".join(columns)] = None
 
-    def leave_out(self, name: str) -> None:
-        """Record a column or a field that is not fed."""
-        self.unused[name] = None
-
-    def leave_out_part(self, kind: str) -> None:
-        """Count one part of a message that is not text."""
-        self.parts_by_type[kind] = self.parts_by_type.get(kind, 0) + 1
+    def leave_out(self, *names: str) -> None:
+        """Record columns or fields that are not fed."""
+        self.unused.update(dict.fromkeys(names))
 
     def warn(self, remark: str) -> None:
         """Record a sentence about this row, or about the whole file if no row has been read yet."""
@@ -66,11 +61,9 @@ class Notes:
 
     def warnings(self) -> tuple[str, ...]:
         """Return one warning for each kind of loss, with the rows that it concerns."""
-        warnings = []
-        for remark, rows in self.rows_by_remark.items():
-            warnings.append(f"{in_rows(self.name, rows)}: {remark}")
-        if self.parts_by_type:
-            counts = ", ".join(f"{count} {kind}" for kind, count in self.parts_by_type.items())
+        warnings = [f"{in_rows(self.name, rows)}: {remark}" for remark, rows in self.rows_by_remark.items()]
+        if self.parts_left_out:
+            counts = ", ".join(f"{count} {kind}" for kind, count in self.parts_left_out.items())
             warnings.append(f"{self.name}: Parts of messages that are not text were left out ({counts}).")
         return tuple(warnings)
 

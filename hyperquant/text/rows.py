@@ -113,9 +113,7 @@ def _read_named(fields: Fields, column: str, notes: Notes) -> Document:
     first = fields[names[0]]
     holds_a_row = len(names) == 1 and isinstance(first, dict) and not _is_empty(first)
     if holds_a_row or logs.open_request(named) != named:
-        for name in fields:
-            if name not in named:
-                notes.leave_out(name)
+        notes.leave_out(*(name for name in fields if name not in named))
         if holds_a_row:
             return _read_row(first, None, notes)
         return _read_row(named, None, notes)
@@ -153,11 +151,8 @@ def _without_idle_columns(chosen: Columns, fields: Fields) -> Columns:
 def _record(fields: Fields, used: list[str], notes: Notes) -> list[str]:
     """Note which columns are used, and return the others that hold something."""
     notes.choose(used)
-    unused = []
-    for name, value in fields.items():
-        if name not in used and not _is_empty(value):
-            notes.leave_out(name)
-            unused.append(name)
+    unused = [name for name, value in fields.items() if name not in used and not _is_empty(value)]
+    notes.leave_out(*unused)
     return unused
 
 
@@ -264,11 +259,8 @@ def _joined(named: Fields, notes: Notes) -> Document:
 
 
 def _repeats(reply: Chat, prompt: Chat) -> bool:
-    for start in range(len(reply) - len(prompt)):
-        repeated = reply[start : start + len(prompt)]
-        if _strings(repeated) == _strings(prompt):
-            return True
-    return False
+    starts = range(len(reply) - len(prompt))
+    return any(_strings(reply[start : start + len(prompt)]) == _strings(prompt) for start in starts)
 
 
 def _lists_tools(message: dict[str, Any], tools: list[dict[str, Any]]) -> bool:

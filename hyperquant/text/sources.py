@@ -88,21 +88,25 @@ def resolve_text(recipe: Recipe) -> tuple[Recipe, list[Problem]]:
         except RequestError as error:
             problems += error.problems
 
-    if recipe.evaluation.perplexity:
-        perplexity_text = None
-        try:
-            perplexity_text = _resolve_perplexity_text(recipe.evaluation.perplexity)
-        except RequestError as error:
-            problems += error.problems
-        evaluation = recipe.evaluation.model_copy(update={"perplexity": perplexity_text})
-        recipe = recipe.model_copy(update={"evaluation": evaluation})
+    resolved: dict[str, str | None] = {}
+    perplexity = recipe.evaluation.perplexity
+    if perplexity and perplexity.lower() == "wikitext":
+        resolved["perplexity"] = "wikitext"
+    elif perplexity and perplexity.lower() in (GENERAL, SELF):
+        as_text = f"recipe.evaluation.text={perplexity.lower()}"
+        fix = f"Name wikitext or a .txt file. With {as_text}, fidelity has its perplexity."
+        problems.append(Problem("recipe.evaluation.perplexity", f"{perplexity} is not one running text.", fix))
+        resolved["perplexity"] = None
+    elif perplexity:
+        resolved["perplexity"] = str(absolute(perplexity))
     if isinstance(recipe.evaluation.answers, str):
         prompts = absolute(recipe.evaluation.answers)
         if prompts.suffix.lower() not in files.SUFFIXES or not os.path.isfile(prompts):  # noqa: PTH113
             fix = f"Use true for the built-in prompts, or name a {', '.join(files.SUFFIXES)} file."
             problems.append(Problem("recipe.evaluation.answers", f"{prompts} is no file of prompts.", fix))
-        evaluation = recipe.evaluation.model_copy(update={"answers": str(prompts)})
-        recipe = recipe.model_copy(update={"evaluation": evaluation})
+        resolved["answers"] = str(prompts)
+    if resolved:
+        recipe = recipe.model_copy(update={"evaluation": recipe.evaluation.model_copy(update=resolved)})
     return recipe, problems
 
 
@@ -168,15 +172,6 @@ def _resolve(source: TextSource) -> str:
     if close and "/" not in source.name and len(source.name) <= len(close[0]) + 2:
         raise RequestError(Problem(source.key, f"There is no text source '{source.name}'.", did_you_mean(close)))
     return source.name
-
-
-def _resolve_perplexity_text(name: str) -> str:
-    if name.lower() == "wikitext":
-        return "wikitext"
-    if name.lower() in (GENERAL, SELF):
-        fix = f"Name wikitext or a .txt file. With recipe.evaluation.text={name.lower()}, fidelity has its perplexity."
-        raise RequestError(Problem("recipe.evaluation.perplexity", f"{name} is not one running text.", fix))
-    return str(absolute(name))
 
 
 def _running_text(lines: Iterable[str], choice: TextChoice) -> str:

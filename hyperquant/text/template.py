@@ -51,7 +51,10 @@ class Template:
         self._takes_parts = False
         self._reply_opening = ""
         for content in (_MARK, [{"type": "text", "text": _MARK}]):
-            text = self._probe(content)
+            try:
+                text = apply_template([{"role": "user", "content": content}], tokenizer, True, TEMPLATE_DATE)
+            except Exception:  # If it refuses the user's own chats too, `write` says why.
+                continue
             if _MARK in text:
                 self._takes_parts = isinstance(content, list)
                 self._reply_opening = text.rpartition(_MARK)[2].strip()
@@ -63,11 +66,9 @@ class Template:
 
     def write(self, conversation: Conversation, open_reply: bool = False) -> str:
         """Return a conversation as the server would write it, or raise RunError if the template refuses it."""
-        chat = []
-        for message in conversation.messages:
-            if self._takes_parts:
-                message = message | {"content": [{"type": "text", "text": message["content"]}]}
-            chat.append(message)
+        chat = conversation.messages
+        if self._takes_parts:
+            chat = [message | {"content": [{"type": "text", "text": message["content"]}]} for message in chat]
         variables = {}
         if conversation.tools:
             variables["tools"] = conversation.tools
@@ -85,11 +86,8 @@ class Template:
         for number, (_, holder, key) in enumerate(pieces):
             holder[key] += f"{_MARK}{number}x"
         text = self.write(marked)
-        kinds = []
-        for number, (kind, _, _) in enumerate(pieces):
-            if f"{_MARK}{number}x" not in text and kind not in kinds:
-                kinds.append(kind)
-        return kinds
+        missing = [kind for number, (kind, _, _) in enumerate(pieces) if f"{_MARK}{number}x" not in text]
+        return list(dict.fromkeys(missing))
 
     def preamble(self, conversation: Conversation) -> str:
         """Return what is written before the user's first words, or "" if there are none."""
@@ -103,25 +101,16 @@ class Template:
                 break
         return ""
 
-    def _probe(self, content: Any) -> str:
-        try:
-            return apply_template([{"role": "user", "content": content}], self._tokenizer, True, TEMPLATE_DATE)
-        except Exception:  # If it refuses the user's own chats too, `write` says why.
-            return ""
-
 
 def _pieces(conversation: Conversation) -> list[tuple[str, dict[str, Any], str]]:
     """Return each string that a template should write, as its kind, the object that holds it, and its key there."""
-    pieces = []
-    for tool in conversation.tools:
-        pieces.append(("tool definitions", tool["function"], "name"))
+    pieces = [("tool definitions", tool["function"], "name") for tool in conversation.tools]
     for message in conversation.messages:
         if message["content"] and message["role"] == "tool":
             pieces.append(("tool replies", message, "content"))
         elif message["content"]:
             pieces.append((f"{message['role']} messages", message, "content"))
-        for call in message.get("tool_calls", ()):
-            pieces.append(("tool calls", call["function"], "name"))
+        pieces += [("tool calls", call["function"], "name") for call in message.get("tool_calls", ())]
     # Templates drop the reasoning of earlier turns on purpose.
     last = conversation.messages[-1]
     if last.get("reasoning_content"):
