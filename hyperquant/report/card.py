@@ -22,7 +22,8 @@ from hyperquant.report import wording
 from hyperquant.report.text import in_markdown, markdown_table
 from hyperquant.serve.command import for_another_machine
 
-_KEPT_METADATA = re.compile(r"license.*|language|pipeline_tag|library_name|extra_gated_.*")
+_TERMS = re.compile(r"license.*|extra_gated_.*")
+_KEPT_METADATA = re.compile(rf"{_TERMS.pattern}|language|pipeline_tag|library_name")
 _SAFE_IN_A_LINK = re.compile(r"[\w. -]+")
 _START = "<!-- hyperquant rewrites this section: {name} -->"
 _END = "<!-- end of hyperquant's section -->"
@@ -49,10 +50,7 @@ def model_card(
     `earlier` is the card of the export that this one replaces.
     """
     source = str(last_name(result.model))
-    of_source = _source_metadata(export / SOURCE_CARD)
-    of_adapter = _adapter_terms(export)
-    metadata = _with_adapter_terms(of_source, of_adapter)
-    credit = _credit(of_source, of_adapter, bool(result.base_model), export)
+    metadata = _inherited_metadata(export)
     source_link = in_markdown(source)
     if result.revision:  # Only a model from the hub has one.
         metadata["base_model"] = source
@@ -62,6 +60,7 @@ def model_card(
         source_link = f"the LoRA adapter {source_link}, merged into {in_markdown(last_name(result.base_model))}"
     metadata["tags"] = [recipe.format.tag, "hyperquant"]
 
+    credit = _credit(export, is_merged=bool(result.base_model))
     about = [
         f"# {in_markdown(source)} in {in_markdown(result.scheme)}",
         in_markdown(recipe.description),
@@ -86,9 +85,7 @@ def _card_to_update(file: Path, metadata: dict[str, Any], is_of_another_export: 
         stored = with_marked_sections(file.read_text(encoding="utf-8-sig", errors="surrogateescape"))
     if stored and not is_of_another_export:
         return stored
-    inherited = {}
-    if stored:
-        inherited = _with_adapter_terms(_source_metadata(file.with_name(SOURCE_CARD)), _adapter_terms(file.parent))
+    inherited = _inherited_metadata(file.parent) if stored else {}
     users = {key: value for key, value in card_metadata(file).items() if inherited.get(key) != value}
     tags = users.pop("tags", None)
     if isinstance(tags, list):
@@ -121,27 +118,23 @@ def _serving_section(result: Result, repository: str | None) -> str:
 
 def _adapter_terms(export: Path) -> dict[str, Any]:
     """Returns the keys on licence and gating in the front matter of the adapter's card."""
-    terms = {}
-    for key, value in _source_metadata(export / ADAPTER_CARD).items():
-        if key.startswith(("license", "extra_gated_")):
-            terms[key] = value
+    terms = _metadata(export / ADAPTER_CARD, _TERMS)
     renamed = f"{ADAPTER_TERMS}{str(terms.get('license_link')).removeprefix('./')}"
     if any(path.name == renamed for path in export.iterdir()):
         terms["license_link"] = renamed
     return terms
 
 
-def _with_adapter_terms(of_base: dict[str, Any], of_adapter: dict[str, Any]) -> dict[str, Any]:
-    """The adapter's keys win. Its licence must not be shown with the name or the link of the base's."""
-    has_licence = any(key.startswith("license") for key in of_adapter)
-    metadata = {}
-    for key, value in of_base.items():
-        if not (has_licence and key.startswith("license")):
-            metadata[key] = value
-    return metadata | of_adapter
+def _inherited_metadata(export: Path) -> dict[str, Any]:
+    """The keys of the source's card, over which an adapter's win. Its licence never gets the base's name or link."""
+    of_base, of_adapter = _metadata(export / SOURCE_CARD, _KEPT_METADATA), _adapter_terms(export)
+    if any(key.startswith("license") for key in of_adapter):
+        of_base = {key: value for key, value in of_base.items() if not key.startswith("license")}
+    return of_base | of_adapter
 
 
-def _licence(metadata: dict[str, Any]) -> str:
+def _licence(card: Path) -> str:
+    metadata = card_metadata(card)
     name = metadata.get("license")
     if name in (None, "other"):
         name = metadata.get("license_name", name)
@@ -150,11 +143,12 @@ def _licence(metadata: dict[str, Any]) -> str:
     return f"licence ({in_markdown(name)})"
 
 
-def _credit(of_source: dict[str, Any], of_adapter: dict[str, Any], is_merged: bool, export: Path) -> str:
+def _credit(export: Path, is_merged: bool) -> str:
     """Credits the authors, and links to the files that state their terms."""
-    terms = f"their {_licence(of_source)} applies"
+    of_source = _licence(export / SOURCE_CARD)
+    terms = f"their {of_source} applies"
     if is_merged:
-        terms = f"both the adapter's {_licence(of_adapter)} and the base's {_licence(of_source)} apply"
+        terms = f"both the adapter's {_licence(export / ADAPTER_CARD)} and the base's {of_source} apply"
     credit = f"All credit for the model goes to its authors, and {terms} to this copy."
 
     links = []
@@ -167,10 +161,7 @@ def _credit(of_source: dict[str, Any], of_adapter: dict[str, Any], is_merged: bo
 
 
 def _results_section(result: Result) -> list[str]:
-    parts = [
-        f"## Results\n\n{wording.headline(result)}.",
-        markdown_table(["", "source", "quantized"], wording.fidelity_rows(result)),
-    ]
+    parts = [f"## Results\n\n{wording.headline(result)}.", markdown_table(*wording.fidelity_table(result))]
     if result.fidelity.text:
         parts.append(in_markdown(wording.measured_on(result)))
     if result.fidelity.sinks and result.fidelity.sinks.formed:
@@ -179,8 +170,7 @@ def _results_section(result: Result) -> list[str]:
         parts.append("Other experts chosen is the share of the source's choices of an expert that the export changes.")
     recovery = wording.shown_recovery(result)
     if recovery:
-        header, rows = wording.recovery_table(recovery)
-        parts.append(markdown_table(header, rows))
+        parts.append(markdown_table(*wording.recovery_table(recovery)))
         parts.append(in_markdown(wording.task_method(result)))
     if result.answers:
         parts.append(markdown_table(*wording.answers_table(result.answers)))
@@ -205,16 +195,13 @@ def _recipe_section(recipe: Recipe, command: str) -> str:
 def _code_block(language: str, lines: list[str]) -> str:
     text = "\n".join(lines)
     # Backticks in the text must not close the block.
-    fence = "```"
-    for backticks in re.findall("`+", text):
-        if len(backticks) >= len(fence):
-            fence = backticks + "`"
+    fence = max(["``", *re.findall("`+", text)], key=len) + "`"
     return f"{fence}{language}\n{text}\n{fence}"
 
 
-def _source_metadata(card: Path) -> dict[str, Any]:
-    """Returns the keys in the front matter of the source's card that hold for the export too."""
-    return {key: value for key, value in card_metadata(card).items() if _KEPT_METADATA.fullmatch(str(key))}
+def _metadata(card: Path, keys: re.Pattern[str]) -> dict[str, Any]:
+    """Returns these keys of a card's front matter."""
+    return {key: value for key, value in card_metadata(card).items() if keys.fullmatch(str(key))}
 
 
 def with_section(card: str, name: str, text: str) -> str:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from hyperquant.core.result import Fidelity, Losses, PartFidelity, Recovery, Result, Search
 from hyperquant.report import losses
@@ -15,8 +15,7 @@ _LABEL_ABOVE_POINT = 5
 _MOST_BLOCK_LABELS = 12
 
 
-@dataclass(frozen=True)
-class Axis:
+class Axis(NamedTuple):
     """A linear axis from `low` to `high`, with a tick at every `step`."""
 
     low: float
@@ -44,14 +43,10 @@ class Axis:
     def ticks(self) -> list[float]:
         """The values that get a label, both ends included."""
         steps = round((self.high - self.low) / self.step)
-        ticks = []
-        for index in range(steps + 1):
-            ticks.append(round(self.low + index * self.step, 10))
-        return ticks
+        return [round(self.low + index * self.step, 10) for index in range(steps + 1)]
 
 
-@dataclass(frozen=True)
-class Point:
+class Point(NamedTuple):
     """A labelled point of a scatter plot. Its `kind` is "source", "run" or "best"."""
 
     label: str
@@ -61,8 +56,7 @@ class Point:
     label_y: float
 
 
-@dataclass(frozen=True)
-class Scatter:
+class Scatter(NamedTuple):
     """A plot of KL divergence (y) against size (x, in `unit`)."""
 
     unit: str
@@ -75,8 +69,7 @@ class Scatter:
     """Where the goal's size and error lie."""
 
 
-@dataclass(frozen=True)
-class Cell:
+class Cell(NamedTuple):
     """A cell of the heat map: its shade from 0 to 1, the scheme that its layers got, and its tooltip."""
 
     shade: float
@@ -84,8 +77,7 @@ class Cell:
     title: str
 
 
-@dataclass(frozen=True)
-class HeatMap:
+class HeatMap(NamedTuple):
     """A table of how much each group of layers suffers in `scheme`."""
 
     scheme: str
@@ -94,8 +86,7 @@ class HeatMap:
     """By block."""
 
 
-@dataclass(frozen=True)
-class Column:
+class Column(NamedTuple):
     """One block in the chart of losses. Its `label` may be empty, and its `title` is its tooltip."""
 
     label: str
@@ -104,66 +95,39 @@ class Column:
     """From the bottom up, the number of each kind of layer and its height."""
 
 
-@dataclass(frozen=True)
-class _Model:
-    """A model to plot, before its place is known."""
-
-    size_bytes: int
-    kl: float
-    label: str
-    kind: str
-
-
 def size_against_error(rows: list[Row]) -> Scatter | None:
     """Returns a plot of the runs and their sources, or None if fewer than two have a size and a KL divergence."""
-    models = _models_to_plot(rows)
-    if sum(model.kind != "source" for model in models) < 2:
+    # Runs with the same figures are one point, and so are their sources.
+    models: dict[tuple[int, float], tuple[str, str]] = {}
+    for row, label in zip(rows, _labels(rows), strict=True):
+        size, kl = row.result.size, row.result.fidelity.kl
+        if kl is not None and size.export_bytes and size.source_bytes:
+            models.setdefault((size.export_bytes, kl), (label, "best" if row.is_recommended else "run"))
+            models.setdefault((size.source_bytes, 0), ("source", "source"))
+    if sum(kind != "source" for _, kind in models.values()) < 2:
         return None
-    models.sort(key=lambda model: model.kl)
-    highest_kl = models[-1].kl
-    largest = max(model.size_bytes for model in models)
+    largest, highest_kl = map(max, zip(*models, strict=True))
     unit, bytes_per_unit = _unit_for(largest)
     size_axis = Axis.over(0, largest / bytes_per_unit)
     kl_axis = Axis.over(0, highest_kl)
 
     points: list[Point] = []
-    for model in models:
-        left = size_axis.at(model.size_bytes / bytes_per_unit)
-        bottom = kl_axis.at(model.kl)
+    for size_bytes, kl in sorted(models, key=lambda figures: figures[1]):
+        left = size_axis.at(size_bytes / bytes_per_unit)
+        bottom = kl_axis.at(kl)
         # Labels that would overlap are stacked upwards.
-        label_y = max(bottom, _LOWEST_LABEL)
-        for lower in points:
-            if abs(lower.x - left) < _LABEL_WIDTH:
-                label_y = max(label_y, lower.label_y + _LABEL_HEIGHT)
-        points.append(Point(model.label, model.kind, left, bottom, label_y))
+        above_others = [lower.label_y + _LABEL_HEIGHT for lower in points if abs(lower.x - left) < _LABEL_WIDTH]
+        points.append(Point(*models[size_bytes, kl], left, bottom, max(bottom, _LOWEST_LABEL, *above_others)))
     return Scatter(unit, size_axis, kl_axis, points)
 
 
-def _models_to_plot(rows: list[Row]) -> list[_Model]:
-    """Runs with the same figures are one point, and so are their sources."""
-    labels = _labels(rows)
-    models: dict[tuple[int, float], _Model] = {}
-    for row in rows:
-        size = row.result.size
-        kl = row.result.fidelity.kl
-        if kl is None or not size.export_bytes or not size.source_bytes:
-            continue
-        kind = "run"
-        if row.is_recommended:
-            kind = "best"
-        models.setdefault((size.export_bytes, kl), _Model(size.export_bytes, kl, labels[row.name], kind))
-        models.setdefault((size.source_bytes, 0), _Model(size.source_bytes, 0, "source", "source"))
-    return list(models.values())
-
-
-def _labels(rows: list[Row]) -> dict[str, str]:
-    """By the runs' names, the shortest thing that tells them apart: their recipes, their schemes, or those names."""
-    names = [row.name for row in rows]
+def _labels(rows: list[Row]) -> list[str]:
+    """The shortest thing that tells the runs apart: their recipes, their schemes, or their names."""
     for field in ("recipe", "scheme"):
         labels = [str(getattr(row.result, field)) for row in rows]
         if len(set(labels)) == len(rows):
-            return dict(zip(names, labels, strict=True))
-    return dict(zip(names, names, strict=True))
+            return labels
+    return [row.name for row in rows]
 
 
 def loss_by_block(found: Losses) -> tuple[Axis, list[Column]]:
@@ -208,31 +172,22 @@ def recovery_axis(rows: list[Recovery], floor: float | None) -> Axis:
     """Returns an axis, in percent, that covers 100, the gate's floor, and each recovery with its interval."""
     values = [100, floor or 100]
     for row in rows:
-        values.append(row.recovery_percent or 0)
-        if row.interval_percent:
-            values.extend(row.interval_percent)
+        values += [row.recovery_percent or 0, *(row.interval_percent or ())]
     return Axis.over(max(0, min(values) - 1), min(199, max(values)))
 
 
 def frontier(result: Result, search: Search) -> Scatter:
     """Returns a plot of a search: the chosen model, the other trials, and the estimated curve around them."""
     chosen_bytes = result.size.export_bytes or 0
-    nearby = []
-    for estimate in search.frontier:
-        if estimate.export_bytes <= 1.5 * chosen_bytes:
-            nearby.append(estimate)
-    if not nearby:
-        nearby = list(search.frontier)
+    nearby = [choice for choice in search.frontier if choice.export_bytes <= 1.5 * chosen_bytes] or search.frontier
     chosen_kl = result.fidelity.kl
     if chosen_kl is None:
         closest = min(nearby, key=lambda choice: abs(choice.export_bytes - chosen_bytes))
         chosen_kl = closest.kl
 
-    sizes = [chosen_bytes]
-    kls = [chosen_kl]
-    for choice in (*nearby, *search.trials):
-        sizes.append(choice.export_bytes)
-        kls.append(choice.kl)
+    choices = (*nearby, *search.trials)
+    sizes = [chosen_bytes, *(choice.export_bytes for choice in choices)]
+    kls = [chosen_kl, *(choice.kl for choice in choices)]
     unit, bytes_per_unit = _unit_for(max(sizes))
     size_axis = Axis.over(min(sizes) / bytes_per_unit, max(sizes) / bytes_per_unit)
     # The smallest choices are far worse than the rest, and would flatten the plot.
@@ -243,21 +198,11 @@ def frontier(result: Result, search: Search) -> Scatter:
         bottom = kl_axis.at(kl)
         return Point(label, kind, size_axis.at(size_bytes / bytes_per_unit), bottom, bottom + _LABEL_ABOVE_POINT)
 
-    points = []
-    for trial in search.trials:
-        if trial.export_bytes != chosen_bytes:
-            points.append(point("", "run", trial.export_bytes, trial.kl))
-    label = "chosen"
-    if not search.trials:
-        label = "chosen (estimate)"
-    points.append(point(label, "best", chosen_bytes, chosen_kl))
-
-    curve = []
-    for choice in nearby:
-        if choice.kl <= kl_axis.high:
-            left = size_axis.at(choice.export_bytes / bytes_per_unit)
-            top = 100 - kl_axis.at(choice.kl)  # SVG counts from the top.
-            curve.append(f"{left},{top:.2f}")
+    others = [trial for trial in search.trials if trial.export_bytes != chosen_bytes]
+    points = [point("", "run", trial.export_bytes, trial.kl) for trial in others]
+    points.append(point("chosen" if search.trials else "chosen (estimate)", "best", chosen_bytes, chosen_kl))
+    on_curve = [point("", "run", choice.export_bytes, choice.kl) for choice in nearby if choice.kl <= kl_axis.high]
+    curve = " ".join(f"{place.x},{100 - place.y:.2f}" for place in on_curve)  # SVG counts from the top.
 
     size_limit = None
     if search.max_bytes and search.max_bytes / bytes_per_unit < size_axis.high:
@@ -265,19 +210,14 @@ def frontier(result: Result, search: Search) -> Scatter:
     kl_limit = None
     if search.max_kl and search.max_kl < kl_axis.high:
         kl_limit = kl_axis.at(search.max_kl)
-    return Scatter(unit, size_axis, kl_axis, points, " ".join(curve), (size_limit, kl_limit))
+    return Scatter(unit, size_axis, kl_axis, points, curve, (size_limit, kl_limit))
 
 
 def heat_map(result: Result, search: Search) -> HeatMap:
     """Returns the sensitivity of each group of layers, all in the recipe's main scheme so that they compare."""
     scheme = str(result.scheme)
-    columns = []
-    kls = []
-    for group in search.sensitivity:
-        if group.layers not in columns:
-            columns.append(group.layers)
-        kls.append(group.kl.get(scheme, 0))
-    highest_kl = max(kls) or 1
+    columns = list(dict.fromkeys(group.layers for group in search.sensitivity))
+    highest_kl = max(group.kl.get(scheme, 0) for group in search.sensitivity) or 1
 
     rows: dict[int, list[Cell | None]] = {}
     for group in search.sensitivity:

@@ -16,16 +16,8 @@ from hyperquant.core.console import inert
 from hyperquant.core.private import for_sharing
 from hyperquant.core.result import Result
 from hyperquant.core.units import in_bytes
-from hyperquant.report.recommendation import (
-    Recommendation,
-    error_of,
-    least_recovery,
-    measured_alike,
-    on_one_text,
-    recommend,
-    ruled_out,
-)
-from hyperquant.report.text import in_markdown, markdown_table, table, without_empty_columns
+from hyperquant.report.recommendation import Recommendation, is_best, least_recovery, on_one_text, recommend, ruled_out
+from hyperquant.report.text import Cells, in_markdown, markdown_table, table, without_empty_columns
 from hyperquant.report.wording import measured_on, rounded, speed_up
 
 HEADER = ["run", "status", "size", "KL", "top-1", "faulty answers", "least recovery", "peak tokens/s", "speed-up"]
@@ -65,11 +57,9 @@ class Row:
     def figures(self) -> dict[str, Any]:
         """Returns the run's unrounded figures by name, for CSV and JSON."""
         result = self.result
-        peak_rate = None
-        peak_speed_up = None
-        if result.speed:
-            peak_rate = result.speed.peak.export.output_tokens_per_second
-            peak_speed_up = result.speed.peak.speed_up
+        peak = result.speed.peak if result.speed else None
+        # It says why the run is recommended, or why no run for its model and GPU is.
+        has_a_why = self.recommendation.folder in (self.folder, None)
         return {
             "run": self.name,
             **result.model_dump(include={"status", "recipe", "scheme", "model", "gpu", "model_path"}),
@@ -79,17 +69,11 @@ class Row:
             "least_recovery_percent": least_recovery(result),
             "best": self.is_best,
             "note": self.note,
-            "peak_output_tokens_per_second": peak_rate,
-            "speed_up": peak_speed_up,
+            "peak_output_tokens_per_second": peak.export.output_tokens_per_second if peak else None,
+            "speed_up": peak.speed_up if peak else None,
             "recommended": self.is_recommended,
-            "why": self._why(),
+            "why": self.recommendation.why if has_a_why else None,
         }
-
-    def _why(self) -> str | None:
-        """Why it is recommended, or why no run for its model and GPU is."""
-        if self.is_recommended or self.recommendation.folder is None:
-            return self.recommendation.why
-        return None
 
     def cells(self) -> list[object]:
         """Returns a table cell for each column of HEADER. What was not measured is an empty string."""
@@ -122,17 +106,8 @@ class Group:
 
     title: str
     rows: list[Row]
-
-    @property
-    def chosen(self) -> Row | None:
-        for row in self.rows:
-            if row.is_recommended:
-                return row
-        return None
-
-    @property
-    def why(self) -> str:
-        return self.rows[0].recommendation.why
+    chosen: Row | None
+    why: str
 
     @property
     def advice(self) -> str:
@@ -156,13 +131,12 @@ def compare(results: dict[Path, Result]) -> list[Row]:
         rivals[groups[folder]][folder] = result
     recommendations = {key: recommend(runs, names, gpu=key[1]) for key, runs in rivals.items()}
 
-    ranked = [result for result in results.values() if _is_ranked(result)]
     on_other_text = _warnings_of_other_text(results)
     rows = []
     for folder, result in results.items():
-        is_best = _is_ranked(result) and not any(_beats(other, result) for other in ranked)
+        best = is_best(result, results.values())
         recommendation = recommendations[groups[folder]]
-        rows.append(Row(names[folder], folder, result, is_best, recommendation, on_other_text.get(folder)))
+        rows.append(Row(names[folder], folder, result, best, recommendation, on_other_text.get(folder)))
     return rows
 
 
@@ -189,16 +163,6 @@ def _warnings_of_other_text(results: dict[Path, Result]) -> dict[Path, str]:
     return warnings
 
 
-def _is_ranked(result: Result) -> bool:
-    return result.status in ("done", "gate_missed") and error_of(result) is not None
-
-
-def _beats(one: Result, other: Result) -> bool:
-    ours = (one.size.export_bytes or 0, error_of(one))
-    theirs = (other.size.export_bytes or 0, error_of(other))
-    return measured_alike(one, other) and ours != theirs and ours[0] <= theirs[0] and ours[1] <= theirs[1]
-
-
 def groups_of(rows: list[Row]) -> list[Group]:
     """Returns the rows by model and GPU. A group's title names its model only if there are several."""
     members: dict[Recommendation, list[Row]] = defaultdict(list)
@@ -210,22 +174,19 @@ def groups_of(rows: list[Row]) -> list[Group]:
         title = recommendation.gpu
         if has_several_models:
             title = f"{recommendation.model} on {title}"
-        groups.append(Group(title, its_rows))
+        chosen = next((row for row in its_rows if row.is_recommended), None)
+        groups.append(Group(title, its_rows, chosen, recommendation.why))
     return groups
 
 
-def filled_columns(rows: list[Row]) -> tuple[list[str], list[list[object]]]:
+def filled_columns(rows: list[Row]) -> Cells:
     """Returns the table's header and cells, without the columns that no run fills."""
-    cells = []
-    for row in rows:
-        cells.append(row.cells())
-    return without_empty_columns(HEADER, cells)
+    return without_empty_columns(HEADER, [row.cells() for row in rows])
 
 
 def show_comparison(out: Console, rows: list[Row]) -> None:
     """Prints the runs to `out` as a table, with each run's note and the recommendations."""
-    header, cells = filled_columns(rows)
-    out.print(table(header, cells, numeric_from=2), soft_wrap=False)
+    out.print(table(*filled_columns(rows), numeric_from=2), soft_wrap=False)
     for row in rows:
         if row.note:
             out.print(inert(f"{row.name}: {row.note}"), style="yellow")
@@ -236,13 +197,9 @@ def show_comparison(out: Console, rows: list[Row]) -> None:
 def as_markdown(rows: list[Row]) -> str:
     """Returns the runs as a Markdown table, with a column for their notes, and then the recommendations."""
     header, cells = filled_columns(rows)
-    header.append("note")
-    for line, row in zip(cells, rows, strict=True):
-        line.append(row.note or "")
-    paragraphs = [markdown_table(header, cells)]
-    for group in groups_of(rows):
-        paragraphs.append(f"{in_markdown(group.advice)}\n")
-    return "\n".join(paragraphs)
+    with_notes = [[*line, row.note or ""] for line, row in zip(cells, rows, strict=True)]
+    advice = [f"{in_markdown(group.advice)}\n" for group in groups_of(rows)]
+    return "\n".join([markdown_table([*header, "note"], with_notes), *advice])
 
 
 def as_csv(rows: list[Row]) -> str:
@@ -250,11 +207,7 @@ def as_csv(rows: list[Row]) -> str:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(rows[0].figures().keys())
-    for row in rows:
-        line = []
-        for value in row.figures().values():
-            line.append(_not_a_formula(value))
-        writer.writerow(line)
+    writer.writerows(map(_not_a_formula, row.figures().values()) for row in rows)
     return text.getvalue()
 
 

@@ -33,12 +33,8 @@ def family_rows() -> list[list[object]]:
 
 def engine_gap_rows() -> list[list[object]]:
     """A row of ENGINE_GAP_COLUMNS for each family whose log-probabilities are not compared in vLLM."""
-    rows: list[list[object]] = []
-    for family in by_title():
-        check = family.checked_in_vllm
-        if check.depth != "log-probabilities":
-            rows.append([family.title, _DEPTH_TITLES[check.depth], check.why])
-    return rows
+    gaps = [family for family in by_title() if family.checked_in_vllm.depth != "log-probabilities"]
+    return [[family.title, _DEPTH_TITLES[family.checked_in_vllm.depth], family.checked_in_vllm.why] for family in gaps]
 
 
 def _rotation(family: Family) -> str:

@@ -1,7 +1,6 @@
 """Where a run's loss comes from, and what its text shows, in sums and sentences."""
 
 from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 from hyperquant.core.result import KV_CACHE, Fidelity, Loss, Losses, Result
@@ -51,7 +50,7 @@ def by_block(losses: Losses) -> dict[int | None, dict[str, float]]:
     return dict(blocks)
 
 
-def _share(members: Iterable[Loss], losses: Losses) -> float:
+def _share(members: list[Loss], losses: Losses) -> float:
     return sum(loss.kl for loss in members) / (sum(loss.kl for loss in losses.groups) or 1)
 
 

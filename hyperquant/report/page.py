@@ -3,7 +3,6 @@
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import jinja2
 import yaml
@@ -29,13 +28,8 @@ def run_page(result: Result, recipe: Recipe) -> str:
     floor = None
     if recipe.evaluation.max_gap is not None:
         floor = 100 * (1 - recipe.evaluation.max_gap)
-    return _render(
-        "run.html",
-        result=result,
-        description=recipe.description,
-        recipe=_as_shown(recipe),
-        floor=floor,
-    )
+    page = _environment().get_template("run.html")
+    return page.render(result=result, description=recipe.description, recipe=_as_shown(recipe), floor=floor)
 
 
 def comparison_page(rows: list[Row]) -> str:
@@ -44,12 +38,7 @@ def comparison_page(rows: list[Row]) -> str:
     for row in rows:
         with suppress(RequestError):
             shown[row.name] = _as_shown(Recipe(**recipes.load(str(row.folder / RECIPE))[0]))
-    return _render(
-        "sweep.html",
-        rows=rows,
-        groups=comparison.groups_of(rows),
-        recipes=shown,
-    )
+    return _environment().get_template("sweep.html").render(rows=rows, groups=comparison.groups_of(rows), recipes=shown)
 
 
 def _as_shown(recipe: Recipe) -> str:
@@ -66,10 +55,6 @@ def _serving(result: Result) -> str:
     elif result.status != "skipped":
         shown = f"./{Path(model).relative_to(result.run_folder)}"
     return for_another_machine(str(result.serve_command), result.engine, model, shown)
-
-
-def _render(template: str, **values: Any) -> str:
-    return _environment().get_template(template).render(**values)
 
 
 @cache

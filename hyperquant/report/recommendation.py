@@ -1,7 +1,9 @@
 """Chooses, among runs of one model for one GPU, the run to serve, and says why."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import combinations
 from pathlib import Path
 from typing import Any
 
@@ -26,14 +28,11 @@ class Recommendation:
 
 def least_recovery(result: Result) -> float | None:
     """Returns the lowest recovery, in percent, among the metrics that the gate judges, or None if there is none."""
-    percents = []
-    for row in result.recovery:
-        if row.gated and row.recovery_percent is not None:
-            percents.append(row.recovery_percent)
+    percents = [row.recovery_percent for row in result.recovery if row.gated and row.recovery_percent is not None]
     return min(percents, default=None)
 
 
-def error_of(result: Result) -> Any:
+def _error_of(result: Result) -> Any:
     """Returns what ranks a run: its KL divergence or, failing that, its least recovery negated, or else None."""
     if result.fidelity.kl is not None:
         return result.fidelity.kl
@@ -43,7 +42,7 @@ def error_of(result: Result) -> Any:
     return -recovery
 
 
-def measured_alike(one: Result, other: Result) -> bool:
+def _measured_alike(one: Result, other: Result) -> bool:
     """Returns whether two runs' errors are of one model, and of the same tokens or the same tasks."""
     if _source_of(one) != _source_of(other):
         return False
@@ -74,47 +73,58 @@ def ruled_out(result: Result) -> str | None:
         "overflows FP16": result.overflows_fp16,
         "has lost the sink of most prompts": result.fidelity.sinks and result.fidelity.sinks.lost_in_most_prompts,
         "changed after it was verified": result.changed_since_verified,
-        "was not measured": error_of(result) is None or not result.size.export_bytes,
+        "was not measured": _error_of(result) is None or not result.size.export_bytes,
         "has poor fidelity": fidelity_tier(result.fidelity.kl) == "poor" and not _keeps_its_tasks(result),
     }
-    for reason, holds in reasons.items():
-        if holds:
-            return reason
-    return None
+    return next((reason for reason, holds in reasons.items() if holds), None)
 
 
 def recommend(results: dict[Path, Result], names: dict[Path, str], gpu: str) -> Recommendation:
     """Takes the runs of one model for one GPU, and returns the smallest that is good enough, or the most faithful."""
-    first = next(iter(results.values()))
+    model = next(iter(results.values())).model
     left = {folder: result for folder, result in results.items() if not ruled_out(result)}
-    if not left:
-        return Recommendation(first.model, gpu, None, _why_none_qualifies(list(results.values())))
-    for one in left:
-        for other in left:
-            if _source_of(left[one]) != _source_of(left[other]):
-                why = (
-                    f"{names[one]} and {names[other]} were made from different revisions or base models, so they are "
-                    "not comparable. Compare the runs of one source at a time."
-                )
-                return Recommendation(first.model, gpu, None, why)
-            if not measured_alike(left[one], left[other]):
-                why = (
-                    f"{names[one]} and {names[other]} were not measured on the same text or tasks, so they are not "
-                    "comparable. Measure them alike with `hyperquant evaluate`."
-                )
-                return Recommendation(first.model, gpu, None, why)
-
+    obstacle = _why_incomparable(left, names) if left else _why_none_qualifies(results)
+    if obstacle:
+        return Recommendation(model, gpu, None, obstacle)
     folder, opening = _choose(left)
     sentences = [opening, *_against_the_others(folder, left, names), *_caveats(left[folder])]
-    return Recommendation(first.model, gpu, folder, " ".join(sentences))
+    return Recommendation(model, gpu, folder, " ".join(sentences))
+
+
+def is_best(result: Result, others: Iterable[Result]) -> bool:
+    """Returns whether a run can be ranked, and none that is measured alike is both smaller and more faithful."""
+    if not _is_ranked(result):
+        return False
+    size, error = _size(result), _error_of(result)
+    rivals = {(_size(run), _error_of(run)) for run in others if _is_ranked(run) and _measured_alike(run, result)}
+    return not any(its_size <= size and its_error <= error for its_size, its_error in rivals - {(size, error)})
+
+
+def _is_ranked(result: Result) -> bool:
+    return result.status in ("done", "gate_missed") and _error_of(result) is not None
+
+
+def _why_incomparable(results: dict[Path, Result], names: dict[Path, str]) -> str | None:
+    for one, other in combinations(results, 2):
+        if _source_of(results[one]) != _source_of(results[other]):
+            return (
+                f"{names[one]} and {names[other]} were made from different revisions or base models, so they are "
+                "not comparable. Compare the runs of one source at a time."
+            )
+        if not _measured_alike(results[one], results[other]):
+            return (
+                f"{names[one]} and {names[other]} were not measured on the same text or tasks, so they are not "
+                "comparable. Measure them alike with `hyperquant evaluate`."
+            )
+    return None
 
 
 def _keeps_its_tasks(result: Result) -> bool:
     return {row.verdict for row in result.recovery if row.verdict} == {"kept"}
 
 
-def _is_good_enough(result: Result) -> bool:
-    return fidelity_tier(result.fidelity.kl) not in (*WEAK_TIERS, None) or _keeps_its_tasks(result)
+def _is_faithful(result: Result) -> bool:
+    return fidelity_tier(result.fidelity.kl) not in (*WEAK_TIERS, None)
 
 
 def _size(result: Result) -> int:
@@ -122,27 +132,26 @@ def _size(result: Result) -> int:
 
 
 def _most_faithful(results: dict[Path, Result]) -> Path:
-    return min(results, key=lambda folder: (error_of(results[folder]), _size(results[folder]), folder))
+    return min(results, key=lambda folder: (_error_of(results[folder]), _size(results[folder]), folder))
 
 
 def _choose(results: dict[Path, Result]) -> tuple[Path, str]:
-    good = {folder: result for folder, result in results.items() if _is_good_enough(result)}
+    good = {folder: result for folder, result in results.items() if _is_faithful(result) or _keeps_its_tasks(result)}
     if good:
         limit = _SAME_SIZE * min(map(_size, good.values()))
-        folder = _most_faithful({folder: result for folder, result in good.items() if _size(result) <= limit})
-        standard = "with medium fidelity or better"
-        if fidelity_tier(good[folder].fidelity.kl) in (*WEAK_TIERS, None):
-            standard = "within its accuracy gate"
+        smallest = {folder: result for folder, result in good.items() if _size(result) <= limit}
+        folder = _most_faithful(smallest)
+        standard = "with medium fidelity or better" if _is_faithful(good[folder]) else "within its accuracy gate"
         reason = f"It is the smallest run {standard}"
-        if sum(_size(result) <= limit for result in good.values()) > 1:
+        if len(smallest) > 1:
             reason += ", and the most faithful of its size"
     else:
         folder = _most_faithful(results)
         reason = "No run is shown to have medium fidelity or to keep its tasks, and this is the most faithful"
-    if len(results) == 1 and good:
+    if len(results) == 1:
         reason = "It is the only run that qualifies"
-    elif len(results) == 1:
-        reason = "It is the only run that qualifies, and it is not shown to have medium fidelity or to keep its tasks"
+        if not good:
+            reason += ", and it is not shown to have medium fidelity or to keep its tasks"
     return folder, f"{reason}: {_figures(results[folder])}."
 
 
@@ -158,7 +167,7 @@ def _against_the_others(folder: Path, results: dict[Path, Result], names: dict[P
     chosen = results[folder]
     sentences = []
     best = _most_faithful(results)
-    if error_of(results[best]) < error_of(chosen):
+    if _error_of(results[best]) < _error_of(chosen):
         sentences.append(f"{names[best]} is more faithful, but larger: {_figures(results[best])}.")
     smaller = {other: result for other, result in results.items() if _SAME_SIZE * _size(result) < _size(chosen)}
     if smaller:
@@ -185,10 +194,9 @@ def _caveats(result: Result) -> list[str]:
     return sentences
 
 
-def _why_none_qualifies(results: list[Result]) -> str:
-    counts = Counter(map(ruled_out, results))
+def _why_none_qualifies(results: dict[Path, Result]) -> str:
     clauses = []
-    for reason, count in counts.items():
+    for reason, count in Counter(map(ruled_out, results.values())).items():
         if count > 1:
             verb, _, rest = str(reason).partition(" ")
             plural = {"was": "were", "is": "are", "has": "have", "overflows": "overflow"}.get(verb, verb)

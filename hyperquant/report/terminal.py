@@ -33,7 +33,10 @@ def show_result(out: Console, result: Result) -> None:
     if result.status == "skipped":
         out.print(f"QUANTIZATION_SKIPPED: {inert(result.skip_reason)}")
     else:
-        _show_headline(out, result)
+        out.print(f"\n{inert(result.model)} in {inert(result.scheme)}, for {result.gpu}", style="bold")
+        out.print(f"{wording.headline(result)}.", style=_COLOURS[wording.tone(result)])
+        if result.error:
+            out.print(inert(result.error), style="red")
         _show_measurements(out, result)
         out.print(f"\nReport: {inert(result.run_folder)}/{REPORT}")
     out.print(f"Model: {inert(result.model_path)}")
@@ -49,15 +52,8 @@ def show_understood(out: Console, request: Request) -> None:
         out.print(inert(yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)))
 
 
-def _show_headline(out: Console, result: Result) -> None:
-    out.print(f"\n{inert(result.model)} in {inert(result.scheme)}, for {result.gpu}", style="bold")
-    out.print(f"{wording.headline(result)}.", style=_COLOURS[wording.tone(result)])
-    if result.error:
-        out.print(inert(result.error), style="red")
-
-
 def _show_measurements(out: Console, result: Result) -> None:
-    out.print("", table(["", "source", "quantized"], wording.fidelity_rows(result), numeric_from=1))
+    out.print("", table(*wording.fidelity_table(result), numeric_from=1))
     if result.fidelity.text:
         out.print(inert(wording.measured_on(result)), style="dim")
     if result.losses and result.losses.remedy:
@@ -66,8 +62,7 @@ def _show_measurements(out: Console, result: Result) -> None:
         out.print(f"The goal was {result.search.goal}. Its recipe: {inert(result.run_folder)}/{RECIPE}")
     recovery = wording.shown_recovery(result)
     if recovery:
-        header, rows = wording.recovery_table(recovery)
-        out.print("", table(header, rows, numeric_from=1), soft_wrap=False)
+        out.print("", table(*wording.recovery_table(recovery), numeric_from=1), soft_wrap=False)
     if wording.task_method(result):
         out.print(inert(wording.task_method(result)), style="dim")
     if result.shown_answers:
@@ -76,6 +71,5 @@ def _show_measurements(out: Console, result: Result) -> None:
     if result.server:
         out.print(f"\n{wording.server_findings(result.server)}", style="red" if result.server.failed else None)
     if result.speed:
-        header, rows = wording.speed_table(result.speed)
-        out.print("", table(header, rows, numeric_from=2), soft_wrap=False)
+        out.print("", table(*wording.speed_table(result.speed), numeric_from=2), soft_wrap=False)
         out.print(wording.speed_method(result.speed), style="dim")

@@ -3,6 +3,7 @@
 import html
 import re
 from collections.abc import Sequence
+from itertools import compress
 
 from rich import box
 from rich.table import Table
@@ -10,6 +11,8 @@ from rich.text import Text
 
 from hyperquant.core.console import inert
 
+Cells = tuple[list[str], list[list[object]]]
+"""A table's header and its rows."""
 _MARKDOWN_SYNTAX = re.compile(
     r"^[#+=-]"  # Starts a heading or a list.
     r"|[\\`*\[\]|~$]"  # Has a meaning anywhere in a line.
@@ -37,25 +40,15 @@ def in_markdown(value: object) -> str:
 
 def markdown_table(header: list[str], rows: list[list[object]]) -> str:
     """Returns a Markdown table in which every cell is escaped."""
-    lines = [_markdown_row(header), "|" + " --- |" * len(header)]
-    for row in rows:
-        lines.append(_markdown_row(row))
+    lines = [_markdown_row(header), "|" + " --- |" * len(header), *map(_markdown_row, rows)]
     return "\n".join(lines) + "\n"
 
 
 def _markdown_row(cells: Sequence[object]) -> str:
-    escaped = [in_markdown(cell) for cell in cells]
-    return f"| {' | '.join(escaped)} |"
+    return f"| {' | '.join(map(in_markdown, cells))} |"
 
 
-def without_empty_columns(header: list[str], rows: list[list[object]]) -> tuple[list[str], list[list[object]]]:
+def without_empty_columns(header: list[str], rows: list[list[object]]) -> Cells:
     """Returns a copy of the header and rows without the columns whose cells are all empty strings."""
-    kept_header = []
-    kept_rows: list[list[object]] = [[] for _ in rows]
-    for index, title in enumerate(header):
-        if all(row[index] == "" for row in rows):
-            continue
-        kept_header.append(title)
-        for kept_row, row in zip(kept_rows, rows, strict=True):
-            kept_row.append(row[index])
-    return kept_header, kept_rows
+    is_filled = [any(row[index] != "" for row in rows) for index in range(len(header))]
+    return list(compress(header, is_filled)), [list(compress(row, is_filled)) for row in rows]

@@ -5,23 +5,13 @@ from statistics import fmean
 from typing import Literal
 
 from hyperquant.core.errors import some
-from hyperquant.core.result import (
-    Answers,
-    Fidelity,
-    Recovery,
-    Result,
-    ServerCheck,
-    Sinks,
-    Speed,
-    SpeedPoint,
-    TextFed,
-    Throughput,
-)
+from hyperquant.core.result import Answers, Fidelity, Recovery, Result, ServerCheck, Sinks, Speed, SpeedPoint, TextFed
 from hyperquant.core.units import in_bytes
 from hyperquant.planning.advice import WEAK_TIERS, fidelity_tier
-from hyperquant.report.text import without_empty_columns
+from hyperquant.report.text import Cells, without_empty_columns
 
 _BACKENDS = {"vllm": "vLLM", "server": "the given servers"}
+_TEXTS = {"self": "the source's own text", "general": "the built-in text"}
 _SERVER_HOLDS = {
     "export": "the server computes this model",
     "source": "the server predicts much as the source does, and not as this model",
@@ -29,19 +19,16 @@ _SERVER_HOLDS = {
     "unknown": "the server's log-probabilities could not be compared",
 }
 _RECOVERY_HEADER = ["metric", "source", "quantized", "recovery", "95% interval", "lost", "gained", "samples", "gate"]
-_SPEED_HEADER = [
-    "in → out, streams",
-    "model",
-    "req/s",
-    "out tok/s",
-    "all tok/s",
-    "TTFT ms",
-    "p99",
-    "TPOT ms",
-    "p99",
-    "failed",
-    "speed-up",
-]
+# The titles of a `Throughput`'s figures.
+_SPEED_COLUMNS = {
+    "requests_per_second": "req/s",
+    "output_tokens_per_second": "out tok/s",
+    "total_tokens_per_second": "all tok/s",
+    "ttft_median_ms": "TTFT ms",
+    "ttft_p99_ms": "p99",
+    "tpot_median_ms": "TPOT ms",
+    "tpot_p99_ms": "p99",
+}
 
 
 def headline(result: Result) -> str:
@@ -157,8 +144,8 @@ def text_fed(text: TextFed) -> str:
     return f"{place} starts: {text.first_sample!r}"
 
 
-def fidelity_rows(result: Result) -> list[list[object]]:
-    """Returns a row for the size and for each measure of fidelity: its name, the source's, and the export's."""
+def fidelity_table(result: Result) -> Cells:
+    """Returns the header and cells of a table with a row for the size, and one for each measure of fidelity."""
     size = result.size
     export_size = in_bytes(size.export_bytes)
     if size.export_bytes and size.source_bytes:
@@ -180,7 +167,7 @@ def fidelity_rows(result: Result) -> list[list[object]]:
         rows.append(["other experts chosen", "", f"{mean_rerouted(fidelity):.1%}"])
     if fidelity.draft:
         rows.append(["draft head's agreement", f"{fidelity.draft.source:.1%}", f"{fidelity.draft.export:.1%}"])
-    return rows
+    return ["", "source", "quantized"], rows
 
 
 def mean_rerouted(fidelity: Fidelity) -> float:
@@ -190,11 +177,7 @@ def mean_rerouted(fidelity: Fidelity) -> float:
 
 def measured_on(result: Result) -> str:
     """Returns a sentence that names the text on which fidelity was measured, without its folder."""
-    name = str(result.fidelity.text)
-    if name == "self":
-        name = "the source's own text"
-    elif name == "general":
-        name = "the built-in text"
+    name = _TEXTS.get(str(result.fidelity.text), result.fidelity.text)
     return f"Measured on {result.fidelity.tokens:,} tokens of {name}."
 
 
@@ -205,7 +188,7 @@ def kl_interval(interval: tuple[float, float] | None) -> str:
     return f"{interval[0]:#.2g} to {interval[1]:#.2g}"
 
 
-def answers_table(answers: Answers) -> tuple[list[str], list[list[object]]]:
+def answers_table(answers: Answers) -> Cells:
     """Returns the header and cells of a table with a row for each fault of answers, and one for their length."""
     rows: list[list[object]] = []
     for row in answers.faults:
@@ -264,15 +247,13 @@ def task_method(result: Result) -> str:
             tasks_by_place.setdefault(_BACKENDS.get(row.backend, row.backend), {})[row.task] = None
         if row.chat_template:
             with_template[row.task] = None
-    sentences = []
-    for place, tasks in tasks_by_place.items():
-        sentences.append(f"Scored in {place}: {some(tasks, 6)}.")
+    sentences = [f"Scored in {place}: {some(tasks, 6)}." for place, tasks in tasks_by_place.items()]
     if with_template:
         sentences.append(f"With the chat template: {some(with_template, 6)}.")
     return " ".join(sentences)
 
 
-def recovery_table(rows: list[Recovery]) -> tuple[list[str], list[list[object]]]:
+def recovery_table(rows: list[Recovery]) -> Cells:
     """Returns the header and cells of a table of these recoveries, without its empty columns."""
     return without_empty_columns(_RECOVERY_HEADER, [_recovery_cells(row) for row in rows])
 
@@ -297,13 +278,8 @@ def _recovery_cells(row: Recovery) -> list[object]:
         low, high = row.interval_percent
         interval = f"{low:.1f} to {high:.1f}%"
 
-    return [label, *scores, recovery, interval, _or_empty(row.lost), _or_empty(row.gained), row.samples, _gate(row)]
-
-
-def _or_empty(count: int | None) -> int | str:
-    if count is None:
-        return ""
-    return count
+    flips = ["" if count is None else count for count in (row.lost, row.gained)]
+    return [label, *scores, recovery, interval, *flips, row.samples, _gate(row)]
 
 
 def _gate(row: Recovery) -> str:
@@ -316,27 +292,16 @@ def _gate(row: Recovery) -> str:
     return "too few samples to tell"
 
 
-def speed_table(speed: Speed) -> tuple[list[str], list[list[object]]]:
+def speed_table(speed: Speed) -> Cells:
     """Returns the header and cells of the benchmark's table: for each load, the source's row and the export's."""
     rows: list[list[object]] = []
     for point in speed.points:
         load = f"{point.input_len} → {point.output_len}, {point.concurrency}"
-        rows.append([load, "source", *_throughput_cells(point.source), ""])
-        rows.append(["", "export", *_throughput_cells(point.export), speed_up(point)])
-    return list(_SPEED_HEADER), rows
-
-
-def _throughput_cells(throughput: Throughput) -> list[object]:
-    return [
-        rounded(throughput.requests_per_second),
-        rounded(throughput.output_tokens_per_second),
-        rounded(throughput.total_tokens_per_second),
-        rounded(throughput.ttft_median_ms),
-        rounded(throughput.ttft_p99_ms),
-        rounded(throughput.tpot_median_ms),
-        rounded(throughput.tpot_p99_ms),
-        throughput.failed,
-    ]
+        source = [rounded(getattr(point.source, name)) for name in _SPEED_COLUMNS]
+        export = [rounded(getattr(point.export, name)) for name in _SPEED_COLUMNS]
+        rows.append([load, "source", *source, point.source.failed, ""])
+        rows.append(["", "export", *export, point.export.failed, speed_up(point)])
+    return ["in → out, streams", "model", *_SPEED_COLUMNS.values(), "failed", "speed-up"], rows
 
 
 def speed_up(point: SpeedPoint) -> str:
