@@ -39,16 +39,10 @@ def parts_of(plan: Plan, block: int) -> list[Part]:
 
     parts = []
     for role, layers in layers_by_role.items():
-        first = []
-        last = []
-        for layer in layers:
-            if layer not in plan.selection.stored:
-                continue
-            if layer.writes_residual or role == "experts":
-                last.append(layer)
-            else:
-                first.append(layer)
-        if first or last:
+        quantized = [layer for layer in layers if layer in plan.selection.stored]
+        if quantized:
+            first = [layer for layer in quantized if not layer.writes_residual and role != "experts"]
+            last = [layer for layer in quantized if layer.writes_residual or role == "experts"]
             writers = tuple(layer for layer in layers if layer.writes_residual)
             parts.append(Part(writers, _group(first), _group(last)))
     return parts

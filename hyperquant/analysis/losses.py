@@ -9,7 +9,6 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -128,7 +127,9 @@ class _Tracer:
     def losses(self, tokens: int, kl: float) -> Losses:
         """The groups' losses, scaled so that they add up to `kl`."""
         total = sum(sums[None] for sums in self._sums.values())
-        if not total > 0 or not math.isfinite(self._sum_of_all_figures()):
+        # A NaN or an infinity anywhere makes this sum one too.
+        all_figures = sum(self._standard_errors.values()) + sum(sum(sums.values()) for sums in self._sums.values())
+        if not total > 0 or not math.isfinite(all_figures):
             return Losses(unavailable="The gradients were zero, or too large for the model's number format.")
         groups = []
         for group, sums in self._sums.items():
@@ -137,12 +138,8 @@ class _Tracer:
             place: dict[str, Any] = {"block": group.block, "role": group.role, "layers": group.title}
             error = kl * self._standard_errors[group] / total
             groups.append(Loss(**place, weights=weights, kl=kl * sums[None] / total, standard_error=error, kl_in=kl_in))
-        groups.sort(key=_block_order)
+        groups.sort(key=lambda loss: math.inf if loss.block is None else loss.block)
         return Losses(tokens=tokens, traced_kl=total / (2 * tokens), groups=tuple(groups))
-
-    def _sum_of_all_figures(self) -> float:
-        """A NaN or an infinity anywhere makes this one too."""
-        return sum(self._standard_errors.values()) + sum(sum(sums.values()) for sums in self._sums.values())
 
     def _load_source(self, index: int) -> None:
         values = read_block(self._plan.source, self._plan.anatomy, index, self._source.device)
@@ -196,21 +193,12 @@ class _Tracer:
                     for rows in module.weight.split(max(1, _ROUNDED_AT_ONCE // layer.columns)):
                         rows.copy_(_rounded_rows(kind, rows))
                     if self._plan.inputs_as(scheme, layer.kind):
-                        hooks.enter_context(module.register_forward_pre_hook(partial(_round_input, kind)))
+                        hook = module.register_forward_pre_hook(lambda _module, args: _rounded_rows(kind, args[0]))
+                        hooks.enter_context(hook)
             yield
         self._source.drop_block(index)
 
 
 def _rounded_rows(kind: str, values: torch.Tensor) -> torch.Tensor:
     rows = values.flatten(0, -2).float()
-    return (rows + simulate.input_error(rows, kind, None, False)).to(values.dtype).view_as(values)
-
-
-def _round_input(kind: str, _module: Any, args: tuple[torch.Tensor, ...]) -> torch.Tensor:
-    return _rounded_rows(kind, args[0])
-
-
-def _block_order(loss: Loss) -> float:
-    if loss.block is None:
-        return math.inf
-    return loss.block
+    return (rows + simulate.rounding_error(rows, kind, None, False)).to(values.dtype).view_as(values)

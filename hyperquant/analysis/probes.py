@@ -38,10 +38,8 @@ class BlockProbe:
         self._routers = [layer for layer in plan.anatomy.layers_in(index) if layer.projection == "router"]
         self._routing: dict[Layer, Any] = {}
         self._cache = Group(index, "attention", KV_CACHE, ())
-        self._cached_layers = []
-        for layer in (*plan.selection.kv_layers, *plan.selection.unscaled_cache, *plan.selection.q_layers):
-            if layer.block == index:
-                self._cached_layers.append(layer)
+        cached = (*plan.selection.kv_layers, *plan.selection.unscaled_cache, *plan.selection.q_layers)
+        self._cached_layers = [layer for layer in cached if layer.block == index]
         self._values: dict[_Place, torch.Tensor] = {}
         self._gradients: dict[_Place, torch.Tensor] = {}
         self._seen: dict[_Place, torch.Tensor] = {}

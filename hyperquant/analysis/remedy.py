@@ -2,14 +2,13 @@
 
 import math
 from dataclasses import dataclass
-from itertools import compress
+from itertools import compress, islice
 
 from hyperquant.analysis.allocator import Cost, allocate
 from hyperquant.analysis.groups import Group, all_groups, wider_schemes
 from hyperquant.config import overrides
 from hyperquant.config.schema import Recipe
 from hyperquant.core.result import Losses, Remedy, Search
-from hyperquant.model.layer import Layer
 from hyperquant.planning import algorithms, formats, matrix
 from hyperquant.planning.choices import in_fused_groups, patterns_for
 from hyperquant.planning.plan import Plan
@@ -51,7 +50,9 @@ def with_remedy(losses: Losses, plan: Plan, search: Search | None = None) -> Los
     total = sum(loss.kl for loss in losses.groups)
     if total:
         variants = _Variants(plan, search.max_bytes if search else None)
-        for scheme in (*variants.first_accepted(wider_schemes(plan)), None):
+        # Of the wider schemes, only the first that is accepted is tried. Later ones suffer more from unseen outliers.
+        wider = filter(variants.any_may_take, wider_schemes(plan))
+        for scheme in (*islice(wider, 1), None):
             steps = _worthwhile(_steps(losses, variants, scheme), variants, scheme)
             gain = sum(step.likely_gain for step in steps)
             if gain < _LEAST_SHARE * total:
@@ -108,12 +109,9 @@ class _Variants:
         # What stays as it was released only rounds its inputs, which no override is worth undoing.
         self.groups = [group for group in all_groups(plan) if plan.selection.kept.keys().isdisjoint(group.layers)]
 
-    def first_accepted(self, schemes: list[str]) -> list[str]:
-        """The first of the schemes that any group may take, or none. Later ones suffer more from unseen outliers."""
-        for scheme in schemes:
-            if any(self.extra_bytes_of(group, scheme) is not None for group in self.groups):
-                return [scheme]
-        return []
+    def any_may_take(self, scheme: str) -> bool:
+        """Whether the plan accepts this scheme for any group."""
+        return any(self.extra_bytes_of(group, scheme) is not None for group in self.groups)
 
     def extra_bytes_of(self, group: Group, scheme: str | None) -> int | None:
         """What this group alone would add, or None if it is refused. Alike groups are planned once."""
@@ -128,8 +126,7 @@ class _Variants:
 
     def remedy(self, steps: list[_Step], scheme: str | None) -> Remedy:
         """Describes steps that the plan has accepted."""
-        chosen = {step.group for step in steps}
-        groups = [group for group in self.groups if group in chosen]
+        groups = [step.group for step in steps]
         variant = self.accepted(groups, scheme)
         assert variant is not None
         return Remedy(
@@ -142,14 +139,9 @@ class _Variants:
         )
 
     def _patterns(self, groups: list[Group]) -> list[str]:
-        patterns = []
-        layers: list[Layer] = []
-        for group in groups:
-            if group.block is None:
-                patterns.append(group.role)
-            else:
-                layers += group.layers
-        return [*patterns_for(self._names, in_fused_groups(layers)), *patterns]
+        in_blocks = [layer for group in groups if group.block is not None for layer in group.layers]
+        outside = [group.role for group in groups if group.block is None]
+        return [*patterns_for(self._names, in_fused_groups(in_blocks)), *outside]
 
     def accepted(self, groups: list[Group], scheme: str | None) -> Plan | None:
         """The plan with these groups changed and no others, unless it is refused, newly emulated or serves less."""
@@ -168,20 +160,12 @@ class _Variants:
             return None
         if self._most_bytes and variant.export_bytes > self._most_bytes:
             return None
-        if matrix.is_emulated(
-            variant.request, variant.loader, variant.selection.used_schemes - plan.selection.used_schemes
-        ):
+        new_schemes = variant.selection.used_schemes - plan.selection.used_schemes
+        if matrix.is_emulated(variant.request, variant.loader, new_schemes):
             return None
-
-        expected = dict(plan.selection.schemes)
-        for group in groups:
-            for layer in group.layers:
-                del expected[layer]
-                if scheme:
-                    expected[layer] = scheme
-        if variant.selection.schemes != expected:
-            return None
-        return variant
+        changed = {layer: scheme for group in groups for layer in group.layers}
+        expected = {layer: name for layer, name in {**plan.selection.schemes, **changed}.items() if name}
+        return variant if variant.selection.schemes == expected else None
 
 
 def _as_override(recipe: Recipe, patterns: list[str], scheme: str | None) -> str:

@@ -59,16 +59,16 @@ class Solver:
         """Returns the smallest picks within both limits, or the most faithful if none are faithful enough."""
         return self._solve(math.inf, most_kl, most_bytes) or self.most_faithful(most_bytes)
 
-    def frontier(self) -> list[Picks]:
-        """Returns the most faithful picks at a range of sizes, from the smallest model to the most faithful."""
+    def frontier(self) -> dict[int, float]:
+        """Returns the least KL divergence at a range of sizes, from the smallest model to the most faithful."""
         least = self._choices.bytes_of(self._choices.smallest)
         most = self._choices.bytes_of(self.most_faithful(None))
-        frontier = []
+        kl_by_size = {}
         for point in range(_POINTS + 1):
             # The sizes lie closer together at the small end, where the error falls fast.
-            size = int(least + (most - least) * (point / _POINTS) ** 2)
-            frontier.append(self.most_faithful(size))
-        return frontier
+            picks = self.most_faithful(int(least + (most - least) * (point / _POINTS) ** 2))
+            kl_by_size[self._choices.bytes_of(picks)] = self.kl_of(picks)
+        return dict(sorted(kl_by_size.items()))
 
     def _solve(self, kl_per_byte: float, most_kl: float, most_bytes: int | None) -> Picks | None:
         room = math.inf if most_bytes is None else most_bytes - self._choices.other_bytes
@@ -116,8 +116,7 @@ def run_search(
     solver = Solver(choices, costs)
 
     trials: list[_Trial] = []
-    picks = _next_picks(choices, solver, trials)
-    while picks:
+    while picks := _next_picks(choices, solver, trials):
         number = len(trials) + 1
         plan = _plan_for(context, choices, picks)
         context.progress.say(f"Trial {number}: {in_bytes(plan.export_bytes)}, mostly in {plan.recipe.scheme}.")
@@ -134,7 +133,6 @@ def run_search(
             if trial is not best:
                 context.store.forget(context.store.stage_of(trial.folder))
                 shutil.rmtree(trial.folder.parent, ignore_errors=True)
-        picks = _next_picks(choices, solver, trials)
     best.folder.rename(draft)
 
     correction = best.kl / best.estimate if best.estimate else 1
@@ -145,7 +143,7 @@ def run_search(
         max_gb=choices.max_gb,
         max_bytes=choices.most_bytes,
         tokens=tokens,
-        frontier=tuple(_frontier(choices, solver, correction)),
+        frontier=tuple(Choice(export_bytes=size, kl=correction * kl) for size, kl in solver.frontier().items()),
         trials=tuple(measured),
         sensitivity=tuple(_sensitivities(choices, best.picks, costs, correction)),
     )
@@ -190,33 +188,23 @@ def _aim(choices: Choices, solver: Solver, trials: list[_Trial], most_bytes: int
 
     # Each miss after the first aims lower.
     aim = limit * _AIM ** max(1, len(missed) ** 2)
-    if met and missed:
-        budget = _estimate_between(met, missed, aim)
-    else:
-        budget = _estimate_from_nearest(trials, aim)
-    for trial in missed:
-        budget = min(budget, _AIM * trial.estimate)
-
+    budget = min([_estimate_for(aim, met, missed), *(_AIM * trial.estimate for trial in missed)])
     picks = solver.smallest(budget, most_bytes)
-    for trial in met:
-        if choices.bytes_of(picks) >= _WORTH_A_TRIAL * trial.bytes:
-            return None
+    if any(choices.bytes_of(picks) >= _WORTH_A_TRIAL * trial.bytes for trial in met):
+        return None
     return picks
 
 
-def _estimate_between(met: list[_Trial], missed: list[_Trial], aim: float) -> float:
-    """The estimate that should measure as `aim`, on the line through the trials on either side of the limit."""
-    low = max(met, key=lambda trial: trial.kl)
-    high = min(missed, key=lambda trial: trial.kl)
-    return low.estimate + (high.estimate - low.estimate) * (aim - low.kl) / (high.kl - low.kl)
-
-
-def _estimate_from_nearest(trials: list[_Trial], aim: float) -> float:
-    """The estimate that should measure as `aim`, if estimates are off by the same factor as the nearest trial's."""
-    nearest = min(trials, key=lambda trial: abs(trial.kl - aim))
-    if nearest.kl == 0:
-        return float("inf")
-    return nearest.estimate * aim / nearest.kl
+def _estimate_for(aim: float, met: list[_Trial], missed: list[_Trial]) -> float:
+    """The estimate that should measure as `aim`."""
+    if met and missed:
+        # It lies on the line through the trials on either side of the limit.
+        low = max(met, key=lambda trial: trial.kl)
+        high = min(missed, key=lambda trial: trial.kl)
+        return low.estimate + (high.estimate - low.estimate) * (aim - low.kl) / (high.kl - low.kl)
+    # It is taken to be off by the same factor as the nearest trial's.
+    nearest = min(met or missed, key=lambda trial: abs(trial.kl - aim))
+    return nearest.estimate * aim / nearest.kl if nearest.kl else math.inf
 
 
 def _excess_bytes(choices: Choices, trial: _Trial) -> int:
@@ -257,25 +245,14 @@ def _costs(context: JobContext, choices: Choices, samples: list[Sample]) -> tupl
                 wanted[layer].add(kind)
 
     def measure() -> Costs:
-        with (
-            context.progress.stage("Measuring sensitivity", 2 * len(plan.anatomy.blocks), "quantizing") as step,
-            fast_cpu_linear(),
-        ):
+        stage = context.progress.stage("Measuring sensitivity", 2 * len(plan.anatomy.blocks), "quantizing")
+        with stage as step, fast_cpu_linear():
             return measure_costs(plan, wanted, batches, context.devices.first, context.scratch, step)
 
     asked = {layer.name: sorted(kinds) for layer, kinds in wanted.items()}
     key = context.key_for(batches, asked, plan.recipe.algorithm)
     tokens = sum(len(sample) for sample in samples)
     return cache.cached("sensitivity", key, measure), tokens
-
-
-def _frontier(choices: Choices, solver: Solver, correction: float) -> Iterator[Choice]:
-    """The least KL divergence to expect at each size, from the smallest size up."""
-    kl_by_size = {}
-    for picks in solver.frontier():
-        kl_by_size[choices.bytes_of(picks)] = correction * solver.kl_of(picks)
-    for size in sorted(kl_by_size):
-        yield Choice(export_bytes=size, kl=kl_by_size[size])
 
 
 def _sensitivities(choices: Choices, picks: Picks, costs: Costs, correction: float) -> Iterator[Sensitivity]:

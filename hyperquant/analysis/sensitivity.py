@@ -77,10 +77,7 @@ class _BlockStatistics(ExitStack):
         self._wanted = wanted
         self._bits = plan.choices.bits
         self._share_of_weight_error = _LEFT_BY_GPTQ if plan.feeds_errors_forward else 1
-        self._modules = {}
-        for layer in plan.anatomy.layers_in(index):
-            if layer in wanted:
-                self._modules[layer] = skeleton.module(layer)
+        self._modules = {layer: skeleton.module(layer) for layer in plan.anatomy.layers_in(index) if layer in wanted}
 
         self._rotatable: frozenset[Layer] = frozenset()
         if any(declarations()[name].rotates_inputs for name in plan.choices.request.recipe.algorithm):
@@ -102,18 +99,15 @@ class _BlockStatistics(ExitStack):
 
     def costs(self, tokens: int) -> Costs:
         """Returns the block's costs for one token, given how many `tokens` passed through it."""
-        costs: Costs = {}
-        keys = []
-        sums = []
+        costs: Costs = {layer.name: {} for layer in self._modules}
+        sums = {}
         for layer in self._modules:
-            costs[layer.name] = {}
             for scheme, total in self._summed_costs(layer).items():
-                keys.append((layer.name, scheme))
-                sums.append(total)
+                sums[layer.name, scheme] = total
         if sums:
             # The one moment in a block at which a GPU is waited for.
-            totals = torch.stack(sums).tolist()
-            for (name, scheme), value in zip(keys, totals, strict=True):
+            totals = torch.stack(list(sums.values())).tolist()
+            for (name, scheme), value in zip(sums, totals, strict=True):
                 costs[name][scheme] = value / (2 * tokens)
         return costs
 
@@ -174,11 +168,10 @@ class _BlockStatistics(ExitStack):
                 continue
             if is_rotated:
                 matrix = hadamard.sylvester(online_rotation.SIZE)
-                errors = hadamard.rotate(
-                    simulate.input_error(hadamard.rotate(balanced, matrix), *activation_format), matrix
-                )
+                errors = simulate.rounding_error(hadamard.rotate(balanced, matrix), *activation_format)
+                errors = hadamard.rotate(errors, matrix)
             else:
-                errors = simulate.input_error(balanced, *activation_format)
+                errors = simulate.rounding_error(balanced, *activation_format)
             # A token's errors add up before they are squared: beside an outlier, all its values round to zero.
             effects = torch.linalg.vecdot(slopes, errors)
             self._input_costs[layer, (activation_format, is_rotated)] += effects.square().sum()

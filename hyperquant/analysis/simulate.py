@@ -13,7 +13,7 @@ from hyperquant.schemes.small_floats import FLOATS
 
 _HALF_RANGES = {"int8": 127.5, "int4": 7.5}
 _USUAL_BLOCK = 32
-_ALL_TOKENS = 0
+_ALL_ROWS = 0
 
 
 def squared_weight_error(weight: torch.Tensor, name: str, bits: Mapping[str, float]) -> torch.Tensor:
@@ -25,10 +25,8 @@ def squared_weight_error(weight: torch.Tensor, name: str, bits: Mapping[str, flo
         codes, scales = fp8_groups.encode(scheme, weight, fp8_groups.weight_scales(scheme, weight))
         stored = {"weight": codes, "weight_scale": scales}
         return dequantize(encoding(scheme, weight.shape, stored), stored).sub_(weight).square_()
-    width = scheme.group_size or weight.shape[1]
-    if scheme.per == "tensor":
-        width = weight.numel()
-    return _error(weight, scheme.weights, width, scheme.scale == "e8m0").square_()
+    width = _ALL_ROWS if scheme.per == "tensor" else scheme.group_size
+    return rounding_error(weight, scheme.weights, width, scheme.scale == "e8m0").square_()
 
 
 def _squared_error_from_bits(weight: torch.Tensor, bits: float) -> torch.Tensor:
@@ -44,33 +42,25 @@ def _squared_error_from_bits(weight: torch.Tensor, bits: float) -> torch.Tensor:
 
 
 def activation_format(name: str) -> tuple[str, int | None, bool] | None:
-    """Returns how the named scheme rounds activations, as `input_error`'s last arguments, or None if it does not."""
+    """Returns how the named scheme rounds activations, as `rounding_error`'s last arguments, or None if it does not."""
     scheme = catalog.schemes().get(name)
     if scheme is None or scheme.activations is None:
         return None
     if scheme.activations == "int8" and scheme.static:
-        return scheme.activations, _ALL_TOKENS, False
+        return scheme.activations, _ALL_ROWS, False
     if scheme.activations in ("int8", "fp8_e4m3") and not scheme.has_fp8_groups:
         return scheme.activations, None, False
     return scheme.activations, scheme.group_size, scheme.scale == "e8m0"
 
 
-def input_error(tokens: torch.Tensor, kind: str, width: int | None, in_powers: bool) -> torch.Tensor:
-    """Returns the error of rounding `tokens`, one to a row, to the type `kind`.
+def rounding_error(rows: torch.Tensor, kind: str, width: int | None, in_powers: bool) -> torch.Tensor:
+    """Returns the error of rounding weights, or tokens with one to a row, to the type `kind`.
 
-    `width` values share a scale: None means a token's, and 0 those of all tokens. With `in_powers`, each scale is a
-    power of 2.
+    `width` values share a scale: None means a row's, and 0 those of all rows. With `in_powers`, each scale is a power
+    of 2.
     """
-    if width is None:
-        width = tokens.shape[1]
-    elif width == _ALL_TOKENS:
-        width = tokens.numel()
-    return _error(tokens, kind, width, in_powers)
-
-
-def _error(values: torch.Tensor, kind: str, width: int, in_powers: bool) -> torch.Tensor:
-    groups = values.reshape(-1, width)
-    zero = torch.zeros((), device=values.device)
+    groups = rows.reshape(1, -1) if width == _ALL_ROWS else rows.reshape(-1, width or rows.shape[1])
+    zero = torch.zeros((), device=rows.device)
     if kind == "uint4":
         low = groups.amin(1, keepdim=True).clamp(max=0)
         high = groups.amax(1, keepdim=True).clamp(min=0)
@@ -85,4 +75,4 @@ def _error(values: torch.Tensor, kind: str, width: int, in_powers: bool) -> torc
             # As OCP's rule does, this lets the largest value overshoot a little.
             scale = (scale * 6 / 7).log2().ceil().exp2()
     rounded = rounding_to(kind)(torch.addcdiv(zero, groups, scale)).sub_(zero).mul_(scale)
-    return rounded.sub_(groups).view_as(values)
+    return rounded.sub_(groups).view_as(rows)

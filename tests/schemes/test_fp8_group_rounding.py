@@ -72,7 +72,7 @@ def test_the_search_estimates_the_errors_that_an_export_has(name):
     values = uneven(192, 256, torch.float32)
     error = dequantized(scheme, stored(scheme, values)) - values
     torch.testing.assert_close(simulate.squared_weight_error(values, name, {}), error.square())
-    input_error = simulate.input_error(values, *simulate.activation_format(name))
+    input_error = simulate.rounding_error(values, *simulate.activation_format(name))
     torch.testing.assert_close(input_error, round_activations(scheme, values) - values)
 
 
