@@ -1,7 +1,7 @@
 """Serves a run's source and then its export, and sends both the same loads."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -58,24 +58,25 @@ class Benchmark:
         tokenizer = self._tokenizer_folder()
         prompts = read_conf("prompts")["openings"]
 
-        with self._server("source", export, scratch, progress) as server:
-            source_answers = _answers_of(server, prompts)
+        with ExitStack() as cleanup:
+            server = self._server("source", export, scratch, progress, cleanup)
+            # Asking also warms a server up.
+            of_source = {prompt: complete(server, prompt, _ANSWER_TOKENS) for prompt in prompts}
             source_figures = self._send_loads("source", server, tokenizer, progress)
-        with self._server("export", export, scratch, progress) as server:
-            export_answers = _answers_of(server, prompts)
-            require_sense(prompts, source_answers, export_answers)
+        with ExitStack() as cleanup:
+            server = self._server("export", export, scratch, progress, cleanup)
+            answers = tuple(
+                Answer(prompt=prompt, source=of_source[prompt], export=complete(server, prompt, _ANSWER_TOKENS))
+                for prompt in prompts
+            )
+            require_sense(answers)
             export_figures = self._send_loads("export", server, tokenizer, progress)
 
-        answers = []
-        for prompt, source_answer, export_answer in zip(prompts, source_answers, export_answers, strict=True):
-            answers.append(Answer(prompt=prompt, source=source_answer, export=export_answer))
-        points = []
-        for load, of_source, of_export in zip(self._loads, source_figures, export_figures, strict=True):
-            points.append(SpeedPoint.of(load, of_source, of_export))
+        points = tuple(map(SpeedPoint.of, self._loads, source_figures, export_figures))
         engine = self._engine.title
         if all(self._urls.values()):
             engine = "running servers"
-        return Speed(engine=engine, generator=self._generator.name, answers=tuple(answers), points=tuple(points))
+        return Speed(engine=engine, generator=self._generator.name, answers=answers, points=points)
 
     def _tokenizer_folder(self) -> Path:
         name = self._request.bench.tokenizer
@@ -110,29 +111,19 @@ class Benchmark:
         if not self._source.file_format and not self._urls["source"]:
             self._convert_source = format_loaded_by(self._engine.name).source_converter(self._request)
 
-    @contextmanager
-    def _server(self, role: str, export: Path, scratch: Path, progress: Progress) -> Iterator[Server]:
-        """Yields the server for "source" or "export": the user's own, or one that is started and ended here."""
-        url = self._urls[role]
-        if url:
-            yield describe_server(url)
-            return
-        with ExitStack() as cleanup:
-            model = export
-            if role == "source":
-                model = self._servable_source(cleanup, scratch, progress)
-            flags = self._size_flags()
-            with progress.stage(f"Starting {self._engine.title} on the {role}"):
-                # The flags set the context that the loads need, in place of the request's.
-                request = self._request.model_copy(update={"context": None})
-                url = cleanup.enter_context(serving(request, model, role == "export", flags, self._source))
-            yield describe_server(url)
-
-    def _size_flags(self) -> list[str]:
-        """Returns the engine's flags that make room for the largest load."""
+    def _server(self, role: str, export: Path, scratch: Path, progress: Progress, cleanup: ExitStack) -> Server:
+        """The server for "source" or "export": the user's own, or one that is started here and ends with `cleanup`."""
+        if url := self._urls[role]:
+            return describe_server(url)
+        model = export if role == "export" else self._servable_source(cleanup, scratch, progress)
+        # These flags make room for the largest load, in place of the request's context.
         streams = max(self._request.bench.concurrency)
         sizes = {"streams": streams, "context": self._context, "total_context": streams * self._context}
-        return [word.format(**sizes) for word in self._engine.serve.bench]
+        flags = [word.format(**sizes) for word in self._engine.serve.bench]
+        request = self._request.model_copy(update={"context": None})
+        with progress.stage(f"Starting {self._engine.title} on the {role}"):
+            url = cleanup.enter_context(serving(request, model, role == "export", flags, self._source))
+        return describe_server(url)
 
     def _servable_source(self, cleanup: ExitStack, scratch: Path, progress: Progress) -> Path:
         source = with_weights(self._source)
@@ -165,18 +156,11 @@ def require_engine_can_load(request: Request, made_for: str) -> None:
 def _loads_of(request: Request) -> list[Load]:
     """Returns a load for each combination of the sizes. A size that is given twice counts once."""
     options = request.bench
-    input_lens = dict.fromkeys(options.input_len)
-    output_lens = dict.fromkeys(options.output_len)
-    concurrencies = dict.fromkeys(options.concurrency)
+    grid = product(*map(dict.fromkeys, (options.input_len, options.output_len, options.concurrency)))
     loads = []
-    for index, (input_len, output_len, concurrency) in enumerate(product(input_lens, output_lens, concurrencies)):
-        load = Load(
-            input_len=input_len,
-            output_len=output_len,
-            concurrency=concurrency,
-            requests=options.requests or max(_FEWEST_REQUESTS, 4 * concurrency),
-            seed=options.seed + index,
-        )
+    for seed, (input_len, output_len, streams) in enumerate(grid, start=options.seed):
+        requests = options.requests or max(_FEWEST_REQUESTS, 4 * streams)
+        load = Load(input_len=input_len, output_len=output_len, concurrency=streams, requests=requests, seed=seed)
         loads.append(load)
     return loads
 
@@ -191,24 +175,16 @@ def _server_context(request: Request, source: Checkpoint) -> int:
     return min(model_context, int(_SPARE_CONTEXT * longest) + 64)
 
 
-def _answers_of(server: Server, prompts: list[str]) -> list[str]:
-    """Asking also warms the server up."""
-    return [complete(server, prompt, _ANSWER_TOKENS) for prompt in prompts]
-
-
-def require_sense(prompts: list[str], source: list[str], export: list[str]) -> None:
-    """Takes both models' answers to the prompts, and raises RunError if too few of them start alike.
+def require_sense(answers: tuple[Answer, ...]) -> None:
+    """Raises RunError if too few of the export's answers start as the source's do.
 
     Greedy answers soon part ways, so only their first words are compared.
     """
-    unlike = []
-    for prompt, source_answer, export_answer in zip(prompts, source, export, strict=True):
-        if not export_answer or export_answer.split()[:1] != source_answer.split()[:1]:
-            unlike.append((prompt, source_answer, export_answer))
-    if len(unlike) > (1 - _LEAST_AGREEMENT) * len(prompts):
-        prompt, source_answer, export_answer = unlike[0]
+    unlike = [pair for pair in answers if not pair.export or pair.export.split()[:1] != pair.source.split()[:1]]
+    if len(unlike) > (1 - _LEAST_AGREEMENT) * len(answers):
+        first = unlike[0]
         message = (
-            f"It does not answer sensibly: {len(unlike)} of {len(prompts)} answers start unlike the source's. "
-            f"After {prompt!r} it says {export_answer!r}, and the source {source_answer!r}."
+            f"It does not answer sensibly: {len(unlike)} of {len(answers)} answers start unlike the source's. "
+            f"After {first.prompt!r} it says {first.export!r}, and the source {first.source!r}."
         )
         raise RunError(Problem("export", message, "Check the engine's version and flags, or use more bits."))

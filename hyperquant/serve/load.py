@@ -33,7 +33,11 @@ class Generator:
         """Sends one load to the server and returns its throughput. Raises RunError if no request succeeds."""
         with TemporaryDirectory() as folder:
             result_file = Path(folder, "result.json")
-            words = self._command(server, tokenizer, load, result_file)
+            places = {"url": server.url.removesuffix("/v1"), "tokenizer": tokenizer, "result": result_file}
+            values = {"model": server.model, **places, **load.model_dump()}
+            words = [self._program, *(_filled(word, values) for word in self._facts["words"])]
+            if self._request.trust_remote_code:
+                words += self._facts.get("trust_remote_code", [])
             variables = os.environ | self._serve.private | _OFFLINE | {"OPENAI_API_KEY": api_key()}
             printed = run_program(self.name, words, variables=variables)
             try:
@@ -61,21 +65,6 @@ class Generator:
             return Path(found).resolve().with_name(self._facts["beside"])
         return Path(found)
 
-    def _command(self, server: Server, tokenizer: Path, load: Load, result_file: Path) -> list[object]:
-        values = {
-            "url": server.url.removesuffix("/v1"),
-            "model": server.model,
-            "tokenizer": tokenizer,
-            **load.model_dump(),
-            "result": result_file,
-        }
-        words: list[object] = [self._program]
-        for word in self._facts["words"]:
-            words.append(_filled(word, values))
-        if self._request.trust_remote_code:
-            words += self._facts.get("trust_remote_code", [])
-        return words
-
 
 def read_figures(facts: Mapping[str, Any], text: str, requests: int) -> Throughput:
     """Returns the throughput in `text`, the JSON that a generator wrote after sending `requests` requests.
@@ -84,10 +73,7 @@ def read_figures(facts: Mapping[str, Any], text: str, requests: int) -> Throughp
     """
     result = json.loads(text)
     root = _value_at(result, facts.get("root", ""))
-    figures = {}
-    for name, path in facts["figures"].items():
-        figures[name] = _value_at(root, path)
-
+    figures = {name: _value_at(root, path) for name, path in facts["figures"].items()}
     completed = figures["completed"]
     if "seconds" in facts:
         figures["requests_per_second"] = 0

@@ -110,11 +110,14 @@ def test_whatever_stops_the_command_ends_its_server(stop, run):
 
 
 def test_an_export_that_talks_nonsense_is_caught():
-    prompts, source = list("abcd"), [" Paris, which", " six", " time there", " much"]
-    require_sense(prompts, source, [" Paris, and", " ten", " day", " good"])
+    def beside_the_sources(export):
+        pairs = zip([" Paris, which", " six", " time there", " much"], export, strict=True)
+        return tuple(Answer(prompt="a", source=of_source, export=of_export) for of_source, of_export in pairs)
+
+    require_sense(beside_the_sources([" Paris, and", " ten", " day", " good"]))
     for nonsense in (["!!!!"] * 4, [""] * 4):
         with pytest.raises(RunError, match="4 of 4 answers"):
-            require_sense(prompts, source, nonsense)
+            require_sense(beside_the_sources(nonsense))
 
 
 def test_speed_is_shown_beside_size_and_accuracy(run, cli, quantized):
