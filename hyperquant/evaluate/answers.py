@@ -16,8 +16,7 @@ from hyperquant.core.conf import read_conf
 from hyperquant.core.errors import Problem, RequestError
 from hyperquant.core.result import Answer, Answers
 from hyperquant.evaluate.answer_faults import Written, fault_rows, faults_of, length_row
-from hyperquant.evaluate.runner import Runner
-from hyperquant.evaluate.server_check import require_two_models
+from hyperquant.evaluate.runner import Open, Runner
 from hyperquant.formats.exporter import ModelPair, Step
 from hyperquant.runtime.context import JobContext
 from hyperquant.runtime.cpu_products import fast_cpu_linear
@@ -48,9 +47,7 @@ class Answerer:
 
     def compare(self, models: ModelPair, export: Path) -> Answers:
         """How often each model's answers have each fault, and how long they are."""
-        if self._runner.backend_of("source") == "server":
-            require_two_models(models, export)
-        of_source, of_export = self._runner.with_a_backend(models, partial(self._answer_both, models, export))
+        of_source, of_export = self._runner.run(models, export, self._answer_both)
         in_source, in_export = (
             [faults_of(*pair, self._context.tokenizer) for pair in zip(answers, self._prompts, strict=True)]
             for answers in (of_source, of_export)
@@ -78,33 +75,30 @@ class Answerer:
             pairs=tuple(shown),
         )
 
-    def _answer_both(self, models: ModelPair, export: Path) -> tuple[list[Written], list[Written]]:
-        answer = partial(self._answer_all, models, export)
+    def _answer_both(self, open_model: Open) -> tuple[list[Written], list[Written]]:
+        answer = partial(self._answer_all, open_model)
         # What a running server holds can change without our knowing.
-        if self._runner.backend_of("source") == "server":
+        if self._runner.backend == "server":
             return answer("source"), answer("export")
         settings = [self._options.answer_tokens, self._batch_size(), self._runner.settings()]
         key = self._context.key_for([prompt.tokens for prompt in self._prompts], settings)
         of_source = cache.cached("answers", key, lambda: list(map(asdict, answer("source"))))
         return [Written(**fields) for fields in of_source], answer("export")
 
-    def _answer_all(self, models: ModelPair, export: Path, role: str) -> list[Written]:
+    def _answer_all(self, open_model: Open, role: str) -> list[Written]:
         """A model that is still thinking at the limit is asked again, with room for its thoughts."""
         free_gpu_memory()
         stage = self._context.progress.stage(f"Having the {role} answer", len(self._prompts), "whole model")
         with stage as step, ExitStack() as cleanup, fast_cpu_linear():
-            model = self._runner.open(cleanup, role, models, export)
+            model = open_model(role, cleanup)
             context = model.context if isinstance(model, Server) else self._longest_context
             self._require_room_to_answer(context)
             prompts = [prompt.tokens for prompt in self._prompts]
             answers = self._answer(model, prompts, self._options.answer_tokens, step)
 
             decode = self._context.tokenizer.decode
-            thinking = [
-                at
-                for at, it in enumerate(answers)
-                if not it.has_ended and starts_thinking(decode(prompts[at]), it.text)
-            ]
+            unended = [at for at, answer in enumerate(answers) if not answer.has_ended]
+            thinking = [at for at in unended if starts_thinking(decode(prompts[at]), answers[at].text)]
             room = self._options.answer_tokens + read_conf("thoughts")["most_tokens"]
             if context:
                 room = min(room, context - max(map(len, prompts)))
@@ -117,13 +111,10 @@ class Answerer:
         if not isinstance(model, Server):
             return _generate_here(model, self._context.tokenizer, prompts, most_tokens, self._batch_size(), step)
         answers = []
-        pool = ThreadPoolExecutor(_PROMPTS_AT_ONCE)
-        try:
+        with ThreadPoolExecutor(_PROMPTS_AT_ONCE) as pool:
             for fields in pool.map(partial(generate, model, most_tokens=most_tokens), prompts):
                 answers.append(Written(*fields))
                 step()
-        finally:
-            pool.shutdown(cancel_futures=True)
         return answers
 
     def _batch_size(self) -> int:
@@ -159,9 +150,8 @@ def _generate_here(
                 written[number] += takewhile(lambda token: token not in ends, row)
                 has_ended = not ends.isdisjoint(row)
                 if has_ended or len(written[number]) == most_tokens:
-                    answers[number] = Written(
-                        tokenizer.decode(written[number]), len(written[number]) + has_ended, has_ended
-                    )
+                    text = tokenizer.decode(written[number])
+                    answers[number] = Written(text, len(written[number]) + has_ended, has_ended)
                     step()
         unended = [number for number in unended if number not in answers]
     return [answers[number] for number in range(len(prompts))]
@@ -171,9 +161,8 @@ def _continuations(model: Any, rows: list[Sample], count: int) -> list[Sample]:
     longest = max(map(len, rows))
     ids = torch.tensor([[0] * (longest - len(row)) + row for row in rows], device=model.device)
     mask = torch.tensor([[at >= longest - len(row) for at in range(longest)] for row in rows])
-    return list(
-        model.generate(ids, attention_mask=mask.to(ids), max_new_tokens=count, do_sample=False)[:, longest:].tolist()
-    )
+    whole = model.generate(ids, attention_mask=mask.to(ids), max_new_tokens=count, do_sample=False)
+    return list(whole[:, longest:].tolist())
 
 
 def _start_of(text: str) -> str:

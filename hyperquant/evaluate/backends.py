@@ -115,10 +115,8 @@ class InProcess(ScoresAfterThoughts, HFLM):  # type: ignore[misc]
         return super()._model_call(inps, *args, **kwargs)
 
     def _model_generate(self, context: Any, *args: Any, **kwargs: Any) -> Any:
-        unpadded = []
-        for row, mask in zip(context, kwargs["attention_mask"], strict=True):
-            unpadded.append(row[mask.bool()].tolist())
-        self._record_tokens(unpadded)
+        masks = kwargs["attention_mask"].bool()
+        self._record_tokens(row[mask].tolist() for row, mask in zip(context, masks, strict=True))
         return super()._model_generate(context, *args, **kwargs)
 
 

@@ -9,10 +9,9 @@ from typing import TYPE_CHECKING, Any
 from hyperquant.core import cache
 from hyperquant.core.errors import Problem, RequestError
 from hyperquant.core.result import Answers, Fidelity, Recovery, ServerCheck
-from hyperquant.evaluate import perplexity, traces
+from hyperquant.evaluate import perplexity
 from hyperquant.evaluate.answers import Answerer
-from hyperquant.evaluate.fidelity import compare_logits, graded
-from hyperquant.evaluate.scorer import Scorer
+from hyperquant.evaluate.fidelity import compare_logits, graded, rerouted, sinks
 from hyperquant.evaluate.server_check import check_server
 from hyperquant.formats.exporter import ModelPair
 from hyperquant.runtime.context import JobContext
@@ -36,7 +35,9 @@ class Evaluator:
         """Each sample's scores, for "source" and "export", once `recovery` has run."""
         self._scorer = None
         if tasks:
-            self._scorer = Scorer(context, tasks, self._context.key_for)
+            from hyperquant.evaluate.scorer import Scorer  # It imports lm-eval, which is slow.
+
+            self._scorer = Scorer(context, tasks)
 
         self._answerer = Answerer(context) if self._options.answers else None
 
@@ -55,9 +56,8 @@ class Evaluator:
                 comparison = replace(comparison, drafts=(source.drafts, exported.drafts))
             fidelity = graded(comparison, str(self._options.text), text, self._context.tokenizer)
             if source.trace and exported.trace:
-                sinks = traces.sinks(source.trace, exported.trace, usual_openers(self._context.tokenizer))
-                rerouted = traces.rerouted(source.trace, exported.trace)
-                return fidelity.model_copy(update={"sinks": sinks, "rerouted": rerouted})
+                found = sinks(source.trace, exported.trace, usual_openers(self._context.tokenizer))
+                return fidelity.model_copy(update={"sinks": found, "rerouted": rerouted(source.trace, exported.trace)})
             return fidelity
 
     def recovery(self, models: ModelPair, export: Path) -> list[Recovery]:
@@ -95,10 +95,8 @@ class Evaluator:
         return self._answerer.compare(models, export) if self._answerer else None
 
     def _window_scores(self, role: str, windows: list[Sample], logits: Callable[..., Any]) -> list[float]:
-        with (
-            self._progress.stage(f"Measuring the {role}'s perplexity", self._blocks, "fidelity") as step,
-            fast_cpu_linear(),
-        ):
+        stage = self._progress.stage(f"Measuring the {role}'s perplexity", self._blocks, "fidelity")
+        with stage as step, fast_cpu_linear():
             return perplexity.window_scores(windows, logits(windows, step))
 
 

@@ -1,9 +1,13 @@
-"""Compares the export's predictions with the source's, and grades them: in all, by part, and where worst."""
+"""Compares the export's predictions with the source's, and grades them: in all, by part, and where worst.
+
+Their traces show whether attention sinks still form, and whether routers choose the same experts.
+"""
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy
@@ -19,10 +23,13 @@ from hyperquant.core.result import (
     KindFidelity,
     NextToken,
     PositionFidelity,
+    Rerouted,
+    Sinks,
     TemplateShare,
     WorstSample,
 )
 from hyperquant.evaluate.intervals import SampleSums, means_of_samples
+from hyperquant.runtime.trace import Trace
 from hyperquant.text.graded import graded_tokens, written_by_template
 from hyperquant.text.tokens import Sample, Text
 
@@ -30,15 +37,17 @@ _LOGITS_IN_A_CPUS_CACHE = 1 << 18
 _TOKENS_AT_ONCE_ON_A_GPU = 64
 _NO_TARGET = -1
 _MAX_LOSS = 700  # The exponential of much more overflows a float.
-
-Figures = NDArray[numpy.float64]
 _LEAST_TOKENS_IN_A_MEAN = 16
 _FIRST_POSITIONS = 256
 _DISAGREEMENTS = 5
 _TOKENS_OF_CONTEXT = 24
 # Two places that end in the same few tokens would show the same thing twice.
 _TOKENS_THAT_TELL_PLACES_APART = 4
+# A first token is a sink if some block makes its state this many times as large as a usual token's.
+_LEAST_SIZE_OF_A_SINK = 10
+_LEAST_SHARE_KEPT = 0.5
 
+Figures = NDArray[numpy.float64]
 Entries = NDArray[numpy.int64]
 """Where one sample's graded tokens lie in a comparison."""
 
@@ -77,12 +86,12 @@ class Comparison:
 
     def spans(self) -> list[slice]:
         """Returns where each sample's entries lie."""
-        spans = []
-        start = 0
-        for sample in self.samples:
-            spans.append(slice(start, start + len(sample) - 1))
-            start += len(sample) - 1
-        return spans
+        ends = accumulate((len(sample) - 1 for sample in self.samples), initial=0)
+        return [slice(start, stop) for start, stop in pairwise(ends)]
+
+    def mean_kl(self, tokens: Entries | NDArray[numpy.bool_]) -> float:
+        """Returns the KL divergence on these tokens, which rounding could otherwise leave just below zero."""
+        return max(float(self.kl[tokens].mean()), 0)
 
 
 def compare_logits(samples: list[Sample], source: Iterable[torch.Tensor], export: Iterable[torch.Tensor]) -> Comparison:
@@ -105,10 +114,9 @@ def compare_logits(samples: list[Sample], source: Iterable[torch.Tensor], export
 
     figures = torch.cat(by_run, dim=1)[:, next_tokens != _NO_TARGET].double().numpy()
     comparison = Comparison(samples, figures[0], Predictions(*figures[1:4]), Predictions(*figures[4:]))
-    if not numpy.isfinite(comparison.source.loss).all():
-        raise _not_finite("source")
     if not numpy.isfinite(figures).all():
-        raise _not_finite("export")
+        role = "export" if numpy.isfinite(comparison.source.loss).all() else "source"
+        raise RunError(Problem("fidelity", f"The {role} gives NaN or infinite logits.", "Do not serve this model."))
     return comparison
 
 
@@ -133,10 +141,6 @@ def _likeliest(log_probabilities: torch.Tensor) -> torch.Tensor:
     return log_probabilities.argmax(-1)
 
 
-def _not_finite(role: str) -> RunError:
-    return RunError(Problem("fidelity", f"The {role} gives NaN or infinite logits.", "Do not serve this model."))
-
-
 def graded(comparison: Comparison, name: str, text: Text, tokenizer: Any) -> Fidelity:
     """Returns the fidelity on the tokens that a served model predicts, in the text that is called `name`."""
     flags = graded_tokens(comparison.samples, tokenizer)
@@ -147,7 +151,7 @@ def graded(comparison: Comparison, name: str, text: Text, tokenizer: Any) -> Fid
         text=name,
         tokens=int(counts.sum()),
         samples_digest=digest(comparison.samples if counts.all() else [comparison.samples, flags]),
-        kl=max(float(comparison.kl[counts].mean()), 0),
+        kl=comparison.mean_kl(counts),
         top1=float(comparison.agrees[counts].mean()),
         source_perplexity=comparison.source.perplexity(counts),
         export_perplexity=comparison.export.perplexity(counts),
@@ -168,8 +172,7 @@ def _worst_sample(comparison: Comparison, text: Text, entries: list[Entries]) ->
     candidates = []
     for place, of_sample in zip(text.places, entries, strict=True):
         if len(of_sample) >= _LEAST_TOKENS_IN_A_MEAN:
-            kl = max(float(comparison.kl[of_sample].mean()), 0)
-            candidates.append(WorstSample(sample=place, tokens=len(of_sample), kl=kl))
+            candidates.append(WorstSample(sample=place, tokens=len(of_sample), kl=comparison.mean_kl(of_sample)))
     return max(candidates, key=lambda sample: sample.kl) if len(candidates) > 1 else None
 
 
@@ -198,8 +201,7 @@ def _by_kind(comparison: Comparison, kinds: list[str], entries: list[Entries]) -
     for kind, of_sample in zip(kinds, entries, strict=False):
         if len(of_sample):
             by_kind[kind].append(of_sample)
-    figures = _figures_of_parts(comparison, list(by_kind.values()))
-    return tuple(KindFidelity(kind=kind, **of_kind) for kind, of_kind in zip(by_kind, figures, strict=True))
+    return tuple(KindFidelity(kind=kind, **figures) for kind, figures in _figures_of_parts(comparison, by_kind))
 
 
 def _by_position(comparison: Comparison, entries: list[Entries]) -> tuple[PositionFidelity, ...]:
@@ -216,19 +218,17 @@ def _by_position(comparison: Comparison, entries: list[Entries]) -> tuple[Positi
             if len(inside):
                 by_range[first, min(last, longest)].append(inside)
         first, last = last + 1, 2 * last
-    ranges = zip(by_range, _figures_of_parts(comparison, list(by_range.values())), strict=True)
+    ranges = _figures_of_parts(comparison, by_range)
     return tuple(PositionFidelity(first=first, last=last, **figures) for (first, last), figures in ranges)
 
 
-def _figures_of_parts(comparison: Comparison, parts: list[list[Entries]]) -> list[dict[str, Any]]:
-    """The fields of a `PartFidelity` for each part of the text, which is given as its entries in each sample."""
-    all_sums = [_sums(comparison, part) for part in parts]
-    rows = []
-    for part, sums, interval in zip(parts, all_sums, means_of_samples(all_sums), strict=True):
+def _figures_of_parts(comparison: Comparison, parts: dict[Any, list[Entries]]) -> Iterator[tuple[Any, dict[str, Any]]]:
+    """Takes each part's entries in each sample, and yields its key with the fields of its `PartFidelity`."""
+    all_sums = [_sums(comparison, part) for part in parts.values()]
+    for (key, part), sums, interval in zip(parts.items(), all_sums, means_of_samples(all_sums), strict=True):
         together = numpy.concatenate(part)
         figures = {"kl": max(sums.mean, 0), "kl_interval": interval, "top1": comparison.agrees[together].mean()}
-        rows.append({"samples": len(part), "tokens": len(together), **figures})
-    return rows
+        yield key, {"samples": len(part), "tokens": len(together), **figures}
 
 
 def _template_share(comparison: Comparison, tokenizer: Any) -> TemplateShare | None:
@@ -239,8 +239,8 @@ def _template_share(comparison: Comparison, tokenizer: Any) -> TemplateShare | N
     others = ~in_template
     return TemplateShare(
         tokens=int(in_template.sum()),
-        kl=max(float(comparison.kl[in_template].mean()), 0),
-        kl_elsewhere=max(float(comparison.kl[others].mean()), 0),
+        kl=comparison.mean_kl(in_template),
+        kl_elsewhere=comparison.mean_kl(others),
         source_perplexity_elsewhere=comparison.source.perplexity(others),
         export_perplexity_elsewhere=comparison.export.perplexity(others),
     )
@@ -280,3 +280,29 @@ def _disagreements(
 def _next_token(predictions: Predictions, entry: int, tokenizer: Any) -> NextToken:
     token = tokenizer.decode([int(predictions.choice[entry])])
     return NextToken(token=token, probability=float(predictions.probability[entry]))
+
+
+def sinks(source: Trace, export: Trace, usual_openers: list[int]) -> Sinks:
+    """Counts the different first tokens that are sinks in the source, and those that are none in the export."""
+    in_source, in_export = (torch.stack(trace.first_sizes).amax(0).tolist() for trace in (source, export))
+    formed, lost = set(), set()
+    for token, size, exported_size in zip(source.first_tokens, in_source, in_export, strict=True):
+        if size >= _LEAST_SIZE_OF_A_SINK:
+            formed.add(token)
+            if exported_size < _LEAST_SHARE_KEPT * size:
+                lost.add(token)
+    return Sinks(
+        tried=len(set(source.first_tokens)),
+        formed=len(formed),
+        lost=len(lost),
+        lost_in_most_prompts=not lost.isdisjoint(usual_openers),
+    )
+
+
+def rerouted(source: Trace, export: Trace) -> tuple[Rerouted, ...]:
+    """For each block with experts, the share of the source's choices of an expert that the export does not make."""
+    blocks = []
+    for block, chosen in source.routing.items():
+        is_kept = (chosen[:, :, None] == export.routing[block][:, None, :]).any(-1)
+        blocks.append(Rerouted(block=block, share=int((~is_kept).sum()) / max(is_kept.numel(), 1)))
+    return tuple(blocks)

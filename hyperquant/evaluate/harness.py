@@ -65,11 +65,7 @@ def _for_json(value: Any) -> Any:
 
 def recoveries(tasks: Tasks, source: dict[str, Scores], export: dict[str, Scores]) -> list[Recovery]:
     """Takes both models' scores by task, and returns each metric's recovery: the groups' first, then the tasks'."""
-    group_of = {}
-    for group, members in tasks.pools.items():
-        for name in members:
-            group_of[name] = group
-
+    group_of = {name: group for group, members in tasks.pools.items() for name in members}
     task_rows = []
     group_pairs: dict[Metric, list[_Pair]] = defaultdict(list)
     for name, task in tasks.tasks.items():
@@ -77,22 +73,13 @@ def recoveries(tasks: Tasks, source: dict[str, Scores], export: dict[str, Scores
             aggregate = task.aggregation().get(metric_name, lm_eval.api.metrics.mean)
             higher_is_better = task.higher_is_better().get(metric_name) is not False
             metric = Metric(name, metric_name, filter_name, aggregate, higher_is_better)
-            row = _recovery_of(metric, pairs)
+            row = recover(metric, *zip(*pairs, strict=True))
             # One of dozens of small tasks will always miss by chance, so a group is judged as a whole.
             if name in group_of:
                 group_pairs[replace(metric, task=group_of[name])] += pairs
                 row = row.model_copy(update={"group": group_of[name], "gated": False})
             task_rows.append(row)
-
-    group_rows = []
-    for metric, pairs in group_pairs.items():
-        group_rows.append(_recovery_of(metric, pairs))
-    return group_rows + task_rows
-
-
-def _recovery_of(metric: Metric, pairs: list[_Pair]) -> Recovery:
-    source_scores, export_scores = zip(*pairs, strict=True)
-    return recover(metric, source_scores, export_scores)
+    return [recover(metric, *zip(*pairs, strict=True)) for metric, pairs in group_pairs.items()] + task_rows
 
 
 def _paired(name: str, source: Scores, export: Scores) -> dict[tuple[str, str], list[_Pair]]:
@@ -101,10 +88,7 @@ def _paired(name: str, source: Scores, export: Scores) -> dict[tuple[str, str], 
         message = "The two models were not fed the same token ids, so their scores cannot be compared."
         raise RunError(Problem(name, message, "Make the task's prompts the same on every run."))
     # A task with several filters, such as GSM8K, has several rows for each document.
-    export_metrics = {}
-    for row in export["samples"]:
-        export_metrics[row["doc_id"], row["filter"]] = row["metrics"]
-
+    export_metrics = {(row["doc_id"], row["filter"]): row["metrics"] for row in export["samples"]}
     pairs = defaultdict(list)
     for row in source["samples"]:
         for metric, source_score in row["metrics"].items():

@@ -60,12 +60,8 @@ def bootstrap(ratio_of: Callable[[NDArray[numpy.intp]], float | None], count: in
     if count < 2:
         return None
     randomness = numpy.random.default_rng(0)
-    ratios = []
-    for _ in range(draws):
-        ratio = ratio_of(randomness.integers(count, size=count))
-        if ratio is None:
-            ratio = math.inf
-        ratios.append(ratio)
+    drawn = [ratio_of(randomness.integers(count, size=count)) for _ in range(draws)]
+    ratios = [math.inf if ratio is None else ratio for ratio in drawn]
 
     # Plain percentiles are too narrow for a small sample, as z is where t is called for.
     t_score = special.stdtrit(count - 1, 0.025)

@@ -28,10 +28,8 @@ def read_windows(name: str, tokenizer: Any, limit: int | None) -> list[Sample]:
     if len(ids) < PERPLEXITY_WINDOW:
         message = f"{name} has {len(ids):,} tokens, fewer than one window."
         raise RequestError(Problem(_KEY, message, "Use a longer text."))
-    windows = []
-    for start in range(0, len(ids) - PERPLEXITY_WINDOW + 1, PERPLEXITY_WINDOW):
-        windows.append(ids[start : start + PERPLEXITY_WINDOW])
-    return windows[:limit]
+    starts = range(0, len(ids) - PERPLEXITY_WINDOW + 1, PERPLEXITY_WINDOW)
+    return [ids[start : start + PERPLEXITY_WINDOW] for start in starts[:limit]]
 
 
 def _read_text(name: str) -> str:
@@ -52,12 +50,9 @@ def window_scores(windows: list[Sample], logits: Iterable[torch.Tensor]) -> list
     scores = []
     for window, window_logits in zip(windows, logits, strict=True):
         targets = torch.tensor(window[1:], device=window_logits.device)
-        logit_chunks = window_logits[:-1].split(_TOKENS_AT_ONCE)
-        target_chunks = targets.split(_TOKENS_AT_ONCE)
-        losses = []
-        for logit_chunk, target_chunk in zip(logit_chunks, target_chunks, strict=True):
-            losses.append(float(cross_entropy(logit_chunk.float(), target_chunk, reduction="sum")))
-        scores.append(-sum(losses) / len(targets))
+        chunks = zip(window_logits[:-1].split(_TOKENS_AT_ONCE), targets.split(_TOKENS_AT_ONCE), strict=True)
+        loss = sum(float(cross_entropy(rows.float(), wanted, reduction="sum")) for rows, wanted in chunks)
+        scores.append(-loss / len(targets))
     return scores
 
 

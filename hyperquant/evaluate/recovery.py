@@ -1,10 +1,11 @@
 """How much of each metric the export keeps, from both models' scores sample by sample."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy
 
@@ -34,8 +35,7 @@ class Metric:
         return self.aggregate.__name__
 
 
-@dataclass(frozen=True)
-class _Flips:
+class _Flips(NamedTuple):
     """Of right-or-wrong answers: how many the export made worse, how many better, and how many score in both."""
 
     lost: int
@@ -69,15 +69,16 @@ def recover(metric: Metric, source: Sequence[Any], export: Sequence[Any]) -> Rec
     recovery = None if is_signed else ratio(all_samples)
     flips = _flips(metric, source, export)
 
-    recovery_percent = None
-    interval_percent = None
-    if recovery is not None:
-        recovery_percent = 100 * recovery
-        is_flawless = not metric.higher_is_better and export_score(all_samples) == 0
-        interval = (1, 1) if is_flawless else _interval(metric, flips, ratio, len(source))
-        if interval:
-            low, high = interval
-            interval_percent = (100 * low, 100 * high)
+    interval: intervals.Interval | None
+    if recovery is None:
+        interval = None
+    elif not metric.higher_is_better and export_score(all_samples) == 0:
+        interval = (1, 1)
+    elif flips and metric.aggregation == "mean":
+        interval = intervals.ratio_of_shares(flips.both, flips.gained, flips.lost)
+    else:
+        draws = _DRAWS if metric.aggregation in _RATIOS_OF_SUMS else _DRAWS_OF_A_SLOW_METRIC
+        interval = intervals.bootstrap(ratio, len(source), draws)
 
     return Recovery(
         task=metric.task,
@@ -87,31 +88,17 @@ def recover(metric: Metric, source: Sequence[Any], export: Sequence[Any]) -> Rec
         samples=len(source),
         source=source_score(all_samples),
         quantized=export_score(all_samples),
-        recovery_percent=recovery_percent,
-        interval_percent=interval_percent,
+        recovery_percent=None if recovery is None else 100 * recovery,
+        interval_percent=(100 * interval[0], 100 * interval[1]) if interval else None,
         lost=flips.lost if flips else None,
         gained=flips.gained if flips else None,
     )
 
 
-def _interval(
-    metric: Metric, flips: _Flips | None, ratio: Callable[[Any], float | None], samples: int
-) -> intervals.Interval | None:
-    if flips and metric.aggregation == "mean":
-        return intervals.ratio_of_shares(flips.both, flips.gained, flips.lost)
-    if metric.aggregation in _RATIOS_OF_SUMS:
-        return intervals.bootstrap(ratio, samples, _DRAWS)
-    return intervals.bootstrap(ratio, samples, _DRAWS_OF_A_SLOW_METRIC)
-
-
 def _scorer(metric: Metric, scores: Sequence[Any]) -> Callable[[Any], float]:
     """Returns a function that gives the metric over the samples with the given indices."""
-
-    def aggregated(indices: Any) -> float:
-        return float(metric.aggregate([scores[index] for index in indices]))
-
     if metric.aggregation not in _RATIOS_OF_SUMS:
-        return aggregated
+        return lambda indices: float(metric.aggregate([scores[index] for index in indices]))
 
     fractions: list[Sequence[float]] = []
     for score in scores:
@@ -142,16 +129,8 @@ def _flips(metric: Metric, source: Sequence[Any], export: Sequence[Any]) -> _Fli
     elif metric.aggregation != "mean" or not {*source, *export} <= {0, 1}:
         return None
 
-    only_source = 0
-    only_export = 0
-    both = 0
-    for source_score, export_score in zip(source, export, strict=True):
-        if source_score and export_score:
-            both += 1
-        elif source_score:
-            only_source += 1
-        elif export_score:
-            only_export += 1
+    outcomes = Counter(zip(map(bool, source), map(bool, export), strict=True))
+    only_source, only_export, both = outcomes[True, False], outcomes[False, True], outcomes[True, True]
     if metric.higher_is_better:
         return _Flips(lost=only_source, gained=only_export, both=both)
     return _Flips(lost=only_export, gained=only_source, both=both)

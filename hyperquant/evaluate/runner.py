@@ -5,12 +5,14 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 from hyperquant.config.schema import Request
 from hyperquant.core.errors import Problem, RequestError, RunError
 from hyperquant.core.units import in_bytes
+from hyperquant.evaluate.server_check import require_two_models
 from hyperquant.formats.exporter import ModelPair
 from hyperquant.planning.adapters import NOT_ON_DISK
 from hyperquant.planning.evaluation import task_batch_size, whole_model_bytes
@@ -23,6 +25,8 @@ from hyperquant.runtime.loading import load_whole
 from hyperquant.serve.server import describe_server, find_engine, serving
 
 Outcome = TypeVar("Outcome")
+Open = Callable[[str, ExitStack], Any]
+"""Gives "source" or "export", in transformers or as a `Server`. One that is started ends with the stack."""
 
 
 class _NoServer(Exception):
@@ -38,6 +42,7 @@ class Runner:
     def __init__(self, context: JobContext, key: str, uses_any_url: bool = False) -> None:
         self._context = context
         self._key = key
+        self._what = key.rpartition(".")[2]
         self._request = request = context.plan.request
         self._options = context.plan.recipe.evaluation
         self.backend = self._options.backend
@@ -53,26 +58,26 @@ class Runner:
         """Where "source" or "export" runs."""
         return "server" if self._urls.get(role) else self.backend
 
-    def with_a_backend(self, models: ModelPair, work: Callable[[], Outcome]) -> Outcome:
+    def run(self, models: ModelPair, export: Path, work: Callable[[Open], Outcome]) -> Outcome:
         """Settles the backend and does the work. If a vLLM that was not asked for fails, transformers does it."""
         progress = self._context.progress
-        what = self._key.rpartition(".")[2]
-        if self.backend == "auto":
+        if self.backend == "server":
+            require_two_models(models, export)
+        elif self.backend == "auto":
             reason = why_not_vllm(models.plan, self._context.devices)
             self.backend = "transformers" if reason else "vllm"
-            progress.say(
-                f"The {what} run in transformers, not in vLLM. {reason}" if reason else f"The {what} run in vLLM."
-            )
+            place = f"transformers, not in vLLM. {reason}" if reason else "vLLM."
+            progress.say(f"The {self._what} run in {place}")
+        open_model = partial(self._open, models, export)
         try:
-            return work()
+            return work(open_model)
         except _NoServer as failure:
-            progress.warn(f"{failure} The {what} run in transformers instead.")
+            progress.warn(f"{failure} The {self._what} run in transformers instead.")
             self.backend = "transformers"
             self._require_room()
-            return work()
+            return work(open_model)
 
-    def open(self, cleanup: ExitStack, role: str, models: ModelPair, export: Path) -> Any:
-        """The source or the export, in transformers or as a `Server`. One that is started ends with `cleanup`."""
+    def _open(self, models: ModelPair, export: Path, role: str, cleanup: ExitStack) -> Any:
         request, source, devices = self._request, self._context.plan.source, self._context.devices
         if self.backend_of(role) == "server":
             return describe_server(str(self._urls[role]))
@@ -82,16 +87,14 @@ class Runner:
             return load_whole(source, devices, request.trust_remote_code, warn=self._context.progress.warn)
 
         folder = export if role == "export" else source.path(".")
+        server = serving(on_this_machine(request, devices), folder, role == "export", source=source)
         try:
-            url = cleanup.enter_context(
-                serving(on_this_machine(request, devices), folder, role == "export", source=source)
-            )
+            return describe_server(cleanup.enter_context(server))
         except RunError as error:
             # An export that vLLM cannot serve, where it serves the source, is a fault that no score may hide.
             if self._options.backend == "auto" and role == "source":
                 raise _NoServer(f"vLLM could not serve the source. {error.problems[0].message}") from error
             raise
-        return describe_server(url)
 
     def batch_size(self, on_a_cpu: int) -> int:
         """How many prompts transformers is given at once."""
@@ -110,26 +113,19 @@ class Runner:
         request = self._request
         # Installing another version rewrites the program.
         program = Path(find_engine(on_this_machine(request, self._context.devices)))
-        return [
-            self.backend,
-            str(program),
-            program.stat().st_mtime_ns,
-            request.engine_args,
-            request.tp,
-            request.context,
-        ]
+        installed = [str(program), program.stat().st_mtime_ns]
+        return [self.backend, *installed, request.engine_args, request.tp, request.context]
 
     def _require_room(self) -> None:
         devices = self._context.devices
         needed = whole_model_bytes(self._context.plan)
         if devices.first.type == "cpu" or needed < devices.free_bytes():
             return
-        what = self._key.rpartition(".")[2]
         message = (
-            f"In transformers, {what} need the whole model in 16 bits: {in_bytes(needed)}, "
+            f"In transformers, {self._what} need the whole model in 16 bits: {in_bytes(needed)}, "
             f"where this job's GPUs have {in_bytes(devices.free_bytes())} free."
         )
-        fix = f"Use more GPUs, or leave the {what} out and run them later with recipe.evaluation.backend=server."
+        fix = f"Use more GPUs, or leave the {self._what} out and run them later with recipe.evaluation.backend=server."
         raise RequestError(Problem(self._key, message, fix))
 
 

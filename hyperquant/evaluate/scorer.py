@@ -6,15 +6,17 @@ from functools import cache as once
 from functools import partial
 from importlib import metadata
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from hyperquant.config.schema import Evaluation
 from hyperquant.core import cache
 from hyperquant.core.diagnosis import is_out_of_memory
 from hyperquant.core.errors import Problem, RequestError
 from hyperquant.core.result import Recovery
-from hyperquant.evaluate.runner import Runner
-from hyperquant.evaluate.server_check import require_two_models
+from hyperquant.evaluate.backends import InProcess, Served
+from hyperquant.evaluate.harness import recoveries, score_task
+from hyperquant.evaluate.runner import Open, Runner
+from hyperquant.evaluate.tasks import Tasks
 from hyperquant.formats.exporter import ModelPair
 from hyperquant.planning.evaluation import is_meant_for_chat
 from hyperquant.runtime.context import JobContext
@@ -22,25 +24,17 @@ from hyperquant.runtime.devices import free_gpu_memory
 from hyperquant.serve.server import Server
 from hyperquant.text.tokens import chat_tokens
 
-if TYPE_CHECKING:
-    from hyperquant.evaluate.tasks import Tasks
-
 
 class _BatchTooLarge(Exception):
     """A task's activations did not fit in memory."""
 
 
 class Scorer:
-    """Runs a job's tasks. `source_key` gives all about the source and the machine that cached scores depend on.
+    """Runs a job's tasks. It raises RequestError at once for what would fail only after the model is quantized."""
 
-    It raises RequestError at once for what would otherwise fail only after the model has been quantized.
-    """
-
-    def __init__(self, context: JobContext, tasks: "Tasks", source_key: Callable[[], list[Any]]) -> None:
+    def __init__(self, context: JobContext, tasks: Tasks) -> None:
         self._context = context
         self._tasks = tasks
-        self._source_key = source_key
-        self._request = context.plan.request
         self._progress = context.progress
         self._options = context.plan.recipe.evaluation
         self._batch_sizes: dict[str, int] = {}
@@ -56,12 +50,7 @@ class Scorer:
 
     def recoveries(self, models: ModelPair, export: Path) -> list[Recovery]:
         """Both models' scores in each metric of each task, with how they were measured."""
-        from hyperquant.evaluate.harness import recoveries
-
-        if self._runner.backend == "server":
-            require_two_models(models, export)
-        self._runner.with_a_backend(models, partial(self._score_both, models, export))
-
+        self._runner.run(models, export, self._score_both)
         rows = []
         for row in recoveries(self._tasks, self.scores["source"], self.scores["export"]):
             members = self._tasks.pools.get(row.task, [row.task])
@@ -70,7 +59,7 @@ class Scorer:
             rows.append(row.model_copy(update=method | {"batch_size": self._batch_sizes.get(row.task)}))
         return rows
 
-    def _score_both(self, models: ModelPair, export: Path) -> None:
+    def _score_both(self, open_model: Open) -> None:
         self.scores = {"source": {}, "export": {}}
         self._batch_sizes = {}
         if self._runner.backend == "transformers":
@@ -80,13 +69,13 @@ class Scorer:
             for role in ("source", "export"):
                 # The model needs the memory of whatever ran before it.
                 free_gpu_memory()
-                self._score_missing(role, models, export)
+                self._score_missing(role, open_model)
         free_gpu_memory()
 
-    def _score_missing(self, role: str, models: ModelPair, export: Path) -> None:
+    def _score_missing(self, role: str, open_model: Open) -> None:
         with ExitStack() as cleanup:
             # If all of its scores are cached, the model is never loaded.
-            model = once(partial(self._load, cleanup, role, models, export))
+            model = once(lambda: self._for_lm_eval(open_model(role, cleanup)))
             cleanup.callback(model.cache_clear)
             for name in self._tasks.tasks:
                 while name not in self.scores[role]:
@@ -110,33 +99,26 @@ class Scorer:
         # What a running server holds can change without our knowing.
         if role == "export" or self._runner.backend == "server":
             return self._score(role, name, model)
-        key = [*self._source_key(), self._tasks.key(name, self._options), self._settings(name)]
+        key = self._context.key_for(self._tasks.key(name, self._options), self._settings(name))
         return cache.cached("scores", key, partial(self._score, role, name, model))
 
     def _score(self, role: str, name: str, model: Callable[[], Any]) -> Any:
-        from hyperquant.evaluate.harness import score_task
-
-        batch_size = self._batch_sizes.get(name)
         with self._progress.stage(f"Scoring the {role} on {name}", work="whole model"):
             loaded = model()
             self._progress.work = "tasks"
             try:
                 return score_task(loaded, name, self._tasks.tasks[name], self._options_for(name))
             except (RuntimeError, MemoryError) as error:
-                if batch_size and batch_size > 1 and is_out_of_memory(error):
+                if self._batch_sizes.get(name, 1) > 1 and is_out_of_memory(error):
                     raise _BatchTooLarge from error
                 raise
 
-    def _load(self, cleanup: ExitStack, role: str, models: ModelPair, export: Path) -> Any:
-        """The source or the export as lm-eval takes it. A server that is started for it ends with `cleanup`."""
-        from hyperquant.evaluate.backends import InProcess, Served
-
-        request, plan = self._request, self._context.plan
-        model = self._runner.open(cleanup, role, models, export)
+    def _for_lm_eval(self, model: Any) -> InProcess | Served:
         if not isinstance(model, Server):
             return InProcess(model, tokenizer=self._context.tokenizer)
-        length = model.context or request.context or plan.fit.context
-        return Served(model.url, model.model, length, plan.source, request.trust_remote_code)
+        plan = self._context.plan
+        length = model.context or plan.request.context or plan.fit.context
+        return Served(model.url, model.model, length, plan.source, plan.request.trust_remote_code)
 
     def _options_for(self, name: str) -> Evaluation:
         """The recipe's options, with the template and the batch settled for this task."""

@@ -1,8 +1,10 @@
 """Tells by their log-probabilities whether running servers hold a source and its export.
 
-docs/servers.md has the measurements from which the limits come.
+One server is judged closely, by limits whose measurements are in docs/servers.md. Two that are to be scored are refused
+only for a gross mistake, so that a kernel which rounds otherwise can still be measured.
 """
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +29,7 @@ _LEAST_SHARE_OF_THE_DISTANCE = 0.85
 _LEAST_LOGPROB = -9999.0
 """vLLM sends this for a probability of zero."""
 
-_TOKENS = 128
+_TOKENS_FOR_TWO_SERVERS = 128
 # Two servers of one model differ by their kernels' noise, which is far below what quantizing changes.
 _LEAST_SHARE_OF_THE_EFFECT = 0.25
 _MOST_NOISE = 0.25
@@ -41,8 +43,7 @@ def check_server(models: ModelPair, export: Path) -> ServerCheck:
     """
     context = models.context
     server = describe_server(str(models.plan.request.export_url))
-    longest = min(_TOKENS_IN_A_SAMPLE, (server.context or 2 * _TOKENS_IN_A_SAMPLE) - 2)
-    samples = probe(context.tokenizer, _SAMPLES, longest)
+    samples = _probe(server, context.tokenizer, _SAMPLES, _TOKENS_IN_A_SAMPLE)
     with context.progress.stage("Checking the server", 3 * len(models.plan.anatomy.blocks), "fidelity") as step:
         served = served_logprobs(server, samples, context.tokenizer)
         expected = None if served is None else expected_logprobs(models, export, samples, step)
@@ -53,13 +54,8 @@ def check_server(models: ModelPair, export: Path) -> ServerCheck:
 
 def served_logprobs(server: Server, samples: list[Sample], tokenizer: Any) -> torch.Tensor | None:
     """Returns the server's log-probability of each graded token of the samples, or None if it gives none."""
-    by_sample = []
-    for sample in samples:
-        logprobs = prompt_logprobs(server, sample)
-        if logprobs is None:
-            return None
-        by_sample.append(torch.tensor(logprobs))
-    return _graded(by_sample, samples, tokenizer)
+    logprobs = _served(server, samples)
+    return None if logprobs is None else logprobs[_is_graded(samples, tokenizer)]
 
 
 def expected_logprobs(models: ModelPair, export: Path, samples: list[Sample], step: Step) -> list[torch.Tensor] | None:
@@ -71,12 +67,8 @@ def expected_logprobs(models: ModelPair, export: Path, samples: list[Sample], st
             return None
         of_source = models.source_logits(samples, step, context.key_for(samples))
         all_logits = (of_source, models.logits(export, samples, step), of_twin)
-        return [_graded(list(map(_logprobs, logits, samples)), samples, context.tokenizer) for logits in all_logits]
-
-
-def _graded(by_sample: list[torch.Tensor], samples: list[Sample], tokenizer: Any) -> torch.Tensor:
-    is_graded = [flag for flags in graded_tokens(samples, tokenizer) for flag in flags[1:]]
-    return torch.cat(by_sample)[torch.tensor(is_graded)]
+        is_graded = _is_graded(samples, context.tokenizer)
+        return [_computed(logits, samples)[is_graded] for logits in all_logits]
 
 
 def judge_logprobs(server: torch.Tensor, source: torch.Tensor, export: torch.Tensor, twin: torch.Tensor) -> ServerCheck:
@@ -114,49 +106,64 @@ def _share_shown(error: torch.Tensor, others: torch.Tensor) -> float:
 
 def require_two_models(models: ModelPair, export: Path) -> None:
     """Raises RequestError unless the request's two servers hold the source and the export, as far as they show."""
-    request = models.plan.request
+    request, source = models.plan.request, models.plan.source
     source_server, export_server = (describe_server(str(url)) for url in (request.source_url, request.export_url))
-    require_merged_server(models.plan.source, source_server.model)
-    [sample] = probe(models.context.tokenizer, 1, min(_TOKENS, (export_server.context or 2 * _TOKENS) - 2))
-    served = [prompt_logprobs(server, sample) for server in (source_server, export_server)]
-    gives_logprobs = None not in served
+    require_merged_server(source, source_server.model)
+    samples = _probe(export_server, models.context.tokenizer, 1, _TOKENS_FOR_TWO_SERVERS)
+    at_source_url, at_export_url = _served(source_server, samples), _served(export_server, samples)
+
+    def refusal(message: str) -> RequestError:
+        fix = f"Name a server of {export}, and in source_url one of its source."
+        return RequestError(Problem("export_url", message, fix))
 
     # An export is often served under its source's name, so a name counts only where nothing else can tell.
-    tells_its_folder = export_server.loaded_from != export_server.model
-    if _names(export_server, models.plan.source.name) and (tells_its_folder or not gives_logprobs):
-        raise _refusal(f"This server holds {export_server.loaded_from}, which is the source.", export)
+    name = export_server.loaded_from
+    name_counts = name != export_server.model or at_source_url is None or at_export_url is None
+    if name_counts and source.name in (name, str(absolute(name))):
+        raise refusal(f"This server holds {name}, which is the source.")
     if source_server.url == export_server.url:
-        raise _refusal("It is the server of source_url too.", export)
-    if not gives_logprobs:
+        raise refusal("It is the server of source_url too.")
+    if at_source_url is None or at_export_url is None:
         return
 
     with models.context.progress.stage("Checking what the servers hold", work="fidelity"), fast_cpu_linear():
-        of_source = _logprobs(next(models.source_logits([sample], lambda: None)), sample)
-        of_export = _logprobs(next(models.logits(export, [sample], lambda: None)), sample)
+        of_source = _computed(models.source_logits(samples, lambda: None), samples)
+        of_export = _computed(models.logits(export, samples, lambda: None), samples)
     effect = _distance(of_source, of_export)
-    at_source_url, at_export_url = map(torch.tensor, served)
     if _distance(at_source_url, at_export_url) < _LEAST_SHARE_OF_THE_EFFECT * effect:
-        raise _refusal("Both servers predict alike, where the export differs from its source.", export)
+        raise refusal("Both servers predict alike, where the export differs from its source.")
     source_is_off, export_is_off = _distance(at_source_url, of_source), _distance(at_export_url, of_export)
     if _distance(at_export_url, of_source) < source_is_off / 2:
-        raise _refusal("This server predicts as the source does, and that of source_url does not.", export)
+        raise refusal("This server predicts as the source does, and that of source_url does not.")
     if max(source_is_off, export_is_off) > 2 * effect + _MOST_NOISE:
-        raise _refusal("One of the two servers holds another model than it should.", export)
+        raise refusal("One of the two servers holds another model than it should.")
+
+
+def _probe(server: Server, tokenizer: Any, samples: int, most_tokens: int) -> list[Sample]:
+    """Samples of the built-in text that fit in the server's context."""
+    return probe(tokenizer, samples, min(most_tokens, (server.context or 2 * most_tokens) - 2))
+
+
+def _served(server: Server, samples: list[Sample]) -> torch.Tensor | None:
+    """The log-probability of every token but each sample's first, or None if the server gives none."""
+    logprobs = []
+    for sample in samples:
+        of_sample = prompt_logprobs(server, sample)
+        if of_sample is None:
+            return None
+        logprobs += of_sample
+    return torch.tensor(logprobs)
+
+
+def _computed(logits: Iterable[torch.Tensor], samples: list[Sample]) -> torch.Tensor:
+    """The log-probability of every token but each sample's first, from a model's logits for each sample."""
+    pairs = zip(logits, samples, strict=True)
+    return torch.cat([rows.float().log_softmax(-1)[range(len(ids) - 1), ids[1:]].cpu() for rows, ids in pairs])
+
+
+def _is_graded(samples: list[Sample], tokenizer: Any) -> torch.Tensor:
+    return torch.tensor([flag for flags in graded_tokens(samples, tokenizer) for flag in flags[1:]])
 
 
 def _distance(logprobs: torch.Tensor, others: torch.Tensor) -> float:
     return float((logprobs - others).abs().mean())
-
-
-def _names(server: Server, model: str) -> bool:
-    return server.loaded_from == model or str(absolute(server.loaded_from)) == model
-
-
-def _logprobs(logits: torch.Tensor, sample: list[int]) -> torch.Tensor:
-    return logits.float().log_softmax(-1)[range(len(sample) - 1), sample[1:]].cpu()
-
-
-def _refusal(message: str, export: Path) -> RequestError:
-    return RequestError(
-        Problem("export_url", message, f"Name a server of {export}, and in source_url one of its source.")
-    )

@@ -54,11 +54,8 @@ class Tasks:
             shots = task.fewshot_docs()
         config = dict(task.dump_config())
         config.pop("fewshot_config", None)
-        fewshot_texts = {}
-        if task.config.fewshot_config:
-            for key, value in vars(task.config.fewshot_config).items():
-                if isinstance(value, str):
-                    fewshot_texts[key] = value
+        fewshot = vars(task.config.fewshot_config) if task.config.fewshot_config else {}
+        fewshot_texts = {key: value for key, value in fewshot.items() if isinstance(value, str)}
         documents = list(islice(task.eval_docs, options.limit))
         parts = [config, fewshot_texts, documents, list(shots or ()), self.code]
         return cache.digest(json.dumps(parts, default=_stable_name))
@@ -125,19 +122,15 @@ def _manager(names: tuple[str, ...], folder: Path | None) -> Any:
 
 
 def _require_known(names: tuple[str, ...], known: list[str], folder: Path | None) -> None:
+    fix = "For a task of your own, add task_dir=FOLDER."
+    if folder:
+        fix = f"A task of your own needs a file in {folder} that ends in .yaml, is valid YAML, and says `task: NAME`."
     problems = []
     for name in names:
-        if name in known:
-            continue
-        fix = "For a task of your own, add task_dir=FOLDER."
-        if folder:
-            fix = (
-                f"A task of your own needs a file in {folder} that ends in .yaml, is valid YAML, and says `task: NAME`."
-            )
-        similar = nearest(name, known)
-        if similar:
-            fix = f"{did_you_mean(similar)} {fix}"
-        problems.append(Problem(_KEY, f"There is no task '{name}'.", fix))
+        if name not in known:
+            similar = nearest(name, known)
+            hint = f"{did_you_mean(similar)} " if similar else ""
+            problems.append(Problem(_KEY, f"There is no task '{name}'.", hint + fix))
     if problems:
         raise RequestError(*problems)
 
@@ -149,11 +142,8 @@ def _pools(groups: dict[str, Any]) -> dict[str, list[str]]:
     for name, group in groups.items():
         if group.has_aggregation and all(metric.weight_by_size for metric in group.aggregate_metric_list):
             pools[name] = [task.task_name for task in group.get_all_tasks()]
-            for subgroup in group.get_all_groups():
-                subgroups.add(subgroup.name)
-    for name in subgroups:
-        pools.pop(name, None)
-    return pools
+            subgroups |= {subgroup.name for subgroup in group.get_all_groups()}
+    return {name: members for name, members in pools.items() if name not in subgroups}
 
 
 class FactoryWithLocalData(TaskFactory):  # type: ignore[misc]

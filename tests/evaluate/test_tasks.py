@@ -321,7 +321,7 @@ def test_tasks_are_refused_before_quantizing_if_the_model_cannot_fit_the_gpus(mo
 
     def scorer_with(free):
         devices = SimpleNamespace(first=torch.device("cuda", 0), free_bytes=lambda: free)
-        return Scorer(SimpleNamespace(plan=plan, progress=None, devices=devices), SimpleNamespace(tasks={}), [])
+        return Scorer(SimpleNamespace(plan=plan, progress=None, devices=devices), SimpleNamespace(tasks={}))
 
     scorer_with(needed + 1)
     with pytest.raises(RequestError, match="whole model in 16 bits"):
