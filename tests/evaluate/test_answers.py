@@ -9,7 +9,7 @@ import pytest
 import tiny
 import torch
 import transformers
-from helpers import result_in
+from helpers import edit_json, result_in
 from local_server import serving
 
 from hyperquant.config.schema import Evaluation
@@ -204,3 +204,18 @@ def test_clearly_worse_answers_miss_the_gate(chatty, cli):
 def test_what_cannot_be_answered_is_refused_before_quantizing(words, said, chatty, cli):
     done = cli("recipe=ptpc_fp8", "gpu=mi300x", f"model={chatty}", "output_dir=run", *words)
     assert (done.code, said in done.err, Path("run/model").exists()) == (2, True, False), done.err
+
+
+@pytest.mark.slow
+def test_a_stretched_rope_leaves_room_for_longer_answers(chatty, cli):
+    stretched = {"rope_type": "linear", "factor": 8.0, "rope_theta": 10_000.0}
+    shutil.copytree(chatty, "source")
+    edit_json(Path("source/config.json"), lambda it: it.update(max_position_embeddings=16, rope_parameters=stretched))
+    Path("mine.txt").write_text("the mill\nthe old mill\n")
+    words = ["recipe=ptpc_fp8", "gpu=mi300x", "model=source", "recipe.evaluation.text=null"]
+    words += ["recipe.evaluation.answers=mine.txt", "output_dir=run"]
+    done = cli(*words, "recipe.evaluation.answer_tokens=128")
+    assert (done.code, "it must fit in 128" in done.err) == (2, True), done.err
+    done = cli(*words, "recipe.evaluation.answer_tokens=20")
+    assert done.code == 0, done.err
+    assert result_in("run")["answers"]["most_tokens"] == 20
