@@ -31,8 +31,11 @@ def do_without_kernels():
     """Replaces the choice of a kernel, and nothing else, so that layers can be built in schemes that a CPU lacks."""
     # vLLM imports each of these only once it has chosen it.
     for found in pkgutil.iter_modules(compressed_tensors_moe.__path__, f"{compressed_tensors_moe.__name__}."):
-        if found.name.endswith(("w8a8_fp8", "w8a8_int8", "w8a8_mxfp8", "wna16", "w4a4_nvfp4")):
+        if found.name.endswith(("w8a8_fp8", "w8a8_int8", "w8a8_mxfp8", "wna16", "w4a4_nvfp4", "w4a8_fp8")):
             import_module(found.name)
+    # It would take INT4 with FP8 activations only on sm90.
+    config = compressed_tensors.CompressedTensorsConfig
+    config._is_fp8_w4a8_sm90 = staticmethod(config._is_fp8_w4a8)
     packages = (f"{schemes.__name__}.", f"{compressed_tensors.__package__}.")
     modules = [module for name, module in sys.modules.items() if name.startswith(packages)]
     for module in [quark_moe, *modules]:
