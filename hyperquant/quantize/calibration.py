@@ -4,10 +4,10 @@ A static scale depends only on their range, whatever the scheme. An algorithm sk
 """
 
 import math
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable
+from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -23,7 +23,7 @@ from hyperquant.quantize.shares import SampleShare, in_groups, owners_of, regrou
 from hyperquant.runtime.context import JobContext
 from hyperquant.runtime.devices import as_numbers
 from hyperquant.runtime.skeleton import Skeleton
-from hyperquant.runtime.stream import ActivationPeak, Stream
+from hyperquant.runtime.stream import OncePerInput, Stream
 from hyperquant.runtime.workers import Workers
 from hyperquant.text.tokens import Sample
 
@@ -32,26 +32,11 @@ Seen = dict[str, dict[str, list[float]]]
 LEAST_TOKENS = 32
 
 
-class Ranges:
+class Ranges(NamedTuple):
     """For each layer, a tensor of the least and the greatest value seen."""
 
-    def __init__(self, inputs: dict[Layer, torch.Tensor], outputs: dict[Layer, torch.Tensor]) -> None:
-        self.inputs = inputs
-        self.outputs = outputs
-        self._last: tuple[torch.Tensor, torch.Tensor] | None = None
-
-    @contextmanager
-    def observing(self, skeleton: Skeleton, inputs_of: list[Layer], outputs_of: list[Layer]) -> Iterator[None]:
-        """Widens the ranges by all that passes through these layers while the context lasts."""
-        with ExitStack() as hooks:
-            for layer in inputs_of:
-                module = skeleton.module(layer)
-                hooks.enter_context(module.register_forward_pre_hook(partial(self._see_input, layer)))
-            for layer in outputs_of:
-                for module in skeleton.attention_operands(layer):
-                    hooks.enter_context(module.register_forward_hook(partial(self._see_output, layer)))
-            yield
-        self._last = None
+    inputs: dict[Layer, torch.Tensor]
+    outputs: dict[Layer, torch.Tensor]
 
     def lend_to_idle_experts(self, layers: list[Layer]) -> list[Layer]:
         """Gives each expert that saw no token the widest range of its peers, and returns those layers."""
@@ -60,23 +45,6 @@ class Ranges:
             peers = [seen for peer, seen in self.inputs.items() if peer.role == "experts" and peer.leaf == layer.leaf]
             self.inputs[layer] = torch.stack(torch.stack(peers).aminmax())
         return idle
-
-    def _see_input(self, layer: Layer, _module: Any, args: tuple[torch.Tensor, ...]) -> None:
-        self._widen(self.inputs, layer, args[0])
-
-    def _see_output(self, layer: Layer, _module: Any, _args: Any, output: torch.Tensor) -> None:
-        self._widen(self.outputs, layer, output)
-
-    def _widen(self, ranges: dict[Layer, torch.Tensor], layer: Layer, values: torch.Tensor) -> None:
-        if values.numel() == 0:
-            return
-        # q, k and v read one tensor, and so do gate and up.
-        if self._last is None or self._last[0] is not values:
-            self._last = values, torch.stack(values.aminmax())
-        seen = self._last[1]
-        if layer in ranges:
-            seen = torch.stack(torch.cat([ranges[layer], seen]).aminmax())
-        ranges[layer] = seen
 
 
 class Calibration:
@@ -98,7 +66,8 @@ class Calibration:
         self._workers = context.workers
         self._attention = plan.selection.kv_layers + plan.selection.q_layers
         self._batch_sizes = list(map(len, batches))
-        self._idle_experts: list[str] = []
+        self.idle_experts: list[str] = []
+        """The experts that no token has reached, once for each of their layers."""
         self.rare_experts: list[str] = []
         """The experts that the algorithms left alone, since they saw too few tokens."""
 
@@ -115,11 +84,6 @@ class Calibration:
         needs_source = any(algorithm.needs_source_activations for algorithm in plan.algorithms)
         self._source_stream = Stream(skeleton, batches if needs_source else [])
         self._source_inputs: list[torch.Tensor] = []
-
-    @property
-    def idle_experts(self) -> list[str]:
-        """The experts that no token has reached."""
-        return list(dict.fromkeys(self._idle_experts))
 
     @property
     def largest_activation(self) -> float:
@@ -148,7 +112,7 @@ class Calibration:
             "shared": [self._share.join(self._stream.shared), self._source_stream.shared],
             "batch_sizes": self._batch_sizes,
             "seen": self._seen,
-            "idle_experts": self._idle_experts,
+            "idle_experts": self.idle_experts,
             "rare_experts": self.rare_experts,
             "from_cache": self._is_cached,
         }
@@ -161,7 +125,7 @@ class Calibration:
         # Work that took its ranges from the cache has no activations to go on from, should the cache be gone.
         if state["from_cache"] and not self._is_cached:
             return False
-        self._idle_experts = state["idle_experts"]
+        self.idle_experts = state["idle_experts"]
         self.rare_experts = state["rare_experts"]
         if not self._is_cached:
             # The batches have become smaller if memory ran out.
@@ -186,13 +150,10 @@ class Calibration:
         if self._observes and (block is not None or schemes):
             self._observe(block, attention)
 
-        calibrated = []
-        for layer, scheme in schemes.items():
-            if self._plan.learns_from_text or catalog.schemes()[scheme].static:
-                calibrated.append(layer)
+        learns = self._plan.learns_from_text
+        calibrated = [layer for layer, name in schemes.items() if learns or catalog.schemes()[name].static]
         ranges = Ranges(self._as_tensors("inputs", calibrated), self._as_tensors("outputs", attention))
-        for layer in ranges.lend_to_idle_experts(calibrated):
-            self._idle_experts.append(layer.parent)
+        self.idle_experts += [layer.parent for layer in ranges.lend_to_idle_experts(calibrated)]
         return ranges
 
     def store_ranges(self) -> None:
@@ -209,7 +170,7 @@ class Calibration:
             # An overflow must show before the algorithms learn from it.
             self._stream.try_block(index)
         if self._plan.learns_from_text:
-            found = rarely_chosen_experts(self._skeleton, self._stream, index, schemes, workers)
+            found = _rarely_chosen_experts(self._stream, index, schemes, workers)
             self.rare_experts += found
             rare = set(found)
             pooled = observe_pooled(self._plan, self._stream, index, workers)
@@ -246,23 +207,37 @@ class Calibration:
         return None
 
     def _observe(self, block: int | None, attention: list[Layer]) -> None:
-        layers = []
-        for layer in self._plan.anatomy.layers_in(block):
-            if layer.role != "other" and self._skeleton.value(layer.weight_name) is not None:
-                layers.append(layer)
-        ranges = Ranges({}, {})
-        with ranges.observing(self._skeleton, layers, attention):
+        """Runs the text through a block or the head, and notes the ranges of inputs and of `attention`'s outputs."""
+        skeleton = self._skeleton
+        inputs: dict[str, torch.Tensor] = {}
+        outputs: dict[str, torch.Tensor] = {}
+        # q, k and v read one tensor, and so do gate and up.
+        extremes_of = OncePerInput(lambda values: torch.stack(values.aminmax()))
+
+        def see(ranges: dict[str, torch.Tensor], name: str, _module: Any, args: Any, output: Any = None) -> None:
+            """As a pre-hook it sees the module's input, and as a hook its output."""
+            values = args[0] if output is None else output
+            if values.numel() == 0:
+                return
+            seen = extremes_of(values)
+            ranges[name] = torch.stack(torch.cat([ranges[name], seen]).aminmax()) if name in ranges else seen
+
+        with ExitStack() as hooks:
+            for layer in self._plan.anatomy.layers_in(block):
+                if layer.role != "other" and skeleton.value(layer.weight_name) is not None:
+                    module = skeleton.module(layer)
+                    hooks.enter_context(module.register_forward_pre_hook(partial(see, inputs, layer.name)))
+            for layer in attention:
+                for module in skeleton.attention_operands(layer):
+                    hooks.enter_context(module.register_forward_hook(partial(see, outputs, layer.name)))
             if block is None:
                 for _ in self._stream.logits():
                     pass
             else:
                 self._stream.advance(block)
-        mine = {"inputs": _by_name(ranges.inputs), "outputs": _by_name(ranges.outputs), "blocks": {}}
+        mine = {"inputs": as_numbers(inputs), "outputs": as_numbers(outputs)}
         if block is not None:
-            peak = ActivationPeak()
-            for output in self._stream.outputs:
-                peak.see(output)
-            mine["blocks"][str(block)] = [-peak.value, peak.value]
+            mine["blocks"] = {str(block): [-self._stream.largest_output, self._stream.largest_output]}
         for theirs in self._workers.from_all(mine):
             self._widen(theirs)
 
@@ -277,36 +252,24 @@ class Calibration:
                     self._seen[side][name] = [math.nan, math.nan]
 
     def _as_tensors(self, side: str, layers: list[Layer]) -> dict[Layer, torch.Tensor]:
-        seen = self._seen[side]
-        tensors = {}
-        for layer in layers:
-            if layer.name in seen:
-                tensors[layer] = torch.tensor(seen[layer.name], dtype=self._skeleton.dtype)
-        return tensors
+        seen, dtype = self._seen[side], self._skeleton.dtype
+        return {layer: torch.tensor(seen[layer.name], dtype=dtype) for layer in layers if layer.name in seen}
 
 
-def _by_name(ranges: dict[Layer, torch.Tensor]) -> dict[str, list[float]]:
-    return {layer.name: extremes for layer, extremes in as_numbers(ranges).items()}
-
-
-def rarely_chosen_experts(
-    skeleton: Skeleton, stream: Stream, block: int, layers: Iterable[Layer], workers: Workers
-) -> list[str]:
+def _rarely_chosen_experts(stream: Stream, block: int, layers: Iterable[Layer], workers: Workers) -> list[str]:
     """The names of the experts among a loaded block's `layers` that get fewer than LEAST_TOKENS.
 
     Tokens with the very same activations, such as the opening of every chat, count once.
     """
-    first_layers: dict[str, Layer] = {}
-    for layer in layers:
-        if layer.role == "experts":
-            first_layers.setdefault(layer.parent, layer)
-    if not first_layers:
-        return []
-    seen: dict[str, set[float]] = {expert: set() for expert in first_layers}
-
+    skeleton = stream.skeleton
+    seen: dict[str, set[float]] = {}
     with ExitStack() as hooks:
-        for expert, layer in first_layers.items():
-            hooks.enter_context(skeleton.module(layer).register_forward_pre_hook(partial(_note_tokens, seen[expert])))
+        for layer in layers:
+            if layer.role == "experts" and layer.parent not in seen:
+                tokens = seen[layer.parent] = set()
+                hooks.enter_context(skeleton.module(layer).register_forward_pre_hook(partial(_note_tokens, tokens)))
+        if not seen:
+            return []
         for args, kwargs in stream.calls(block):
             skeleton.blocks[block](*args, **kwargs)
             if min(map(len, seen.values())) >= LEAST_TOKENS:

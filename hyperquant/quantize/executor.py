@@ -106,7 +106,7 @@ class Executor:
 
     def report(self) -> None:
         """Warns of what the calibration text has missed."""
-        idle = self.calibration.idle_experts
+        idle = list(dict.fromkeys(self.calibration.idle_experts))
         if idle:
             self._context.progress.warn(
                 f"No calibration token reached {_experts(idle)}. Such an expert is rounded to nearest, with the widest "

@@ -41,13 +41,9 @@ class Grid(NamedTuple):
 
 def observed_grids(linears: Sequence[Any], scheme: Scheme) -> list[Grid]:
     """For each of Quark's layers that read one input, the grid that spans its weights."""
-    grids = []
     if scheme.two_stage:
-        second = second_scale([linear.weight for linear in linears])
-        for linear in linears:
-            scale = spanning_scales(linear.weight, scheme, second)
-            grids.append(Grid(scale, torch.zeros_like(scale), second))
-        return grids
+        return _two_stage_grids([linear.weight for linear in linears], scheme)
+    grids = []
     for linear in linears:
         quantizer = linear.weight_quantizer
         quantizer.observe(under_its_scale(linear, linear.weight))
@@ -57,11 +53,30 @@ def observed_grids(linears: Sequence[Any], scheme: Scheme) -> list[Grid]:
     return grids
 
 
+def _two_stage_grids(weights: list[torch.Tensor], scheme: Scheme) -> list[Grid]:
+    """These matrices share their second scale, which has room for error feedback to widen a group.
+
+    It is a power of two, so that 16 bits hold every rounded weight exactly.
+    """
+    largest = torch.stack([weight.abs().max() for weight in weights]).max().float().clamp(min=1e-20)
+    second = float((2 * largest / (LARGEST_FP4 * LARGEST_FP8)).log2().ceil().exp2())
+    grids = []
+    for weight in weights:
+        in_groups = weight.float().unflatten(1, (-1, scheme.group_size)).abs().amax(2)
+        first = (in_groups / (LARGEST_FP4 * second)).clamp_(min=_LEAST_FP8).to(torch.float8_e4m3fn).float()
+        grids.append(Grid(first * second, torch.zeros_like(first), second))
+    return grids
+
+
 def keep_grid(linear: Any, scheme: Scheme, grid: Grid) -> None:
     """Has the layer exported on this grid, which is its observed one or another of that shape."""
     quantizer = linear.weight_quantizer
     if scheme.two_stage:
-        keep_scales(linear, grid.scale, grid.second)
+        # Quark works both stages out from the largest weights that it has seen, so it is shown some that give these.
+        of_groups, of_scales = quantizer
+        group_size = linear.in_features // grid.scale.shape[1]
+        of_groups.observe((LARGEST_FP4 * grid.scale).repeat_interleave(group_size, 1))
+        of_scales.observe(grid.scale.new_full((1, 1), LARGEST_FP4 * LARGEST_FP8 * grid.second))
     elif scheme.per != "tensor":
         quantizer.scale = grid.scale.reshape_as(quantizer.scale).to(quantizer.scale.dtype)
     if scheme.weights == "uint4":
@@ -111,29 +126,21 @@ def candidate_grids(scheme: Scheme, dtype: torch.dtype, tiles: torch.Tensor, wid
     if scheme.per != "group" or scheme.scale == "e5m3":
         return widest
     if scheme.weights == "uint4":
-        return _around_the_middle(tiles, dtype)
+        high = tiles.amax(1, keepdim=True).clamp_(min=0)
+        low = tiles.amin(1, keepdim=True).clamp_(max=0)
+        scale = _narrowed((high - low) / 15, dtype)
+        return Grid(scale, centred_zero((high + low) / 2, scale))
 
     largest = tiles.abs().amax(1, keepdim=True)
     if scheme.weights == "int4":
-        scale = _stored(largest / 7.5 * tiles.new_tensor(_SHARES_OF_THE_RANGE)[:, None], dtype)
+        scale = _narrowed(largest / 7.5, dtype)
     elif scheme.scale == "e8m0":
-        scale = _powers_of_two(largest, scheme)
+        # The least power of two that clips nothing, and the next one down.
+        spanning = (largest / FLOATS[scheme.weights].largest).clamp_(min=2 * _LEAST_SCALE).log2_().ceil_().exp2_()
+        scale = torch.cat([spanning, spanning / 2], 1)
     else:
         scale = fp8_scales(largest / LARGEST_FP4)
     return Grid(scale, torch.zeros_like(scale))
-
-
-def _around_the_middle(tiles: torch.Tensor, dtype: torch.dtype) -> Grid:
-    high = tiles.amax(1, keepdim=True).clamp_(min=0)
-    low = tiles.amin(1, keepdim=True).clamp_(max=0)
-    scale = _stored((high - low) / 15 * tiles.new_tensor(_SHARES_OF_THE_RANGE)[:, None], dtype)
-    return Grid(scale, centred_zero((high + low) / 2, scale))
-
-
-def _powers_of_two(largest: torch.Tensor, scheme: Scheme) -> torch.Tensor:
-    """The least that clips nothing, and the next one down."""
-    spanning = (largest / FLOATS[scheme.weights].largest).clamp_(min=2 * _LEAST_SCALE).log2_().ceil_().exp2_()
-    return torch.cat([spanning, spanning / 2], 1)
 
 
 def fp8_scales(spanning: torch.Tensor) -> torch.Tensor:
@@ -143,32 +150,7 @@ def fp8_scales(spanning: torch.Tensor) -> torch.Tensor:
     return codes.to(torch.int8).view(torch.float8_e4m3fn).float()
 
 
-def _stored(scale: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    return scale.clamp_(min=_LEAST_SCALE).to(dtype).float()
-
-
-def second_scale(weights: list[torch.Tensor]) -> float:
-    """One scale for these matrices, with room for error feedback to widen a group.
-
-    It is a power of two, so that 16 bits hold every rounded weight exactly.
-    """
-    largest = torch.stack([weight.abs().max() for weight in weights]).max().float().clamp(min=1e-20)
-    return float((2 * largest / (LARGEST_FP4 * LARGEST_FP8)).log2().ceil().exp2())
-
-
-def spanning_scales(weight: torch.Tensor, scheme: Scheme, second: float) -> torch.Tensor:
-    """For each row's groups, the product of the two scales that comes nearest to spanning it."""
-    largest = weight.float().unflatten(1, (-1, scheme.group_size)).abs().amax(2)
-    first: torch.Tensor = (largest / (LARGEST_FP4 * second)).clamp_(min=_LEAST_FP8).to(torch.float8_e4m3fn).float()
-    return first * second
-
-
-def keep_scales(linear: Any, scales: torch.Tensor, second: float) -> None:
-    """`scales` are the products of the two stages, for each row's groups.
-
-    Quark works both stages out from the largest weights that it has observed, so it is shown weights that give these.
-    """
-    of_groups, of_scales = linear.weight_quantizer
-    group_size = linear.in_features // scales.shape[1]
-    of_groups.observe((LARGEST_FP4 * scales).repeat_interleave(group_size, 1))
-    of_scales.observe(scales.new_full((1, 1), LARGEST_FP4 * LARGEST_FP8 * second))
+def _narrowed(spanning: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """The scales in `dtype` worth trying for integers, given those that would span each group."""
+    scales = spanning * spanning.new_tensor(_SHARES_OF_THE_RANGE)[:, None]
+    return scales.clamp_(min=_LEAST_SCALE).to(dtype).float()

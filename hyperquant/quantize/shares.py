@@ -3,7 +3,6 @@
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from itertools import islice
-from operator import itemgetter
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from hyperquant.core.memory import available_memory
 from hyperquant.model.layer import Layer
 from hyperquant.planning.memory import MOST_BYTES_FOR_A_GROUP, statistics_bytes
 from hyperquant.planning.plan import Plan
-from hyperquant.runtime.stream import joined
+from hyperquant.runtime.stream import each_sample, joined
 from hyperquant.runtime.workers import Workers
 from hyperquant.text.tokens import Sample
 
@@ -54,10 +53,7 @@ class SampleShare:
 
     def take(self, whole: list[Any], device: torch.device) -> list[Any]:
         """This worker's part of values for every batch, whose tensors have a row for each sample."""
-        parts = []
-        for number, samples in self._parts:
-            parts.append(_rows_of(whole[number], samples, device))
-        return parts
+        return [_rows_of(whole[number], samples, device) for number, samples in self._parts]
 
     def join(self, parts: list[Any]) -> list[Any]:
         """Undoes `take`, for the first worker. The others get an empty list."""
@@ -74,11 +70,7 @@ def regrouped(values: list[Any], sizes: list[int], new_sizes: list[int]) -> list
     """Values for batches of so many samples each, as those for batches of the same samples in the `new_sizes`."""
     if sizes == new_sizes or not values:
         return values
-    each = (
-        tree_map_only(torch.Tensor, itemgetter(slice(row, row + 1)), value)
-        for value, size in zip(values, sizes, strict=True)
-        for row in range(size)
-    )
+    each = each_sample(values, sizes)
     return [tree_map(joined, *islice(each, size)) for size in new_sizes]
 
 

@@ -19,7 +19,7 @@ from hyperquant.model.locate import with_weights
 from hyperquant.planning.plan import Plan
 from hyperquant.runtime.cpu_products import fast_cpu_linear
 from hyperquant.runtime.devices import choose_devices, free_gpu_memory, unused_gpu_warning
-from hyperquant.runtime.sampling import RunSource, TextSampler
+from hyperquant.runtime.sampling import RunSource, sample_text
 from hyperquant.runtime.source_check import check_architecture, check_source, warn_of_zeros
 from hyperquant.runtime.stream import ActivationPeak
 from hyperquant.runtime.workers import ALONE, Workers
@@ -48,6 +48,7 @@ class JobContext(ExitStack):
         gpu_number: int = 0,
     ) -> None:
         super().__init__()
+        self.plan = plan
         self.workers = workers
         self.progress = progress
         self.scratch = scratch
@@ -68,7 +69,6 @@ class JobContext(ExitStack):
             )
         if not workers.is_first:
             # The first worker has fetched the source, and checks it.
-            self.plan = plan
             return
         warning = unused_gpu_warning(plan.recipe.device)
         if warning:
@@ -76,7 +76,6 @@ class JobContext(ExitStack):
         if plan.can_run and not plan.source.file_format:
             with progress.stage("Checking the source's architecture"):
                 self._tokenizer = check_architecture(plan, progress)
-        self.plan = plan
 
     def fetch_source(self) -> None:
         """Downloads the source's weights, if they are not on this machine."""
@@ -132,9 +131,8 @@ class JobContext(ExitStack):
         require_round_trip(corpus, self.tokenizer)
         if source.name == SELF:
             self.check_whole_source()
-            sampler = TextSampler(self.plan, self.tokenizer, self.devices, self.progress, self._run_source)
             with fast_cpu_linear():
-                samples = sampler.sample(source)
+                samples = sample_text(source, self.plan, self.tokenizer, self.devices, self.progress, self._run_source)
             free_gpu_memory()
             return Text.numbered(samples)
 

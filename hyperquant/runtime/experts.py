@@ -62,18 +62,11 @@ def recording_routing(block: nn.Module) -> Iterator[list[torch.Tensor]]:
 
 
 def _can_be_grouped(experts: nn.Module, roundings: Mapping[nn.Module, Rounding]) -> bool:
-    of_tokens = set()
-    of_inner = set()
-    for expert in experts.children():
-        for leaf, linear in expert.named_children():
-            if not isinstance(linear, nn.Linear):
-                continue
-            if linear.in_features % _ALIGNED_VALUES or linear.out_features % _ALIGNED_VALUES:
-                return False
-            if leaf == _DOWN:
-                of_inner.add(roundings.get(linear))
-            else:
-                of_tokens.add(roundings.get(linear))
+    linears = {name: module for name, module in experts.named_modules() if isinstance(module, nn.Linear)}
+    if any(it.in_features % _ALIGNED_VALUES or it.out_features % _ALIGNED_VALUES for it in linears.values()):
+        return False
+    of_tokens = {roundings.get(linear) for name, linear in linears.items() if not name.endswith(_DOWN)}
+    of_inner = {roundings.get(linear) for name, linear in linears.items() if name.endswith(_DOWN)}
     return len(of_tokens) == 1 and len(of_inner) == 1
 
 

@@ -15,17 +15,17 @@ def part_again(model: Any, parameter: str, count: int) -> list[str]:
         # Each part may be quantized, and so needs a layer of its own.
         shape = (module.in_features, module.out_features // count)
         parts = [nn.Linear(*shape, bias=False, device="meta", dtype=module.weight.dtype) for _ in range(count)]
-        model.set_submodule(path, _SideBySide(parts))
+        model.set_submodule(path, SideBySide(parts))
         return [f"{path}.{number}.weight" for number in range(count)]
 
     parametrize.register_parametrization(module, attribute, _Joined(count), unsafe=True)
     return [f"{path}.parametrizations.{attribute}.original{number}" for number in range(count)]
 
 
-class _SideBySide(nn.ModuleList):
+class SideBySide(nn.ModuleList):
     """Linear layers that read one input, and whose outputs are joined."""
 
-    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+    def forward(self, inputs: torch.Tensor, **_kwargs: Any) -> torch.Tensor:
         return torch.cat([linear(inputs) for linear in self], -1)
 
 

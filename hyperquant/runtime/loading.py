@@ -90,10 +90,12 @@ def load_whole(
     config = read_config(source, trust)
     with init_empty_weights():
         architecture = type(model_class(config).from_config(config, trust_remote_code=trust))
+    # Each weight is computed only when transformers moves it to its device, so main memory need not hold them all.
+    unread = {name: _UnreadWeight(source, name) for name in source.tensors if source.is_computed(name)}
     model = architecture.from_pretrained(
         None,
         config=read_config(source, trust),
-        state_dict=_state_dict(source),
+        state_dict=read_tensors(source, [name for name in source.tensors if name not in unread]) | unread,
         dtype=TORCH_DTYPES[source.dtype],
         # It would download code from the hub, and run the source on other kernels than the export.
         use_kernels=False,
@@ -122,15 +124,6 @@ class _UnreadWeight:
 
     def __getitem__(self, index: Any) -> torch.Tensor:
         return read_tensors(self.source, [self.name])[self.name][index]
-
-
-def _state_dict(source: Checkpoint) -> dict[str, Any]:
-    """Each weight is computed only when transformers moves it to its device, so main memory need not hold them all."""
-    plain = [name for name in source.tensors if not source.is_computed(name)]
-    state: dict[str, Any] = read_tensors(source, plain)
-    for name in filter(source.is_computed, source.tensors):
-        state[name] = _UnreadWeight(source, name)
-    return state
 
 
 def use_generation_config(model: Any, checkpoint: Checkpoint) -> None:

@@ -5,6 +5,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
+from itertools import chain
 
 import torch
 from safetensors import safe_open
@@ -36,9 +37,9 @@ def read_tensors(
     On the CPU, plain tensors are views on the mapped files, whose memory is given back once all from one call are
     dropped. Stored tensors that have been `fetched` already are not read again.
     """
-    if checkpoint.merge:
-        return _read_merged(checkpoint, checkpoint.merge, list(names), device, fetched)
     names = list(names)
+    if checkpoint.merge:
+        return _read_merged(checkpoint, checkpoint.merge, names, device, fetched)
     encoded = {name: checkpoint.encoded_weights[name] for name in names if name in checkpoint.encoded_weights}
     plain = read_stored(checkpoint, [name for name in names if name not in encoded], fetched)
     values = {name: value.to(device, non_blocking=True) for name, value in plain.items()}
@@ -96,10 +97,7 @@ def _read_merged(
 ) -> Values:
     changes = {name: made_of.changes[name] for name in names if name in made_of.changes}
     values = read_tensors(made_of.base, [name for name in names if name not in changes], device, fetched)
-    parts = set()
-    for change in changes.values():
-        parts.update(change.parts)
-    adapter = read_stored(made_of.adapter, parts)
+    adapter = read_stored(made_of.adapter, set(chain.from_iterable(change.parts for change in changes.values())))
     for name, change in changes.items():
         if change.starts_in_adapter:
             start = adapter[change.start]

@@ -4,13 +4,12 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
-from operator import itemgetter
+from itertools import chain
 from typing import Any
 
 import torch
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from torch import nn
-from torch.utils._pytree import tree_map_only
 
 from hyperquant.core import cache
 from hyperquant.model.anatomy import Anatomy
@@ -26,7 +25,7 @@ from hyperquant.runtime.experts import Rounding, group_experts, recording_routin
 from hyperquant.runtime.loading import use_generation_config
 from hyperquant.runtime.reader import Values, by_layer, names_by_block, read_tensors
 from hyperquant.runtime.skeleton import Skeleton
-from hyperquant.runtime.stream import ActivationPeak, Stream, hidden_of
+from hyperquant.runtime.stream import ActivationPeak, Stream, each_sample, hidden_of
 from hyperquant.runtime.trace import Trace
 from hyperquant.text.tokens import Sample
 
@@ -133,7 +132,7 @@ class Reloaded:
 
         layers = [it for it in self._anatomy.layers if it.in_draft and draft.value(it.weight_name) is not None]
         stored = read_tensors(checkpoint, _in_draft(checkpoint, self._anatomy), draft.device)
-        draft.load_draft(self._decoded(draft, layers, stored, draft.device)[0])
+        draft.load(self._decoded(draft, layers, stored, draft.device)[0], draft.device)
         return draft.model
 
     def _decoded(
@@ -193,8 +192,7 @@ class Prediction:
             routing = hooks.enter_context(recording_routing(skeleton.blocks[index]))
             self._stream.advance(index)
         self.trace.see(index, self._stream.outputs, routing[: len(self._batches)])
-        for output in self._stream.outputs:
-            peak.see(output)
+        peak.note(self._stream.largest_output)
         skeleton.drop_block(index)
 
     @torch.no_grad()
@@ -204,10 +202,8 @@ class Prediction:
         if self._cache_key and not self._was_cached:
             cache.store_bytes("hidden", self._cache_key, to_bytes((outputs, vars(self.trace))))
 
-        by_sample = {}
-        for batch, output in zip(self._batches, outputs, strict=True):
-            for row, number in enumerate(batch):
-                by_sample[number] = tree_map_only(torch.Tensor, itemgetter(slice(row, row + 1)), output)
+        numbers = chain.from_iterable(self._batches)
+        by_sample = dict(zip(numbers, each_sample(outputs, map(len, self._batches)), strict=True))
         # The head takes one sample at a time, since a batch's logits are large.
         singly = Stream(self.model.skeleton, [[sample] for sample in self._samples])
         for number, sample in enumerate(self._samples):

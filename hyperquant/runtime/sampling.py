@@ -3,8 +3,6 @@
 import random
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +11,6 @@ import transformers
 from hyperquant.core import cache
 from hyperquant.core.conf import read_conf
 from hyperquant.core.progress import Progress
-from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.identity import cache_key
 from hyperquant.planning.plan import Plan
 from hyperquant.runtime.devices import Devices
@@ -30,43 +27,35 @@ What it yields is the model's tokenizer, and also has a method `sample(openings,
 """
 
 
-@dataclass(frozen=True)
-class TextSampler:
-    """Has the plan's source write text. The samples are cached."""
+def sample_text(
+    source: TextSource, plan: Plan, tokenizer: Any, devices: Devices, progress: Progress, run_source: RunSource
+) -> list[Sample]:
+    """Has the plan's model write as many samples, of such a length, as the text source asks for. They are cached."""
+    length = source.choice.seq_len
+    randomness = random.Random(f"{source.purpose} {source.choice.seed}")
+    openings = [_opening(number, source, tokenizer, randomness) for number in range(source.choice.samples)]
+    seed = randomness.getrandbits(63)
+    stage = f"Sampling {source.purpose} text"
 
-    plan: Plan
-    tokenizer: Any
-    devices: Devices
-    progress: Progress
-    run_source: RunSource
+    def generate() -> list[Sample]:
+        if plan.source.file_format:
+            with progress.stage(stage, len(openings)) as step, run_source(plan, length, True) as program:
+                return list(program.sample(openings, length, seed, step))
 
-    def sample(self, source: TextSource) -> list[Sample]:
-        """As many samples, of such a length, as the text source asks for."""
-        choice = source.choice
-        randomness = random.Random(f"{source.purpose} {choice.seed}")
-        openings = [_opening(number, source, self.tokenizer, randomness) for number in range(choice.samples)]
-        seed = randomness.getrandbits(63)
-        generate = self._with_transformers
-        if self.plan.source.file_format:
-            generate = self._with_its_own_program
-        key = [cache_key(self.plan.source), openings, seed, choice.seq_len, self.devices.name]
-        stage = f"Sampling {source.purpose} text"
-        return cache.cached("text", key, partial(generate, stage, openings, choice.seq_len, seed))
-
-    def _with_transformers(self, stage: str, openings: list[Sample], length: int, seed: int) -> list[Sample]:
-        starts = range(0, len(openings), _BATCH)
+        batches = [openings[start : start + _BATCH] for start in range(0, len(openings), _BATCH)]
         samples = []
-        with self.progress.stage(stage, len(starts) * (length - 1), "sampling") as step:
-            model = _load(self.plan.source, self.devices, self.plan.request.trust_remote_code, self.progress.warn)
+        with progress.stage(stage, len(batches) * (length - 1), "sampling") as step:
+            # On a CPU, only the eager experts go through the fast matrix product.
+            options = {"experts_implementation": "eager"} if devices.first.type == "cpu" else {}
+            model = load_whole(plan.source, devices, plan.request.trust_remote_code, progress.warn, **options)
+            # The model's own settings would stop at its end token, or bend the distribution.
+            model.generation_config = transformers.GenerationConfig()
             generator = torch.Generator().manual_seed(seed)
-            for start in starts:
-                chooser = _Chooser(openings[start : start + _BATCH], len(self.tokenizer), generator, step)
-                samples += chooser.generate(model, length)
+            for batch in batches:
+                samples += _Chooser(batch, len(tokenizer), generator, step).generate(model, length)
         return samples
 
-    def _with_its_own_program(self, stage: str, openings: list[Sample], length: int, seed: int) -> list[Sample]:
-        with self.progress.stage(stage, len(openings)) as step, self.run_source(self.plan, length, True) as model:
-            return list(model.sample(openings, length, seed, step))
+    return cache.cached("text", [cache_key(plan.source), openings, seed, length, devices.name], generate)
 
 
 def _opening(number: int, source: TextSource, tokenizer: Any, randomness: random.Random) -> Sample:
@@ -81,17 +70,6 @@ def _opening(number: int, source: TextSource, tokenizer: Any, randomness: random
     # Tokenizers number their common pieces first.
     common = [token for token in range(min(tokenizer.vocab_size, 8000)) if token not in special]
     return [*opening_tokens(tokenizer), randomness.choice(common)]
-
-
-def _load(checkpoint: Checkpoint, devices: Devices, trust: bool, warn: Callable[[str], None]) -> Any:
-    # On a CPU, only the eager experts go through the fast matrix product.
-    options = {}
-    if devices.first.type == "cpu":
-        options["experts_implementation"] = "eager"
-    model = load_whole(checkpoint, devices, trust, warn, **options)
-    # The model's own settings would stop at its end token, or bend the distribution.
-    model.generation_config = transformers.GenerationConfig()
-    return model
 
 
 class _Chooser(transformers.LogitsProcessor):

@@ -130,42 +130,44 @@ class Skeleton:
 
     def as_loaded(self, name: str, value: torch.Tensor, device: torch.device) -> torch.Tensor:
         """A tensor on this device, in the type in which the model holds it."""
-        return value.to(device, self._dtype_for(self._paths[name], value) if name in self._paths else self.dtype)
+        if name not in self._paths:
+            return value.to(device, self.dtype)
+        if not value.is_floating_point():
+            return value.to(device)
+        in_fp32 = list(self.model._keep_in_fp32_modules_strict or ())
+        if self.dtype == torch.float16:
+            in_fp32 += self.model._keep_in_fp32_modules or ()
+        return value.to(device, torch.float32 if _matches(self._paths[name], in_fp32) else self.dtype)
 
     def expects_no_use_for(self, name: str) -> bool:
         """Whether transformers knows that checkpoints of this model hold a tensor that it does not load."""
-        return any(re.search(pattern, name) for pattern in self.model._keys_to_ignore_on_load_unexpected or ())
+        return _matches(name, self.model._keys_to_ignore_on_load_unexpected)
 
     def parameters_without_source(self) -> list[str]:
         """The model's parameters and stored buffers, by their names in transformers, that no tensor fills."""
         filled = set(self._paths.values()) | self._left_empty
-        optional = self.model._keys_to_ignore_on_load_missing or ()
-        missing = []
-        for name in self.model.state_dict():
-            if name not in filled and not any(re.search(pattern, name) for pattern in optional):
-                missing.append(name)
-        return missing
+        unfilled = [name for name in self.model.state_dict() if name not in filled]
+        return [name for name in unfilled if not _matches(name, self.model._keys_to_ignore_on_load_missing)]
+
+    def load(self, values: Mapping[str, torch.Tensor], device: torch.device) -> None:
+        """Gives the model those of these tensors that it has a use for."""
+        for name, value in values.items():
+            if name in self._paths:
+                self._assign(self._paths[name], self.as_loaded(name, value, device))
 
     def load_block(self, index: int, values: Mapping[str, torch.Tensor], device: torch.device | None = None) -> None:
         """Gives a block its weights, on `device` or else on the skeleton's own."""
-        self._load(values, device or self.device)
+        self.load(values, device or self.device)
         _require_loaded(_unloaded(self.blocks[index], f"{self._stack}.{index}"))
-
-    def load_draft(self, values: Mapping[str, torch.Tensor]) -> None:
-        """Gives the skeleton of a draft head its weights."""
-        self._load(values, self.device)
 
     def load_outside(self, values: Mapping[str, torch.Tensor]) -> None:
         """Loads all that lies outside the blocks: embedding, final norm and head."""
-        self._load(values, self.device)
+        self.load(values, self.device)
         head = self.model.get_output_embeddings()
         if head.weight.is_meta:
             head.weight = self.model.get_input_embeddings().weight
-        missing = []
-        for name in _unloaded(self.model, ""):
-            if not name.startswith(f"{self._stack}.") and name not in self._left_empty:
-                missing.append(name)
-        _require_loaded(missing)
+        outside = [name for name in _unloaded(self.model, "") if not name.startswith(f"{self._stack}.")]
+        _require_loaded([name for name in outside if name not in self._left_empty])
 
     def drop_block(self, index: int) -> None:
         """Frees a block's weights. The buffers that it computed itself stay, since no checkpoint has them."""
@@ -194,23 +196,6 @@ class Skeleton:
                 return self._paths[name].partition(".0.")[0]
         return ""
 
-    def _load(self, values: Mapping[str, torch.Tensor], device: torch.device) -> None:
-        for name, value in values.items():
-            path = self._paths.get(name)
-            if path:
-                self._assign(path, self.as_loaded(name, value, device))
-
-    def _dtype_for(self, path: str, value: torch.Tensor) -> torch.dtype:
-        if not value.is_floating_point():
-            return value.dtype
-        in_fp32 = list(self.model._keep_in_fp32_modules_strict or ())
-        if self.dtype == torch.float16:
-            in_fp32 += self.model._keep_in_fp32_modules or ()
-        for pattern in in_fp32:
-            if re.search(pattern, path):
-                return torch.float32
-        return self.dtype
-
     def _assign(self, path: str, value: torch.Tensor) -> None:
         parent, _, attribute = path.rpartition(".")
         module = self.model.get_submodule(parent)
@@ -230,13 +215,8 @@ def _targets(
 
     Those are a vision tower's that transformers would cut out of one tensor. No text passes through them.
     """
-    renamings = []
-    converters = []
-    for entry in conversions:
-        if isinstance(entry, WeightRenaming):
-            renamings.append(entry)
-        elif isinstance(entry, WeightConverter):
-            converters.append(entry)
+    renamings = [entry for entry in conversions if isinstance(entry, WeightRenaming)]
+    converters = [entry for entry in conversions if isinstance(entry, WeightConverter)]
     known = model.state_dict()
     targets = {}
     left_empty = set()
@@ -254,11 +234,9 @@ def _targets(
             if target not in parts:
                 parts[target] = part_again(model, target, len(converter.source_patterns))
             targets[name] = parts[target][converter.source_patterns.index(str(matched))]
-            continue
-        if matched is None or name not in outside:
+        elif matched is None or name not in outside:
             targets[name] = target
-            continue
-        if converter:
+        elif converter:
             left_empty |= {target.replace(converter.target_patterns[0], piece) for piece in converter.target_patterns}
     return targets, left_empty
 
@@ -278,6 +256,10 @@ def _paths(model: Any, targets: dict[str, str], anatomy: Anatomy) -> dict[str, s
         if anatomy.head and candidate is head:
             paths[anatomy.head.weight_name] = f"{name}.weight"
     return {name: path for name, path in paths.items() if path in known}
+
+
+def _matches(name: str, patterns: Iterable[str] | None) -> bool:
+    return any(re.search(pattern, name) for pattern in patterns or ())
 
 
 def _unloaded(module: nn.Module, prefix: str) -> list[str]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import torch
@@ -48,7 +49,11 @@ def check_architecture(plan: Plan, progress: Progress) -> Any:
         raise RequestError(Problem("model", message, "Copy the tokenizer's files from the original model.")) from error
 
     rows = source.tensors[str(plan.anatomy.embedding)].shape[0]
-    problems = [*_tensor_problems(plan, skeleton), *_vocabulary_problems(tokenizer, rows)]
+    problems = list(_tensor_problems(plan, skeleton))
+    if tokenizer.vocab_size > rows:
+        message = f"The tokenizer has {tokenizer.vocab_size:,} tokens, but the embedding has only {rows:,} rows."
+        fix = "Copy the tokenizer's files from the model that these weights belong to."
+        problems.append(Problem("model", message, fix))
     if problems:
         raise RequestError(*problems)
     for warning in (*_unused_tensors(plan, skeleton), *_tokenizer_warnings(source, tokenizer, rows)):
@@ -117,13 +122,9 @@ def _tensor_problems(plan: Plan, skeleton: Skeleton) -> Iterator[Problem]:
         wanted = skeleton.value(name)
         if wanted is not None and wanted.shape != shape and as_pattern(name) not in reported:
             reported.add(as_pattern(name))
-            yield Problem(
-                name, f"It has the shape {list(shape)}, but {CONFIG} calls for {list(wanted.shape)}.", WRONG_CONFIG
-            )
-    unused = []
-    for layer in plan.selection.schemes:
-        if skeleton.value(layer.weight_name) is None and not layer.in_draft:
-            unused.append(layer.name)
+            message = f"It has the shape {list(shape)}, but {CONFIG} calls for {list(wanted.shape)}."
+            yield Problem(name, message, WRONG_CONFIG)
+    unused = [it.name for it in plan.selection.schemes if skeleton.value(it.weight_name) is None and not it.in_draft]
     if unused:
         message = f"The checkpoint has these layers, but the model that {CONFIG} describes has no use for them."
         yield Problem(some(unused), message, f"{WRONG_CONFIG} To keep them as they are, exclude them.")
@@ -133,20 +134,13 @@ def _unused_tensors(plan: Plan, skeleton: Skeleton) -> Iterator[str]:
     """Older checkpoints hold buffers that the model now computes, so only weights and biases count."""
     stacks = {layer.tensor for layer in plan.anatomy.layers if layer.is_stacked}
     unused = []
-    for block in plan.anatomy.blocks:
-        for name in block:
-            is_parameter = name.endswith((".weight", ".bias")) and len(plan.source.tensors[name].shape) <= 2
-            is_unused = name not in stacks and skeleton.value(name) is None
-            if is_parameter and is_unused and not skeleton.expects_no_use_for(name):
-                unused.append(name)
+    for name in chain.from_iterable(plan.anatomy.blocks):
+        is_parameter = name.endswith((".weight", ".bias")) and len(plan.source.tensors[name].shape) <= 2
+        is_unused = name not in stacks and skeleton.value(name) is None
+        if is_parameter and is_unused and not skeleton.expects_no_use_for(name):
+            unused.append(name)
     if unused:
         yield f"The model that {CONFIG} describes has no use for {some(unused)}, which the checkpoint holds."
-
-
-def _vocabulary_problems(tokenizer: Any, rows: int) -> Iterator[Problem]:
-    if tokenizer.vocab_size > rows:
-        message = f"The tokenizer has {tokenizer.vocab_size:,} tokens, but the embedding has only {rows:,} rows."
-        yield Problem("model", message, "Copy the tokenizer's files from the model that these weights belong to.")
 
 
 def _tokenizer_warnings(source: Checkpoint, tokenizer: Any, rows: int) -> Iterator[str]:

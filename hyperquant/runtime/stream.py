@@ -4,8 +4,10 @@ The largest activation is watched on the way, since one past FP16's range overfl
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from operator import itemgetter
 from typing import Any
+from weakref import ref
 
 import torch
 from torch.utils._pytree import tree_map, tree_map_only
@@ -38,6 +40,8 @@ class Stream:
         self.outputs: list[Any] = [None] * len(batches)
         self.shared: list[dict[str, Any]] = [{} for _ in batches]
         """For each batch, what the blocks so far have left for later ones beside their output."""
+        self.largest_output = 0.0
+        """The greatest magnitude that the last block to run has given."""
 
     def calls(self, block: int) -> Iterator[Call]:
         """Yields the arguments that the model gives to this block, for each batch."""
@@ -73,8 +77,14 @@ class Stream:
         for number, (args, kwargs) in enumerate(self.calls(block)):
             self.outputs[number] = self.skeleton.blocks[block](*args, **kwargs)
             peak.see(self.outputs[number])
-        if not math.isfinite(peak.value):
-            raise not_finite(block, self.skeleton.dtype)
+        self.largest_output = peak.value
+        if math.isfinite(self.largest_output):
+            return
+        if self.skeleton.dtype == torch.float16:
+            message = "Its activations overflow FP16, the type of this model, which ends at 65,504."
+            raise RunError(Problem(f"block {block}", message, "Save the source in BF16, and give that as model=."))
+        fix = "Check that the source answers in transformers. If it does, exclude this block."
+        raise RunError(Problem(f"block {block}", "Its activations are NaN or infinite.", fix))
 
     def try_block(self, block: int) -> None:
         """Runs the block as `advance` does, and stays before it."""
@@ -151,13 +161,27 @@ def joined(*pieces: Any) -> Any:
     return pieces[0]
 
 
-def not_finite(block: int, dtype: torch.dtype) -> RunError:
-    """The error for a block whose activations are NaN or infinite."""
-    if dtype == torch.float16:
-        message = "Its activations overflow FP16, the type of this model, which ends at 65,504."
-        return RunError(Problem(f"block {block}", message, "Save the source in BF16, and give that as model=."))
-    fix = "Check that the source answers in transformers. If it does, exclude this block."
-    return RunError(Problem(f"block {block}", "Its activations are NaN or infinite.", fix))
+def each_sample(values: list[Any], sizes: Iterable[int]) -> Iterator[Any]:
+    """Given the values of batches of so many samples each, yields those of each sample, as a batch of one."""
+    for value, size in zip(values, sizes, strict=True):
+        for row in range(size):
+            yield tree_map_only(torch.Tensor, itemgetter(slice(row, row + 1)), value)
+
+
+class OncePerInput:
+    """Calls a function once on a tensor, however many layers read it. The result is kept as long as the tensor is."""
+
+    def __init__(self, function: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        self._function = function
+        self._last: tuple[ref[torch.Tensor], torch.Tensor] | None = None
+
+    def __call__(self, values: torch.Tensor) -> torch.Tensor:
+        if self._last is None or self._last[0]() is not values:
+            self._last = (ref(values, self._forget), self._function(values))
+        return self._last[1]
+
+    def _forget(self, _values: object) -> None:
+        self._last = None
 
 
 class ActivationPeak:
@@ -180,8 +204,7 @@ class ActivationPeak:
 
     def see(self, output: Any) -> None:
         """Takes a tensor, or a tuple that starts with one, as a module's arguments and outputs do."""
-        if isinstance(output, tuple):
-            output = output[0]
+        output = hidden_of(output)
         if output is None or output.numel() == 0:
             return
         least, greatest = output.aminmax()

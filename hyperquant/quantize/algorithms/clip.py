@@ -23,30 +23,8 @@ def search_grid(weight: torch.Tensor, scheme: Scheme, widest: Grid, importance: 
     if scheme.per == "tensor":
         return widest
     groups = weight.float().view(*widest.scale.shape, -1)
-    candidates = _candidates(scheme, groups, widest)
-    return _best(candidates, scheme, groups, importance.view(groups.shape[1:]))
-
-
-def _candidates(scheme: Scheme, groups: torch.Tensor, widest: Grid) -> list[Grid]:
-    candidates = [widest]
-    if scheme.scale == "e8m0":
-        for factor in (0.5, 2):
-            candidates.append(Grid(widest.scale * factor, widest.zero))
-    elif scheme.two_stage:
-        for scale in fp8_scales(widest.scale[:, None] / widest.second).unbind(1):
-            candidates.append(Grid(scale * widest.second, widest.zero))
-    elif scheme.weights == "int4":
-        for share in _SHARES_OF_THE_RANGE:
-            candidates.append(Grid(widest.scale * share, widest.zero))
-    elif scheme.weights == "uint4":
-        middle = (groups.amax(-1).clamp(min=0) + groups.amin(-1).clamp(max=0)) / 2
-        for share in _SHARES_OF_THE_RANGE:
-            narrower = Grid(widest.scale * share, widest.zero)
-            candidates.append(Grid(narrower.scale, centred_zero(middle, narrower.step)))
-    return candidates
-
-
-def _best(candidates: list[Grid], scheme: Scheme, groups: torch.Tensor, importance: torch.Tensor) -> Grid:
+    importance = importance.view(groups.shape[1:])
+    candidates = [widest, *_other_grids(scheme, groups, widest)]
     to_grid = rounding_to(scheme.weights)
     errors = []
     for grid in candidates:
@@ -57,7 +35,22 @@ def _best(candidates: list[Grid], scheme: Scheme, groups: torch.Tensor, importan
     chosen = torch.stack(errors, dim=-1).argmin(-1, keepdim=True)
     scales = torch.stack([grid.scale for grid in candidates], dim=-1)
     zeros = torch.stack([grid.zero for grid in candidates], dim=-1)
-    return Grid(scales.gather(-1, chosen)[..., 0], zeros.gather(-1, chosen)[..., 0], candidates[0].second)
+    return Grid(scales.gather(-1, chosen)[..., 0], zeros.gather(-1, chosen)[..., 0], widest.second)
+
+
+def _other_grids(scheme: Scheme, groups: torch.Tensor, widest: Grid) -> list[Grid]:
+    if scheme.scale == "e8m0":
+        return [Grid(widest.scale * factor, widest.zero) for factor in (0.5, 2)]
+    if scheme.two_stage:
+        scales = fp8_scales(widest.scale[:, None] / widest.second)
+        return [Grid(scale * widest.second, widest.zero) for scale in scales.unbind(1)]
+    if scheme.weights not in ("int4", "uint4"):
+        return []
+    narrower = [Grid(widest.scale * share, widest.zero) for share in _SHARES_OF_THE_RANGE]
+    if scheme.weights == "int4":
+        return narrower
+    middle = (groups.amax(-1).clamp(min=0) + groups.amin(-1).clamp(max=0)) / 2
+    return [Grid(grid.scale, centred_zero(middle, grid.step)) for grid in narrower]
 
 
 ALGORITHM = Clip

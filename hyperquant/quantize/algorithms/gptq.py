@@ -117,10 +117,9 @@ def _grid_of(
     """The step and the zero point of each row's groups."""
     steps = []
     zeros = []
-    for linear, widest in zip(matrix, observed_grids(matrix, scheme), strict=True):
-        grid = widest
+    for linear, grid in zip(matrix, observed_grids(matrix, scheme), strict=True):
         if block.search_grid:
-            grid = block.search_grid(linear.weight, scheme, widest, importance)
+            grid = block.search_grid(linear.weight, scheme, grid, importance)
         keep_grid(linear, scheme, grid)
         steps.append(grid.step)
         zeros.append(grid.zero)

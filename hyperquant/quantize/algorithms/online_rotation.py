@@ -11,19 +11,21 @@ import torch
 from hyperquant.planning.online_rotation import SIZE
 from hyperquant.quantize.algorithms.base import Algorithm, Block
 from hyperquant.quantize.quark_adapter import specs
+from hyperquant.runtime.stream import OncePerInput
 from hyperquant.schemes import hadamard
 
 
 class OnlineRotation(Algorithm):
     def apply(self, block: Block) -> None:
-        rotate_input = _InputRotation(self.device)
+        matrix = hadamard.sylvester(SIZE).to(self.device)
+        # Layers that read one tensor go on reading one, which is how later algorithms know them.
+        rotated = OncePerInput(lambda inputs: hadamard.rotate(inputs, matrix))
         linears = [block.skeleton.module(layer) for layer in block.layers if layer in self.plan.rotated_inputs]
         for linear in linears:
-            linear.weight.data = hadamard.rotate(linear.weight, rotate_input.matrix)
-            linear.register_forward_pre_hook(rotate_input, prepend=True)
-        block.module.register_forward_hook(rotate_input.forget)
+            linear.weight.data = hadamard.rotate(linear.weight, matrix)
+            linear.register_forward_pre_hook(lambda _linear, args: rotated(args[0]), prepend=True)
         if block.has_moments and self.plan.needs_hessians:
-            _rotate_hessians(block.moments, linears, rotate_input.matrix)
+            _rotate_hessians(block.moments, linears, matrix)
 
     def quark_config(self) -> Any:
         return specs.online_rotation(SIZE, sorted(layer.name for layer in self.plan.rotated_inputs))
@@ -38,23 +40,6 @@ def _rotate_hessians(hessians: dict[Any, torch.Tensor], linears: list[Any], matr
     for readers in readers_by_hessian.values():
         rotated = hadamard.rotate(hadamard.rotate(hessians[readers[0]], matrix).T, matrix)
         hessians.update(dict.fromkeys(readers, rotated))
-
-
-class _InputRotation:
-    """A hook. Layers that read one tensor go on reading one, which is how later algorithms know them."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.matrix = hadamard.sylvester(SIZE).to(device)
-        self._last: tuple[torch.Tensor, torch.Tensor] | None = None
-
-    def __call__(self, _linear: Any, args: tuple[torch.Tensor]) -> torch.Tensor:
-        if self._last is None or self._last[0] is not args[0]:
-            self._last = args[0], hadamard.rotate(args[0], self.matrix)
-        return self._last[1]
-
-    def forget(self, *_hook_arguments: Any) -> None:
-        """The hooks outlive their block's weights, and must not keep a batch's activations."""
-        self._last = None
 
 
 ALGORITHM = OnlineRotation

@@ -64,9 +64,7 @@ class Rotation(Algorithm):
 
     def _rotate(self, rows: torch.Tensor, gains: torch.Tensor | None = None) -> torch.Tensor:
         """Multiplies each row by the gains, and then by the matrix, in FP64."""
-        pieces = [rows]
-        if rows.dim() > 1:
-            pieces = list(rows.split(_ROWS_AT_ONCE))
+        pieces = rows.split(_ROWS_AT_ONCE) if rows.dim() > 1 else (rows,)
         rotated = []
         for piece in pieces:
             exact = piece.to(self.device, torch.float64)

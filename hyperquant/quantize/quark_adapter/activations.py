@@ -32,24 +32,15 @@ def input_rounding(
     if rotation is None:
         return rounding
     matrix = rotation.to(device, copy=True)
-
-    def rotate_and_round(values: torch.Tensor) -> torch.Tensor:
-        rotated = hadamard.rotate(values, matrix)
-        if rounding is None:
-            return rotated
-        return rounding(rotated)
-
-    return rotate_and_round
+    if rounding is None:
+        return lambda values: hadamard.rotate(values, matrix)
+    return lambda values: rounding(hadamard.rotate(values, matrix))
 
 
 def round_outputs(module: nn.Module, scale: torch.Tensor, device: torch.device) -> None:
     """Makes the module round its output to FP8, as attention holds keys, values and queries."""
     round_tokens = token_rounding(specs.attention_spec(), scale, device)
-
-    def round_output(_module: nn.Module, _args: Any, output: torch.Tensor) -> torch.Tensor:
-        return round_tokens(output)
-
-    module.register_forward_hook(round_output)
+    module.register_forward_hook(lambda _module, _args, output: round_tokens(output))
 
 
 def round_probabilities(attention: nn.Module, model_config: Any, scale: torch.Tensor, device: torch.device) -> None:
@@ -97,9 +88,7 @@ def _quantizer(spec: Any, scale: torch.Tensor | None, device: torch.device) -> A
         spec, None, reorder=True, real_quantized=False, float_dtype=torch.float32, device=device
     )
     if scale is not None:
-        last_stage = quantizer
-        if isinstance(spec, list):
-            last_stage = quantizer[-1]
+        last_stage = quantizer[-1] if isinstance(spec, list) else quantizer
         last_stage.scale = scale.to(device, copy=True)
         if hasattr(last_stage, "zero_point"):
             last_stage.zero_point.zero_()

@@ -1,6 +1,7 @@
 """Stands in for Quark where a layer is in fp8_block or mxfp8: its weight quantizer, its rounding and its config."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from hyperquant.config.catalog import Scheme
 from hyperquant.model.layer import Layer
 from hyperquant.runtime.reader import Values
 from hyperquant.schemes.fp8_groups import encode, weight_scales
+
+_in_fp8 = partial(QTensorConfig, dtype=Dtype.fp8_e4m3, symmetric=True, round_method=RoundType.half_even)
 
 
 class WeightQuantizer:
@@ -47,15 +50,12 @@ def layer_config(scheme: Scheme) -> Any:
         inputs = OCP_MXFP8E4M3Spec(ch_axis=-1, is_dynamic=True).to_quantization_spec()
     else:
         weight = _in_blocks(scheme, ScaleType.float)
-        inputs = QTensorConfig(
-            dtype=Dtype.fp8_e4m3,
+        inputs = _in_fp8(
             is_dynamic=True,
             observer_cls=PerGroupMinMaxObserver,
             qscheme=QSchemeType.per_group,
             ch_axis=-1,
             group_size=scheme.group_size,
-            symmetric=True,
-            round_method=RoundType.half_even,
             scale_type=ScaleType.float,
         )
     return QLayerConfig(weight=weight, input_tensors=inputs)
@@ -72,13 +72,10 @@ def declare_mxfp8_as_blocks(config: dict[str, Any]) -> None:
 
 
 def _in_blocks(scheme: Scheme, scale_type: Any) -> Any:
-    return QTensorConfig(
-        dtype=Dtype.fp8_e4m3,
+    return _in_fp8(
         is_dynamic=False,
         observer_cls=PerBlock2DMinMaxObserver,
         qscheme=QSchemeType.per_block,
         block_size=[scheme.rows_per_scale, scheme.group_size],
-        symmetric=True,
-        round_method=RoundType.half_even,
         scale_type=scale_type,
     )

@@ -24,6 +24,7 @@ from hyperquant.model.scaling import ScalingGroup, fed_rows
 from hyperquant.quantize.algorithms.base import Block
 from hyperquant.quantize.quark_adapter import specs, transforms
 from hyperquant.quantize.quark_adapter.rounding import under_its_scale
+from hyperquant.runtime.joined import SideBySide
 from hyperquant.runtime.stream import hidden_of
 
 SmoothQuant = SmoothQuantProcessor
@@ -49,7 +50,7 @@ def smooth(processor: Any, config: Any, block: Block) -> None:
             entry["module2inspect"] = readers[0].rpartition(".")[0]
             if not _is_judged_by_its_parent(group, readers):
                 entry["module2inspect"] = f"{_STAND_INS}.{len(stand_ins)}"
-                stand_ins.append(_SideBySide(map(block.skeleton.module, group.readers)))
+                stand_ins.append(SideBySide(map(block.skeleton.module, group.readers)))
         config.scaling_layers.append(entry)
     block.module.add_module(_STAND_INS, stand_ins)
     try:
@@ -65,26 +66,15 @@ def _is_judged_by_its_parent(group: ScalingGroup, paths: list[str]) -> bool:
     return not is_latent and len({path.rpartition(".")[0] for path in paths}) == 1
 
 
-class _SideBySide(nn.ModuleList):
-    """Layers that read one input, as one module."""
-
-    def forward(self, inputs: torch.Tensor, **_kwargs: Any) -> torch.Tensor:
-        return torch.cat([linear(inputs) for linear in self], -1)
-
-
 def feed_errors_forward(processor: Any, config: Any, block: Block) -> None:
     """Runs Gptaq or Qronos on the block's layers, in the order in which the block runs them."""
     # One pattern covers a kind of layer in all experts.
     config.inside_layer_modules = []
-    for layer in sorted(block.layers, key=_running_order):
+    for layer in sorted(block.layers, key=lambda layer: (not layer.in_mixer, layer.writes_residual)):
         _, dot, leaf = block.skeleton.path_in_block(layer).rpartition(".")
         if dot + leaf not in config.inside_layer_modules:
             config.inside_layer_modules.append(dot + leaf)
     _run(processor, config, block)
-
-
-def _running_order(layer: Layer) -> tuple[bool, bool]:
-    return not layer.in_mixer, layer.writes_residual
 
 
 def _run(processor_class: Any, config: Any, block: Block) -> None:
@@ -132,6 +122,7 @@ class _OneBlockModel(nn.Module):
 
 class _ErrorFeedback:
     may_change: Container[Any]
+    source_inputs: list[torch.Tensor]
 
     def _quantize_layer(self, algorithm: Any, layer: Any, group_size: int | None) -> None:
         # Quark zeroes the columns for which it saw no input: all of them, in an expert that got no token.
@@ -148,21 +139,16 @@ class _ErrorFeedback:
                 patches.enter_context(replaced(torch.cuda, synchronize=lambda *_args, **_kwargs: None))
             super()._quantize_layer(algorithm, layer, group_size)  # type: ignore[misc]
 
-
-class _SeesSourceInputs:
-    """Given one block at a time, Quark would take that block's input for the unquantized model's."""
-
-    source_inputs: list[torch.Tensor]
-
     def _collect_statistics(self, block: Any, layers: Any, algorithms: Any, inputs: Any, _: Any, *rest: Any) -> None:
+        """Given one block at a time, Quark would take that block's input for the unquantized model's."""
         super()._collect_statistics(block, layers, algorithms, inputs, self.source_inputs, *rest)  # type: ignore[misc]
 
 
-class Gptaq(_ErrorFeedback, _SeesSourceInputs, GptaqProcessor):  # type: ignore[misc]
+class Gptaq(_ErrorFeedback, GptaqProcessor):  # type: ignore[misc]
     pass
 
 
-class Qronos(_ErrorFeedback, _SeesSourceInputs, QronosProcessor):  # type: ignore[misc]
+class Qronos(_ErrorFeedback, QronosProcessor):  # type: ignore[misc]
     pass
 
 

@@ -52,18 +52,11 @@ def write_onnx(plan: Plan, model: Any, batches: list[list[Sample]], target: Path
 
 def _quark_config(plan: Plan, graph: _Graph) -> Any:
     config = specs.scheme_config(str(plan.recipe.scheme))
-    quantized = set()
-    config.layer_quant_config = {}
-    for layer, scheme in plan.selection.schemes.items():
-        name = f"model.{layer.name}"
-        quantized.add(name)
-        if scheme != plan.recipe.scheme:
-            config.layer_quant_config[name] = specs.layer_config(scheme)
-
-    config.exclude = []
-    for name, module in graph.named_modules():
-        if isinstance(module, nn.Linear) and name not in quantized:
-            config.exclude.append(name)
+    schemes = {f"model.{layer.name}": scheme for layer, scheme in plan.selection.schemes.items()}
+    overrides = {name: scheme for name, scheme in schemes.items() if scheme != plan.recipe.scheme}
+    config.layer_quant_config = {name: specs.layer_config(scheme) for name, scheme in overrides.items()}
+    linears = [name for name, module in graph.named_modules() if isinstance(module, nn.Linear)]
+    config.exclude = [name for name in linears if name not in schemes]
     return config
 
 

@@ -1,7 +1,7 @@
 """Quark's functions that change weights and leave the model's output as it is."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -42,8 +42,7 @@ def move_factors_from_layer(feeder: Any, fed: FedRows, reader: Any, factors: tor
     return column_factors
 
 
-@contextmanager
-def feeders_with(rows_of: Mapping[Any, FedRows]) -> Iterator[None]:
+def feeders_with(rows_of: Mapping[Any, FedRows]) -> AbstractContextManager[None]:
     """Tells Quark which rows of these linear layers the next layer reads. It takes them to be the last ones."""
     quarks_own = scale.scale_fc_fc
 
@@ -56,15 +55,12 @@ def feeders_with(rows_of: Mapping[Any, FedRows]) -> Iterator[None]:
         shared = factors.view(fed.heads, fed.copies, -1).amax(1)
         move_factors_from_layer(feeder, fed, reader, shared.to(feeder.weight.device))
 
-    with replaced(scale, scale_fc_fc=move_factors):
-        yield
+    return replaced(scale, scale_fc_fc=move_factors)
 
 
-@contextmanager
-def norms_with(offset: float) -> Iterator[None]:
+def norms_with(offset: float) -> AbstractContextManager[None]:
     """Tells Quark what a norm adds to its weight, and that any norm will do.
 
     Its own lists of norms lack those of Qwen3-Next, Nemotron and Command A.
     """
-    with replaced(scale, get_model_type_norm_constant=lambda *_: offset, allowed_norms=("Norm",)):
-        yield
+    return replaced(scale, get_model_type_norm_constant=lambda *_: offset, allowed_norms=("Norm",))
