@@ -14,7 +14,13 @@ _KEY = "recipe.algorithm"
 
 def check_combination(recipe: Recipe) -> Iterator[Problem]:
     """Yields what is wrong with the recipe's algorithms, among themselves and with its schemes."""
-    yield from _order_problems(recipe.algorithm)
+    stages = list(catalog.algorithm_stages().values())
+    position_of = {name: position for position, stage in enumerate(stages) for name in stage}
+    positions = [position_of[name] for name in recipe.algorithm]
+    if positions != sorted(set(positions)):
+        order = "; ".join(", ".join(stage) for stage in stages)
+        message = f"In [{', '.join(recipe.algorithm)}], one algorithm would undo another."
+        yield Problem(_KEY, message, f"List at most one of each, in this order: {order}.")
     for name in recipe.algorithm:
         needed = declarations()[name].needs_algorithm
         if needed and needed not in recipe.algorithm:
@@ -69,19 +75,6 @@ def _obstacle(declaration: Declaration, source: Checkpoint, anatomy: Anatomy) ->
     if source.family.no_rotation is None and anatomy.has_tower and not anatomy.projectors:
         return "no file in conf/families/ says which layers feed it images or sound, and those would have to turn too"
     return source.family.no_rotation
-
-
-def _order_problems(names: tuple[str, ...]) -> Iterator[Problem]:
-    stages = list(catalog.algorithm_stages().values())
-    positions = []
-    for name in names:
-        for position, stage in enumerate(stages):
-            if name in stage:
-                positions.append(position)
-    if positions != sorted(set(positions)):
-        order = "; ".join(", ".join(stage) for stage in stages)
-        message = f"In [{', '.join(names)}], one algorithm would undo another."
-        yield Problem(_KEY, message, f"List at most one of each, in this order: {order}.")
 
 
 def _scheme_problems(names: tuple[str, ...], scheme_name: str) -> Iterator[Problem]:

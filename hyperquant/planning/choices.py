@@ -5,6 +5,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from operator import attrgetter
 
 from hyperquant.config.schema import Recipe, Request
@@ -81,12 +82,8 @@ class Choices:
     @property
     def schemes(self) -> list[str]:
         """Every scheme that some decision may take."""
-        schemes = []
-        for decision in self.decisions:
-            for option in decision.options:
-                if option.scheme and option.scheme not in schemes:
-                    schemes.append(option.scheme)
-        return schemes
+        options = chain.from_iterable(decision.options for decision in self.decisions)
+        return list(dict.fromkeys(option.scheme for option in options if option.scheme))
 
     @property
     def smallest(self) -> Picks:
@@ -128,13 +125,8 @@ class Choices:
 
     def refusing_overrides_on(self, schemes: Mapping[Layer, str]) -> "Choices":
         """The same, with one decision for all of these layers. Each has the recipe's scheme for it, or UNDECIDED."""
-        tied = []
-        decisions = []
-        for decision in self.decisions:
-            if schemes.keys().isdisjoint(decision.layers):
-                decisions.append(decision)
-            else:
-                tied.append(decision)
+        decisions = [each for each in self.decisions if schemes.keys().isdisjoint(each.layers)]
+        tied = [each for each in self.decisions if not schemes.keys().isdisjoint(each.layers)]
         settled = next(filter(None, schemes.values()), None)
         if tied:
             joined = _joined(tied, settled)
@@ -162,9 +154,7 @@ def _joined(decisions: list[Decision], only_scheme: str | None) -> Decision:
     for scheme, options in options_by_scheme.items():
         is_allowed = only_scheme is None or scheme in (only_scheme, None)
         if is_allowed and len(options) == len(decisions):
-            types: dict[Layer, str] = {}
-            for option in options:
-                types.update(option.types)
+            types = dict(chain.from_iterable(option.types.items() for option in options))
             joined.append(Option(scheme, sum(option.bytes for option in options), types))
     return Decision(tuple(layers), tuple(joined))
 

@@ -38,13 +38,11 @@ def evaluation_mistakes(request: Request) -> Iterator[Problem]:
         for key in _idle_gates(request):
             yield Problem(f"recipe.evaluation.{key}", "It is a gate on tasks, and there is none to judge.", fix)
     if request.task_dir and not absolute(request.task_dir).is_dir():
-        yield Problem(
-            "task_dir", f"There is no folder {absolute(request.task_dir)}.", "Name the folder of the task's YAML."
-        )
+        message = f"There is no folder {absolute(request.task_dir)}."
+        yield Problem("task_dir", message, "Name the folder of the task's YAML.")
     if options.perplexity not in (None, "wikitext") and not Path(options.perplexity).is_file():
-        yield Problem(
-            "recipe.evaluation.perplexity", f"There is no file {options.perplexity}.", "Use wikitext or a .txt file."
-        )
+        message = f"There is no file {options.perplexity}."
+        yield Problem("recipe.evaluation.perplexity", message, "Use wikitext or a .txt file.")
 
 
 def _idle_gates(request: Request) -> list[str]:
@@ -79,7 +77,7 @@ def text_mistakes(plan: Plan) -> Iterator[Problem]:
     if recipe.evaluation.perplexity:
         lengths["evaluation.perplexity"] = PERPLEXITY_WINDOW
     for key, length in lengths.items():
-        if context and length > context * _rope_factor(plan.source):
+        if context and length > context * _rope_factor(plan.source, context):
             message = f"It needs {length:,} tokens at once, and the model takes {context:,} tokens at most."
             yield Problem(f"recipe.{key}", message, "Lower it." if key.endswith("seq_len") else "Set it to null.")
     if plan.needs_calibration and recipe.evaluation.perplexity == recipe.calibration.dataset != "wikitext":
@@ -87,12 +85,11 @@ def text_mistakes(plan: Plan) -> Iterator[Problem]:
         yield Problem("recipe.evaluation.perplexity", message, "Name another text.")
 
 
-def _rope_factor(source: Checkpoint) -> float:
+def _rope_factor(source: Checkpoint, context: int) -> float:
     """A config that stretches RoPE need not have raised max_position_embeddings with it."""
     scaling = source.setting("rope_scaling", "rope_parameters")
     if not isinstance(scaling, dict) or not isinstance(scaling.get("factor"), int | float):
         return 1
-    context = source.setting("max_position_embeddings", "n_positions")
     return max(1, float(scaling["factor"] * scaling.get("original_max_position_embeddings", context) / context))
 
 
@@ -122,7 +119,7 @@ def is_meant_for_chat(task: str) -> bool:
 
 def whole_model_bytes(plan: Plan) -> int:
     """The memory of the weights while transformers runs tasks. The export is decoded, so it takes as much."""
-    return sum(tensor.bytes for tensor in plan.source.tensors.values())
+    return plan.source.tensor_bytes
 
 
 def scan_bytes(plan: Plan) -> int:

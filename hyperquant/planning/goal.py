@@ -138,7 +138,8 @@ def _mistakes(request: Request, capabilities: Capabilities) -> Iterator[Problem]
 
 def _most_bytes(choices: Choices, source: Checkpoint, anatomy: Anatomy) -> int | None:
     """The largest predicted size that the goal and the GPUs allow, or None if neither sets a limit."""
-    margin = choices.request.recipe.format.size_margin
+    request = choices.request
+    margin = request.recipe.format.size_margin
     assert margin is not None
     least = choices.bytes_of(choices.smallest)
     limits = []
@@ -148,19 +149,12 @@ def _most_bytes(choices: Choices, source: Checkpoint, anatomy: Anatomy) -> int |
             fix = f"Raise it to {least * margin / 1e9 * _ROOM_FOR_ROUNDING:.4g}."
             raise RequestError(Problem(f"{_KEY}.max_gb", message, fix))
         limits.append(choices.max_gb * 1e9)
-    room = _room_on_gpus(choices.request, source, anatomy)
-    if room is not None:
-        limits.append(room)
+    cache = kv_cache_of(source, anatomy, request.tp, in_fp8=bool(request.recipe.kv_cache))
+    context = request.context or useful_context(source)
+    headroom = estimate_fit(source, cache, 0, request.gpu, request.tp, context).headroom_bytes
+    if headroom is not None:
+        limits.append(headroom * request.tp)
     if not limits:
         return None
     # If only the smallest choice fits, and with a shorter context, that is the one.
     return max(least, int(min(limits) / margin))
-
-
-def _room_on_gpus(request: Request, source: Checkpoint, anatomy: Anatomy) -> int | None:
-    cache = kv_cache_of(source, anatomy, request.tp, in_fp8=bool(request.recipe.kv_cache))
-    context = request.context or useful_context(source)
-    headroom = estimate_fit(source, cache, 0, request.gpu, request.tp, context).headroom_bytes
-    if headroom is None:
-        return None
-    return headroom * request.tp

@@ -84,17 +84,14 @@ def judge_with_digests(request: Request, judge: Callable[[Request], Verdict]) ->
         if name and getattr(expected, key.name) and not (key.is_model and request.params):
             _compare_file(key, name, getattr(expected, key.name), request, found)
     _compare_tasks(request, expected, found)
-    if any(problem.where != _CALIBRATION for problem in found.mistakes):
+    if _not_of_calibration(found):
         return found
 
     # The digests say nothing of what is to be made, so no plan and no key has them.
     verdict = judge(request.model_copy(update={"recipe": request.recipe.model_copy(update={"digests": None})}))
     verdict.warnings += found.warnings
     if found.mistakes:
-        verdict.mistakes = [
-            *found.mistakes,
-            *(problem for problem in verdict.mistakes if problem.where != _CALIBRATION),
-        ]
+        verdict.mistakes = found.mistakes + _not_of_calibration(verdict)
     if verdict.plan:
         for key, part in zip((MODEL_KEY, BASE_KEY), verdict.plan.source.parts, strict=False):
             _compare_model(key, part, getattr(expected, key.name), request, verdict)
@@ -104,19 +101,21 @@ def judge_with_digests(request: Request, judge: Callable[[Request], Verdict]) ->
 def _without_unread_text(verdict: Verdict, request: Request) -> Verdict:
     """A recipe may name a calibration file that its scheme has no use for, and that a colleague then need not have."""
     if verdict.plan and not verdict.plan.needs_calibration and _CALIBRATION not in request.overridden:
-        verdict.mistakes = [problem for problem in verdict.mistakes if problem.where != _CALIBRATION]
+        verdict.mistakes = _not_of_calibration(verdict)
     return verdict
+
+
+def _not_of_calibration(verdict: Verdict) -> list[Problem]:
+    return [problem for problem in verdict.mistakes if problem.where != _CALIBRATION]
 
 
 def _compare_file(key: PathKey, name: str, wanted: str, request: Request, found: Verdict) -> None:
     """Compares a text. Of a model, this only checks that it is there."""
     path = absolute(name)
-    is_chosen = _is_chosen(key, request)
     if wanted == UNKNOWN:
-        if not is_chosen:
-            found.mistakes.append(_without_digest(key, path.name))
+        _refuse_unless_chosen(key, path.name, request, found)
     elif not os.path.exists(path):  # noqa: PTH110 (Path.exists raises on an overlong name)
-        if not is_chosen and name.startswith((".", "/", "~")):
+        if not _is_chosen(key, request) and name.startswith((".", "/", "~")):
             message = f"The recipe was made with the local {key.title} {path.name}, and there is none at {path}."
             fix = f"Put a copy there, or say where yours is with {key.override}=PATH."
             found.mistakes.append(Problem(key.override, message, fix))
@@ -132,15 +131,15 @@ def _compare_model(key: PathKey, model: Checkpoint, wanted: str | None, request:
     if wanted is None or not Path(model.name).is_absolute():
         return
     if wanted == UNKNOWN:
-        if not _is_chosen(key, request):
-            found.mistakes.append(_without_digest(key, Path(model.name).name))
+        _refuse_unless_chosen(key, Path(model.name).name, request, found)
     elif model_digest(checksums(model)) != wanted:
         _note_difference(key, model.name, request, found)
 
 
-def _without_digest(key: PathKey, name: str) -> Problem:
-    message = f"This recipe is from the hub, and names the local {key.title} {name} with no digest."
-    return Problem(key.override, message, f"To let it read one of yours, add {key.override}=PATH.")
+def _refuse_unless_chosen(key: PathKey, name: str, request: Request, found: Verdict) -> None:
+    if not _is_chosen(key, request):
+        message = f"This recipe is from the hub, and names the local {key.title} {name} with no digest."
+        found.mistakes.append(Problem(key.override, message, f"To let it read one of yours, add {key.override}=PATH."))
 
 
 def _note_difference(key: PathKey, path: str, request: Request, found: Verdict) -> None:
@@ -177,10 +176,9 @@ def _compare_tasks(request: Request, expected: Digests, found: Verdict) -> None:
 
 
 def _own_tasks(request: Request) -> dict[str, str]:
-    if not request.task_dir or not request.recipe.evaluation.tasks:
-        return {}
-    with suppress(OSError):
-        return task_digests(absolute(request.task_dir), request.recipe.evaluation.tasks)
+    if request.task_dir and request.recipe.evaluation.tasks:
+        with suppress(OSError):
+            return task_digests(absolute(request.task_dir), request.recipe.evaluation.tasks)
     return {}
 
 
@@ -207,12 +205,8 @@ def with_base_of_a_copy(request: Request) -> Request:
 
 def dropped_base_warning(base: Base, source: Checkpoint) -> str:
     """Says that the recipe's base is not used for this source, and which one is."""
-    keys = []
-    if base.name:
-        keys.append(f"recipe.base_model={base.name}")
-    if base.revision:
-        keys.append(f"recipe.base_revision={base.revision}")
-    words = " ".join(keys)
+    values = {"base_model": base.name, "base_revision": base.revision}
+    words = " ".join(f"recipe.{key}={value}" for key, value in values.items() if value)
     start = f"The recipe's base ({words}) is for another adapter, so it is not used."
     if source.merge is None:
         return f"{start} {source.name} is a whole model, and needs none."

@@ -24,11 +24,7 @@ def without_unread_kv_scales(
     engine = request.loader
     if not recipe.kv_cache or recipe.attention or recipe.template.kv_layers or _needs_no_scales(anatomy, engine):
         return recipe, []
-    reason = _why_unread(anatomy, engine)
-    if reason is None and not reads_kv_scales(model, engine):
-        reason = _why_not_for(model, engine)
-    if reason is None and not can_be_run(model, request.trust_remote_code):
-        reason = "its scales need calibration, and this model cannot be run"
+    reason = _why_unread(model, anatomy, request)
     if reason is None:
         return recipe, []
     return recipe.model_copy(update={"kv_cache": None}), [f"recipe.kv_cache is left out: {reason}. {_INSTEAD}"]
@@ -55,21 +51,20 @@ def _needs_no_scales(anatomy: Anatomy, engine: Engine) -> bool:
     return engine.scales_its_cache or (is_latent and bool(engine.kv_projections))
 
 
-def _why_not_for(model: Checkpoint, engine: Engine) -> str:
-    if model.blocks_sharing_kv:
-        return f"{engine.title} reads no KV-cache scales in the blocks that use an earlier block's keys and values"
-    if model.family and family_of(model.model_type):
-        return f"{engine.title} reads no KV-cache scales for {model.full_type}"
-    return f"{engine.title} is not known to read KV-cache scales for {model.full_type}"
-
-
-def _why_unread(anatomy: Anatomy, engine: Engine) -> str | None:
-    family = anatomy.family
+def _why_unread(model: Checkpoint, anatomy: Anatomy, request: Request) -> str | None:
+    engine = request.loader
     projections = {layer.projection for layer in anatomy.layers if layer.is_dense}
-    if "k" in projections or (family and family.qkv_in_order):
-        return None
-    if "kv_a" in projections and "kv_b" not in projections:
-        return "this model's attention caches one vector as both key and value, for which no engine reads a scale"
-    if engine.kv_projections and "qkv" in projections:
-        return f"{engine.title} reads no KV-cache scales on a layer that holds q, k and v together"
+    if "k" not in projections and not (anatomy.family and anatomy.family.qkv_in_order):
+        if "kv_a" in projections and "kv_b" not in projections:
+            return "this model's attention caches one vector as both key and value, for which no engine reads a scale"
+        if engine.kv_projections and "qkv" in projections:
+            return f"{engine.title} reads no KV-cache scales on a layer that holds q, k and v together"
+    if not reads_kv_scales(model, engine):
+        if model.blocks_sharing_kv:
+            return f"{engine.title} reads no KV-cache scales in the blocks that use an earlier block's keys and values"
+        if model.family and family_of(model.model_type):
+            return f"{engine.title} reads no KV-cache scales for {model.full_type}"
+        return f"{engine.title} is not known to read KV-cache scales for {model.full_type}"
+    if not can_be_run(model, request.trust_remote_code):
+        return "its scales need calibration, and this model cannot be run"
     return None

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from hyperquant.config import catalog
-from hyperquant.model.anatomy import Anatomy
 from hyperquant.model.checkpoint import Checkpoint, bits_of
 from hyperquant.model.layer import Layer
 from hyperquant.model.pieces import piece_limit, pieces_of
@@ -50,7 +49,8 @@ def streaming_peaks(plan: Plan, on_gpu: bool) -> Peaks:
     names: Iterable[str] = anatomy.blocks[largest]
     assert anatomy.head is not None
     limit = piece_limit(source)
-    tables = _table_bytes(source, anatomy)
+    embedding_and_head = {str(anatomy.embedding), anatomy.head.tensor}
+    tables = _bytes_of(source, embedding_and_head)
     # The embedding and the head are pieces of their own, and the writer holds what is not on the disk yet.
     passing = max(_bytes_of(source, [str(anatomy.embedding)]), min(limit, _bytes_of(source, anatomy.outside)))
 
@@ -65,27 +65,29 @@ def streaming_peaks(plan: Plan, on_gpu: bool) -> Peaks:
         piece = max(pieces, key=lambda piece: piece.bytes_in(source))
         names, share = piece.names, piece.bytes_in(source) / _bytes_of(source, piece.names)
     block = int(share * _bytes_of(source, names))
-    codes = int(share * _code_bytes(source, names))
+    # A quantized source's codes are read too. Each weight is expanded in small pieces, and leaves a gap of one at most.
+    expanded = [name for name in names if name in source.encoded_weights]
+    codes = int(share * sum(source.stored_tensors[source.encoded_weights[name].codes].bytes for name in expanded))
+    gaps = int(_GAPS_IN_THE_HEAP * sum(min(source.tensors[name].bytes, _EXPANDED_AT_ONCE_BYTES) for name in expanded))
     packed = _packed_bytes(plan, block)
     waiting = min(limit, 2 * packed if held else plan.export_bytes)
 
-    working = packed + _rounding_bytes(plan, layers, on_gpu) + _calibration_bytes(plan, layers)
-    if plan.needs_calibration and not on_gpu:
-        working += _score_bytes(plan)
+    working = packed + _rounding_bytes(plan, layers, on_gpu) + _calibration_bytes(plan, layers, on_gpu)
     if plan.algorithms or plan.choices:
         working += block
     if measures:
         working = max(working, packed + _fidelity_bytes(plan))
-    on_device = max(passing, held + block + max(codes, working) + _expansion_gaps(source, names))
+    on_device = max(passing, held + block + max(codes, working) + gaps)
     if evaluation.text and (plan.request.is_made or is_cheap_to_trace(plan)):
-        on_device = max(on_device, 2 * tables + block + packed + _trace_bytes(plan, layers, on_gpu))
+        traced = tokens_to_trace(plan, evaluation.samples * evaluation.seq_len, on_gpu)
+        on_device = max(on_device, 2 * tables + block + packed + _backward_bytes(plan, layers, traced))
 
     # The state for resuming is copied, and then saved.
     saving = 2 * state_bytes(plan)
     if on_gpu:
         # Two blocks or pieces wait in pinned memory, which is not given back, and one of them is still mapped.
         pinned = int(2 * share * _pinned_bytes(source, names))
-        pinned += _pinned_bytes(source, {str(anatomy.embedding), anatomy.head.tensor})
+        pinned += _pinned_bytes(source, embedding_and_head)
         return Peaks(pinned + (codes or block) + waiting + packed + saving, on_device)
     return Peaks(on_device + waiting + saving, None)
 
@@ -112,31 +114,6 @@ def _bytes_of(source: Checkpoint, names: Iterable[str]) -> int:
 def _pinned_bytes(source: Checkpoint, names: Iterable[str]) -> int:
     """torch rounds each tensor's pinned memory up to a power of two."""
     return sum(1 << (tensor.bytes - 1).bit_length() for tensor in source.stored_for(names).values())
-
-
-def _code_bytes(source: Checkpoint, names: Iterable[str]) -> int:
-    """What is read in order to expand these tensors of a quantized source."""
-    total = 0
-    for name in names:
-        if name in source.encoded_weights:
-            total += source.stored_tensors[source.encoded_weights[name].codes].bytes
-    return total
-
-
-def _expansion_gaps(source: Checkpoint, names: Iterable[str]) -> int:
-    """A weight is expanded in small pieces, so it leaves a gap of one piece at most."""
-    total = 0
-    for name in names:
-        if name in source.encoded_weights:
-            total += min(source.tensors[name].bytes, _EXPANDED_AT_ONCE_BYTES)
-    return int(_GAPS_IN_THE_HEAP * total)
-
-
-def _table_bytes(source: Checkpoint, anatomy: Anatomy) -> int:
-    """The embedding and the head."""
-    assert anatomy.embedding is not None
-    assert anatomy.head is not None
-    return _bytes_of(source, {anatomy.embedding, anatomy.head.tensor})
 
 
 def _packed_bytes(plan: Plan, block_bytes: int) -> int:
@@ -168,38 +145,26 @@ def _fidelity_bytes(plan: Plan) -> int:
     return total
 
 
-def _trace_bytes(plan: Plan, layers: list[Layer], on_gpu: bool) -> int:
-    evaluation = plan.recipe.evaluation
-    if not evaluation.text:
-        return 0
-    return _backward_bytes(plan, layers, tokens_to_trace(plan, evaluation.samples * evaluation.seq_len, on_gpu))
-
-
-def _calibration_bytes(plan: Plan, layers: list[Layer]) -> int:
+def _calibration_bytes(plan: Plan, layers: list[Layer], on_gpu: bool) -> int:
     """The activations between blocks and in a batch, and what the algorithms learn from them."""
     if not plan.needs_calibration:
         return 0
     calibration = plan.recipe.calibration
     widest = max(max(layer.rows, layer.columns) for layer in layers)
     between_blocks: int = calibration.all_samples * (plan.source.setting("hidden_size") or widest)
-    in_a_batch = 4 * min(calibration.batch_size, calibration.all_samples) * widest
-    total = 2 * calibration.seq_len * (between_blocks + in_a_batch)
-    total += min(calibration.batch_size, calibration.all_samples) * calibration.seq_len * scan_bytes(plan)
+    tokens_in_a_batch = min(calibration.batch_size, calibration.all_samples) * calibration.seq_len
+    total = 2 * calibration.seq_len * between_blocks + tokens_in_a_batch * (2 * 4 * widest + scan_bytes(plan))
+    if plan.source.setting("kv_lora_rank") and not on_gpu:
+        # On a CPU, torch has no fused kernel for latent attention, and holds a batch's scores whole, in FP32.
+        heads: int = plan.source.setting("num_attention_heads") or 0
+        total += 2 * 4 * heads * tokens_in_a_batch * calibration.seq_len
     total += _statistics_held(plan, layers)
     if plan.needs_hessians:
         total += max(_SIDE_BY_SIDE_BYTES, *(16 * layer.elements + 12 * layer.columns**2 for layer in layers))
     if plan.needs_gradients:
-        total += _gradient_bytes(plan, layers)
+        in_the_solver = max(48 * layer.elements + 24 * layer.columns**2 for layer in layers)
+        total += max(_backward_bytes(plan, layers, tokens_in_a_batch), in_the_solver)
     return total
-
-
-def _score_bytes(plan: Plan) -> int:
-    """On a CPU, torch has no fused kernel for latent attention, and holds a batch's scores whole, in FP32."""
-    if not plan.source.setting("kv_lora_rank"):
-        return 0
-    calibration = plan.recipe.calibration
-    heads: int = plan.source.setting("num_attention_heads") or 0
-    return 2 * 4 * heads * min(calibration.batch_size, calibration.all_samples) * calibration.seq_len**2
 
 
 def _statistics_held(plan: Plan, layers: list[Layer]) -> int:
@@ -226,14 +191,6 @@ def _statistics_held(plan: Plan, layers: list[Layer]) -> int:
         # The block's own, and the copies that balancing or an expert makes of it.
         most += 5 * 4 * max((layer.columns**2 for layer in layers if layer.expert and layer.function.norm), default=0)
     return most
-
-
-def _gradient_bytes(plan: Plan, layers: list[Layer]) -> int:
-    """What a batch's backward pass holds, or the solver's copies."""
-    calibration = plan.recipe.calibration
-    tokens = min(calibration.batch_size, calibration.all_samples) * calibration.seq_len
-    in_the_solver = max(48 * layer.elements + 24 * layer.columns**2 for layer in layers)
-    return max(_backward_bytes(plan, layers, tokens), in_the_solver)
 
 
 def _backward_bytes(plan: Plan, layers: list[Layer], tokens: int) -> int:

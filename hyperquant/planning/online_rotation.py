@@ -60,10 +60,8 @@ def notes(name: str, request: Request, schemes: Mapping[Layer, str], rotated: fr
     sentences = []
     if rule.why:
         sentences.append(f"Wherever {name} is used, {rule.why}.")
-    left_out: dict[str, None] = {}
-    for layer, scheme in schemes.items():
-        if is_mxfp4(scheme) and layer not in rotated:
-            left_out[as_pattern(layer.name)] = None
+    unrotated = [layer for layer, scheme in schemes.items() if is_mxfp4(scheme) and layer not in rotated]
+    left_out = dict.fromkeys(as_pattern(layer.name) for layer in unrotated)
     if left_out:
         sentences.append(f"{name} leaves out {some(left_out, 2)}, which {engine.title} does not load with it.")
     return sentences

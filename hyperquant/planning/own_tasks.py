@@ -26,11 +26,7 @@ def task_digests(folder: Path, names: Iterable[str]) -> dict[str, str]:
     It covers the YAML's settings, and the contents of the files that they name, wherever those lie.
     """
     definitions = _definitions(folder)
-    digests = {}
-    for name in names:
-        if name in definitions:
-            digests[name] = digest(_contents(name, definitions, set()))
-    return digests
+    return {name: digest(_contents(name, definitions, set())) for name in names if name in definitions}
 
 
 def _definitions(folder: Path) -> dict[str, list[Path]]:
@@ -94,12 +90,7 @@ def _with_data(config: dict[str, Any], dataset_path: Any) -> dict[str, Any]:
         if "data_files" in options:
             options["data_files"] = _file_contents(options["data_files"], is_in_a_folder)
     if isinstance(config.get("task"), list):
-        members = []
-        for member in config["task"]:
-            if isinstance(member, dict):
-                member = _with_data(member, dataset_path)
-            members.append(member)
-        config["task"] = members
+        config["task"] = [_with_data(it, dataset_path) if isinstance(it, dict) else it for it in config["task"]]
     return config
 
 
@@ -108,10 +99,8 @@ def _folder_contents(name: str) -> Any:
     folder = absolute(name)
     if not os.path.isdir(folder):  # noqa: PTH112 (Path.is_dir raises on an overlong name)
         return name
-    contents = {}
-    for file in (*data_in(folder), *folder.glob("README.md")):
-        contents[file.relative_to(folder).as_posix()] = content_digest(file)
-    return contents
+    files = (*data_in(folder), *folder.glob("README.md"))
+    return {file.relative_to(folder).as_posix(): content_digest(file) for file in files}
 
 
 def _file_contents(files: Any, is_in_a_folder: bool) -> Any:
@@ -127,10 +116,8 @@ def _file_contents(files: Any, is_in_a_folder: bool) -> Any:
     inside, _, pattern = files.rpartition("::")
     if is_in_a_folder and not Path(pattern).is_absolute():
         return files
-    contents = []
-    for match in sorted(glob.glob(pattern, recursive=True)) or [pattern]:  # noqa: PTH207 (it may be absolute)
-        if os.path.isfile(match):  # noqa: PTH113
-            contents.append(content_digest(Path(match)))
+    matches = sorted(glob.glob(pattern, recursive=True)) or [pattern]  # noqa: PTH207 (it may be absolute)
+    contents = [content_digest(Path(match)) for match in matches if os.path.isfile(match)]  # noqa: PTH113
     if not contents:
         return files
     return [inside, *contents]
@@ -199,12 +186,8 @@ def with_full_paths(config: dict[str, Any], folders: list[Path], dataset_path: A
 
     # A group may define its tasks in its own file.
     if isinstance(config.get("task"), list):
-        members = []
-        for member in config["task"]:
-            if isinstance(member, dict):
-                member = with_full_paths(member, folders, dataset_path)
-            members.append(member)
-        config["task"] = members
+        members = config["task"]
+        config["task"] = [with_full_paths(it, folders, dataset_path) if isinstance(it, dict) else it for it in members]
     return config
 
 

@@ -16,6 +16,7 @@ from hyperquant.model.names import as_pattern
 from hyperquant.model.storage import width_multiples
 from hyperquant.planning import shared_experts
 from hyperquant.planning.block_rows import pieces_of
+from hyperquant.planning.choices import in_fused_groups
 from hyperquant.planning.selection import Selection, name_one_of
 
 _COUNTS_TO_SHARE = {
@@ -164,19 +165,14 @@ def _model_class(subject: Subject) -> Iterator[Problem]:
 
 
 def _fused_layers(subject: Subject) -> Iterator[Problem]:
-    groups = defaultdict(list)
-    for layer in subject.layers:
-        group = layer.fused_group
-        if group:
-            groups[group].append(layer)
-
     mixed = defaultdict(list)
-    for group, layers in groups.items():
+    for layers in in_fused_groups(subject.layers):
         examples = {}
         for layer in layers:
             scheme = subject.schemes.get(layer, "excluded")
             examples[scheme] = f"{layer.name} is {scheme}"
-        if len(examples) > 1:
+        group = layers[0].fused_group
+        if group and len(examples) > 1:
             mixed[group.title].append(" but ".join(examples.values()))
 
     for title, cases in mixed.items():
@@ -298,10 +294,8 @@ def _widths(subject: Subject) -> Iterator[Problem]:
             misfits[scheme, reason].append(layer)
 
     for (scheme, reason), layers in misfits.items():
-        fixes = []
         fitting = _other_group_size(subject, scheme)
-        if fitting:
-            fixes.append(f"use {fitting}")
+        fixes = [f"use {fitting}"] if fitting else []
         if subject.tp > 1:
             fixes.append("choose another tp")
         fixes.append(f"exclude '*{layers[0].leaf}'")
@@ -336,10 +330,7 @@ def _lost_scales(subject: Subject) -> Iterator[Problem]:
 def _short_blocks(subject: Subject) -> Iterator[Problem]:
     if subject.engine.fp8_groups.short_blocks:
         return
-    short = []
-    for layer, scheme in subject.schemes.items():
-        if layer.rows % catalog.schemes()[scheme].rows_per_scale:
-            short.append(layer)
+    short = [layer for layer, name in subject.schemes.items() if layer.rows % catalog.schemes()[name].rows_per_scale]
     if short:
         message = f"{subject.engine.title} cannot load a layer whose last block is short: {name_one_of(short)}."
         yield Problem("recipe.scheme", message, "Use ptpc_fp8, or engine=vllm.")
@@ -369,14 +360,10 @@ def _head_and_routers(subject: Subject) -> Iterator[Problem]:
 def _cache_scales(subject: Subject) -> Iterator[Problem]:
     engine = subject.engine
     selection = subject.selection
-    unread = set()
-    for layer in selection.kv_layers:
-        if engine.kv_projections and layer.projection not in engine.kv_projections:
-            unread.add(layer.leaf)
+    read = engine.kv_projections
+    unread = {layer.leaf for layer in selection.kv_layers if read and layer.projection not in read}
     if unread or (selection.kv_layers and not reads_kv_scales(subject.model, engine)):
-        scales = "KV-cache scales"
-        if unread:
-            scales += f" on {some(unread)}"
+        scales = f"KV-cache scales on {some(unread)}" if unread else "KV-cache scales"
         message = f"{engine.title} does not read {scales} for {subject.model.model_type}."
         yield Problem("recipe.kv_cache", message, "Set recipe.kv_cache=null.")
 
@@ -400,10 +387,9 @@ def _overrides_with_kv_cache(subject: Subject) -> Iterator[Problem]:
 
 def _overrides_on_experts(subject: Subject) -> Iterator[Problem]:
     patterns = subject.engine.expert_schemes_as_main
-    if not patterns or subject.main_scheme is None:
-        return
-
     main = subject.main_scheme
+    if not patterns or main is None:
+        return
     for layer, scheme in subject.schemes.items():
         if layer.kind == "experts" and scheme != main and any(fnmatchcase(scheme, pattern) for pattern in patterns):
             message = f"{subject.engine.title} would give experts in {scheme} the inputs of the main scheme, {main}."

@@ -14,9 +14,10 @@ def warnings(plan: Plan) -> Iterator[str]:
     source = plan.source
     if not plan.can_run:
         of_engines = "" if source.family else ", and no engine was checked with this model"
+        cause, remedy = _cause_and_remedy(source)
         yield (
-            f"{_cause(source)}, so the job goes by the tensors alone. It verifies the export's weights, but fidelity "
-            f"is not measured{of_engines}. {_remedy(source)}"
+            f"{cause}, so the job goes by the tensors alone. It verifies the export's weights, but fidelity "
+            f"is not measured{of_engines}. {remedy}"
         )
 
 
@@ -39,16 +40,12 @@ def mistakes(plan: Plan) -> Iterator[Problem]:
 
 def needs_a_model(key: str, source: Checkpoint, fix: str) -> Problem:
     """The problem with a key for which the job would have to run this model."""
-    return Problem(key, f"It runs the model, but {_cause(source)}.", f"{fix} {_remedy(source)}")
+    cause, remedy = _cause_and_remedy(source)
+    return Problem(key, f"It runs the model, but {cause}.", f"{fix} {remedy}")
 
 
-def _cause(source: Checkpoint) -> str:
+def _cause_and_remedy(source: Checkpoint) -> tuple[str, str]:
     if has_usable_code(source):
-        return f"{source.name} needs its own Python code to run"
-    return f"transformers {metadata.version('transformers')} has no model of the type {source.model_type}"
-
-
-def _remedy(source: Checkpoint) -> str:
-    if has_usable_code(source):
-        return f"To run it: {TRUST_THE_CODE}"
-    return "A newer transformers may have it: `pip install --upgrade transformers`."
+        return f"{source.name} needs its own Python code to run", f"To run it: {TRUST_THE_CODE}"
+    cause = f"transformers {metadata.version('transformers')} has no model of the type {source.model_type}"
+    return cause, "A newer transformers may have it: `pip install --upgrade transformers`."
