@@ -20,7 +20,7 @@ class Base:
     revision: str | None = None
     digest: str | None = None
     adapter_digest: str | None = None
-    """That of the model which it belongs to."""
+    """The digest of the model to which this base belongs."""
 
 
 def held_and_dropped(layers: Iterable[Mapping[str, Any]]) -> tuple[Base, Base | None]:

@@ -36,7 +36,7 @@ class PathKey:
     """A key of the recipe whose value may be a path."""
 
     name: str
-    """That of its digest."""
+    """The key under which `Digests` has the file's digest."""
     section: str | None
     key: str
     title: str

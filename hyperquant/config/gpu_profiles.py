@@ -97,9 +97,7 @@ def impossible_values(gpu: Gpu, prefix: str) -> list[Problem]:
         if gpu.arch.startswith(start) and gpu.platform != platform:
             message = f"{shorten(gpu.arch)} is an architecture of the platform {platform}, and not of {gpu.platform}."
             problems.append(Problem(f"{prefix}arch", message, "Correct the platform or the architecture."))
-    known_features: set[str] = set()
-    for shipped in catalog.gpus():
-        known_features.update(shipped.features)
+    known_features = set().union(*(shipped.features for shipped in catalog.gpus()))
     for feature in gpu.features:
         if feature not in known_features:
             message = f"'{shorten(feature)}' is not a known feature."
@@ -163,10 +161,7 @@ def _checked(name: str, keys: dict[str, Any], label: str) -> Gpu:
     # The file's name is the one that `gpu=` takes, whatever a copied file still says.
     keys = normalized({"bandwidth_gb_s": None} | keys | {"name": name})
     _, problems = without_mistakes(Gpu, keys, label)
+    problems = problems or impossible_values(Gpu(**keys), f"{label}: ")
     if problems:
         raise RequestError(*problems)
-    gpu = Gpu(**keys)
-    problems = impossible_values(gpu, f"{label}: ")
-    if problems:
-        raise RequestError(*problems)
-    return gpu
+    return Gpu(**keys)

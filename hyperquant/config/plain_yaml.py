@@ -20,11 +20,8 @@ _SHORTEST = {"recipe": "scheme: fp8", "GPU profile": "defaults: [mi300x]"}
 
 def files_in(folder: Path) -> dict[str, Path]:
     """Return the YAML files in a folder, by their names in lower case. A folder that does not exist has none."""
-    found = {}
-    for path in sorted(folder.glob("*")):
-        if path.suffix.lower() in SUFFIXES and path.is_file():
-            found[path.stem.lower()] = path.resolve()
-    return found
+    paths = [path for path in sorted(folder.glob("*")) if path.suffix.lower() in SUFFIXES and path.is_file()]
+    return {path.stem.lower(): path.resolve() for path in paths}
 
 
 def read_mapping(path: Path, label: str, kind: str = "recipe") -> dict[Any, Any]:
@@ -70,7 +67,10 @@ def _parse(content: bytes, label: str, kind: str) -> dict[Any, Any]:
             raise RequestError(*problems)
         data = yaml.load(content, yaml.CSafeLoader)
     except yaml.MarkedYAMLError as error:
-        raise RequestError(_syntax_problem(error, label)) from error
+        where = _place(label, error.context_mark or error.problem_mark)
+        # YAML takes a value that starts with * for an alias.
+        fix = _QUOTE_PATTERNS if "alias" in str(error.context) else "Check its quotes, and indent with spaces."
+        raise RequestError(Problem(where, f"This is not valid YAML: {error.problem}.", fix)) from error
     except (ValueError, yaml.YAMLError) as error:
         raise RequestError(_unreadable(error, label, kind)) from error
     if not isinstance(data, dict):
@@ -80,15 +80,6 @@ def _parse(content: bytes, label: str, kind: str) -> dict[Any, Any]:
 
 def _unreadable(error: Exception, label: str, kind: str) -> Problem:
     return Problem(label, f"It cannot be read: {first_line(error)}.", f"A {kind} is a YAML file saved as UTF-8.")
-
-
-def _syntax_problem(error: yaml.MarkedYAMLError, label: str) -> Problem:
-    where = _place(label, error.context_mark or error.problem_mark)
-    fix = "Check its quotes, and indent with spaces."
-    # YAML takes a value that starts with * for an alias.
-    if "alias" in str(error.context):
-        fix = _QUOTE_PATTERNS
-    return Problem(where, f"This is not valid YAML: {error.problem}.", fix)
 
 
 def _place(label: str, mark: Any) -> str:
@@ -120,9 +111,7 @@ def _check_is_plain(content: bytes, label: str, kind: str) -> list[Problem]:
         if getattr(event, "tag", None):
             problems.append(Problem(where, f"A {kind} may not use YAML tags.", "Write the plain value."))
 
-        text = None
-        if isinstance(event, yaml.ScalarEvent):
-            text = event.value
+        text = event.value if isinstance(event, yaml.ScalarEvent) else None
         if text and ("${" in text or "\0" in text):
             problems.append(Problem(where, f"A {kind} may not use ${{…}} or NUL characters.", "Write the plain value."))
         if open_collections and open_collections[-1].repeats_key(text):

@@ -11,6 +11,16 @@ from hyperquant.config.schema import Recipe, Settings
 from hyperquant.core.errors import Problem, did_you_mean, shorten, suggest
 from hyperquant.core.spelling import misspelt, nearest
 
+# By pydantic's type of error, where its own message would not do.
+_EXPECTED = {
+    "bool_parsing": "It should be true or false",
+    "bool_type": "It should be true or false",
+    "int_parsing": "It should be a whole number",
+    "float_parsing": "It should be a number",
+    "model_type": "It should hold keys and values",
+    "tuple_type": "It should be a list",
+}
+
 
 def without_mistakes(
     schema: type[BaseModel], data: dict[str, Any], origin: str
@@ -64,22 +74,11 @@ def _explain(schema: type[BaseModel], error: ErrorDetails, origin: str) -> Probl
         return Problem(where, "It has no default, so it cannot be left out or deleted.", "Give it a value.")
     if error["type"] == "string_too_short":
         return Problem(where, "It is empty.", "Give it a value. If that comes from a shell variable, set the variable.")
+    expected = _EXPECTED.get(error["type"]) or error["msg"].replace("Input", "It")
+    message = f"{expected}, but is {shorten(repr(error['input']))}."
     if error["type"] == "model_type" and error["loc"][-1:] == ("evaluation",):
-        fix = "To measure nothing, set recipe.evaluation.text=null."
-        return Problem(where, f"It should hold keys and values, but is {shorten(repr(error['input']))}.", fix)
-    if error["type"] in ("bool_parsing", "bool_type"):
-        expected = "It should be true or false"
-    elif error["type"] == "int_parsing":
-        expected = "It should be a whole number"
-    elif error["type"] == "float_parsing":
-        expected = "It should be a number"
-    elif error["type"] == "model_type":
-        expected = "It should hold keys and values"
-    elif error["type"] == "tuple_type":
-        expected = "It should be a list"
-    else:
-        expected = error["msg"].replace("Input", "It")
-    return Problem(where, f"{expected}, but is {shorten(repr(error['input']))}.")
+        return Problem(where, message, "To measure nothing, set recipe.evaluation.text=null.")
+    return Problem(where, message)
 
 
 def _unknown_key(where: str, key: str, schema: type[BaseModel]) -> Problem:
