@@ -35,8 +35,8 @@ from hyperquant.cli.finished_run import read_run
 from hyperquant.config.compose import request_from
 from hyperquant.core.console import console
 from hyperquant.core.errors import RequestError
+from hyperquant.core.measurements import Fidelity
 from hyperquant.core.progress import Progress
-from hyperquant.core.result import Fidelity
 from hyperquant.evaluate.evaluator import Evaluator
 from hyperquant.formats import format_named
 from hyperquant.formats.exporter import Outputs

@@ -2,7 +2,7 @@
 
     python benchmarks/servers.py RUN RUN… --vllm .venv-vllm/bin/vllm
 
-The runs are for gpu=cpu. Each cell has the three figures of docs/servers.md, as multiples of the twin's: the server's
+The runs are for gpu=cpu. Each cell has the three figures of docs/serving.md, as multiples of the twin's: the server's
 distance from the export, its distance from the source, and the share of the export's error that it shows.
 """
 

@@ -1,4 +1,4 @@
-# What hyperquant knows of peft's LoRA adapters. docs/adapters.md says what is merged.
+# What hyperquant knows of peft's LoRA adapters. docs/models.md says what is merged.
 
 # The newest peft whose options are all listed here. A key that is not listed is then a trainer's own, and peft ignores it.
 # In an adapter from a later peft it may be a new option, and is refused.

@@ -1,4 +1,4 @@
-# The vocabulary and the grammar of a request in words. docs/words.md explains them to users.
+# The vocabulary and the grammar of a request in words. docs/recipes.md explains them to users.
 # In the vocabulary, a hyphen or an underscore may stand for any space, and the longest phrase wins.
 
 # These are passed over.

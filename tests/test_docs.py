@@ -8,7 +8,8 @@ import hyperquant
 from hyperquant.cli import VERBS
 from hyperquant.config.schema import Recipe
 from hyperquant.config.validation import section
-from hyperquant.core.result import Fidelity, Losses, Result
+from hyperquant.core.measurements import Fidelity, Losses
+from hyperquant.core.result import Result
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 MANUAL = "".join(page.read_text() for page in PAGES)

@@ -7,7 +7,7 @@ checked_on: [HuggingFaceTB/SmolLM2-135M-Instruct]  # The released models that te
 # Other families also have these keys:
 #   extends             The family whose keys and parts hold where this file has none of its own.
 #   checked_in_vllm     The `depth` of the engine tests, and `why`, if they stop short of log-probabilities: matching,
-#                       or none. The tests and docs/families.md both read it. It is not inherited.
+#                       or none. The tests and `hyperquant list models` both read it. It is not inherited.
 #   norm_offset         1 if a norm multiplies by 1 + its weight.
 #   no_rotation         Why the residual stream cannot be rotated. no_rotation_with gives it for a key of config.json.
 #   not_smoothed        Which layers smoothing leaves out, and why.

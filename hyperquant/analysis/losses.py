@@ -19,7 +19,7 @@ from hyperquant.analysis.groups import Group, head_of, parts_of, wider_schemes
 from hyperquant.analysis.probes import BlockProbe, Sums
 from hyperquant.config import catalog
 from hyperquant.core.errors import first_line
-from hyperquant.core.result import Loss, Losses
+from hyperquant.core.measurements import Loss, Losses
 from hyperquant.formats.exporter import Exporter
 from hyperquant.formats.shards import ShardExporter
 from hyperquant.model.folder import read_folder

@@ -14,7 +14,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from hyperquant.analysis.groups import Group, Part, parts_of
-from hyperquant.core.result import KV_CACHE
+from hyperquant.core.measurements import KV_CACHE
 from hyperquant.model.layer import Layer
 from hyperquant.planning.plan import Plan
 from hyperquant.runtime.backward import run_with_gradients

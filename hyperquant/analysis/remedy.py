@@ -8,11 +8,12 @@ from hyperquant.analysis.allocator import Cost, allocate
 from hyperquant.analysis.groups import Group, all_groups, wider_schemes
 from hyperquant.config import overrides
 from hyperquant.config.schema import Recipe
-from hyperquant.core.result import Losses, Remedy, Search
+from hyperquant.core.measurements import Losses, Remedy
+from hyperquant.core.result import Search
 from hyperquant.planning import algorithms, formats, matrix
 from hyperquant.planning.choices import in_fused_groups, patterns_for
+from hyperquant.planning.patterns import Names
 from hyperquant.planning.plan import Plan
-from hyperquant.planning.selection import Names
 from hyperquant.planning.verdict import judge_variant
 
 # A group is worth its bytes if each of them wins back this many times what the average one does.

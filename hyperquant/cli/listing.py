@@ -62,7 +62,7 @@ def _show(listed: dict[str, list[_Entry]]) -> None:
         out.print()
         out.print(table(families.ENGINE_GAP_COLUMNS, families.engine_gap_rows()), soft_wrap=False)
         out.print()
-        note = f"{families.HOW_CHECKED} docs/families.md says what is left out of smoothing and rotation, and why."
+        note = f"{families.HOW_CHECKED} Each file in conf/families says what smoothing and rotation omit, and why."
         out.print(note, soft_wrap=False)
 
 

@@ -25,7 +25,7 @@ def main(words: list[str]) -> int:
     requests = [request_from(of_one, needs_recipe=False) for of_one in _for_each_gpu(overrides)]
 
     models = OpenModels()
-    answers = []
+    answers: list[tuple[dict[str, Any], int]] = []
     for request in requests:
         if answers and not arguments.json:
             console().print()

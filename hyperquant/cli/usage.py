@@ -33,7 +33,7 @@ Keys:
   model=ID|DIR              a hub id or a folder, of a model or a LoRA adapter; replaces the recipe's own model
   quantize="fp8, gptq"      a request in words, in place of a recipe or on top of one
   gpu=NAME                  where it will be served (recipe.device is where it is quantized); plan takes A,B
-  engine=vllm               or sglang, llamacpp, transformers, onnxruntime; by default the format's own
+  engine=vllm               or sglang, atom, llamacpp, transformers, onnxruntime; by default the recipe's
   tp=1                      how many GPUs will share each of its layers
   dp=1                      for a mixture of experts: groups of tp GPUs, each with its own attention and cache
   concurrency=N             the sequences to serve at once; with no tp, the fewest GPUs are chosen

@@ -6,7 +6,6 @@ from typing import Literal
 from pydantic import Field
 
 from hyperquant.core.cache import digest
-from hyperquant.core.measurements import *  # noqa: F403
 from hyperquant.core.measurements import Answers, Fidelity, Losses, Record, Recovery, ServerCheck, Speed
 
 Status = Literal["done", "skipped", "failed", "gate_missed"]

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy
 
-from hyperquant.core.result import AnswerFault, AnswerLength
+from hyperquant.core.measurements import AnswerFault, AnswerLength
 from hyperquant.evaluate.intervals import bootstrap, difference_of_shares
 from hyperquant.text.prompts import Prompt
 from hyperquant.text.thoughts import after_thoughts

@@ -14,11 +14,10 @@ import transformers
 from hyperquant.core import cache
 from hyperquant.core.conf import read_conf
 from hyperquant.core.errors import Problem, RequestError
-from hyperquant.core.result import Answer, Answers
+from hyperquant.core.measurements import Answer, Answers
 from hyperquant.evaluate.answer_faults import Written, fault_rows, faults_of, length_row
 from hyperquant.evaluate.runner import Open, Runner
 from hyperquant.formats.exporter import ModelPair, Step
-from hyperquant.planning.evaluation import _rope_factor
 from hyperquant.runtime.context import JobContext
 from hyperquant.runtime.cpu_products import fast_cpu_linear
 from hyperquant.runtime.devices import free_gpu_memory
@@ -43,8 +42,7 @@ class Answerer:
         self._prompts, warnings = read_prompts(options, context.tokenizer)
         for warning in warnings:
             context.progress.warn(warning)
-        stated = context.plan.source.setting("max_position_embeddings", "n_positions")
-        self._longest_context = int(stated * _rope_factor(context.plan.source)) if stated else None
+        self._longest_context = context.plan.source.longest_input
         self._require_room_to_answer(self._longest_context)
 
     def compare(self, models: ModelPair, export: Path) -> Answers:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from hyperquant.core import cache
 from hyperquant.core.errors import Problem, RequestError
-from hyperquant.core.result import Answers, Fidelity, Recovery, ServerCheck
+from hyperquant.core.measurements import Answers, Fidelity, Recovery, ServerCheck
 from hyperquant.evaluate import perplexity
 from hyperquant.evaluate.answers import Answerer
 from hyperquant.evaluate.fidelity import compare_logits, graded, rerouted, sinks

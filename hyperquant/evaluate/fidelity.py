@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from hyperquant.core.cache import digest
 from hyperquant.core.errors import Problem, RunError
-from hyperquant.core.result import (
+from hyperquant.core.measurements import (
     Disagreement,
     DraftAgreement,
     Fidelity,

@@ -3,7 +3,8 @@
 import math
 
 from hyperquant.config.schema import Evaluation
-from hyperquant.core.result import Recovery, Result
+from hyperquant.core.measurements import Recovery
+from hyperquant.core.result import Result
 
 _FEWEST_SAMPLES_FOR_A_BOOTSTRAP = 30
 

@@ -12,7 +12,7 @@ import torch
 
 from hyperquant.config.schema import Evaluation
 from hyperquant.core.errors import Problem, RunError
-from hyperquant.core.result import Recovery
+from hyperquant.core.measurements import Recovery
 from hyperquant.evaluate.backends import RecordsTokens
 from hyperquant.evaluate.recovery import Metric, recover
 from hyperquant.evaluate.tasks import Tasks

@@ -11,7 +11,7 @@ from torch.nn.functional import cross_entropy
 from hyperquant.config import catalog
 from hyperquant.config.schema import TextChoice
 from hyperquant.core.errors import Problem, RequestError
-from hyperquant.core.result import Recovery
+from hyperquant.core.measurements import Recovery
 from hyperquant.evaluate.recovery import Metric, recover
 from hyperquant.planning.evaluation import PERPLEXITY_WINDOW
 from hyperquant.text.files import read_lines

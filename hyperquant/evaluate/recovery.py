@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy
 
-from hyperquant.core.result import Recovery
+from hyperquant.core.measurements import Recovery
 from hyperquant.evaluate import intervals
 
 _DRAWS = 4000

@@ -15,7 +15,7 @@ from hyperquant.core.units import in_bytes
 from hyperquant.evaluate.server_check import require_two_models
 from hyperquant.formats.exporter import ModelPair
 from hyperquant.planning.adapters import NOT_ON_DISK
-from hyperquant.planning.evaluation import task_batch_size, whole_model_bytes
+from hyperquant.planning.evaluation import task_batch_size
 from hyperquant.planning.fit import estimate_fit, kv_cache_of
 from hyperquant.planning.plan import Plan
 from hyperquant.planning.verdict import judge_variant
@@ -118,7 +118,7 @@ class Runner:
 
     def _require_room(self) -> None:
         devices = self._context.devices
-        needed = whole_model_bytes(self._context.plan)
+        needed = self._context.plan.source.tensor_bytes
         if devices.first.type == "cpu" or needed < devices.free_bytes():
             return
         message = (

@@ -12,7 +12,7 @@ from hyperquant.config.schema import Evaluation
 from hyperquant.core import cache
 from hyperquant.core.diagnosis import is_out_of_memory
 from hyperquant.core.errors import Problem, RequestError
-from hyperquant.core.result import Recovery
+from hyperquant.core.measurements import Recovery
 from hyperquant.evaluate.backends import InProcess, Served
 from hyperquant.evaluate.harness import recoveries, score_task
 from hyperquant.evaluate.runner import Open, Runner

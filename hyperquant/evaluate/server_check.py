@@ -1,6 +1,6 @@
 """Tells by their log-probabilities whether running servers hold a source and its export.
 
-One server is judged closely, by limits whose measurements are in docs/servers.md. Two that are to be scored are refused
+One server is judged closely, by limits whose measurements are in docs/serving.md. Two that are to be scored are refused
 only for a gross mistake, so that a kernel which rounds otherwise can still be measured.
 """
 
@@ -12,7 +12,7 @@ import torch
 
 from hyperquant.core.errors import Problem, RequestError
 from hyperquant.core.locations import absolute
-from hyperquant.core.result import ServerCheck, ServerFigures
+from hyperquant.core.measurements import ServerCheck, ServerFigures
 from hyperquant.formats.exporter import ModelPair, Step
 from hyperquant.planning.adapters import require_merged_server
 from hyperquant.runtime.cpu_products import fast_cpu_linear
@@ -152,7 +152,8 @@ def _served(server: Server, samples: list[Sample]) -> torch.Tensor | None:
         if of_sample is None:
             return None
         logprobs += of_sample
-    return torch.tensor(logprobs)
+    # A NaN would pass every comparison.
+    return torch.tensor(logprobs).nan_to_num(_LEAST_LOGPROB)
 
 
 def _computed(logits: Iterable[torch.Tensor], samples: list[Sample]) -> torch.Tensor:

@@ -15,7 +15,7 @@ from hyperquant.model.expansion import declaration, expanded
 from hyperquant.model.expansion.headers import NO_READER
 from hyperquant.model.names import common_name
 
-_SEE_THE_LIST = "docs/checkpoints.md lists what can be measured."
+_SEE_THE_LIST = "docs/evidence.md lists what can be measured."
 _WEIGHT_ONLY_IN_MODELOPT = ("FP8_PB_WO", "W4A16_NVFP4")
 
 

@@ -10,9 +10,10 @@ from hyperquant.model.engine_names import EngineNames, family_facts
 from hyperquant.model.layer import Layer
 from hyperquant.planning import matrix, rules
 from hyperquant.planning.choices import Choices, Decision, Option, in_fused_groups
+from hyperquant.planning.patterns import Names
 from hyperquant.planning.plan import Plan
 from hyperquant.planning.released import scheme_to_keep, with_kept_layers
-from hyperquant.planning.selection import UNDECIDED, Names, condensed_layers
+from hyperquant.planning.selection import UNDECIDED, condensed_layers
 
 
 def scheme_choices(plan: Plan, names: Names, stored_as: StoredAs) -> Choices:

@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
 from functools import partial
-from weakref import ref
 
 import torch
 
@@ -18,6 +17,7 @@ from hyperquant.runtime.experts import Rounding
 from hyperquant.runtime.reader import Values
 from hyperquant.runtime.reload import Decoder
 from hyperquant.runtime.skeleton import Skeleton
+from hyperquant.runtime.stream import OncePerInput
 from hyperquant.schemes.dequantize import dequantize
 
 
@@ -76,7 +76,7 @@ class RoundingDecoder(Decoder, ABC):
             if self.forgives_outliers and scale is not None and scheme.weights == "int8":
                 rounding = partial(_clipped_if_the_step_fits, rounding, scale.to(device, copy=True).squeeze())
             if len(group) > 1:
-                rounding = _OncePerInput(rounding)
+                rounding = OncePerInput(rounding)
             roundings |= dict.fromkeys(group, rounding)
         return roundings
 
@@ -117,22 +117,6 @@ class SchemeDecoder(RoundingDecoder):
             encoding = self._declared.encoding(scheme, (layer.rows, layer.columns), stored)
             values[layer.weight_name] = dequantize(encoding, stored, skeleton.dtype)
         super().decode(skeleton, layer, values, device)
-
-
-class _OncePerInput:
-    """Rounds a tensor once, however many layers read it. The result is kept only as long as the tensor is."""
-
-    def __init__(self, rounding: Rounding) -> None:
-        self._rounding = rounding
-        self._last: tuple[ref[torch.Tensor], torch.Tensor] | None = None
-
-    def __call__(self, values: torch.Tensor) -> torch.Tensor:
-        if self._last is None or self._last[0]() is not values:
-            self._last = (ref(values, self._forget), self._rounding(values))
-        return self._last[1]
-
-    def _forget(self, _values: object) -> None:
-        self._last = None
 
 
 def _clipped_if_the_step_fits(rounding: Rounding, step: torch.Tensor, values: torch.Tensor) -> torch.Tensor:

@@ -273,6 +273,15 @@ class Checkpoint:
             return len(self.setting("layers_block_type"))
         return count
 
+    @property
+    def longest_input(self) -> int | None:
+        """The most tokens that it takes at once. A config that stretches RoPE need not have raised its limit too."""
+        stated = self.setting("max_position_embeddings", "n_positions")
+        scaling = self.setting("rope_scaling", "rope_parameters")
+        if not stated or not isinstance(scaling, dict) or not isinstance(scaling.get("factor"), int | float):
+            return stated or None
+        return int(max(stated, scaling["factor"] * scaling.get("original_max_position_embeddings", stated)))
+
     @cached_property
     def block_kinds(self) -> list[str]:
         """Each block's kind, such as "sliding_attention" or "mamba". It is empty if the config tells no kinds apart."""

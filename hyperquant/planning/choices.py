@@ -11,7 +11,7 @@ from operator import attrgetter
 from hyperquant.config.schema import Recipe, Request
 from hyperquant.core.units import in_bytes
 from hyperquant.model.layer import FusedGroup, Layer
-from hyperquant.planning.selection import Names
+from hyperquant.planning.patterns import Names
 
 _BLOCK_NUMBER = re.compile(r"(?<=\.)(\d+)(?=\.)")
 

@@ -6,7 +6,6 @@ from pathlib import Path
 from hyperquant.config.schema import Evaluation, Request
 from hyperquant.core.errors import Problem
 from hyperquant.core.locations import absolute
-from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.planning.fit import kv_cache_of
 from hyperquant.planning.plan import Plan
 
@@ -67,7 +66,7 @@ def without_idle_gates(request: Request) -> Request:
 
 def text_mistakes(plan: Plan) -> Iterator[Problem]:
     """Yields a problem for each text whose samples would outrun the model's context, or that would mislead."""
-    context = plan.source.setting("max_position_embeddings", "n_positions")
+    context = plan.source.longest_input
     recipe = plan.recipe
     lengths = {}
     if plan.needs_calibration:
@@ -77,20 +76,12 @@ def text_mistakes(plan: Plan) -> Iterator[Problem]:
     if recipe.evaluation.perplexity:
         lengths["evaluation.perplexity"] = PERPLEXITY_WINDOW
     for key, length in lengths.items():
-        if context and length > context * _rope_factor(plan.source, context):
+        if context and length > context:
             message = f"It needs {length:,} tokens at once, and the model takes {context:,} tokens at most."
             yield Problem(f"recipe.{key}", message, "Lower it." if key.endswith("seq_len") else "Set it to null.")
     if plan.needs_calibration and recipe.evaluation.perplexity == recipe.calibration.dataset != "wikitext":
         message = "It is the calibration text, so the perplexity would look better than it is."
         yield Problem("recipe.evaluation.perplexity", message, "Name another text.")
-
-
-def _rope_factor(source: Checkpoint, context: int) -> float:
-    """A config that stretches RoPE need not have raised max_position_embeddings with it."""
-    scaling = source.setting("rope_scaling", "rope_parameters")
-    if not isinstance(scaling, dict) or not isinstance(scaling.get("factor"), int | float):
-        return 1
-    return max(1, float(scaling["factor"] * scaling.get("original_max_position_embeddings", context) / context))
 
 
 def backend_mistakes(request: Request, is_made: bool) -> list[Problem]:
@@ -115,11 +106,6 @@ def backend_mistakes(request: Request, is_made: bool) -> list[Problem]:
 def is_meant_for_chat(task: str) -> bool:
     """Whether a task's prompts are a user's words, which a model follows only inside its chat template."""
     return "ifeval" in task.lower()
-
-
-def whole_model_bytes(plan: Plan) -> int:
-    """The memory of the weights while transformers runs tasks. The export is decoded, so it takes as much."""
-    return plan.source.tensor_bytes
 
 
 def scan_bytes(plan: Plan) -> int:
@@ -151,7 +137,7 @@ def prompt_bytes(plan: Plan) -> int:
 
 def task_batch_size(plan: Plan, gpu_bytes: int, gpus: int) -> int:
     """The largest power of two, up to 64, of prompts that should fit on each GPU beside its share of the weights."""
-    room = gpu_bytes * _USABLE_SHARE - whole_model_bytes(plan) / gpus
+    room = gpu_bytes * _USABLE_SHARE - plan.source.tensor_bytes / gpus
     size = _LARGEST_BATCH
     while size > 1 and size * prompt_bytes(plan) > room:
         size //= 2

@@ -17,7 +17,7 @@ from hyperquant.model.files import CONFIG
 from hyperquant.model.folder import read_json
 from hyperquant.model.names import usual_module
 from hyperquant.planning.algorithms import check_combination
-from hyperquant.planning.selection import expression_of
+from hyperquant.planning.patterns import expression_of
 
 _EXPECTED = f"Name a recipe of llm-compressor's in YAML, or the {CONFIG} of a checkpoint that it or Quark made."
 
@@ -152,7 +152,7 @@ def _listed(value: Any) -> list[str]:
 
 def _observers(settings: dict[str, Any]) -> list[str]:
     """The observers that a modifier names, at any depth."""
-    names = []
+    names: list[str] = []
     for key, value in settings.items():
         if key.endswith("observer") and value:
             names += value.values() if isinstance(value, dict) else [value]

@@ -15,7 +15,6 @@ from hyperquant.planning.evaluation import (
     prompt_bytes,
     scan_bytes,
     tokens_to_trace,
-    whole_model_bytes,
 )
 from hyperquant.planning.plan import Plan
 
@@ -104,7 +103,8 @@ def state_bytes(plan: Plan) -> int:
 
 def task_bytes(plan: Plan) -> int:
     """The least that scoring tasks holds: the whole source, and later the export, with a batch of one prompt."""
-    return whole_model_bytes(plan) + prompt_bytes(plan)
+    # The export is decoded, so it takes as much as the source.
+    return plan.source.tensor_bytes + prompt_bytes(plan)
 
 
 def _bytes_of(source: Checkpoint, names: Iterable[str]) -> int:

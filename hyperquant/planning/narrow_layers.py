@@ -11,8 +11,9 @@ from hyperquant.model.engine_names import EngineNames
 from hyperquant.model.layer import Layer
 from hyperquant.model.names import as_pattern
 from hyperquant.planning.choices import in_fused_groups, patterns_for
+from hyperquant.planning.patterns import Names
 from hyperquant.planning.rules import misfit
-from hyperquant.planning.selection import Names, condensed_layers, select, weights_in
+from hyperquant.planning.selection import condensed_layers, select, weights_in
 
 # Beyond this share of the weights, the export would no longer be the one that was asked for.
 _MOST_LEFT = 0.5

@@ -163,7 +163,7 @@ def _source_option(plan: Plan) -> Option:
 
 def _option(name: str, scheme: str, serving: Serving, found: list[Rule], obstacle: str | None) -> Option:
     request, size = serving.request, serving.weights.total
-    support = min((rule.support for rule in found), key=_WORST_FIRST.index, default="native")
+    support: Support = min((rule.support for rule in found), key=_WORST_FIRST.index, default="native")
     fit = serving.fit_on(request.tp, request.dp)
     bandwidth = (request.gpu.bandwidth_gb_s or 0) * 1e9
     # Without tensor parallelism each GPU holds whole layers, so they take turns.

@@ -22,7 +22,8 @@ from hyperquant.planning.capacity import Serving
 from hyperquant.planning.choices import Choices
 from hyperquant.planning.fit import Fit, Weights
 from hyperquant.planning.online_rotation import rotatable_layers
-from hyperquant.planning.selection import Names, Selection, condensed_layers, main_scheme, selection_among
+from hyperquant.planning.patterns import Names
+from hyperquant.planning.selection import Selection, condensed_layers, main_scheme, selection_among
 
 
 class FormatRules(ABC):

@@ -22,9 +22,10 @@ from hyperquant.model.from_config import NEEDS_HEADERS, from_config, stand_in
 from hyperquant.model.layer import Layer
 from hyperquant.model.locate import open_model
 from hyperquant.model.soundness import disagreements, require_readable_cards, storage_problems
+from hyperquant.planning.patterns import Names
 from hyperquant.planning.plan import Capabilities, Plan
 from hyperquant.planning.released import copied_layers
-from hyperquant.planning.selection import Names, Selection, select
+from hyperquant.planning.selection import Selection, select
 
 # Two schemes with the same bits differ by up to a few hundredths, in their scales and in the layers that they leave.
 _SHARE_WORTH_MAKING = 0.95

@@ -21,9 +21,10 @@ from hyperquant.planning.adapters import adapter_mistakes
 from hyperquant.planning.evaluation import evaluation_mistakes, text_mistakes, without_idle_gates
 from hyperquant.planning.kv_scales import as_the_engine_caches, without_unread_kv_scales
 from hyperquant.planning.narrow_layers import without_narrow_layers
+from hyperquant.planning.patterns import EXPRESSION, ROLE_WORDS, Names
 from hyperquant.planning.plan import Capabilities, Plan
 from hyperquant.planning.released import with_kept_layers
-from hyperquant.planning.selection import EXPRESSION, ROLE_WORDS, Names, Selection, without_idle_patterns
+from hyperquant.planning.selection import Selection, without_idle_patterns
 from hyperquant.planning.source import ONLY_A_CONFIG, OpenModel, OpenModels, as_found, size_warnings
 from hyperquant.text.sources import resolve_text
 

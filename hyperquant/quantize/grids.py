@@ -123,7 +123,7 @@ def candidate_grids(scheme: Scheme, dtype: torch.dtype, tiles: torch.Tensor, wid
 
     `dtype` is the model's. `widest` spans the weights as they first stood. nvfp4's second scale must be 1.
     """
-    if scheme.per != "group" or scheme.scale == "e5m3":
+    if scheme.per != "group" or scheme.scale == "e5m3" or scheme.weights == "int8":
         return widest
     if scheme.weights == "uint4":
         high = tiles.amax(1, keepdim=True).clamp_(min=0)

@@ -4,7 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from hyperquant.core.result import Fidelity, Losses, PartFidelity, Recovery, Result, Search
+from hyperquant.core.measurements import Fidelity, Losses, PartFidelity, Recovery
+from hyperquant.core.result import Result, Search
 from hyperquant.report import losses
 from hyperquant.report.comparison import Row
 

@@ -3,7 +3,8 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-from hyperquant.core.result import KV_CACHE, Fidelity, Loss, Losses, Result
+from hyperquant.core.measurements import KV_CACHE, Fidelity, Loss, Losses
+from hyperquant.core.result import Result
 from hyperquant.core.units import in_bytes
 
 _ROLE_TITLES = {"mlp": "MLP", "shared_experts": "shared experts"}

@@ -5,7 +5,8 @@ from statistics import fmean
 from typing import Literal
 
 from hyperquant.core.errors import some
-from hyperquant.core.result import Answers, Fidelity, Recovery, Result, ServerCheck, Sinks, Speed, SpeedPoint, TextFed
+from hyperquant.core.measurements import Answers, Fidelity, Recovery, ServerCheck, Sinks, Speed, SpeedPoint
+from hyperquant.core.result import Result, TextFed
 from hyperquant.core.units import in_bytes
 from hyperquant.planning.advice import WEAK_TIERS, fidelity_tier
 from hyperquant.report.text import Cells, without_empty_columns

@@ -11,8 +11,8 @@ from hyperquant.config.schema import Request
 from hyperquant.core.conf import read_conf
 from hyperquant.core.errors import Problem, RequestError, RunError
 from hyperquant.core.locations import absolute
+from hyperquant.core.measurements import Answer, Load, Speed, SpeedPoint, Throughput
 from hyperquant.core.progress import Progress
-from hyperquant.core.result import Answer, Load, Speed, SpeedPoint, Throughput
 from hyperquant.formats import format_loaded_by
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.locate import folder_with_tokenizer, open_model, with_weights

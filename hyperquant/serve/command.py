@@ -12,9 +12,10 @@ from hyperquant.model.anatomy import anatomy_of
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.soundness import lacks_processor
 from hyperquant.planning import matrix
+from hyperquant.planning.patterns import Names
 from hyperquant.planning.plan import Capabilities, Plan
 from hyperquant.planning.released import with_kept_layers
-from hyperquant.planning.selection import Names, select
+from hyperquant.planning.selection import select
 
 
 def serve_command(

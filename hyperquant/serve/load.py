@@ -11,8 +11,8 @@ from hyperquant.config import catalog
 from hyperquant.config.schema import Request
 from hyperquant.core.conf import read_conf
 from hyperquant.core.errors import Problem, RequestError, RunError, first_line
+from hyperquant.core.measurements import Load, Throughput
 from hyperquant.core.programs import cause_in, run_program
-from hyperquant.core.result import Load, Throughput
 from hyperquant.serve.server import Server, api_key, which
 
 _OFFLINE = {"HF_HUB_OFFLINE": "1"}

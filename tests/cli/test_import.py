@@ -95,7 +95,7 @@ def test_each_preset_gets_its_exact_equal_or_is_refused_by_name(name, imported):
     words = [f"recipe.scheme={name}", "gpu=h100"]
     if equal is None:
         assert (done.code, done.out, name in done.err) == (2, "", True)
-        with pytest.raises(RequestError, match="no exact equal|not a known"):
+        with pytest.raises(RequestError, match=r"no exact equal|not a known"):
             request_from(words)
     else:
         assert done.keys["scheme"] == equal

@@ -350,7 +350,7 @@ def test_sglang_reorders_the_rows_of_llama_4s_queries_but_not_their_scales(sourc
 
 
 def test_sglang_still_takes_the_mtp_head_of_qwen3_next_for_quantized(source, load):
-    """Its layers have the names of the first block's. When this fails, the sentence in docs/families.md can go."""
+    """Its layers have the names of the first block's. When this fails, the sentence in docs/serving.md can go."""
     plan = accepted(source("qwen3_next"), QUARK)
     with pytest.raises(AssertionError, match=r"draft\.model\.layers\.0"):
         assert_loaded_as_written(plan, *load(plan))

@@ -34,7 +34,7 @@ VLLM = catalog.engine("vllm")
 KV_CACHE = "recipe.kv_cache=fp8"
 TOKENS = [0, *range(200, 260)]
 
-# The families' files say how far each is checked, and the manual repeats it.
+# The families' files say how far each is checked, and `hyperquant list models` repeats it.
 MATCHED = [case for case, (name, _) in MODELS.items() if families()[name].checked_in_vllm.depth != "none"]
 COMPARED = [case for case, (name, _) in MODELS.items() if families()[name].checked_in_vllm.depth == "log-probabilities"]
 
@@ -221,13 +221,13 @@ def test_granite_on_two_gpus_loads_with_a_scale_for_each_row(source, vllm, tmp_p
 
 
 def test_this_vllm_still_fuses_names_before_it_renames_kv_scales(source, vllm, tmp_path):
-    """When this fails, `rename_before_fusing` in vllm_modules.py can go, and its sentence in docs/verification.md."""
+    """When this fails, `rename_before_fusing` in vllm_modules.py can go, and its sentence in docs/hardware.md."""
     export(source("gemma2"), tmp_path / "export", "recipe=fp8")
     assert "'QKVParallelLinear' object has no attribute" in vllm("load", tmp_path / "export")["error"]
 
 
 def test_this_vllms_rotary_kernel_is_still_wrong_for_lfm2(source, vllm):
-    """When this fails, `rotate_heads_in_torch` in vllm_modules.py can go, and its sentence in docs/verification.md."""
+    """When this fails, `rotate_heads_in_torch` in vllm_modules.py can go, and its sentence in docs/hardware.md."""
     with_kernel = vllm("predict", source("lfm2"), tokens=TOKENS, rotary_in_torch=False)["logprobs"]
     in_torch = vllm("predict", source("lfm2"), tokens=TOKENS)["logprobs"]
     assert (torch.tensor(with_kernel) - torch.tensor(in_torch)).abs().mean() > 0.1

@@ -12,7 +12,7 @@ from hyperquant.config import catalog
 from hyperquant.config.compose import request_from
 from hyperquant.evaluate.runner import why_not_vllm
 from hyperquant.jobs.planner import judge
-from hyperquant.planning.evaluation import prompt_bytes, scan_bytes, task_batch_size, whole_model_bytes
+from hyperquant.planning.evaluation import prompt_bytes, scan_bytes, task_batch_size
 from hyperquant.runtime.devices import Devices, choose_devices
 
 GIB = 2**30
@@ -69,7 +69,7 @@ def test_the_batch_is_the_largest_power_of_two_that_fits_beside_the_weights(mode
     plan = plan_of(model(), "recipe=fp8")
     for prompts, expected in ((0.5, 1), (3.9, 2), (4.1, 4), (40, 32), (1000, 64)):
         for gpus in (1, 4):
-            memory = (whole_model_bytes(plan) / gpus + prompts * prompt_bytes(plan)) / 0.9
+            memory = (plan.source.tensor_bytes / gpus + prompts * prompt_bytes(plan)) / 0.9
             assert task_batch_size(plan, memory, gpus) == expected
 
 

@@ -11,7 +11,8 @@ from plans import plan_of
 
 from hyperquant.config.compose import request_from
 from hyperquant.config.schema import Evaluation
-from hyperquant.core.result import Fidelity, Recovery, Result
+from hyperquant.core.measurements import Fidelity, Recovery
+from hyperquant.core.result import Result
 from hyperquant.evaluate import gate
 from hyperquant.planning.advice import format_to_try, recipe_to_try
 from hyperquant.report.wording import headline, tone

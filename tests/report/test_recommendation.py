@@ -10,7 +10,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hyperquant.core.result import Fidelity, Recovery, Result, Sinks, Size
+from hyperquant.core.measurements import Fidelity, Recovery, Sinks
+from hyperquant.core.result import Result, Size
 from hyperquant.report.comparison import compare, groups_of
 
 FAULTS = {

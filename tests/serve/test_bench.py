@@ -16,7 +16,7 @@ from helpers import COMMAND
 from hyperquant import RunError
 from hyperquant.config.compose import request_from
 from hyperquant.core.conf import read_conf
-from hyperquant.core.result import Answer, Load, Speed, SpeedPoint
+from hyperquant.core.measurements import Answer, Load, Speed, SpeedPoint
 from hyperquant.report.page import run_page
 from hyperquant.serve.bench import require_sense
 from hyperquant.serve.load import read_figures

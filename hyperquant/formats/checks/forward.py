@@ -33,7 +33,7 @@ from hyperquant.text.tokens import Sample
 _SAMPLES = 4
 _TOKENS = 64
 # The most by which a part's output may be off, as a share of its size, by the fewest bits of its weights.
-# A part that gives zeros is off by 1. docs/verification.md has the figures of sound exports.
+# A part that gives zeros is off by 1. docs/evidence.md has the figures of sound exports.
 _MOST_ERROR = {8: 0.5, 4: 0.85}
 # Where nothing is quantized, only the type's own rounding remains.
 _MOST_ERROR_UNQUANTIZED = 0.1

@@ -20,8 +20,8 @@ from hyperquant.model.folder import survey
 from hyperquant.model.layer import Layer
 from hyperquant.model.locate import open_as_stored
 from hyperquant.planning.choices import Choices
+from hyperquant.planning.patterns import Names
 from hyperquant.planning.plan import Plan
-from hyperquant.planning.selection import Names
 
 if TYPE_CHECKING:
     from hyperquant.formats.checks.contents import ExportContents

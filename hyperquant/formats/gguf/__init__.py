@@ -18,8 +18,8 @@ from hyperquant.model.architecture import TRUST_THE_CODE
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.layer import Layer
 from hyperquant.planning.choices import Choices
+from hyperquant.planning.patterns import Names
 from hyperquant.planning.plan import Plan
-from hyperquant.planning.selection import Names
 
 if TYPE_CHECKING:
     from hyperquant.formats.exporter import Exporter

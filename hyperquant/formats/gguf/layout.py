@@ -12,8 +12,9 @@ from hyperquant.model.anatomy import Anatomy
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.layer import Layer, LayerFunction
 from hyperquant.planning.choices import Choices, Decision, Option
+from hyperquant.planning.patterns import Names
 from hyperquant.planning.plan import Plan
-from hyperquant.planning.selection import UNDECIDED, Names, Selection, name_one_of, weights_in
+from hyperquant.planning.selection import UNDECIDED, Selection, name_one_of, weights_in
 
 EMBEDDING = "token_embd.weight"
 HEAD = "output.weight"

@@ -25,8 +25,8 @@ from hyperquant.model.locate import open_as_stored
 from hyperquant.model.storage import INPUT_ROTATION, is_written, scale_suffix, stored_tensors
 from hyperquant.planning.choices import Choices
 from hyperquant.planning.online_rotation import SIZE, is_mxfp4
+from hyperquant.planning.patterns import Names
 from hyperquant.planning.plan import Plan
-from hyperquant.planning.selection import Names
 
 if TYPE_CHECKING:
     from hyperquant.formats.exporter import Exporter

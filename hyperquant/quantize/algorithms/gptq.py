@@ -46,15 +46,18 @@ class Gptq(Algorithm):
     def __init__(self, plan: Plan, device: torch.device) -> None:
         super().__init__(plan, device)
         self._loop_for = cache(lambda kind: Replayed(partial(_round_columns, rounding_to(kind))))
+        self._damping = plan.recipe.gptq_damping or DAMPING
 
     def apply(self, block: Block) -> None:
         for (scheme, rows, columns), matrices in _matrices_by_shape(block).items():
             at_once = matrices_at_once(rows, columns, self.device)
             for start in range(0, len(matrices), at_once):
-                _round_side_by_side(block, matrices[start : start + at_once], scheme, self._loop_for(scheme.weights))
+                _round_side_by_side(
+                    block, matrices[start : start + at_once], scheme, self._damping, self._loop_for(scheme.weights)
+                )
 
     def quark_config(self) -> Any:
-        return specs.gptq(DAMPING)
+        return specs.gptq(self._damping)
 
 
 def _matrices_by_shape(block: Block) -> dict[tuple[Scheme, int, int], list[Matrix]]:
@@ -70,7 +73,9 @@ def _matrices_by_shape(block: Block) -> dict[tuple[Scheme, int, int], list[Matri
     return by_shape
 
 
-def _round_side_by_side(block: Block, matrices: list[Matrix], scheme: Scheme, round_columns: Replayed) -> None:
+def _round_side_by_side(
+    block: Block, matrices: list[Matrix], scheme: Scheme, damping: float, round_columns: Replayed
+) -> None:
     # Each list gets a tensor for each matrix. Columns come first in it, the most used one last.
     orders, shares, weights, steps, zeros = [], [], [], [], []
     for matrix in matrices:
@@ -78,7 +83,7 @@ def _round_side_by_side(block: Block, matrices: list[Matrix], scheme: Scheme, ro
         if matrix[0] in block.pools:
             # As many tokens as there are columns give a Hessian's diagonal a mean of 1.
             hessian = block.pools[matrix[0]].add_to(hessian, 1)
-        order, taken, importance = _factor(hessian)
+        order, taken, importance = _factor(hessian, damping)
         step, zero = _grid_of(block, matrix, scheme, importance)
         orders.append(order)
         shares.append(taken)
@@ -97,14 +102,14 @@ def _round_side_by_side(block: Block, matrices: list[Matrix], scheme: Scheme, ro
             linear.weight.data = rows
 
 
-def _factor(hessian: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+def _factor(hessian: torch.Tensor, damping: float) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """The columns' order; the share that each takes of the errors of those after it; and what is left of its own.
 
     The shares are read off the Hessian's Cholesky factor. GPTQ's paper has the same steps from that of the inverse.
     """
     order = hessian.diagonal().argsort(descending=True, stable=True).flip(0)
     damped = hessian[order].gather(1, order.expand_as(hessian))
-    damped.diagonal().add_(DAMPING * damped.diagonal().mean() + torch.finfo(damped.dtype).tiny)
+    damped.diagonal().add_(damping * damped.diagonal().mean() + torch.finfo(damped.dtype).tiny)
     # A symmetric matrix is its own transpose, which LAPACK takes without reordering it.
     upper = cholesky(damped.T).T
     diagonal = upper.diagonal().clone()
