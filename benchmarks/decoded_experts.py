@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 GROUP = 32
-WINDOWS, TOKENS = 16, 256
+TOKENS = 4096
 FIRST_TOKENS = 500
 
 
@@ -88,7 +88,9 @@ def main():
     parser.add_argument("texts", nargs="+", type=Path)
     parser.add_argument("--source", default="ibm-granite/granite-3.1-1b-a400m-instruct")
     parser.add_argument("--activations", choices=["mxfp4", "mxfp8"], required=True)
+    parser.add_argument("--window", type=int, default=256, help="the tokens in each window")
     arguments = parser.parse_args()
+    length = arguments.window
 
     tokenizer = AutoTokenizer.from_pretrained(arguments.source)
     model = AutoModelForCausalLM.from_pretrained(arguments.source, dtype=torch.float32, experts_implementation="eager")
@@ -97,9 +99,9 @@ def main():
         text = path.read_text(encoding="utf-8")
         ids = torch.tensor(tokenizer.encode(text))
         # The windows are spread over the whole text, and start wherever they fall.
-        starts = torch.linspace(0, len(ids) - TOKENS, WINDOWS).long()
+        starts = torch.linspace(0, len(ids) - length, TOKENS // length).long()
         openers = dict.fromkeys(tokenizer.encode(word)[0] for word in text.split())
-        inputs[path.name] = [ids[start : start + TOKENS] for start in starts], torch.tensor([*openers][:FIRST_TOKENS])
+        inputs[path.name] = [ids[start : start + length] for start in starts], torch.tensor([*openers][:FIRST_TOKENS])
 
     of_source = {name: measure(model, *given) for name, given in inputs.items()}
     become_the_export(model, arguments.export, {"mxfp4": in_mxfp4, "mxfp8": in_mxfp8}[arguments.activations])

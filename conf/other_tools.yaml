@@ -26,14 +26,17 @@ schemes_without_equal: ["w[2-8]a*", "nvfp4a16", "mxfp[468][ax]*", "w_*"]
 #   quantizes   Whether it takes the keys under `quantization` too.
 #   carried     Its keys that a recipe has too, each with our name.
 #   searches    Its keys that only steer its own code's search. The recipe's comment names them as left out.
-#   same        Its keys with the values at which it does what ours does.
+#   but         The values of those that change the checkpoint, and so are refused.
+#   defaults    Its values for carried keys, where they are not ours.
 modifiers:
   QuantizationModifier: {quantizes: true}
   GPTQModifier:
     algorithm: gptq
     quantizes: true
     carried: {dampening_frac: gptq_damping}
+    defaults: {dampening_frac: 0.01}
     searches: [actorder]
+    but: [group, dynamic, true]
   AWQModifier:
     algorithm: awq
     quantizes: true  # As it did up to 0.10.
@@ -41,17 +44,24 @@ modifiers:
   SmoothQuantModifier:
     algorithm: smoothquant
     carried: {smoothing_strength: smoothing_strength}
-    same: {algorithm: [smoothquant]}
 quantization: [config_groups, scheme, targets, ignore, kv_cache_scheme, observer, weight_observer, input_observer]
 # These bear on no result.
 idle:
   [block_size, batched_quantization, offload_device, offload_hessians, sequential_targets, sequential_update,
    bypass_divisibility_checks, requires_calibration_data, group, index]
 # The observers that take the whole range, as hyperquant does.
-observers: [minmax, memoryless_minmax, static_minmax]
+observers:
+  [minmax, memoryless_minmax, static_minmax, PerTensorMinMaxObserver, PerChannelMinMaxObserver, PerGroupMinMaxObserver,
+   PerBlockMXObserver, PerBlock2DMinMaxObserver, PlaceholderObserver]
 
 # The names in Quark's `algo_config`.
-quark_algorithms: {smooth: smoothquant, autosmoothquant: autosmoothquant, awq: awq, gptq: gptq, gptaq: gptaq, qronos: qronos}
+quark_algorithms:
+  smooth: {algorithm: smoothquant, carried: {alpha: smoothing_strength}}
+  autosmoothquant: {algorithm: autosmoothquant}
+  awq: {algorithm: awq}
+  gptq: {algorithm: gptq, carried: {damp_percent: gptq_damping}}
+  gptaq: {algorithm: gptaq}
+  qronos: {algorithm: qronos}
 
 # The other ways in which releases are stored, by `quant_algo` or else `quant_method`, each with its layers' schemes.
 releases:

@@ -164,7 +164,7 @@ loose_schemes:
     names: [int4, w4a16, 4bit, 4 bit, 4 bits]
     note: >-
       4-bit integer weights in groups of 32, with 16-bit activations. For another kind, name it: uint4_wo_128, mxfp4,
-      nvfp4 or nf4.
+      nvfp4 or nf4. llm-compressor's W4A16 is int4_wo_128.
 
 # What to tell a request whose clause has one of these regular expressions, and is not understood. The first wins.
 advice:

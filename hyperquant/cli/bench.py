@@ -13,7 +13,7 @@ def main(words: list[str]) -> int:
     """Benchmarks the finished run that `words` name, prints its result, and returns the exit code."""
     purpose = "Serve a run's source and its export, and measure both."
     arguments = parser_with_run("bench", purpose, "bench.concurrency=[1,8]").parse_intermixed_args(words)
-    keys = ("bench.", "engine", "tp", "gpu")
+    keys = ("bench.", "engine", "tp", "dp", "gpu")
     request, earlier = read_run(absolute(arguments.run), arguments.overrides, keys, arguments.config_dir)
     result = bench_again(request, earlier, Progress(console(stderr=True)))
     show_result(console(), result)

@@ -48,7 +48,8 @@ def read_run(run: Path, words: list[str], keys: tuple[str, ...], config_dir: str
             fix = "Measure it anew, with `hyperquant evaluate DIR --source M`."
             raise RequestError(Problem(str(run), f"Its checkpoint is no longer in {earlier.model_path}.", fix))
         raise RequestError(Problem(str(run), "This run has no model.", "Run its job again."))
-    require_same_recipe(earlier, SavedRecipe.read(run).recipe)
+    saved = SavedRecipe.read(run)
+    require_same_recipe(earlier, saved.recipe)
     require_allowed(words, keys)
 
     gpu = overrides.for_gpu(earlier.gpu, earlier.gpu_profile)
@@ -59,6 +60,7 @@ def read_run(run: Path, words: list[str], keys: tuple[str, ...], config_dir: str
         *gpu,
         f"engine={earlier.engine}",
         f"tp={earlier.tp}",
+        f"dp={saved.command.get('dp', 1)}",
         f"context={earlier.context or 'null'}",
         f"allow_emulated={earlier.allow_emulated}",
     ]

@@ -8,7 +8,7 @@ from pathlib import Path
 from hyperquant.config import hub_recipe, overrides
 from hyperquant.config.schema import Request
 
-_BEAR_ON_THE_EXPORT = ("engine", "tp", "workers", "allow_emulated")
+_BEAR_ON_THE_EXPORT = ("engine", "tp", "dp", "workers", "allow_emulated")
 
 
 def command_of(recipe_text: str) -> str:

@@ -15,8 +15,8 @@ from hyperquant.core.units import in_bytes
 from hyperquant.evaluate.server_check import require_two_models
 from hyperquant.formats.exporter import ModelPair
 from hyperquant.planning.adapters import NOT_ON_DISK
+from hyperquant.planning.capacity import Serving
 from hyperquant.planning.evaluation import task_batch_size
-from hyperquant.planning.fit import estimate_fit, kv_cache_of
 from hyperquant.planning.plan import Plan
 from hyperquant.planning.verdict import judge_variant
 from hyperquant.runtime.context import JobContext
@@ -144,7 +144,7 @@ def why_not_vllm(plan: Plan, devices: Devices) -> str | None:
         return "The job runs on the CPU."
     if devices.first.index:
         return f"It would not keep to {devices.first}."
-    if len(devices.all) < request.tp:
+    if len(devices.all) < request.tp * request.dp:
         return f"tp={request.tp} needs more GPUs than this job has."
     gpu = devices.profile()
     if gpu is None:
@@ -152,9 +152,9 @@ def why_not_vllm(plan: Plan, devices: Devices) -> str | None:
     refusals = [] if request.checkpoint else judge_variant(on_this_machine(request, devices), plan).refusals
     if refusals:
         return refusals[0].message
-    kv_cache = kv_cache_of(plan.source, plan.anatomy, request.tp, in_fp8=False)
-    weights = sum(tensor.bytes for tensor in plan.source.stored_tensors.values())
-    source_fit = estimate_fit(plan.source, kv_cache, weights, gpu, request.tp, request.context)
+    in_16_bits = request.recipe.model_copy(update={"kv_cache": None})
+    here = request.model_copy(update={"gpu": gpu, "recipe": in_16_bits})
+    source_fit = Serving.as_released(here, plan.source, plan.condensed.anatomy).fit_on(request.tp, request.dp)
     if not source_fit.fits:
         return f"The source does not fit {gpu.name} with tp={request.tp} and a context of {source_fit.context:,}."
     return None

@@ -169,7 +169,7 @@ class _Sizes:
             shapes: Shapes = {"q_a": (q_rank, width), "q_b": (heads * head, q_rank), "kv_a": (head, width)}
             return shapes | {"wo_a": (low, heads * head // size("o_groups")), "output": (width, low)}
         if rank := setting("kv_lora_rank"):
-            rope, key, value = setting("qk_rope_head_dim"), size("qk_nope_head_dim"), size("v_head_dim")
+            rope, key, value = size("qk_rope_head_dim"), size("qk_nope_head_dim"), size("v_head_dim")
             queries = heads * (key + rope)
             shapes = {"q_a": (q_rank, width), "q_b": (queries, q_rank)} if q_rank else {"q": (queries, width)}
             return shapes | {

@@ -81,6 +81,12 @@ def stored_tensors(
     return tensors
 
 
+def needed_bytes(scheme: Scheme, rows: int, columns: int, float_dtype: str) -> int:
+    """Returns the bytes that an engine holds for such a layer, which leave out zero points that are all zero."""
+    tensors = stored_tensors(scheme, rows, columns, float_dtype)
+    return sum(tensor.bytes for suffix, tensor in tensors.items() if not is_optional(scheme, suffix))
+
+
 def encoding(
     scheme: Scheme, shape: tuple[int, ...], present: Container[str], packing: str = "reorder"
 ) -> EncodedWeight:

@@ -1,20 +1,26 @@
 """Finds the fewest GPUs that serve a number of sequences at once, and how to lay the model out on them."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 
 from hyperquant.config import catalog
 from hyperquant.config.schema import Request
+from hyperquant.core.errors import Problem
 from hyperquant.model.anatomy import Anatomy
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.layer import Layer, experts_among
 from hyperquant.planning import rules
 from hyperquant.planning.fit import Fit, KvCache, Weights, estimate_fit, kv_cache_of
 
-# A server keeps to one machine of eight GPUs, unless the model does not fit there.
-_SIZES_OF_A_SERVER = ((1, 2, 4, 8), (16,), (32,))
+_SIZES_OF_A_SERVER = (1, 2, 4, 8, 16, 32)
+_GPUS_IN_A_MACHINE = 8
+
+
+def layout_words(tp: int, dp: int) -> list[str]:
+    """The settings for a server with this layout."""
+    return [f"{key}={count}" for key, count in (("tp", tp), ("dp", dp)) if count > 1]
 
 
 @dataclass(frozen=True)
@@ -28,13 +34,8 @@ class Deployment:
     sequences: int
     """What all of them hold together."""
 
-    @property
-    def words(self) -> list[str]:
-        """The settings of one server."""
-        return [f"{key}={count}" for key, count in (("tp", self.tp), ("dp", self.dp)) if count > 1]
-
     def __str__(self) -> str:
-        layout = [f"{self.servers} servers"] * (self.servers > 1) + self.words
+        layout = [f"{self.servers} servers"] * (self.servers > 1) + layout_words(self.tp, self.dp)
         return f"{self.gpus} GPUs ({', '.join(layout)})" if layout else "1 GPU"
 
 
@@ -47,6 +48,14 @@ class Serving:
     anatomy: Anatomy
     schemes: Mapping[Layer, str]
     weights: Weights
+
+    @classmethod
+    def as_released(cls, request: Request, source: Checkpoint, anatomy: Anatomy) -> "Serving":
+        """The source itself, with each layer in the scheme in which it is stored."""
+        encoded = source.encoded_weights
+        schemes = {layer: str(encoded[layer.tensor].scheme) for layer in anatomy.layers if layer.tensor in encoded}
+        weights = Weights.of(source.stored_bytes, anatomy.layers, source.stored_bytes_of)
+        return cls(request, source, anatomy, schemes, weights)
 
     def fit_on(self, tp: int, dp: int = 1) -> Fit:
         """Estimates how it fits one server of `dp` groups of `tp` GPUs."""
@@ -63,7 +72,16 @@ class Serving:
         """How many routed experts a block has."""
         return max(experts_among(self.anatomy.layers_in(block)) for block in range(len(self.anatomy.blocks)))
 
-    def why_no_dp(self, gpus: int) -> str | None:
+    def mistakes(self) -> Iterator[Problem]:
+        """Yields a problem if no scheme could be served with the request's context or dp."""
+        request = self.request
+        trained = self.model.setting("max_position_embeddings")
+        if request.context and trained and request.context > trained:
+            yield Problem("context", f"The model takes {trained:,} tokens at most.", "Lower it.")
+        if request.dp > 1 and (why := self._why_no_dp(request.tp * request.dp)):
+            yield Problem("dp", f"It cannot be {request.dp}: {why}.", "Leave it out.")
+
+    def _why_no_dp(self, gpus: int) -> str | None:
         """Why this many GPUs cannot each take some of the experts whole, or None if they can."""
         engine, experts = self.request.loader, self.experts
         if not engine.serve.expert_parallel:
@@ -76,17 +94,14 @@ class Serving:
     def fewest_gpus(self) -> Deployment | None:
         """What serves the request's `concurrency`, or else one sequence. It is None if nothing is known to.
 
-        Among equals it takes the fewest servers, and then the largest tp, which answers soonest.
+        Among equals it takes servers that fit one machine, then the fewest of them, and then the largest tp.
         """
-        for sizes in _SIZES_OF_A_SERVER:
-            layouts = [(gpus // dp, dp) for gpus in sizes for dp in (1, 2, 4, 8, 16, 32) if dp <= gpus]
-            found = [deployment for tp, dp in layouts if (deployment := self._deployment(tp, dp))]
-            if found:
-                return min(found, key=lambda deployment: (deployment.gpus, deployment.servers, deployment.dp))
-        return None
+        layouts = [(gpus // dp, dp) for gpus in _SIZES_OF_A_SERVER for dp in _SIZES_OF_A_SERVER if dp <= gpus]
+        found = [deployment for tp, dp in layouts if (deployment := self._deployment(tp, dp))]
+        return min(found, key=lambda it: (it.gpus, it.tp * it.dp > _GPUS_IN_A_MACHINE, it.servers, it.dp), default=None)
 
     def _deployment(self, tp: int, dp: int) -> Deployment | None:
-        if (dp > 1 and self.why_no_dp(tp * dp)) or not (sequences := self.fit_on(tp, dp).sequences):
+        if (dp > 1 and self._why_no_dp(tp * dp)) or not (sequences := self.fit_on(tp, dp).sequences):
             return None
         # With dp, each GPU takes whole experts.
         cut = [(layer, scheme) for layer, scheme in self._kinds if dp == 1 or layer.kind != "experts"]

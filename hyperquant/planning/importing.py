@@ -9,10 +9,12 @@ import yaml
 from hyperquant.config import recipes
 from hyperquant.config.plain_yaml import read_mapping
 from hyperquant.config.schema import Recipe
+from hyperquant.config.validation import without_mistakes
 from hyperquant.core.conf import read_conf
 from hyperquant.core.errors import Problem, RequestError, first_line
 from hyperquant.model.expansion.compressed_groups import Arguments, cache_arguments
 from hyperquant.model.expansion.declared import EVERY_LAYER, Declared, NoEqual, of_groups, of_quark
+from hyperquant.model.expansion.quark import stages
 from hyperquant.model.files import CONFIG
 from hyperquant.model.folder import read_json
 from hyperquant.model.names import usual_module
@@ -45,7 +47,6 @@ def imported_recipe(path: Path) -> str:
     found = _Findings()
     try:
         _read(data, found, str(path))
-        recipe = Recipe(**found.keys)
     except NoEqual as error:
         found.without_equal.append(str(error))
     except (AttributeError, LookupError, StopIteration, TypeError, ValueError) as error:
@@ -60,10 +61,11 @@ def imported_recipe(path: Path) -> str:
                 for what in dict.fromkeys(found.without_equal)
             )
         )
-    if problems := list(check_combination(recipe)):
+    keys, problems = without_mistakes(Recipe, found.keys, str(path))
+    if problems := problems or list(check_combination(Recipe(**keys))):
         raise RequestError(*problems)
 
-    if recipe.algorithm:
+    if "algorithm" in keys:
         found.keys["calibration"] = recipes.shipped("int4_gptq")["calibration"]
         found.notes.append("The file names no calibration text. To use your own, set calibration.dataset.")
     found.notes.append("Routers and vision towers stay as they are. `hyperquant plan` lists each layer's scheme.")
@@ -107,17 +109,17 @@ def _read_modifiers(modifiers: list[tuple[str, dict[str, Any]]], found: _Finding
             continue
         algorithms += [facts["algorithm"]] if "algorithm" in facts else []
         taken = known["idle"] + (known["quantization"] if facts.get("quantizes") else [])
-        settings = {key: value for key, value in given.items() if value not in (None, [], {})}
+        settings = facts.get("defaults", {}) | {
+            key: value for key, value in given.items() if value not in (None, [], {})
+        }
         for key, value in settings.items():
             if key in facts.get("carried", ()):
                 found.keys[facts["carried"][key]] = value
-            elif key in facts.get("searches", ()) and not (
-                key == "actorder" and Arguments(actorder=value).is_reordered
-            ):
+            elif key in facts.get("searches", ()) and value not in facts.get("but", ()):
                 found.notes.append(
                     f"{name}'s {key} is left out: it steers that code's own search, and ours has its own."
                 )
-            elif key not in taken and value not in facts.get("same", {}).get(key, ()):
+            elif key not in taken and not (key == "algorithm" and value == facts["algorithm"]):
                 found.without_equal.append(f"{name}'s {key}" + (f": {value}" if isinstance(value, str) else ""))
         found.without_equal += [f"the observer {it}" for it in _observers(settings) if it not in known["observers"]]
         if cache := settings.get("kv_cache_scheme"):
@@ -132,6 +134,8 @@ def _read_modifiers(modifiers: list[tuple[str, dict[str, Any]]], found: _Finding
         raise NoEqual("GPTQ on some layers alone")
     if any(set(declared.excluded) != set(in_order[0].excluded) for declared in in_order):
         raise NoEqual("modifiers that ignore different layers")
+    if len(in_order) > 1 and any(EVERY_LAYER in declared.schemes for declared in in_order):
+        raise NoEqual("a modifier for all Linear layers beside another that quantizes some of them")
     schemes = {pattern: scheme for declared in in_order for pattern, scheme in declared.schemes.items()}
     if schemes or not found.without_equal:
         _add_layers(Declared(schemes, in_order[0].excluded if in_order else []), algorithms, found)
@@ -151,38 +155,44 @@ def _listed(value: Any) -> list[str]:
 
 
 def _observers(settings: dict[str, Any]) -> list[str]:
-    """The observers that a modifier names, at any depth."""
+    """The observers that a modifier or a config names, at any depth."""
     names: list[str] = []
     for key, value in settings.items():
-        if key.endswith("observer") and value:
+        if key.endswith(("observer", "observer_cls")) and value:
             names += value.values() if isinstance(value, dict) else [value]
-        elif isinstance(value, dict):
-            names += _observers(value)
+        elif isinstance(value, dict | list):
+            names += _observers(
+                value if isinstance(value, dict) else {str(place): it for place, it in enumerate(value)}
+            )
     return names
 
 
 def _read_quark(config: dict[str, Any], found: _Findings) -> None:
+    known = read_conf("other_tools")
     algorithms = []
-    for entry in _as_entries(config.get("algo_config")):
-        if entry["name"] not in read_conf("other_tools")["quark_algorithms"]:
+    for entry in stages(config.get("algo_config")):
+        facts = known["quark_algorithms"].get(entry["name"])
+        if facts is None:
             raise NoEqual(f"Quark's algorithm {entry['name']}")
-        algorithms.append(read_conf("other_tools")["quark_algorithms"][entry["name"]])
-        if entry["name"] == "smooth":
-            found.keys["smoothing_strength"] = entry["alpha"]
-        if entry["name"] == "gptq":
-            found.keys["gptq_damping"] = entry["damp_percent"]
+        algorithms.append(facts["algorithm"])
+        found.keys |= {ours: entry[theirs] for theirs, ours in facts.get("carried", {}).items()}
+        found.notes.append(
+            f"{facts['algorithm']} works on all quantized layers, whichever Quark's config lists for it."
+        )
+    found.without_equal += [f"the observer {it}" for it in _observers(config) if it not in known["observers"]]
+
+    caches = [layer["output_tensors"] for layer in (config.get("kv_cache_quant_config") or {}).values()]
+    for key, specs in (("kv_cache", caches), ("attention", stages(config.get("softmax_quant_spec")))):
+        for spec in specs:
+            found.keys[key] = "fp8"
+            if (spec["dtype"], spec["qscheme"], spec["is_dynamic"]) != ("fp8_e4m3", "per_tensor", False):
+                found.without_equal.append(f"{key} in any form but FP8 with one static scale")
     export = config.get("export") or {}
-    if config.get("kv_cache_quant_config") or export.get("kv_cache_group"):
+    if export.get("kv_cache_group"):
         found.keys["kv_cache"] = "fp8"
     if export.get("min_kv_scale"):
         found.keys["min_kv_scale"] = export["min_kv_scale"]
-    if config.get("softmax_quant_spec"):
-        found.keys["attention"] = "fp8"
     _add_layers(of_quark(config), algorithms, found)
-
-
-def _as_entries(value: Any) -> list[dict[str, Any]]:
-    return [value] if isinstance(value, dict) else value or []
 
 
 def _add_layers(declared: Declared, algorithms: list[str], found: _Findings) -> None:
@@ -191,17 +201,19 @@ def _add_layers(declared: Declared, algorithms: list[str], found: _Findings) -> 
     if not layers:
         raise NoEqual("a job that quantizes no weights")
 
-    def means_the_head(pattern: str) -> bool:
-        return pattern == EVERY_LAYER or bool(expression_of(pattern)(usual_module("head")))
-
-    if any(map(means_the_head, layers)) and not any(map(means_the_head, declared.excluded)):
-        raise NoEqual(f"a quantized {usual_module('head')}, which the file does not leave out")
+    is_target = [expression_of(pattern) for pattern in layers if pattern != EVERY_LAYER]
+    is_excluded = [expression_of(pattern) for pattern in declared.excluded]
+    head = usual_module("head")
+    for module in (head, usual_module("embedding")):
+        is_meant = (module == head and EVERY_LAYER in layers) or any(matches(module) for matches in is_target)
+        if is_meant and not any(matches(module) for matches in is_excluded):
+            raise NoEqual(f"a quantized {module}, which the file does not leave out")
     keys: dict[str, Any] = {"scheme": next(iter(layers.values()))}
     if layers.pop(EVERY_LAYER, None) is None:
         keys["include_layers"] = list(layers)
     if set(layers.values()) - {keys["scheme"]}:
         keys["layers"] = layers
-    if excluded := [pattern for pattern in declared.excluded if pattern != f"re:{usual_module('head')}$"]:
+    if excluded := [pattern for pattern in declared.excluded if pattern != f"re:{head}$"]:
         keys["exclude_layers"] = excluded
     if algorithms:
         keys["algorithm"] = list(dict.fromkeys(algorithms))

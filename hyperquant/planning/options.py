@@ -5,16 +5,18 @@ import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from functools import cache
+from itertools import groupby
 
 from hyperquant.config import catalog, recipes
 from hyperquant.config.catalog import LayerKind, Rule, Support
 from hyperquant.config.schema import Export, Recipe, Request
 from hyperquant.core.conf import read_conf
-from hyperquant.core.errors import Problem
+from hyperquant.core.errors import Problem, RequestError
 from hyperquant.planning import formats, matrix, rules
 from hyperquant.planning.adapters import needs_merged_copy
-from hyperquant.planning.capacity import Deployment, Serving
-from hyperquant.planning.fit import Weights, useful_context
+from hyperquant.planning.capacity import Deployment, Serving, layout_words
+from hyperquant.planning.fit import full_context, useful_context
 from hyperquant.planning.machine import this_machine
 from hyperquant.planning.memory import task_bytes
 from hyperquant.planning.narrow_layers import narrow_layers
@@ -25,6 +27,16 @@ from hyperquant.planning.selection import Selection, condensed_layers, with_one_
 from hyperquant.planning.source import ONLY_A_CONFIG, OpenModels, gains_little
 
 SOURCE = "source"
+_KEYS_TAKEN = (
+    "recipe.model",
+    "recipe.revision",
+    "recipe.base_model",
+    "recipe.kv_cache",
+    "recipe.export.format",
+    "recipe.engine",
+    "recipe.tp",
+    "recipe.device",
+)
 _WORST_FIRST: tuple[Support, ...] = ("unsupported", "emulated", "weight-only", "native")
 
 
@@ -82,16 +94,21 @@ def survey_options(request: Request, capabilities: Capabilities, models: OpenMod
     anatomy = replace(model.anatomy, layers=condensed_layers(model.anatomy.layers))
     if source.file_format:
         request = request.model_copy(update={"engine": catalog.formats()[source.file_format].engines[0]})
-    context = request.context or useful_context(source)
+    context = request.context or (full_context if request.concurrency else useful_context)(source)
     as_it_is = Plan(request.model_copy(update={"context": context}), source, anatomy, Selection({}), capabilities)
 
+    served = Serving.as_released(as_it_is.request, source, anatomy)
+    if problems := [*served.mistakes(), *matrix.judge(request, request.loader, ())[0]]:
+        raise RequestError(*problems)
     plans = dict(_plans(as_it_is))
-    options = [_source_option(as_it_is), *(_option_of(name, plan) for name, plan in plans.items())]
+    options = [_source_option(served), *(_option_of(name, plan) for name, plan in plans.items())]
     recommended, advice = _recommendation(request, as_it_is, options, plans)
-    warnings = () if source.files or request.params else (ONLY_A_CONFIG,)
+    warnings = [] if source.files or request.params else [ONLY_A_CONFIG]
+    if unused := [key for key in request.overridden if key.startswith("recipe.") and key not in _KEYS_TAKEN]:
+        warnings.append(f"With no recipe, {', '.join(unused)} has no part in the table or in its command.")
     for_tasks = task_bytes(as_it_is)
     of_tasks = tuple(task_warnings(for_tasks, this_machine(request.recipe.device)))
-    return Options(source.name, context, tuple(options), recommended, advice, warnings, for_tasks, of_tasks)
+    return Options(source.name, context, tuple(options), recommended, advice, tuple(warnings), for_tasks, of_tasks)
 
 
 def _plans(as_it_is: Plan) -> Iterator[tuple[str, Plan]]:
@@ -128,6 +145,7 @@ def _plans(as_it_is: Plan) -> Iterator[tuple[str, Plan]]:
             yield name, replace(as_it_is, request=asked, selection=Selection(schemes, kept=kept))
 
 
+@cache
 def _expected_losses() -> dict[str, str]:
     """The options that may be recommended, the most faithful first, each with its class."""
     return {name: loss for loss, names in read_conf("schemes")["preferred"].items() for name in names}
@@ -143,19 +161,17 @@ def _option_of(name: str, plan: Plan) -> Option:
     return _option(name, str(plan.recipe.scheme), plan.serving, found, problem.message if problem else None)
 
 
-def _source_option(plan: Plan) -> Option:
+def _source_option(serving: Serving) -> Option:
     """The engines have loaders of their own for releases, whose kernels are those of one of our formats."""
-    request, source = plan.request, plan.source
-    encoded = [layer for layer in plan.anatomy.layers if layer.tensor in source.encoded_weights]
-    schemes = {layer: str(source.encoded_weights[layer.tensor].scheme) for layer in encoded}
+    request, source = serving.request, serving.model
     loaders = [catalog.loader(request.engine, name) for name in catalog.formats()]
     found = []
-    for kind in {(scheme, layer.kind) for layer, scheme in schemes.items()}:
+    for kind in {(scheme, layer.kind) for layer, scheme in serving.schemes.items()}:
         in_each = [matrix.rule_for(loader, request.gpu, *kind) for loader in loaders]
         found.append(max(in_each, key=lambda rule: _WORST_FIRST.index(rule.support)))
-    weights = Weights.of(source.stored_bytes, plan.anatomy.layers, source.stored_bytes_of)
-    serving = Serving(request, source, plan.anatomy, schemes, weights)
     obstacle = "An adapter must be merged first." if source.merge else None
+    if unshared := rules.head_misfit(source, request.tp):
+        obstacle = f"The model's {unshared} cannot be shared among {request.tp} GPUs."
     if source.file_format is None and request.engine not in catalog.default_format().engines:
         obstacle = f"{request.loader.title} needs it in another format."
     return replace(_option(SOURCE, SOURCE, serving, found, obstacle), expected_loss="none")
@@ -247,8 +263,8 @@ def _weigh(candidates: list[Option], request: Request, context: int) -> tuple[Op
         return best, why
 
     load = f"{request.concurrency:,} sequences" if request.concurrency else "one sequence"
-    leaders = {option.expected_loss: option for option in reversed(candidates)}
-    for other in reversed(leaders.values()):
+    for _, of_a_class in groupby(candidates, key=lambda option: option.expected_loss):
+        other = next(of_a_class)
         if other.is_native and other.fewest_gpus and 2 * other.fewest_gpus.gpus <= best.fewest_gpus.gpus:
             rival = "the source" if best.name == SOURCE else best.name
             return other, (
@@ -256,7 +272,7 @@ def _weigh(candidates: list[Option], request: Request, context: int) -> tuple[Op
                 f"{other.fewest_gpus}, where {rival} takes {best.fewest_gpus.gpus}"
             )
     if best.sequences and not request.concurrency:
-        return best, f"{why}, and it leaves room for {best.sequences:,} sequences of {context:,} tokens"
+        return best, f"{why}, and it leaves room for {best.sequences:,} x {context:,} tokens of cache"
     return best, f"{why}, and it serves {load} on {best.fewest_gpus}"
 
 
@@ -274,11 +290,10 @@ def _command(request: Request, option: Option, plan: Plan, layout: Deployment | 
     if plan.recipe.format.own_rules:
         words.append(f"recipe.export.format={plan.recipe.export.format}")
     words += [f"gpu={request.gpu.name}", f"model={request.recipe.model if plan.source.files else 'ID'}"]
-    if request.recipe.base_model:
-        words.append(f"recipe.base_model={request.recipe.base_model}")
+    words += [f"recipe.{key}={value}" for key in ("revision", "base_model") if (value := getattr(request.recipe, key))]
     if request.config_dir:
         words += ["--config-dir", str(request.config_dir)]
-    words += (layout or Deployment(0, 1, request.tp, request.dp, 0)).words
+    words += layout_words(layout.tp, layout.dp) if layout else layout_words(request.tp, request.dp)
     if request.context:
         words.append(f"context={request.context}")
     if request.engine != catalog.default_format().engines[0]:

@@ -16,7 +16,7 @@ from hyperquant.model.architecture import can_be_run
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.engine_names import with_family_rules
 from hyperquant.model.layer import Layer
-from hyperquant.model.storage import stored_tensors
+from hyperquant.model.storage import needed_bytes
 from hyperquant.planning import matrix, rules
 from hyperquant.planning.capacity import Serving
 from hyperquant.planning.choices import Choices
@@ -256,8 +256,7 @@ class Plan:
                 return 2 * layer.elements
             if stored[layer] not in schemes:
                 return layer.elements * self.export_bytes // self.source.parameters
-            tensors = stored_tensors(schemes[stored[layer]], layer.rows, layer.columns, self.source.dtype)
-            return sum(tensor.bytes for tensor in tensors.values())
+            return needed_bytes(schemes[stored[layer]], layer.rows, layer.columns, self.source.dtype)
 
         return Weights.of(self.export_bytes, self.condensed.anatomy.layers, bytes_of)
 

@@ -115,15 +115,11 @@ def _as_released(model: Checkpoint) -> Checkpoint:
     for layer, name in schemes.items():
         if layer.is_ordinary and layer not in excluded:
             scheme, shape = catalog.schemes()[name], model.tensors[layer.tensor].shape
-            parts = storage.stored_tensors(scheme, math.prod(shape[:-1]), shape[-1], model.dtype)
-            scale = f"{layer.tensor}_scale"
-            tensors[layer.tensor] = parts.pop("weight")
-            needed = [part.bytes for suffix, part in parts.items() if not storage.is_optional(scheme, suffix)]
-            tensors[scale] = Tensor("U8", (sum(needed),))
-            block = storage.block_of(scheme, shape)
-            weights[layer.tensor] = EncodedWeight(
-                scheme.weights, shape, layer.tensor, scale, block, title=name, scheme=name
-            )
+            size = storage.needed_bytes(scheme, math.prod(shape[:-1]), shape[-1], model.dtype)
+            # Only its size matters, so one tensor stands for both its codes and its scales.
+            tensors[layer.tensor] = Tensor("U8", (size,))
+            stored = EncodedWeight(scheme.weights, shape, layer.tensor, layer.tensor, storage.block_of(scheme, shape))
+            weights[layer.tensor] = replace(stored, title=name, scheme=name)
     return replace(model, config=without_storage(model.config), storage=Storage(tensors, weights))
 
 

@@ -59,6 +59,10 @@ def judge(request: Request, capabilities: Capabilities, models: OpenModels) -> V
     verdict.mistakes += evaluation_mistakes(request)
     request = without_idle_gates(request)
     recipe = request.recipe
+    if recipe.goal and (request.dp > 1 or request.concurrency):
+        fix = "Give tp, and limit the size with recipe.goal.max_gb. Then run the recipe that it finds with them."
+        verdict.mistakes.append(Problem("recipe.goal", "A search takes neither dp nor concurrency.", fix))
+        return verdict
     if recipe.goal:
         try:
             _judge_goal(request, capabilities, models, verdict)
@@ -254,17 +258,11 @@ def _guess_warnings(source: Checkpoint, anatomy: Anatomy) -> list[str]:
 def _judge_fit(plan: Plan, verdict: Verdict) -> Plan:
     """Gives the plan, with a shorter context if the model's own does not fit and the user named none."""
     request = plan.request
-    trained = plan.source.setting("max_position_embeddings")
-    if request.context and trained and request.context > trained:
-        verdict.mistakes.append(Problem("context", f"The model takes {trained:,} tokens at most.", "Lower it."))
-    if request.dp > 1 and (why := plan.serving.why_no_dp(request.tp * request.dp)):
-        verdict.refusals.append(Problem("dp", f"It cannot be {request.dp}: {why}.", "Leave it out."))
+    verdict.mistakes += plan.serving.mistakes()
     fit = plan.fit
     if request.concurrency and fit.sequences and fit.sequences < request.concurrency:
-        verdict.warnings.append(
-            f"This server holds {fit.sequences:,} sequences of {fit.context:,} tokens. "
-            f"{request.concurrency:,} take {plan.serving.fewest_gpus or 'more GPUs'}."
-        )
+        held = f"{fit.sequences:,} of the {request.concurrency:,} sequences of {fit.context:,} tokens"
+        verdict.warnings.append(f"This server holds only {held}.")
     if fit.fits is not False:
         return plan
 

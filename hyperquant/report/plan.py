@@ -20,6 +20,7 @@ from hyperquant.planning.plan import Plan
 from hyperquant.planning.verdict import Verdict
 from hyperquant.report.terminal import show_problems
 from hyperquant.report.text import table, without_empty_columns
+from hyperquant.serve.command import serve_command
 
 
 def refusal_as_json(reasons: list[Problem]) -> dict[str, Any]:
@@ -100,7 +101,16 @@ def options_as_json(request: Request, survey: Options) -> dict[str, Any]:
     """Returns what `plan --json` prints with no recipe. Its first keys are a plan's, for what is recommended."""
     size = next((option.export_bytes for option in survey.options if option.name == survey.recommended), None)
     opening = {"supported": size is not None, "reasons": [], "size": {"export_bytes": size}, "gpu": request.gpu.name}
-    return opening | asdict(survey)
+    return opening | asdict(survey) | {"serve_command": _serving_the_source(request, survey)}
+
+
+def _serving_the_source(request: Request, survey: Options) -> str | None:
+    """The command that serves the model as it is, if that is what is recommended."""
+    if survey.recommended != SOURCE:
+        return None
+    if request.concurrency and (layout := survey.options[0].fewest_gpus):
+        request = request.model_copy(update={"tp": layout.tp, "dp": layout.dp})
+    return serve_command(request, request.recipe.model or "ID")
 
 
 def show_options(out: Console, request: Request, survey: Options) -> None:
@@ -120,11 +130,13 @@ def show_options(out: Console, request: Request, survey: Options) -> None:
         notes.append(f"These do not run well here, and `plan` with a recipe says why: {', '.join(others)}.")
     out.print("\n".join(notes), style="dim")
     for warning in survey.warnings:
-        out.print(f"warning {warning}", style="yellow")
+        out.print(f"warning {inert(warning)}", style="yellow")
     if not survey.task_warnings:
         out.print(f"Scoring tasks would hold the whole model, in about {in_bytes(survey.task_memory_bytes)}.")
     _show_warnings(out, survey.task_warnings)
     out.print(f"\nRecommendation: {inert(survey.advice)}", style="bold")
+    if command := _serving_the_source(request, survey):
+        out.print(f"Serve: {inert(command)}")
 
 
 def _option_row(option: Option, survey: Options) -> list[object]:
@@ -174,7 +186,7 @@ def _show_fit(out: Console, fit: Fit) -> None:
     out.print(table(["on each GPU", "estimate"], rows, numeric_from=1))
     if fit.sequences:
         out.print(
-            f"The cache holds {fit.cache_tokens:,} tokens in all: {_count(fit.sequences)} sequences of {fit.context:,}."
+            f"The cache holds {fit.cache_tokens:,} tokens in all. Sequences of {fit.context:,}: {fit.sequences:,}."
         )
 
 

@@ -44,7 +44,7 @@ def serve_words(
     """Returns the program and arguments that serve `model`.
 
     Only a quantized model gets the recipe's KV cache, and the flags that the engine's rules ask for. Some of those
-    depend on the kinds of layer in the model, which its `source` tells. Measurements leave speculation and `dp` off.
+    depend on the kinds of layer in the model, which its `source` tells. Measurements leave speculation off.
     """
     serve = catalog.engine(request.engine).serve
     words = list(serve.command)
@@ -56,7 +56,7 @@ def serve_words(
         words += serve.speculation
     if source and lacks_processor(source):
         words += serve.text_only
-    if request.dp > 1 and speculates:
+    if request.dp > 1:
         words += serve.expert_parallel
     elif request.tp > 1:
         words += serve.tensor_parallel

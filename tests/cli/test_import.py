@@ -18,6 +18,7 @@ from hyperquant.core.conf import read_conf
 from hyperquant.core.errors import RequestError
 from hyperquant.jobs.planner import judge
 from hyperquant.model.expansion.compressed_groups import Group, rounding_of
+from hyperquant.quantize.quark_adapter import specs
 
 INT4 = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 32}
 FP8 = {"num_bits": 8, "type": "float", "strategy": "channel"}
@@ -147,6 +148,10 @@ def test_algorithms_keep_their_settings_and_the_recipe_runs(imported, model, tex
             ["int3"],
         ),
         ({"GPTQModifier": USUAL | {"ignore": ["re:(", "lm_head"]}}, ["no regular expression"]),
+        ({"GPTQModifier": USUAL | {"ignore": ["lm_head", "re:("]}}, ["no regular expression"]),
+        ({"GPTQModifier": USUAL | {"targets": ["Linear", "re:.*embed_tokens"]}}, ["embed_tokens"]),
+        ({"GPTQModifier": USUAL | {"dampening_frac": 0}}, ["gptq_damping"]),
+        ({"AWQModifier": USUAL | {"targets": "re:.*q_proj"}, "QuantizationModifier": USUAL}, ["beside another"]),
         ({"GPTQModifier": USUAL | {"ignore": 7}}, ["not laid out"]),
     ],
 )
@@ -180,6 +185,36 @@ def test_a_checkpoints_config_gives_the_recipe_that_makes_it(export, imported, q
     assert (done.keys["kv_cache"], done.keys.get("export", {"format": "safetensors"})["format"]) == ("fp8", export)
     planned = plan_of(model(), "recipe=fp8", *words).selection.schemes
     assert our_selection(model()) == {layer.name: scheme for layer, scheme in planned.items()}
+
+
+def as_quark_declares(scheme):
+    return json.loads(json.dumps(specs.scheme_config(scheme).to_dict() | {"exclude": ["lm_head"]}))
+
+
+@pytest.mark.parametrize("scheme", catalog.schemes())
+def test_each_of_quarks_schemes_is_known_from_its_config(scheme, imported):
+    Path("config.json").write_text(json.dumps({"quantization_config": as_quark_declares(scheme)}))
+    done = imported("config.json")
+    assert done.keys == {"scheme": scheme}, done.err
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        (lambda it: it["exclude"].append("model.layers.[0-2].*"), "set of characters"),
+        (lambda it: it["exclude"].append("re:.*mlp"), "re:.*mlp"),
+        (lambda it: it["global_quant_config"]["weight"].update(symmetric=False), "asymmetric"),
+        (lambda it: it["global_quant_config"]["weight"].update(observer_cls="PerTensorMSEObserver"), "MSEObserver"),
+        (lambda it: it.update(softmax_quant_spec=it["global_quant_config"]["weight"]), "attention"),
+        (lambda it: it.update(algo_config=[{"name": "rotation"}]), "rotation"),
+    ],
+)
+def test_what_has_no_equal_in_quarks_config_is_refused_by_name(change, named, imported):
+    declared = as_quark_declares("int8")
+    change(declared)
+    Path("config.json").write_text(json.dumps({"quantization_config": declared}))
+    done = imported("config.json")
+    assert (done.code, named in done.err) == (2, True), done.err
 
 
 def test_an_expression_that_never_ends_is_given_up(plan, model):

@@ -66,7 +66,7 @@ def test_general_samples_are_no_longer_than_the_texts_own(samples_for):
 
 def test_the_result_says_what_was_added(quantized):
     calibrated = quantized("qwen3_moe", *IN_32_TOKENS, recipe="mxfp4_moe_tuned").calibration
-    assert calibrated.general_samples == 16 < calibrated.samples
+    assert calibrated.general_samples == 64 < calibrated.samples
     assert calibrated.sink_samples > 0
 
 

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import shutil
 
 import pytest
 import yaml
@@ -32,6 +33,7 @@ def test_the_release_is_served_as_it_is_on_an_mi300x_and_in_mxfp4_on_an_mi355x(p
     assert (source["name"], source["export_bytes"]) == ("source", pytest.approx(673e9, rel=0.002))
     assert (source["fewest_gpus"]["gpus"], source["fewest_gpus"]["dp"]) == (8, 8)
     assert answers["mi300x"]["advice"].startswith("Serve it as it is.")
+    assert "--data-parallel-size 8 --enable-expert-parallel" in answers["mi300x"]["serve_command"]
     assert {option["engine"] for option in answers["mi355x"]["options"]} == {"vllm"}
 
     words = shlex.split(answers["mi355x"]["advice"].partition("hyperquant ")[2])
@@ -63,7 +65,41 @@ def test_no_fewer_gpus_serve_as_many(concurrency, plan):
 def test_a_server_that_holds_too_few_is_told_what_would_hold_them(plan, v3):
     answer = plan("recipe=mxfp4_moe", "gpu=mi355x", v3, "tp=8", *LOAD)
     assert (answer["supported"], answer["fit"]["tp"]) == (True, 8)
-    assert any("200 take 4 GPUs (dp=4)" in warning for warning in answer["warnings"])
+    assert f"This server holds only {answer['fit']['sequences']} of the 200 sequences" in " ".join(answer["warnings"])
+    assert (answer["fit"]["fewest_gpus"]["gpus"], answer["fit"]["fewest_gpus"]["dp"]) == (4, 4)
+
+
+def test_one_large_server_is_taken_where_many_that_barely_fit_would_need_more(plan, v3):
+    source = plan("gpu=h200", v3, "context=32768", "concurrency=500")["options"][0]
+    held = plan("gpu=h200", v3, "context=32768", "dp=8")["options"][0]["sequences"]
+    assert source["fewest_gpus"]["gpus"] < 8 * -(-500 // held)
+
+
+def test_an_export_of_the_sources_size_holds_as_many_sequences(plan, tmp_path):
+    weights = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 32}
+    groups = {"experts": {"targets": [r"re:.*\.experts\."], "weights": weights}}
+    declared = {"quant_method": "compressed-tensors", "config_groups": groups}
+    (tmp_path / "config.json").write_text(json.dumps(DEEPSEEK_V3 | {"quantization_config": declared}))
+    source, again = plan("gpu=h200", f"model={tmp_path}", "dp=8")["options"][:2]
+    assert again["name"] == "int4_moe"
+    assert again["cache_tokens"] == pytest.approx(source["cache_tokens"], rel=0.002)
+
+
+@pytest.mark.parametrize(
+    "words",
+    [["dp=2"], ["context=100000"], ["gpu=t4", "recipe.kv_cache=fp8"], ["tp=3"], ["recipe=auto", "concurrency=8"]],
+)
+def test_nothing_is_recommended_that_a_job_would_refuse(words, plan):
+    gpu = [] if "gpu=t4" in words else ["gpu=mi300x"]
+    assert not plan(*gpu, "params=7b", *words)["supported"]
+
+
+def test_evaluating_a_run_again_keeps_its_layout(quantized, cli, tmp_path):
+    made = quantized("mixtral", "dp=2", recipe="ptpc_fp8")
+    run = shutil.copytree(made.run_folder, tmp_path / "run")
+    again = json.loads(cli("evaluate", run, "--json").out)
+    assert "--data-parallel-size 2" in again["serve_command"]
+    assert "dp=2" in " ".join(request_from([f"recipe={run}/recipe.yaml", "gpu=mi355x"]).warnings)
 
 
 @pytest.mark.parametrize(

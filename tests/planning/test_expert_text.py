@@ -38,8 +38,8 @@ def test_the_plan_states_an_experts_tokens_and_the_samples_that_would_be_enough(
 def test_general_text_that_is_added_to_a_data_set_is_stated_and_counted(plan, cli, deepseek, text):
     words = (*TUNED, deepseek, text[0])
     stated = plan(*words)["expert_text"]
-    assert (stated["general_samples"], stated["tokens"], stated["samples_needed"]) == (16, 640, 240)
-    assert "16 samples of the built-in general text" in " ".join(cli("plan", *words).out.split())
+    assert (stated["general_samples"], stated["tokens"], stated["samples_needed"]) == (64, 1024, 192)
+    assert "64 samples of the built-in general text" in " ".join(cli("plan", *words).out.split())
     assert plan(*words, "recipe.calibration.general_samples=0")["expert_text"]["tokens"] == 512
 
 

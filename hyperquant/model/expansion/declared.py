@@ -84,13 +84,16 @@ def of_quark(config: dict[str, Any]) -> Declared:
     named = defaultdict(list)
     for pattern, layer_config in reversed(configs.overrides.items()):
         scheme = _scheme_of_quark(pattern, layer_config)
-        if "*" in pattern:
+        if "*" in pattern or "?" in pattern:
             schemes[f"re:{_escaped(pattern)}$"] = scheme
         else:
             named[scheme].append(_escaped(pattern))
     for scheme, layers in named.items():
         schemes |= dict.fromkeys(_as_expressions(layers), scheme)
-    return Declared(schemes, _as_expressions(map(_escaped, _in_language_model(config.get("exclude") or []))))
+    excluded = config.get("exclude") or []
+    if expressions := [entry for entry in excluded if entry.startswith("re:")]:
+        raise NoEqual(f"{expressions[0]} in a config of Quark's, which only some engines read as an expression")
+    return Declared(schemes, _as_expressions(map(_escaped, _in_language_model(excluded))))
 
 
 def _preset(name: str) -> str:
@@ -115,6 +118,9 @@ def _scheme_of_group(name: str, fields: dict[str, Any]) -> str:
 
 def _scheme_of_quark(name: str, layer_config: dict[str, Any]) -> str:
     scheme = name_of(quark.scheme_of(layer_config))
+    for stage in quark.stages(layer_config["weight"]):
+        if stage.get("symmetric") is False and stage["dtype"].startswith("int"):
+            raise NoEqual(f"the asymmetric {stage['dtype']} weights of {name}")
     if scheme is None or layer_config.get("bias") or not quark.rounds_as_its_scheme(layer_config):
         raise NoEqual(f"the scheme of {name}")
     return scheme
@@ -126,7 +132,10 @@ def _in_language_model(entries: list[str]) -> list[str]:
 
 
 def _escaped(pattern: str) -> str:
-    return re.escape(pattern).replace(r"\*", ".*")
+    """The regular expression for one of Quark's patterns."""
+    if "[" in pattern:
+        raise NoEqual(f"the set of characters in the pattern {pattern}")
+    return re.escape(pattern).replace(r"\*", ".*").replace(r"\?", ".")
 
 
 def _as_expressions(escaped_names: Iterable[str]) -> list[str]:

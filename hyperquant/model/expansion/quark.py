@@ -118,8 +118,8 @@ def _read_layer(headers: Headers, prefix: str, scheme: Scheme, packing: str, is_
 
 def scheme_of(layer_config: dict[str, Any]) -> Scheme | None:
     """Returns how a layer with this Quark config is stored, or None for a format that we do not know."""
-    weight_stages = _stages(layer_config.get("weight"))
-    activation_stages = _stages(layer_config.get("input_tensors"))
+    weight_stages = stages(layer_config.get("weight"))
+    activation_stages = stages(layer_config.get("input_tensors"))
     if not weight_stages:
         return None
 
@@ -162,23 +162,23 @@ def scheme_of(layer_config: dict[str, Any]) -> Scheme | None:
 
 def has_symmetric_inputs(layer_config: dict[str, Any]) -> bool:
     """Returns whether a layer with this Quark config rounds its inputs with no zero point, or not at all."""
-    return all(stage.get("symmetric") is not False for stage in _stages(layer_config.get("input_tensors")))
+    return all(stage.get("symmetric") is not False for stage in stages(layer_config.get("input_tensors")))
 
 
 def rounds_as_its_scheme(layer_config: dict[str, Any]) -> bool:
     """Returns whether a layer's activations are rounded as `scheme_of` implies, which reads only a part of them."""
-    weights = _stages(layer_config.get("weight"))
-    for stage in _stages(layer_config.get("input_tensors"))[:1]:
+    weights = stages(layer_config.get("weight"))
+    for stage in stages(layer_config.get("input_tensors"))[:1]:
         usual = weights[0]["qscheme"].replace("per_block", "per_group") if stage["is_dynamic"] else "per_tensor"
         if weights[0]["dtype"].startswith("int") and stage["dtype"] == "fp8_e4m3" and stage["is_dynamic"]:
             usual = "per_channel"
         if stage["qscheme"] != usual and len(weights) == 1:
             return False
-    outputs = {(stage["dtype"], stage["qscheme"]) for stage in _stages(layer_config.get("output_tensors"))}
+    outputs = {(stage["dtype"], stage["qscheme"]) for stage in stages(layer_config.get("output_tensors"))}
     return has_symmetric_inputs(layer_config) and outputs <= {("fp8_e4m3", "per_tensor")}
 
 
-def _stages(spec: Any) -> list[dict[str, Any]]:
+def stages(spec: Any) -> list[dict[str, Any]]:
     """Quark writes a list for several stages of quantization, a mapping for one, and null for none."""
     if isinstance(spec, list):
         return spec

@@ -143,7 +143,10 @@ def test_going_back_block_by_block_gives_the_whole_models_gradients(model_type, 
     for batch in batches:
         outputs.clear()
         logits = whole(torch.tensor(batch), use_cache=False).logits
-        expected.append(torch.autograd.grad(logits, outputs, random_gradient(logits.detach(), randomness)))
+        loss = (logits * random_gradient(logits.detach(), randomness)).sum()
+        if stress_on_first_tokens > 1:
+            loss = loss + 5 / len(outputs) * sum(it[:, 0].norm(dim=-1).log().sum() for it in outputs[:-1])
+        expected.append(torch.autograd.grad(loss, outputs))
         expected[-1] = [torch.cat([stress_on_first_tokens * it[:, :1], it[:, 1:]], 1) for it in expected[-1]]
 
     for ours, theirs in zip(measured_gradients(source, batches=batches)[0], zip(*expected, strict=True), strict=True):
