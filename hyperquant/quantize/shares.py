@@ -1,7 +1,7 @@
 """How the work on a block is divided: samples and layers among the workers, and experts into groups that fit."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any
 
@@ -9,10 +9,12 @@ import torch
 from torch.utils._pytree import tree_map, tree_map_only
 
 from hyperquant.config import catalog
+from hyperquant.config.catalog import Scheme
 from hyperquant.core.memory import available_memory
 from hyperquant.model.layer import Layer
 from hyperquant.planning.memory import MOST_BYTES_FOR_A_GROUP, statistics_bytes
 from hyperquant.planning.plan import Plan
+from hyperquant.quantize.fisher import Matrix
 from hyperquant.runtime.stream import each_sample, joined
 from hyperquant.runtime.workers import Workers
 from hyperquant.text.tokens import Sample
@@ -142,10 +144,22 @@ def free_bytes(device: torch.device) -> int:
     return available_memory()
 
 
-def matrices_at_once(rows: int, columns: int, device: torch.device) -> int:
-    """How many matrices of this shape a solver takes side by side: enough to fill a GPU, or a CPU's cache."""
+def side_by_side(
+    matrices: Iterable[Matrix], schemes: Mapping[Any, Scheme], device: torch.device
+) -> Iterator[tuple[Scheme, list[Matrix]]]:
+    """Yields the matrices in batches of one scheme and shape, each enough for a solver to fill a GPU or a CPU's cache.
+
+    `schemes` has that of each linear layer.
+    """
+    by_shape = defaultdict(list)
+    for matrix in matrices:
+        rows = sum(linear.out_features for linear in matrix)
+        by_shape[schemes[matrix[0]], rows, matrix[0].in_features].append(matrix)
     weights = _WEIGHTS_IN_A_CPUS_CACHE
     if device.type == "cuda":
         # It does not go by the free memory, since the last bits of a product depend on how many are taken together.
         weights = int(_SHARE_FOR_SOLVING * torch.cuda.mem_get_info(device)[1]) // _BYTES_FOR_SOLVING_A_WEIGHT
-    return max(1, weights // (columns * max(rows, columns)))
+    for (scheme, rows, columns), alike in by_shape.items():
+        at_once = max(1, weights // (columns * max(rows, columns)))
+        for start in range(0, len(alike), at_once):
+            yield scheme, alike[start : start + at_once]

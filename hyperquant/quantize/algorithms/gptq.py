@@ -15,17 +15,15 @@ import torch
 from hyperquant.config.catalog import Scheme
 from hyperquant.planning.plan import Plan
 from hyperquant.quantize.algorithms.base import Algorithm, Block
+from hyperquant.quantize.fisher import Matrix
 from hyperquant.quantize.grids import Rounding, keep_grid, observed_grids, rounding_to
 from hyperquant.quantize.moments import cholesky, products_in_fewer_bits
 from hyperquant.quantize.quark_adapter import specs
-from hyperquant.quantize.shares import matrices_at_once
+from hyperquant.quantize.shares import side_by_side
 from hyperquant.runtime.replay import Replayed
 
 DAMPING = 0.05
 _COLUMNS_AT_ONCE = 64
-
-Matrix = list[Any]
-"""Linear layers that read one input and have one scheme. Their rows are stacked."""
 
 
 class _Problem(NamedTuple):
@@ -49,28 +47,20 @@ class Gptq(Algorithm):
         self._damping = plan.recipe.gptq_damping or DAMPING
 
     def apply(self, block: Block) -> None:
-        for (scheme, rows, columns), matrices in _matrices_by_shape(block).items():
-            at_once = matrices_at_once(rows, columns, self.device)
-            for start in range(0, len(matrices), at_once):
-                _round_side_by_side(
-                    block, matrices[start : start + at_once], scheme, self._damping, self._loop_for(scheme.weights)
-                )
+        for scheme, matrices in side_by_side(_my_matrices(block), block.linears, self.device):
+            _round_side_by_side(block, matrices, scheme, self._damping, self._loop_for(scheme.weights))
 
     def quark_config(self) -> Any:
         return specs.gptq(self._damping)
 
 
-def _matrices_by_shape(block: Block) -> dict[tuple[Scheme, int, int], list[Matrix]]:
-    """A layer that saw no token is left out, to be rounded to nearest."""
+def _my_matrices(block: Block) -> list[Matrix]:
+    """Those that this worker rounds. A layer that saw no token is left out, to be rounded to nearest."""
     by_input = defaultdict(list)
     for linear, scheme in block.linears.items():
         if linear in block.moments and block.is_mine(linear):
             by_input[id(block.moments[linear]), scheme].append(linear)
-    by_shape = defaultdict(list)
-    for (_, scheme), matrix in by_input.items():
-        rows = sum(linear.out_features for linear in matrix)
-        by_shape[scheme, rows, matrix[0].in_features].append(matrix)
-    return by_shape
+    return list(map(tuple, by_input.values()))
 
 
 def _round_side_by_side(

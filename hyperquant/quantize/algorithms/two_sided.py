@@ -6,7 +6,6 @@ no `clip`.
 """
 
 import math
-from collections import defaultdict
 from functools import cache, partial
 from typing import Any
 
@@ -19,7 +18,7 @@ from hyperquant.quantize.fisher import Factors, Matrix, observe_factors
 from hyperquant.quantize.grids import Grid, candidate_grids, keep_grid, observed_grids, rounding_to
 from hyperquant.quantize.pooled import EXPERT_DAMPING, Pooled
 from hyperquant.quantize.quark_adapter import specs
-from hyperquant.quantize.shares import matrices_at_once
+from hyperquant.quantize.shares import side_by_side
 from hyperquant.quantize.two_sided_solver import Matrices, solve, tile_rounding
 from hyperquant.runtime.replay import Replayed
 
@@ -38,16 +37,9 @@ class TwoSided(Algorithm):
 
     def apply(self, block: Block) -> None:
         factors = _my_factors(block)
-        by_shape = defaultdict(list)
-        for matrix in factors:
-            rows = sum(linear.out_features for linear in matrix)
-            by_shape[block.linears[matrix[0]], rows, matrix[0].in_features].append(matrix)
-
-        for (scheme, rows, columns), matrices in by_shape.items():
-            at_once = matrices_at_once(rows, columns, self.device)
-            for start in range(0, len(matrices), at_once):
-                batch = {matrix: factors.pop(matrix) for matrix in matrices[start : start + at_once]}
-                _round_side_by_side(batch, block, scheme, self._loop_for(scheme.weights))
+        for scheme, matrices in side_by_side(list(factors), block.linears, self.device):
+            batch = {matrix: factors.pop(matrix) for matrix in matrices}
+            _round_side_by_side(batch, block, scheme, self._loop_for(scheme.weights))
 
     def quark_config(self) -> Any:
         return specs.gptq(_INPUT_DAMPING)
