@@ -95,7 +95,7 @@ def _treat_signals_as_ctrl_c() -> None:
 def _report(error: Exception, module: str) -> int:
     from hyperquant.core.console import console
     from hyperquant.core.diagnosis import explain
-    from hyperquant.jobs.failure import FailedRun
+    from hyperquant.core.result import FailedRun
     from hyperquant.report.terminal import show_problems
 
     if not isinstance(error, HyperquantError):

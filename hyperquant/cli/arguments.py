@@ -1,9 +1,8 @@
 """What the verbs' command lines have in common."""
 
 from argparse import ArgumentParser
-from typing import Any, NoReturn
+from typing import NoReturn
 
-from hyperquant.cli import json_output
 from hyperquant.core.errors import Problem, RequestError
 
 
@@ -43,9 +42,3 @@ def parser_for(verb: str, description: str, with_json: bool = True) -> Parser:
     if with_json:
         parser.add_argument("--json", action="store_true", help="print JSON, and nothing else")
     return parser
-
-
-def print_json(data: Any) -> None:
-    """Prints `data` as the command's one JSON document."""
-    if not json_output.offer(data):
-        json_output.write(data)

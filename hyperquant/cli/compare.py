@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from hyperquant.cli.arguments import parser_for, print_json
+from hyperquant.cli.arguments import parser_for
+from hyperquant.cli.json_output import print_json
 from hyperquant.core.console import console, write_plain
 from hyperquant.core.locations import absolute
 from hyperquant.core.result import Result

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from rich.text import Text
 
-from hyperquant.cli.arguments import parser_for, print_json
+from hyperquant.cli.arguments import parser_for
+from hyperquant.cli.json_output import print_json
 from hyperquant.core.console import console, inert
 from hyperquant.core.diagnosis import diagnose
 from hyperquant.core.errors import Problem, RequestError, RunError, first_line, shorten

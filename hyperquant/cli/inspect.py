@@ -3,7 +3,8 @@
 from dataclasses import asdict, replace
 from textwrap import shorten
 
-from hyperquant.cli.arguments import parser_for, print_json
+from hyperquant.cli.arguments import parser_for
+from hyperquant.cli.json_output import print_json
 from hyperquant.core.console import console, inert
 from hyperquant.core.locations import absolute
 from hyperquant.core.run_files import MODEL

@@ -19,24 +19,22 @@ _held: list[Any] | None = None
 """While stdout is kept for one document: the documents so far, of which the first is printed at the end."""
 
 
-def write(data: Any) -> None:
-    """Prints `data` as indented JSON, without local folders.
+def print_json(data: Any) -> None:
+    """Prints `data` as the command's one JSON document, indented and without local folders.
 
     A value that JSON lacks becomes a string, or null if it is NaN or infinite.
     """
+    if _held is not None:
+        _held.append(data)
+        return
     valid = json.loads(json.dumps(data, default=str), parse_constant=lambda _: None)
     write_plain(json.dumps(all_without_folders(valid), indent=2))
 
 
-def offer(data: Any) -> bool:
-    """Makes `data` the document, unless there is one already, and returns whether stdout is kept for a document.
-
-    With NO_DOCUMENT, this process prints none.
-    """
-    if _held is None:
-        return False
-    _held.append(data)
-    return True
+def offer(data: Any) -> None:
+    """Makes `data` the document, if stdout is kept for one and has none yet. With NO_DOCUMENT, none is printed."""
+    if _held is not None:
+        _held.append(data)
 
 
 def failure(status: str, problems: Sequence[Problem]) -> dict[str, Any]:
@@ -60,7 +58,7 @@ def only_json_on_stdout() -> Iterator[None]:
     finally:
         _held = None
     if documents and documents[0] is not NO_DOCUMENT:
-        write(documents[0])
+        print_json(documents[0])
     if process.is_ours:
         # A library may still print as the process ends.
         os.dup2(STDERR, STDOUT)

@@ -3,7 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from hyperquant.cli.arguments import parser_for, print_json
+from hyperquant.cli.arguments import parser_for
+from hyperquant.cli.json_output import print_json
 from hyperquant.config import catalog, gpu_profiles, recipes
 from hyperquant.core.console import console
 from hyperquant.core.errors import RequestError

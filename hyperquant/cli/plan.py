@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from hyperquant.cli.arguments import parser_for, print_json, with_config_dir
+from hyperquant.cli.arguments import parser_for, with_config_dir
+from hyperquant.cli.json_output import print_json
 from hyperquant.config.compose import request_from
 from hyperquant.config.schema import Request
 from hyperquant.core.console import console

@@ -1,6 +1,7 @@
 """hyperquant schema"""
 
-from hyperquant.cli.arguments import parser_for, print_json
+from hyperquant.cli.arguments import parser_for
+from hyperquant.cli.json_output import print_json
 from hyperquant.config.json_schema import recipe_schema
 
 

@@ -2,7 +2,8 @@
 
 from dataclasses import asdict
 
-from hyperquant.cli.arguments import parser_for, print_json
+from hyperquant.cli.arguments import parser_for
+from hyperquant.cli.json_output import print_json
 from hyperquant.config import gpu_profiles
 from hyperquant.core.conf import names_in
 from hyperquant.core.console import console, inert

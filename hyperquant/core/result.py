@@ -6,6 +6,7 @@ from typing import Literal
 from pydantic import Field
 
 from hyperquant.core.cache import digest
+from hyperquant.core.errors import Problem, RunError
 from hyperquant.core.measurements import Answers, Fidelity, Losses, Record, Recovery, ServerCheck, Speed
 
 Status = Literal["done", "skipped", "failed", "gate_missed"]
@@ -163,3 +164,11 @@ class Result(Record):
         if self.server and self.server.failed and self.status == "done":
             return 4
         return {"done": 0, "skipped": 0, "failed": 3, "gate_missed": 4}[self.status]
+
+
+class FailedRun(RunError):
+    """The error of a run that has started, whose `result` tells how far it had come."""
+
+    def __init__(self, *problems: Problem, result: Result | None = None) -> None:
+        super().__init__(*problems)
+        self.result = result

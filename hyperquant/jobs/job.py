@@ -19,10 +19,9 @@ from hyperquant.core.locations import absolute
 from hyperquant.core.measurements import Speed
 from hyperquant.core.private import for_sharing, last_name
 from hyperquant.core.progress import Progress
-from hyperquant.core.result import Result
+from hyperquant.core.result import FailedRun, Result
 from hyperquant.core.run_files import RECIPE, REPORT, RESULT, export_of, read_result
 from hyperquant.formats.findings import FaultyExport
-from hyperquant.jobs.failure import FailedRun
 from hyperquant.jobs.folder import RunFolder, servable
 from hyperquant.jobs.provenance import changed_in_export, export_checksums, recipe_key
 from hyperquant.jobs.saved_recipe import SavedRecipe

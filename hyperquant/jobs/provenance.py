@@ -13,7 +13,7 @@ from hyperquant.core.result import Result
 from hyperquant.core.run_files import RECIPE
 from hyperquant.model.checkpoint import Checkpoint, SourceChanged
 from hyperquant.model.files import is_for_people
-from hyperquant.model.identity import checksums, checksums_in, identity
+from hyperquant.model.identity import checksums, identity
 from hyperquant.planning.plan import Plan
 
 NAME_THE_SOURCE = "Name the model that it was made from with recipe.model=, or quantize the new one."
@@ -21,11 +21,11 @@ NAME_THE_SOURCE = "Name the model that it was made from with recipe.model=, or q
 
 def export_checksums(model: Path) -> dict[str, str]:
     """The checksum of each file in an export's folder that an engine may read."""
-    files = []
+    found = {}
     for path in sorted([*model.iterdir(), *model.glob("additional_chat_templates/*")]):
         if path.is_file() and not path.name.startswith(".") and not is_for_people(path.name):
-            files.append(path.relative_to(model).as_posix())
-    return checksums_in(model, files)
+            found[path.relative_to(model).as_posix()] = cache.cached_checksum(path)
+    return found
 
 
 def require_same_source(result: Result, source: Checkpoint) -> None:

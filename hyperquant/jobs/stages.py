@@ -25,11 +25,10 @@ from hyperquant.formats.exporter import Exporter, ModelPair
 from hyperquant.formats.findings import FaultyExport
 from hyperquant.formats.foreign import open_foreign
 from hyperquant.formats.foreign_pair import ForeignPair
-from hyperquant.jobs.calibration_text import sink_samples, with_general_samples
+from hyperquant.jobs.calibration_text import require_useful_text, sink_samples, with_general_samples
 from hyperquant.jobs.folder import weight_bytes
 from hyperquant.jobs.job import Job
 from hyperquant.jobs.migration import require_near_its_source
-from hyperquant.jobs.poor_text import require_useful_text
 from hyperquant.jobs.provenance import (
     command_key,
     export_checksums,

@@ -105,8 +105,3 @@ def model_digest(file_checksums: Mapping[str, str]) -> str:
     if len(file_checksums) == 1:
         return digest(list(file_checksums.values()))
     return digest(dict(file_checksums))
-
-
-def checksums_in(folder: Path, files: Iterable[str]) -> dict[str, str]:
-    """The checksum of each of these files in the folder, by its name."""
-    return {file: cached_checksum(folder / file) for file in files}

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from hyperquant.cli import quantize
-from hyperquant.cli.arguments import print_json
+from hyperquant.cli.json_output import print_json
 
 
 def strictly(text):

@@ -16,7 +16,7 @@ from hyperquant.config import catalog
 from hyperquant.config.catalog import declarations
 from hyperquant.core.console import console
 from hyperquant.core.progress import Progress
-from hyperquant.jobs.poor_text import require_useful_text
+from hyperquant.jobs.calibration_text import require_useful_text
 from hyperquant.text.variety import least_variety, repeated_share, variety
 
 LEARNING = ["[clip,gptq]", *(name for name in catalog.algorithms() if declarations()[name].needs_text)]
