@@ -1,5 +1,6 @@
 """What hyperquant knows about schemes, GPUs, engines, formats, algorithms and data sets, read from conf/."""
 
+from collections.abc import Iterable
 from functools import cache
 from typing import Literal
 
@@ -217,6 +218,11 @@ def schemes() -> dict[str, Scheme]:
     return {name: Scheme(**fields) for name, fields in read_conf("schemes")["schemes"].items()}
 
 
+def schemes_among(names: Iterable[str | None]) -> list[Scheme]:
+    """The schemes with these names. Other names, such as GGUF's types, are passed over."""
+    return [schemes()[name] for name in names if name in schemes()]
+
+
 def name_of(scheme: Scheme | None) -> str | None:
     """The scheme's name in conf/schemes.yaml, or None if it is not there."""
     return next((name for name, known in schemes().items() if known == scheme), None)
@@ -231,12 +237,10 @@ def formats() -> dict[str, FormatEntry]:
         if isinstance(fields["schemes"], str):
             table = read_conf(fields["schemes"])
             fields["schemes"] = list(table["schemes"])
-            presets = {
-                name.lower(): it for name, it in read_conf("other_tools")["presets"].items() if it in table["schemes"]
-            }
-            fields["aliases"] = table["aliases"] | {
-                name: it for name, it in presets.items() if name not in table["schemes"]
-            }
+            fields["aliases"] = dict(table["aliases"])
+            for preset, scheme in read_conf("other_tools")["presets"].items():
+                if scheme in table["schemes"] and preset.lower() not in table["schemes"]:
+                    fields["aliases"][preset.lower()] = scheme
         entries[name] = FormatEntry(name=name, **fields)
     return entries
 
@@ -249,10 +253,7 @@ def default_format() -> FormatEntry:
 def format_for(export: str, scheme: str | None) -> FormatEntry:
     """The format that a recipe's `export.format` asks for. Where two share that word, the scheme tells them apart."""
     candidates = [entry for entry in formats().values() if entry.export == export]
-    for entry in candidates:
-        if scheme in entry.schemes:
-            return entry
-    return candidates[0]
+    return next((entry for entry in candidates if scheme in entry.schemes), candidates[0])
 
 
 def format_of_scheme(scheme: str) -> FormatEntry:
@@ -278,10 +279,7 @@ def algorithm_stages() -> dict[str, list[str]]:
 
 def algorithms() -> list[str]:
     """The algorithms' names, in the order in which they run."""
-    names = []
-    for stage in algorithm_stages().values():
-        names += stage
-    return names
+    return list(declarations())
 
 
 def algorithm_aliases() -> dict[str, str]:

@@ -132,8 +132,12 @@ def short_name(name: str) -> str:
 def dump(recipe: Recipe, command: str) -> str:
     """Return the text of a self-contained recipe file, which opens with the `command` that runs it."""
     one_line = " ".join(command.splitlines())
-    body = yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
-    return f"# {one_line}\n{body}"
+    return f"# {one_line}\n{as_yaml(recipe)}"
+
+
+def as_yaml(recipe: Recipe, **options: Any) -> str:
+    """Return the recipe's keys as YAML, in their order. The `options` are those of pydantic's `model_dump`."""
+    return yaml.safe_dump(recipe.model_dump(mode="json", **options), sort_keys=False, allow_unicode=True)
 
 
 def _from_keys(keys: Mapping[str, Any], config_dir: Path | None) -> tuple[list[Link], list[Problem]]:

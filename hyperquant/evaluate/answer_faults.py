@@ -11,6 +11,7 @@ from hyperquant.core.measurements import AnswerFault, AnswerLength
 from hyperquant.evaluate.intervals import bootstrap, difference_of_shares
 from hyperquant.text.prompts import Prompt
 from hyperquant.text.thoughts import after_thoughts
+from hyperquant.text.tokens import passages
 
 # The gate is missed if a whole interval lies above these.
 MOST_ADDED_FAULTS = 0.02
@@ -49,8 +50,8 @@ def faults_of(answer: Written, prompt: Prompt, tokenizer: Any) -> dict[str, bool
 def loops(tokens: list[int]) -> bool:
     """Returns whether over half of an answer's passages repeat earlier ones, in all of it or in its second half."""
     for part in (tokens, tokens[len(tokens) // 2 :]):
-        passages = [tuple(part[at : at + _TOKENS_IN_A_PASSAGE]) for at in range(len(part) - _TOKENS_IN_A_PASSAGE + 1)]
-        if len(part) >= _FEWEST_TOKENS_IN_A_LOOP and 2 * len(set(passages)) < len(passages):
+        found = list(passages(part, _TOKENS_IN_A_PASSAGE))
+        if len(part) >= _FEWEST_TOKENS_IN_A_LOOP and 2 * len(set(found)) < len(found):
             return True
     return False
 

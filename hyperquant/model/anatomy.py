@@ -63,6 +63,10 @@ class Anatomy:
             pieces.append(Layer(name, qkv.tensor, rows, qkv.columns, function, qkv.block, within=(qkv, first_row)))
         return pieces
 
+    def with_keys_and_values(self, layers: Iterable[Layer]) -> list[Layer]:
+        """These layers, each followed by any k and v within it."""
+        return [piece for layer in layers for piece in (layer, *self.keys_and_values_in(layer))]
+
     @property
     def guessed_layers(self) -> list[Layer]:
         """The layers of the blocks that no family's file lists."""

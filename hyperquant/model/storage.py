@@ -15,7 +15,10 @@ WEIGHT_SCALES = ("weight_scale", "weight_scale_inv")
 INPUT_ROTATION = "input_rotation"
 """The end of the name of the matrix by which an engine rotates a layer's input."""
 
-_SCALE_DTYPES = {"e8m0": "U8", "e5m3": "U8", "e4m3": "F8_E4M3"}
+VALUES_IN_A_WORD = 8
+"""How many 4-bit integers are packed into an int32."""
+
+SCALE_DTYPES = {"e8m0": "U8", "e5m3": "U8", "e4m3": "F8_E4M3"}
 
 
 def stored_tensors(
@@ -30,14 +33,14 @@ def stored_tensors(
         assert scheme.group_size is not None
         # The last block of a row or a column may be short.
         blocks = (math.ceil(rows / scheme.rows_per_scale), math.ceil(columns / scheme.group_size))
-        scales = Tensor(_SCALE_DTYPES.get(scheme.scale, "F32"), blocks)
+        scales = Tensor(SCALE_DTYPES.get(scheme.scale, "F32"), blocks)
         return {"weight": Tensor("F8_E4M3", (rows, columns)), scale_name: scales}
 
     if scheme.two_stage or (scheme.weights, scheme.per) == ("int8", "tensor"):
         float_dtype = "F32"
     groups = columns // (scheme.group_size or columns)
     scale_shape = {"tensor": (), "channel": (rows,), "group": (rows, groups)}[scheme.per]
-    scale = Tensor(_SCALE_DTYPES.get(scheme.scale, float_dtype), scale_shape)
+    scale = Tensor(SCALE_DTYPES.get(scheme.scale, float_dtype), scale_shape)
 
     if scheme.weights == "fp8_e4m3":
         tensors = {"weight": Tensor("F8_E4M3", (rows, columns)), "weight_scale": scale}
@@ -114,10 +117,15 @@ def shape_of(scheme: Scheme, codes: Tensor) -> tuple[int, int]:
 
 
 def agree(found: Tensor, expected: Tensor) -> bool:
-    """Returns whether a stored tensor is as expected. Tools differ in the type of floats, and in axes of size 1."""
+    """Returns whether a stored tensor is as expected. Tools differ in the type of floats."""
     types = {found.dtype, expected.dtype}
     same_kind = len(types) == 1 or types <= set(FLOATS) or types == {"U8", "F8_E8M0"}
-    return same_kind and [size for size in found.shape if size != 1] == [size for size in expected.shape if size != 1]
+    return same_kind and shapes_agree(found.shape, expected.shape)
+
+
+def shapes_agree(found: tuple[int, ...], expected: tuple[int, ...]) -> bool:
+    """Returns whether two shapes are the same but for axes of size 1, which only some tools keep."""
+    return [size for size in found if size != 1] == [size for size in expected if size != 1]
 
 
 def can_take_codes(scheme: Scheme, released: Scheme) -> bool:
@@ -142,10 +150,7 @@ def scale_suffix(scheme: Scheme, engine: Engine) -> str:
 
 def scale_suffix_in(suffixes: Container[str]) -> str | None:
     """Returns the one among the ends of a layer's names that is its weight scales', or None if it has no scales."""
-    for suffix in WEIGHT_SCALES:
-        if suffix in suffixes:
-            return suffix
-    return None
+    return next((suffix for suffix in WEIGHT_SCALES if suffix in suffixes), None)
 
 
 def is_written(layer: Layer, scheme: Scheme, suffix: str) -> bool:

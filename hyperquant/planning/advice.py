@@ -1,11 +1,10 @@
 """Grades a measured fidelity, and says which recipe should do better."""
 
-from fnmatch import fnmatchcase
-
 from hyperquant.config import catalog, overrides, recipes
 from hyperquant.config.catalog import LayerKind
 from hyperquant.config.schema import Recipe, Request
 from hyperquant.core.conf import read_conf
+from hyperquant.model.names import matches
 from hyperquant.planning import matrix
 
 WEAK_TIERS = ("low", "poor")
@@ -27,7 +26,7 @@ def recipe_to_try(request: Request) -> str:
     """A shipped recipe that is more faithful than the request's, and runs well on its GPU. The last resort is auto."""
     current = request.recipe
     for name, weaker_schemes in current.format.more_faithful.items():
-        if not any(fnmatchcase(str(current.scheme), pattern) for pattern in weaker_schemes):
+        if not matches(str(current.scheme), weaker_schemes):
             continue
         recipe = Recipe(**recipes.shipped(name))
         # The user's own recipe may be this one, or have no more to gain from its algorithms.

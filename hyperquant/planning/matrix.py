@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 
 from hyperquant.config import catalog
 from hyperquant.config.catalog import Engine, Gpu, LayerKind, Rule
 from hyperquant.config.schema import Request
 from hyperquant.core.errors import Problem
+from hyperquant.model.names import matches
 
 RUNS_WELL = ("native", "weight-only")
 _NO_RULE = Rule(support="unsupported", why="the engine has no loader for it")
@@ -27,8 +27,8 @@ class _Feature:
 
 def rule_for(engine: Engine, gpu: Gpu, scheme: str, layers: LayerKind = "dense") -> Rule:
     """Returns the rule that says how well the engine runs the named scheme on this GPU, in this kind of layer."""
-    of_this_kind = (rule for rule in engine.rules if rule.layers in (None, layers))
-    return first_match((rule for rule in of_this_kind if any(fnmatchcase(scheme, it) for it in rule.schemes)), gpu)
+    rules = (rule for rule in engine.rules if rule.layers in (None, layers) and matches(scheme, rule.schemes))
+    return first_match(rules, gpu)
 
 
 def inputs_as(engine: Engine, gpu: Gpu, scheme: str, layers: LayerKind) -> str | None:

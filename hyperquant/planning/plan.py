@@ -136,10 +136,8 @@ class Plan:
     @property
     def needs_ranges(self) -> bool:
         """Whether any scale in the export comes from observed activations."""
-        for name in set(self.selection.schemes.values()):
-            if name in catalog.schemes() and catalog.schemes()[name].static:
-                return True
-        return bool(self.selection.kv_layers or self.selection.q_layers)
+        is_static = any(scheme.static for scheme in catalog.schemes_among(set(self.selection.schemes.values())))
+        return is_static or bool(self.selection.kv_layers or self.selection.q_layers)
 
     @property
     def learns_from_text(self) -> bool:
@@ -226,9 +224,9 @@ class Plan:
         settings: object = self.recipe.model_dump_json(exclude={"description", "evaluation"})
         if self.kept_key or self.selection.unscaled_cache:
             settings = [settings, self.kept_key, bool(self.selection.unscaled_cache)]
-        for name in (self.recipe.scheme, *self.recipe.layers.values(), *set(self.selection.kept.values())):
-            if name in catalog.schemes() and catalog.schemes()[name].has_fp8_groups:
-                return digest([settings, catalog.engine(self.request.engine).fp8_groups.scale])
+        names = {self.recipe.scheme, *self.recipe.layers.values(), *self.selection.kept.values()}
+        if any(scheme.has_fp8_groups for scheme in catalog.schemes_among(names)):
+            return digest([settings, catalog.engine(self.request.engine).fp8_groups.scale])
         return digest(settings)
 
     @cached_property

@@ -12,6 +12,7 @@ import yaml
 
 from hyperquant.config import catalog
 from hyperquant.config.portable import with_relative_paths
+from hyperquant.config.recipes import as_yaml
 from hyperquant.config.schema import Recipe
 from hyperquant.core.private import last_name
 from hyperquant.core.result import Result
@@ -179,8 +180,7 @@ def _results_section(result: Result) -> list[str]:
 
 
 def _recipe_section(recipe: Recipe, command: str) -> str:
-    settings = with_relative_paths(recipe, None).model_dump(mode="json")
-    text = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
+    text = as_yaml(with_relative_paths(recipe, None))
     parts = ["## Recipe"]
     if command:
         parts.append(

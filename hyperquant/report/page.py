@@ -5,7 +5,6 @@ from functools import cache
 from pathlib import Path
 
 import jinja2
-import yaml
 
 from hyperquant.config import recipes
 from hyperquant.config.portable import with_relative_paths
@@ -42,8 +41,7 @@ def comparison_page(rows: list[Row]) -> str:
 
 
 def _as_shown(recipe: Recipe) -> str:
-    settings = with_relative_paths(recipe, None).model_dump(mode="json", exclude_defaults=True, exclude={"digests"})
-    return yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
+    return recipes.as_yaml(with_relative_paths(recipe, None), exclude_defaults=True, exclude={"digests"})
 
 
 def _serving(result: Result) -> str:

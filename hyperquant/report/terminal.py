@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-import yaml
 from rich.console import Console
 from rich.text import Text
 
+from hyperquant.config.recipes import as_yaml
 from hyperquant.config.schema import Request
 from hyperquant.core.console import inert
 from hyperquant.core.errors import Problem
@@ -47,9 +47,8 @@ def show_result(out: Console, result: Result) -> None:
 def show_understood(out: Console, request: Request) -> None:
     """Prints to `out` the recipe that a request in words was read as. Any other request prints nothing."""
     if request.quantize:
-        settings = request.recipe.model_dump(mode="json", exclude_defaults=True)
         out.print("# The request, as a recipe", style="dim")
-        out.print(inert(yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)))
+        out.print(inert(as_yaml(request.recipe, exclude_defaults=True)))
 
 
 def _show_measurements(out: Console, result: Result) -> None:

@@ -145,9 +145,8 @@ class Reloaded:
             module = skeleton.module(layer)
             module.register_forward_pre_hook(partial(_round_first_argument, rounding))
             roundings[module] = rounding
-        for layer in layers:
-            for piece in (layer, *self._anatomy.keys_and_values_in(layer)):
-                self._decoder.decode(skeleton, piece, values, device)
+        for layer in self._anatomy.with_keys_and_values(layers):
+            self._decoder.decode(skeleton, layer, values, device)
         return values, roundings
 
 

@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from hyperquant.runtime.stream import hidden_of
+
 
 @dataclass
 class Trace:
@@ -19,7 +21,7 @@ class Trace:
 
     def see(self, block: int, outputs: list[Any], routing: list[torch.Tensor]) -> None:
         """Takes the block's output for each batch, and its routing for each batch of samples."""
-        states = [output[0] if isinstance(output, tuple) else output for output in outputs]
+        states = map(hidden_of, outputs)
         norms = [torch.linalg.vector_norm(state.flatten(2), dim=-1, dtype=torch.float32) for state in states]
         usual = torch.cat([of_batch[:, 1:].flatten() for of_batch in norms]).nanmedian()
         self.first_sizes.append(torch.cat([of_batch[:, 0] for of_batch in norms]) / usual)

@@ -91,13 +91,10 @@ class CompressedTensors(Format):
 def _partial_cache(plan: Plan) -> Iterator[Problem]:
     """The config has one `kv_cache_scheme`, which holds for the keys and values of every block."""
     cached = set(plan.selection.kv_layers)
-    left_out = []
-    for layer in plan.anatomy.layers:
-        if not cached or layer in cached or not layer.is_dense:
-            continue
-        for piece in (layer, *plan.anatomy.keys_and_values_in(layer)):
-            if piece.role == "attention" and piece.projection in ("k", "v") and piece not in cached:
-                left_out.append(piece.name)
+    if not cached:
+        return
+    others = plan.anatomy.with_keys_and_values(layer for layer in plan.anatomy.layers if layer not in cached)
+    left_out = [it.name for it in others if it.role == "attention" and it.projection in ("k", "v") and it not in cached]
     if left_out:
         message = f"It leaves out {some(left_out, 2)}, but compressed-tensors needs KV-cache scales in every block."
         fix = "Set 'recipe.template.kv_layers=[]' for all blocks, or recipe.kv_cache=null for none."

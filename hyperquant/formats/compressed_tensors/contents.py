@@ -111,10 +111,8 @@ def _cache_faults(contents: Contents) -> Iterator[Problem]:
         yield Problem(f"{_CONFIG}.kv_cache_scheme", "Engines take only a symmetric FP8 cache.", REQUANTIZE)
     is_static = cache is not None and not cache.dynamic
 
-    keys = []
-    for layer in contents.anatomy.layers:
-        pieces = (layer, *contents.anatomy.keys_and_values_in(layer))
-        keys += [piece for piece in pieces if (piece.role, piece.projection) == ("attention", "k")]
+    layers = contents.anatomy.with_keys_and_values(contents.anatomy.layers)
+    keys = [layer for layer in layers if (layer.role, layer.projection) == ("attention", "k")]
     for layer in keys:
         for name in cache_scale_names(layer):
             found = contents.export.tensors.get(name)

@@ -6,10 +6,7 @@ from hyperquant.config.catalog import Scheme
 from hyperquant.model.checkpoint import EncodedWeight, Tensor
 from hyperquant.model.expansion.compressed_groups import is_in_words
 from hyperquant.model.layer import Layer
-from hyperquant.model.storage import bits, block_of
-
-VALUES_IN_A_WORD = 8
-_SCALE_DTYPES = {"e8m0": "U8", "e4m3": "F8_E4M3"}
+from hyperquant.model.storage import SCALE_DTYPES, VALUES_IN_A_WORD, bits, block_of
 
 
 def stored_tensors(scheme: Scheme, rows: int, columns: int, float_dtype: str) -> dict[str, Tensor]:
@@ -23,7 +20,7 @@ def stored_tensors(scheme: Scheme, rows: int, columns: int, float_dtype: str) ->
     scale_shape: tuple[int, ...] = (math.ceil(rows / scheme.rows_per_scale), groups)
     if scheme.per == "tensor":
         scale_shape = (1,)
-    tensors = {"weight_scale": Tensor(_SCALE_DTYPES.get(scheme.scale, float_dtype), scale_shape)}
+    tensors = {"weight_scale": Tensor(SCALE_DTYPES.get(scheme.scale, float_dtype), scale_shape)}
 
     if is_in_words(scheme):
         tensors["weight_packed"] = Tensor("I32", (rows, math.ceil(columns * bits(scheme) / 32)))

@@ -18,12 +18,12 @@ from hyperquant.model.expansion.headers import (
     unreadable,
 )
 from hyperquant.model.files import CONFIG
+from hyperquant.model.storage import VALUES_IN_A_WORD
 
 _FORMATS = (
     None, "dense", "float-quantized", "naive-quantized", "pack-quantized", "mixed-precision",
     "mxfp8-quantized", "mxfp4-pack-quantized", "nvfp4-pack-quantized",
 )  # fmt: skip
-_VALUES_IN_A_WORD = 8
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ def _read_fp4(headers: Headers, codes: str, groups: list[_Group]) -> None:
 def _read_int4(headers: Headers, codes: str, groups: list[_Group]) -> None:
     name = codes.removesuffix("_packed")
     rows, words = headers.tensors[codes].shape
-    shape = (rows, words * _VALUES_IN_A_WORD)
+    shape = (rows, words * VALUES_IN_A_WORD)
     headers.take(codes)
     # Only its values tell the shape, and a plan reads none. The config's sizes are checked against ours later.
     headers.take(f"{name}_shape")
@@ -94,7 +94,7 @@ def _read_int4(headers: Headers, codes: str, groups: list[_Group]) -> None:
     if not any(group.has_zero_points for group in matching):
         zero_point = None
     if zero_point or all(group.has_zero_points for group in matching):
-        packed_grid = (math.ceil(rows / _VALUES_IN_A_WORD), math.ceil(shape[1] / block[1]))
+        packed_grid = (math.ceil(rows / VALUES_IN_A_WORD), math.ceil(shape[1] / block[1]))
         headers.take_expected(f"{name}_zero_point", ["I32"], packed_grid)
     if group_index or all(group.has_group_index for group in matching):
         headers.take_expected(f"{name}_g_idx", ["I32"], (shape[1],))

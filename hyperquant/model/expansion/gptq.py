@@ -5,8 +5,8 @@ from typing import Any
 
 from hyperquant.model.checkpoint import FLOATS, EncodedWeight
 from hyperquant.model.expansion.headers import Headers, unreadable
+from hyperquant.model.storage import VALUES_IN_A_WORD
 
-_VALUES_IN_A_WORD = 8
 # For each of AutoRound's packings, the config of the method whose files it writes.
 _AUTO_ROUND = {
     "auto_round:auto_gptq": {"checkpoint_format": "gptq"},
@@ -55,15 +55,15 @@ def _read(headers: Headers, declared: dict[str, Any], title: str, packing: str, 
             continue
         columns, rows = tensor.shape
         if packs_inputs:
-            columns *= _VALUES_IN_A_WORD
+            columns *= VALUES_IN_A_WORD
         else:
-            rows *= _VALUES_IN_A_WORD
+            rows *= VALUES_IN_A_WORD
         width = group_size if group_size > 0 else columns
         groups = math.ceil(columns / width)
 
         headers.take(codes)
         scale = headers.take_expected(f"{module}.scales", FLOATS, (groups, rows))
-        zero_point = headers.take_expected(f"{module}.qzeros", ["I32"], (groups, rows // _VALUES_IN_A_WORD))
+        zero_point = headers.take_expected(f"{module}.qzeros", ["I32"], (groups, rows // VALUES_IN_A_WORD))
         group_index = None
         if f"{module}.g_idx" in headers.tensors or declared.get("desc_act"):
             group_index = headers.take_expected(f"{module}.g_idx", ["I32"], (columns,))

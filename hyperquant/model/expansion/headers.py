@@ -11,6 +11,7 @@ from hyperquant.core.errors import Problem, RequestError, some
 from hyperquant.model import names
 from hyperquant.model.checkpoint import FLOATS, Checkpoint, EncodedWeight, Tensor
 from hyperquant.model.files import CONFIG
+from hyperquant.model.storage import shapes_agree
 
 Block = tuple[int, int]
 """The rows and columns that share a scale."""
@@ -96,7 +97,7 @@ class Headers:
         grids = []
         for rows, columns in blocks:
             grid = (*shape[:-2], math.ceil(shape[-2] / rows), math.ceil(shape[-1] / columns))
-            if found.dtype in dtypes and _is_laid_out_as(found.shape, grid):
+            if found.dtype in dtypes and shapes_agree(found.shape, grid):
                 return rows, columns
             grids.append(grid)
         self.misshapen(scale, dtypes, grids[0])
@@ -105,10 +106,7 @@ class Headers:
     def misshapen(self, name: str, dtypes: Sequence[str], shape: Sequence[int]) -> None:
         """Notes the fault that a tensor is not of one of these types, or not of this shape."""
         found = self.tensors[name]
-        dtype = dtypes[0]
-        if found.dtype in dtypes:
-            dtype = found.dtype
-        wanted = f"{dtype} {list(shape)}"
+        wanted = f"{found.dtype if found.dtype in dtypes else dtypes[0]} {list(shape)}"
         self.fault(name, f"It is {found.dtype} {list(found.shape)}, but its weight and {CONFIG} call for {wanted}.")
 
     def fault(self, name: str, message: str) -> None:
@@ -191,8 +189,3 @@ class Headers:
             weight = self.tensors.get(f"{name.removesuffix('.scale')}.weight")
             return weight is not None and len(weight.shape) == 2
         return bool(_OF_WEIGHTS.search(name))
-
-
-def _is_laid_out_as(found: tuple[int, ...], grid: tuple[int, ...]) -> bool:
-    """Tools differ in whether they keep a dimension of size 1."""
-    return [size for size in found if size != 1] == [size for size in grid if size != 1]
