@@ -245,6 +245,16 @@ def formats() -> dict[str, FormatEntry]:
     return entries
 
 
+def scheme_names() -> tuple[list[str], dict[str, str]]:
+    """The names of all formats' schemes, and their aliases, each with the name that it stands for."""
+    names: list[str] = []
+    aliases: dict[str, str] = {}
+    for entry in formats().values():
+        names += entry.schemes
+        aliases |= entry.aliases
+    return list(dict.fromkeys(names)), aliases
+
+
 def default_format() -> FormatEntry:
     """The format of a recipe that asks for none."""
     return next(iter(formats().values()))

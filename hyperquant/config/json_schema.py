@@ -46,10 +46,7 @@ def schema_of(model: type[BaseModel]) -> Schema:
     properties = {}
     for name, field in model.model_fields.items():
         inner = section(model, name)
-        if inner:
-            properties[name] = schema_of(inner)
-        else:
-            properties[name] = _schema_of_value(model, name, field)
+        properties[name] = schema_of(inner) if inner else _schema_of_value(model, name, field)
     return {"type": ["object", "null"], "additionalProperties": False, "properties": properties}
 
 
@@ -93,7 +90,7 @@ class _AsTyped(GenerateJsonSchema):
         inner = super().function_before_schema(schema)
         off = _any_of({"enum": [None, False]}, _words([], ["none", "null", "off", "no"]))
         if validator is _validator_of(SchemeName):
-            return _scheme_names()
+            return _words(*catalog.scheme_names())
         if validator is _validator_of(_item_of(Algorithms)):
             return _words(catalog.algorithms(), catalog.algorithm_aliases())
         if validator is _validator_of(Fp8OrOff):
@@ -126,15 +123,6 @@ def _validator_of(annotated: Any) -> Any:
 
 def _item_of(annotated_tuple: Any) -> Any:
     return get_args(get_args(annotated_tuple)[0])[0]
-
-
-def _scheme_names() -> Schema:
-    names: list[str] = []
-    aliases: list[str] = []
-    for entry in catalog.formats().values():
-        names += entry.schemes
-        aliases += entry.aliases
-    return _words(dict.fromkeys(names), dict.fromkeys(aliases))
 
 
 def _words(offered: Iterable[str], also_taken: Iterable[str] = ()) -> Schema:

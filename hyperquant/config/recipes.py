@@ -184,13 +184,14 @@ def _find(name: str, where: str, children: list[Path], config_dir: Path | None) 
     """Return the file meant by `name`, as seen from the last of the recipes that extend it."""
     if len(children) >= MAX_EXTENDS:
         raise RequestError(Problem(where, f"The chain is over {MAX_EXTENDS} recipes long.", "Merge some."))
-    childs_folder = None
-    if children:
-        childs_folder = children[-1].parent
+    childs_folder = children[-1].parent if children else None
     _refuse_a_run(name, where)
 
     if os.sep in name or name.lower().endswith(SUFFIXES):
-        candidates = [_file_at(absolute(name, childs_folder), where)]
+        candidates = [absolute(name, childs_folder)]
+        if not os.path.isfile(candidates[0]):  # noqa: PTH113 (Path.is_file raises on an overlong name)
+            fix = "Check the path, or see the named recipes with `hyperquant list`."
+            raise RequestError(Problem(where, f"There is no file {candidates[0]}.", fix))
     else:
         candidates = _files_named(name, childs_folder, where, config_dir)
     # Passing over the children lets the user's own fp8.yaml extend the shipped fp8.
@@ -203,16 +204,9 @@ def _find(name: str, where: str, children: list[Path], config_dir: Path | None) 
 def _refuse_a_run(name: str, where: str) -> None:
     """A result is YAML too, and each of its keys would be reported as a mistake."""
     folder = Path(name).parent if Path(name).name == "result.json" else Path(name)
-    if name.lower() not in available() and os.path.isfile(folder / "recipe.yaml"):  # noqa: PTH113 (as below)
+    if name.lower() not in available() and os.path.isfile(folder / "recipe.yaml"):  # noqa: PTH113 (as above)
         fix = f"Use recipe={shlex.quote(str(folder / 'recipe.yaml'))}."
         raise RequestError(Problem(where, f"{name} is a run or its result, and not its recipe.", fix))
-
-
-def _file_at(path: Path, where: str) -> Path:
-    if not os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on an overlong name)
-        fix = "Check the path, or see the named recipes with `hyperquant list`."
-        raise RequestError(Problem(where, f"There is no file {path}.", fix))
-    return path
 
 
 def _files_named(name: str, childs_folder: Path | None, where: str, config_dir: Path | None) -> list[Path]:
@@ -220,11 +214,7 @@ def _files_named(name: str, childs_folder: Path | None, where: str, config_dir: 
     folders = _folders(config_dir)
     if childs_folder:
         folders.insert(0, childs_folder)
-    files = []
-    for folder in folders:
-        path = files_in(folder).get(name.lower())
-        if path:
-            files.append(path)
+    files = [path for folder in folders if (path := files_in(folder).get(name.lower()))]
     if not files:
         fix = suggest(name, available(config_dir))
         scheme = catalog.default_format().aliases.get(name.lower(), name)

@@ -46,13 +46,9 @@ def _word(value: Any, kind: str, known: Collection[str], aliases: Mapping[str, s
 def _scheme(value: Any) -> str:
     if str(value).lower() in read_conf("schemes")["unexportable"]:
         raise mistake(f"Quark cannot export and reload {value}.", "Use mxfp4, mxfp6_e2m3 or fp8.")
-    spellings = {}
-    aliases = {}
-    for entry in catalog.formats().values():
-        for name in entry.schemes:
-            spellings[name.lower()] = name
-        for alias, name in entry.aliases.items():
-            aliases[alias.lower()] = name.lower()
+    names, other_names = catalog.scheme_names()
+    spellings = {name.lower(): name for name in names}
+    aliases = {alias.lower(): name.lower() for alias, name in other_names.items()}
     word = str(value).strip().lower()
     is_foreign = any(fnmatchcase(word, pattern) for pattern in read_conf("other_tools")["schemes_without_equal"])
     if is_foreign and word not in aliases and word not in spellings:

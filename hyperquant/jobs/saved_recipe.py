@@ -97,7 +97,7 @@ class SavedRecipe:
         made = {"calibration": earlier.recipe.calibration, "device": earlier.recipe.device}
         recipe = self.recipe.model_copy(update={**made, "evaluation": now.model_copy(update=kept)})
         recipe = _with_digests(recipe, new.model_copy(update=digests))
-        if earlier.recipe.digests is None and _names_files(earlier.recipe):
+        if earlier.recipe.digests is None and with_relative_paths(earlier.recipe, None) != earlier.recipe:
             # An earlier version wrote it, with absolute paths. What they held then is not known, so they stay.
             recipe = recipe.model_copy(update={"digests": None})
         return replace(self, recipe=recipe, command=earlier.command | self.command)
@@ -154,21 +154,13 @@ def _settings_beside_the_recipe(request: Request) -> dict[str, str]:
 
 
 def _words(address: str, command: dict[str, str]) -> list[str]:
-    words = ["hyperquant", f"recipe={address}"]
-    for key in sorted(command, key=lambda key: _COMMAND_KEYS.index(_section(key))):
-        words.append(f"{key}={command[key]}")
-    return words
+    keys = sorted(command, key=lambda key: _COMMAND_KEYS.index(_section(key)))
+    return ["hyperquant", f"recipe={address}", *(f"{key}={command[key]}" for key in keys)]
 
 
 def _section(key: str) -> str:
     return key.partition(".")[0]
 
 
-def _names_files(recipe: Recipe) -> bool:
-    return with_relative_paths(recipe, None) != recipe
-
-
 def _with_digests(recipe: Recipe, digests: Digests) -> Recipe:
-    if digests.model_dump():
-        return recipe.model_copy(update={"digests": digests})
-    return recipe.model_copy(update={"digests": None})
+    return recipe.model_copy(update={"digests": digests if digests.model_dump() else None})

@@ -161,28 +161,18 @@ def function_in(parts: dict[Role, Part], path: str) -> LayerFunction | None:
 
 def fused_with(projection: Projection, groups: tuple[tuple[Projection, ...], ...]) -> tuple[Projection, ...]:
     """The group that holds this projection, or an empty one."""
-    for group in groups:
-        if projection in group:
-            return tuple(group)
-    return ()
+    return next((tuple(group) for group in groups if projection in group), ())
 
 
 @cache
 def families() -> dict[str, Family]:
     """Every family, by the name of its file."""
-    found = {}
-    for name in names_in("families"):
-        if not name.startswith("_"):
-            found[name] = Family(**_with_inherited_keys(name))
-    return found
+    return {name: Family(**_with_inherited_keys(name)) for name in names_in("families") if not name.startswith("_")}
 
 
 def family_of(model_type: object) -> Family | None:
     """The family that lists this `model_type` of config.json, or None if no file does."""
-    for family in families().values():
-        if model_type in family.model_types:
-            return family
-    return None
+    return next((family for family in families().values() if model_type in family.model_types), None)
 
 
 def family_of_model(model_type: object, text_model_type: object) -> Family | None:
@@ -196,18 +186,13 @@ def family_of_model(model_type: object, text_model_type: object) -> Family | Non
     # What feeds the language model is unknown, unless the whole's file says so.
     own: dict[str, Any] = {"projectors": ()}
     if whole:
-        own["engines"] = _engines_of_both(whole, language)
+        # An engine builds the language model with that family's code, inside its code for the whole.
+        own["engines"] = engines = dict(language.engines)
+        for name, facts in whole.engines.items():
+            engines[name] = engines.get(name, InEngine()).together_with(facts)
     if whole and whole.any_language_model:
         own |= {"title": whole.title, "model_types": whole.model_types, "projectors": whole.projectors}
     return language.model_copy(update=own)
-
-
-def _engines_of_both(whole: Family, language: Family) -> dict[str, InEngine]:
-    """An engine builds the language model with that family's code, inside its code for the whole."""
-    engines = dict(language.engines)
-    for name, facts in whole.engines.items():
-        engines[name] = engines.get(name, InEngine()).together_with(facts)
-    return engines
 
 
 def _with_inherited_keys(name: str) -> dict[str, Any]:

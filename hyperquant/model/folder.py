@@ -101,13 +101,10 @@ def survey(folder: Path) -> tuple[Checkpoint, list[Problem]]:
     listed_in = defaultdict(list)
     for name, shard in weight_map.items():
         listed_in[shard].append(name)
-    shards = sorted(listed_in)
-    if not shards:
-        shards = [SINGLE_FILE]
 
     tensors: dict[str, Tensor] = {}
     damage = []
-    for shard in shards:
+    for shard in sorted(listed_in) or [SINGLE_FILE]:
         if shard not in files:
             if weight_map:
                 damage.append(Problem(shard, "The index lists this shard, but it is missing.", _COPY_AGAIN))

@@ -41,10 +41,7 @@ def inputs_as(engine: Engine, gpu: Gpu, scheme: str, layers: LayerKind) -> str |
 
 def first_match(rules: Iterable[Rule], gpu: Gpu) -> Rule:
     """Returns the first of the rules that covers the GPU, or one that says "unsupported" if none does."""
-    for rule in rules:
-        if gpu.has_any(rule.gpus):
-            return rule
-    return _NO_RULE
+    return next((rule for rule in rules if gpu.has_any(rule.gpus)), _NO_RULE)
 
 
 def runs_well(rule: Rule) -> bool:
@@ -77,8 +74,7 @@ def judge(request: Request, engine: Engine, used: Iterable[tuple[str, LayerKind]
 
 def is_emulated(request: Request, engine: Engine, used: Iterable[tuple[str, LayerKind]]) -> bool:
     """Returns whether the engine only emulates one of the `used` schemes, or the recipe's KV cache or attention."""
-    features = _features(request, engine, sorted(used))
-    return any(feature.rule.support == "emulated" for feature in features)
+    return any(feature.rule.support == "emulated" for feature in _features(request, engine, sorted(used)))
 
 
 def _features(request: Request, engine: Engine, used: list[tuple[str, LayerKind]]) -> Iterator[_Feature]:

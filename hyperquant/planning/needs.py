@@ -53,7 +53,9 @@ def estimate_needs(plan: Plan, finished_bytes: int = 0) -> Needs:
     source = plan.source
     machine = this_machine(recipe.device)
     peaks = streaming_peaks(plan, machine.uses_gpu)
-    memory = _workers_here(plan, machine) * (LIBRARIES_BYTES + peaks.memory_bytes)
+    # Each worker holds a whole block. Those beyond this machine's GPUs must be on other machines.
+    workers_here = min(plan.worker_count, len(machine.gpus) or plan.worker_count)
+    memory = workers_here * (LIBRARIES_BYTES + peaks.memory_bytes)
     if recipe.format.whole_model:
         memory = max(memory, LIBRARIES_BYTES + source.tensor_bytes)
     gpu_memory = None
@@ -71,7 +73,10 @@ def estimate_needs(plan: Plan, finished_bytes: int = 0) -> Needs:
     if not machine.uses_gpu:
         memory = max(memory, LIBRARIES_BYTES + whole_model)
 
-    disk = _export_disk_bytes(plan) + _gradient_disk_bytes(plan) + 2 * state_bytes(plan) + _OTHER_FILES_BYTES
+    disk = _export_disk_bytes(plan) + 2 * state_bytes(plan) + _OTHER_FILES_BYTES
+    if plan.needs_gradients:
+        # Each block's input, whose place its gradient then takes.
+        disk += (len(plan.anatomy.blocks) + 1) * state_bytes(plan)
     if not source.file_format:
         disk += recipe.format.source_copies * source.tensor_bytes
     download, hub_cache = _download(source)
@@ -105,13 +110,6 @@ def task_warnings(needed: int, machine: Machine) -> list[Problem]:
         return []
     message = f"Scoring tasks holds the whole model, in about {in_bytes(needed)}, and {has}."
     return [Problem("recipe.evaluation.tasks", message, _SCORE_ON_SERVERS)]
-
-
-def _workers_here(plan: Plan, machine: Machine) -> int:
-    """Each holds a whole block. Those beyond this machine's GPUs must be on other machines."""
-    if machine.gpus:
-        return min(plan.worker_count, len(machine.gpus))
-    return plan.worker_count
 
 
 def _streaming_warnings(memory: int, gpu_memory: int | None, machine: Machine) -> list[Problem]:
@@ -159,13 +157,6 @@ def _export_disk_bytes(plan: Plan) -> int:
     return max(trials, inputs)
 
 
-def _gradient_disk_bytes(plan: Plan) -> int:
-    """Each block's input, whose place its gradient then takes."""
-    if not plan.needs_gradients:
-        return 0
-    return (len(plan.anatomy.blocks) + 1) * state_bytes(plan)
-
-
 def _passes(plan: Plan) -> tuple[int, int]:
     """Forward and backward. They are the least that there can be, since Quark's own algorithms search with more."""
     if not plan.needs_calibration:
@@ -192,10 +183,7 @@ def _download(source: Checkpoint) -> tuple[int, Path]:
         return 0, Path()
     from huggingface_hub import constants, try_to_load_from_cache
 
-    absent = set()
-    for file in source.weight_files:
-        if not try_to_load_from_cache(source.name, file, revision=source.revision):
-            absent.add(file)
+    absent = {it for it in source.weight_files if not try_to_load_from_cache(source.name, it, revision=source.revision)}
     count = sum(tensor.bytes for tensor in source.stored_tensors.values() if tensor.file in absent)
     return count, Path(constants.HF_HUB_CACHE)
 
@@ -205,7 +193,8 @@ def _disk_problems(wanted: dict[Path, int]) -> list[Problem]:
     folder_on_disk: dict[int, Path] = {}
     bytes_on_disk = Counter[int]()
     for path, count in wanted.items():
-        folder = _nearest_existing(path)
+        # Path.exists would raise on an overlong name.
+        folder = next(filter(os.path.exists, (path, *path.parents)))
         disk = folder.stat().st_dev
         folder_on_disk.setdefault(disk, folder)
         bytes_on_disk[disk] += count
@@ -218,9 +207,3 @@ def _disk_problems(wanted: dict[Path, int]) -> list[Problem]:
             fix = "Free some space, or choose another disk with output_dir= (and HF_HOME, for a download)."
             problems.append(Problem("output_dir", message, fix))
     return problems
-
-
-def _nearest_existing(path: Path) -> Path:
-    while not os.path.exists(path):  # noqa: PTH110 (Path.exists raises on an overlong name)
-        path = path.parent
-    return path

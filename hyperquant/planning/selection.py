@@ -124,11 +124,8 @@ def main_scheme(model: Checkpoint, selection: Selection, usual: str, engine: Eng
 def with_one_scheme(anatomy: Anatomy, scheme: str, export_format: FormatEntry) -> Selection:
     """The selection of a recipe that says nothing but its scheme and its format."""
     unloadable = unquantized_for(anatomy, export_format.engines)
-    schemes = {}
-    for layer in anatomy.layers:
-        if layer.is_quantized_by_default and layer not in unloadable:
-            schemes[layer] = scheme
-    return Selection(schemes)
+    layers = [layer for layer in anatomy.layers if layer.is_quantized_by_default and layer not in unloadable]
+    return Selection(dict.fromkeys(layers, scheme))
 
 
 def _schemes(
@@ -158,26 +155,19 @@ def _schemes(
             )
             problems.append(Problem("recipe.layers", message, "Remove it, or narrow exclude_layers."))
 
-    in_order = {}
-    for layer in anatomy.layers:
-        if layer in chosen and layer not in excluded:
-            in_order[layer] = chosen[layer]
+    in_order = {layer: chosen[layer] for layer in anatomy.layers if layer in chosen and layer not in excluded}
     included = set(map(str.lower, recipe.include_layers))
     if included > {"mtp"} and any(layer.in_draft for layer in in_order):
         in_order = _with_draft_like_blocks(in_order, overridden)
         if not any(layer.in_draft for layer in in_order):
             message = "The draft head has none of the kinds of layer that are quantized in the model's blocks."
             problems.append(Problem("recipe.include_layers", message, "Leave mtp out, or name it in recipe.layers."))
-    static = [
-        it
-        for it, name in in_order.items()
-        if it.in_draft and name in catalog.schemes() and catalog.schemes()[name].static
-    ]
+    in_draft = [name for layer, name in in_order.items() if layer.in_draft and name in catalog.schemes()]
+    static = [name for name in in_draft if catalog.schemes()[name].static]
     if static:
-        message = f"{in_order[static[0]]} needs calibration, and no text is run through the draft head."
-        problems.append(
-            Problem("recipe.layers", message, "Give it a scheme that needs none: 'recipe.layers={mtp: ptpc_fp8}'.")
-        )
+        message = f"{static[0]} needs calibration, and no text is run through the draft head."
+        fix = "Give it a scheme that needs none: 'recipe.layers={mtp: ptpc_fp8}'."
+        problems.append(Problem("recipe.layers", message, fix))
     if not in_order:
         problems.append(Problem("recipe.exclude_layers", "Nothing is left to quantize.", "Exclude fewer layers."))
     return in_order, problems

@@ -2,6 +2,7 @@
 
 import shlex
 import shutil
+from itertools import chain
 from pathlib import Path
 
 from hyperquant.config import catalog
@@ -31,11 +32,8 @@ def serve_command(
     words = [_program(request), *serve_words(request, model, quantized, source, speculates=True)[1:]]
     if in_fp32:
         words += engine.serve.fp32
-    parts = []
-    for name, value in serve_variables(request).items():
-        parts.append(f"{name}={shlex.quote(value)}")
-    parts.append(shlex.join(words))
-    return " ".join(parts)
+    variables = [f"{name}={shlex.quote(value)}" for name, value in serve_variables(request).items()]
+    return " ".join([*variables, shlex.join(words)])
 
 
 def serve_words(
@@ -128,17 +126,11 @@ def _advised_flags(request: Request, source: Checkpoint | None) -> list[str]:
         rules.append(matrix.first_match(engine.kv_cache, request.gpu))
     if request.recipe.attention:
         rules.append(matrix.first_match(engine.attention, request.gpu))
-    if (
-        source
-        and not request.checkpoint
-        and any(rule.flags and request.gpu.has_any(rule.gpus) for rule in engine.rules)
-    ):
+    may_need_flags = any(rule.flags and request.gpu.has_any(rule.gpus) for rule in engine.rules)
+    if source and may_need_flags and not request.checkpoint:
         anatomy = anatomy_of(source)
         selection, _ = select(request.recipe, anatomy, Names(anatomy))
         plan, _ = with_kept_layers(Plan(request, source, anatomy, selection, Capabilities(all_formats())))
         for scheme, kind in sorted(plan.selection.used_schemes):
             rules.append(matrix.rule_for(plan.loader, request.gpu, scheme, kind))
-    flags: list[str] = []
-    for advised in dict.fromkeys(rule.flags for rule in rules):
-        flags += advised
-    return flags
+    return list(chain.from_iterable(dict.fromkeys(rule.flags for rule in rules)))

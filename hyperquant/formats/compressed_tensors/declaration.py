@@ -137,14 +137,8 @@ class CompressedConfig(QuantizationConfig):
             names = [EVERY_LAYER]
         elif fused_name and self._group_of(fused_name) is not None:
             names = [fused_name]
-        titles = []
-        for name in names:
-            number = self._group_of(name)
-            if number is None:
-                titles.append(UNQUANTIZED)
-            else:
-                titles.append(title_of(self._groups[number][1]))
-        return titles
+        numbers = map(self._group_of, names)
+        return [UNQUANTIZED if number is None else title_of(self._groups[number][1]) for number in numbers]
 
     def stored_tensors(self, scheme: Scheme, shape: tuple[int, ...], present: Container[str]) -> dict[str, Tensor]:
         return layout.stored_tensors(scheme, shape[0], shape[1], "F32")

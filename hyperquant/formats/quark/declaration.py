@@ -46,10 +46,7 @@ class QuarkConfig(LayerConfigs, QuantizationConfig):
     @cached_property
     def first_rotation(self) -> dict[str, Any] | None:
         """The entry from which loaders learn that inputs are rotated, if there is one."""
-        for entry in self._algorithm_entries:
-            if entry["name"] == "rotation":
-                return entry
-        return None
+        return next((entry for entry in self._algorithm_entries if entry["name"] == "rotation"), None)
 
     @property
     def quantizes_attention(self) -> bool:
@@ -137,11 +134,7 @@ class QuarkConfig(LayerConfigs, QuantizationConfig):
 
     @cached_property
     def _excluded_patterns(self) -> list[str]:
-        patterns = []
-        for entry in self._excluded_names:
-            if entry.startswith("re:"):
-                patterns.append(entry.removeprefix("re:"))
-        return patterns
+        return [entry.removeprefix("re:") for entry in self._excluded_names if entry.startswith("re:")]
 
 
 def _title_of_config(config: dict[str, Any]) -> str:

@@ -51,10 +51,7 @@ class LayerConfigs:
     def _entry_for(self, layer: str) -> str | None:
         if layer in self.overrides:
             return layer
-        for pattern in self._layer_patterns:
-            if fnmatchcase(layer, pattern):
-                return pattern
-        return None
+        return next((pattern for pattern in self._layer_patterns if fnmatchcase(layer, pattern)), None)
 
     @property
     def overrides(self) -> dict[str, Any]:
