@@ -9,7 +9,10 @@ from hyperquant.core.cache import cached_checksum, digest, file_key
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.files import is_for_people
 
-_BASE = "base/"
+OF_THE_BASE = "base/"
+"""What starts the names of its base's files among an adapter's checksums."""
+
+
 _FILES_AT_ONCE = 4
 _BYTES_AHEAD = 4 << 30
 
@@ -48,7 +51,7 @@ class Manifest(ExitStack):
         super().__init__()
         self._checkpoint = checkpoint
         self._paths = _defining_paths(checkpoint)
-        self._prefix = _BASE if checkpoint.merge else ""
+        self._prefix = OF_THE_BASE if checkpoint.merge else ""
         weights = [self._prefix + file for file in checkpoint.weight_files]
         self._weights = {file: self._paths[file].stat().st_size for file in weights if file in self._paths}
         self._taken: dict[str, Future[str]] = {}
@@ -80,7 +83,7 @@ class Manifest(ExitStack):
         """All checksums. A base on the hub, which need not have been downloaded, is one entry with its `identity`."""
         self._start(self._paths)
         if self._checkpoint.merge and self._checkpoint.merge.base.revision:
-            return self.so_far() | {f"{_BASE}revision": identity(self._checkpoint.merge.base)}
+            return self.so_far() | {f"{OF_THE_BASE}revision": identity(self._checkpoint.merge.base)}
         return self.so_far()
 
     def _start(self, files: Iterable[str]) -> None:
@@ -94,7 +97,7 @@ def _defining_paths(checkpoint: Checkpoint) -> dict[str, Path]:
     if checkpoint.merge:
         adapter, base = checkpoint.parts
         of_base = {} if base.revision else _defining_paths(base)
-        return _defining_paths(adapter) | {_BASE + file: path for file, path in of_base.items()}
+        return _defining_paths(adapter) | {OF_THE_BASE + file: path for file, path in of_base.items()}
     for_serving = [file for file in checkpoint.auxiliary_files if not is_for_people(file)]
     return {file: checkpoint.path(file) for file in (*checkpoint.defining_files, *for_serving)}
 

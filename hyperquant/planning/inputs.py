@@ -24,15 +24,13 @@ from hyperquant.config.schema import Recipe, Request
 from hyperquant.core.errors import Problem, RequestError, some
 from hyperquant.core.locations import absolute
 from hyperquant.model.checkpoint import Checkpoint
-from hyperquant.model.identity import checksums, model_digest
+from hyperquant.model.identity import OF_THE_BASE, checksums, model_digest
 from hyperquant.model.locate import is_hub_id, open_as_stored
 from hyperquant.planning.own_tasks import task_digests
 from hyperquant.planning.verdict import Verdict
 
 _TASKS = "recipe.evaluation.tasks"
 _CALIBRATION = "recipe.calibration.dataset"
-_OF_THE_BASE = "base/"
-"""What starts the names of its base's files among an adapter's checksums."""
 
 
 def digests_of(request: Request) -> Digests:
@@ -60,8 +58,8 @@ def model_digests(request: Request, source_checksums: Mapping[str, str]) -> dict
     """Returns, by key, the digests of the request's model and of its base, for each that is local."""
     files: dict[PathKey, dict[str, str]] = {MODEL_KEY: {}, BASE_KEY: {}}
     for file, checksum in source_checksums.items():
-        if file.startswith(_OF_THE_BASE):
-            files[BASE_KEY][file.removeprefix(_OF_THE_BASE)] = checksum
+        if file.startswith(OF_THE_BASE):
+            files[BASE_KEY][file.removeprefix(OF_THE_BASE)] = checksum
         else:
             files[MODEL_KEY][file] = checksum
     data = request.recipe.model_dump()

@@ -12,7 +12,7 @@ from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.engine_names import EngineNames, family_facts, reads_kv_scales
 from hyperquant.model.family import InEngine
 from hyperquant.model.layer import Layer
-from hyperquant.model.names import as_pattern
+from hyperquant.model.names import as_pattern, matches
 from hyperquant.model.storage import width_multiples
 from hyperquant.planning import shared_experts
 from hyperquant.planning.block_rows import pieces_of
@@ -110,18 +110,17 @@ def mamba_misfit(model: Checkpoint, layer: Layer, scheme: str, engine: Engine, t
     """Whether this is Mamba's input layer, in a scheme that the engine cannot cut when GPUs must share a group."""
     if not _copies_mamba_groups(model, tp) or (layer.part, layer.projection) != ("mixer", "input"):
         return False
-    return not any(fnmatchcase(scheme, pattern) for pattern in engine.with_copied_mamba_groups)
+    return not matches(scheme, engine.with_copied_mamba_groups)
 
 
 def rejects_experts(model: Checkpoint, scheme: str, engine: Engine) -> bool:
     """Whether the engine cannot load this model's experts in a scheme in which it loads other models'."""
-    patterns = family_facts(model, engine).rejected_expert_schemes
-    return any(fnmatchcase(scheme, pattern) for pattern in patterns)
+    return matches(scheme, family_facts(model, engine).rejected_expert_schemes)
 
 
 def mixes_badly(scheme: str, engine: Engine) -> bool:
     """Whether the engine loads experts in this scheme only beside layers that are packed alike."""
-    return any(fnmatchcase(scheme, pattern) for pattern in engine.unmixed_expert_schemes)
+    return matches(scheme, engine.unmixed_expert_schemes)
 
 
 def rejects_input_scale(model: Checkpoint, layer: Layer, scheme: str, engine: Engine) -> bool:
@@ -129,8 +128,7 @@ def rejects_input_scale(model: Checkpoint, layer: Layer, scheme: str, engine: En
     facts = catalog.schemes()[scheme]
     if not facts.static or facts.two_stage:
         return False
-    patterns = family_facts(model, engine).rejected_tensors
-    return any(fnmatchcase(f"{layer.name}.input_scale", pattern) for pattern in patterns)
+    return matches(f"{layer.name}.input_scale", family_facts(model, engine).rejected_tensors)
 
 
 def _copies_mamba_groups(model: Checkpoint, tp: int) -> bool:
@@ -158,8 +156,7 @@ def _model_class(subject: Subject) -> Iterator[Problem]:
     if engine.architectures and architectures and set(engine.architectures).isdisjoint(architectures):
         yield Problem("engine", f"{engine.title} has no class for {some(architectures)}.", "Choose another engine.")
 
-    has_no_class = any(fnmatchcase(full_type, pattern) for pattern in engine.through_transformers)
-    if has_no_class and not engine.loads_through_transformers:
+    if matches(full_type, engine.through_transformers) and not engine.loads_through_transformers:
         message = f"{engine.title} builds {full_type} from transformers' code, and cannot load this format that way."
         yield Problem("recipe.export.format", message, "Set recipe.export.format=safetensors, or use engine=vllm.")
 
@@ -391,7 +388,7 @@ def _overrides_on_experts(subject: Subject) -> Iterator[Problem]:
     if not patterns or main is None:
         return
     for layer, scheme in subject.schemes.items():
-        if layer.kind == "experts" and scheme != main and any(fnmatchcase(scheme, pattern) for pattern in patterns):
+        if layer.kind == "experts" and scheme != main and matches(scheme, patterns):
             message = f"{subject.engine.title} would give experts in {scheme} the inputs of the main scheme, {main}."
             yield Problem("recipe.layers", message, f"Give all experts {scheme}, or use engine=vllm.")
             return

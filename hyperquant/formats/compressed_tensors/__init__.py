@@ -93,7 +93,7 @@ def _partial_cache(plan: Plan) -> Iterator[Problem]:
     cached = set(plan.selection.kv_layers)
     if not cached:
         return
-    others = plan.anatomy.with_keys_and_values(layer for layer in plan.anatomy.layers if layer not in cached)
+    others = plan.anatomy.with_keys_and_values(it for it in plan.anatomy.layers if it.is_dense and it not in cached)
     left_out = [it.name for it in others if it.role == "attention" and it.projection in ("k", "v") and it not in cached]
     if left_out:
         message = f"It leaves out {some(left_out, 2)}, but compressed-tensors needs KV-cache scales in every block."

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Container
-from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Any
 
@@ -13,6 +12,7 @@ from hyperquant.model.checkpoint import EncodedWeight, Tensor
 from hyperquant.model.engine_names import EngineNames
 from hyperquant.model.expansion.quark import LayerConfigs, scheme_of
 from hyperquant.model.layer import Layer
+from hyperquant.model.names import matches
 
 _ROTATING = {"rotation", "quarot"}
 
@@ -61,7 +61,7 @@ class QuarkConfig(LayerConfigs, QuantizationConfig):
 
     def caches_module(self, module: str) -> bool:
         """Returns whether the named module's output goes into a quantized KV cache."""
-        return any(fnmatchcase(module, pattern) for pattern in self._cache_patterns)
+        return matches(module, self._cache_patterns)
 
     @property
     def main_scheme(self) -> Scheme | None:
