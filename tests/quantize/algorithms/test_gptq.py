@@ -8,6 +8,7 @@ from helpers import tensors_in
 from plans import FOUR_BIT
 
 from hyperquant.config import catalog
+from hyperquant.config.schema import Recipe
 from hyperquant.quantize.algorithms import load_algorithm
 from hyperquant.quantize.algorithms.clip import search_grid
 from hyperquant.quantize.grids import observed_grids
@@ -18,7 +19,7 @@ def apply_gptq(linears, hessians, clip):
     block = SimpleNamespace(linears=linears, moments=hessians, pools={}, search_grid=None, is_mine=lambda _: True)
     if clip:
         load_algorithm("clip")(None, torch.device("cpu")).apply(block)
-    load_algorithm("gptq")(None, torch.device("cpu")).apply(block)
+    load_algorithm("gptq")(SimpleNamespace(recipe=Recipe()), torch.device("cpu")).apply(block)
 
 
 def test_error_feedback_reaches_experts(quantized):
