@@ -13,6 +13,7 @@ from tiny_families import save_family
 import hyperquant
 from hyperquant.analysis.sensitivity import measure_costs
 from hyperquant.config import catalog
+from hyperquant.config.schema import Recipe
 from hyperquant.model import pieces
 from hyperquant.quantize.algorithms import two_sided
 from hyperquant.quantize.algorithms.balance import _unexplained_power
@@ -114,7 +115,7 @@ def output_error(algorithm, own_tokens, block_tokens, new_tokens, is_expert=True
     if algorithm == "gptq":
         block = SimpleNamespace(linears={layer: scheme}, moments={layer: moment}, pools=pools, search_grid=None)
         block.is_mine = lambda _: True
-        Gptq(None, torch.device("cpu")).apply(block)
+        Gptq(SimpleNamespace(recipe=Recipe()), torch.device("cpu")).apply(block)
     else:
         factors = {(layer,): Factors(moment, torch.eye(64)[None], torch.tensor([len(own_tokens)]))}
         block = SimpleNamespace(pools=pools, experts={layer} if is_expert else set())
