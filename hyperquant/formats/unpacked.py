@@ -48,6 +48,7 @@ def _unpacked_shape(
         columns = columns * 8 // (bits(scheme) if scheme else 4)
     elif weight.dtype == "I32":
         columns *= 32 // (bits(scheme) if scheme else other_bits)
-        if declared and scheme and declared.encoding(scheme, (rows, columns), ()).by_columns:
-            return columns, rows
+    is_codes = weight.dtype in ("I32", "I8")
+    if is_codes and declared and scheme and declared.encoding(scheme, (rows, columns), ()).by_columns:
+        return columns, rows
     return rows, columns

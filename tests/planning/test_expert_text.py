@@ -8,7 +8,6 @@ from tiny_families import FAMILIES, save_family
 
 from hyperquant.model.anatomy import anatomy_of
 from hyperquant.model.folder import read_folder
-from hyperquant.planning.options import _share_read_per_token
 
 TUNED = ("recipe=mxfp4_moe_tuned", "gpu=mi355x", "gpu.memory_gb=null")
 
@@ -60,11 +59,12 @@ def test_it_names_the_layer_that_keeps_the_experts_input_from_being_balanced(cli
 
 
 @pytest.mark.slow
-def test_in_every_family_with_experts_a_token_reads_only_some_of_them():
+def test_in_every_family_with_experts_a_token_reads_only_some_of_them(plan):
     for name in FAMILIES:
         source = read_folder(save_family(Path(name), name))
         anatomy = anatomy_of(source)
         if experts := [layer for layer in anatomy.layers if layer.role == "experts"]:
             count = len({layer.expert.number for layer in experts})
             idle = (1 - source.experts_per_token / count) * sum(layer.elements for layer in experts)
-            assert 0 < _share_read_per_token(source, anatomy) <= 1 - idle / source.parameters + 1e-9, name
+            speed = plan("gpu=mi300x", f"model={name}")["options"][0]["estimated_tokens_per_second"]
+            assert 0 < 5300e9 / speed <= 1.001 * (source.stored_bytes - 2 * idle), name

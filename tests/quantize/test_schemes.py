@@ -68,6 +68,7 @@ def test_a_scheme_gives_plain_quarks_tensors_and_predictions(scheme, quantized, 
     assert 0 < result.fidelity.kl < 0.5
 
     assert verify_contents(Contents(read_folder(tmp_path / "quark"), read_folder(source))).faults == ()
+    assert verify_contents(Contents(read_folder(tmp_path / "quark"), None)).faults == ()
     request = request_from(["recipe=fp8", "gpu=mi355x", f"model={source}", *words_for(scheme)])
     assert judge(request).plan.export_bytes == pytest.approx(result.size.export_bytes, rel=0.01)
 
