@@ -1,9 +1,9 @@
 """Finds the fewest GPUs that serve a number of sequences at once, and how to lay the model out on them."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
-from functools import cache, cached_property, partial
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
 
 from hyperquant.config import catalog
 from hyperquant.config.schema import Request
@@ -48,6 +48,7 @@ class Serving:
     anatomy: Anatomy
     schemes: Mapping[Layer, str]
     weights: Weights
+    _caches: dict[int, KvCache] = field(default_factory=dict)
 
     @classmethod
     def as_released(cls, request: Request, source: Checkpoint, anatomy: Anatomy) -> "Serving":
@@ -60,12 +61,10 @@ class Serving:
     def fit_on(self, tp: int, dp: int = 1) -> Fit:
         """Estimates how it fits one server of `dp` groups of `tp` GPUs."""
         request = self.request
+        if tp not in self._caches:
+            self._caches[tp] = kv_cache_of(self.model, self.anatomy, tp, in_fp8=bool(request.recipe.kv_cache))
         weights = self.weights.in_a_group(tp, dp)
-        return estimate_fit(self.model, self._cache_on(tp), weights, request.gpu, tp, request.context, dp)
-
-    @cached_property
-    def _cache_on(self) -> Callable[[int], KvCache]:
-        return cache(partial(kv_cache_of, self.model, self.anatomy, in_fp8=bool(self.request.recipe.kv_cache)))
+        return estimate_fit(self.model, self._caches[tp], weights, request.gpu, tp, request.context, dp)
 
     @cached_property
     def experts(self) -> int:

@@ -26,7 +26,7 @@ _KEY = "recipe.goal"
 _ROOM_FOR_ROUNDING = 1.0006
 
 
-def prepared(request: Request, capabilities: Capabilities) -> Request:
+def prepared(request: Request) -> Request:
     """The request in the format of its engine, if that has one of its own. Raises RequestError for a senseless goal."""
     recipe = _with_effort(request.recipe)
     entry = catalog.format_of_engine(request.engine)
@@ -35,7 +35,7 @@ def prepared(request: Request, capabilities: Capabilities) -> Request:
         if "algorithm" in entry.lacks:
             recipe = recipe.model_copy(update={"algorithm": ()})
     request = request.model_copy(update={"recipe": recipe})
-    mistakes = list(_mistakes(request, capabilities))
+    mistakes = list(_mistakes(request))
     if mistakes:
         raise RequestError(*mistakes)
     return request
@@ -113,7 +113,7 @@ def _with_one_scheme_for_the_cache(choices: Choices, plan: Plan) -> Choices:
     return choices.refusing_overrides_on(tied)
 
 
-def _mistakes(request: Request, capabilities: Capabilities) -> Iterator[Problem]:
+def _mistakes(request: Request) -> Iterator[Problem]:
     recipe = request.recipe
     goal = recipe.goal
     assert goal is not None

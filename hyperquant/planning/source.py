@@ -104,8 +104,9 @@ def _as_released(model: Checkpoint) -> Checkpoint:
     names = Names(anatomy_of(model))
 
     def meant_by(*patterns: str) -> set[Layer]:
-        # A config's names may have a prefix that only a model with a tower has.
-        return names.find_all(re.sub(r"language_model\\?\.", "", pattern) for pattern in patterns)
+        # These layers have their family's names, and not the prefix of a model with a tower or a release's spelling.
+        plain = (re.sub(r"language_model\\?\.", "", it).replace("block_sparse_moe", "mlp") for it in patterns)
+        return names.find_all(plain)
 
     schemes = {layer: scheme for pattern, scheme in declared.schemes.items() for layer in meant_by(pattern)}
     if model.setting("expert_dtype") == "fp4":

@@ -144,7 +144,7 @@ def _judge_support(
 
 def _judge_goal(request: Request, capabilities: Capabilities, models: OpenModels, verdict: Verdict) -> None:
     """If the smallest choice passes, there is something to search among."""
-    request = goal.prepared(request, capabilities)
+    request = goal.prepared(request)
     model = models.open(request, capabilities)
     verdict.warnings += check_words(request, model.names)
     choices, verdict.refusals = goal.choices_for(request, model, capabilities)

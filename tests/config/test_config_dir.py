@@ -13,7 +13,7 @@ import hyperquant
 from hyperquant import RequestError
 from hyperquant.config import gpu_profiles, overrides
 from hyperquant.config.compose import request_from
-from hyperquant.jobs.sweep.grid import expand
+from hyperquant.jobs.sweep.grid import as_words, expand
 
 FULL = "platform: cuda\narch: sm90\nfeatures: [bf16, fp8]\nmemory_gb: 40\n"
 
@@ -164,7 +164,7 @@ def test_a_sweeps_jobs_get_the_folder_and_the_deletions(team, cli):
     shutil.move("team", "a,b")
     jobs = expand({"recipe": "fp8,ours", "gpu": "half", "--config-dir": "a,b", "~recipe.kv_cache": ""})
     assert [job.name for job in jobs] == ["fp8-half", "ours-half"]
-    config = yaml.safe_load(cli(*jobs[0].words, "--cfg", "job").out)
+    config = yaml.safe_load(cli(*as_words(jobs[0].values), "--cfg", "job").out)
     assert (config["gpu"]["memory_gb"], config["recipe"].get("kv_cache")) == (96, None)
 
 

@@ -178,7 +178,7 @@ def test_a_skipped_job_gives_no_command_that_would_fail_or_serve_the_base(tuned,
 def test_the_plan_names_the_base_and_inspect_needs_none(tuned, plan, cli):
     assert plan("recipe=fp8", "gpu=mi300x", f"model={tuned.adapter}")["recipe"]["base_model"] == str(tuned.base)
     for source, has_gguf in ((tuned.merged, True), (tuned.adapter, False)):
-        assert ("q4_k" in json.dumps(plan("gpu=mi300x", f"model={source}")).lower()) == has_gguf
+        assert ("q4_k" in json.dumps(plan("gpu=mi300x", "engine=llamacpp", f"model={source}")).lower()) == has_gguf
     adapter = shutil.copytree(tuned.adapter, Path("adapter"))
     edit_json(adapter / "adapter_config.json", lambda config: config.update(base_model_name_or_path="/gone/base"))
     described = cli("inspect", adapter).out

@@ -164,14 +164,18 @@ def test_the_plan_gives_the_stored_size_and_warns_if_little_is_gained(storage, w
     assert all(warning in sentence and STORAGES[storage].title in sentence for sentence in added)
 
 
-def test_the_recommended_scheme_is_smaller_than_the_source(release, plan, cli):
+def test_a_release_that_runs_well_is_served_as_it_is_or_else_made_smaller(release, plan):
     source, expansion = release()
     assert plan("gpu=mi355x", f"model={expansion}")["recommended"] == "ptpc_fp8"
     options = plan("gpu=mi355x", f"model={source}")
     sizes = {option["scheme"]: option["export_bytes"] for option in options["options"]}
     assert "Q4_K_M" not in sizes
-    assert sizes[options["recommended"]] < 0.9 * bytes_of(tensors_in(source))
-    assert "in packed INT4 already" in plan("gpu=mi355x", f"model={release('llama', 'int4_by_channel')[0]}")["advice"]
+    assert (options["recommended"], sizes["source"]) == ("source", bytes_of(tensors_in(source)))
+    # On a GPU that it only just misses, something smaller is recommended.
+    fit = plan("recipe=ptpc_fp8", "gpu=mi355x", f"model={source}")["fit"]
+    needed = fit["overhead_bytes"] + fit["kv_cache_bytes"] + 0.9 * sizes["source"]
+    smaller = plan("gpu=mi355x", f"gpu.memory_gb={needed / 0.92 / 2**30}", f"model={source}")["recommended"]
+    assert sizes[smaller] < 0.9 * sizes["source"]
 
 
 @pytest.mark.parametrize(

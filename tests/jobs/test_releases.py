@@ -162,7 +162,11 @@ def test_latent_attention_gets_its_fp8_cache_with_no_calibration(name, release):
     assert "kv_cache is left out" not in text_of(cached.warnings)
     assert cached.export_checksums == plain.export_checksums
     assert cached.fidelity.kl != plain.fidelity.kl
-    assert 2 * plan.fit.kv_cache_bytes == kv_cache_of(plan.source, plan.anatomy, 1, False).bytes_at(plan.fit.context)
+    # Sparse attention's own keys, of 128 values and a scale, are in FP8 either way.
+    indexers = sum(layer.projection == "index_q" and not layer.in_draft for layer in plan.anatomy.layers)
+    keys = indexers * 132 * plan.fit.context // (4 if "V4" in name else 1)
+    in_16_bits = kv_cache_of(plan.source, plan.anatomy, 1, False).bytes_at(plan.fit.context)
+    assert 2 * (plan.fit.kv_cache_bytes - keys) == in_16_bits - keys
 
 
 @pytest.mark.parametrize("name", [name for name in FAMILIES if "kv_lora_rank" in FAMILIES[name].settings])

@@ -43,7 +43,9 @@ def test_each_family_gets_its_layers_or_is_refused(name, tmp_path):
 
 
 def list_as_ignored(plain, model, config):
-    declared = config.get("quantization_config") or config.get("quantization")
+    if not anatomy_of(model).draft:
+        config.get("text_config", config).pop("num_nextn_predict_layers", None)  # It is transformers' default.
+    declared = config.get("text_config", config).get("quantization_config") or config.get("quantization")
     if declared:
         declared["ignore"] = [
             layer.name for layer in anatomy_of(expanded(model)).layers if re.search(plain, layer.name)
@@ -62,8 +64,8 @@ def test_a_releases_config_gives_the_plan_that_its_weights_give(name, plan, tmp_
         (tmp_path / "alone" / file.name).write_bytes(file.read_bytes())
     whole, alone = (plan("gpu=mi355x", f"model={it}")["options"][0] for it in (folder, tmp_path / "alone"))
     assert alone["support"] == whole["support"]
-    # A tiny model's tower, norms and draft head are no small share of it.
-    assert alone["bits_per_weight"] == pytest.approx(whole["bits_per_weight"], rel=0.1)
+    # A tiny model's tower, norms and second copy of the embedding are no small share of it.
+    assert alone["bits_per_weight"] == pytest.approx(whole["bits_per_weight"], rel=0.15)
     assert alone["sequences"] == pytest.approx(whole["sequences"], rel=0.001)
 
 

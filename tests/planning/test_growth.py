@@ -12,7 +12,7 @@ from hyperquant.config.compose import request_from
 from hyperquant.formats.checks.structure import check_structure, misread_layers
 from hyperquant.formats.quark.contents import Contents
 from hyperquant.jobs.planner import capabilities, judge
-from hyperquant.planning import needs, selection
+from hyperquant.planning import needs, patterns
 from hyperquant.planning.machine import Machine
 from hyperquant.planning.needs import estimate_needs
 from hyperquant.planning.options import survey_options
@@ -110,7 +110,7 @@ def test_no_recipe_costs_little_more_for_each_expert_than_one_recipe(moe):
 def test_a_pattern_for_one_block_is_tried_on_that_blocks_names_alone(moe, monkeypatch):
     plan = plan_of(moe(8, 2), *TARGET, "recipe=ptpc_fp8")
     tried = []
-    monkeypatch.setattr(selection, "filter", lambda test, names: tried.append(names) or filter(test, names), False)
+    monkeypatch.setattr(patterns, "filter", lambda test, names: tried.append(names) or filter(test, names), False)
     recipe = plan.recipe.model_copy(update={"layers": {"model.layers.3.*.experts": "mxfp4"}})
     variant = judge_variant(plan.request.model_copy(update={"recipe": recipe}), plan).plan
     assert list(variant.selection.schemes.values()).count("mxfp4") == 6
