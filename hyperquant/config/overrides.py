@@ -42,8 +42,8 @@ TEXT_KEYS = {
 _ONLY_CITATIONS = ("sources", "unconfirmed")
 _KEY_VALUE = re.compile(r"\+{0,2}(?P<key>[\w.*/-]+)=(?P<value>.*)", re.DOTALL)
 _DELETION = re.compile(r"(?P<key>~[\w*][\w.*/:-]*)(=(?P<value>.*))?", re.DOTALL)
-# In {first:2: fp8}, Hydra would end the key at the first colon.
-_BLOCKS_AS_A_KEY = re.compile(r"\b(first|last):(\d+)(?=\s*:)", re.IGNORECASE)
+# In {first:2: fp8} and {re:.*gate$: fp8}, Hydra would end the key at the first colon.
+_COLON_IN_A_KEY = re.compile(r"\b(first|last)(?=:\d+\s*:)|(?<=[{, ])re(?=:)", re.IGNORECASE)
 _IN_QUOTES = re.compile(r"'[^']*'|\"[^\"]*\"")
 
 
@@ -180,7 +180,7 @@ def _with_value(key: str, value: str) -> str:
     if key.removeprefix("~") in TEXT_KEYS and value != "null":
         value = quoted(unquote(value))
     elif key == "recipe.layers":
-        value = _BLOCKS_AS_A_KEY.sub(r"\1\\:\2", value)
+        value = _COLON_IN_A_KEY.sub(r"\g<0>\\", value)
     # A group, such as hydra/launcher, takes no ++.
     if key.startswith(("~", "hydra/")):
         return f"{key}={value}"
@@ -200,5 +200,5 @@ def for_patterns(key: str, patterns: Iterable[str]) -> str:
 
 def for_layers(schemes: Mapping[str, str]) -> str:
     """Return the override that adds these patterns to a recipe's `layers`. A mapping's keys take no quotes."""
-    entries = [re.sub(r"[\[\]:]", r"\\\g<0>", pattern) + f": {scheme}" for pattern, scheme in schemes.items()]
+    entries = [re.sub(r"[\[\](){}:=,]", r"\\\g<0>", pattern) + f": {scheme}" for pattern, scheme in schemes.items()]
     return f"recipe.layers={{{', '.join(entries)}}}"

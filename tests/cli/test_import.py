@@ -12,7 +12,7 @@ from compressed_tensors.quantization.quant_scheme import PRESET_SCHEMES, preset_
 from helpers import config_of
 from plans import plan_of
 
-from hyperquant.config import catalog
+from hyperquant.config import catalog, overrides
 from hyperquant.config.compose import request_from
 from hyperquant.core.conf import read_conf
 from hyperquant.core.errors import RequestError
@@ -215,6 +215,15 @@ def test_what_has_no_equal_in_quarks_config_is_refused_by_name(change, named, im
     Path("config.json").write_text(json.dumps({"quantization_config": declared}))
     done = imported("config.json")
     assert (done.code, named in done.err) == (2, True), done.err
+
+
+def test_an_expression_can_be_typed_and_is_printed_so_that_it_can():
+    layers = {r"re:.*\.(gate|up)_proj$": "nvfp4", r"re:model\.layers\.[0-9]{1,2}\.": "fp8"}
+    assert request_from(["recipe=fp8", "gpu=b200", overrides.for_layers(layers)]).recipe.layers == layers
+    typed = ["recipe.layers={re:.*down_proj$: W4A16, first:1: fp8}", "recipe.exclude_layers=[re:.*gate$]"]
+    recipe = request_from(["recipe=fp8", "gpu=b200", *typed]).recipe
+    assert recipe.layers == {"re:.*down_proj$": "int4_wo_128", "first:1": "fp8"}
+    assert recipe.exclude_layers == ("re:.*gate$",)
 
 
 def test_an_expression_that_never_ends_is_given_up(plan, model):
