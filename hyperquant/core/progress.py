@@ -50,15 +50,20 @@ class Progress:
         bar = self._new_bar()
         task = bar.add_task(name, total=steps)
 
+        stepped_at: list[float] = []
+
         def step() -> None:
             nonlocal last_line
             bar.advance(task)
+            stepped_at.append(now := time.monotonic())
             # A CI log or a batch job has no bar, but should still show signs of life.
-            if bar.disable and time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
-                last_line = time.monotonic()
-                done = bar.tasks[0].completed
-                left = (last_line - started) / done * max((steps or 0) - done, 0)
-                self.console.print(f"  {name}: {done:.0f} of {steps}, about {in_time(left)} left")
+            if bar.disable and now - last_line > _SECONDS_BETWEEN_LINES:
+                last_line, done = now, len(stepped_at)
+                line = f"  {name}: {done} of {steps}"
+                # The first step may have waited for another stage, so the pace is that of the others.
+                if steps and 1 < done < steps:
+                    line += f", about {in_time((now - stepped_at[0]) / (done - 1) * (steps - done))} left"
+                self.console.print(line)
 
         with bar:
             yield step

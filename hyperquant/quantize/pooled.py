@@ -17,7 +17,7 @@ from hyperquant.quantize.moments import diagonal_of, with_tokens
 from hyperquant.runtime.stream import Stream
 from hyperquant.runtime.workers import Workers
 
-EXPERT_DAMPING = 0.25
+EXPERT_DAMPING = 0.5
 """That power, as a share of the mean over the expert's channels."""
 
 

@@ -74,7 +74,7 @@ def test_the_online_rotation_is_left_out_with_a_warning(model):
 def test_with_no_scheme_the_plan_lists_this_formats(plan, model):
     answer = plan(FORMAT, "gpu=a100", f"model={model()}")
     assert tuple(option["scheme"] for option in answer["options"]) == ("source", *ENTRY.schemes)
-    assert f"recipe=ptpc_fp8 {FORMAT} gpu=a100" in answer["advice"]
+    assert f"recipe=ptpc_int8 {FORMAT} gpu=a100" in answer["advice"]
 
 
 NOT_IN_TRANSFORMERS = [
