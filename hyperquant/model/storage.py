@@ -175,10 +175,10 @@ def bits(scheme: Scheme) -> int:
     return 4
 
 
-def width_multiples(scheme: Scheme) -> tuple[int, int]:
+def width_multiples(scheme: Scheme, in_an_expert: bool = False) -> tuple[int, int]:
     """Returns what a layer's rows and columns must divide by, for groups and packed words to come out whole."""
     if scheme.has_integer_groups and scheme.activations == "fp8_e4m3":
-        return 128, 128  # Its kernel works in whole tiles.
+        return (256, 256) if in_an_expert else (128, 128)  # Its kernels work in whole tiles.
     packed = 8 if scheme.weights.endswith("int4") else 1
     return packed, scheme.group_size or (4 if (scheme.weights, scheme.activations) == ("int8", None) else packed)
 

@@ -75,7 +75,7 @@ def check(subject: Subject) -> Iterator[Problem]:
 
 def misfit(model: Checkpoint, layer: Layer, scheme: str, tp: int) -> str | None:
     """Why the scheme's groups, blocks or packed words do not divide the layer or its shards. None if they do."""
-    row_multiple, column_multiple = width_multiples(catalog.schemes()[scheme])
+    row_multiple, column_multiple = width_multiples(catalog.schemes()[scheme], layer.kind == "experts")
     row_shards, column_shards = _shards(layer, tp)
     sides = [
         ("input", layer.columns, column_shards, column_multiple),

@@ -116,7 +116,7 @@ def test_vllm_loads_dense_layers_and_experts_in_each_scheme_of_compressed_tensor
     if scheme == "int8" or scheme.endswith("per_channel"):
         words.append("recipe.exclude_layers=[*experts*]")
     if scheme == "int4_128_fp8":
-        words.append("recipe.exclude_layers=[attention]")  # k and v are narrower than its kernel's tiles.
+        words.append("recipe.exclude_layers=[attention,experts]")  # They are narrower than its kernels' tiles.
     exporter = export(source("qwen2_moe"), tmp_path / "export", *words)
     assert_vllm_loads_what_we_wrote(exporter.plan, tmp_path / "export", vllm)
 

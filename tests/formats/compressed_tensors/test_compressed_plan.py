@@ -130,3 +130,9 @@ def test_transformers_loads_every_family(family):
         words.append("recipe.exclude_layers=[*.experts]")
     exporter = write(source, Path("export"), *words)
     assert_transformers_predicts_what_we_measured(exporter, Path("export"), share=2)
+
+
+def test_experts_in_int4_with_fp8_activations_need_widths_that_divide_by_256(plan, model):
+    words = ["recipe=ptpc_fp8", FORMAT, "gpu=h100", "recipe.scheme=W4AFP8", "recipe.include_layers=[experts]"]
+    assert "does not divide by 256" in plan(*words, f"model={model('mixtral')}")["reasons"][0]["message"]
+    assert plan(*words, f"model={model('mixtral', hidden_size=256, intermediate_size=256)}")["supported"]
