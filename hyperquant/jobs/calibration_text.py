@@ -79,9 +79,11 @@ def sink_samples(context: JobContext, windows: list[Sample]) -> list[Sample]:
     """Returns very short samples with many different first tokens.
 
     The few tokens that only just become sinks are the ones that rounding tips over, and a window seldom starts with
-    one. The tokens after the first are there to attend to it, so that it has a gradient.
+    one. The tokens after the first are there to attend to it, so that it has a gradient. Each first token is also a
+    sample by itself, since an expert gets its tokens without their positions.
     """
     if len(windows[0]) <= _TOKENS_IN_A_SINK_SAMPLE:
         return []
     openers = context.openers(windows)[: _SINK_SAMPLES_FOR_A_WINDOW * len(windows)]
-    return [[first, *window[1:_TOKENS_IN_A_SINK_SAMPLE]] for first, window in zip(openers, cycle(windows))]
+    followed = [[first, *window[1:_TOKENS_IN_A_SINK_SAMPLE]] for first, window in zip(openers, cycle(windows))]
+    return followed + [[first] for first in openers]

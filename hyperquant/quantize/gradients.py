@@ -5,7 +5,7 @@ They come from one pass through the source and back, and wait in the job's store
 
 from collections.abc import Callable
 from functools import cached_property
-from itertools import chain, groupby, islice
+from itertools import chain, filterfalse, groupby, islice
 
 import torch
 
@@ -46,7 +46,7 @@ class OutputGradients:
         """The gradient at this block's output, for each batch. It must have been measured."""
         gradients = self._recall(index, self._batches)
         if self._plan.guards_sinks:
-            for gradient in gradients:
+            for gradient in filterfalse(_is_of_lone_tokens, gradients):
                 gradient[:, 0] *= _STRESS_ON_FIRST_TOKENS
         return gradients
 
@@ -73,6 +73,8 @@ class OutputGradients:
             way_back = backward.there_and_back(stream, load, context.scratch, step, start + 1)
             if start in missing:
                 gradients = backward.gradients_at_the_end(stream)
+                if self._plan.guards_sinks:
+                    gradients = [torch.zeros_like(it) if _is_of_lone_tokens(it) else it for it in gradients]
                 self._save(start, share.join(gradients))
             else:
                 gradients = share.take(self._recall(start, self._small_batches), skeleton.device)
@@ -81,7 +83,8 @@ class OutputGradients:
                     gradients[number] = backward.gradient_before(skeleton.blocks[index], call, gradients[number])
                 if self._plan.guards_sinks:
                     for gradient, hidden in zip(gradients, stream.hidden_states(index), strict=True):
-                        gradient[:, 0] += _WEIGHT_OF_A_SINKS_SIZE / count * _gradient_of_log_size(hidden[:, 0])
+                        weight = 1 if _is_of_lone_tokens(gradient) else _WEIGHT_OF_A_SINKS_SIZE
+                        gradient[:, 0] += weight / count * _gradient_of_log_size(hidden[:, 0])
                 self._save(index - 1, share.join(gradients))
 
     @cached_property
@@ -105,6 +108,11 @@ class OutputGradients:
 
         parts = self._workers.from_first(read).split([sum(map(len, batch)) for batch in batches])
         return [part.unflatten(0, (len(batch), -1)) for part, batch in zip(parts, batches, strict=True)]
+
+
+def _is_of_lone_tokens(gradient: torch.Tensor) -> bool:
+    """Whether the batch's samples have one token. Their only loss is the logarithm of the sink's size."""
+    return gradient.shape[1] == 1
 
 
 def _gradient_of_log_size(states: torch.Tensor) -> torch.Tensor:

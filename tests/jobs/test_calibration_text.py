@@ -45,9 +45,9 @@ def test_general_samples_follow_the_data_sets_and_are_never_added_to_themselves(
 def test_tuned_experts_also_learn_from_short_samples_with_many_first_tokens(samples_for, monkeypatch):
     monkeypatch.setattr("hyperquant.text.openers.opening_tokens", lambda _: [])
     samples = samples_for("qwen3_moe", "mxfp4_moe_tuned")
-    short = [sample for sample in samples if len(sample) != 32]
-    assert {len(sample) for sample in short} == {4}
-    assert 10 < len({sample[0] for sample in short}) == len(short) <= 4 * (len(samples) - len(short))
+    short = [sample for sample in samples if len(sample) == 4]
+    assert [sample for sample in samples if len(sample) not in (4, 32)] == [sample[:1] for sample in short]
+    assert 10 < len({sample[0] for sample in short}) == len(short) <= 4 * (len(samples) - 2 * len(short))
 
 
 @pytest.mark.parametrize(

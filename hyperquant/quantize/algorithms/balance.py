@@ -15,6 +15,7 @@ from hyperquant.quantize.algorithms.base import Algorithm, Block
 from hyperquant.quantize.moments import cholesky, diagonal_of, divide_inputs
 from hyperquant.quantize.pooled import EXPERT_DAMPING
 from hyperquant.quantize.quark_adapter import specs, transforms
+from hyperquant.quantize.sinks import grid_phases
 
 # Relative to the mean. A channel that the calibration text left all but silent may not always be so.
 _LEAST_POWER = 1e-4
@@ -79,10 +80,12 @@ def move_factors(block: Block, group: ScalingGroup, inputs: torch.Tensor, weight
             inputs = inputs + EXPERT_DAMPING * inputs.mean()
         fed = fed_rows(group.feeder, group.readers[0], block.config)
         by_head = (fed.heads, fed.copies, -1)
-        factors = balancing_factors(inputs.view(by_head).mean(1), weights.view(by_head).mean(1))
+        factors = balancing_factors(inputs.view(by_head).mean(1), weights.view(by_head).mean(1)).flatten()
+        factors *= grid_phases(block, readers, factors)
         return transforms.move_factors_from_layer(block.skeleton.module(group.feeder), fed, readers[0], factors)
     norm = block.module.get_submodule(block.skeleton.norm_in_block(group.readers[0]))
-    factors = balancing_factors(inputs, weights).to(norm.weight.dtype)
+    factors = balancing_factors(inputs, weights)
+    factors = (factors * grid_phases(block, readers, factors)).to(norm.weight.dtype)
     transforms.move_factors_from_norm(norm, block.norm_offset, readers, factors)
     return factors
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from functools import cached_property, partial
 from typing import Any
 
@@ -17,7 +18,7 @@ from hyperquant.quantize.moments import observe_moments
 from hyperquant.quantize.pooled import Pooled
 from hyperquant.runtime.reader import Values
 from hyperquant.runtime.skeleton import Skeleton
-from hyperquant.runtime.stream import Stream
+from hyperquant.runtime.stream import Call, Stream
 from hyperquant.runtime.workers import ALONE, Workers
 
 
@@ -110,6 +111,26 @@ class Block:
         for linears, moment in self.add_up({tuple(each): seen[each[0]] for each in readers.values()}).items():
             moments.update(dict.fromkeys(linears, moment))
         return moments
+
+    @cached_property
+    def lone_tokens(self) -> tuple[list[Call], list[torch.Tensor]]:
+        """The calls for the samples of one token, which a plan that `guards_sinks` adds, and their gradients."""
+        if not self._plan.guards_sinks:
+            return [], []
+        pairs = zip(self.stream.calls(self.index), self.output_gradients, strict=True)
+        lone = [(call, gradient) for call, gradient in pairs if gradient.shape[1] == 1]
+        return [call for call, _ in lone], [gradient for _, gradient in lone]
+
+    @cached_property
+    def lone_inputs(self) -> dict[Any, torch.Tensor]:
+        """What `lone_tokens` feed each of the `experts` that they reach, as [tokens, columns]. It is observed once."""
+        seen = defaultdict(list)
+        with ExitStack() as hooks:
+            for expert in self.experts:
+                hooks.enter_context(expert.register_forward_pre_hook(lambda it, args: seen[it].append(args[0])))
+            for args, kwargs in self.lone_tokens[0]:
+                self.module(*args, **kwargs)
+        return {expert: torch.cat(inputs).flatten(0, -2).float() for expert, inputs in seen.items()}
 
     def add_up(self, sums: Mapping[tuple[Any, ...], torch.Tensor]) -> dict[tuple[Any, ...], torch.Tensor]:
         """Turns sums over this worker's samples into sums over all. Each is that of some of `linears`."""

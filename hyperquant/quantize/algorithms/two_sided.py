@@ -19,6 +19,7 @@ from hyperquant.quantize.grids import Grid, candidate_grids, keep_grid, observed
 from hyperquant.quantize.pooled import EXPERT_DAMPING, Pooled
 from hyperquant.quantize.quark_adapter import specs
 from hyperquant.quantize.shares import side_by_side
+from hyperquant.quantize.sinks import Margin, sink_margins
 from hyperquant.quantize.two_sided_solver import Matrices, solve, tile_rounding
 from hyperquant.runtime.replay import Replayed
 
@@ -34,12 +35,18 @@ class TwoSided(Algorithm):
     def __init__(self, plan: Plan, device: torch.device) -> None:
         super().__init__(plan, device)
         self._loop_for = cache(lambda kind: tile_rounding(rounding_to(kind)))
+        self._first_block_with_experts = min(
+            (layer.block for layer in plan.selection.schemes if layer.role == "experts" and layer.block is not None),
+            default=None,
+        )
 
     def apply(self, block: Block) -> None:
         factors = _my_factors(block)
+        # The blocks after it saturate a sound sink, so a margin there changes little but the weak ones.
+        margins = sink_margins(block) if block.index == self._first_block_with_experts else {}
         for scheme, matrices in side_by_side(list(factors), block.linears, self.device):
             batch = {matrix: factors.pop(matrix) for matrix in matrices}
-            _round_side_by_side(batch, block, scheme, self._loop_for(scheme.weights))
+            _round_side_by_side(batch, block, scheme, self._loop_for(scheme.weights), margins)
 
     def quark_config(self) -> Any:
         return specs.gptq(_INPUT_DAMPING)
@@ -56,7 +63,9 @@ def _my_factors(block: Block) -> dict[Matrix, Factors]:
     return {matrix: Factors(inputs[matrix], outputs[matrix], tokens[matrix]) for matrix in mine}
 
 
-def _round_side_by_side(factors: dict[Matrix, Factors], block: Block, scheme: Scheme, round_tiles: Replayed) -> None:
+def _round_side_by_side(
+    factors: dict[Matrix, Factors], block: Block, scheme: Scheme, round_tiles: Replayed, margins: dict[Any, Margin]
+) -> None:
     weights, input_factors, output_factors, scales, zeros, second_scales = [], [], [], [], [], []
     for matrix, seen in factors.items():
         widest = _widest_grid(matrix, scheme)
@@ -64,6 +73,8 @@ def _round_side_by_side(factors: dict[Matrix, Factors], block: Block, scheme: Sc
         more = EXPERT_DAMPING if matrix[0] in block.experts else 0
         input_factors.append(_damped(seen.inputs, _INPUT_DAMPING + more, seen.tokens, block.pools.get(matrix[0])))
         output_factors.append(_damped(seen.outputs, _OUTPUT_DAMPING + more, seen.tokens))
+        if matrix[0] in margins:
+            weights[-1] += margins[matrix[0]].change_of_weights(input_factors[-1]) / widest.second
         scales.append(widest.scale / widest.second)
         zeros.append(widest.zero)
         second_scales.append(widest.second)

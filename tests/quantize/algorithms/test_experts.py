@@ -119,7 +119,7 @@ def output_error(algorithm, own_tokens, block_tokens, new_tokens, is_expert=True
     else:
         factors = {(layer,): Factors(moment, torch.eye(64)[None], torch.tensor([len(own_tokens)]))}
         block = SimpleNamespace(pools=pools, experts={layer} if is_expert else set())
-        two_sided._round_side_by_side(factors, block, scheme, tile_rounding(rounding_to("uint4")))
+        two_sided._round_side_by_side(factors, block, scheme, tile_rounding(rounding_to("uint4")), {})
     return float((new_tokens @ (layer.weight - original).T).square().sum())
 
 
