@@ -54,12 +54,7 @@ class PathKey:
 
     def holder(self, data: dict[str, Any]) -> dict[str, Any]:
         """The mapping among a recipe's keys that has this key, or would have it."""
-        if self.section is None:
-            return data
-        section = data.get(self.section)
-        if isinstance(section, dict):
-            return section
-        return {}
+        return data.get(self.section, {}) if self.section else data
 
     def value(self, data: dict[str, Any]) -> str | None:
         """Its value among a recipe's keys, if that is text."""

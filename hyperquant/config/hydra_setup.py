@@ -16,6 +16,7 @@ from omegaconf import OmegaConf
 
 from hyperquant.config import gpu_profiles
 from hyperquant.core.locations import CONF
+from hyperquant.core.process import replaced
 
 _HYDRAS_OWN_ENTRIES = ("hydra", "_dummy_empty_config_.yaml")
 
@@ -59,20 +60,14 @@ def our_hydra(config_dir: Path | None = None) -> Iterator[Any]:
     # The first call finds the plugins, which store their configs.
     plugins = Plugins.instance()
     store = ConfigStore.instance()
-    callers_configs = store.repo
-    callers_hydra = GlobalHydra.instance().hydra
-    store.repo = {name: entry for name, entry in callers_configs.items() if name in _HYDRAS_OWN_ENTRIES}
-    GlobalHydra.instance().clear()
-    try:
-        with initialize_config_dir(str(CONF), job_name="hyperquant", version_base="1.3"):
-            hydra: Any = GlobalHydra.instance().hydra
-            if config_dir:
-                plugins.register(CheckedProfiles)
-                search_path = hydra.config_loader.get_search_path()
-                # It comes before conf/, so that a profile in a later version cannot displace a team's own.
-                search_path.prepend("command-line", f"checked://{config_dir}", SearchPathQuery(provider="main"))
-                hydra.config_loader.repository.initialize_sources(search_path)
-            yield hydra
-    finally:
-        GlobalHydra.instance().hydra = callers_hydra
-        store.repo = callers_configs
+    hydras_own = {name: entry for name, entry in store.repo.items() if name in _HYDRAS_OWN_ENTRIES}
+    with replaced(store, repo=hydras_own), replaced(GlobalHydra.instance(), hydra=None):
+        initialize_config_dir(str(CONF), job_name="hyperquant", version_base="1.3")
+        hydra: Any = GlobalHydra.instance().hydra
+        if config_dir:
+            plugins.register(CheckedProfiles)
+            search_path = hydra.config_loader.get_search_path()
+            # It comes before conf/, so that a profile in a later version cannot displace a team's own.
+            search_path.prepend("command-line", f"checked://{config_dir}", SearchPathQuery(provider="main"))
+            hydra.config_loader.repository.initialize_sources(search_path)
+        yield hydra

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any
 
 from pydantic import BaseModel, TypeAdapter
 from pydantic.fields import FieldInfo
@@ -11,7 +11,7 @@ from pydantic_core import core_schema, to_jsonable_python
 
 from hyperquant.config import catalog
 from hyperquant.config.plain_yaml import files_in
-from hyperquant.config.schema import Algorithms, FlagOrFile, Fp8OrOff, Listed, OffIsNull, Recipe, SchemeName
+from hyperquant.config.schema import FlagOrFile, Listed, OffIsNull, Recipe, fp8_or_off, known_algorithm, known_scheme
 from hyperquant.config.validation import section
 from hyperquant.core.conf import read_conf
 from hyperquant.core.locations import SHIPPED_RECIPES
@@ -89,11 +89,11 @@ class _AsTyped(GenerateJsonSchema):
         validator = schema["function"]["function"]
         inner = super().function_before_schema(schema)
         off = _any_of({"enum": [None, False]}, _words([], ["none", "null", "off", "no"]))
-        if validator is _validator_of(SchemeName):
+        if validator is known_scheme:
             return _words(*catalog.scheme_names())
-        if validator is _validator_of(_item_of(Algorithms)):
+        if validator is known_algorithm:
             return _words(catalog.algorithms(), catalog.algorithm_aliases())
-        if validator is _validator_of(Fp8OrOff):
+        if validator is fp8_or_off:
             return _any_of(_words(["fp8"], ["fp8_e4m3"]), off)
         if validator is Listed.func:
             alone = inner["items"]
@@ -115,14 +115,6 @@ class _AsTyped(GenerateJsonSchema):
 
     def bool_schema(self, schema: core_schema.BoolSchema) -> Schema:
         return _any_of(super().bool_schema(schema), _words([], _TRUTH_AS_TEXT))
-
-
-def _validator_of(annotated: Any) -> Any:
-    return get_args(annotated)[1].func
-
-
-def _item_of(annotated_tuple: Any) -> Any:
-    return get_args(get_args(annotated_tuple)[0])[0]
 
 
 def _words(offered: Iterable[str], also_taken: Iterable[str] = ()) -> Schema:

@@ -7,6 +7,7 @@ from functools import cache
 from itertools import takewhile
 from typing import Any
 
+from hyperquant.config.recipes import laid_over
 from hyperquant.core.conf import read_conf
 
 REST = "rest"
@@ -78,7 +79,7 @@ class LayerClauses:
             # The layers that the recipe names are no part of the rest.
             of_recipe = dict.fromkeys(base.get("include_layers", ()), scheme or base.get("scheme"))
             of_recipe = {pattern: name for pattern, name in of_recipe.items() if name} | base.get("layers", {})
-            layers = _in_turn(dict.fromkeys(meanings[REST], self.schemes[REST]), of_recipe, layers)
+            layers = laid_over(laid_over(dict.fromkeys(meanings[REST], self.schemes[REST]), of_recipe), layers)
         elif layers and not scheme and not (has_scheme and included) and (leaves_the_rest or not has_scheme):
             scheme = next(iter(layers.values()))
             leading = list(takewhile(lambda pattern: layers[pattern] == scheme, layers))
@@ -97,11 +98,3 @@ class LayerClauses:
             "layers": layers,
         }
         return {key: value for key, value in keys.items() if value}
-
-
-def _in_turn(*mappings: Mapping[str, str]) -> dict[str, str]:
-    """Merges patterns so that each stands where it was last named."""
-    merged: dict[str, str] = {}
-    for mapping in mappings:
-        merged = {pattern: scheme for pattern, scheme in merged.items() if pattern not in mapping} | dict(mapping)
-    return merged

@@ -11,13 +11,14 @@ from hydra.core.override_parser.types import Quote, QuotedString, ValueType
 from hydra.errors import HydraException
 
 from hyperquant.config import catalog
+from hyperquant.config.digests import PATH_KEYS
 from hyperquant.core.errors import Problem, shorten
 
 CONFIG_DIR = "--config-dir"
 """The flag travels among the overrides as one word, --config-dir=DIR, and so reaches a sweep's jobs."""
 
 TEXT_KEYS = {
-    "model",
+    *(key.override for key in PATH_KEYS),
     "quantize",
     "output_dir",
     "task_dir",
@@ -27,16 +28,11 @@ TEXT_KEYS = {
     "llamacpp_dir",
     "bench.generator_path",
     "bench.tokenizer",
-    "recipe.evaluation.perplexity",
-    "recipe.evaluation.answers",
     "recipe.description",
     "recipe.model",
     "recipe.revision",
-    "recipe.base_model",
     "recipe.base_revision",
-    "recipe.calibration.dataset",
     "recipe.calibration.column",
-    "recipe.evaluation.text",
     "recipe.evaluation.column",
 }
 _ONLY_CITATIONS = ("sources", "unconfirmed")
@@ -121,34 +117,41 @@ def choices(key: str, value: str, most: int) -> list[str]:
     return list(islice(parsed.sweep_string_iterator(), most))
 
 
-def for_hydra(values: dict[str, str]) -> tuple[list[str], list[Problem]]:
-    """Return the values as Hydra overrides, and a problem for each that is unreadable or several values.
+def for_hydra(values: dict[str, str], problems: list[Problem]) -> list[str]:
+    """Return the values as Hydra overrides. Each that is unreadable or several values is added to `problems` instead.
 
     Each override may add its key: the schema then names all unknown keys at once, where Hydra stops at one.
     """
     overrides = []
-    problems = []
     parser = OverridesParser.create()
     for key, value in values.items():
-        if key.startswith("~") and not value:
-            override = key
-        else:
-            override = _with_value(key, value)
+        override = _as_override(key, value)
         try:
-            is_sweep = parser.parse_override(override).is_sweep_override()
+            if parser.parse_override(override).is_sweep_override():
+                fix = f"For a list, write [{shorten(value)}]; for a sweep, add -m."
+                problems.append(Problem(key, f"{shorten(value)} is several values.", fix))
+            else:
+                overrides.append(override)
         except HydraException:
             if override == key:
                 problems.append(Problem(key[1:], "There is no such entry to delete.", "--cfg job shows what there is."))
-                continue
-            fix = "Write a list as [a,b], a mapping as {a:b}, and put other text in single quotes."
-            problems.append(Problem(key, f"Hydra cannot read the value {shorten(value)}.", fix))
-            continue
-        if is_sweep:
-            fix = f"For a list, write [{shorten(value)}]; for a sweep, add -m."
-            problems.append(Problem(key, f"{shorten(value)} is several values.", fix))
-        else:
-            overrides.append(override)
-    return overrides, problems
+            else:
+                fix = "Write a list as [a,b], a mapping as {a:b}, and put other text in single quotes."
+                problems.append(Problem(key, f"Hydra cannot read the value {shorten(value)}.", fix))
+    return overrides
+
+
+def _as_override(key: str, value: str) -> str:
+    if key.startswith("~") and not value:
+        return key
+    if key.removeprefix("~") in TEXT_KEYS and value != "null":
+        value = quoted(unquote(value))
+    elif key == "recipe.layers":
+        value = _COLON_IN_A_KEY.sub(r"\g<0>\\", value)
+    # A group, such as hydra/launcher, takes no ++.
+    if key.startswith(("~", "hydra/")):
+        return f"{key}={value}"
+    return f"++{key}={value}"
 
 
 def for_gpu(name: str, profile: Mapping[str, Any] | None) -> list[str]:
@@ -174,17 +177,6 @@ def _differences(shipped: dict[str, Any], profile: Mapping[str, Any]) -> list[st
         else:
             words.append(f"gpu.{key}={json.dumps(value, separators=(',', ':'))}")
     return words
-
-
-def _with_value(key: str, value: str) -> str:
-    if key.removeprefix("~") in TEXT_KEYS and value != "null":
-        value = quoted(unquote(value))
-    elif key == "recipe.layers":
-        value = _COLON_IN_A_KEY.sub(r"\g<0>\\", value)
-    # A group, such as hydra/launcher, takes no ++.
-    if key.startswith(("~", "hydra/")):
-        return f"{key}={value}"
-    return f"++{key}={value}"
 
 
 def for_patterns(key: str, patterns: Iterable[str]) -> str:

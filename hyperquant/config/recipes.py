@@ -46,8 +46,8 @@ def load(name: str | Mapping[str, Any], config_dir: Path | None = None) -> tuple
 
     A mapping is read as a file in the working folder would be.
     """
-    chain, problems = load_chain(name, config_dir)
-    return merged(chain), problems
+    problems: list[Problem] = []
+    return merged(load_chain(name, config_dir, problems)), problems
 
 
 def shipped(name: str) -> dict[str, Any]:
@@ -55,30 +55,25 @@ def shipped(name: str) -> dict[str, Any]:
     return load(str(SHIPPED_RECIPES / f"{name}.yaml"))[0]
 
 
-def load_chain(name: str | Mapping[str, Any], config_dir: Path | None) -> tuple[list[Link], list[Problem]]:
-    """Like `load`, but return the recipe and each one that it extends by itself, in that order."""
-    if isinstance(name, Mapping):
-        return _from_keys(name, config_dir)
-    files: list[Path] = []
+def load_chain(name: str | Mapping[str, Any], config_dir: Path | None, problems: list[Problem]) -> list[Link]:
+    """Like `load`, but return the recipe and each one that it extends by itself, and add to these `problems`."""
     chain: list[Link] = []
-    problems: list[Problem] = []
     wanted: object = name
     where = "recipe"
     try:
+        if isinstance(name, Mapping):
+            written, wanted = _valid_keys(plain_copy(name, where), where, problems)
+            chain.append(Link(with_paths_from(Path.cwd(), written)))
         while wanted is not None:
             is_strangers = hub_recipe.is_on_the_hub(str(wanted))
             if is_strangers:
                 label = str(wanted)
                 path = hub_recipe.fetch(label, where)
             else:
-                path = _find(str(wanted), where, files, config_dir)
-                label = _label(path)
-            files.append(path)
-            written = _with_lowercase_keys(read_mapping(path, label), Recipe, label)
-            wanted = written.pop("extends", None)
+                path = _find(str(wanted), where, [link.file for link in chain if link.file], config_dir)
+                label = str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+            written, wanted = _valid_keys(read_mapping(path, label), label, problems)
             where = f"{label}: extends"
-            written, mistakes = without_mistakes(Recipe, written, label)
-            problems += mistakes
             if is_strangers:
                 own = hub_recipe.confined(deepcopy(written))
                 wanted = _shipped(wanted, where)
@@ -87,7 +82,16 @@ def load_chain(name: str | Mapping[str, Any], config_dir: Path | None) -> tuple[
             chain.append(Link(own, path, models_found_by_name(path.parent, written, own)))
     except RequestError as error:
         problems += error.problems
-    return chain, problems
+    return chain
+
+
+def _valid_keys(data: dict[Any, Any], label: str, problems: list[Problem]) -> tuple[dict[str, Any], object]:
+    """Return the keys that the schema takes, and what they extend. The others are added to `problems`."""
+    keys = _with_lowercase_keys(data, Recipe, label)
+    extended = keys.pop("extends", None)
+    valid, mistakes = without_mistakes(Recipe, keys, label)
+    problems += mistakes
+    return valid, extended
 
 
 def merged(chain: list[Link]) -> dict[str, Any]:
@@ -112,21 +116,18 @@ def extend(base: dict[str, Any], child: dict[str, Any]) -> dict[str, Any]:
     forget_replaced_digests(base, child)
     if "model" in child:
         base.pop("revision", None)
-    # The child's keys come last, since the last pattern in `layers` wins.
+    return laid_over(base, child)
+
+
+def laid_over(base: dict[str, Any], child: dict[str, Any]) -> dict[str, Any]:
+    """Return two mappings merged, with the child's keys last, since the last pattern in `layers` wins."""
     keys = {key: value for key, value in base.items() if key not in child}
     for key, value in child.items():
         if isinstance(value, dict) and isinstance(base.get(key), dict):
-            keys[key] = extend(base[key], value)
+            keys[key] = laid_over(base[key], value)
         else:
             keys[key] = value
     return keys
-
-
-def short_name(name: str) -> str:
-    """Return what results and folders call the recipe with this name, path or address."""
-    if hub_recipe.is_on_the_hub(name):
-        return Path(name.partition("@")[0]).name
-    return absolute(name).stem
 
 
 def dump(recipe: Recipe, command: str) -> str:
@@ -138,21 +139,6 @@ def dump(recipe: Recipe, command: str) -> str:
 def as_yaml(recipe: Recipe, **options: Any) -> str:
     """Return the recipe's keys as YAML, in their order. The `options` are those of pydantic's `model_dump`."""
     return yaml.safe_dump(recipe.model_dump(mode="json", **options), sort_keys=False, allow_unicode=True)
-
-
-def _from_keys(keys: Mapping[str, Any], config_dir: Path | None) -> tuple[list[Link], list[Problem]]:
-    try:
-        own = _with_lowercase_keys(plain_copy(keys, "recipe"), Recipe, "recipe")
-    except RequestError as error:
-        return [], list(error.problems)
-    extended = own.pop("extends", None)
-    own, problems = without_mistakes(Recipe, own, "recipe")
-    chain = [Link(with_paths_from(Path.cwd(), own))]
-    if extended is not None:
-        parents, mistakes = load_chain(str(extended), config_dir)
-        chain += parents
-        problems += mistakes
-    return chain, problems
 
 
 def _folders(config_dir: Path | None) -> list[Path]:
@@ -171,13 +157,6 @@ def _shipped(name: object, where: str) -> Path | None:
         message = f"A recipe from the hub may extend only a shipped recipe, and '{shorten(str(name))}' is none."
         raise RequestError(Problem(where, message, "Download it, read it, and name your copy with recipe=PATH."))
     return path
-
-
-def _label(path: Path) -> str:
-    """Return what messages call a recipe's file."""
-    if path.is_relative_to(Path.cwd()):
-        return str(path.relative_to(Path.cwd()))
-    return str(path)
 
 
 def _find(name: str, where: str, children: list[Path], config_dir: Path | None) -> Path:

@@ -43,7 +43,8 @@ def _word(value: Any, kind: str, known: Collection[str], aliases: Mapping[str, s
     return word
 
 
-def _scheme(value: Any) -> str:
+def known_scheme(value: Any) -> str:
+    """The scheme that a name or an alias stands for."""
     if str(value).lower() in read_conf("schemes")["unexportable"]:
         raise mistake(f"Quark cannot export and reload {value}.", "Use mxfp4, mxfp6_e2m3 or fp8.")
     names, other_names = catalog.scheme_names()
@@ -58,7 +59,8 @@ def _scheme(value: Any) -> str:
     return spellings[_word(value, "scheme", spellings, aliases)]
 
 
-def _algorithm(value: Any) -> str:
+def known_algorithm(value: Any) -> str:
+    """The algorithm that a name or an alias stands for."""
     return _word(value, "algorithm", catalog.algorithms(), catalog.algorithm_aliases())
 
 
@@ -75,7 +77,8 @@ def _flag_or_file(value: Any) -> Any:
     return True if str(value).lower() in ("true", "yes", "on") else value
 
 
-def _fp8_or_off(value: Any) -> str | None:
+def fp8_or_off(value: Any) -> str | None:
+    """The format of the KV cache or of attention, which is None if they are not quantized."""
     if _null_if_off(value) is None:
         return None
     if str(value).lower() not in ("fp8", "fp8_e4m3"):
@@ -94,10 +97,10 @@ def _listed(value: Any) -> Any:
 OffIsNull = BeforeValidator(_null_if_off)
 FlagOrFile = BeforeValidator(_flag_or_file)
 Listed = BeforeValidator(_listed)
-SchemeName = Annotated[str, BeforeValidator(_scheme)]
-Fp8OrOff = Annotated[str | None, BeforeValidator(_fp8_or_off)]
+SchemeName = Annotated[str, BeforeValidator(known_scheme)]
+Fp8OrOff = Annotated[str | None, BeforeValidator(fp8_or_off)]
 Names = Annotated[tuple[str, ...], Listed]
-Algorithms = Annotated[tuple[Annotated[str, BeforeValidator(_algorithm)], ...], Listed, OffIsNull]
+Algorithms = Annotated[tuple[Annotated[str, BeforeValidator(known_algorithm)], ...], Listed, OffIsNull]
 
 
 def _device(value: Any) -> str:

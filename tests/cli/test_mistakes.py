@@ -32,6 +32,7 @@ from hyperquant.cli import setup
         ("--config-dir first verify first/model --gpu nope", "There is no GPU 'nope'"),
         ("--json lisst", "Did you mean list"),
         ("recipe=fp8 gpu=ours", "add --config-dir DIR"),
+        ("recipe=fp8 gpu=t4 defaults=1", "defaults: Unknown key"),
         ("recipe=hydras.yaml gpu=t4", "use `extends:`"),
         ("recipe=fp8 gpu=t4 ~gpu.features", "gpu.features: It has no default"),
         ("recipe=fp8 gpu=mi300x model=first", "It is a run's folder"),
