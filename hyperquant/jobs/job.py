@@ -23,6 +23,7 @@ from hyperquant.core.result import FailedRun, Result
 from hyperquant.core.run_files import RECIPE, REPORT, RESULT, export_of, read_result
 from hyperquant.formats.findings import FaultyExport
 from hyperquant.jobs.folder import RunFolder, servable
+from hyperquant.jobs.migration import open_recipe
 from hyperquant.jobs.provenance import changed_in_export, export_checksums, recipe_key
 from hyperquant.jobs.saved_recipe import SavedRecipe
 from hyperquant.model.checkpoint import Checkpoint, SourceChanged, UnsoundSource
@@ -74,7 +75,7 @@ class Job:
     def continue_from(self, earlier: Result) -> None:
         """Takes up the result that the folder holds already. The folder may have moved since."""
         self.progress.warnings, self.progress.seconds = list(earlier.warnings), dict(earlier.seconds)
-        self._earlier_recipe = SavedRecipe.read(self.folder.path)
+        self._earlier_recipe = open_recipe(self.folder.path, earlier)
         self._had_scores = bool(earlier.recovery)
         self.result = earlier
         self.note(

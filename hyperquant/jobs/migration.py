@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hyperquant.config import catalog
+from hyperquant.config.portable import with_relative_paths
 from hyperquant.core.cache import digest, file_digest
 from hyperquant.core.errors import Problem, RequestError
 from hyperquant.core.files import files_under
@@ -19,6 +20,7 @@ from hyperquant.core.result import Result
 from hyperquant.core.run_files import MODEL, read_result
 from hyperquant.formats import format_named
 from hyperquant.jobs.provenance import NAME_THE_SOURCE, export_key
+from hyperquant.jobs.saved_recipe import SavedRecipe
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.files import CONFIG, INDEX, is_for_people, is_for_serving
 from hyperquant.model.identity import identity
@@ -39,6 +41,14 @@ def open_result(folder: Path) -> Result:
         return result
     files = tuple(file for file in files_under(folder / MODEL) if _was_written(file, result))
     return result.model_copy(update={"export_files": files})
+
+
+def open_recipe(folder: Path, result: Result) -> SavedRecipe:
+    """Returns the recipe of the run with this result. Version 0.2 wrote absolute paths, and no digests of the files."""
+    saved = SavedRecipe.read(folder)
+    names_local_files = with_relative_paths(saved.recipe, None) != saved.recipe
+    is_of_0_2 = not result.export_checksums and saved.recipe.digests is None
+    return replace(saved, takes_digests=not (is_of_0_2 and names_local_files))
 
 
 def migrated_key(stored: str | None, run: Path, plan: Plan) -> str | None:

@@ -11,6 +11,7 @@ from hyperquant.config.digests import Digests
 from hyperquant.config.first_line import command_in
 from hyperquant.config.portable import before_the_move, relative_path, with_relative_paths
 from hyperquant.config.schema import Recipe, Request
+from hyperquant.core.conf import read_conf
 from hyperquant.core.errors import RequestError, some
 from hyperquant.core.locations import absolute
 from hyperquant.core.run_files import RECIPE
@@ -28,6 +29,8 @@ class SavedRecipe:
     recipe: Recipe
     command: dict[str, str]
     """The overrides that no recipe may set, and the engine and tp."""
+    takes_digests: bool = True
+    """If not, what its local files held is not known, so they keep their absolute paths after a later evaluation."""
 
     @classmethod
     def of(cls, request: Request, digests: Digests) -> "SavedRecipe":
@@ -96,11 +99,8 @@ class SavedRecipe:
         # How the weights were made does not change.
         made = {"calibration": earlier.recipe.calibration, "device": earlier.recipe.device}
         recipe = self.recipe.model_copy(update={**made, "evaluation": now.model_copy(update=kept)})
-        recipe = _with_digests(recipe, new.model_copy(update=digests))
-        if earlier.recipe.digests is None and with_relative_paths(earlier.recipe, None) != earlier.recipe:
-            # An earlier version wrote it, with absolute paths. What they held then is not known, so they stay.
-            recipe = recipe.model_copy(update={"digests": None})
-        return replace(self, recipe=recipe, command=earlier.command | self.command)
+        recipe = _with_digests(recipe, new.model_copy(update=digests) if earlier.takes_digests else Digests())
+        return replace(earlier, recipe=recipe, command=earlier.command | self.command)
 
     def changes_since(self, earlier: "SavedRecipe", has_scores: bool) -> Iterator[str]:
         """Yields a warning for each file that has changed under its name, and for tasks scored with other settings."""
@@ -120,10 +120,8 @@ class SavedRecipe:
                 yield f"{name} has changed since this run was last measured on it. The figures are for it as it is now."
 
         earlier_tasks = [task for task in before.tasks if task not in now.tasks]
-        settings = []
-        for key in _TASK_SETTINGS:
-            if getattr(before, key) != getattr(now, key):
-                settings.append(f"{key}={json.dumps(getattr(before, key))}")
+        changed = [key for key in _TASK_SETTINGS if getattr(before, key) != getattr(now, key)]
+        settings = [f"{key}={json.dumps(getattr(before, key))}" for key in changed]
         if has_scores and now.tasks and earlier_tasks and settings:
             yield (
                 f"The scores of {some(earlier_tasks)} were measured with {', '.join(settings)}. {RECIPE} has one set "
@@ -134,22 +132,14 @@ class SavedRecipe:
 def _settings_beside_the_recipe(request: Request) -> dict[str, str]:
     """The overrides that a command needs to make the same model again, beside the resolved recipe."""
     command, _ = overrides.split(overrides.for_gpu(request.gpu.name, gpu_profiles.unless_shipped(request.gpu)))
-    command["engine"] = request.engine
-    if request.tp > 1:
-        command["tp"] = str(request.tp)
-    if request.dp > 1:
-        command["dp"] = str(request.dp)
-    if request.context:
-        command["context"] = str(request.context)
+    for key in ("engine", "tp", "dp", "context", "allow_emulated", "trust_remote_code"):
+        if getattr(request, key) != read_conf("config")[key]:
+            command[key] = str(getattr(request, key)).lower()
     if request.task_dir:
         command["task_dir"] = str(absolute(request.task_dir))
     # With an algorithm, their number bears on the bytes.
     if (request.workers or 1) > 1 and request.recipe.algorithm:
         command["workers"] = str(request.workers)
-    if request.allow_emulated:
-        command["allow_emulated"] = "true"
-    if request.trust_remote_code:
-        command["trust_remote_code"] = "true"
     return command
 
 

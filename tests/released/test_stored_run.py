@@ -12,6 +12,10 @@ import yaml
 from helpers import assert_holds, bytes_in, config_of, edit_tensors, result_in, tensors_in
 
 import hyperquant
+from hyperquant.config.digests import Digests
+from hyperquant.core.run_files import read_result
+from hyperquant.jobs.migration import open_recipe
+from hyperquant.jobs.saved_recipe import SavedRecipe
 
 
 def recipe_in(folder):
@@ -201,3 +205,14 @@ def test_a_stored_run_is_not_replaced_unasked(home, cli):
     assert done.code == 2
     assert "overwrite=true" in done.err
     assert bytes_in(home / "run") == before
+
+
+@pytest.mark.parametrize("is_of_0_2", [True, False])
+def test_only_a_run_of_version_0_2_gets_no_digests_from_a_later_evaluation(is_of_0_2, home):
+    """A later run has none either, if its one local file was a calibration text that it had no need to read."""
+    result = read_result(home / "run")
+    if not is_of_0_2:
+        result = result.model_copy(update={"export_checksums": {"config.json": "0"}})
+    earlier = open_recipe(home / "run", result)
+    measured = SavedRecipe(earlier.recipe.model_copy(update={"digests": Digests(evaluation="abc")}), {})
+    assert measured.after(earlier, has_scores=True).recipe.digests == (None if is_of_0_2 else measured.recipe.digests)
