@@ -11,7 +11,6 @@ from hyperquant.config.compose import request_from
 from hyperquant.config.overrides import CONFIG_DIR
 from hyperquant.config.schema import Recipe, Request
 from hyperquant.core.conf import names_in
-from hyperquant.core.console import console
 from hyperquant.core.errors import Problem, RequestError, suggest
 from hyperquant.core.locations import absolute
 from hyperquant.core.private import all_without_folders
@@ -69,7 +68,7 @@ def run(
     """
     named = {"gpu": gpu, "model": model, "output_dir": output_dir, CONFIG_DIR: config_dir}
     with _ONE_AT_A_TIME, callers_state():
-        return run_job(_request(recipe, named, overrides), Progress(console(stderr=True)))
+        return run_job(_request(recipe, named, overrides), Progress())
 
 
 def plan(

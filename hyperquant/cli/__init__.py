@@ -1,36 +1,38 @@
-"""The `hyperquant` command: one small module for each verb."""
+"""The `hyperquant` command: finds the verb among its words, runs it, and reports how it ended."""
 
 import gc
 import signal
 import sys
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
-from importlib import import_module
 from io import TextIOWrapper
+from pkgutil import resolve_name
 
 from hyperquant.cli import json_output
 from hyperquant.core import process
+from hyperquant.core.console import console, write_plain
 from hyperquant.core.errors import HyperquantError, Problem, RequestError, RunError, suggest
 from hyperquant.core.memory import reuse_freed_memory
 
-VERBS = (
-    "plan",
-    "verify",
-    "inspect",
-    "import",
-    "evaluate",
-    "bench",
-    "compare",
-    "push",
-    "setup",
-    "doctor",
-    "prelude",
-    "list",
-    "schema",
-    "example",
-)
+# Each verb's function in this package. Only that one's module is imported, so that a quick verb starts quickly.
+VERBS = {
+    "plan": "plan:main",
+    "verify": "verify:main",
+    "inspect": "inspect:main",
+    "import": "importing:main",
+    "evaluate": "finished_run:evaluate",
+    "bench": "finished_run:bench",
+    "compare": "compare:main",
+    "push": "push:main",
+    "setup": "setup:main",
+    "doctor": "doctor:main",
+    "prelude": "prelude:main",
+    "list": "listing:main",
+    "schema": "schema:main",
+    "example": "example:main",
+}
 # With --json, these print one document however they end.
-_ALWAYS_WITH_A_DOCUMENT = ("job", "plan", "verify", "inspect", "evaluate", "bench", "compare", "doctor", "listing")
+_ALWAYS_WITH_A_DOCUMENT = ("job", "plan", "verify", "inspect", "evaluate", "bench", "compare", "doctor", "list")
+_HELP = {"-h", "--help"}
 _INTERRUPTED = 130
 _INSTEAD_OF_A_VERB = {
     "serve": "Your engine serves the model: run the command that the job printed after `Serve:`.",
@@ -52,31 +54,33 @@ def main(argv: Sequence[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
-    _treat_signals_as_ctrl_c()
-    argv = _verb_first(list(argv))
-    module, words = _module_for(argv)
-    output: AbstractContextManager[None] = nullcontext()
-    if _asks_for_json(module, words) and module in _ALWAYS_WITH_A_DOCUMENT and not _asks_for_help(words):
-        output = json_output.only_json_on_stdout()
-    with output:
-        return _run(module, words)
+    # A scheduler's SIGTERM cleans up as Ctrl-C does. So does a closed terminal, unless under nohup.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
+        signal.signal(signal.SIGHUP, signal.default_int_handler)
+
+    verb, words = _verb_and_words(_verb_first(list(argv)))
+    as_a_format = " --format json " in f" {' '.join(words)} ".lower().replace("=", " ")
+    asks_for_json = "--json" in words or (verb == "compare" and as_a_format)
+    if asks_for_json and verb in _ALWAYS_WITH_A_DOCUMENT and _HELP.isdisjoint(words):
+        with json_output.only_json_on_stdout():
+            return _run(verb, words)
+    return _run(verb, words)
 
 
-def _run(module: str, words: list[str]) -> int:
-    """Imports only the module that the words ask for, so that a quick verb starts quickly, and runs it."""
+def _run(verb: str, words: list[str]) -> int:
     try:
-        if module == "job" and words[0].isalpha():
+        if verb == "job" and words[0].isalpha():
             fix = _INSTEAD_OF_A_VERB.get(words[0]) or suggest(words[0], [*VERBS, "help"])
             raise RequestError(Problem(words[0], "There is no such command.", fix))
-        exit_code: int = import_module(f"hyperquant.cli.{module}").main(words)
+        function = VERBS.get(verb, f"{verb}:main")
+        exit_code: int = resolve_name(f"hyperquant.cli.{function}")(words)
         return exit_code
     except Exception as error:
         if sys.flags.dev_mode:
             raise
-        return _report(error, module)
+        return _report(error, verb)
     except KeyboardInterrupt:
-        from hyperquant.core.console import write_plain
-
         write_plain("Interrupted.", stderr=True)
         json_output.offer(json_output.failure("interrupted", [Problem("hyperquant", "It was interrupted.")]))
         # If the interrupt passed through an exec(), as in a dataclass's import, Python would end itself with SIGINT
@@ -85,15 +89,7 @@ def _run(module: str, words: list[str]) -> int:
         return _INTERRUPTED
 
 
-def _treat_signals_as_ctrl_c() -> None:
-    """A scheduler's SIGTERM cleans up as Ctrl-C does. So does a closed terminal, unless under nohup."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
-        signal.signal(signal.SIGHUP, signal.default_int_handler)
-
-
-def _report(error: Exception, module: str) -> int:
-    from hyperquant.core.console import console
+def _report(error: Exception, verb: str) -> int:
     from hyperquant.core.diagnosis import explain
     from hyperquant.core.result import FailedRun
     from hyperquant.report.terminal import show_problems
@@ -107,7 +103,7 @@ def _report(error: Exception, module: str) -> int:
         document["status"] = "refused"
     elif isinstance(error, FailedRun) and error.result:
         document = error.result.model_dump(mode="json") | document
-    if module == "plan":
+    if verb == "plan":
         from hyperquant.report.plan import refusal_as_json
 
         document = refusal_as_json(list(error.problems)) | document
@@ -115,16 +111,14 @@ def _report(error: Exception, module: str) -> int:
     return error.exit_code
 
 
-def _module_for(words: list[str]) -> tuple[str, list[str]]:
-    """Returns the name of the module in this package that the words are for, and the words to give it."""
+def _verb_and_words(words: list[str]) -> tuple[str, list[str]]:
+    """Returns the verb and the words to give it. Words that have none are for "job" or for "usage"."""
     first, others = "".join(words[:1]), words[1:]
-    if first in ("list", "import"):
-        return f"{first}ing", others  # Python has uses of its own for those two names.
     if first == "plan" and {"--cfg", "-c", "--info", "-i"} & {word.partition("=")[0] for word in others}:
         return "job", others
     if first in VERBS:
         return first, others
-    if not words or words[0] in ("help", "--version") or _asks_for_help(words):
+    if not words or first in ("help", "--version") or _HELP.intersection(words):
         return "usage", words
     return "job", words
 
@@ -144,12 +138,3 @@ def _verb_first(words: list[str]) -> list[str]:
     if not "".join(verb).isalpha() or is_a_key:
         return words
     return verb + words[:place] + words[place + 1 :]
-
-
-def _asks_for_json(module: str, words: list[str]) -> bool:
-    as_a_format = " --format json " in f" {' '.join(words)} ".lower().replace("=", " ")
-    return "--json" in words or (module == "compare" and as_a_format)
-
-
-def _asks_for_help(words: list[str]) -> bool:
-    return "-h" in words or "--help" in words

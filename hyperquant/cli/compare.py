@@ -12,6 +12,8 @@ from hyperquant.jobs.provenance import changed_in_export
 from hyperquant.report import comparison
 from hyperquant.report.page import comparison_page
 
+_AS_TEXT = {"csv": comparison.as_csv, "markdown": comparison.as_markdown, "html": comparison_page}
+
 
 def main(words: list[str]) -> int:
     """Prints the runs that `words` name side by side, and returns the exit code."""
@@ -33,12 +35,8 @@ def main(words: list[str]) -> int:
         comparison.show_comparison(console(), rows)
     elif arguments.format == "json":
         print_json([row.figures() for row in rows])
-    elif arguments.format == "csv":
-        write_plain(comparison.as_csv(rows), end="")
-    elif arguments.format == "markdown":
-        write_plain(comparison.as_markdown(rows), end="")
     else:
-        write_plain(comparison_page(rows), end="")
+        write_plain(_AS_TEXT[arguments.format](rows), end="")
     return 0
 
 

@@ -14,7 +14,7 @@ from typing import Any
 from hydra.plugins.completion_plugin import CompletionPlugin
 
 from hyperquant.cli import VERBS
-from hyperquant.cli.hydra_flags import CFG_PARTS, FLAGS, INFO_TOPICS
+from hyperquant.cli.job import CFG_PARTS, FLAGS, INFO_TOPICS
 from hyperquant.config import gpu_profiles, json_schema, overrides, recipes
 from hyperquant.config.hydra_setup import our_hydra
 from hyperquant.config.schema import Settings

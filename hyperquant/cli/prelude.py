@@ -10,7 +10,7 @@ from itertools import pairwise
 from hyperquant.cli.arguments import parser_for, with_config_dir
 from hyperquant.config.compose import request_from
 from hyperquant.config.schema import Request
-from hyperquant.core.console import console, inert, write_plain
+from hyperquant.core.console import inert, write_plain
 from hyperquant.core.errors import HyperquantError, Problem, RequestError, RunError, first_line, shorten
 from hyperquant.core.locations import absolute
 from hyperquant.core.progress import Progress
@@ -114,7 +114,7 @@ def _quantize(arguments: Namespace, command: list[str]) -> str:
     if os.environ.get(SWITCH, "").strip().lower() not in ("1", "true", "yes", "on"):
         raise _Skip(f"{SWITCH} is not set to 1, true, yes or on.")
 
-    progress = Progress(console(stderr=True))
+    progress = Progress()
     request = _request(arguments, text, scheme, progress)
     if not text and (refusals := _scheme_refusals(request)):
         raise _Skip(" ".join(problem.message for problem in refusals))

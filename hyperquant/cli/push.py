@@ -30,7 +30,7 @@ def main(words: list[str]) -> int:
     folder = RunFolder(arguments.run)
     folder.finish_publishing()
     read_result(folder.path)  # A folder that is no run gets no lock file.
-    progress = Progress(console(stderr=True))
+    progress = Progress()
     with folder.locked():
         result = read_result(folder.path)
         files = files_to_push(folder, result, repository, progress, arguments.allow_missed_gate)

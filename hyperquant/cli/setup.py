@@ -19,7 +19,7 @@ def main(words: list[str]) -> int:
     engines = [name for name in names_in("engines") if catalog.engine(name).has_setup]
     parser.add_argument("engine", choices=engines, type=_as_a_name)
     arguments = parser.parse_args(words)
-    progress = Progress(console(stderr=True))
+    progress = Progress()
     with TemporaryDirectory() as folder, libraries_logged_to(Path(folder, "log"), progress.console):
         programs = format_loaded_by(arguments.engine).set_up(progress)
     for program in programs:

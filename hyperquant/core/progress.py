@@ -9,7 +9,7 @@ from rich import progress
 from rich.console import Console
 from rich.text import Text
 
-from hyperquant.core.console import inert
+from hyperquant.core.console import console, inert
 from hyperquant.core.units import in_time
 
 _SECONDS_BETWEEN_LINES = 30
@@ -18,10 +18,10 @@ Work = Literal["quantizing", "sampling", "fidelity", "whole model", "tasks"]
 
 
 class Progress:
-    """Prints a job's messages on a console, and keeps its warnings and the seconds that each stage took."""
+    """Prints a job's messages, by default on stderr, and keeps its warnings and the seconds that each stage took."""
 
-    def __init__(self, console: Console) -> None:
-        self.console = console
+    def __init__(self, out: Console | None = None) -> None:
+        self.console = out or console(stderr=True)
         self.warnings: list[str] = []
         self.seconds: dict[str, float] = {}
         self.current_stage = "Starting"

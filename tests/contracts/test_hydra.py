@@ -14,7 +14,7 @@ from hydra.errors import HydraException
 from hydra.types import HydraContext
 
 from hyperquant import RequestError
-from hyperquant.cli import hydra_flags
+from hyperquant.cli import job
 from hyperquant.config.hydra_setup import our_hydra
 
 
@@ -41,7 +41,7 @@ def test_a_launcher_made_by_hand_returns_each_jobs_value_and_sets_up_logging(lau
     """jobs/sweep/launch.py"""
     launcher = launcher_for(lambda config: config.job * 10)
     jobs = launcher.launch([["job=3"], ["job=4"]], 3)
-    assert [job.return_value for job in jobs] == [30, 40]
+    assert [done.return_value for done in jobs] == [30, 40]
     assert logging.getLogger().handlers
 
 
@@ -131,14 +131,14 @@ def test_the_main_object_prints_the_config_and_the_scripts(capsys):
 
 
 def test_our_flags_cover_hydras():
-    """cli/hydra_flags.py"""
+    """cli/job.py"""
     from hydra._internal.utils import get_args_parser
 
     for action in get_args_parser()._actions:
         for flag in action.option_strings:
             try:
-                hydra_flags.parse([flag])
+                job.parse([flag])
             except RequestError as error:
                 assert "no such flag" not in str(error) or flag in ("-h", "--help", "--version")  # noqa: PT017
         if action.dest == "info":
-            assert tuple(action.choices) == hydra_flags.INFO_TOPICS
+            assert tuple(action.choices) == job.INFO_TOPICS

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from hyperquant.core.programs import cause_in, running
-from hyperquant.jobs.sweep.child import Child, run_child
+from hyperquant.jobs.sweep.launch import Child, run_child
 
 
 @pytest.mark.parametrize(

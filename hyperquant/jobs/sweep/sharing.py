@@ -2,7 +2,6 @@
 
 import os
 import shutil
-from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,23 +16,22 @@ from hyperquant.jobs.job import Job, overflow_warning
 from hyperquant.jobs.migration import open_result
 from hyperquant.planning.verdict import Verdict
 
+# The fields of a result that hold on any GPU.
+_OF_THE_EXPORT = ("size", "calibration", "layer_errors", "texts", "evidence_is_text_only", "largest_activation")
+_OF_ITS_FILES = ("files_left_out", "source_checksums", "export_checksums")
 
-def reuse_export(
-    verdict: Verdict, original: RunFolder, original_plan_warnings: Sequence[str], progress: Progress, is_measured: bool
-) -> Result:
+
+def reuse_export(verdict: Verdict, original: RunFolder, original_warnings: list[str], is_measured: bool) -> Result:
     """Gives the job in `verdict` the export of `original` and, if it `is_measured`, its figures. Returns its result.
 
-    The two jobs differ only in their GPU, so the warnings about the original's GPU give way to this job's own.
+    The two jobs differ only in their GPU, so the `original_warnings` of its plan give way to this job's own.
     """
     assert verdict.plan is not None
     request = verdict.plan.request
     earlier = open_result(original.path)
-    job = Job(request, RunFolder(absolute(str(request.output_dir))), progress, verdict.plan.source)
-
-    progress.warnings = list(verdict.warnings)
-    for warning in earlier.warnings:
-        if warning not in map(without_folders, original_plan_warnings) and warning != overflow_warning(earlier):
-            progress.warnings.append(warning)
+    job = Job(request, RunFolder(absolute(str(request.output_dir))), Progress(), verdict.plan.source)
+    of_its_gpu = {*map(without_folders, original_warnings), overflow_warning(earlier)}
+    job.progress.warnings = [*verdict.warnings, *(each for each in earlier.warnings if each not in of_its_gpu)]
 
     with job.folder.claimed(request.model_copy(update={"overwrite": True})):
         job.folder.begin_work(None)
@@ -43,19 +41,8 @@ def reuse_export(
             _link_or_copy(original.model / file, job.folder.draft / file)
         if is_measured and (original.path / SCORES).exists():
             shutil.copyfile(original.path / SCORES, job.folder.work / SCORES)
-        job.note(
-            size=earlier.size,
-            calibration=earlier.calibration,
-            shares_export_with=str(original.path),
-            layer_errors=earlier.layer_errors,
-            texts=earlier.texts,
-            evidence_is_text_only=earlier.evidence_is_text_only,
-            largest_activation=earlier.largest_activation,
-            files_left_out=earlier.files_left_out,
-            source_checksums=earlier.source_checksums,
-            export_checksums=earlier.export_checksums,
-            emulated=verdict.plan.is_emulated,
-        )
+        job.note(**{field: getattr(earlier, field) for field in (*_OF_THE_EXPORT, *_OF_ITS_FILES)})
+        job.note(shares_export_with=str(original.path), emulated=verdict.plan.is_emulated)
         if not is_measured:
             job.publish()
             return job.result

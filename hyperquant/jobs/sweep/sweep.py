@@ -4,16 +4,15 @@ import json
 import signal
 from collections import defaultdict
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
-from rich.console import Console
 
 from hyperquant.config import overrides
-from hyperquant.config.schema import Request
+from hyperquant.core.console import console
 from hyperquant.core.errors import HyperquantError, Problem, RequestError, RunError, some
 from hyperquant.core.files import write_whole
 from hyperquant.core.locations import absolute
@@ -28,14 +27,12 @@ from hyperquant.jobs.planner import judge
 from hyperquant.jobs.provenance import changed_in_export, export_key
 from hyperquant.jobs.saved_recipe import SavedRecipe
 from hyperquant.jobs.start import run_job
-from hyperquant.jobs.sweep.child import Child
 from hyperquant.jobs.sweep.grid import SweepJob, as_words, expand
-from hyperquant.jobs.sweep.launch import Launcher
+from hyperquant.jobs.sweep.launch import Child, Launcher
 from hyperquant.jobs.sweep.sharing import reuse_export
 from hyperquant.planning.inputs import changed_tasks
 from hyperquant.planning.plan import Plan
 from hyperquant.planning.source import OpenModels
-from hyperquant.planning.verdict import Verdict
 from hyperquant.report.comparison import Row, compare
 from hyperquant.report.page import comparison_page
 from hyperquant.report.terminal import show_problems
@@ -49,20 +46,20 @@ _FINISHED_CODES = (0, 4)
 """The exit codes of a job that ran to its end: it is done, or it missed its gate."""
 
 
-@dataclass
 class _Run:
     """A sweep job as far as it has come. It is over once it has a result."""
 
-    job: SweepJob
-    request: Request
-    verdict: Verdict
-    folder: RunFolder
-    key_file: Path
-    """It holds the key that the job's export is made with."""
-    benchmark_file: Path
-    """It holds the overrides that the job's benchmark last ran with."""
-    result: Result | None = None
-    exit_code: int = 0
+    def __init__(self, job: SweepJob, sweeps_folder: Path, models: OpenModels) -> None:
+        self.name, self.values = job.name, job.values
+        self.folder = RunFolder(sweeps_folder / job.name)
+        self.request = job.request.model_copy(update={"output_dir": str(self.folder.path)})
+        self.verdict = judge(self.request, models)
+        self.key_file = sweeps_folder / _RECORDS / f"{job.name}.json"
+        """It holds the key that the job's export is made with."""
+        self.benchmark_file = self.key_file.with_suffix(".bench")
+        """It holds the overrides that the job's benchmark last ran with."""
+        self.result: Result | None = None
+        self.exit_code = 0
 
     @property
     def plan(self) -> Plan:
@@ -73,7 +70,7 @@ class _Run:
     @property
     def bench_words(self) -> list[str]:
         """Those of the job's overrides that concern its benchmark."""
-        return [word for word in as_words(self.job.values) if word.startswith(("bench.", *_SERVING_KEYS, *_URL_KEYS))]
+        return [word for word in as_words(self.values) if word.startswith(("bench.", *_SERVING_KEYS, *_URL_KEYS))]
 
     def save_key(self) -> None:
         """Stores the key of the plan's export."""
@@ -86,12 +83,45 @@ class _Run:
         if self.verdict.plan and result.status != "skipped":
             self.save_key()
 
+    def fail(self, cause: str, exit_code: int = RunError.exit_code) -> None:
+        """Ends the job as failed, and records why in its folder unless the job has done so itself."""
+        job = Job(self.request, self.folder, Progress())
+        job.note(error=cause)
+        has_own_record = False
+        with suppress(RequestError):
+            recorded = read_result(self.folder.path)
+            if recorded.error == without_folders(cause):
+                has_own_record = True
+                job.result = recorded
+        # This writes nothing over the job's own record, a model, or the user's files.
+        with suppress(RequestError, OSError), self.folder.claimed(self.request):
+            if not has_own_record:
+                job.record()
+        self.result = for_sharing(job.result, self.request.quote_text)
+        self.exit_code = exit_code
+
+    def share_export_of(self, leader: "_Run", is_measured: bool) -> None:
+        """Gives the job the leader's export. That ends the job, if the leader's measurements hold for it too."""
+        assert leader.result is not None
+        if leader.result.status == "failed":
+            self.fail(f"It shares the export of {leader.name}, which failed.", leader.exit_code)
+            return
+        try:
+            result = reuse_export(self.verdict, leader.folder, leader.verdict.warnings, is_measured)
+        except OSError as error:
+            self.fail(f"The export of {leader.name} could not be shared: {error}.")
+            return
+        if is_measured:
+            self.finish(result)
+        else:
+            self.save_key()
+
 
 class Sweep:
     """Every combination of some overrides, each run in a folder of its own under `folder`."""
 
-    def __init__(self, words: list[str], out: Console) -> None:
-        """Checks the overrides in `words`, and starts nothing. Progress and problems will go to `out`."""
+    def __init__(self, words: list[str]) -> None:
+        """Checks the overrides in `words`, and starts nothing."""
         values, problems = overrides.split(words)
         if problems:
             raise RequestError(*problems)
@@ -102,8 +132,6 @@ class Sweep:
             self.folder = absolute(output_dir)
         self.report = self.folder / REPORT
         self._records = self.folder / _RECORDS
-        self._models = OpenModels()
-        self._out = out
 
         launcher_settings = {key: values.pop(key) for key in list(values) if key.startswith("hydra")}
         self._jobs = expand(values | {"on_unsupported": "skip"})
@@ -116,7 +144,8 @@ class Sweep:
             self._records.mkdir(parents=True, exist_ok=True)
             lock = FileLock(self._records / "lock", timeout=0).acquire()
         with lock:
-            runs = [self._plan(job) for job in self._jobs]
+            models = OpenModels()
+            runs = [_Run(job, self.folder, models) for job in self._jobs]
             groups = self._group_by_export(runs)
             self._make_exports(groups)
             # Only once every model is made, so that no timing shares the machine with a job.
@@ -138,12 +167,6 @@ class Sweep:
             message = f"{self.folder} holds {some(names)}, and no sweep."
             raise RequestError(Problem("output_dir", message, "Choose another folder, or add overwrite=true."))
 
-    def _plan(self, job: SweepJob) -> _Run:
-        path = self.folder / job.name
-        request = job.request.model_copy(update={"output_dir": str(path)})
-        key_file, benchmark_file = self._records / f"{job.name}.json", self._records / f"{job.name}.bench"
-        return _Run(job, request, judge(request, self._models), RunFolder(path), key_file, benchmark_file)
-
     def _group_by_export(self, runs: list[_Run]) -> list[list[_Run]]:
         """Ends the jobs that cannot run, and returns the others in groups that can share one export."""
         groups = defaultdict(list)
@@ -151,7 +174,7 @@ class Sweep:
             try:
                 if run.verdict.reasons or run.verdict.plan is None:
                     # The job does no work: it records its skip, or raises its mistakes.
-                    run.finish(run_job(run.request, Progress(self._out), verdict=run.verdict))
+                    run.finish(run_job(run.request, Progress(), verdict=run.verdict))
                     continue
                 if run.request.bench.enabled:
                     # This refuses a benchmark that cannot run, before any model is made.
@@ -159,12 +182,12 @@ class Sweep:
                 key = export_key(run.plan)
                 _resume_or_reserve(run, key)
                 # Jobs that differ only in their GPU have the same key. A search is never shared.
-                search = run.job.name if run.request.recipe.goal else None
+                search = run.name if run.request.recipe.goal else None
                 groups[key, run.request.engine_path, run.request.llamacpp_dir, search].append(run)
             except HyperquantError as error:
-                named = [replace(problem, where=f"{run.job.name}: {problem.where}") for problem in error.problems]
-                show_problems(self._out, named)
-                self._fail(run, str(error), error.exit_code)
+                named = [replace(problem, where=f"{run.name}: {problem.where}") for problem in error.problems]
+                show_problems(console(stderr=True), named)
+                run.fail(str(error), error.exit_code)
         return list(groups.values())
 
     def _make_exports(self, groups: list[list[_Run]]) -> None:
@@ -178,14 +201,14 @@ class Sweep:
         for number, (leader, group) in enumerate(zip(leaders, groups, strict=True)):
             for run in sorted((leader, *group), key=lambda run: run.result is None):
                 if measured.setdefault((number, _kernels(run)), run) is run and run.result is None:
-                    self._share_export(run, leader, is_measured=False)
+                    run.share_export_of(leader, is_measured=False)
                     unmeasured.append(run)
         self._launch([run for run in unmeasured if run.result is None])
 
         for number, group in enumerate(groups):
             for run in group:
                 if run.result is None:
-                    self._share_export(run, measured[number, _kernels(run)], is_measured=True)
+                    run.share_export_of(measured[number, _kernels(run)], is_measured=True)
 
     def _launch(self, runs: list[_Run]) -> None:
         """Runs these jobs, and ends each by its exit code, or by why the launcher lost it."""
@@ -194,28 +217,12 @@ class Sweep:
             if outcome in _FINISHED_CODES:
                 run.finish(read_result(run.folder.path))
             elif outcome == RequestError.exit_code:
-                self._fail(run, _cause_of_failure(run, outcome), RequestError.exit_code)
+                run.fail(_cause_of_failure(run, outcome), RequestError.exit_code)
             else:
-                self._fail(run, _cause_of_failure(run, outcome), RunError.exit_code)
-
-    def _share_export(self, run: _Run, leader: _Run, is_measured: bool) -> None:
-        """Gives the job the leader's export. That ends the job, if the leader's measurements hold for it too."""
-        assert leader.result is not None
-        if leader.result.status == "failed":
-            self._fail(run, f"It shares the export of {leader.job.name}, which failed.", leader.exit_code)
-            return
-        try:
-            result = reuse_export(run.verdict, leader.folder, leader.verdict.warnings, Progress(self._out), is_measured)
-        except OSError as error:
-            self._fail(run, f"The export of {leader.job.name} could not be shared: {error}.", RunError.exit_code)
-            return
-        if is_measured:
-            run.finish(result)
-        else:
-            run.save_key()
+                run.fail(_cause_of_failure(run, outcome))
 
     def _benchmark(self, runs: list[_Run]) -> None:
-        children = [Child(run.job.name, ["bench", str(run.folder.path), *run.bench_words]) for run in runs]
+        children = [Child(run.name, ["bench", str(run.folder.path), *run.bench_words]) for run in runs]
         for run, outcome in zip(runs, self._launcher.launch_alone(children), strict=True):
             assert run.result is not None
             if outcome == 0:
@@ -224,23 +231,6 @@ class Sweep:
             else:
                 run.result = run.result.model_copy(update={"error": "Its benchmark failed; its log has the details."})
                 run.exit_code = max(run.exit_code, RunError.exit_code)
-
-    def _fail(self, run: _Run, cause: str, exit_code: int) -> None:
-        """Ends the job as failed, and records why in its folder unless the job has done so itself."""
-        job = Job(run.request, run.folder, Progress(self._out))
-        job.note(error=cause)
-        has_own_record = False
-        with suppress(RequestError):
-            recorded = read_result(run.folder.path)
-            if recorded.error == without_folders(cause):
-                has_own_record = True
-                job.result = recorded
-        # This writes nothing over the job's own record, a model, or the user's files.
-        with suppress(RequestError, OSError), run.folder.claimed(run.request):
-            if not has_own_record:
-                job.record()
-        run.result = for_sharing(job.result, run.request.quote_text)
-        run.exit_code = exit_code
 
 
 def _resume_or_reserve(run: _Run, key: str) -> None:
@@ -263,12 +253,12 @@ def _resume_or_reserve(run: _Run, key: str) -> None:
 def _child_for(run: _Run) -> Child:
     """Returns the command that finishes the job: all of it, or only its evaluation if the model is there."""
     if run.folder.model.exists() and run.key_file.exists():
-        values = {key: value for key, value in run.job.values.items() if key in ("task_dir", *_SERVING_KEYS)}
-        return Child(run.job.name, ["evaluate", str(run.folder.path), *as_words(values)])
-    words = [*as_words(run.job.values), f"output_dir={run.folder.path}", f"overwrite={run.request.overwrite}"]
+        values = {key: value for key, value in run.values.items() if key in ("task_dir", *_SERVING_KEYS)}
+        return Child(run.name, ["evaluate", str(run.folder.path), *as_words(values)])
+    words = [*as_words(run.values), f"output_dir={run.folder.path}", f"overwrite={run.request.overwrite}"]
     if run.request.bench.enabled:
         words += ["bench.enabled=false", *(f"{key}=null" for key in _URL_KEYS)]
-    return Child(run.job.name, words)
+    return Child(run.name, words)
 
 
 def _needs_benchmark(run: _Run) -> bool:

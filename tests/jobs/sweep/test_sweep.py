@@ -12,8 +12,8 @@ from helpers import COMMAND, command
 from own_tasks import write_tasks
 
 from hyperquant import RequestError
-from hyperquant.jobs.sweep.child import _one_of
 from hyperquant.jobs.sweep.grid import expand
+from hyperquant.jobs.sweep.launch import _one_of
 
 
 def results(folder="sweep"):
