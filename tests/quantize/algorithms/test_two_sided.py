@@ -132,7 +132,7 @@ def by_token(batches):
 @pytest.mark.slow
 @pytest.mark.parametrize(("model_type", "stress_on_first_tokens"), [("llama", 1), ("granitemoehybrid", 10)])
 def test_going_back_block_by_block_gives_the_whole_models_gradients(model_type, stress_on_first_tokens, model):
-    batches = [*BATCHES, [[300, 301, 302, 303]]]
+    batches = [*BATCHES, [[300, 301, 302, 303]], [[300], [301]]]
     source = model(model_type, dtype=torch.float32)
     whole = transformers.AutoModelForCausalLM.from_pretrained(source)
     outputs = []
@@ -144,8 +144,12 @@ def test_going_back_block_by_block_gives_the_whole_models_gradients(model_type, 
         outputs.clear()
         logits = whole(torch.tensor(batch), use_cache=False).logits
         loss = (logits * random_gradient(logits.detach(), randomness)).sum()
+        log_size = sum(it[:, 0].norm(dim=-1).log().sum() for it in outputs[:-1]) / len(outputs)
+        if stress_on_first_tokens > 1 and len(batch[0]) == 1:
+            expected.append(torch.autograd.grad(log_size, outputs, materialize_grads=True))
+            continue
         if stress_on_first_tokens > 1:
-            loss = loss + 5 / len(outputs) * sum(it[:, 0].norm(dim=-1).log().sum() for it in outputs[:-1])
+            loss = loss + 5 * log_size
         expected.append(torch.autograd.grad(loss, outputs))
         expected[-1] = [torch.cat([stress_on_first_tokens * it[:, :1], it[:, 1:]], 1) for it in expected[-1]]
 

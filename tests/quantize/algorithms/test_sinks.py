@@ -1,0 +1,101 @@
+"""What keeps rounded experts from spoiling attention sinks: the phase of MXFP4's grid, and a margin."""
+
+import shutil
+from types import SimpleNamespace
+
+import pytest
+import torch
+import transformers
+from helpers import dequantized, edit_tensors, tensors_in
+from plans import exporter_for, plan_of
+
+from hyperquant.config import catalog
+from hyperquant.quantize import sinks
+from hyperquant.schemes.small_floats import round_to_mx
+
+RANDOMNESS = torch.Generator().manual_seed(0)
+WINDOWS = torch.randint(3, 320, (16, 64), generator=RANDOMNESS).tolist()
+LONE_TOKENS = [[token] for token in range(3, 131)]
+NORM = "model.layers.0.post_attention_layernorm.weight"
+
+
+def phases_for(inputs, factors, scheme):
+    expert = torch.nn.Linear(inputs.shape[1], 64).requires_grad_(False)
+    linears = {expert: catalog.schemes()[scheme]}
+    block = SimpleNamespace(experts={expert}, linears=linears, lone_inputs={expert: inputs}, add_up=dict)
+    return sinks.grid_phases(block, [expert], factors)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_massive_activations_land_on_the_grid_whatever_their_size(seed):
+    torch.manual_seed(seed)
+    inputs, factors = torch.randn(20, 1024), torch.rand(1024) + 0.5
+    inputs[:, 7::32] = 1000 * torch.rand(32) + 200
+
+    def worst_error(factors):
+        return (round_to_mx(inputs / factors, "fp4", 32) * factors / inputs - 1)[:, 7::32].abs().max()
+
+    assert worst_error(factors * phases_for(inputs, factors, "mxfp4")) < 0.045 < 0.12 < worst_error(factors)
+
+
+@pytest.mark.parametrize("scheme", ["mxfp4_weight_only", "nvfp4", "mxfp8", "ptpc_fp8"])
+def test_other_schemes_keep_the_factors_that_balancing_chose(scheme):
+    assert (phases_for(torch.randn(20, 64), torch.ones(64), scheme) == 1).all()
+
+
+@pytest.fixture(scope="module")
+def source(model, tmp_path_factory):
+    """A mixture whose first tokens are alike, and whose experts give as much as the embedding, as in a trained one."""
+
+    def change(tensors):
+        embedding = tensors["model.embed_tokens.weight"]
+        embedding += 2 * embedding[0]
+        for name in tensors:
+            tensors[name] *= 16 if "down_proj" in name else 1
+
+    folder = shutil.copytree(model("qwen3_moe"), tmp_path_factory.mktemp("sinks") / "source")
+    edit_tensors(folder, change)
+    return folder
+
+
+@pytest.fixture
+def export(source, tmp_path):
+    """Returns the tensors of a tuned export of a tiny mixture of experts."""
+
+    def write(name, scheme, lone_tokens=LONE_TOKENS):
+        words = ["recipe=mxfp4_moe_tuned", f"recipe.scheme={scheme}", "allow_emulated=true"]
+        exporter_for(plan_of(source, *words)).write([WINDOWS, lone_tokens], tmp_path / name)
+        return tensors_in(tmp_path / name)
+
+    return write
+
+
+def test_an_exports_norm_holds_one_phase_for_each_group(export, monkeypatch):
+    with_phases = export("with", "mxfp4")
+    monkeypatch.setattr(sinks, "_PHASES", [1.0])
+    steps = 8 * (export("without", "mxfp4")[NORM].float() / with_phases[NORM].float()).log2().view(-1, 32)
+    assert steps.max() > 0.8
+    assert (steps - steps[:, :1].round()).abs().max() < 0.2
+
+
+def test_the_margin_enlarges_first_tokens_that_it_has_not_seen(export, source, monkeypatch):
+    def mean_log_size(tensors):
+        whole = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+        for number, weight in enumerate(whole.requires_grad_(False).model.layers[0].mlp.experts.down_proj):
+            layer = f"model.layers.0.mlp.experts.{number}.down_proj"
+            stored = {key: tensors[f"{layer}.{key}"] for key in ("weight", "weight_scale")}
+            weight.copy_(dequantized(catalog.schemes()["mxfp4_weight_only"], stored))
+        states = whole(torch.arange(131, 320)[:, None], output_hidden_states=True).hidden_states[1]
+        return states.norm(dim=-1).log().mean()
+
+    with_margin = mean_log_size(export("with", "mxfp4_weight_only"))
+    monkeypatch.setattr(sinks, "_MARGIN", 0)
+    assert 0.005 < with_margin - mean_log_size(export("without", "mxfp4_weight_only")) < 0.05
+
+
+@pytest.mark.parametrize(("scheme", "count"), [("mxfp4_weight_only", 2), ("ptpc_fp8", len(LONE_TOKENS))])
+def test_there_is_no_margin_for_bos_and_the_template_alone_or_for_8_bits(scheme, count, export, monkeypatch):
+    usual = export("usual", scheme, LONE_TOKENS[:count])
+    monkeypatch.setattr(sinks, "_MARGIN", 1000)
+    more = export("more", scheme, LONE_TOKENS[:count])
+    assert all(torch.equal(usual[name].float(), more[name].float()) for name in usual)
