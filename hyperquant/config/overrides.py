@@ -32,8 +32,8 @@ TEXT_KEYS = {
     "recipe.model",
     "recipe.revision",
     "recipe.base_revision",
-    "recipe.calibration.column",
-    "recipe.evaluation.column",
+    *(f"recipe.calibration.{key}" for key in ("subset", "split", "column")),
+    *(f"recipe.evaluation.{key}" for key in ("subset", "split", "column")),
 }
 _ONLY_CITATIONS = ("sources", "unconfirmed")
 _KEY_VALUE = re.compile(r"\+{0,2}(?P<key>[\w.*/-]+)=(?P<value>.*)", re.DOTALL)

@@ -204,3 +204,10 @@ def test_it_composes_inside_another_hydra_program(tmp_path):
     with initialize_config_dir(str(tmp_path), version_base="1.3"):
         assert request("recipe=fp8").recipe.scheme == "fp8"
         assert compose("theirs").answer == 42
+
+
+@pytest.mark.parametrize("name", ["1.10", "20231101_01", "1e5", "true"])
+def test_the_name_of_a_part_of_a_data_set_stays_as_it_was_typed(name):
+    keys = [(text, key) for text in ("calibration", "evaluation") for key in ("subset", "split", "column")]
+    recipe = request("recipe=fp8", *(f"recipe.{text}.{key}={name}" for text, key in keys)).recipe
+    assert {getattr(getattr(recipe, text), key) for text, key in keys} == {name}
