@@ -36,8 +36,7 @@ class Place:
 def place_in_launcher(request: Request) -> Place | None:
     """This process's place, if a launcher has started several of this job. Raises RequestError if the counts differ.
 
-    Slurm's tasks, and a program that calls `hyperquant.run`, may each have a job of their own. So they share one only
-    if `workers` asks for it.
+    Slurm's tasks may each have a job of their own, so they share one only if `workers` asks for it.
     """
     variables = os.environ
     is_asked_for = (request.workers or 1) > 1
