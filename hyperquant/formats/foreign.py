@@ -12,7 +12,7 @@ from hyperquant.formats.checks.structure import layout_faults
 from hyperquant.model.anatomy import Anatomy, anatomy_of
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.expansion import declaration, expanded
-from hyperquant.model.expansion.headers import NO_READER
+from hyperquant.model.expansion.headers import NoReader
 from hyperquant.model.names import common_name
 
 _SEE_THE_LIST = "docs/evidence.md lists what can be measured."
@@ -78,11 +78,8 @@ def _cannot_simulate(stored: Checkpoint, what: str) -> RequestError:
 def _as_an_expansion(stored: Checkpoint, settings: dict[str, Any], has_cache: bool) -> Foreign:
     try:
         checkpoint = expanded(stored)
-    except RequestError as error:
-        problems = (
-            replace(it, where=stored.name, fix=_SEE_THE_LIST) if it.fix == NO_READER else it for it in error.problems
-        )
-        raise RequestError(*problems) from error
+    except NoReader as error:
+        raise RequestError(replace(error.problems[0], where=stored.name, fix=_SEE_THE_LIST)) from error
     weights = checkpoint.encoded_weights.values()
     if not checkpoint.storage or not weights:
         raise RequestError(Problem(stored.name, "It holds no quantized weights.", _SEE_THE_LIST))

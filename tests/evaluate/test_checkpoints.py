@@ -175,6 +175,12 @@ def test_mistakes_are_refused_before_a_run_is_made(theirs, model, evaluate, cli)
     assert not Path("run").exists()
 
 
+def test_a_storage_with_no_reader_is_refused_with_advice_for_measuring(theirs, model, evaluate):
+    edit_json(theirs / "config.json", lambda config: config["quantization_config"].update(version="gemv"))
+    done = evaluate(theirs, model("llama"))
+    assert (done.code, "docs/evidence.md" in done.err, "Start from" in done.err) == (2, True, False), done.err
+
+
 def test_a_checkpoint_runs_with_its_own_config(theirs, model, evaluate):
     assert evaluate(theirs, model("llama")).code == 0
     edit_json(theirs / "config.json", lambda config: config.update(rms_norm_eps=1.0))

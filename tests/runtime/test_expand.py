@@ -7,7 +7,7 @@ import torch
 from quantized_sources import STORAGES, quantize_tensors, save_tensors
 
 from hyperquant.core.errors import RequestError
-from hyperquant.model.expansion import expanded
+from hyperquant.model.expansion import expanded, gptq
 from hyperquant.model.folder import read_folder
 from hyperquant.runtime.reader import read_tensors
 
@@ -114,3 +114,20 @@ def test_a_column_in_a_group_that_does_not_exist(group, tmp_path):
     stored[f"{DENSE}_g_idx"][5] = group
     with pytest.raises(RequestError, match="weight_g_idx: It names groups that have no scale"):
         read(tmp_path, stored, "int4_reordered")
+
+
+@pytest.mark.parametrize("storage", ["gptq", "gptq_v2", "awq"])
+def test_a_packing_is_read_alike_whatever_messages_call_it(storage, tmp_path, monkeypatch):
+    packing = f"_{storage.upper()}"
+    monkeypatch.setattr(gptq, packing, getattr(gptq, packing)._replace(title="GPTQ" if storage == "awq" else "AWQ"))
+    stored, wanted = release(storage, {DENSE: (64, 128)})
+    assert_same_bits(read(tmp_path, stored, storage), wanted)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "storage"), [(":auto_gptq", "gptq"), (":gptqmodel", "gptq_v2"), ("", "gptq_v2"), (":auto_awq", "awq")]
+)
+def test_auto_round_is_read_as_the_tool_whose_files_it_writes(suffix, storage, tmp_path):
+    stored, wanted = release(storage, {DENSE: (64, 128)})
+    found = read(tmp_path, stored, storage, quant_method="auto-round", packing_format=f"auto_round{suffix}")
+    assert_same_bits(found, wanted)

@@ -25,7 +25,6 @@ EXPONENTS = ("F8_E8M0", "U8")
 """The types in which a scale that is a power of two is stored."""
 
 DAMAGED = f"Download or copy the model again, and check that {CONFIG} belongs to these weights."
-NO_READER = "Start from the model that it was made from, or from a release in FP8, FP4 or INT4."
 _MOST_PROBLEMS = 8
 # These served the source's own rounding of activations. An export gets its own, if its scheme has any.
 _OF_ACTIVATIONS = re.compile(
@@ -35,10 +34,15 @@ _OF_ACTIVATIONS = re.compile(
 _OF_WEIGHTS = re.compile(r"(_scale_inv|_proj_scales?|[._]weight_((global_)?scale|zero_point|g_idx|shape)(_2)?)$")
 
 
-def unreadable(checkpoint: Checkpoint, method: str) -> RequestError:
-    """The error for a source that is stored in a way that has no reader. `method` names that way."""
+class NoReader(RequestError):
+    """A checkpoint is stored in a way that has no reader."""
+
+
+def unreadable(checkpoint: Checkpoint, method: str) -> NoReader:
+    """The error for a source that is stored in such a way. `method` names that way."""
     message = f"{checkpoint.name} is already quantized with {method}, which hyperquant cannot read."
-    return RequestError(Problem("model", message, NO_READER))
+    fix = "Start from the model that it was made from, or from a release in FP8, FP4 or INT4."
+    return NoReader(Problem("model", message, fix))
 
 
 def block_in(layout: Layout, shape: Sequence[int]) -> Block:
