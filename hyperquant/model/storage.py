@@ -77,8 +77,7 @@ def stored_tensors(
         }
 
     if scheme.static:
-        input_scale = "input_scale_2" if scheme.two_stage else "input_scale"
-        tensors[input_scale] = Tensor(float_dtype, ())
+        tensors[_input_scale_suffix(scheme)] = Tensor(float_dtype, ())
         if scheme.activations == "int8":
             tensors["input_zero_point"] = Tensor("I8", ())
     return tensors
@@ -91,29 +90,38 @@ def needed_bytes(scheme: Scheme, rows: int, columns: int, float_dtype: str) -> i
 
 
 def encoding(
-    scheme: Scheme, shape: tuple[int, ...], present: Container[str], packing: str = "reorder"
+    scheme: Scheme, shape: tuple[int, ...], present: Container[str], packing: str = "reorder", prefix: str = ""
 ) -> EncodedWeight:
-    """Returns how to decode such a layer, given the ends of its tensors' names and the config's order of nibbles."""
+    """Returns how to decode such a layer, given the config's order of nibbles.
+
+    The names of its tensors start with `prefix`, and are among those `present`.
+    """
+    zero_point, input_scale = f"{prefix}weight_zero_point", prefix + _input_scale_suffix(scheme)
     return EncodedWeight(
         scheme.weights,
         shape,
-        codes="weight",
-        scale=scale_suffix_in(present) or "weight_scale",
+        codes=f"{prefix}weight",
+        scale=prefix + (scale_suffix_in(present, prefix) or "weight_scale"),
         # In int4_fp8 it is the second scale that each row has.
         block=(shape[0], shape[1]) if scheme.two_stage and scheme.per == "channel" else block_of(scheme, shape),
-        zero_point="weight_zero_point" if "weight_zero_point" in present else None,
-        second_scale="weight_scale_2" if scheme.two_stage else None,
+        zero_point=zero_point if zero_point in present else None,
+        second_scale=f"{prefix}weight_scale_2" if scheme.two_stage else None,
         scale_type=scheme.scale,
         packing=packing,
         by_columns=scheme.has_integer_groups,
+        input_scale=input_scale if scheme.static and input_scale in present else None,
     )
+
+
+def _input_scale_suffix(scheme: Scheme) -> str:
+    return "input_scale_2" if scheme.two_stage else "input_scale"
 
 
 def shape_of(scheme: Scheme, codes: Tensor) -> tuple[int, int]:
     """Returns the rows and columns of the matrix that these codes hold."""
     rows, words = codes.shape
     values = words * bits_of(codes.dtype) // bits(scheme)
-    return (values, rows) if encoding(scheme, codes.shape, ()).by_columns else (rows, values)
+    return (values, rows) if scheme.has_integer_groups else (rows, values)
 
 
 def agree(found: Tensor, expected: Tensor) -> bool:
@@ -143,14 +151,12 @@ def block_of(scheme: Scheme, shape: tuple[int, ...]) -> tuple[int, int]:
 
 def scale_suffix(scheme: Scheme, engine: Engine) -> str:
     """Returns the end of the name under which the engine reads the weight scales of a layer in this scheme."""
-    if scheme.has_fp8_groups:
-        return engine.fp8_groups.scale
-    return "weight_scale"
+    return engine.fp8_groups.scale if scheme.has_fp8_groups else "weight_scale"
 
 
-def scale_suffix_in(suffixes: Container[str]) -> str | None:
-    """Returns the one among the ends of a layer's names that is its weight scales', or None if it has no scales."""
-    return next((suffix for suffix in WEIGHT_SCALES if suffix in suffixes), None)
+def scale_suffix_in(names: Container[str], prefix: str = "") -> str | None:
+    """Returns how the name of a layer's weight scales ends, or None if it has none. Its names start with `prefix`."""
+    return next((suffix for suffix in WEIGHT_SCALES if prefix + suffix in names), None)
 
 
 def is_written(layer: Layer, scheme: Scheme, suffix: str) -> bool:
@@ -170,9 +176,7 @@ def bits(scheme: Scheme) -> int:
     """Returns the bits that one weight takes in this scheme, without its share of the scales."""
     if scheme.weights in ("fp8_e4m3", "int8"):
         return 8
-    if scheme.weights.startswith("fp6"):
-        return 6
-    return 4
+    return 6 if scheme.weights.startswith("fp6") else 4
 
 
 def width_multiples(scheme: Scheme, in_an_expert: bool = False) -> tuple[int, int]:

@@ -9,15 +9,15 @@ from dataclasses import replace
 from typing import Any
 
 from hyperquant.model.checkpoint import Checkpoint, Storage, Tensor
-from hyperquant.model.expansion import compressed_tensors, fp8, gptq, modelopt, mxfp4, quark
+from hyperquant.model.expansion import compressed_tensors, floats, gptq, quark
 from hyperquant.model.expansion.headers import Headers, unreadable
 
 READERS: dict[str, Callable[[Headers, dict[str, Any]], None]] = {
-    "fp8": fp8.read,
-    "mxfp8": fp8.read_mxfp8,
-    "mxfp4": mxfp4.read,
+    "fp8": floats.read_fp8,
+    "mxfp8": floats.read_mxfp8,
+    "mxfp4": floats.read_mxfp4,
     "quark": quark.read,
-    **dict.fromkeys(("modelopt", "modelopt_fp4", "modelopt_fp8", "modelopt_mxfp8", "modelopt_mixed"), modelopt.read),
+    **{f"modelopt{kind}": floats.read_modelopt for kind in ("", "_fp4", "_fp8", "_mxfp8", "_mixed")},
     "compressed-tensors": compressed_tensors.read,
     "gptq": gptq.read_gptq,
     "awq": gptq.read_awq,
@@ -63,10 +63,7 @@ def expanded(checkpoint: Checkpoint) -> Checkpoint:
 
 def without_storage(config: dict[str, Any]) -> dict[str, Any]:
     """A model's config, without the keys that tell how its weights are stored."""
-    plain = {}
-    for key, value in config.items():
-        if key == "text_config" and value:
-            plain[key] = without_storage(value)
-        elif key not in STORAGE_KEYS:
-            plain[key] = value
+    plain = {key: value for key, value in config.items() if key not in STORAGE_KEYS}
+    if plain.get("text_config"):
+        plain["text_config"] = without_storage(plain["text_config"])
     return plain

@@ -34,10 +34,7 @@ class Arguments(BaseModel):
     @property
     def kind(self) -> str | None:
         """Our name for its type of number, or None for one that we lack."""
-        for name, type_and_bits in _TYPES.items():
-            if type_and_bits == (self.type.lower(), self.num_bits):
-                return name
-        return None
+        return next((name for name, known in _TYPES.items() if known == (self.type.lower(), self.num_bits)), None)
 
     @property
     def per(self) -> str:
@@ -46,9 +43,7 @@ class Arguments(BaseModel):
             return self.strategy.lower()
         if self.group_size is None:
             return "tensor"
-        if self.group_size > 0:
-            return "group"
-        return "channel"
+        return "group" if self.group_size > 0 else "channel"
 
     @property
     def rounding(self) -> tuple[object, ...]:

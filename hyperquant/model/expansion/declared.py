@@ -43,11 +43,9 @@ def declared_layers(config: dict[str, Any]) -> Declared:
     schemes = read_conf("other_tools")["releases"].get(kind)
     if schemes is None:
         raise NoEqual(f"the quantization method {kind}")
-    listed = [
-        name
-        for key in ("modules_to_not_convert", "ignored_layers", "exclude_modules", "ignore")
-        for name in settings.get(key) or ()
-    ]
+    listed: list[str] = []
+    for key in ("modules_to_not_convert", "ignored_layers", "exclude_modules", "ignore"):
+        listed += settings.get(key) or ()
     return Declared(dict(schemes), [name if "." in name else f"*{name}" for name in listed])
 
 
@@ -55,10 +53,12 @@ def of_groups(groups: dict[str, Any], ignore: list[str]) -> Declared:
     """Reads compressed-tensors' `config_groups`, each of which is a mapping or, in a recipe, a preset's targets."""
     by_target: dict[str, str] = {}
     for name, fields in groups.items():
-        if isinstance(fields, list):
-            by_target |= dict.fromkeys(fields, _preset(name))
-        else:
+        if not isinstance(fields, list):
             by_target |= dict.fromkeys(Group.model_validate(fields).targets, _scheme_of_group(name, fields))
+        elif preset := read_conf("other_tools")["presets"].get(name.upper()):
+            by_target |= dict.fromkeys(fields, preset)
+        else:
+            raise NoEqual(f"the scheme {name}")
     for target in (*by_target.keys() - {"Linear"}, *ignore):
         if target.isidentifier() and target[0].isupper():
             raise NoEqual(f"the choice of layers by their class {target}")
@@ -94,13 +94,6 @@ def of_quark(config: dict[str, Any]) -> Declared:
     if expressions := [entry for entry in excluded if entry.startswith("re:")]:
         raise NoEqual(f"{expressions[0]} in a config of Quark's, which only some engines read as an expression")
     return Declared(schemes, _as_expressions(map(_escaped, _in_language_model(excluded))))
-
-
-def _preset(name: str) -> str:
-    scheme: str | None = read_conf("other_tools")["presets"].get(name.upper())
-    if scheme is None:
-        raise NoEqual(f"the scheme {name}")
-    return scheme
 
 
 def _scheme_of_group(name: str, fields: dict[str, Any]) -> str:

@@ -94,16 +94,16 @@ class Headers:
         return name
 
     def block_under(
-        self, scale: str, shape: Sequence[int], blocks: Sequence[Block], dtypes: Sequence[str] = FLOATS
+        self, scale: str, shape: Sequence[int], layouts: Sequence[Layout], dtypes: Sequence[str] = FLOATS
     ) -> Block | None:
-        """The first of `blocks` for which a weight of this shape has such a scale. If none, that is a fault."""
+        """The block of the first layout in which a weight of this shape has such a scale. If none, that is a fault."""
         found = self.tensors[scale]
         grids = []
-        for rows, columns in blocks:
-            grid = (*shape[:-2], math.ceil(shape[-2] / rows), math.ceil(shape[-1] / columns))
-            if found.dtype in dtypes and shapes_agree(found.shape, grid):
+        for layout in layouts:
+            rows, columns = block_in(layout, shape)
+            grids.append((*shape[:-2], math.ceil(shape[-2] / rows), math.ceil(shape[-1] / columns)))
+            if found.dtype in dtypes and shapes_agree(found.shape, grids[-1]):
                 return rows, columns
-            grids.append(grid)
         self.misshapen(scale, dtypes, grids[0])
         return None
 
@@ -128,14 +128,11 @@ class Headers:
         shape = self.tensors[name].shape
         self.take(name)
         scale = self.take_scale(*scales)
-        if scale is None:
-            return
-        blocks = [block_in(layout, shape) for layout in layouts]
-        block = self.block_under(scale, shape, blocks, (*FLOATS, *EXPONENTS))
-        if block is None:
+        block = scale and self.block_under(scale, shape, layouts, (*FLOATS, *EXPONENTS))
+        if not scale or not block:
             return
 
-        layout = layouts[blocks.index(block)]
+        layout = next(layout for layout in layouts if block_in(layout, shape) == block)
         module = name.removesuffix(".weight")
         input_scale = None
         scheme: str | None
@@ -152,6 +149,17 @@ class Headers:
         facts = EncodedWeight("fp8_e4m3", shape, name, scale, block, title=title, scheme=scheme)
         self.add(name, replace(facts, input_scale=input_scale))
 
+    def add_mxfp4(self, codes: str, scales: Sequence[str], dtypes: Sequence[str], title: str, scheme: str) -> None:
+        """Adds an FP4 weight in groups of 32. It is in that `scheme` only if its scales are powers of two."""
+        *rows, pairs = self.tensors[codes].shape
+        shape = (*rows, 2 * pairs)
+        self.take(codes)
+        scale = self.take_scale(*scales)
+        if scale and self.block_under(scale, shape, [MX_BLOCK], dtypes):
+            weight = EncodedWeight("fp4", shape, codes, scale, MX_BLOCK, title=title)
+            is_mx = self.tensors[scale].dtype in EXPONENTS
+            self.add(codes.removesuffix("_packed"), replace(weight, scheme=scheme if is_mx else None))
+
     def add_nvfp4(self, codes: str) -> None:
         """Adds an NVFP4 weight, under Model-Optimizer's names or those of compressed-tensors."""
         name = codes.removesuffix("_packed")
@@ -163,7 +171,7 @@ class Headers:
         second = self.take_scale(f"{name}_global_scale" if divides else f"{name}_scale_2")
         if not (scale and self.block_under(scale, shape, [(1, 16)], ["F8_E4M3"])):
             return
-        if second and self.block_under(second, shape, [shape]):
+        if second and self.block_under(second, shape, ["tensor"]):
             input_scale = self.take(name.removesuffix("weight") + ("input_global_scale" if divides else "input_scale"))
             facts = EncodedWeight("fp4", shape, codes, scale, (1, 16), title="NVFP4", input_scale=input_scale)
             scheme = "nvfp4" if input_scale else None

@@ -23,6 +23,10 @@ class LayerConfigs:
 
     def __init__(self, config: dict[str, Any]) -> None:
         self.config = config
+        self.global_config = dict(config.get("global_quant_config") or {})
+        """The Quark config of the layers that have no other."""
+        self.overrides: dict[str, Any] = config.get("layer_quant_config") or {}
+        """The Quark configs of the layers that have their own, by name or by pattern."""
         self._schemes: dict[str | None, Scheme | None] = {}
 
     @property
@@ -30,17 +34,10 @@ class LayerConfigs:
         """The order of the 4-bit integers in a word."""
         return str((self.config.get("export") or {}).get("pack_method", "reorder"))
 
-    @property
-    def global_config(self) -> dict[str, Any]:
-        """The Quark config of the layers that have no other."""
-        return dict(self.config.get("global_quant_config") or {})
-
     def layer_config(self, layer: str) -> dict[str, Any]:
         """Returns the named layer's own Quark config, or else the first matching pattern's, or else the global one."""
         entry = self._entry_for(layer)
-        if entry is None:
-            return self.global_config
-        return dict(self.overrides[entry])
+        return self.global_config if entry is None else dict(self.overrides[entry])
 
     def layer_scheme(self, layer: str) -> Scheme | None:
         entry = self._entry_for(layer)
@@ -53,11 +50,6 @@ class LayerConfigs:
             return layer
         return next((pattern for pattern in self._layer_patterns if fnmatchcase(layer, pattern)), None)
 
-    @property
-    def overrides(self) -> dict[str, Any]:
-        """The Quark configs of the layers that have their own, by name or by pattern."""
-        return self.config.get("layer_quant_config") or {}
-
     @cached_property
     def _layer_patterns(self) -> list[str]:
         return [key for key in self.overrides if "*" in key]
@@ -65,52 +57,41 @@ class LayerConfigs:
 
 def read(headers: Headers, declared: dict[str, Any]) -> None:
     """Adds each quantized weight to the headers."""
-    configs = LayerConfigs(declared)
-    for name, tensor in headers.tensors.items():
-        if storage.INPUT_ROTATION in name.rpartition(".")[2]:
-            raise unreadable(headers.checkpoint, "Quark's rotation of the layers' inputs")
-        if len(tensor.shape) != 2 or tensor.dtype in FLOATS or not name.endswith(".weight"):
+    try:
+        configs = LayerConfigs(declared)
+        for name, tensor in headers.tensors.items():
+            if storage.INPUT_ROTATION in name.rpartition(".")[2]:
+                raise unreadable(headers.checkpoint, "Quark's rotation of the layers' inputs")
+            if len(tensor.shape) == 2 and tensor.dtype not in FLOATS and name.endswith(".weight"):
+                _read_layer(headers, configs, name.removesuffix(".weight"))
+    except (AttributeError, KeyError, StopIteration, TypeError, ValueError) as error:
+        message = "It is not laid out as Quark writes it."
+        raise RequestError(Problem(f"{CONFIG}: quantization_config", message, DAMAGED)) from error
+
+
+def _read_layer(headers: Headers, configs: LayerConfigs, layer: str) -> None:
+    scheme, packing, prefix = configs.layer_scheme(layer), configs.packing, f"{layer}."
+    if scheme is None or packing not in ("reorder", "order"):
+        raise unreadable(headers.checkpoint, f"a scheme of Quark's for {layer}.weight")
+    for suffix in ("weight", *storage.WEIGHT_SCALES, "weight_zero_point", "weight_scale_2", "weight_zero_point_2"):
+        headers.take(prefix + suffix)
+    shape = storage.shape_of(scheme, headers.tensors[f"{layer}.weight"])
+    weight = storage.encoding(scheme, shape, headers.tensors, packing, prefix)
+    for suffix, expected in storage.stored_tensors(scheme, *shape, "F32", weight.scale.removeprefix(prefix)).items():
+        if suffix.startswith("input"):
             continue
-        try:
-            scheme, packing = configs.layer_scheme(name.removesuffix(".weight")), configs.packing
-            is_symmetric = has_symmetric_inputs(configs.layer_config(name.removesuffix(".weight")))
-        except (AttributeError, KeyError, StopIteration, TypeError, ValueError) as error:
-            message = "It is not laid out as Quark writes it."
-            raise RequestError(Problem(f"{CONFIG}: quantization_config", message, DAMAGED)) from error
-        if scheme is None or packing not in ("reorder", "order"):
-            raise unreadable(headers.checkpoint, f"a scheme of Quark's for {name}")
-        _read_layer(headers, name.removesuffix("weight"), scheme, packing, is_symmetric)
-
-
-def _read_layer(headers: Headers, prefix: str, scheme: Scheme, packing: str, is_symmetric: bool) -> None:
-    suffixes = ("weight", *storage.WEIGHT_SCALES, "weight_zero_point", "weight_scale_2", "weight_zero_point_2")
-    present = [suffix for suffix in (*suffixes, "input_scale", "input_scale_2") if headers.take(prefix + suffix)]
-    shape = storage.shape_of(scheme, headers.tensors[f"{prefix}weight"])
-    weight = storage.encoding(scheme, shape, present, packing)
-    input_scale = None
-    for suffix, expected in storage.stored_tensors(scheme, *shape, "F32", weight.scale).items():
-        if suffix.startswith("input_scale") and suffix in present:
-            input_scale = prefix + suffix
-        elif suffix in present and not storage.agree(headers.tensors[prefix + suffix], expected):
+        found = headers.tensors.get(prefix + suffix)
+        if found and not storage.agree(found, expected):
             headers.misshapen(prefix + suffix, [expected.dtype], expected.shape)
-        elif suffix.startswith("weight") and not storage.is_optional(scheme, suffix):
+        elif not storage.is_optional(scheme, suffix):
             headers.take_scale(prefix + suffix)
 
     # Our exports hold integers in Quark's usual order, and no zero point for the inputs.
     is_in_order = packing == "reorder" or "int4" not in scheme.weights
-    can_be_kept = is_in_order and is_symmetric and scheme.static == bool(input_scale)
+    has_our_inputs = _has_symmetric_inputs(configs.layer_config(layer)) and scheme.static == bool(weight.input_scale)
     name = name_of(scheme)
-    named = replace(
-        weight,
-        codes=prefix + weight.codes,
-        scale=prefix + weight.scale,
-        zero_point=weight.zero_point and prefix + weight.zero_point,
-        second_scale=weight.second_scale and prefix + weight.second_scale,
-        input_scale=input_scale,
-        scheme=name if can_be_kept else None,
-        title=f"Quark's {name or scheme.weights}",
-    )
-    headers.add(named.codes, named)
+    kept_as = name if is_in_order and has_our_inputs else None
+    headers.add(weight.codes, replace(weight, scheme=kept_as, title=f"Quark's {name or scheme.weights}"))
 
 
 def scheme_of(layer_config: dict[str, Any]) -> Scheme | None:
@@ -122,27 +103,21 @@ def scheme_of(layer_config: dict[str, Any]) -> Scheme | None:
 
     # The last stage may quantize the scales of the stage before it, instead of the weights.
     main = next(stage for stage in reversed(weight_stages) if not stage.get("is_scale_quant"))
-    scale: Any
     if main is weight_stages[-1]:
-        scale = main.get("scale_format")
+        scale: Any = main.get("scale_format")
     else:
         scale = weight_stages[-1]["dtype"].removeprefix("fp8_")
     if scale not in ("e8m0", "e5m3", "e4m3"):
         scale = "float"
 
-    group_size = None
-    if main["qscheme"] == "per_group":
-        group_size = main["group_size"]
     per = main["qscheme"].removeprefix("per_")
+    group_size = main["group_size"] if per == "group" else None
     if per == "block":
         is_e8m0 = main.get("scale_type") == "float8_e8m0fnu"
         layout = _FP8_BLOCKS.get((*(main.get("block_size") or ()), is_e8m0))
         if layout is None or main["dtype"] != "fp8_e4m3":
             return None
         per, group_size, scale = layout
-    activations = None
-    if activation_stages:
-        activations = activation_stages[0]["dtype"]
     try:
         return Scheme(
             weights=main["dtype"],
@@ -150,14 +125,14 @@ def scheme_of(layer_config: dict[str, Any]) -> Scheme | None:
             group_size=group_size,
             scale=scale,
             two_stage=len(weight_stages) > 1,
-            activations=activations,
+            activations=activation_stages[0]["dtype"] if activation_stages else None,
             static=any(not stage["is_dynamic"] for stage in activation_stages),
         )
     except ValidationError:
         return None
 
 
-def has_symmetric_inputs(layer_config: dict[str, Any]) -> bool:
+def _has_symmetric_inputs(layer_config: dict[str, Any]) -> bool:
     """Returns whether a layer with this Quark config rounds its inputs with no zero point, or not at all."""
     return all(stage.get("symmetric") is not False for stage in stages(layer_config.get("input_tensors")))
 
@@ -172,13 +147,11 @@ def rounds_as_its_scheme(layer_config: dict[str, Any]) -> bool:
         if stage["qscheme"] != usual and len(weights) == 1:
             return False
     outputs = {(stage["dtype"], stage["qscheme"]) for stage in stages(layer_config.get("output_tensors"))}
-    return has_symmetric_inputs(layer_config) and outputs <= {("fp8_e4m3", "per_tensor")}
+    return _has_symmetric_inputs(layer_config) and outputs <= {("fp8_e4m3", "per_tensor")}
 
 
 def stages(spec: Any) -> list[dict[str, Any]]:
     """Quark writes a list for several stages of quantization, a mapping for one, and null for none."""
     if isinstance(spec, list):
         return spec
-    if spec:
-        return [spec]
-    return []
+    return [spec] if spec else []
