@@ -1,9 +1,9 @@
-"""What may be asked of a format. Only `export_bytes` and `exporter` have no default."""
+"""What may be asked of a format. Only `export_bytes` has no default."""
 
 import shutil
-from abc import abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -25,9 +25,10 @@ if TYPE_CHECKING:
 class Format(FormatRules):
     """A format's rules for the plan, and its part in each command. Whatever needs torch is imported when called."""
 
-    @abstractmethod
     def exporter(self, context: "JobContext", plan: Plan) -> "Exporter":
-        """What writes, verifies and runs this plan's export."""
+        """What writes, verifies and runs this plan's export: the class EXPORTER in exporter.py of its folder."""
+        exporter: Exporter = import_module(f"{self.__module__}.exporter").EXPORTER(context, plan)
+        return exporter
 
     def describe(self, model: str) -> Summary | None:
         """For `hyperquant inspect`: the summary of this path or hub id, or None if it is not in this format."""

@@ -5,13 +5,11 @@ from pathlib import Path
 
 import torch
 
-from hyperquant.config import catalog
-from hyperquant.config.catalog import Scheme
 from hyperquant.core.errors import Problem, RequestError
 from hyperquant.formats.checks.contents import names_in_source
+from hyperquant.formats.exporter import StreamedPair
 from hyperquant.formats.foreign import Foreign
 from hyperquant.formats.scheme_decoder import RoundingDecoder, SchemeDecoder
-from hyperquant.formats.streamed import StreamedPair
 from hyperquant.model.checkpoint import EncodedWeight, Storage
 from hyperquant.model.expansion import without_storage
 from hyperquant.model.layer import Layer
@@ -71,18 +69,14 @@ class _ExpansionDecoder(RoundingDecoder):
         self._weights = {renamed.get(name, name): weight for name, weight in encoded.items()}
         self._stored_names = {ours: theirs for theirs, ours in renamed.items()}
 
-    def scheme_of(self, layer: Layer, values: Values) -> Scheme | None:
-        weight = self._weight_of(layer)
-        if weight is None or weight.scheme is None or not self._foreign.rounds_inputs:
+    def weight_of(self, layer: Layer, values: Values) -> EncodedWeight | None:
+        if not self._foreign.rounds_inputs:
             return None
-        return catalog.schemes()[weight.scheme]
+        return self._weights.get(layer.weight_name) or self._weights.get(layer.tensor)
 
-    def input_scale(self, layer: Layer, values: Values) -> torch.Tensor | None:
-        weight = self._weight_of(layer)
-        if weight is None or weight.input_scale is None:
-            return None
-        scale = self._read(weight.input_scale)
-        return 1 / scale if weight.second_scale_divides else scale
+    def scale_named(self, name: str, values: Values) -> torch.Tensor:
+        """A stack of experts has a scale for each, of which an engine keeps the largest."""
+        return read_stored(self._foreign.checkpoint, [name])[name].float().amax()
 
     def output_scale(self, layer: Layer, values: Values) -> torch.Tensor | None:
         if not self._foreign.has_fp8_cache or layer.role != "attention" or layer.projection not in _CACHED_AS:
@@ -93,13 +87,6 @@ class _ExpansionDecoder(RoundingDecoder):
         own = f"{_CACHED_AS[layer.projection]}_scale"
         for name in (f"{module}.{own}", f"{module}.output_scale", f"{attention}.{own}", f"{attention}.kv_scale"):
             if name in self._foreign.checkpoint.stored_tensors:
-                return self._read(name)
+                return self.scale_named(name, values)
         # An engine takes a missing scale for 1.
         return torch.ones(())
-
-    def _weight_of(self, layer: Layer) -> EncodedWeight | None:
-        return self._weights.get(layer.weight_name) or self._weights.get(layer.tensor)
-
-    def _read(self, name: str) -> torch.Tensor:
-        """A stack of experts has a scale for each, of which an engine keeps the largest."""
-        return read_stored(self._foreign.checkpoint, [name])[name].float().amax()

@@ -10,12 +10,12 @@ from contextlib import contextmanager
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from hyperquant.core.cache import digest
 from hyperquant.core.errors import Problem, first_line
 from hyperquant.core.memory import return_freed_memory
-from hyperquant.formats.exporter import Step
+from hyperquant.formats.exporter import Predictions, Step
 from hyperquant.formats.findings import FaultyExport
 from hyperquant.formats.shard_writer import ShardWriter, headers_of
 from hyperquant.model.checkpoint import Checkpoint
@@ -29,13 +29,6 @@ from hyperquant.text.tokens import Sample
 
 if TYPE_CHECKING:
     from hyperquant.formats.shards import ShardExporter
-
-
-class Predictions(NamedTuple):
-    """Both models on the held-out text."""
-
-    source: Prediction
-    export: Prediction
 
 
 class OnePass:

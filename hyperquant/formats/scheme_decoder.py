@@ -1,16 +1,18 @@
 """Loads the layers of an export in our schemes so that they compute what they will in an engine."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
-from functools import partial
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import replace
+from functools import cache, partial
 
 import torch
 
-from hyperquant.config.catalog import Scheme, name_of
+from hyperquant.config.catalog import name_of
 from hyperquant.formats.checks.contents import ExportContents
-from hyperquant.formats.quantization_config import CODES
+from hyperquant.model.checkpoint import EncodedWeight
 from hyperquant.model.layer import Layer
-from hyperquant.model.storage import INPUT_ROTATION, WEIGHT_SCALES
+from hyperquant.model.storage import INPUT_ROTATION, scale_suffix_in
 from hyperquant.planning.plan import Plan
 from hyperquant.quantize.quark_adapter import activations
 from hyperquant.runtime.experts import Rounding
@@ -31,12 +33,12 @@ class RoundingDecoder(Decoder, ABC):
         """Whether inputs under a static INT8 scale that fits their largest value are only clipped, and not rounded."""
 
     @abstractmethod
-    def scheme_of(self, layer: Layer, values: Values) -> Scheme | None:
-        """The layer's scheme, or None if it is not quantized."""
+    def weight_of(self, layer: Layer, values: Values) -> EncodedWeight | None:
+        """How the layer is stored, with the name of its scheme, or None if it is not quantized."""
 
     @abstractmethod
-    def input_scale(self, layer: Layer, values: Values) -> torch.Tensor | None:
-        """The static scale by which the layer's input is divided, if it has one."""
+    def scale_named(self, name: str, values: Values) -> torch.Tensor | None:
+        """The checkpoint's static scale of this name, if it has one."""
 
     @abstractmethod
     def output_scale(self, layer: Layer, values: Values) -> torch.Tensor | None:
@@ -54,31 +56,35 @@ class RoundingDecoder(Decoder, ABC):
 
     def input_roundings(self, layers: Sequence[Layer], values: Values, device: torch.device) -> dict[Layer, Rounding]:
         """Layers that an engine runs as one share a rounding, which has the largest of their input scales."""
-        groups: dict[tuple[Scheme, Hashable], list[Layer]] = {}
+        groups: dict[Hashable, dict[Layer, EncodedWeight]] = defaultdict(dict)
         for layer in layers:
-            scheme = self.scheme_of(layer, values)
-            if scheme:
+            if weight := self.weight_of(layer, values):
                 is_rotated = f"{layer.name}.{INPUT_ROTATION}" in values
-                same_input = (layer.fused_group or layer, layer.writes_residual, is_rotated)
-                groups.setdefault((scheme, same_input), []).append(layer)
+                groups[weight.scheme, layer.fused_group or layer, layer.writes_residual, is_rotated][layer] = weight
 
         roundings: dict[Layer, Rounding] = {}
-        for (scheme, _), group in groups.items():
-            name = name_of(scheme)
-            if name and self._inputs_as:
-                name = self._inputs_as(name, group[0].kind)
-            scales = [each for layer in group if (each := self.input_scale(layer, values)) is not None]
-            scale = torch.stack(scales).amax(0) if scales else None
-            rotation = values.get(f"{group[0].name}.{INPUT_ROTATION}")
-            rounding = activations.input_rounding(name, scale, rotation, device)
+        for group in groups.values():
+            first, weight = next(iter(group.items()))
+            scheme = weight.scheme
+            if scheme and self._inputs_as:
+                scheme = self._inputs_as(scheme, first.kind)
+            scale = self._largest_input_scale(group.values(), values)
+            rounding = activations.input_rounding(scheme, scale, values.get(f"{first.name}.{INPUT_ROTATION}"), device)
             if rounding is None:
                 continue
-            if self.forgives_outliers and scale is not None and scheme.weights == "int8":
-                rounding = partial(_clipped_if_the_step_fits, rounding, scale.to(device, copy=True).squeeze())
+            if self.forgives_outliers and scale is not None and weight.element == "int8":
+                rounding = partial(_clipped_if_the_step_fits, rounding, scale.to(device, copy=True))
             if len(group) > 1:
                 rounding = OncePerInput(rounding)
             roundings |= dict.fromkeys(group, rounding)
         return roundings
+
+    def _largest_input_scale(self, weights: Iterable[EncodedWeight], values: Values) -> torch.Tensor | None:
+        scales = []
+        for weight in weights:
+            if weight.input_scale and (scale := self.scale_named(weight.input_scale, values)) is not None:
+                scales.append(1 / scale if weight.second_scale_divides else scale)
+        return torch.stack(scales).amax(0) if scales else None
 
 
 class SchemeDecoder(RoundingDecoder):
@@ -86,36 +92,34 @@ class SchemeDecoder(RoundingDecoder):
 
     def __init__(self, contents: ExportContents, plan: Plan | None = None) -> None:
         super().__init__(plan)
-        self._contents = contents
-        self._declared = declared = contents.declared
+        self._declared = contents.declared
+        self._name_of = cache(name_of)
         # Another tool's config may declare layers under other names than the source's.
         paired = contents.quantized if contents.source else ()
         self._stored_names = {layer.source.name: layer.name for layer in paired if layer.source}
-        self._weight_suffixes = (*CODES, *WEIGHT_SCALES, declared.second_scale, "weight_zero_point")
         # Only the eager implementation ever holds the probabilities.
-        if declared.quantizes_attention:
+        if self._declared.quantizes_attention:
             self.attention = "eager"
 
-    def scheme_of(self, layer: Layer, values: Values) -> Scheme | None:
-        if not any(f"{layer.name}.{suffix}" in values for suffix in WEIGHT_SCALES):
+    def weight_of(self, layer: Layer, values: Values) -> EncodedWeight | None:
+        if not scale_suffix_in(values, f"{layer.name}."):
             return None
         scheme = self._declared.layer_scheme(self._stored_names.get(layer.name, layer.name))
         assert scheme is not None
-        return scheme
+        weight = self._declared.encoding(scheme, (layer.rows, layer.columns), values, f"{layer.name}.")
+        return replace(weight, scheme=self._name_of(scheme))
 
-    def input_scale(self, layer: Layer, values: Values) -> torch.Tensor | None:
-        return self._contents.input_scale(layer, values)
+    def scale_named(self, name: str | None, values: Values) -> torch.Tensor | None:
+        # Without its axis, a scale in FP32 leaves the activations in their own type.
+        return values[name].squeeze() if name in values else None
 
     def output_scale(self, layer: Layer, values: Values) -> torch.Tensor | None:
-        return self._contents.output_scale(layer, values)
+        return self.scale_named(self._declared.output_scale(layer), values)
 
     def decode(self, skeleton: Skeleton, layer: Layer, values: Values, device: torch.device) -> None:
-        scheme = self.scheme_of(layer, values)
-        if scheme:
-            names = {suffix: f"{layer.name}.{suffix}" for suffix in self._weight_suffixes}
-            stored = {suffix: values[name].to(device) for suffix, name in names.items() if name in values}
-            encoding = self._declared.encoding(scheme, (layer.rows, layer.columns), stored)
-            values[layer.weight_name] = dequantize(encoding, stored, skeleton.dtype)
+        if weight := self.weight_of(layer, values):
+            stored = {name: values[name].to(device) for name in weight.parts}
+            values[layer.weight_name] = dequantize(weight, stored, skeleton.dtype)
         super().decode(skeleton, layer, values, device)
 
 

@@ -5,19 +5,22 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from hyperquant.core.errors import Problem
 from hyperquant.core.files import remove_hidden_files, write_whole
-from hyperquant.formats.exporter import Exporter
+from hyperquant.formats.checks.contents import ExportContents
+from hyperquant.formats.checks.report import plan_faults
+from hyperquant.formats.checks.values import check_piece
+from hyperquant.formats.exporter import Exporter, StreamedPair
 from hyperquant.formats.findings import Verification
 from hyperquant.formats.kept_files import copy_files, without_paths
 from hyperquant.formats.one_pass import OnePass
+from hyperquant.formats.scheme_decoder import SchemeDecoder
 from hyperquant.formats.shard_writer import require_on_disk
-from hyperquant.formats.streamed import StreamedPair
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.files import CONFIG, INDEX
-from hyperquant.model.folder import read_folder, read_header
+from hyperquant.model.folder import read_folder, read_header, survey
 from hyperquant.model.pieces import Piece, as_one, pieces_of
 from hyperquant.quantize.executor import Executor, RoundWeights
 from hyperquant.quantize.quantized import QuantizedPiece
@@ -98,6 +101,28 @@ class ShardExporter(StreamedPair, Exporter):
     def reload(self, folder: Path) -> Reloaded:
         export = read_folder(folder)
         return Reloaded.of(export, self.decoder(export), self.plan, self.context)
+
+
+class SchemeExporter(ShardExporter):
+    """For layers in our schemes. It makes the checks of `hyperquant verify`, and compares with the plan too."""
+
+    contents_type: ClassVar[type[ExportContents]]
+
+    def algorithm_configs(self, executor: Executor) -> list[Any]:
+        """For each of the executor's algorithms that verification must allow for, Quark's config of the closest."""
+        configs = (algorithm.quark_config() for algorithm in executor.algorithms)
+        return [config for config in configs if config is not None]
+
+    def decoder(self, export: Checkpoint) -> SchemeDecoder:
+        return SchemeDecoder(self.contents_type(export, None), self.plan)
+
+    def check_piece(self, export: Checkpoint, tensors: Values, piece: Piece, source: Values) -> Verification:
+        contents = self.contents_type(export, self.plan.source, is_ours=True, source_layers=piece.layers)
+        return check_piece(contents, tensors, source, self.context.devices.first)
+
+    def check_files(self, folder: Path) -> list[Problem]:
+        export, damage = survey(folder)
+        return plan_faults(self.contents_type(export, self.plan.source, is_ours=True), damage, self.plan)
 
 
 def _write_index(folder: Path, shards: list[str]) -> None:

@@ -7,8 +7,7 @@ from typing import Any
 
 from hyperquant.config.catalog import name_of
 from hyperquant.core.errors import RequestError
-from hyperquant.formats.quantization_config import QuantizationConfig
-from hyperquant.formats.unpacked import unpacked
+from hyperquant.formats.quantization_config import QuantizationConfig, unpacked
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.expansion import declaration, expanded
 from hyperquant.model.names import as_pattern

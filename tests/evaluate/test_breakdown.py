@@ -182,7 +182,7 @@ def test_a_long_samples_logits_come_in_runs_with_the_same_figures(model, cli, mo
     assert max(lengths) == 1024
     assert "Fidelity by position" in Path("run/report.html").read_text()
 
-    monkeypatch.setattr("hyperquant.formats.streamed.POSITIONS_AT_ONCE", 4096)
+    monkeypatch.setattr("hyperquant.formats.exporter.POSITIONS_AT_ONCE", 4096)
     assert cli("evaluate", "run").code == 0
     assert max(lengths) == 1500
     whole = read_result(Path("run")).fidelity

@@ -5,23 +5,16 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 from hyperquant.config.catalog import Engine, Scheme, name_of
 from hyperquant.core.errors import Problem
-from hyperquant.formats.quantization_config import QuantizationConfig, codes_suffix_in
-from hyperquant.formats.unpacked import unpacked
+from hyperquant.formats.quantization_config import QuantizationConfig, codes_suffix_in, unpacked
 from hyperquant.model.anatomy import Anatomy, anatomy_of
 from hyperquant.model.checkpoint import Checkpoint, Tensor, bits_of
 from hyperquant.model.layer import Layer
 from hyperquant.model.names import common_name
 from hyperquant.model.storage import INPUT_ROTATION, scale_suffix_in
 from hyperquant.planning.selection import Selection
-
-if TYPE_CHECKING:
-    import torch
-
-    from hyperquant.runtime.reader import Values
 
 
 @dataclass(frozen=True)
@@ -70,14 +63,6 @@ class ExportContents(ABC):
     @abstractmethod
     def loading_faults(self, engine: Engine) -> Iterator[Problem]:
         """Yields each reason why the engine would not load the export that only this format can have."""
-
-    @abstractmethod
-    def input_scale(self, layer: Layer, values: "Values") -> "torch.Tensor | None":
-        """Among a block's `values`, the static scale by which the layer's input is divided, if it has one."""
-
-    @abstractmethod
-    def output_scale(self, layer: Layer, values: "Values") -> "torch.Tensor | None":
-        """Among a block's `values`, the scale with which attention holds the layer's output in FP8, if it does."""
 
     @cached_property
     def source_anatomy(self) -> Anatomy | None:

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from hyperquant.config import catalog
 from hyperquant.config.catalog import Engine, Gpu
@@ -11,7 +11,7 @@ from hyperquant.core.errors import Problem, RequestError, some
 from hyperquant.formats import shard_sizes
 from hyperquant.formats.base import Format
 from hyperquant.formats.compressed_tensors import in_transformers, layout
-from hyperquant.formats.compressed_tensors.declaration import CompressedConfig, is_declared
+from hyperquant.formats.compressed_tensors.contents import CompressedConfig, Contents, is_declared
 from hyperquant.formats.findings import CheckReport
 from hyperquant.formats.scheme_choices import scheme_choices
 from hyperquant.formats.summary import Summary, summarize
@@ -23,19 +23,13 @@ from hyperquant.planning.choices import Choices
 from hyperquant.planning.patterns import Names
 from hyperquant.planning.plan import Plan
 
-if TYPE_CHECKING:
-    from hyperquant.formats.checks.contents import ExportContents
-    from hyperquant.formats.exporter import Exporter
-    from hyperquant.runtime.context import JobContext
-
 _WITHIN_ROUNDING = "that each weight is within rounding of the source's, since nothing says which algorithms moved them"
 
 
 class CompressedTensors(Format):
     def export_bytes(self, plan: Plan) -> int:
-        cache_scales = {}
-        for layer in plan.selection.kv_layers:
-            cache_scales.update(dict.fromkeys(layout.cache_scale_names(layer), Tensor(plan.source.dtype, (1,))))
+        names = chain.from_iterable(map(layout.cache_scale_names, plan.selection.kv_layers))
+        cache_scales = dict.fromkeys(names, Tensor(plan.source.dtype, (1,)))
         return shard_sizes.export_bytes(plan, stored_as) + shard_sizes.file_bytes(cache_scales)
 
     def problems(self, plan: Plan) -> Iterator[Problem]:
@@ -46,11 +40,6 @@ class CompressedTensors(Format):
     def choices(self, plan: Plan, names: Names) -> Choices:
         return scheme_choices(plan, names, stored_as)
 
-    def exporter(self, context: "JobContext", plan: Plan) -> "Exporter":
-        from hyperquant.formats.compressed_tensors.exporter import CompressedExporter
-
-        return CompressedExporter(context, plan)
-
     def describe(self, model: str) -> Summary | None:
         checkpoint = open_as_stored(model)
         if not is_declared(checkpoint):
@@ -60,9 +49,7 @@ class CompressedTensors(Format):
         except ValueError:  # A config that we cannot read is described by its method alone.
             return summarize(checkpoint, None)
 
-    def contents(self, export: Checkpoint, source: Checkpoint) -> "ExportContents | None":
-        from hyperquant.formats.compressed_tensors.contents import Contents
-
+    def contents(self, export: Checkpoint, source: Checkpoint) -> Contents | None:
         if not is_declared(export):
             return None
         contents = Contents(export, source)
@@ -74,7 +61,6 @@ class CompressedTensors(Format):
         self, folder: Path, source: Checkpoint | None, engine: Engine, tp: int, gpu: Gpu | None
     ) -> CheckReport | None:
         from hyperquant.formats.checks.report import check_report
-        from hyperquant.formats.compressed_tensors.contents import Contents
 
         export, damage = survey(folder)
         if not is_declared(export):

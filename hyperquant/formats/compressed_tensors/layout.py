@@ -41,17 +41,19 @@ def stored_tensors(scheme: Scheme, rows: int, columns: int, float_dtype: str) ->
     return tensors
 
 
-def encoding(scheme: Scheme, shape: tuple[int, ...]) -> EncodedWeight:
-    """Returns how to decode such a layer."""
+def encoding(scheme: Scheme, shape: tuple[int, ...], prefix: str = "") -> EncodedWeight:
+    """Returns how to decode such a layer, whose tensors' names start with `prefix`."""
+    input_scale = "input_global_scale" if scheme.two_stage else "input_scale"
     return EncodedWeight(
         scheme.weights,
         shape,
-        codes="weight" if bits(scheme) == 8 and not is_in_words(scheme) else "weight_packed",
-        scale="weight_scale",
+        codes=prefix + ("weight" if bits(scheme) == 8 and not is_in_words(scheme) else "weight_packed"),
+        scale=f"{prefix}weight_scale",
         block=block_of(scheme, shape),
-        zero_point="weight_zero_point" if scheme.weights == "uint4" else None,
-        second_scale="weight_global_scale" if scheme.two_stage else None,
-        second_scale_divides=True,
+        zero_point=f"{prefix}weight_zero_point" if scheme.weights == "uint4" else None,
+        second_scale=f"{prefix}weight_global_scale" if scheme.two_stage else None,
+        second_scale_divides=scheme.two_stage,
+        input_scale=prefix + input_scale if scheme.static else None,
     )
 
 

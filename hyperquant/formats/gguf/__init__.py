@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from hyperquant.config.schema import Request
 from hyperquant.core.errors import Problem, RequestError
@@ -20,10 +20,6 @@ from hyperquant.model.layer import Layer
 from hyperquant.planning.choices import Choices
 from hyperquant.planning.patterns import Names
 from hyperquant.planning.plan import Plan
-
-if TYPE_CHECKING:
-    from hyperquant.formats.exporter import Exporter
-    from hyperquant.runtime.context import JobContext
 
 
 class Gguf(Format):
@@ -58,11 +54,6 @@ class Gguf(Format):
 
     def read_source(self, path: Path) -> Checkpoint:
         return file.read_gguf(path)
-
-    def exporter(self, context: "JobContext", plan: Plan) -> "Exporter":
-        from hyperquant.formats.gguf.exporter import GgufExporter
-
-        return GgufExporter(context, plan)
 
     def describe(self, model: str) -> Summary | None:
         path = absolute(model)

@@ -215,3 +215,6 @@ def _decoded(tensor: Any) -> Iterator[Any]:
             yield (signs * blocks[:, :2].copy().view(numpy.float16)).ravel()
         else:
             yield gguf.dequantize(stored, tensor.tensor_type).ravel()
+
+
+EXPORTER = GgufExporter

@@ -1,7 +1,6 @@
 """bitsandbytes' NF4, as transformers saves and loads it."""
 
 import math
-from typing import TYPE_CHECKING
 
 from hyperquant.formats import shard_sizes
 from hyperquant.formats.base import Format
@@ -9,19 +8,10 @@ from hyperquant.model.checkpoint import Tensor
 from hyperquant.model.layer import Layer
 from hyperquant.planning.plan import Plan
 
-if TYPE_CHECKING:
-    from hyperquant.formats.exporter import Exporter
-    from hyperquant.runtime.context import JobContext
-
 
 class Nf4(Format):
     def export_bytes(self, plan: Plan) -> int:
         return shard_sizes.export_bytes(plan, _stored_as)
-
-    def exporter(self, context: "JobContext", plan: Plan) -> "Exporter":
-        from hyperquant.formats.nf4.exporter import Nf4Exporter
-
-        return Nf4Exporter(context, plan)
 
 
 def _stored_as(layer: Layer, _scheme: str, _dtype: str) -> dict[str, Tensor]:

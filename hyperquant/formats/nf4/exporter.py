@@ -88,3 +88,6 @@ class Nf4Exporter(ShardExporter):
             if not is_sound:
                 faults.append(Problem(name, "It is further from the source than rounding explains.", REQUANTIZE))
         return Verification(tuple(faults), errors)
+
+
+EXPORTER = Nf4Exporter

@@ -1,7 +1,6 @@
 """An ONNX graph with QuantizeLinear and DequantizeLinear nodes, run by ONNX Runtime."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from hyperquant.core.errors import Problem
 from hyperquant.core.units import in_bytes
@@ -9,10 +8,6 @@ from hyperquant.formats.base import Format
 from hyperquant.planning.fit import kv_cache_of
 from hyperquant.planning.plan import Plan
 from hyperquant.planning.selection import weights_in
-
-if TYPE_CHECKING:
-    from hyperquant.formats.exporter import Exporter
-    from hyperquant.runtime.context import JobContext
 
 _LARGEST_PROTOBUF = 2**31 - 2**26
 
@@ -34,11 +29,6 @@ class Onnx(Format):
         if cache.state_bytes or any(cache.windows) or has_experts:
             message = "An ONNX graph is traced, which experts, sliding windows and Mamba layers do not survive."
             yield Problem("recipe.export.format", message, "Use safetensors or gguf.")
-
-    def exporter(self, context: "JobContext", plan: Plan) -> "Exporter":
-        from hyperquant.formats.onnx.exporter import OnnxExporter
-
-        return OnnxExporter(context, plan)
 
 
 def _weights_in_graph(plan: Plan) -> int:

@@ -72,3 +72,6 @@ class OnnxExporter(Exporter):
             found = matrix_types.count(kind)
             if found != wanted:
                 yield Problem(_FILE, f"It has {found} matrices in {scheme}, of {wanted}.", "Please report this.")
+
+
+EXPORTER = OnnxExporter

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from hyperquant.config import catalog
 from hyperquant.config.catalog import Engine, Gpu
@@ -11,8 +10,7 @@ from hyperquant.core.errors import Problem, RequestError
 from hyperquant.formats.base import Format
 from hyperquant.formats.checks import structure
 from hyperquant.formats.findings import REQUANTIZE, CheckReport
-from hyperquant.formats.quark.contents import Contents
-from hyperquant.formats.quark.declaration import QuarkConfig
+from hyperquant.formats.quark.contents import Contents, QuarkConfig
 from hyperquant.formats.scheme_choices import scheme_choices
 from hyperquant.formats.shard_sizes import export_bytes
 from hyperquant.formats.summary import Summary, summarize
@@ -28,10 +26,6 @@ from hyperquant.planning.online_rotation import SIZE, is_mxfp4
 from hyperquant.planning.patterns import Names
 from hyperquant.planning.plan import Plan
 
-if TYPE_CHECKING:
-    from hyperquant.formats.exporter import Exporter
-    from hyperquant.runtime.context import JobContext
-
 
 class Quark(Format):
     def export_bytes(self, plan: Plan) -> int:
@@ -43,11 +37,6 @@ class Quark(Format):
 
     def choices(self, plan: Plan, names: Names) -> Choices:
         return scheme_choices(plan, names, partial(stored_as, plan))
-
-    def exporter(self, context: "JobContext", plan: Plan) -> "Exporter":
-        from hyperquant.formats.quark.exporter import QuarkExporter
-
-        return QuarkExporter(context, plan)
 
     def describe(self, model: str) -> Summary:
         checkpoint = open_as_stored(model)

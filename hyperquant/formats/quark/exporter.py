@@ -3,7 +3,7 @@
 from typing import Any
 
 from hyperquant.formats.quark.contents import Contents
-from hyperquant.formats.scheme_exporter import SchemeExporter
+from hyperquant.formats.shards import SchemeExporter
 from hyperquant.quantize.executor import Executor
 from hyperquant.quantize.quark_adapter import specs
 
@@ -19,3 +19,6 @@ class QuarkExporter(SchemeExporter):
 
 def _is_not_online(algorithm_config: Any) -> bool:
     return getattr(algorithm_config, "online_config", None) is None
+
+
+EXPORTER = QuarkExporter

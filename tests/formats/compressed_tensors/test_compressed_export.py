@@ -21,7 +21,8 @@ from stand_in_device import stand_in_gpus
 
 from hyperquant.config import catalog
 from hyperquant.formats import shards
-from hyperquant.formats.compressed_tensors import layout, packing, stored_as
+from hyperquant.formats.compressed_tensors import layout, stored_as
+from hyperquant.formats.compressed_tensors.exporter import repack
 from hyperquant.formats.shard_sizes import layer_tensors
 from hyperquant.model.expansion.compressed_groups import Group, group_for, scheme_of
 from hyperquant.model.folder import read_folder
@@ -102,7 +103,7 @@ def test_any_codes_keep_their_values(name, rows, groups, seed):
             value *= 100
         if "zero_point" not in suffix or scheme.weights == "uint4":
             tensors[suffix] = value.to(types.get(header.dtype, torch.float32))
-    repacked = dequantize(layout.encoding(scheme, shape), packing.repack(scheme, tensors, *shape))
+    repacked = dequantize(layout.encoding(scheme, shape), repack(scheme, tensors, *shape))
     torch.testing.assert_close(repacked, dequantized(scheme, tensors), rtol=3e-7 * scheme.two_stage, atol=0)
 
 

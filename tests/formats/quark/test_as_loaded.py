@@ -11,7 +11,7 @@ from tiny_families import save_family
 from hyperquant.config import catalog
 from hyperquant.config.catalog import name_of
 from hyperquant.formats import format_named
-from hyperquant.formats.quark.declaration import QuarkConfig
+from hyperquant.formats.quark.contents import QuarkConfig
 from hyperquant.model.expansion.quark import scheme_of
 from hyperquant.quantize.quark_adapter.specs import quantization_config
 
