@@ -107,10 +107,14 @@ class OnePass:
                 self._start_predictions(held_out, outside, exported_outside)
         for block in blocks:
             source = next(sources)
-            self._predict(block, of_source=source)
+            if self.predictions:
+                with self._sparing_the_export():
+                    self.predictions.source.advance(block, source)
             exported = self._quantize(self._pieces[block], source, step)
             del source  # The export's block needs its memory.
-            self._predict(block, of_export=exported)
+            if self.predictions:
+                with self._sparing_the_export():
+                    self.predictions.export.advance(block, exported)
             del exported
             self._save_if_due(block)
             return_freed_memory()
@@ -170,14 +174,6 @@ class OnePass:
         of_source.model.load(None, context.devices.first, outside)
         of_export.model.load(None, context.devices.first, exported_outside)
         self.predictions = Predictions(of_source, of_export)
-
-    def _predict(self, block: int, of_source: Values | None = None, of_export: Values | None = None) -> None:
-        """Runs the held-out text through a block of one of the two models, given its tensors as they are stored."""
-        with self._sparing_the_export():
-            if self.predictions and of_source:
-                self.predictions.source.advance(block, of_source)
-            if self.predictions and of_export:
-                self.predictions.export.advance(block, of_export)
 
     @contextmanager
     def _sparing_the_export(self) -> Iterator[None]:

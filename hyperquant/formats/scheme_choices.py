@@ -64,17 +64,20 @@ def _decision(plan: Plan, layers: tuple[Layer, ...], stored_as: StoredAs) -> Dec
         lines = [[scheme] for scheme in dict.fromkeys(goal.schemes)]
 
     condensed = condensed_layers(layers)
+
+    def size_in(scheme: str | None) -> int:
+        """With no scheme the layers stay in the source's type."""
+        return sum(it.copies * file_bytes(layer_tensors(it, scheme, plan.source.dtype, stored_as)) for it in condensed)
+
     options = []
     for line in lines:
-        scheme = _first_that_suits(plan, condensed, line, is_asked_for=bool(goal.schemes))
-        if scheme:
-            size = _bytes(plan, condensed, scheme, stored_as)
-            options.append(Option(scheme, size, dict.fromkeys(layers, scheme)))
+        if scheme := _first_that_suits(plan, condensed, line, is_asked_for=bool(goal.schemes)):
+            options.append(Option(scheme, size_in(scheme), dict.fromkeys(layers, scheme)))
     engine_names = EngineNames(plan.source, plan.request.loader)
     if not options or not any(engine_names.needs_quantized(layer) for layer in condensed):
         # Layers that the search leaves alone stay as they were released, if they can.
         kept = {scheme_to_keep(plan, layer) for layer in condensed}
-        options.append(Option(None, _bytes(plan, condensed, kept.pop() if len(kept) == 1 else None, stored_as), {}))
+        options.append(Option(None, size_in(kept.pop() if len(kept) == 1 else None), {}))
     return Decision(layers, tuple(options))
 
 
@@ -105,9 +108,3 @@ def _first_that_suits(plan: Plan, layers: tuple[Layer, ...], line: list[str], is
         if "emulated" in supports and "unsupported" not in supports and request.allow_emulated and emulated is None:
             emulated = scheme
     return emulated
-
-
-def _bytes(plan: Plan, layers: tuple[Layer, ...], scheme: str | None, stored_as: StoredAs) -> int:
-    """The size of the layers, and of all that they stand for. With no scheme they stay in the source's type."""
-    dtype = plan.source.dtype
-    return sum(layer.copies * file_bytes(layer_tensors(layer, scheme, dtype, stored_as)) for layer in layers)

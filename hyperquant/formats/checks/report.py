@@ -33,9 +33,8 @@ def verify_contents(contents: ExportContents, device: torch.device | None = None
 
     The weights are decoded on `device`, or else on a GPU if there is one.
     """
-    return Verification(tuple(_file_faults(contents)), {}) + check_values(
-        contents, device or choose_devices("auto").first
-    )
+    of_files = Verification(tuple(_file_faults(contents)), {})
+    return of_files + check_values(contents, device or choose_devices("auto").first)
 
 
 def plan_faults(contents: ExportContents, damage: Iterable[Problem], plan: Plan) -> list[Problem]:

@@ -11,7 +11,6 @@ from hyperquant.core.errors import Problem, some
 from hyperquant.formats.checks.contents import ExportContents, Quantized
 from hyperquant.formats.findings import REQUANTIZE
 from hyperquant.formats.quantization_config import UNQUANTIZED, QuantizationConfig, codes_suffix_in, title_of
-from hyperquant.model.checkpoint import Tensor
 from hyperquant.model.engine_names import EngineNames, module_of
 from hyperquant.model.layer import Layer
 from hyperquant.model.names import common_name, usual_module
@@ -38,12 +37,9 @@ def layout_faults(declared: QuantizationConfig, layer: Quantized) -> Iterator[Pr
         if found is None and not is_optional(layer.scheme, suffix):
             yield Problem(f"{layer.name}.{suffix}", "This tensor is missing.", REQUANTIZE)
         elif found and not agree(found, expected):
-            message = f"It is {_describe(found)}, but the config declares {_describe(expected)}."
+            wanted = f"{expected.dtype} {list(expected.shape)}"
+            message = f"It is {found.dtype} {list(found.shape)}, but the config declares {wanted}."
             yield Problem(f"{layer.name}.{suffix}", message, REQUANTIZE)
-
-
-def _describe(tensor: Tensor) -> str:
-    return f"{tensor.dtype} {list(tensor.shape)}"
 
 
 def _lost_tensors(contents: ExportContents) -> Iterator[Problem]:
@@ -68,13 +64,11 @@ def _gaps(contents: ExportContents) -> Iterator[Problem]:
     for module, tensors in contents.modules.items():
         if scale_suffix_in(tensors) and not codes_suffix_in(tensors):
             yield Problem(f"{module}.weight", "Its scale is there, but it is missing.", REQUANTIZE)
-    anatomy = contents.stored_anatomy
+    anatomy, head = contents.stored_anatomy, usual_module("head")
     if anatomy.embedding is None:
         yield Problem(usual_module("embedding"), "The embedding is missing.", REQUANTIZE)
-    elif (
-        anatomy.head_is_embedding and contents.export.is_tied is False and usual_module("head") not in contents.modules
-    ):
-        yield Problem(f"{usual_module('head')}.weight", "The config does not tie it, but it is missing.", REQUANTIZE)
+    elif anatomy.head_is_embedding and contents.export.is_tied is False and head not in contents.modules:
+        yield Problem(f"{head}.weight", "The config does not tie it, but it is missing.", REQUANTIZE)
     for block in range(contents.export.setting("num_hidden_layers") or 0):
         if block >= len(anatomy.blocks) or not anatomy.blocks[block]:
             yield Problem(f"layers.{block}", "The config calls for this block, but it is missing.", REQUANTIZE)

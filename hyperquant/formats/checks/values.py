@@ -126,8 +126,9 @@ def _scale_faults(
             continue
         layer = quantized.get(name.rpartition(".")[0])
         encoding = layer.scheme.scale if layer and layer.scheme else "e8m0"
-        extremes[name] = torch.stack(decode_scale(_sent(stored, device), encoding).aminmax())
+        extremes[name] = torch.stack(decode_scale(stored.to(device, non_blocking=True), encoding).aminmax())
 
+    released = contents.source.encoded_weights if contents.source else {}
     for name, (low, high) in as_numbers(extremes).items():
         stored = values[name]
         # On gfx942 the engines double FP8 scales, in the type that they are stored in.
@@ -136,9 +137,7 @@ def _scale_faults(
         zero_is_rounding = stored.element_size() == 1 and low == 0 < high
         # A release's own scales may be negative, or 1.0. The comparison of the weights judges those.
         layer = quantized.get(name.rpartition(".")[0])
-        is_released = bool(
-            contents.source and layer and layer.source and layer.source.tensor in contents.source.encoded_weights
-        )
+        is_released = layer and layer.source and layer.source.tensor in released
         if math.isnan(low):
             yield Problem(name, "This scale is NaN.", REQUANTIZE)
         elif high >= limit:
@@ -171,10 +170,10 @@ def _check_weights(
     for layer in layers:
         if layer.scheme is None or not _can_be_decoded(declared, layer, values):
             continue
-        stored = {suffix: _sent(values[f"{layer.name}.{suffix}"], device) for suffix in layer.tensors}
+        stored = {suffix: values[f"{layer.name}.{suffix}"].to(device, non_blocking=True) for suffix in layer.tensors}
         original = None
         if originals and layer.source:
-            original = _sent(weight_of(layer.source, originals), device)
+            original = weight_of(layer.source, originals).to(device, non_blocking=True)
             compared[layer.codes] = layer.name
         measures[layer.codes] = _measure(declared, layer, stored, original, largest.get(layer.source))
 
@@ -311,10 +310,6 @@ def _routes_alike(
     # A gain that is stored less its offset is only as precise as that offset.
     allowed = 0.02 * expected.abs() + 0.01 * offset * new.abs() + 1e-4 * expected.abs().max()
     return bool(((found - expected).abs() <= allowed).all())
-
-
-def _sent(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    return tensor.to(device, non_blocking=True)
 
 
 def _bytes(tensor: torch.Tensor) -> torch.Tensor:
