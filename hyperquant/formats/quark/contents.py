@@ -31,9 +31,9 @@ class QuarkConfig(LayerConfigs, QuantizationConfig):
     def __init__(self, config: dict[str, Any]) -> None:
         super().__init__(config)
         entries = stages(config.get("algo_config"))
-        self.algorithms = {entry["name"] for entry in entries}
+        self.algorithms = {entry.get("name") for entry in entries}
         self.rotated = any(map(_rotates_weights, entries))
-        self.first_rotation = next((entry for entry in entries if entry["name"] == "rotation"), {})
+        self.first_rotation = next((entry for entry in entries if entry.get("name") == "rotation"), {})
         """The entry from which loaders learn that inputs are rotated, which is empty if there is none."""
         self.quantizes_attention = config.get("softmax_quant_spec") is not None
         self.cache_patterns = list((config.get("export") or {}).get("kv_cache_group") or ())
@@ -109,7 +109,7 @@ class QuarkConfig(LayerConfigs, QuantizationConfig):
 
 def _rotates_weights(algorithm: dict[str, Any]) -> bool:
     is_only_online = algorithm.get("online_r1_rotation") and not (algorithm.get("r2") or algorithm.get("trainable"))
-    return algorithm["name"] in ("rotation", "quarot") and not is_only_online
+    return algorithm.get("name") in ("rotation", "quarot") and not is_only_online
 
 
 class Contents(ExportContents):
