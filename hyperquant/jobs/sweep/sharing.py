@@ -46,7 +46,7 @@ def reuse_export(verdict: Verdict, original: RunFolder, original_warnings: list[
         if not is_measured:
             job.publish()
             return job.result
-        job.note(fidelity=earlier.fidelity, recovery=earlier.recovery)
+        job.note(fidelity=earlier.fidelity, recovery=earlier.recovery, answers=earlier.answers, server=earlier.server)
         if earlier.losses:
             job.note(losses=with_remedy(earlier.losses, verdict.plan))
         job.publish()

@@ -50,10 +50,19 @@ def test_six_jobs_give_five_results_and_a_skip_and_nothing_is_done_twice(sweep, 
     assert "fp8-mi355x/recipe.yaml gpu=mi355x" in shared["remedy"]["command"]
     assert "5 done, 1 skipped" in Path("sweep/report.html").read_text()
 
+    # Only an engine generates answers, so these are written in.
+    length = {"source": 40.0, "export": 44.0, "interval": None, "missed": False}
+    faults = [{"fault": "any", "prompts": 9, "source": 0, "export": 1, "interval": [-0.2, 0.4], "missed": False}]
+    answers = {"prompts": 9, "file": None, "most_tokens": 64, "backends": ["vllm", "vllm"], "pairs": []}
+    answers |= {"faults": faults, "length": length}
+    for file in Path("sweep").glob("fp8-*/result.json"):
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"answers": answers}))
+
     before = results()
     again = cli(*words, "gpu=mi300x,mi355x,h100")
     assert (again.code, "done Quantizing" in again.err, again.err.count("done Measuring fidelity")) == (0, False, 1)
     assert results()["mxfp4-h100"]["shares_export_with"]
+    assert results()["fp8-h100"]["answers"] == answers
     # An H100 does not round the activations.
     assert results()["mxfp4-h100"]["fidelity"]["kl"] < 0.8 * results()["mxfp4-mi355x"]["fidelity"]["kl"]
     assert {name: results()[name] for name in before} == before
