@@ -16,6 +16,8 @@ from hyperquant.core.conf import read_conf
 from hyperquant.core.errors import Problem, RunError
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.serve.server import api_key
+from hyperquant.text.messages import Chat
+from hyperquant.text.template import Template
 from hyperquant.text.thoughts import after_thoughts, starts_thinking, thought_marks
 from hyperquant.text.tokens import opening_tokens
 
@@ -46,6 +48,14 @@ class RecordsTokens:
                 fix = "Remove the BOS token from the task's text, or set recipe.evaluation.chat_template."
                 raise RunError(Problem("recipe.evaluation.tasks", "A prompt starts with two BOS tokens.", fix))
             self._seen.add(hashlib.sha256(str(row).encode()).digest())
+
+    @cached_property
+    def _template(self) -> Template:
+        return Template(self.tokenizer, "recipe.evaluation.tasks")
+
+    def apply_chat_template(self, chat_history: Chat, *args: Any, **kwargs: Any) -> Any:
+        """Writes a chat as lm-eval does, whose contents are strings even for a template that reads only parts."""
+        return super().apply_chat_template(self._template.as_read(chat_history), *args, **kwargs)  # type: ignore[misc]
 
     def loglikelihood_rolling(self, *args: Any, **kwargs: Any) -> Any:
         """Scores whole texts as lm-eval does, without the tokenizer's BOS token, since lm-eval adds one here."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from datetime import datetime
 from functools import cache as once
 from functools import partial
 from importlib import metadata
@@ -134,5 +135,6 @@ class Scorer:
         settings: list[Any] = [options.limit, self._runner.settings(), options.batch_size, metadata.version("lm-eval")]
         if options.chat_template:
             # A template may print today's date.
-            settings.append(chat_tokens([{"role": "user", "content": ""}], self._context.tokenizer, date=None))
+            chat = [{"role": "user", "content": "Hello"}]
+            settings.append(chat_tokens(chat, self._context.tokenizer, date=datetime.now()))
         return settings

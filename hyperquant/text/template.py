@@ -2,13 +2,14 @@
 
 import json
 import re
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
 from hyperquant.core.errors import Problem, RunError, first_line
-from hyperquant.text.messages import REASONING_FIELDS, Chat, Conversation, Message
+from hyperquant.text.messages import REASONING_FIELDS, Chat, Conversation
 from hyperquant.text.notes import in_rows
 
 # Some chat templates print today's date, which would make tomorrow's run differ.
@@ -17,63 +18,53 @@ _MARK = "hq0mark"
 _ASKS_THE_DATE = re.compile(r"""strftime_now\(\s*(["'])(?P<format>.*?)\1\s*\)""")
 
 
-def apply_template(chat: Chat, tokenizer: Any, open_reply: bool, date: datetime, **variables: Any) -> str:
-    """Return a chat as the template writes it on `date`, given further `variables` such as tools."""
-
-    def date_as_asked(call: re.Match[str]) -> str:
-        return json.dumps(date.strftime(call["format"]), ensure_ascii=False)
-
-    template = tokenizer.chat_template
-    if isinstance(template, dict):
-        template = tokenizer.get_chat_template(tools=variables.get("tools"))
-    # transformers gives a template only plain data, so its clock cannot be replaced from outside.
-    dated = _ASKS_THE_DATE.sub(date_as_asked, template)
-    if dated != template:
-        variables["chat_template"] = dated
-    chat = list(map(_with_reasoning_under_every_name, chat))
-    return str(tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=open_reply, **variables))
-
-
-def _with_reasoning_under_every_name(message: Message) -> Message:
-    """Each template reads only one of the names."""
-    if "reasoning_content" not in message:
-        return message
-    return message | dict.fromkeys(REASONING_FIELDS, message["reasoning_content"])
-
-
 class Template:
-    """A tokenizer's chat template, applied to the conversations of the source that errors call `name`."""
+    """A tokenizer's chat template as it writes on `date`, for the chats of the source that errors call `name`."""
 
-    def __init__(self, tokenizer: Any, name: str) -> None:
+    def __init__(self, tokenizer: Any, name: str, date: datetime = TEMPLATE_DATE) -> None:
         self._tokenizer = tokenizer
         self._name = name
+        self._date = date
         # The templates of some vision models read only a list of parts, so servers hand them one.
         self._takes_parts = False
         self._reply_opening = ""
         for content in (_MARK, [{"type": "text", "text": _MARK}]):
-            try:
-                text = apply_template([{"role": "user", "content": content}], tokenizer, True, TEMPLATE_DATE)
-            except Exception:  # If it refuses the user's own chats too, `write` says why.
-                continue
-            if _MARK in text:
-                self._takes_parts = isinstance(content, list)
-                self._reply_opening = text.rpartition(_MARK)[2].strip()
-                break
+            # If it refuses the user's own chats too, writing those says why.
+            with suppress(RunError):
+                text = self.write(Conversation([{"role": "user", "content": content}]), open_reply=True)
+                if _MARK in text:
+                    self._takes_parts = isinstance(content, list)
+                    self._reply_opening = text.rpartition(_MARK)[2].strip()
+                    break
 
     def has_written(self, text: str) -> bool:
         """Return whether a text has been through this template already."""
         return bool(self._reply_opening) and self._reply_opening in text
 
+    def as_read(self, chat: Chat) -> Chat:
+        """Return a copy of a chat, with each content and all reasoning in the form that this template reads."""
+        messages = [dict(message) for message in chat]
+        for message in messages:
+            if self._takes_parts:
+                message["content"] = [{"type": "text", "text": message["content"]}]
+            if "reasoning_content" in message:
+                # Each template reads only one of the names.
+                message.update(dict.fromkeys(REASONING_FIELDS, message["reasoning_content"]))
+        return messages
+
     def write(self, conversation: Conversation, open_reply: bool = False) -> str:
         """Return a conversation as the server would write it, or raise RunError if the template refuses it."""
-        chat = conversation.messages
-        if self._takes_parts:
-            chat = [message | {"content": [{"type": "text", "text": message["content"]}]} for message in chat]
-        variables = {}
+        options: dict[str, Any] = {"tokenize": False, "add_generation_prompt": open_reply}
         if conversation.tools:
-            variables["tools"] = conversation.tools
+            options["tools"] = conversation.tools
         try:
-            return apply_template(chat, self._tokenizer, open_reply, TEMPLATE_DATE, **variables)
+            template = self._tokenizer.chat_template
+            if isinstance(template, dict):
+                template = self._tokenizer.get_chat_template(tools=options.get("tools"))
+            # transformers gives a template only plain data, so its clock cannot be replaced from outside.
+            if _ASKS_THE_DATE.search(template):
+                options["chat_template"] = _ASKS_THE_DATE.sub(self._date_as_asked, template)
+            return str(self._tokenizer.apply_chat_template(self.as_read(conversation.messages), **options))
         except Exception as error:  # A template is a program, and may raise anything.
             reason = f"The model's chat template refuses this chat: {first_line(error)}."
             fix = "Use chats that this model can be served with, or plain text."
@@ -100,6 +91,9 @@ class Template:
                     return before
                 break
         return ""
+
+    def _date_as_asked(self, call: re.Match[str]) -> str:
+        return json.dumps(self._date.strftime(call["format"]), ensure_ascii=False)
 
 
 def _pieces(conversation: Conversation) -> list[tuple[str, dict[str, Any], str]]:

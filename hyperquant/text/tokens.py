@@ -18,7 +18,7 @@ from hyperquant.text.messages import Chat, Conversation
 from hyperquant.text.notes import in_rows
 from hyperquant.text.rows import Document
 from hyperquant.text.sources import Corpus, TextSource, read_corpus
-from hyperquant.text.template import TEMPLATE_DATE, Template, apply_template
+from hyperquant.text.template import TEMPLATE_DATE, Template
 
 Sample = list[int]
 
@@ -165,12 +165,9 @@ def opening_tokens(tokenizer: Any) -> Sample:
     return []
 
 
-def chat_tokens(chat: Chat, tokenizer: Any, open_reply: bool = False, date: datetime | None = TEMPLATE_DATE) -> Sample:
-    """Return the token ids of a chat in the model's template.
-
-    With `open_reply` they end where the assistant's reply begins. The template is told `date`, or today's for None.
-    """
-    return written_tokens(apply_template(chat, tokenizer, open_reply, date or datetime.now()), tokenizer)
+def chat_tokens(chat: Chat, tokenizer: Any, open_reply: bool = False, date: datetime = TEMPLATE_DATE) -> Sample:
+    """Return a chat's token ids in the model's template. With `open_reply` they end where the next reply begins."""
+    return written_tokens(Template(tokenizer, "model", date).write(Conversation(chat), open_reply), tokenizer)
 
 
 def written_tokens(text: str, tokenizer: Any) -> Sample:

@@ -315,6 +315,17 @@ def test_a_batch_that_is_too_large_is_halved_for_both_models(short_of_memory, jo
     assert (done.code, "even for one prompt" in done.err) == (3, True)
 
 
+@pytest.mark.parametrize("open_reply", [True, False])
+def test_a_tasks_prompt_reaches_a_template_that_reads_only_parts(open_reply, model):
+    in_process = InProcess(transformers.AutoModelForCausalLM.from_pretrained(model()), tokenizer=tiny.make_tokenizer())
+    served = Served("http://127.0.0.1/v1", "served", 512, read_folder(model()), trust=False)
+    chat = [{"role": "user", "content": "the mill"}, {"role": "assistant", "content": "grinds"}]
+    for backend in (in_process, served):
+        backend.tokenizer.chat_template = "{% for m in messages %};{% for p in m.content %}{{ p.text }}{% endfor %}"
+        backend.tokenizer.chat_template += "{% endfor %}"
+        assert backend.apply_chat_template(chat, add_generation_prompt=open_reply) == ";the mill;grinds"
+
+
 def test_tasks_are_refused_before_quantizing_if_the_model_cannot_fit_the_gpus(model):
     plan = plan_of(model(), "recipe=fp8", "recipe.evaluation.backend=transformers")
     needed = sum(tensor.nbytes for tensor in tensors_in(model()).values())

@@ -8,7 +8,7 @@ import pytest
 import tiny
 
 from hyperquant import RequestError, RunError
-from hyperquant.text.tokens import template_warnings, tokenize
+from hyperquant.text.tokens import chat_tokens, template_warnings, tokenize
 
 TOOLS = [{"type": "function", "function": {"name": "find"}}]
 CALL = {"id": "a", "type": "function", "function": {"name": "find", "arguments": '{"town": "north"}'}}
@@ -101,6 +101,7 @@ def test_a_chat_that_the_template_refuses_is_named(corpus, refusal, step):
 def test_a_template_that_reads_only_parts_gets_parts(corpus):
     tokenizer = with_template("{% for m in messages %}{% for p in m.content %}{{ p.text }}{% endfor %};{% endfor %}")
     assert fed(corpus("a.jsonl", [{"messages": LOG["messages"][:2]}]), tokenizer) == ["be brief;the mill;"]
+    assert tokenizer.decode(chat_tokens(LOG["messages"][:2], tokenizer)) == "be brief;the mill;"
 
 
 @pytest.mark.parametrize(

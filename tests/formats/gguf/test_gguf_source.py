@@ -4,7 +4,8 @@ import httpx
 import pytest
 
 from hyperquant.formats.gguf.source import ServedModel
-from hyperquant.text.template import TEMPLATE_DATE, apply_template
+from hyperquant.text.messages import Conversation
+from hyperquant.text.template import Template
 
 
 @pytest.mark.parametrize(
@@ -21,4 +22,4 @@ def test_a_template_does_not_get_the_servers_date(date, expected):
     }
     server = httpx.MockTransport(lambda request: httpx.Response(200, json=answers[request.url.path]))
     model = ServedModel(httpx.Client(base_url="http://127.0.0.1", transport=server))
-    assert apply_template([{"role": "user", "content": "Hi"}], model, False, TEMPLATE_DATE) == expected
+    assert Template(model, "model").write(Conversation([{"role": "user", "content": "Hi"}])) == expected
