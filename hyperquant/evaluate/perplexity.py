@@ -14,7 +14,8 @@ from hyperquant.core.errors import Problem, RequestError
 from hyperquant.core.measurements import Recovery
 from hyperquant.evaluate.recovery import Metric, recover
 from hyperquant.planning.evaluation import PERPLEXITY_WINDOW
-from hyperquant.text.files import read_lines
+from hyperquant.text.files import RUNNING_TEXT, read_rows
+from hyperquant.text.notes import Notes
 from hyperquant.text.sources import TextSource
 from hyperquant.text.tokens import Sample, without_opening
 
@@ -34,7 +35,9 @@ def read_windows(name: str, tokenizer: Any, limit: int | None) -> list[Sample]:
 
 def _read_text(name: str) -> str:
     if name != "wikitext":
-        return "".join(read_lines(Path(name)))
+        if Path(name).suffix.lower() not in RUNNING_TEXT:
+            raise RequestError(Problem(name, "It is not a running text.", "Name a .txt file."))
+        return "".join(read_rows(Path(name), None, Notes()))
 
     from hyperquant.text.hub import stream_rows
 

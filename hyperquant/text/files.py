@@ -52,13 +52,6 @@ def read_rows(path: Path, column: str | None, notes: Notes) -> Iterator[Any]:
         raise RequestError(problem) from error
 
 
-def read_lines(path: Path) -> Iterator[str]:
-    """Returns the lines of a running text, or raises RequestError if the file is of another type."""
-    if path.suffix.lower() not in RUNNING_TEXT:
-        raise RequestError(Problem(str(path), "It is not a running text.", "Name a .txt file."))
-    return read_rows(path, None, Notes(path.name, ""))
-
-
 def _lines(path: Path) -> Iterator[str]:
     with path.open(encoding="utf-8-sig") as file:
         for line in file:

@@ -8,7 +8,7 @@ import hashlib
 import json
 from collections import Counter, deque
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 from hyperquant.config.schema import TextChoice
@@ -19,19 +19,10 @@ from hyperquant.text.messages import Conversation
 from hyperquant.text.rows import Document
 from hyperquant.text.sources import TextSource
 from hyperquant.text.template import Template
-from hyperquant.text.tokens import Sample, opening_tokens, written_tokens
+from hyperquant.text.tokens import Sample, Text, opening_tokens, written_tokens
 
 
-@dataclass(frozen=True)
-class Mixture:
-    """The samples of `general`, the kind of text that each mostly holds, and what fell short."""
-
-    samples: list[Sample]
-    kinds: list[str]
-    warnings: list[str]
-
-
-def mix(source: TextSource, tokenizer: Any) -> Mixture:
+def mix(source: TextSource, tokenizer: Any) -> Text:
     """Return the samples that the source asks for, each of `seq_len` tokens unless the text runs out in it.
 
     Every kind has one sample before any has two, and then its share of the rows. No token is used twice.
@@ -64,7 +55,7 @@ def mix(source: TextSource, tokenizer: Any) -> Mixture:
             f"{GENERAL} gives only {found:,} of the {wanted:,} {source.purpose} tokens, in {len(samples)} of the "
             f"{choice.samples} samples. For more, set {source.key} to a file or a data set."
         )
-    return Mixture(samples, kinds, warnings)
+    return replace(Text.numbered(samples, kinds=kinds), warnings=warnings)
 
 
 def probe(tokenizer: Any, samples: int, seq_len: int) -> list[Sample]:
@@ -95,9 +86,7 @@ class _Writer:
         self.opening = opening_tokens(tokenizer)
         self._source = source
         self._tokenizer = tokenizer
-        self._template = None
-        if tokenizer.chat_template:
-            self._template = Template(tokenizer, GENERAL)
+        self._template = Template(tokenizer, GENERAL) if tokenizer.chat_template else None
         self._longest_preamble = source.choice.seq_len // 2
         self._has_refused = False
         self._own_preamble = 0
@@ -107,11 +96,11 @@ class _Writer:
         if isinstance(row, str):
             return written_tokens(f"{row}\n\n", self._tokenizer)
         if self._template is None:
-            return self.tokens(as_plain_text(row))
+            return self.tokens(_as_plain_text(row))
         chat = richest_form(row, self._template)
         if chat is None:
             self._has_refused = True
-            return self.tokens(as_plain_text(row))
+            return self.tokens(_as_plain_text(row))
 
         ids = written_tokens(self._template.write(chat), self._tokenizer)
         preamble = len(written_tokens(self._template.preamble(chat), self._tokenizer))
@@ -183,7 +172,7 @@ def richest_form(chat: Conversation, template: Template) -> Conversation | None:
     return None
 
 
-def as_plain_text(chat: Conversation) -> str:
+def _as_plain_text(chat: Conversation) -> str:
     """Return the chat as a transcript, in which each turn starts with its role."""
     messages = _with_tools_in_words(chat).messages
     return "\n\n".join(f"{message['role'].capitalize()}: {message['content']}" for message in messages)

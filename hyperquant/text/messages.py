@@ -34,10 +34,6 @@ _READ_FIELDS = (
 )
 
 
-class RowError(Exception):
-    """A row cannot be read. The message says why, in a sentence."""
-
-
 @dataclass(frozen=True)
 class Conversation:
     """A chat and the tools on offer in it, from row number `row` of its source."""
@@ -90,12 +86,10 @@ def is_chat(value: Any) -> bool:
 
 def read_messages(items: Any, notes: Notes) -> Chat:
     """Return a chat, given OpenAI's, Anthropic's or ShareGPT's messages, or the items of the Responses API."""
-    if not isinstance(items, list):
-        raise RowError(_NOT_A_CHAT)
+    if not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
+        raise notes.refusal(_NOT_A_CHAT)
     chat: Chat = []
     for item in items:
-        if not isinstance(item, dict):
-            raise RowError(_NOT_A_CHAT)
         fields = by_plain_name(item.items())
         role = fields.get("role") or fields.get("from")
         if isinstance(role, str):
@@ -105,10 +99,10 @@ def read_messages(items: Any, notes: Notes) -> Chat:
     return chat
 
 
-def read_tools(value: Any) -> list[dict[str, Any]]:
+def read_tools(value: Any, notes: Notes) -> list[dict[str, Any]]:
     """Return tools as {"type": "function", "function": ...}, given those, bare functions or Anthropic's tools."""
     tools = []
-    for tool in _objects(value, "tools"):
+    for tool in _objects(value, "tools", notes):
         if isinstance(tool.get("function"), dict):
             function = dict(tool["function"])
         else:
@@ -116,7 +110,7 @@ def read_tools(value: Any) -> list[dict[str, Any]]:
             # A built-in tool, such as web_search, has only a type.
             function.setdefault("name", function.pop("type", None))
         if not isinstance(function.get("name"), str):
-            raise RowError("One of its tools has no name.")
+            raise notes.refusal("One of its tools has no name.")
         if "input_schema" in function:
             function["parameters"] = function.pop("input_schema")
         if "parameters" in function:
@@ -133,15 +127,13 @@ def text_of(content: Any, notes: Notes) -> str:
         return content
     if _is_part(content):
         content = [content]
-    if not isinstance(content, list):
+    # Data sets keep a tool's result as the JSON value that it was.
+    if not isinstance(content, list) or not all(isinstance(part, str) or _is_part(part) for part in content):
         return json.dumps(content, ensure_ascii=False, default=str)
     texts = []
     for part in content:
         if isinstance(part, str):
             texts.append(part)
-        elif not _is_part(part):
-            # Data sets keep a tool's result as the JSON value that it was.
-            return json.dumps(content, ensure_ascii=False, default=str)
         elif part.get("type", "text") in _TEXT_PARTS:
             texts.append(str(part.get("text") or part.get("refusal") or ""))
         else:
@@ -168,7 +160,7 @@ def link_tool_calls(chat: Chat) -> None:
 def _add_message(chat: Chat, role: str, fields: dict[str, Any], notes: Notes) -> None:
     content = next((fields[name] for name in _CONTENT_FIELDS if fields.get(name) is not None), None)
     if role == "function_call":
-        calls = [_tool_call(call, notes) for call in _objects(content, "tool calls")]
+        calls = [_tool_call(call, notes) for call in _objects(content, "tool calls", notes)]
         chat.append({"role": "assistant", "content": "", "tool_calls": calls})
         return
 
@@ -181,12 +173,12 @@ def _add_message(chat: Chat, role: str, fields: dict[str, Any], notes: Notes) ->
         elif name in REASONING_FIELDS:
             message["reasoning_content"] = text_of(value, notes)
         elif name in ("tool_calls", "function_call"):
-            for call in _objects(value, "tool calls"):
+            for call in _objects(value, "tool calls", notes):
                 message.setdefault("tool_calls", []).append(_tool_call(call, notes))
         elif name not in _READ_FIELDS:
             notes.leave_out(f"a message's {name}")
     if content is None and len(message) == 2 and fields.keys().isdisjoint((*_CONTENT_FIELDS, "refusal")):
-        raise RowError(_NOT_A_CHAT)
+        raise notes.refusal(_NOT_A_CHAT)
 
     length_before = len(chat)
     if isinstance(content, list):
@@ -224,7 +216,7 @@ def _add_item(chat: Chat, item: dict[str, Any], notes: Notes) -> None:
     """Add an item of the Responses API that is not a message."""
     kind = item.get("type")
     if not isinstance(kind, str) or kind in _TEXT_PARTS:
-        raise RowError(_NOT_A_CHAT)
+        raise notes.refusal(_NOT_A_CHAT)
     if kind == "function_call":
         if not chat or chat[-1]["role"] != "assistant":
             chat.append({"role": "assistant", "content": ""})
@@ -241,7 +233,7 @@ def _add_item(chat: Chat, item: dict[str, Any], notes: Notes) -> None:
 def _tool_call(call: dict[str, Any], notes: Notes) -> dict[str, Any]:
     function = call.get("function") or call.get("custom") or call
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        raise RowError("One of its tool calls has no name.")
+        raise notes.refusal("One of its tool calls has no name.")
     arguments = decoded(function.get("arguments") or function.get("input") or function.get("args") or {})
     if isinstance(arguments, str):
         notes.warn("The arguments of a tool call are not JSON, so they were fed as a string.")
@@ -270,7 +262,7 @@ def _is_part(value: Any) -> bool:
     return any(word in kind for word in ("image", "audio", "video", "file", "tool", "thinking"))
 
 
-def _objects(value: Any, what: str) -> list[dict[str, Any]]:
+def _objects(value: Any, what: str, notes: Notes) -> list[dict[str, Any]]:
     """Return a list of objects, given that, one object, or either as JSON text."""
     value = decoded(value)
     if not value:
@@ -279,5 +271,5 @@ def _objects(value: Any, what: str) -> list[dict[str, Any]]:
         value = [value]
     objects = list(map(decoded, value))
     if not all(isinstance(item, dict) for item in objects):
-        raise RowError(f"Its {what} are not a list of JSON objects.")
+        raise notes.refusal(f"Its {what} are not a list of JSON objects.")
     return objects

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from hyperquant.core.errors import Problem, RequestError, some
+from hyperquant.core.private import last_name
 
 # A title or a summary is far shorter than its text.
 _SHARE_OF_A_RIVAL = 0.5
@@ -14,8 +15,8 @@ _SHARE_OF_A_RIVAL = 0.5
 class Notes:
     """What the readers noticed in one source. It holds names and row numbers, never the text itself."""
 
-    name: str
-    column_key: str
+    name: str = ""
+    column_key: str = ""
     """The recipe key that chooses a column, for messages."""
     row: int = 0
     """The number of the row that is being read."""
@@ -42,13 +43,18 @@ class Notes:
         if self.row and self.row not in rows[-1:]:
             rows.append(self.row)
 
+    def refusal(self, message: str, fix: str = "") -> RequestError:
+        """Return the error for this row, which cannot be read for the reason in `message`."""
+        fix = fix or f"Correct the row, or choose a column with {self.column_key}=NAME."
+        return RequestError(Problem(in_rows(self.name, [self.row]), message, fix))
+
     def require_one_text(self) -> None:
         """Raise RequestError if a column that was not fed holds about as much text as those that were, or more."""
         for name, characters in self.rivals.most_common(1):
             if characters >= _SHARE_OF_A_RIVAL * self.characters_fed:
                 message = f"Both {some(self.chosen, 1)} and {name} hold text, so it is not clear which to feed."
                 fix = f"Choose with {self.column_key}=NAME, or several with NAME+NAME."
-                raise RequestError(Problem(self.name, message, fix))
+                raise RequestError(Problem(str(last_name(self.name)), message, fix))
 
     def column(self) -> str | None:
         """Return the chosen columns and the unused ones in words, or None if the rows had no columns."""
@@ -61,10 +67,11 @@ class Notes:
 
     def warnings(self) -> tuple[str, ...]:
         """Return one warning for each kind of loss, with the rows that it concerns."""
-        warnings = [f"{in_rows(self.name, rows)}: {remark}" for remark, rows in self.rows_by_remark.items()]
+        name = str(last_name(self.name))
+        warnings = [f"{in_rows(name, rows)}: {remark}" for remark, rows in self.rows_by_remark.items()]
         if self.parts_left_out:
             counts = ", ".join(f"{count} {kind}" for kind, count in self.parts_left_out.items())
-            warnings.append(f"{self.name}: Parts of messages that are not text were left out ({counts}).")
+            warnings.append(f"{name}: Parts of messages that are not text were left out ({counts}).")
         return tuple(warnings)
 
 

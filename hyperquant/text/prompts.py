@@ -39,8 +39,7 @@ def read_prompts(options: Evaluation, tokenizer: Any) -> tuple[list[Prompt], tup
     template = Template(tokenizer, KEY)
     most = options.limit or _MOST_PROMPTS
     if not isinstance(options.answers, str):
-        chats = [richest_form(chat, template) or chat for chat in _built_in()]
-        prompts = [_prompt(chat, as_fed, template, tokenizer) for chat, as_fed in zip(_built_in(), chats, strict=True)]
+        prompts = [_prompt(chat, richest_form(chat, template) or chat, template, tokenizer) for chat in _built_in()]
         # Every kind keeps its share under a limit.
         count = min(most, len(prompts))
         return [prompts[number * len(prompts) // count] for number in range(count)], ()

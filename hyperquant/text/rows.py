@@ -4,16 +4,15 @@ import math
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 from hyperquant.config.plain_yaml import MAX_VALUES
-from hyperquant.core.errors import Problem, RequestError
 from hyperquant.text import columns, logs
 from hyperquant.text.columns import Columns, by_plain_name
 from hyperquant.text.messages import (
     Chat,
     Conversation,
-    RowError,
     decoded,
     is_chat,
     is_reply,
@@ -31,39 +30,29 @@ _FEWEST_WORDS_OF_PROSE = 5
 # For scripts that put no spaces between words.
 _FEWEST_CHARACTERS_OF_PROSE = 20
 _START_OF_JSON = re.compile(r"[\s\[]*\{")
+_CHOOSE = "Choose one with {}=NAME, or several with NAME+NAME."
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-def documents(table: Iterable[Any], column: str | None, name: str, notes: Notes) -> Iterator[tuple[int, Document]]:
+def documents(table: Iterable[Any], column: str | None, notes: Notes) -> Iterator[tuple[int, Document]]:
     """Yield each row's number and its text or chat, if it has one, from `column` or from columns of usual names.
 
-    What is left out goes into `notes`. A row that cannot be read raises RequestError, which calls the table `name`.
+    What is left out goes into `notes`. A row that cannot be read raises RequestError.
     """
     for number, row in enumerate(table, start=1):
         notes.row = number
         if isinstance(row, dict) and len(row) > MAX_VALUES:
             message = f"It has {len(row):,} columns, over the limit of {MAX_VALUES:,}."
-            raise RequestError(Problem(f"{name}, row {number}", message, "Save only the columns that hold the text."))
+            raise notes.refusal(message, "Save only the columns that hold the text.")
         if _is_empty(row):
             continue
-        try:
-            document = _read_row(row, column, notes)
-            if any(map(_SURROGATE.search, _strings(document))):
-                raise RowError("It holds half of a Unicode character, as text does that was cut inside an emoji.")
-        except RowError as error:
-            fix = f"Correct the row, or choose a column with {notes.column_key}=NAME."
-            raise RequestError(Problem(f"{name}, row {number}", str(error), fix)) from error
-        except _NoColumnError as error:
-            fix = f"Choose one with {notes.column_key}=NAME, or several with NAME+NAME."
-            raise RequestError(Problem(f"{name}, row {number}", str(error), fix)) from error
+        document = _read_row(row, column, notes)
+        if any(map(_SURROGATE.search, _strings(document))):
+            raise notes.refusal("It holds half of a Unicode character, as text does that was cut inside an emoji.")
         if document:
             yield number, document
         else:
             notes.warn("Skipped, because the chosen column holds no text.")
-
-
-class _NoColumnError(Exception):
-    """The row lacks the column that was named, or any of a usual name."""
 
 
 def _read_row(row: Any, column: str | None, notes: Notes) -> Document:
@@ -85,9 +74,9 @@ def _read_row(row: Any, column: str | None, notes: Notes) -> Document:
         message = f"It has no column of a usual name, such as text, only {column_names(fields)}."
         if logs.is_response(decoded(fields.get("response"))):
             message += " A batch's output needs each request beside its response, under `request`."
-        raise _NoColumnError(message)
+        raise notes.refusal(message, _CHOOSE.format(notes.column_key))
 
-    chosen = _without_idle_columns(chosen, fields)
+    chosen = _without_idle_columns(chosen, fields, notes)
     document = _read_columns(fields, chosen, notes)
     notes.characters_fed += sum(map(len, _strings(document)))
     fed = " ".join(" ".join(_strings(document)).split())
@@ -107,16 +96,15 @@ def _read_named(fields: Fields, column: str, notes: Notes) -> Document:
         fields = logs.open_request(fields)
         names = columns.named_columns(column, fields)
     if names is None:
-        raise _NoColumnError(f"It has no column {column}, only {column_names(fields)}.")
+        message = f"It has no column {column}, only {column_names(fields)}."
+        raise notes.refusal(message, _CHOOSE.format(notes.column_key))
 
     named = {name: fields[name] for name in names}
     first = fields[names[0]]
     holds_a_row = len(names) == 1 and isinstance(first, dict) and not _is_empty(first)
     if holds_a_row or logs.open_request(named) != named:
         notes.leave_out(*(name for name in fields if name not in named))
-        if holds_a_row:
-            return _read_row(first, None, notes)
-        return _read_row(named, None, notes)
+        return _read_row(first if holds_a_row else named, None, notes)
 
     chosen = columns.usual_columns(names)
     if len(names) == 1:
@@ -132,7 +120,7 @@ def _read_named(fields: Fields, column: str, notes: Notes) -> Document:
     return _read_columns(fields, chosen, notes)
 
 
-def _without_idle_columns(chosen: Columns, fields: Fields) -> Columns:
+def _without_idle_columns(chosen: Columns, fields: Fields, notes: Notes) -> Columns:
     """Drop the columns that have no place in the sample, as when a chat has a system prompt or a last reply already."""
     # These names mean a reply only in the log of an API.
     if chosen.reply in ("choices", "result") and not logs.is_response(_response(fields, chosen.reply)):
@@ -140,7 +128,8 @@ def _without_idle_columns(chosen: Columns, fields: Fields) -> Columns:
     chat = decoded(fields[chosen.main])
     if not is_chat(chat):
         return chosen
-    roles = [message["role"] for message in read_messages(chat, Notes("", ""))]
+    # The chat is read again later, and what it leaves out must be counted only then.
+    roles = [message["role"] for message in read_messages(chat, Notes(notes.name, notes.column_key, notes.row))]
     if roles[:1] == ["system"] and chosen.system != "instructions":
         chosen = replace(chosen, system=None)
     if roles[-1:] == ["assistant"] and chosen.main in columns.CHATS:
@@ -160,7 +149,7 @@ def _read_columns(fields: Fields, chosen: Columns, notes: Notes) -> Document:
     """Return the document that the chosen columns make, or "" if they are empty."""
     main = _text_or_chat(chosen.main, fields[chosen.main], notes)
     system = _tidy(text_of(_cell(fields, chosen.system), notes))
-    tools = read_tools(_cell(fields, chosen.tools))
+    tools = read_tools(_cell(fields, chosen.tools), notes)
     reply = _reply(fields, chosen.reply, notes)
 
     plain_text = None
@@ -204,7 +193,7 @@ def _text_or_chat(name: str, value: Any, notes: Notes) -> str | Chat:
         if name not in columns.TEXTS and is_chat(decoded(value)):
             return read_messages(decoded(value), notes)
         if name in columns.CHATS and _START_OF_JSON.match(value):
-            raise RowError(f"Its {name} are not a list of messages in valid JSON.")
+            raise notes.refusal(f"Its {name} are not a list of messages in valid JSON.")
         return value
     return read_messages(value, notes)
 
@@ -253,7 +242,7 @@ def _joined(named: Fields, notes: Notes) -> Document:
     if not messages:
         return _join(texts)
     if any(texts):
-        raise RowError("Some of the named columns hold text and others hold messages.")
+        raise notes.refusal("Some of the named columns hold text and others hold messages.")
     link_tool_calls(messages)
     return Conversation(messages, row=notes.row)
 
@@ -289,13 +278,9 @@ def _strings(value: Any) -> list[str]:
         value = [value.messages, value.tools]
     if isinstance(value, dict):
         value = list(value.values())
-    strings = []
-    if isinstance(value, str) and value.strip():
-        strings.append(value.strip())
-    elif isinstance(value, list):
-        for item in value:
-            strings += _strings(item)
-    return strings
+    if isinstance(value, list):
+        return list(chain.from_iterable(map(_strings, value)))
+    return [value.strip()] if isinstance(value, str) and value.strip() else []
 
 
 def _is_empty(value: Any) -> bool:

@@ -12,7 +12,7 @@ from hyperquant.config import catalog
 from hyperquant.config.schema import Recipe, TextChoice
 from hyperquant.core.errors import Problem, RequestError, did_you_mean
 from hyperquant.core.locations import absolute
-from hyperquant.core.private import GENERAL, SELF
+from hyperquant.core.private import GENERAL, SELF, last_name
 from hyperquant.core.spelling import nearest
 from hyperquant.text import files, rows
 from hyperquant.text.notes import Notes
@@ -45,9 +45,7 @@ class TextSource:
     @property
     def short_name(self) -> str:
         """Return the name without a file's folder, for warnings."""
-        if Path(self.name).is_absolute():
-            return Path(self.name).name
-        return self.name
+        return str(last_name(self.name))
 
 
 @dataclass(frozen=True)
@@ -120,7 +118,7 @@ def read_corpus(source: TextSource) -> Corpus:
     path = Path(source.name)
     named = catalog.datasets().get(source.name)
     column = source.choice.column
-    notes = Notes(source.short_name, f"recipe.{source.purpose}.column")
+    notes = Notes(source.name, f"recipe.{source.purpose}.column")
     if path.is_absolute():
         table = files.read_rows(path, column, notes)
     else:
@@ -130,7 +128,7 @@ def read_corpus(source: TextSource) -> Corpus:
 
     if named:
         column = column or named.column
-    documents = rows.documents(table, column, source.name, notes)
+    documents = rows.documents(table, column, notes)
     if named and named.joined:
         lines = (str(document).strip() for _, document in documents)
         corpus = Corpus(source, (_running_text(lines, source.choice),), is_running_text=True, column=column)

@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
-from itertools import chain
+from itertools import chain, groupby, islice
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +44,8 @@ class Text:
     """Where each comes from, such as "row 12", by which a report names it without quoting it."""
     kinds: list[str] = field(default_factory=list)
     """Only the built-in text has them."""
+    warnings: list[str] = field(default_factory=list)
+    """What fell short as the built-in text was mixed."""
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -64,9 +66,7 @@ def tokenize(corpus: Corpus, tokenizer: Any) -> Text:
     if corpus.is_running_text:
         text = Text.numbered(_cut_running_text(corpus, tokenizer), "window")
     else:
-        text = Text.numbered(_one_sample_per_document(corpus, tokenizer))
-    if corpus.rows:
-        text = replace(text, places=[f"row {row}" for row in corpus.rows])
+        text = Text(_one_sample_per_document(corpus, tokenizer), [f"row {row}" for row in corpus.rows])
     # A single token predicts nothing.
     usable = [number for number, sample in enumerate(text.samples) if len(sample) > 1]
     if not usable:
@@ -80,24 +80,21 @@ def template_warnings(corpus: Corpus, tokenizer: Any) -> list[str]:
 
     Raises RunError if the template refuses a chat, and RequestError if no sample holds a word of the user's.
     """
-    template = _template(corpus, tokenizer)
+    template, documents = _as_fed(corpus, tokenizer)
     if template is None:
         return []
     source = corpus.source
     rows_by_kind = defaultdict(list)
-    rows_cut_early = []
-    longest_preamble = 0
+    long_preambles = {}
     most_counted = max(source.choice.seq_len, _MOST_TOKENS_COUNTED)
-    for document in corpus.documents:
-        conversation = _as_fed(document, template)
+    for conversation in documents:
         if isinstance(conversation, str):
             continue
         for kind in template.ignored(conversation):
             rows_by_kind[kind].append(conversation.row)
         preamble = len(_first_tokens(template.preamble(conversation), tokenizer, most_counted))
         if preamble >= source.choice.seq_len:
-            rows_cut_early.append(conversation.row)
-            longest_preamble = max(longest_preamble, preamble)
+            long_preambles[conversation.row] = preamble
 
     warnings = []
     for kind, rows in rows_by_kind.items():
@@ -105,16 +102,15 @@ def template_warnings(corpus: Corpus, tokenizer: Any) -> list[str]:
             f"{in_rows(source.short_name, rows)}: The model's chat template leaves out {kind}, so the samples lack "
             "them. If you serve with another template, save that one with the model's tokenizer."
         )
-    if rows_cut_early:
-        amount = f"up to {longest_preamble:,} tokens"
-        if longest_preamble == most_counted:
-            amount = f"{longest_preamble:,} tokens or more"
+    if long_preambles:
+        longest = max(long_preambles.values())
+        amount = f"{longest:,} tokens or more" if longest == most_counted else f"up to {longest:,} tokens"
         problem = Problem(
-            in_rows(source.short_name, rows_cut_early),
+            in_rows(source.short_name, list(long_preambles)),
             f"The sample ends before the user's first words, because the system prompt and tools take {amount}.",
             f"Raise recipe.{source.purpose}.seq_len from {source.choice.seq_len} to well above that.",
         )
-        if len(rows_cut_early) == len(corpus.documents):
+        if len(long_preambles) == len(documents):
             raise RequestError(problem)
         warnings.append(str(problem))
     return warnings
@@ -122,15 +118,10 @@ def template_warnings(corpus: Corpus, tokenizer: Any) -> list[str]:
 
 def require_round_trip(corpus: Corpus, tokenizer: Any) -> None:
     """Raise RequestError if the tokenizer garbles the corpus's start. Case, spacing and a rare character may change."""
-    texts = [_PLAIN_ENGLISH]
-    if corpus.documents:
-        texts = list(map(_words_of, corpus.documents[:_DOCUMENTS_TRIED]))
-    typed: Counter[str] = Counter()
-    decoded: Counter[str] = Counter()
-    for text in texts:
-        start = text[:_CHARACTERS_TRIED]
-        typed.update(_word_counts(start))
-        decoded.update(_word_counts(tokenizer.decode(written_tokens(start, tokenizer))))
+    starts = [_words_of(document)[:_CHARACTERS_TRIED] for document in corpus.documents[:_DOCUMENTS_TRIED]]
+    starts = starts or [_PLAIN_ENGLISH]
+    typed = _word_counts(starts)
+    decoded = _word_counts(tokenizer.decode(written_tokens(start, tokenizer)) for start in starts)
     lost = (typed - decoded).total() / max(typed.total(), 1)
     if lost > _MOST_WORDS_LOST:
         message = f"Its tokenizer does not give back {lost:.0%} of the words of the {corpus.source.purpose} text."
@@ -144,8 +135,8 @@ def _words_of(document: Document) -> str:
     return "\n".join(message["content"] for message in document.messages)
 
 
-def _word_counts(text: str) -> Counter[str]:
-    return Counter(re.findall(r"\w+", unicodedata.normalize("NFKC", text).casefold()))
+def _word_counts(texts: Iterable[str]) -> Counter[str]:
+    return Counter(re.findall(r"\w+", unicodedata.normalize("NFKC", "\n".join(texts)).casefold()))
 
 
 def without_opening(text: str, tokenizer: Any) -> str:
@@ -190,12 +181,10 @@ def in_batches(samples: list[Sample], batch_size: int) -> list[list[Sample]]:
 
     The longest come first, so that a lack of memory shows early.
     """
-    by_length = defaultdict(list)
-    for sample in sorted(samples, key=len, reverse=True):
-        by_length[len(sample)].append(sample)
     batches = []
-    for same_length in by_length.values():
-        batches += [same_length[start : start + batch_size] for start in range(0, len(same_length), batch_size)]
+    for _, same_length in groupby(sorted(samples, key=len, reverse=True), len):
+        while batch := list(islice(same_length, batch_size)):
+            batches.append(batch)
     return batches
 
 
@@ -210,10 +199,9 @@ def _cut_running_text(corpus: Corpus, tokenizer: Any) -> list[Sample]:
 
 def _one_sample_per_document(corpus: Corpus, tokenizer: Any) -> list[Sample]:
     source = corpus.source
-    template = _template(corpus, tokenizer)
+    template, documents = _as_fed(corpus, tokenizer)
     samples = []
-    for document in corpus.documents:
-        fed = _as_fed(document, template)
+    for fed in documents:
         if isinstance(fed, str):
             keeps_end = getattr(tokenizer, "truncation_side", None) == "left"
             used = _enough_of(without_opening(fed, tokenizer), tokenizer, source.choice.seq_len, keeps_end)
@@ -226,20 +214,18 @@ def _one_sample_per_document(corpus: Corpus, tokenizer: Any) -> list[Sample]:
     return samples
 
 
-def _template(corpus: Corpus, tokenizer: Any) -> Template | None:
-    """Return the model's chat template, or None if it has none or the corpus has no chats."""
-    if any(isinstance(document, Conversation) for document in corpus.documents) and tokenizer.chat_template:
-        return Template(tokenizer, corpus.source.name)
-    return None
+def _as_fed(corpus: Corpus, tokenizer: Any) -> tuple[Template | None, list[Document]]:
+    """Return the model's chat template, if it has one and the corpus has chats, and the documents.
 
-
-def _as_fed(document: Document, template: Template | None) -> Document:
-    """Return a prompt and its reply as plain text if there is no template, or if they are written in it already."""
-    if isinstance(document, str) or document.plain_text is None:
-        return document
-    if template is None or template.has_written(document.plain_text):
-        return document.plain_text
-    return document
+    A prompt and its reply become plain text if there is no template, or if they are written in it already.
+    """
+    documents = list(corpus.documents)
+    chats = {at: document for at, document in enumerate(documents) if isinstance(document, Conversation)}
+    template = Template(tokenizer, corpus.source.name) if chats and tokenizer.chat_template else None
+    for at, chat in chats.items():
+        if chat.plain_text is not None and (template is None or template.has_written(chat.plain_text)):
+            documents[at] = chat.plain_text
+    return template, documents
 
 
 def _first_tokens(text: str, tokenizer: Any, count: int) -> Sample:
@@ -254,9 +240,7 @@ def _enough_of(text: str, tokenizer: Any, count: int, keeps_end: bool = False) -
     needed = count + _SPARE_TOKENS
     length = needed * _USUAL_CHARACTERS_PER_TOKEN
     while length < len(text):
-        part = text[:length]
-        if keeps_end:
-            part = text[-length:]
+        part = text[-length:] if keeps_end else text[:length]
         if len(written_tokens(part, tokenizer)) >= needed:
             return part
         length *= 2
@@ -300,10 +284,7 @@ def held_out(corpus: Corpus, tokenizer: Any, calibrated: Text, calibration: Text
 
 def _passage_counts(samples: list[Sample]) -> Counter[tuple[int, ...]]:
     """In how many different samples each passage is."""
-    counts: Counter[tuple[int, ...]] = Counter()
-    for sample in set(map(tuple, samples)):
-        counts.update(_passages_of(sample))
-    return counts
+    return Counter(chain.from_iterable(map(_passages_of, set(map(tuple, samples)))))
 
 
 def _passages_of(sample: Sequence[int]) -> set[tuple[int, ...]]:
