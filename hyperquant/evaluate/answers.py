@@ -1,35 +1,56 @@
 """Has a source and its export answer the same prompts, greedily, and compares the form of their answers."""
 
+import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from functools import partial
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
+import numpy
 import torch
 import transformers
 
 from hyperquant.core import cache
 from hyperquant.core.conf import read_conf
 from hyperquant.core.errors import Problem, RequestError
-from hyperquant.core.measurements import Answer, Answers
-from hyperquant.evaluate.answer_faults import Written, fault_rows, faults_of, length_row
+from hyperquant.core.measurements import Answer, AnswerFault, AnswerLength, Answers
+from hyperquant.evaluate.intervals import bootstrap, difference_of_shares
 from hyperquant.evaluate.runner import Open, Runner
 from hyperquant.formats.exporter import ModelPair, Step
 from hyperquant.runtime.context import JobContext
 from hyperquant.runtime.cpu_products import fast_cpu_linear
 from hyperquant.runtime.devices import free_gpu_memory
 from hyperquant.serve.server import Server, generate
-from hyperquant.text.prompts import KEY, read_prompts
-from hyperquant.text.thoughts import starts_thinking
-from hyperquant.text.tokens import Sample
+from hyperquant.text.prompts import KEY, Prompt, read_prompts
+from hyperquant.text.thoughts import after_thoughts, starts_thinking
+from hyperquant.text.tokens import Sample, passages
 
+# The gate is missed if a whole interval lies above these.
+_MOST_ADDED_FAULTS = 0.02
+_MOST_LENGTH_RATIO = 1.15
+
+_TOKENS_IN_A_PASSAGE = 8
+_FEWEST_TOKENS_IN_A_LOOP = 32
+_DRAWS = 2000
+_START_OF_JSON = re.compile(r"""\{|\[\s*([\[\]{"'\d-]|true|false|null)""")
 _PROMPTS_AT_ONCE = 32
 _TOKENS_IN_THE_FIRST_ROUND = 32
 _PAIRS_SHOWN = 4
 _CHARACTERS_SHOWN = 600
+
+
+@dataclass(frozen=True)
+class Written:
+    """What a model wrote for one prompt."""
+
+    text: str
+    tokens: int
+    has_ended: bool
+    """Whether the model ended it, and not the limit on its length."""
 
 
 class Answerer:
@@ -80,7 +101,8 @@ class Answerer:
         # What a running server holds can change without our knowing.
         if self._runner.backend == "server":
             return answer("source"), answer("export")
-        settings = [self._options.answer_tokens, self._batch_size(), self._runner.settings()]
+        batch_size = self._runner.batch_size(on_a_cpu=_PROMPTS_AT_ONCE)
+        settings = [self._options.answer_tokens, batch_size, self._runner.settings()]
         key = self._context.key_for([prompt.tokens for prompt in self._prompts], settings)
         of_source = cache.cached("answers", key, lambda: list(map(asdict, answer("source"))))
         return [Written(**fields) for fields in of_source], answer("export")
@@ -109,16 +131,14 @@ class Answerer:
 
     def _answer(self, model: Any, prompts: list[Sample], most_tokens: int, step: Step) -> list[Written]:
         if not isinstance(model, Server):
-            return _generate_here(model, self._context.tokenizer, prompts, most_tokens, self._batch_size(), step)
+            batch_size = self._runner.batch_size(on_a_cpu=_PROMPTS_AT_ONCE)
+            return _generate_here(model, self._context.tokenizer, prompts, most_tokens, batch_size, step)
         answers = []
         with ThreadPoolExecutor(_PROMPTS_AT_ONCE) as pool:
             for fields in pool.map(partial(generate, model, most_tokens=most_tokens), prompts):
                 answers.append(Written(*fields))
                 step()
         return answers
-
-    def _batch_size(self) -> int:
-        return self._runner.batch_size(on_a_cpu=_PROMPTS_AT_ONCE)
 
     def _require_room_to_answer(self, context: int | None) -> None:
         longest = max(len(prompt.tokens) for prompt in self._prompts)
@@ -167,3 +187,69 @@ def _continuations(model: Any, rows: list[Sample], count: int) -> list[Sample]:
 
 def _start_of(text: str) -> str:
     return text if len(text) <= _CHARACTERS_SHOWN else f"{text[:_CHARACTERS_SHOWN]}…"
+
+
+def faults_of(answer: Written, prompt: Prompt, tokenizer: Any) -> dict[str, bool]:
+    """Returns for each fault that an answer to this prompt can have whether this one has it."""
+    faults = {
+        "loops": loops(tokenizer.encode(answer.text, add_special_tokens=False)),
+        "never ends": not answer.has_ended,
+    }
+    said = after_thoughts(answer.text) or answer.text
+    if prompt.tools:
+        faults["breaks its tool call"] = not calls_a_tool(said, prompt.tools)
+    elif prompt.wants_json:
+        faults["breaks its JSON"] = not starts_sound_json(said)
+    return faults | {"has any fault": any(faults.values())}
+
+
+def loops(tokens: list[int]) -> bool:
+    """Returns whether over half of an answer's passages repeat earlier ones, in all of it or in its second half."""
+    for part in (tokens, tokens[len(tokens) // 2 :]):
+        found = list(passages(part, _TOKENS_IN_A_PASSAGE))
+        if len(part) >= _FEWEST_TOKENS_IN_A_LOOP and 2 * len(set(found)) < len(found):
+            return True
+    return False
+
+
+def starts_sound_json(text: str) -> bool:
+    """Returns whether the text has an object or an array in it, and the first of them can be parsed."""
+    start = _START_OF_JSON.search(text)
+    try:
+        return start is not None and bool(json.JSONDecoder().raw_decode(text, start.start()))
+    except (ValueError, RecursionError):
+        return False
+
+
+def calls_a_tool(text: str, tools: dict[str, list[str]]) -> bool:
+    """Returns whether the text names a tool with its required parameters, and any JSON in it can be parsed.
+
+    Models write calls in JSON, XML or Python, so only what all of those share is asked for.
+    """
+
+    def names(word: str) -> bool:
+        return bool(re.search(rf"(?<![A-Za-z0-9]){re.escape(word)}(?![A-Za-z0-9])", text))
+
+    is_named = any(all(map(names, (name, *required))) for name, required in tools.items())
+    return is_named and ('{"' not in re.sub(r"\s", "", text) or starts_sound_json(text))
+
+
+def fault_rows(source: list[dict[str, bool]], export: list[dict[str, bool]]) -> tuple[AnswerFault, ...]:
+    """Returns a row for each fault, given both models' `faults_of` each prompt."""
+    rows = []
+    for fault in ("loops", "never ends", "breaks its JSON", "breaks its tool call", "has any fault"):
+        pairs = [(one[fault], other[fault]) for one, other in zip(source, export, strict=True) if fault in one]
+        if pairs:
+            interval = difference_of_shares(pairs.count((False, True)), pairs.count((True, False)), len(pairs))
+            in_source, in_export = map(sum, zip(*pairs, strict=True))
+            counts = {"prompts": len(pairs), "source": in_source, "export": in_export}
+            rows.append(AnswerFault(fault=fault, **counts, interval=interval, missed=interval[0] > _MOST_ADDED_FAULTS))
+    return tuple(rows)
+
+
+def length_row(source: list[Written], export: list[Written]) -> AnswerLength:
+    """Returns both models' mean length, with an interval for the export's over the source's."""
+    before, after = (numpy.array([max(answer.tokens, 1) for answer in answers]) for answers in (source, export))
+    interval = bootstrap(lambda drawn: float(after[drawn].sum() / before[drawn].sum()), len(before), _DRAWS)
+    missed = interval is not None and interval[0] > _MOST_LENGTH_RATIO
+    return AnswerLength(source=before.mean(), export=after.mean(), interval=interval, missed=missed)

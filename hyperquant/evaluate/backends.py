@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
+import numpy
 from lm_eval.models.huggingface import HFLM
 from lm_eval.models.openai_completions import LocalCompletionsAPI
 from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
@@ -27,11 +28,17 @@ _MOST_STOP_STRINGS = 4
 """The limit of OpenAI's API, which vLLM keeps."""
 
 
-class RecordsTokens:
-    """A mixin for lm-eval's models that records each prompt, to show that two models were fed the same."""
+class Backend:
+    """A mixin for lm-eval's models that records each prompt, to show that two models were fed the same.
+
+    It lets a model which thinks first finish, and gives the task only the answer that follows.
+    """
 
     tokenizer: Any
     add_bos_token: bool | None
+    max_length: int
+    max_gen_toks: int
+    tok_encode: Callable[..., Any]
     _seen: set[bytes]
 
     def start_task(self, options: Evaluation) -> None:
@@ -65,14 +72,6 @@ class RecordsTokens:
             return super().loglikelihood_rolling(*args, **kwargs)  # type: ignore[misc]
         finally:
             self.add_bos_token = usual
-
-
-class ScoresAfterThoughts(RecordsTokens):
-    """A mixin that lets a model which thinks first finish, and gives the task only the answer that follows."""
-
-    max_length: int
-    max_gen_toks: int
-    tok_encode: Callable[..., Any]
 
     @cached_property
     def hidden_marks(self) -> list[str]:
@@ -109,7 +108,7 @@ class ScoresAfterThoughts(RecordsTokens):
         return str(postprocess_generated_text(answer, settings.get("until"), think_end_token=None))
 
 
-class InProcess(ScoresAfterThoughts, HFLM):  # type: ignore[misc]
+class InProcess(Backend, HFLM):  # type: ignore[misc]
     """A transformers model that runs in this process."""
 
     def start_task(self, options: Evaluation) -> None:
@@ -121,7 +120,7 @@ class InProcess(ScoresAfterThoughts, HFLM):  # type: ignore[misc]
 
     def _model_call(self, inps: Any, *args: Any, **kwargs: Any) -> Any:
         # A row of one token is padded with zeros, which may be the BOS token's id.
-        self._record_tokens(_without_trailing_zeros(row) for row in inps.tolist())
+        self._record_tokens(numpy.trim_zeros(row, "b") or [0] for row in inps.tolist())
         return super()._model_call(inps, *args, **kwargs)
 
     def _model_generate(self, context: Any, *args: Any, **kwargs: Any) -> Any:
@@ -130,7 +129,7 @@ class InProcess(ScoresAfterThoughts, HFLM):  # type: ignore[misc]
         return super()._model_generate(context, *args, **kwargs)
 
 
-class Served(ScoresAfterThoughts, LocalCompletionsAPI):  # type: ignore[misc]
+class Served(Backend, LocalCompletionsAPI):  # type: ignore[misc]
     """A model behind a server. It is sent token ids, so the server's own tokenizer and template play no part."""
 
     def __init__(self, url: str, name: str, context: int, source: Checkpoint, trust: bool) -> None:
@@ -164,9 +163,3 @@ class Served(ScoresAfterThoughts, LocalCompletionsAPI):  # type: ignore[misc]
             if self.hidden_marks:
                 payload["skip_special_tokens"] = False
         return payload
-
-
-def _without_trailing_zeros(row: list[int]) -> list[int]:
-    while len(row) > 1 and row[-1] == 0:
-        row.pop()
-    return row

@@ -3,11 +3,10 @@
 Their traces show whether attention sinks still form, and whether routers choose the same experts.
 """
 
-import math
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from functools import cached_property
+from itertools import accumulate, chain, count, pairwise
 from typing import Any
 
 import numpy
@@ -29,6 +28,7 @@ from hyperquant.core.measurements import (
     WorstSample,
 )
 from hyperquant.evaluate.intervals import SampleSums, means_of_samples
+from hyperquant.evaluate.recovery import perplexity_of
 from hyperquant.runtime.trace import Trace
 from hyperquant.text.graded import graded_tokens, written_by_template
 from hyperquant.text.tokens import Sample, Text
@@ -36,7 +36,6 @@ from hyperquant.text.tokens import Sample, Text
 _LOGITS_IN_A_CPUS_CACHE = 1 << 18
 _TOKENS_AT_ONCE_ON_A_GPU = 64
 _NO_TARGET = -1
-_MAX_LOSS = 700  # The exponential of much more overflows a float.
 _LEAST_TOKENS_IN_A_MEAN = 16
 _FIRST_POSITIONS = 256
 _DISAGREEMENTS = 5
@@ -48,8 +47,8 @@ _LEAST_SIZE_OF_A_SINK = 10
 _LEAST_SHARE_KEPT = 0.5
 
 Figures = NDArray[numpy.float64]
-Entries = NDArray[numpy.int64]
-"""Where one sample's graded tokens lie in a comparison."""
+Mask = NDArray[numpy.bool_]
+"""For each entry of a comparison, whether it is meant."""
 
 
 @dataclass(frozen=True)
@@ -63,9 +62,9 @@ class Predictions:
     probability: Figures
     """That of its first choice."""
 
-    def perplexity(self, tokens: NDArray[numpy.bool_]) -> float:
-        """Returns the perplexity on these tokens."""
-        return math.exp(min(self.loss[tokens].mean(), _MAX_LOSS))
+    def next_token(self, entry: int, tokenizer: Any) -> NextToken:
+        """Returns its first choice at one entry."""
+        return NextToken(token=tokenizer.decode([int(self.choice[entry])]), probability=self.probability[entry])
 
 
 @dataclass(frozen=True)
@@ -79,19 +78,24 @@ class Comparison:
     drafts: tuple[list[torch.Tensor], list[torch.Tensor]] | None = None
     """For the source and the export, what the draft head chooses after each entry's token."""
 
-    @property
-    def agrees(self) -> NDArray[numpy.bool_]:
-        """For each entry, whether the two first choices are the same."""
-        return numpy.equal(self.source.choice, self.export.choice)
-
+    @cached_property
     def spans(self) -> list[slice]:
-        """Returns where each sample's entries lie."""
+        """Where each sample's entries lie."""
         ends = accumulate((len(sample) - 1 for sample in self.samples), initial=0)
         return [slice(start, stop) for start, stop in pairwise(ends)]
 
-    def mean_kl(self, tokens: Entries | NDArray[numpy.bool_]) -> float:
+    @cached_property
+    def positions(self) -> NDArray[numpy.int64]:
+        """For each entry, how many tokens of its sample come before it."""
+        return numpy.concatenate([numpy.arange(1, len(sample)) for sample in self.samples])
+
+    def mean_kl(self, tokens: Mask) -> float:
         """Returns the KL divergence on these tokens, which rounding could otherwise leave just below zero."""
         return max(float(self.kl[tokens].mean()), 0)
+
+    def kl_by_sample(self, tokens: Mask) -> list[Figures]:
+        """Returns for each sample the KL divergence at each of these tokens that it has."""
+        return [self.kl[span][tokens[span]] for span in self.spans]
 
 
 def compare_logits(samples: list[Sample], source: Iterable[torch.Tensor], export: Iterable[torch.Tensor]) -> Comparison:
@@ -144,45 +148,41 @@ def _likeliest(log_probabilities: torch.Tensor) -> torch.Tensor:
 def graded(comparison: Comparison, name: str, text: Text, tokenizer: Any) -> Fidelity:
     """Returns the fidelity on the tokens that a served model predicts, in the text that is called `name`."""
     flags = graded_tokens(comparison.samples, tokenizer)
-    counts = numpy.array([flag for of_sample in flags for flag in of_sample[1:]])
-    entries = [numpy.arange(span.start, span.stop)[counts[span]] for span in comparison.spans()]
-    [interval] = means_of_samples([_sums(comparison, entries)])
+    counts = as_mask(flags)
     return Fidelity(
+        **_figures_of_parts(comparison, {name: counts})[name],
         text=name,
-        tokens=int(counts.sum()),
         samples_digest=digest(comparison.samples if counts.all() else [comparison.samples, flags]),
-        kl=comparison.mean_kl(counts),
-        top1=float(comparison.agrees[counts].mean()),
-        source_perplexity=comparison.source.perplexity(counts),
-        export_perplexity=comparison.export.perplexity(counts),
-        samples=sum(len(of_sample) > 0 for of_sample in entries),
-        kl_interval=interval,
-        kinds=_by_kind(comparison, text.kinds, entries),
-        positions=_by_position(comparison, entries),
+        source_perplexity=perplexity_of(comparison.source.loss[counts].mean()),
+        export_perplexity=perplexity_of(comparison.export.loss[counts].mean()),
+        kinds=_by_kind(comparison, text.kinds, counts),
+        positions=_by_position(comparison, counts),
         disagreements=_disagreements(comparison, text, counts, tokenizer),
         ungraded_tokens=int((~counts).sum()),
-        template=_template_share(comparison, tokenizer),
-        draft=_draft_agreement(comparison, counts),
-        worst_sample=_worst_sample(comparison, text, entries),
+        template=_template_share(comparison, as_mask(written_by_template(comparison.samples, tokenizer))),
+        draft=_draft_agreement(comparison, counts & (comparison.positions > 1)),
+        worst_sample=_worst_sample(comparison, text, counts),
     )
 
 
-def _worst_sample(comparison: Comparison, text: Text, entries: list[Entries]) -> WorstSample | None:
+def as_mask(flags: list[list[bool]]) -> Mask:
+    """Takes a flag for each token of each sample, and leaves out each sample's first, which nothing predicts."""
+    return numpy.array(list(chain.from_iterable(of_sample[1:] for of_sample in flags)))
+
+
+def _worst_sample(comparison: Comparison, text: Text, counts: Mask) -> WorstSample | None:
     """The mean of a few tokens is high by chance, so only longer samples count. One alone is no worse than the mean."""
     candidates = []
-    for place, of_sample in zip(text.places, entries, strict=True):
-        if len(of_sample) >= _LEAST_TOKENS_IN_A_MEAN:
-            candidates.append(WorstSample(sample=place, tokens=len(of_sample), kl=comparison.mean_kl(of_sample)))
+    for place, kl in zip(text.places, comparison.kl_by_sample(counts), strict=True):
+        if len(kl) >= _LEAST_TOKENS_IN_A_MEAN:
+            candidates.append(WorstSample(sample=place, tokens=len(kl), kl=max(kl.mean(), 0)))
     return max(candidates, key=lambda sample: sample.kl) if len(candidates) > 1 else None
 
 
-def _draft_agreement(comparison: Comparison, counts: NDArray[numpy.bool_]) -> DraftAgreement | None:
+def _draft_agreement(comparison: Comparison, is_drafted: Mask) -> DraftAgreement | None:
     """An entry is drafted from the one before it, so a sample's first has no draft."""
-    is_drafted = counts.copy()
-    is_drafted[[span.start for span in comparison.spans()]] = False
     if comparison.drafts is None or not is_drafted.any():
         return None
-
     shares = []
     for drafts, model in zip(comparison.drafts, (comparison.source, comparison.export), strict=True):
         drafted = torch.cat(drafts).roll(1).numpy()
@@ -190,96 +190,74 @@ def _draft_agreement(comparison: Comparison, counts: NDArray[numpy.bool_]) -> Dr
     return DraftAgreement(tokens=int(is_drafted.sum()), source=shares[0], export=shares[1])
 
 
-def _sums(comparison: Comparison, entries: list[Entries]) -> SampleSums:
-    entries = [of_sample for of_sample in entries if len(of_sample)]
-    totals = [comparison.kl[of_sample].sum() for of_sample in entries]
-    return SampleSums(numpy.array(totals), numpy.array(list(map(len, entries))))
+def _by_kind(comparison: Comparison, kinds: list[str], counts: Mask) -> tuple[KindFidelity, ...]:
+    if not kinds:
+        return ()
+    kind_of = numpy.repeat(kinds, [len(sample) - 1 for sample in comparison.samples])
+    parts = {kind: counts & (kind_of == kind) for kind in dict.fromkeys(kind_of[counts].tolist())}
+    return tuple(KindFidelity(kind=kind, **figures) for kind, figures in _figures_of_parts(comparison, parts).items())
 
 
-def _by_kind(comparison: Comparison, kinds: list[str], entries: list[Entries]) -> tuple[KindFidelity, ...]:
-    by_kind = defaultdict(list)
-    for kind, of_sample in zip(kinds, entries, strict=False):
-        if len(of_sample):
-            by_kind[kind].append(of_sample)
-    return tuple(KindFidelity(kind=kind, **figures) for kind, figures in _figures_of_parts(comparison, by_kind))
-
-
-def _by_position(comparison: Comparison, entries: list[Entries]) -> tuple[PositionFidelity, ...]:
+def _by_position(comparison: Comparison, counts: Mask) -> tuple[PositionFidelity, ...]:
     """Each range of positions is as long as all those before it together. Short samples get none."""
-    longest = max(map(len, comparison.samples)) - 1
+    longest = int(comparison.positions.max())
     if longest <= 2 * _FIRST_POSITIONS:
         return ()
-    positions = [of_sample - span.start + 1 for of_sample, span in zip(entries, comparison.spans(), strict=True)]
-    by_range = defaultdict(list)
+    parts = {}
     first, last = 1, _FIRST_POSITIONS
     while first <= longest:
-        for of_sample, at in zip(entries, positions, strict=True):
-            inside = of_sample[(first <= at) & (at <= last)]
-            if len(inside):
-                by_range[first, min(last, longest)].append(inside)
+        inside = counts & (first <= comparison.positions) & (comparison.positions <= last)
+        if inside.any():
+            parts[first, min(last, longest)] = inside
         first, last = last + 1, 2 * last
-    ranges = _figures_of_parts(comparison, by_range)
+    ranges = _figures_of_parts(comparison, parts).items()
     return tuple(PositionFidelity(first=first, last=last, **figures) for (first, last), figures in ranges)
 
 
-def _figures_of_parts(comparison: Comparison, parts: dict[Any, list[Entries]]) -> Iterator[tuple[Any, dict[str, Any]]]:
-    """Takes each part's entries in each sample, and yields its key with the fields of its `PartFidelity`."""
-    all_sums = [_sums(comparison, part) for part in parts.values()]
-    for (key, part), sums, interval in zip(parts.items(), all_sums, means_of_samples(all_sums), strict=True):
-        together = numpy.concatenate(part)
-        figures = {"kl": max(sums.mean, 0), "kl_interval": interval, "top1": comparison.agrees[together].mean()}
-        yield key, {"samples": len(part), "tokens": len(together), **figures}
+def _figures_of_parts(comparison: Comparison, parts: dict[Any, Mask]) -> dict[Any, dict[str, Any]]:
+    """Takes the tokens of each part of a text, and returns the fields of its `PartFidelity`."""
+    all_sums = [SampleSums.of(comparison.kl_by_sample(tokens)) for tokens in parts.values()]
+    agrees = comparison.source.choice == comparison.export.choice
+    figures = {}
+    for (key, tokens), sums, interval in zip(parts.items(), all_sums, means_of_samples(all_sums), strict=True):
+        means = {"kl": comparison.mean_kl(tokens), "kl_interval": interval, "top1": agrees[tokens].mean()}
+        figures[key] = {"samples": len(sums.tokens), "tokens": int(tokens.sum()), **means}
+    return figures
 
 
-def _template_share(comparison: Comparison, tokenizer: Any) -> TemplateShare | None:
-    flags = written_by_template(comparison.samples, tokenizer)
-    in_template = numpy.array([flag for of_sample in flags for flag in of_sample[1:]])
+def _template_share(comparison: Comparison, in_template: Mask) -> TemplateShare | None:
     if not in_template.any() or in_template.all():
         return None
-    others = ~in_template
     return TemplateShare(
         tokens=int(in_template.sum()),
         kl=comparison.mean_kl(in_template),
-        kl_elsewhere=comparison.mean_kl(others),
-        source_perplexity_elsewhere=comparison.source.perplexity(others),
-        export_perplexity_elsewhere=comparison.export.perplexity(others),
+        kl_elsewhere=comparison.mean_kl(~in_template),
+        source_perplexity_elsewhere=perplexity_of(comparison.source.loss[~in_template].mean()),
+        export_perplexity_elsewhere=perplexity_of(comparison.export.loss[~in_template].mean()),
     )
 
 
-def _disagreements(
-    comparison: Comparison, text: Text, counts: NDArray[numpy.bool_], tokenizer: Any
-) -> tuple[Disagreement, ...]:
+def _disagreements(comparison: Comparison, text: Text, counts: Mask, tokenizer: Any) -> tuple[Disagreement, ...]:
     """The worst graded place of each of the worst samples."""
     kl = numpy.where(counts, comparison.kl, 0)
-    worst = []
-    for number, span in enumerate(comparison.spans()):
-        position = int(kl[span].argmax())
-        worst.append((float(kl[span][position]), number, position, span.start + position))
-
+    worst = [span.start + int(kl[span].argmax()) for span in comparison.spans]
     places: dict[tuple[int, ...], Disagreement] = {}
-    for divergence, number, position, entry in sorted(worst, reverse=True):
+    for divergence, entry, number in sorted(zip(kl[worst], worst, count()), reverse=True):
         if divergence <= 0 or len(places) == _DISAGREEMENTS:
             break
-        before = comparison.samples[number][: position + 1]
+        before = comparison.samples[number][: comparison.positions[entry]]
         context = tokenizer.decode(before[-_TOKENS_OF_CONTEXT:])
-        if len(before) > _TOKENS_OF_CONTEXT:
-            context = f"…{context}"
         place = Disagreement(
             kind=text.kinds[number] if text.kinds else None,
             sample=text.places[number],
             position=len(before),
-            context=context,
+            context=f"…{context}" if len(before) > _TOKENS_OF_CONTEXT else context,
             kl=divergence,
-            source=_next_token(comparison.source, entry, tokenizer),
-            export=_next_token(comparison.export, entry, tokenizer),
+            source=comparison.source.next_token(entry, tokenizer),
+            export=comparison.export.next_token(entry, tokenizer),
         )
         places.setdefault(tuple(before[-_TOKENS_THAT_TELL_PLACES_APART:]), place)
     return tuple(places.values())
-
-
-def _next_token(predictions: Predictions, entry: int, tokenizer: Any) -> NextToken:
-    token = tokenizer.decode([int(predictions.choice[entry])])
-    return NextToken(token=token, probability=float(predictions.probability[entry]))
 
 
 def sinks(source: Trace, export: Trace, usual_openers: list[int]) -> Sinks:

@@ -79,6 +79,12 @@ class SampleSums:
     totals: NDArray[numpy.float64]
     tokens: NDArray[numpy.int64]
 
+    @classmethod
+    def of(cls, samples: list[NDArray[numpy.float64]]) -> "SampleSums":
+        """Takes the figure at each token of each sample. Samples without tokens are left out."""
+        samples = list(filter(len, samples))
+        return cls(numpy.array(list(map(numpy.sum, samples))), numpy.array(list(map(len, samples))))
+
     @property
     def mean(self) -> float:
         return float(self.totals.sum() / self.tokens.sum())

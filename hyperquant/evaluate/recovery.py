@@ -95,6 +95,11 @@ def recover(metric: Metric, source: Sequence[Any], export: Sequence[Any]) -> Rec
     )
 
 
+def perplexity_of(loss: float) -> float:
+    """Returns the perplexity for a mean loss in nats."""
+    return math.exp(min(loss, _MAX_LOSS))
+
+
 def _scorer(metric: Metric, scores: Sequence[Any]) -> Callable[[Any], float]:
     """Returns a function that gives the metric over the samples with the given indices."""
     if metric.aggregation not in _RATIOS_OF_SUMS:
@@ -113,7 +118,7 @@ def _scorer(metric: Metric, scores: Sequence[Any]) -> Callable[[Any], float]:
     def from_sums(indices: Any) -> float:
         mean = float(tops[indices].sum() / bottoms[indices].sum())
         if metric.aggregation in ("perplexity", "weighted_perplexity"):
-            return math.exp(min(-mean, _MAX_LOSS))
+            return perplexity_of(-mean)
         if metric.aggregation == "bits_per_byte":
             return -mean / math.log(2)
         return mean

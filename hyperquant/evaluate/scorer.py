@@ -1,21 +1,29 @@
 """Scores a source and its export on lm-eval's tasks, on the same backend and in batches of the same size."""
 
+import json
+import random
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from datetime import datetime
 from functools import cache as once
 from functools import partial
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
+
+import lm_eval.evaluator
+import numpy
+import torch
 
 from hyperquant.config.schema import Evaluation
 from hyperquant.core import cache
 from hyperquant.core.diagnosis import is_out_of_memory
-from hyperquant.core.errors import Problem, RequestError
+from hyperquant.core.errors import Problem, RequestError, RunError
 from hyperquant.core.measurements import Recovery
-from hyperquant.evaluate.backends import InProcess, Served
-from hyperquant.evaluate.harness import recoveries, score_task
+from hyperquant.evaluate.backends import Backend, InProcess, Served
+from hyperquant.evaluate.recovery import Metric, recover
 from hyperquant.evaluate.runner import Open, Runner
 from hyperquant.evaluate.tasks import Tasks
 from hyperquant.formats.exporter import ModelPair
@@ -24,6 +32,18 @@ from hyperquant.runtime.context import JobContext
 from hyperquant.runtime.devices import free_gpu_memory
 from hyperquant.serve.server import Server
 from hyperquant.text.tokens import chat_tokens
+
+_LM_EVALS_SEED = 1234
+# The source's score and the export's, on one document.
+_Pair = tuple[Any, Any]
+
+
+class Scores(TypedDict):
+    """One model's scores on one task, with a digest of the token ids that it was fed."""
+
+    token_digest: str
+    samples: list[dict[str, Any]]
+    """For each document and filter: `doc_id`, `filter`, `answers`, and `metrics` by name."""
 
 
 class _BatchTooLarge(Exception):
@@ -50,14 +70,33 @@ class Scorer:
         self._runner = Runner(context, "recipe.evaluation.tasks")
 
     def recoveries(self, models: ModelPair, export: Path) -> list[Recovery]:
-        """Both models' scores in each metric of each task, with how they were measured."""
+        """Each metric's recovery, with how it was measured: the groups' first, and then the tasks'."""
         self._runner.run(models, export, self._score_both)
+        group_of = {name: group for group, members in self._tasks.pools.items() for name in members}
+        of_groups: dict[Metric, list[_Pair]] = defaultdict(list)
+        of_tasks = {}
+        for name, task in self._tasks.tasks.items():
+            paired = _paired(name, self.scores["source"][name], self.scores["export"][name])
+            for (metric_name, filter_name), pairs in paired.items():
+                aggregate = task.aggregation().get(metric_name, lm_eval.api.metrics.mean)
+                higher_is_better = task.higher_is_better().get(metric_name) is not False
+                metric = Metric(name, metric_name, filter_name, aggregate, higher_is_better)
+                of_tasks[metric] = pairs
+                if name in group_of:
+                    of_groups[replace(metric, task=group_of[name])] += pairs
+
         rows = []
-        for row in recoveries(self._tasks, self.scores["source"], self.scores["export"]):
-            members = self._tasks.pools.get(row.task, [row.task])
-            has_template = all(self._options_for(name).chat_template for name in members)
-            method = {"backend": self._runner.backend, "chat_template": has_template}
-            rows.append(row.model_copy(update=method | {"batch_size": self._batch_sizes.get(row.task)}))
+        for metric, pairs in (of_groups | of_tasks).items():
+            members = self._tasks.pools.get(metric.task, [metric.task])
+            method = {
+                "group": group_of.get(metric.task),
+                # One of dozens of small tasks will always miss by chance, so a group is judged as a whole.
+                "gated": metric.task not in group_of,
+                "backend": self._runner.backend,
+                "chat_template": all(self._options_for(name).chat_template for name in members),
+                "batch_size": self._batch_sizes.get(metric.task),
+            }
+            rows.append(recover(metric, *zip(*pairs, strict=True)).model_copy(update=method))
         return rows
 
     def _score_both(self, open_model: Open) -> None:
@@ -108,13 +147,13 @@ class Scorer:
             loaded = model()
             self._progress.work = "tasks"
             try:
-                return score_task(loaded, name, self._tasks.tasks[name], self._options_for(name))
+                return _score_task(loaded, name, self._tasks.tasks[name], self._options_for(name))
             except (RuntimeError, MemoryError) as error:
                 if self._batch_sizes.get(name, 1) > 1 and is_out_of_memory(error):
                     raise _BatchTooLarge from error
                 raise
 
-    def _for_lm_eval(self, model: Any) -> InProcess | Served:
+    def _for_lm_eval(self, model: Any) -> Backend:
         if not isinstance(model, Server):
             return InProcess(model, tokenizer=self._context.tokenizer)
         plan = self._context.plan
@@ -138,3 +177,49 @@ class Scorer:
             chat = [{"role": "user", "content": "Hello"}]
             settings.append(chat_tokens(chat, self._context.tokenizer, date=datetime.now()))
         return settings
+
+
+def _score_task(model: Backend, name: str, task: Any, options: Evaluation) -> Scores:
+    """Runs one task on the model, with the seeds and settings of lm-eval's own command, and returns its scores."""
+    random.seed(0)
+    numpy.random.seed(_LM_EVALS_SEED)
+    torch.manual_seed(_LM_EVALS_SEED)
+    task.set_fewshot_seed(_LM_EVALS_SEED)
+    model.start_task(options)
+    results = lm_eval.evaluator.evaluate(
+        model,
+        {"tasks": {name: task}},
+        limit=options.limit,
+        bootstrap_iters=0,
+        apply_chat_template=bool(options.chat_template),
+        fewshot_as_multiturn=bool(options.chat_template),
+        confirm_run_unsafe_code=True,
+    )
+    samples = []
+    for row in results["samples"][name]:
+        metrics = {metric: row[metric] for metric in row["metrics"]}
+        samples.append(
+            {"doc_id": row["doc_id"], "filter": row["filter"], "answers": row["filtered_resps"], "metrics": metrics}
+        )
+    # A trip through JSON makes fresh scores the same as those that the cache gives back.
+    samples = json.loads(json.dumps(samples, default=_for_json))
+    return {"token_digest": model.fed_digest(), "samples": samples}
+
+
+def _for_json(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+def _paired(name: str, source: Scores, export: Scores) -> dict[tuple[str, str], list[_Pair]]:
+    """Returns both models' scores on each document of a task, by metric and filter."""
+    if source["token_digest"] != export["token_digest"]:
+        message = "The two models were not fed the same token ids, so their scores cannot be compared."
+        raise RunError(Problem(name, message, "Make the task's prompts the same on every run."))
+    # A task with several filters, such as GSM8K, has several rows for each document.
+    export_metrics = {(row["doc_id"], row["filter"]): row["metrics"] for row in export["samples"]}
+    pairs = defaultdict(list)
+    for row in source["samples"]:
+        for metric, source_score in row["metrics"].items():
+            export_score = export_metrics[row["doc_id"], row["filter"]][metric]
+            pairs[metric, row["filter"]].append((source_score, export_score))
+    return pairs

@@ -13,6 +13,7 @@ import torch
 from hyperquant.core.errors import Problem, RequestError
 from hyperquant.core.locations import absolute
 from hyperquant.core.measurements import ServerCheck, ServerFigures
+from hyperquant.evaluate.fidelity import as_mask
 from hyperquant.formats.exporter import ModelPair, Step
 from hyperquant.planning.adapters import require_merged_server
 from hyperquant.runtime.cpu_products import fast_cpu_linear
@@ -55,7 +56,7 @@ def check_server(models: ModelPair, export: Path) -> ServerCheck:
 def served_logprobs(server: Server, samples: list[Sample], tokenizer: Any) -> torch.Tensor | None:
     """Returns the server's log-probability of each graded token of the samples, or None if it gives none."""
     logprobs = _served(server, samples)
-    return None if logprobs is None else logprobs[_is_graded(samples, tokenizer)]
+    return None if logprobs is None else logprobs[as_mask(graded_tokens(samples, tokenizer))]
 
 
 def expected_logprobs(models: ModelPair, export: Path, samples: list[Sample], step: Step) -> list[torch.Tensor] | None:
@@ -67,7 +68,7 @@ def expected_logprobs(models: ModelPair, export: Path, samples: list[Sample], st
             return None
         of_source = models.source_logits(samples, step, context.key_for(samples))
         all_logits = (of_source, models.logits(export, samples, step), of_twin)
-        is_graded = _is_graded(samples, context.tokenizer)
+        is_graded = as_mask(graded_tokens(samples, context.tokenizer))
         return [_computed(logits, samples)[is_graded] for logits in all_logits]
 
 
@@ -160,10 +161,6 @@ def _computed(logits: Iterable[torch.Tensor], samples: list[Sample]) -> torch.Te
     """The log-probability of every token but each sample's first, from a model's logits for each sample."""
     pairs = zip(logits, samples, strict=True)
     return torch.cat([rows.float().log_softmax(-1)[range(len(ids) - 1), ids[1:]].cpu() for rows, ids in pairs])
-
-
-def _is_graded(samples: list[Sample], tokenizer: Any) -> torch.Tensor:
-    return torch.tensor([flag for flags in graded_tokens(samples, tokenizer) for flag in flags[1:]])
 
 
 def _distance(logprobs: torch.Tensor, others: torch.Tensor) -> float:

@@ -13,8 +13,15 @@ from helpers import edit_json, result_in
 from local_server import serving
 
 from hyperquant.config.schema import Evaluation
-from hyperquant.evaluate.answer_faults import Written, calls_a_tool, fault_rows, length_row, loops, starts_sound_json
-from hyperquant.evaluate.answers import _generate_here
+from hyperquant.evaluate.answers import (
+    Written,
+    _generate_here,
+    calls_a_tool,
+    fault_rows,
+    length_row,
+    loops,
+    starts_sound_json,
+)
 from hyperquant.evaluate.intervals import difference_of_shares
 from hyperquant.text.prompts import read_prompts
 

@@ -19,8 +19,7 @@ from plans import plan_of
 from hyperquant import RequestError, RunError
 from hyperquant.config.schema import Evaluation
 from hyperquant.evaluate.backends import InProcess, Served
-from hyperquant.evaluate.harness import _paired
-from hyperquant.evaluate.scorer import Scorer
+from hyperquant.evaluate.scorer import Scorer, _paired
 from hyperquant.model.folder import read_folder
 from hyperquant.runtime.devices import choose_devices
 from hyperquant.runtime.loading import load_whole
