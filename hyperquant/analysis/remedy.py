@@ -1,6 +1,7 @@
 """Finds the override that wins back the most KL divergence for the fewest bytes, among those that the plan accepts."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import compress, islice
 
@@ -32,13 +33,9 @@ class _Step:
 
     group: Group
     gain: float
+    likely_gain: float
+    """Steps are chosen for high estimates, and some are high by chance. So each counts a standard error less."""
     bytes: float
-    relative_error: float
-
-    @property
-    def likely_gain(self) -> float:
-        """Steps are chosen for high estimates, and some are high by chance. So each counts a standard error less."""
-        return self.gain * (1 - self.relative_error)
 
 
 def with_remedy(losses: Losses, plan: Plan, search: Search | None = None) -> Losses:
@@ -46,107 +43,88 @@ def with_remedy(losses: Losses, plan: Plan, search: Search | None = None) -> Los
 
     After a `search`, the override keeps to the size that its goal allows.
     """
+    total = sum(loss.kl for loss in losses.groups)
     best = None
     best_worth = 0.0
-    total = sum(loss.kl for loss in losses.groups)
     if total:
-        variants = _Variants(plan, search.max_bytes if search else None)
+        most_bytes = search.max_bytes if search else None
+        wider = (_Change(plan, scheme, most_bytes) for scheme in wider_schemes(plan))
         # Of the wider schemes, only the first that is accepted is tried. Later ones suffer more from unseen outliers.
-        wider = filter(variants.any_may_take, wider_schemes(plan))
-        for scheme in (*islice(wider, 1), None):
-            steps = _worthwhile(_steps(losses, variants, scheme), variants, scheme)
-            gain = sum(step.likely_gain for step in steps)
-            if gain < _LEAST_SHARE * total:
-                continue
-            worth = gain / sum(step.bytes for step in steps)
-            if worth > best_worth:
-                best = variants.remedy(steps, scheme)
-                best_worth = worth
+        for change in (*islice(filter(_Change.is_possible, wider), 1), _Change(plan, None, most_bytes)):
+            remedy, cost = change.remedy(losses)
+            if remedy and remedy.kl_gain >= _LEAST_SHARE * total and remedy.kl_gain / cost > best_worth:
+                best, best_worth = remedy, remedy.kl_gain / cost
     return losses.model_copy(update={"remedy": best})
 
 
-def _steps(losses: Losses, variants: "_Variants", scheme: str | None) -> list[_Step]:
-    """A step for each group that would gain from `scheme`, where None leaves it unquantized."""
-    measured = {(loss.block, loss.role, loss.layers): loss for loss in losses.groups}
-    steps = []
-    for group in variants.groups:
-        loss = measured.get((group.block, group.role, group.title))
-        if loss is None:
-            continue
-        gain = loss.kl
-        if scheme:
-            gain -= loss.kl_in.get(scheme, loss.kl)
-        extra_bytes = variants.extra_bytes_of(group, scheme)
-        if gain > 0 and extra_bytes is not None:
-            cost = max(extra_bytes, _LEAST_BYTES_A_WEIGHT * loss.weights)
-            steps.append(_Step(group, gain, cost, loss.standard_error / loss.kl))
-    return steps
+class _Change:
+    """Plans the run again with some of its groups in another `scheme`, where None leaves them unquantized."""
 
-
-def _worthwhile(steps: list[_Step], variants: "_Variants", scheme: str | None) -> list[_Step]:
-    """The best step and all others that are far above the average, as far as the plan accepts them."""
-    if not steps:
-        return []
-    average = sum(step.gain for step in steps) / sum(step.bytes for step in steps)
-    price = min(_TIMES_THE_AVERAGE * average, max(step.gain / step.bytes for step in steps))
-    decisions = [(Cost(0, 0, False), Cost(step.bytes, -step.gain, True)) for step in steps]
-    room = math.inf
-    while picks := allocate(decisions, price, most_bytes=room):
-        chosen = list(compress(steps, picks))
-        if variants.accepted([step.group for step in chosen], scheme):
-            return chosen
-        room = _SHARE_TRIED_NEXT * sum(step.bytes for step in chosen)
-    return []
-
-
-class _Variants:
-    """Plans the run again with some of its groups in another scheme."""
-
-    def __init__(self, plan: Plan, most_bytes: int | None) -> None:
+    def __init__(self, plan: Plan, scheme: str | None, most_bytes: int | None) -> None:
         self._plan = plan
+        self._scheme = scheme
         self._most_bytes = most_bytes
         self._names = Names(plan.anatomy)
         self._extra_bytes: dict[tuple[object, ...], int | None] = {}
         # What stays as it was released only rounds its inputs, which no override is worth undoing.
-        self.groups = [group for group in all_groups(plan) if plan.selection.kept.keys().isdisjoint(group.layers)]
+        self._groups = [group for group in all_groups(plan) if plan.selection.kept.keys().isdisjoint(group.layers)]
 
-    def any_may_take(self, scheme: str) -> bool:
-        """Whether the plan accepts this scheme for any group."""
-        return any(self.extra_bytes_of(group, scheme) is not None for group in self.groups)
+    def is_possible(self) -> bool:
+        """Whether the plan accepts the scheme for any group."""
+        return any(self._extra_bytes_of(group) is not None for group in self._groups)
 
-    def extra_bytes_of(self, group: Group, scheme: str | None) -> int | None:
+    def remedy(self, losses: Losses) -> tuple[Remedy | None, float]:
+        """The best step and all others that are far above the average, as far as the plan accepts, and their cost."""
+        steps = list(self._steps(losses))
+        if not steps:
+            return None, 0
+        average = sum(step.gain for step in steps) / sum(step.bytes for step in steps)
+        price = min(_TIMES_THE_AVERAGE * average, max(step.gain / step.bytes for step in steps))
+        decisions = [(Cost(0, 0, False), Cost(step.bytes, -step.gain, True)) for step in steps]
+        room = math.inf
+        while picks := allocate(decisions, price, most_bytes=room):
+            chosen = list(compress(steps, picks))
+            groups, cost = [step.group for step in chosen], sum(step.bytes for step in chosen)
+            if variant := self._accepted(groups):
+                remedy = Remedy(
+                    scheme=self._scheme,
+                    groups=tuple((group.block, group.role, group.title) for group in groups),
+                    override=_as_override(self._plan.recipe, self._patterns(groups), self._scheme),
+                    command="",
+                    extra_bytes=variant.export_bytes - self._plan.export_bytes,
+                    kl_gain=sum(step.likely_gain for step in chosen),
+                )
+                return remedy, cost
+            room = _SHARE_TRIED_NEXT * cost
+        return None, 0
+
+    def _steps(self, losses: Losses) -> Iterator[_Step]:
+        """A step for each group that would gain from the scheme."""
+        measured = {(loss.block, loss.role, loss.layers): loss for loss in losses.groups}
+        for group in self._groups:
+            if loss := measured.get((group.block, group.role, group.title)):
+                gain = loss.kl - loss.kl_in.get(self._scheme, loss.kl) if self._scheme else loss.kl
+                if gain > 0 and (extra_bytes := self._extra_bytes_of(group)) is not None:
+                    likely_gain = gain * (1 - loss.standard_error / loss.kl)
+                    yield _Step(group, gain, likely_gain, max(extra_bytes, _LEAST_BYTES_A_WEIGHT * loss.weights))
+
+    def _extra_bytes_of(self, group: Group) -> int | None:
         """What this group alone would add, or None if it is refused. Alike groups are planned once."""
         schemes = frozenset(self._plan.selection.schemes[layer] for layer in group.layers)
-        kind = (group.role, group.title, sum(layer.elements for layer in group.layers), schemes, scheme)
+        kind = (group.role, group.title, sum(layer.elements for layer in group.layers), schemes)
         if kind not in self._extra_bytes:
-            self._extra_bytes[kind] = None
-            variant = self.accepted([group], scheme)
-            if variant and schemes != {scheme}:
-                self._extra_bytes[kind] = variant.export_bytes - self._plan.export_bytes
+            variant = self._accepted([group]) if schemes != {self._scheme} else None
+            self._extra_bytes[kind] = variant.export_bytes - self._plan.export_bytes if variant else None
         return self._extra_bytes[kind]
-
-    def remedy(self, steps: list[_Step], scheme: str | None) -> Remedy:
-        """Describes steps that the plan has accepted."""
-        groups = [step.group for step in steps]
-        variant = self.accepted(groups, scheme)
-        assert variant is not None
-        return Remedy(
-            scheme=scheme,
-            groups=tuple((group.block, group.role, group.title) for group in groups),
-            override=_as_override(self._plan.recipe, self._patterns(groups), scheme),
-            command="",
-            extra_bytes=variant.export_bytes - self._plan.export_bytes,
-            kl_gain=sum(step.likely_gain for step in steps),
-        )
 
     def _patterns(self, groups: list[Group]) -> list[str]:
         in_blocks = [layer for group in groups if group.block is not None for layer in group.layers]
         outside = [group.role for group in groups if group.block is None]
         return [*patterns_for(self._names, in_fused_groups(in_blocks)), *outside]
 
-    def accepted(self, groups: list[Group], scheme: str | None) -> Plan | None:
+    def _accepted(self, groups: list[Group]) -> Plan | None:
         """The plan with these groups changed and no others, unless it is refused, newly emulated or serves less."""
-        plan = self._plan
+        plan, scheme = self._plan, self._scheme
         recipe = plan.recipe
         patterns = self._patterns(groups)
         if scheme:

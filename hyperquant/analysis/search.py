@@ -94,11 +94,10 @@ class _Trial:
     estimate: float
     folder: Path
     bytes: int
-    measured: float | None
-
-    @property
-    def kl(self) -> float:
-        return self.estimate if self.measured is None else self.measured
+    kl: float
+    """As it was measured, or else the estimate."""
+    excess: int
+    """By how many bytes it is over `max_gb`."""
 
 
 def run_search(
@@ -116,17 +115,21 @@ def run_search(
     solver = Solver(choices, costs)
 
     trials: list[_Trial] = []
-    while picks := _next_picks(choices, solver, trials):
+    measured = []
+    while len(trials) < MOST_TRIALS and (picks := _next_picks(choices, solver, trials)):
         number = len(trials) + 1
         plan = _plan_for(context, choices, picks)
         context.progress.say(f"Trial {number}: {in_bytes(plan.export_bytes)}, mostly in {plan.recipe.scheme}.")
         # A stopped search finds each trial's finished blocks here again.
         folder = draft.with_name(f"trial-{len(trials)}") / draft.name
         folder.parent.mkdir(exist_ok=True)
-        latest = _Trial(picks, solver.kl_of(picks), folder, *attempt(plan, folder))
-        trials.append(latest)
-        if latest.measured is not None:
-            context.progress.say(f"Trial {number} has a KL divergence of {latest.kl:.4f}.")
+        size, kl = attempt(plan, folder)
+        estimate = solver.kl_of(picks)
+        excess = max(0, size - round(choices.max_gb * 1e9)) if choices.max_gb else 0
+        trials.append(_Trial(picks, estimate, folder, size, estimate if kl is None else kl, excess))
+        if kl is not None:
+            measured.append(Choice(export_bytes=size, kl=kl))
+            context.progress.say(f"Trial {number} has a KL divergence of {kl:.4f}.")
 
         best = min(trials, key=partial(_rank, choices))
         for trial in trials:
@@ -136,7 +139,6 @@ def run_search(
     best.folder.rename(draft)
 
     correction = best.kl / best.estimate if best.estimate else 1
-    measured = [Choice(export_bytes=trial.bytes, kl=trial.kl) for trial in trials if trial.measured is not None]
     return trials.index(best), Search(
         goal=choices.goal,
         max_kl=choices.kl_limit,
@@ -151,20 +153,11 @@ def run_search(
 
 def _next_picks(choices: Choices, solver: Solver, trials: list[_Trial]) -> Picks | None:
     """Returns the mixture to try next, or None when the search is over."""
-    if len(trials) >= MOST_TRIALS:
-        return None
-    size_limits = []
+    # A predicted size can fall short, so a trial that came out too large leaves less room for the next.
+    size_limits = [choices.bytes_of(trial.picks) - trial.excess for trial in trials if trial.excess]
     if choices.most_bytes is not None:
         size_limits.append(choices.most_bytes)
-    small_enough = []
-    for trial in trials:
-        excess = _excess_bytes(choices, trial)
-        if excess:
-            # A predicted size can fall short, so a trial that came out too large leaves less room for the next.
-            size_limits.append(choices.bytes_of(trial.picks) - excess)
-        else:
-            small_enough.append(trial)
-
+    small_enough = [trial for trial in trials if not trial.excess]
     picks = _aim(choices, solver, small_enough, min(size_limits, default=None))
     if picks is None or any(list(picks) == list(trial.picks) for trial in trials):
         return None
@@ -175,9 +168,7 @@ def _aim(choices: Choices, solver: Solver, trials: list[_Trial], most_bytes: int
     """Returns the mixture that should meet the goal, or None if it would not improve on these trials."""
     limit = choices.kl_limit
     if limit is None:
-        if trials:
-            return None
-        return solver.most_faithful(most_bytes)
+        return None if trials else solver.most_faithful(most_bytes)
     if not trials:
         return solver.smallest(_AIM * limit, most_bytes)
 
@@ -207,18 +198,11 @@ def _estimate_for(aim: float, met: list[_Trial], missed: list[_Trial]) -> float:
     return nearest.estimate * aim / nearest.kl if nearest.kl else math.inf
 
 
-def _excess_bytes(choices: Choices, trial: _Trial) -> int:
-    if not choices.max_gb:
-        return 0
-    return max(0, trial.bytes - round(choices.max_gb * 1e9))
-
-
 def _rank(choices: Choices, trial: _Trial) -> tuple[int, bool, float]:
     """Lowest is best: the size limit comes first, then the smallest within the KL limit, then the most faithful."""
-    excess = _excess_bytes(choices, trial)
     if choices.kl_limit is None or trial.kl > choices.kl_limit:
-        return excess, True, trial.kl
-    return excess, False, trial.bytes
+        return trial.excess, True, trial.kl
+    return trial.excess, False, trial.bytes
 
 
 def _plan_for(context: JobContext, choices: Choices, picks: Picks) -> Plan:
