@@ -71,11 +71,11 @@ def model_card(
         "about": about,
         "serving": [_serving_section(result, repository)],
         "results": _results_section(result),
-        "recipe": [_recipe_section(recipe, command)],
+        "recipe": _recipe_section(recipe, command),
     }
     card = _card_to_update(earlier or export / CARD, metadata, is_of_another_export=earlier is not None)
     for name, parts in sections.items():
-        card = with_section(card, name, "\n\n".join(part.rstrip("\n") for part in parts if part))
+        card = _with_section(card, name, "\n\n".join(part.rstrip("\n") for part in parts if part))
     return card.encode(errors="surrogateescape")
 
 
@@ -83,7 +83,7 @@ def _card_to_update(file: Path, metadata: dict[str, Any], is_of_another_export: 
     """Returns the stored card. Only a new export renews its front matter, and keeps what the user has set there."""
     stored = ""
     if file.is_file():
-        stored = with_marked_sections(file.read_text(encoding="utf-8-sig", errors="surrogateescape"))
+        stored = _with_marked_sections(file.read_text(encoding="utf-8-sig", errors="surrogateescape"))
     if stored and not is_of_another_export:
         return stored
     inherited = _inherited_metadata(file.parent) if stored else {}
@@ -110,25 +110,17 @@ def _serving_section(result: Result, repository: str | None) -> str:
         if repository:
             commands.append(shlex.join(["hf", "download", repository, model, "--local-dir", "."]))
     commands.append(for_another_machine(result.serve_command, result.engine, result.model_path, model))
-    place = "In this folder, run"
-    if repository:
-        place = "Run"
+    place = "Run" if repository else "In this folder, run"
     target = f"It was made for {catalog.engine(result.engine).title} on {in_markdown(result.gpu)}. {place}:"
     return f"## Serving\n\n{target}\n\n{_code_block('sh', commands)}"
 
 
-def _adapter_terms(export: Path) -> dict[str, Any]:
-    """Returns the keys on licence and gating in the front matter of the adapter's card."""
-    terms = _metadata(export / ADAPTER_CARD, _TERMS)
-    renamed = f"{ADAPTER_TERMS}{str(terms.get('license_link')).removeprefix('./')}"
-    if any(path.name == renamed for path in export.iterdir()):
-        terms["license_link"] = renamed
-    return terms
-
-
 def _inherited_metadata(export: Path) -> dict[str, Any]:
     """The keys of the source's card, over which an adapter's win. Its licence never gets the base's name or link."""
-    of_base, of_adapter = _metadata(export / SOURCE_CARD, _KEPT_METADATA), _adapter_terms(export)
+    of_base, of_adapter = _metadata(export / SOURCE_CARD, _KEPT_METADATA), _metadata(export / ADAPTER_CARD, _TERMS)
+    renamed = f"{ADAPTER_TERMS}{str(of_adapter.get('license_link')).removeprefix('./')}"
+    if any(path.name == renamed for path in export.iterdir()):
+        of_adapter["license_link"] = renamed
     if any(key.startswith("license") for key in of_adapter):
         of_base = {key: value for key, value in of_base.items() if not key.startswith("license")}
     return of_base | of_adapter
@@ -162,25 +154,22 @@ def _credit(export: Path, is_merged: bool) -> str:
 
 
 def _results_section(result: Result) -> list[str]:
-    parts = [f"## Results\n\n{wording.headline(result)}.", markdown_table(*wording.fidelity_table(result))]
-    if result.fidelity.text:
-        parts.append(in_markdown(wording.measured_on(result)))
+    def shown(figures: wording.Figures) -> list[str]:
+        return [markdown_table(figures.header, figures.rows), in_markdown(figures.method)]
+
+    parts = [f"## Results\n\n{wording.headline(result)}.", *shown(wording.fidelity_table(result))]
     if result.fidelity.sinks and result.fidelity.sinks.formed:
         parts.append("Attention sinks are the first tokens, of those tried, whose very large state the model keeps.")
     if result.fidelity.rerouted:
         parts.append("Other experts chosen is the share of the source's choices of an expert that the export changes.")
-    recovery = wording.shown_recovery(result)
-    if recovery:
-        parts.append(markdown_table(*wording.recovery_table(recovery)))
-        parts.append(in_markdown(wording.task_method(result)))
+    if recovery := wording.shown_recovery(result):
+        parts += shown(wording.recovery_table(recovery))
     if result.answers:
-        parts.append(markdown_table(*wording.answers_table(result.answers)))
-        parts.append(in_markdown(wording.answers_method(result.answers)))
+        parts += shown(wording.answers_table(result.answers))
     return parts
 
 
-def _recipe_section(recipe: Recipe, command: str) -> str:
-    text = as_yaml(with_relative_paths(recipe, None))
+def _recipe_section(recipe: Recipe, command: str) -> list[str]:
     parts = ["## Recipe"]
     if command:
         parts.append(
@@ -188,8 +177,7 @@ def _recipe_section(recipe: Recipe, command: str) -> str:
             "the engine. Adjust any paths in it to your machine."
         )
         parts.append(_code_block("sh", [command]))
-    parts.append(_code_block("yaml", [text.rstrip()]))
-    return "\n\n".join(parts)
+    return [*parts, _code_block("yaml", [as_yaml(with_relative_paths(recipe, None)).rstrip()])]
 
 
 def _code_block(language: str, lines: list[str]) -> str:
@@ -204,7 +192,7 @@ def _metadata(card: Path, keys: re.Pattern[str]) -> dict[str, Any]:
     return {key: value for key, value in card_metadata(card).items() if keys.fullmatch(str(key))}
 
 
-def with_section(card: str, name: str, text: str) -> str:
+def _with_section(card: str, name: str, text: str) -> str:
     """Returns the card with this text in the named section, which goes to the end if the card lacks it."""
     start = re.escape(_START.format(name=name))
     # If its end mark has been deleted, the section must not run on through the user's text to the next one's.
@@ -216,7 +204,7 @@ def with_section(card: str, name: str, text: str) -> str:
     return f"{card.rstrip()}\n\n{_marked(name, text)}\n"
 
 
-def with_marked_sections(card: str) -> str:
+def _with_marked_sections(card: str) -> str:
     """Returns a stored card with our sections marked, if they are not yet."""
     if _END in card:
         return card

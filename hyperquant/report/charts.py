@@ -40,6 +40,10 @@ class Axis(NamedTuple):
         percent = 100 * (value - self.low) / (self.high - self.low)
         return round(min(100, max(0, percent)), 2)
 
+    def limit_at(self, limit: float) -> float | None:
+        """Returns where a limit lies, or None if it is 0 or beyond the end."""
+        return self.at(limit) if 0 < limit < self.high else None
+
     @property
     def ticks(self) -> list[float]:
         """The values that get a label, both ends included."""
@@ -205,13 +209,8 @@ def frontier(result: Result, search: Search) -> Scatter:
     on_curve = [point("", "run", choice.export_bytes, choice.kl) for choice in nearby if choice.kl <= kl_axis.high]
     curve = " ".join(f"{place.x},{100 - place.y:.2f}" for place in on_curve)  # SVG counts from the top.
 
-    size_limit = None
-    if search.max_bytes and search.max_bytes / bytes_per_unit < size_axis.high:
-        size_limit = size_axis.at(search.max_bytes / bytes_per_unit)
-    kl_limit = None
-    if search.max_kl and search.max_kl < kl_axis.high:
-        kl_limit = kl_axis.at(search.max_kl)
-    return Scatter(unit, size_axis, kl_axis, points, curve, (size_limit, kl_limit))
+    limits = size_axis.limit_at((search.max_bytes or 0) / bytes_per_unit), kl_axis.limit_at(search.max_kl or 0)
+    return Scatter(unit, size_axis, kl_axis, points, curve, limits)
 
 
 def heat_map(result: Result, search: Search) -> HeatMap:

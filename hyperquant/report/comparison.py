@@ -4,7 +4,7 @@ import csv
 import io
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -34,7 +34,7 @@ class Row:
     is_best: bool
     recommendation: Recommendation
     """That for its model and GPU, which may be of another run."""
-    other_text: str | None = None
+    other_text: str | None
     """A warning, if it was measured on another text than its model's other runs."""
 
     @property
@@ -122,45 +122,34 @@ def compare(results: dict[Path, Result]) -> list[Row]:
     results = {folder: for_sharing(result, quote_text=True) for folder, result in results.items()}
     name_counts = Counter(folder.name for folder in results)
     names = {}
-    groups = {folder: (result.which_model, _gpu_of(result, results.values())) for folder, result in results.items()}
-    rivals: dict[tuple[str | None, str], dict[Path, Result]] = defaultdict(dict)
+    by_model: dict[str, dict[Path, Result]] = defaultdict(dict)
     for folder, result in results.items():
+        by_model[result.which_model][folder] = result
         names[folder] = folder.name
         if name_counts[folder.name] > 1:
             names[folder] = str(folder.relative_to(os.path.commonpath(list(results))))
-        rivals[groups[folder]][folder] = result
-    recommendations = {key: recommend(runs, names, gpu=key[1]) for key, runs in rivals.items()}
-
-    on_other_text = _warnings_of_other_text(results)
-    rows = []
-    for folder, result in results.items():
-        best = is_best(result, results.values())
-        recommendation = recommendations[groups[folder]]
-        rows.append(Row(names[folder], folder, result, best, recommendation, on_other_text.get(folder)))
-    return rows
-
-
-def _gpu_of(result: Result, results: Iterable[Result]) -> str:
-    """A checkpoint that was measured for no GPU joins its model's other runs, if those are all for one."""
-    named = {other.gpu for other in results if other.which_model == result.which_model} - {ANY_GPU.name}
-    return named.pop() if result.gpu == ANY_GPU.name and len(named) == 1 else result.gpu
-
-
-def _warnings_of_other_text(results: dict[Path, Result]) -> dict[Path, str]:
-    """A warning for each run that was measured on other tokens than most of its model's runs."""
-    by_model: dict[str, dict[Path, Result]] = defaultdict(dict)
-    for folder, result in results.items():
-        if result.fidelity.kl is not None:
-            by_model[result.which_model][folder] = result
-    warnings = {}
+    rows: dict[Path, Row] = {}
     for runs in by_model.values():
-        usual = max(runs.values(), key=lambda one: sum(on_one_text(one, other) for other in runs.values()))
-        for folder, run in runs.items():
-            if not on_one_text(run, usual):
-                warnings[folder] = (
-                    f"Its KL divergence is not comparable, since it is of another text. {measured_on(run)}"
-                )
-    return warnings
+        rows.update(_rows_of_one_model(runs, names))
+    return [rows[folder] for folder in results]
+
+
+def _rows_of_one_model(runs: dict[Path, Result], names: dict[Path, str]) -> Iterator[tuple[Path, Row]]:
+    # A checkpoint that was measured for no GPU joins its model's other runs, if those are all for one.
+    named = {result.gpu for result in runs.values()} - {ANY_GPU.name}
+    by_gpu: dict[str, dict[Path, Result]] = defaultdict(dict)
+    for folder, result in runs.items():
+        by_gpu[min(named) if len(named) == 1 else result.gpu][folder] = result
+
+    measured = [result for result in runs.values() if result.fidelity.kl is not None]
+    usual = max(measured, key=lambda one: sum(on_one_text(one, other) for other in measured), default=None)
+    for gpu, rivals in by_gpu.items():
+        recommendation = recommend(rivals, names, gpu)
+        for folder, result in rivals.items():
+            warning = None
+            if usual and result.fidelity.kl is not None and not on_one_text(result, usual):
+                warning = f"Its KL divergence is not comparable, since it is of another text. {measured_on(result)}"
+            yield folder, Row(names[folder], folder, result, is_best(result, runs.values()), recommendation, warning)
 
 
 def groups_of(rows: list[Row]) -> list[Group]:

@@ -52,23 +52,21 @@ def show_understood(out: Console, request: Request) -> None:
 
 
 def _show_measurements(out: Console, result: Result) -> None:
-    out.print("", table(*wording.fidelity_table(result), numeric_from=1))
-    if result.fidelity.text:
-        out.print(inert(wording.measured_on(result)), style="dim")
+    def show(figures: wording.Figures, numeric_from: int = 1) -> None:
+        out.print("", table(figures.header, figures.rows, numeric_from), soft_wrap=False)
+        if figures.method:
+            out.print(inert(figures.method), style="dim")
+
+    show(wording.fidelity_table(result))
     if result.losses and result.losses.remedy:
         out.print(f"\n{losses.remedy_effect(result)} To try it:\n{inert(result.losses.remedy.command)}")
     if result.search:
         out.print(f"The goal was {result.search.goal}. Its recipe: {inert(result.run_folder)}/{RECIPE}")
-    recovery = wording.shown_recovery(result)
-    if recovery:
-        out.print("", table(*wording.recovery_table(recovery), numeric_from=1), soft_wrap=False)
-    if wording.task_method(result):
-        out.print(inert(wording.task_method(result)), style="dim")
+    if recovery := wording.shown_recovery(result):
+        show(wording.recovery_table(recovery))
     if result.shown_answers:
-        out.print("", table(*wording.answers_table(result.shown_answers), numeric_from=1), soft_wrap=False)
-        out.print(inert(wording.answers_method(result.shown_answers)), style="dim")
+        show(wording.answers_table(result.shown_answers))
     if result.server:
         out.print(f"\n{wording.server_findings(result.server)}", style="red" if result.server.failed else None)
     if result.speed:
-        out.print("", table(*wording.speed_table(result.speed), numeric_from=2), soft_wrap=False)
-        out.print(wording.speed_method(result.speed), style="dim")
+        show(wording.speed_table(result.speed), numeric_from=2)

@@ -2,14 +2,14 @@
 
 import shlex
 from statistics import fmean
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from hyperquant.core.errors import some
 from hyperquant.core.measurements import Answers, Fidelity, Recovery, ServerCheck, Sinks, Speed, SpeedPoint
 from hyperquant.core.result import Result, TextFed
 from hyperquant.core.units import in_bytes
 from hyperquant.planning.advice import WEAK_TIERS, fidelity_tier
-from hyperquant.report.text import Cells, without_empty_columns
+from hyperquant.report.text import without_empty_columns
 
 _BACKENDS = {"vllm": "vLLM", "server": "the given servers"}
 _TEXTS = {"self": "the source's own text", "general": "the built-in text"}
@@ -30,6 +30,14 @@ _SPEED_COLUMNS = {
     "tpot_median_ms": "TPOT ms",
     "tpot_p99_ms": "p99",
 }
+
+
+class Figures(NamedTuple):
+    """A table of measurements, which each report lays out in its own way, and sentences on how they were made."""
+
+    header: list[str]
+    rows: list[list[object]]
+    method: str
 
 
 def headline(result: Result) -> str:
@@ -145,8 +153,8 @@ def text_fed(text: TextFed) -> str:
     return f"{place} starts: {text.first_sample!r}"
 
 
-def fidelity_table(result: Result) -> Cells:
-    """Returns the header and cells of a table with a row for the size, and one for each measure of fidelity."""
+def fidelity_table(result: Result) -> Figures:
+    """Returns a table with a row for the size, and one for each measure of fidelity."""
     size = result.size
     export_size = in_bytes(size.export_bytes)
     if size.export_bytes and size.source_bytes:
@@ -168,7 +176,7 @@ def fidelity_table(result: Result) -> Cells:
         rows.append(["other experts chosen", "", f"{mean_rerouted(fidelity):.1%}"])
     if fidelity.draft:
         rows.append(["draft head's agreement", f"{fidelity.draft.source:.1%}", f"{fidelity.draft.export:.1%}"])
-    return ["", "source", "quantized"], rows
+    return Figures(["", "source", "quantized"], rows, measured_on(result) if fidelity.text else "")
 
 
 def mean_rerouted(fidelity: Fidelity) -> float:
@@ -189,8 +197,8 @@ def kl_interval(interval: tuple[float, float] | None) -> str:
     return f"{interval[0]:#.2g} to {interval[1]:#.2g}"
 
 
-def answers_table(answers: Answers) -> Cells:
-    """Returns the header and cells of a table with a row for each fault of answers, and one for their length."""
+def answers_table(answers: Answers) -> Figures:
+    """Returns a table with a row for each fault of answers, and one for their length."""
     rows: list[list[object]] = []
     for row in answers.faults:
         change = f"{100 * (row.export - row.source) / row.prompts:+.0f} points"
@@ -201,17 +209,13 @@ def answers_table(answers: Answers) -> Cells:
     interval = " to ".join(f"{end - 1:+.0%}" for end in length.interval or ())
     means = [f"{length.source:.0f}", f"{length.export:.0f}", f"{length.export / length.source - 1:+.0%}"]
     rows.append(["its mean tokens", *means, interval, "missed" if length.missed else ""])
-    return without_empty_columns(["an answer", "source", "quantized", "change", "95% interval", "gate"], rows)
 
-
-def answers_method(answers: Answers) -> str:
-    """Returns sentences that say which prompts were answered, and where."""
     prompts = f"prompts of {answers.file}" if answers.file else "built-in prompts"
     source, export = ("a given server" if name == "server" else _BACKENDS.get(name, name) for name in answers.backends)
-    places = (
-        f"Both ran in {source}." if source == export else f"The source ran in {source}, and the export in {export}."
-    )
-    return f"Greedy answers of up to {answers.most_tokens:,} tokens, to {answers.prompts:,} {prompts}. {places}"
+    places = f"Both ran in {source}" if source == export else f"The source ran in {source}, and the export in {export}"
+    method = f"Greedy answers of up to {answers.most_tokens:,} tokens, to {answers.prompts:,} {prompts}. {places}."
+    header = ["an answer", "source", "quantized", "change", "95% interval", "gate"]
+    return Figures(*without_empty_columns(header, rows), method)
 
 
 def server_findings(check: ServerCheck) -> str:
@@ -239,11 +243,11 @@ def shown_recovery(result: Result) -> list[Recovery]:
     return [row for row in result.recovery if row.group is None]
 
 
-def task_method(result: Result) -> str:
-    """Returns sentences that say where each task ran and which had the chat template, or "" if that is not known."""
+def recovery_table(rows: list[Recovery]) -> Figures:
+    """Returns a table of these recoveries, with where each task ran and which had the chat template, if known."""
     tasks_by_place: dict[str, dict[str, None]] = {}
     with_template: dict[str, None] = {}
-    for row in shown_recovery(result):
+    for row in rows:
         if row.backend:
             tasks_by_place.setdefault(_BACKENDS.get(row.backend, row.backend), {})[row.task] = None
         if row.chat_template:
@@ -251,34 +255,18 @@ def task_method(result: Result) -> str:
     sentences = [f"Scored in {place}: {some(tasks, 6)}." for place, tasks in tasks_by_place.items()]
     if with_template:
         sentences.append(f"With the chat template: {some(with_template, 6)}.")
-    return " ".join(sentences)
-
-
-def recovery_table(rows: list[Recovery]) -> Cells:
-    """Returns the header and cells of a table of these recoveries, without its empty columns."""
-    return without_empty_columns(_RECOVERY_HEADER, [_recovery_cells(row) for row in rows])
+    return Figures(*without_empty_columns(_RECOVERY_HEADER, list(map(_recovery_cells, rows))), " ".join(sentences))
 
 
 def _recovery_cells(row: Recovery) -> list[object]:
-    label = row.label
-    if not row.higher_is_better:
-        label += " ↓"
-
+    label = row.label if row.higher_is_better else f"{row.label} ↓"
     # Only right-or-wrong answers can be lost, and their score is a share.
     if row.lost is not None:
         scores = [f"{100 * row.source:.2f}", f"{100 * row.quantized:.2f}"]
     else:
         scores = [f"{row.source:.4g}", f"{row.quantized:.4g}"]
-
-    recovery = "undefined"
-    if row.recovery_percent is not None:
-        recovery = f"{row.recovery_percent:.2f}%"
-
-    interval = ""
-    if row.interval_percent:
-        low, high = row.interval_percent
-        interval = f"{low:.1f} to {high:.1f}%"
-
+    recovery = "undefined" if row.recovery_percent is None else f"{row.recovery_percent:.2f}%"
+    interval = "{:.1f} to {:.1f}%".format(*row.interval_percent) if row.interval_percent else ""
     flips = ["" if count is None else count for count in (row.lost, row.gained)]
     return [label, *scores, recovery, interval, *flips, row.samples, _gate(row)]
 
@@ -293,8 +281,8 @@ def _gate(row: Recovery) -> str:
     return "too few samples to tell"
 
 
-def speed_table(speed: Speed) -> Cells:
-    """Returns the header and cells of the benchmark's table: for each load, the source's row and the export's."""
+def speed_table(speed: Speed) -> Figures:
+    """Returns the benchmark's table: for each load, the source's row and the export's."""
     rows: list[list[object]] = []
     for point in speed.points:
         load = f"{point.input_len} → {point.output_len}, {point.concurrency}"
@@ -302,7 +290,11 @@ def speed_table(speed: Speed) -> Cells:
         export = [rounded(getattr(point.export, name)) for name in _SPEED_COLUMNS]
         rows.append([load, "source", *source, point.source.failed, ""])
         rows.append(["", "export", *export, point.export.failed, speed_up(point)])
-    return ["in → out, streams", "model", *_SPEED_COLUMNS.values(), "failed", "speed-up"], rows
+    method = (
+        f"Served by {speed.engine} and loaded by {speed.generator}, on the hardware where the benchmark ran. "
+        "TTFT is the median time to the first token, and TPOT for each one after it."
+    )
+    return Figures(["in → out, streams", "model", *_SPEED_COLUMNS.values(), "failed", "speed-up"], rows, method)
 
 
 def speed_up(point: SpeedPoint) -> str:
@@ -319,11 +311,3 @@ def rounded(figure: float) -> str:
     if figure >= 10:
         return f"{figure:,.1f}"
     return f"{figure:,.2f}"
-
-
-def speed_method(speed: Speed) -> str:
-    """Returns the note that says how the speed was measured."""
-    return (
-        f"Served by {speed.engine} and loaded by {speed.generator}, on the hardware where the benchmark ran. "
-        "TTFT is the median time to the first token, and TPOT for each one after it."
-    )
