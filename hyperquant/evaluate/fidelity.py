@@ -6,7 +6,7 @@ Their traces show whether attention sinks still form, and whether routers choose
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate, chain, count, pairwise
+from itertools import accumulate, count, pairwise
 from typing import Any
 
 import numpy
@@ -30,7 +30,7 @@ from hyperquant.core.measurements import (
 from hyperquant.evaluate.intervals import SampleSums, means_of_samples
 from hyperquant.evaluate.recovery import perplexity_of
 from hyperquant.runtime.trace import Trace
-from hyperquant.text.graded import graded_tokens, written_by_template
+from hyperquant.text.graded import after_the_first, graded_tokens, written_by_template
 from hyperquant.text.tokens import Sample, Text
 
 _LOGITS_IN_A_CPUS_CACHE = 1 << 18
@@ -148,7 +148,8 @@ def _likeliest(log_probabilities: torch.Tensor) -> torch.Tensor:
 def graded(comparison: Comparison, name: str, text: Text, tokenizer: Any) -> Fidelity:
     """Returns the fidelity on the tokens that a served model predicts, in the text that is called `name`."""
     flags = graded_tokens(comparison.samples, tokenizer)
-    counts = as_mask(flags)
+    counts = numpy.array(after_the_first(flags))
+    in_template = numpy.array(after_the_first(written_by_template(comparison.samples, tokenizer)))
     return Fidelity(
         **_figures_of_parts(comparison, {name: counts})[name],
         text=name,
@@ -159,15 +160,10 @@ def graded(comparison: Comparison, name: str, text: Text, tokenizer: Any) -> Fid
         positions=_by_position(comparison, counts),
         disagreements=_disagreements(comparison, text, counts, tokenizer),
         ungraded_tokens=int((~counts).sum()),
-        template=_template_share(comparison, as_mask(written_by_template(comparison.samples, tokenizer))),
+        template=_template_share(comparison, in_template),
         draft=_draft_agreement(comparison, counts & (comparison.positions > 1)),
         worst_sample=_worst_sample(comparison, text, counts),
     )
-
-
-def as_mask(flags: list[list[bool]]) -> Mask:
-    """Takes a flag for each token of each sample, and leaves out each sample's first, which nothing predicts."""
-    return numpy.array(list(chain.from_iterable(of_sample[1:] for of_sample in flags)))
 
 
 def _worst_sample(comparison: Comparison, text: Text, counts: Mask) -> WorstSample | None:

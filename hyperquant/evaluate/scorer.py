@@ -139,7 +139,13 @@ class Scorer:
         # What a running server holds can change without our knowing.
         if role == "export" or self._runner.backend == "server":
             return self._score(role, name, model)
-        key = self._context.key_for(self._tasks.key(name, self._options), self._settings(name))
+        options = self._options_for(name)
+        settings: list[Any] = [options.limit, self._runner.settings(), options.batch_size, metadata.version("lm-eval")]
+        if options.chat_template:
+            # A template may print today's date.
+            chat = [{"role": "user", "content": "Hello"}]
+            settings.append(chat_tokens(chat, self._context.tokenizer, date=datetime.now()))
+        key = self._context.key_for(self._tasks.key(name, self._options), settings)
         return cache.cached("scores", key, partial(self._score, role, name, model))
 
     def _score(self, role: str, name: str, model: Callable[[], Any]) -> Any:
@@ -167,16 +173,6 @@ class Scorer:
             has_template = is_meant_for_chat(name) and bool(self._context.tokenizer.chat_template)
         settled = {"chat_template": has_template, "batch_size": self._batch_sizes.get(name)}
         return self._options.model_copy(update=settled)
-
-    def _settings(self, name: str) -> list[Any]:
-        """All that a task's scores depend on, beyond the model and the task."""
-        options = self._options_for(name)
-        settings: list[Any] = [options.limit, self._runner.settings(), options.batch_size, metadata.version("lm-eval")]
-        if options.chat_template:
-            # A template may print today's date.
-            chat = [{"role": "user", "content": "Hello"}]
-            settings.append(chat_tokens(chat, self._context.tokenizer, date=datetime.now()))
-        return settings
 
 
 def _score_task(model: Backend, name: str, task: Any, options: Evaluation) -> Scores:

@@ -13,13 +13,12 @@ import torch
 from hyperquant.core.errors import Problem, RequestError
 from hyperquant.core.locations import absolute
 from hyperquant.core.measurements import ServerCheck, ServerFigures
-from hyperquant.evaluate.fidelity import as_mask
 from hyperquant.formats.exporter import ModelPair, Step
 from hyperquant.planning.adapters import require_merged_server
 from hyperquant.runtime.cpu_products import fast_cpu_linear
 from hyperquant.serve.server import Server, describe_server, prompt_logprobs
 from hyperquant.text.general import probe
-from hyperquant.text.graded import graded_tokens
+from hyperquant.text.graded import after_the_first, graded_tokens
 from hyperquant.text.tokens import Sample
 
 _SAMPLES = 16
@@ -56,7 +55,7 @@ def check_server(models: ModelPair, export: Path) -> ServerCheck:
 def served_logprobs(server: Server, samples: list[Sample], tokenizer: Any) -> torch.Tensor | None:
     """Returns the server's log-probability of each graded token of the samples, or None if it gives none."""
     logprobs = _served(server, samples)
-    return None if logprobs is None else logprobs[as_mask(graded_tokens(samples, tokenizer))]
+    return None if logprobs is None else logprobs[after_the_first(graded_tokens(samples, tokenizer))]
 
 
 def expected_logprobs(models: ModelPair, export: Path, samples: list[Sample], step: Step) -> list[torch.Tensor] | None:
@@ -68,7 +67,7 @@ def expected_logprobs(models: ModelPair, export: Path, samples: list[Sample], st
             return None
         of_source = models.source_logits(samples, step, context.key_for(samples))
         all_logits = (of_source, models.logits(export, samples, step), of_twin)
-        is_graded = as_mask(graded_tokens(samples, context.tokenizer))
+        is_graded = after_the_first(graded_tokens(samples, context.tokenizer))
         return [_computed(logits, samples)[is_graded] for logits in all_logits]
 
 

@@ -1,6 +1,7 @@
 """Where things go in the pages' charts, in percent of the plot, so that text keeps its size at any width."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -137,32 +138,31 @@ def _labels(rows: list[Row]) -> list[str]:
 
 def loss_by_block(found: Losses) -> tuple[Axis, list[Column]]:
     """Returns an axis in percent of the whole loss, and a column for each block, stacked by kind of layer."""
-    titles = [kind.title for kind in losses.by_kind(found)]
-    blocks = losses.by_block(found)
-    axis = Axis.over(0, 100 * max(sum(shares.values()) for shares in blocks.values()))
-    label_every = math.ceil(len(blocks) / _MOST_BLOCK_LABELS)
-    columns = []
-    for place, (block, shares) in enumerate(blocks.items()):
-        name = "head" if block is None else str(block)
-        pieces = []
-        tooltip = [f"{name}: {sum(shares.values()):.1%}"]
-        for number, title in enumerate(titles):
-            if title in shares:
-                pieces.append((number, axis.at(100 * shares[title])))
-                tooltip.append(f"{title} {shares[title]:.1%}")
-        label = name if place % label_every == 0 else ""
-        columns.append(Column(label, "\n".join(tooltip), pieces))
-    return axis, columns
+    all_kl = sum(loss.kl for loss in found.groups) or 1
+    blocks: dict[int | None, dict[str, float]] = defaultdict(dict)
+    for loss in found.groups:
+        blocks[loss.block][losses.kind_title(loss.role, loss.layers)] = loss.kl / all_kl
+    return _stacked(blocks, [kind.title for kind in losses.by_kind(found)])
 
 
 def rerouted_by_block(fidelity: Fidelity) -> tuple[Axis, list[Column]]:
     """Returns an axis in percent of the routers' choices, and a column for each block with experts."""
-    axis = Axis.over(0, max(1, *(100 * block.share for block in fidelity.rerouted)))
-    label_every = math.ceil(len(fidelity.rerouted) / _MOST_BLOCK_LABELS)
+    return _stacked({block.block: {"": block.share} for block in fidelity.rerouted}, [""], least_percent=1)
+
+
+def _stacked(
+    blocks: dict[int | None, dict[str, float]], titles: list[str], least_percent: float = 0
+) -> tuple[Axis, list[Column]]:
+    """Stacks each block's shares in the order of their `titles`. A tooltip lists those whose title is not empty."""
+    axis = Axis.over(0, max(least_percent, *(100 * sum(shares.values()) for shares in blocks.values())))
+    label_every = math.ceil(len(blocks) / _MOST_BLOCK_LABELS)
     columns = []
-    for place, block in enumerate(fidelity.rerouted):
-        label = str(block.block) if place % label_every == 0 else ""
-        columns.append(Column(label, f"{block.block}: {block.share:.1%}", [(0, axis.at(100 * block.share))]))
+    for place, (block, shares) in enumerate(blocks.items()):
+        name = "head" if block is None else str(block)
+        pieces = [(number, axis.at(100 * shares[title])) for number, title in enumerate(titles) if title in shares]
+        tooltip = [f"{name}: {sum(shares.values()):.1%}"]
+        tooltip += [f"{title} {shares[title]:.1%}" for title in titles if title and title in shares]
+        columns.append(Column(name if place % label_every == 0 else "", "\n".join(tooltip), pieces))
     return axis, columns
 
 

@@ -1,9 +1,9 @@
 """Where a run's loss comes from, and what its text shows, in sums and sentences."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 
-from hyperquant.core.measurements import KV_CACHE, Fidelity, Loss, Losses
+from hyperquant.core.measurements import KV_CACHE, Fidelity, Losses, Remedy
 from hyperquant.core.result import Result
 from hyperquant.core.units import in_bytes
 
@@ -33,26 +33,14 @@ def kind_title(role: str, layers: str) -> str:
 
 def by_kind(losses: Losses) -> list[Kind]:
     """Returns each kind of layer, the one with the most loss first."""
-    groups: dict[str, list[Loss]] = defaultdict(list)
+    kl: dict[str, float] = defaultdict(float)
+    weights: Counter[str] = Counter()
     for loss in losses.groups:
-        groups[kind_title(loss.role, loss.layers)].append(loss)
-    all_weights = sum(loss.weights for loss in losses.groups) or 1
-    kinds = []
-    for title, members in groups.items():
-        kinds.append(Kind(title, _share(members, losses), sum(loss.weights for loss in members) / all_weights))
+        title = kind_title(loss.role, loss.layers)
+        kl[title] += loss.kl
+        weights[title] += loss.weights
+    kinds = [Kind(title, kl[title] / (sum(kl.values()) or 1), weights[title] / (weights.total() or 1)) for title in kl]
     return sorted(kinds, key=lambda kind: -kind.loss)
-
-
-def by_block(losses: Losses) -> dict[int | None, dict[str, float]]:
-    """Returns, for each block and for the head, the share of the whole loss that each kind of layer has there."""
-    blocks: dict[int | None, dict[str, float]] = defaultdict(dict)
-    for loss in losses.groups:
-        blocks[loss.block][kind_title(loss.role, loss.layers)] = _share([loss], losses)
-    return dict(blocks)
-
-
-def _share(members: list[Loss], losses: Losses) -> float:
-    return sum(loss.kl for loss in members) / (sum(loss.kl for loss in losses.groups) or 1)
 
 
 def method(result: Result) -> str:
@@ -69,11 +57,8 @@ def method(result: Result) -> str:
     return note
 
 
-def remedy_action(result: Result) -> str | None:
-    """Returns a sentence that says which layers the run's remedy changes, or None if it has none."""
-    if result.losses is None or result.losses.remedy is None:
-        return None
-    remedy = result.losses.remedy
+def remedy_action(remedy: Remedy) -> str:
+    """Returns a sentence that says which layers a remedy changes."""
     blocks_by_kind: dict[str, list[int]] = defaultdict(list)
     for block, role, layers in remedy.groups:
         blocks = blocks_by_kind[kind_title(role, layers)]

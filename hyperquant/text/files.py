@@ -112,7 +112,7 @@ def rows_of(data: Any, column: str | None, notes: Notes) -> list[Any]:
         return [by_plain_name(zip(data["columns"], values, strict=True)) for values in data["data"]]
     if "data" in lists or len(lists) == 1:  # orient="table", too
         key = "data" if "data" in lists else lists[0]
-        notes.leave_out(*(data.keys() - {key}))
+        notes.leave_out(*(other for other in data if other != key))
         return list(data[key])
     if len(lists) == len(data):  # to_dict("list")
         return [dict(zip(data, values, strict=True)) for values in zip_longest(*data.values())]

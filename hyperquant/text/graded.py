@@ -1,7 +1,7 @@
 """Finds the tokens of a sample that a served model predicts: those of plain text and, in a chat, of its own replies."""
 
 from contextlib import suppress
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any
 
 from hyperquant.core.errors import RunError
@@ -114,6 +114,11 @@ def graded_tokens(samples: list[Sample], tokenizer: Any) -> list[list[bool]]:
     return [[not flag for flag in flags] for flags in written_by_template(samples, tokenizer)]
 
 
+def after_the_first(flags: list[list[bool]]) -> list[bool]:
+    """Return all samples' flags in one list, leaving out each sample's first token, which nothing predicts."""
+    return list(chain.from_iterable(of_sample[1:] for of_sample in flags))
+
+
 def has_any(flags: list[list[bool]]) -> bool:
-    """Return whether any token is flagged, leaving out each sample's first, which nothing predicts."""
-    return any(any(of_sample[1:]) for of_sample in flags)
+    """Return whether any token is flagged but a sample's first."""
+    return any(after_the_first(flags))

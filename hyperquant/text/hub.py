@@ -40,19 +40,13 @@ def stream_rows(source: TextSource, named: NamedDataset | None) -> Iterator[Any]
                 yield from splits[candidate]
                 return
     except Exception as error:  # The library has no common base for its network and format errors.
-        raise RequestError(_explain(error, path, source.key)) from error
+        other_text = f"a local file ({source.key}=my.jsonl), or the built-in text ({source.key}=general)"
+        reason, fix = f"cannot be read: {first_line(error)}", f"Use {other_text}."
+        if fault := hub_fault(error) or _ask_the_hub(path):
+            reason, fix = f"cannot be reached: {fault.cause}", f"{fault.fix} Or use {other_text}."
+        raise RequestError(Problem(source.key, f"The data set {path} {reason}.", fix)) from error
     message = f"{path} has no split {split or 'of a usual name'}."
     raise RequestError(Problem(f"recipe.{source.purpose}.split", message, f"Choose from {', '.join(splits)}."))
-
-
-def _explain(error: Exception, path: str, key: str) -> Problem:
-    """Return why the data set `path`, which the recipe names under `key`, cannot be had."""
-    other_text = f"a local file ({key}=my.jsonl), or the built-in text ({key}=general)"
-    fault = hub_fault(error) or _ask_the_hub(path)
-    if fault:
-        message = f"The data set {path} cannot be reached: {fault.cause}."
-        return Problem(key, message, f"{fault.fix} Or use {other_text}.")
-    return Problem(key, f"The data set {path} cannot be read: {first_line(error)}.", f"Use {other_text}.")
 
 
 def _ask_the_hub(path: str) -> HubFault | None:

@@ -86,10 +86,12 @@ def is_chat(value: Any) -> bool:
 
 def read_messages(items: Any, notes: Notes) -> Chat:
     """Return a chat, given OpenAI's, Anthropic's or ShareGPT's messages, or the items of the Responses API."""
-    if not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
+    if not isinstance(items, list):
         raise notes.refusal(_NOT_A_CHAT)
     chat: Chat = []
     for item in items:
+        if not isinstance(item, dict):
+            raise notes.refusal(_NOT_A_CHAT)
         fields = by_plain_name(item.items())
         role = fields.get("role") or fields.get("from")
         if isinstance(role, str):
@@ -127,13 +129,15 @@ def text_of(content: Any, notes: Notes) -> str:
         return content
     if _is_part(content):
         content = [content]
-    # Data sets keep a tool's result as the JSON value that it was.
-    if not isinstance(content, list) or not all(isinstance(part, str) or _is_part(part) for part in content):
+    if not isinstance(content, list):
         return json.dumps(content, ensure_ascii=False, default=str)
     texts = []
     for part in content:
         if isinstance(part, str):
             texts.append(part)
+        elif not _is_part(part):
+            # Data sets keep a tool's result as the JSON value that it was.
+            return json.dumps(content, ensure_ascii=False, default=str)
         elif part.get("type", "text") in _TEXT_PARTS:
             texts.append(str(part.get("text") or part.get("refusal") or ""))
         else:
