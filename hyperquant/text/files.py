@@ -52,13 +52,6 @@ def read_rows(path: Path, column: str | None, notes: Notes) -> Iterator[Any]:
         raise RequestError(problem) from error
 
 
-def read_lines(path: Path) -> Iterator[str]:
-    """Returns the lines of a running text, or raises RequestError if the file is of another type."""
-    if path.suffix.lower() not in RUNNING_TEXT:
-        raise RequestError(Problem(str(path), "It is not a running text.", "Name a .txt file."))
-    return read_rows(path, None, Notes(path.name, ""))
-
-
 def _lines(path: Path) -> Iterator[str]:
     with path.open(encoding="utf-8-sig") as file:
         for line in file:
@@ -119,7 +112,7 @@ def rows_of(data: Any, column: str | None, notes: Notes) -> list[Any]:
         return [by_plain_name(zip(data["columns"], values, strict=True)) for values in data["data"]]
     if "data" in lists or len(lists) == 1:  # orient="table", too
         key = "data" if "data" in lists else lists[0]
-        notes.leave_out(*(data.keys() - {key}))
+        notes.leave_out(*(other for other in data if other != key))
         return list(data[key])
     if len(lists) == len(data):  # to_dict("list")
         return [dict(zip(data, values, strict=True)) for values in zip_longest(*data.values())]

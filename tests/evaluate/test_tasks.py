@@ -19,8 +19,7 @@ from plans import plan_of
 from hyperquant import RequestError, RunError
 from hyperquant.config.schema import Evaluation
 from hyperquant.evaluate.backends import InProcess, Served
-from hyperquant.evaluate.harness import _paired
-from hyperquant.evaluate.scorer import Scorer
+from hyperquant.evaluate.scorer import Scorer, _paired
 from hyperquant.model.folder import read_folder
 from hyperquant.runtime.devices import choose_devices
 from hyperquant.runtime.loading import load_whole
@@ -313,6 +312,17 @@ def test_a_batch_that_is_too_large_is_halved_for_both_models(short_of_memory, jo
     room["export"] = 0
     done = cli("evaluate", "run", job[-2], "recipe.evaluation.batch_size=1")
     assert (done.code, "even for one prompt" in done.err) == (3, True)
+
+
+@pytest.mark.parametrize("open_reply", [True, False])
+def test_a_tasks_prompt_reaches_a_template_that_reads_only_parts(open_reply, model):
+    in_process = InProcess(transformers.AutoModelForCausalLM.from_pretrained(model()), tokenizer=tiny.make_tokenizer())
+    served = Served("http://127.0.0.1/v1", "served", 512, read_folder(model()), trust=False)
+    chat = [{"role": "user", "content": "the mill"}, {"role": "assistant", "content": "grinds"}]
+    for backend in (in_process, served):
+        backend.tokenizer.chat_template = "{% for m in messages %};{% for p in m.content %}{{ p.text }}{% endfor %}"
+        backend.tokenizer.chat_template += "{% endfor %}"
+        assert backend.apply_chat_template(chat, add_generation_prompt=open_reply) == ";the mill;grinds"
 
 
 def test_tasks_are_refused_before_quantizing_if_the_model_cannot_fit_the_gpus(model):
