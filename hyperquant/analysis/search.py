@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 from hyperquant.analysis.allocator import Cost, allocate
 from hyperquant.analysis.sensitivity import Costs, measure_costs
@@ -78,14 +77,6 @@ class Solver:
         return [decision.options[number] for decision, number in zip(self._choices.decisions, numbers, strict=True)]
 
 
-class Made(NamedTuple):
-    """What is known of a model that was made and verified."""
-
-    bytes: int
-    kl: float | None
-    """None if there is no text to measure it on."""
-
-
 @dataclass(frozen=True)
 class _Trial:
     """One mixture that was made, with the KL divergence that the solver estimated for it."""
@@ -101,12 +92,12 @@ class _Trial:
 
 
 def run_search(
-    context: JobContext, samples: list[Sample], draft: Path, attempt: Callable[[Plan, Path], Made]
+    context: JobContext, samples: list[Sample], draft: Path, attempt: Callable[[Plan, Path], tuple[int, float | None]]
 ) -> tuple[int, Search]:
     """Searches for the mixture that best meets the plan's goal, and leaves that model in `draft`.
 
-    The layers' sensitivity is measured on `samples`. `attempt` makes, verifies and measures a plan's model in a
-    folder. Returns the number of the best attempt, counted from 0, and the record of the search.
+    The layers' sensitivity is measured on `samples`. `attempt` makes a plan's model in a folder, and gives its size and
+    any measured KL divergence. Returns the number of the best attempt, counted from 0, and the record of the search.
     """
     choices = context.plan.choices
     assert choices is not None

@@ -203,16 +203,16 @@ def _search(
     draft: Path,
 ) -> _Export:
     """Leaves the best model that it made as the draft, already measured."""
-    from hyperquant.analysis.search import Made, run_search
+    from hyperquant.analysis.search import run_search
 
     exports = []
 
-    def attempt(plan: Plan, folder: Path) -> Made:
+    def attempt(plan: Plan, folder: Path) -> tuple[int, float | None]:
         export = make(plan, folder)
         fidelity = evaluator.fidelity(export.exporter, folder, held_out) if held_out else Fidelity()
         free_gpu_memory()
         exports.append(replace(export, findings=export.findings | {"fidelity": fidelity}))
-        return Made(export.findings["size"].export_bytes, fidelity.kl)
+        return export.findings["size"].export_bytes, fidelity.kl
 
     context.check_whole_source()
     best, search = run_search(context, calibration, draft, attempt)
