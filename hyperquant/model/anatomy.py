@@ -50,10 +50,8 @@ class Anatomy:
         """The k and the v within a layer that holds q, k and v, or none if it is not known where they lie."""
         if qkv.projection != "qkv" or qkv.in_draft or self.family is None or not self.family.qkv_in_order:
             return []
-        query_rows = 0
-        for layer in self.layers_in(qkv.block):
-            if layer.parent == qkv.parent and layer.projection == "output":
-                query_rows = layer.columns
+        outputs = {it.parent: it.columns for it in self.layers_in(qkv.block) if it.projection == "output"}
+        query_rows = outputs.get(qkv.parent, 0)
         rows = (qkv.rows - query_rows) // 2
         first_rows: dict[Projection, int] = {"k": query_rows, "v": query_rows + rows}
         pieces = []
@@ -80,9 +78,8 @@ class Anatomy:
     @property
     def projectors(self) -> list[Layer]:
         """The layers of a tower whose output enters the residual stream, as far as the family's file names them."""
-        if self.family is None:
-            return []
-        return [layer for layer in self.layers_in(None) if names.matches(layer.name, self.family.projectors)]
+        patterns = self.family.projectors if self.family else ()
+        return [layer for layer in self.layers_in(None) if names.matches(layer.name, patterns)]
 
     @property
     def has_conv1d(self) -> bool:
@@ -185,14 +182,11 @@ class _LayerFinder:
         # A plain stack is [experts, out, in]. The shape of gate and up together, against that of down, shows if it is.
         gate_up = self._tensors.get(f"{parent}.experts.{names.usual_leaf('experts', 'gate_up')}")
         down = self._tensors.get(f"{parent}.experts.{names.usual_leaf('experts', 'down')}")
-        if (
-            down is None
-            or self._is_only_planned
-            or (gate_up and gate_up.shape[1:] == (2 * down.shape[2], down.shape[1]))
-        ):
+        gate_up_shape = gate_up.shape[1:] if gate_up else None
+        if down is None or self._is_only_planned or gate_up_shape == (2 * down.shape[2], down.shape[1]):
             is_transposed = False
         # The rows of a transposed gate and up may alternate, which only a family's file can say.
-        elif self._family and gate_up and gate_up.shape[1:] == (down.shape[2], 2 * down.shape[1]):
+        elif self._family and gate_up_shape == (down.shape[2], 2 * down.shape[1]):
             is_transposed = True
         else:
             return []
@@ -203,9 +197,7 @@ class _LayerFinder:
         experts, all_rows, columns = self._tensors[tensor].shape
         if is_transposed:
             all_rows, columns = columns, all_rows
-        bias = None
-        if f"{tensor}_bias" in self._tensors:
-            bias = f"{tensor}_bias"
+        bias = f"{tensor}_bias" if f"{tensor}_bias" in self._tensors else None
 
         rows = all_rows // len(leaves)
         layers = []
@@ -280,13 +272,11 @@ def _token_embedding(checkpoint: Checkpoint, outside: tuple[str, ...]) -> str | 
 
 def guess_function(path: str) -> LayerFunction:
     """What the layer at this path inside a block probably does. It names no norm, since none is known."""
-    usual = function_in(names.usual_parts(), path)
-    if usual:
+    if usual := function_in(names.usual_parts(), path):
         return replace(usual, known_from="usual name")
     # A new model type mostly has the layers of an older one.
     for family in families().values():
-        known = function_in(family.parts, path)
-        if known:
+        if known := function_in(family.parts, path):
             return replace(known, norm=None, fed_by=None, known_from="usual name")
 
     guesses = names.of_any_model("guesses")

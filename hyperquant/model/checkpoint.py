@@ -4,7 +4,6 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from itertools import chain
@@ -13,7 +12,7 @@ from typing import Any
 
 from hyperquant.core.errors import Problem, RequestError, RunError
 from hyperquant.model.change import Change
-from hyperquant.model.family import Family, InEngine, family_of, family_of_model
+from hyperquant.model.family import Family, family_of, family_of_model
 from hyperquant.model.files import (
     ADAPTER_CONFIG,
     CONFIG,
@@ -21,10 +20,11 @@ from hyperquant.model.files import (
     holds_only_an_adapter,
     is_for_people,
     is_for_serving,
+    linked_folder,
     remote_code,
+    stamp_of,
 )
 from hyperquant.model.layer import Layer
-from hyperquant.model.linked_folder import linked_folder
 from hyperquant.model.names import of_any_model
 
 FLOATS = ("BF16", "F16", "F32")
@@ -37,14 +37,6 @@ def bits_of(dtype: str) -> int:
     if match is None:
         return 8  # BOOL takes a byte.
     return int(match[0])
-
-
-def stamp_of(file: Path) -> tuple[int, int] | None:
-    """The size and the date of a file, which change when it is saved again, or None if it is gone."""
-    with suppress(FileNotFoundError):
-        status = file.stat()
-        return status.st_size, status.st_mtime_ns
-    return None
 
 
 class SourceChanged(RunError):
@@ -146,12 +138,6 @@ class Merge:
     adapters_files: dict[str, str]
     """By their names in the merged model, the files that are not the base's."""
 
-    def path(self, file: str) -> Path:
-        """Where one of the merged model's files lies, in the adapter's folder or in the base's."""
-        if file in self.adapters_files:
-            return self.adapter.path(self.adapters_files[file])
-        return self.base.path(file)
-
 
 @dataclass(frozen=True)
 class Checkpoint:
@@ -185,8 +171,10 @@ class Checkpoint:
                 raise SourceChanged(self.name, file)
             return self.folder / file
         if file in (".", CONFIG):
-            return linked_folder(self.config, {name: self.merge.path(name) for name in self.auxiliary_files}) / file
-        return self.merge.path(file)
+            return linked_folder(self.config, {name: self.path(name) for name in self.auxiliary_files}) / file
+        if file in self.merge.adapters_files:
+            return self.merge.adapter.path(self.merge.adapters_files[file])
+        return self.merge.base.path(file)
 
     @property
     def is_adapter(self) -> bool:
@@ -201,15 +189,10 @@ class Checkpoint:
         return (self,)
 
     @property
-    def config_file(self) -> str:
-        if self.is_adapter:
-            return ADAPTER_CONFIG
-        return CONFIG
-
-    @property
     def config_files(self) -> list[str]:
         """The files from which `config` is read."""
-        return [self.config_file, *(file for file in self.files if file == MODELOPT_CONFIG)]
+        beside = [file for file in self.files if file == MODELOPT_CONFIG]
+        return [ADAPTER_CONFIG if self.is_adapter else CONFIG, *beside]
 
     def setting(self, *keys: str) -> Any:
         """The value of the first of these config keys that is set, or None. The language model's own come first."""
@@ -221,6 +204,10 @@ class Checkpoint:
                 if place.get(key) is not None:
                     return place[key]
         return None
+
+    def size(self, *keys: str) -> int:
+        """A width or a count from the config, for an estimate. It is 0 if none of these keys is set."""
+        return self.setting(*keys) or 0
 
     @property
     def experts_per_token(self) -> int | None:
@@ -234,13 +221,6 @@ class Checkpoint:
     def family(self) -> Family | None:
         """The family of its language model, if one has a file."""
         return family_of_model(self.config.get("model_type"), self._text_config.get("model_type"))
-
-    def in_engine(self, engine: str) -> InEngine:
-        """What is known of this engine's code for the model, and for the language model inside it."""
-        family = self.family or family_of(self.model_type)
-        if family and engine in family.engines:
-            return family.engines[engine]
-        return InEngine()
 
     @property
     def model_type(self) -> str:
@@ -257,7 +237,7 @@ class Checkpoint:
         """The last blocks, if they use the keys and values of earlier ones."""
         if not (self.family and self.family.blocks_sharing_kv and self.block_count):
             return range(0)
-        return range(self.block_count - (self.setting(self.family.blocks_sharing_kv) or 0), self.block_count)
+        return range(self.block_count - self.size(self.family.blocks_sharing_kv), self.block_count)
 
     @property
     def built_as(self) -> str:
@@ -306,9 +286,8 @@ class Checkpoint:
         """How many heads of keys a block's attention has."""
         slides = self.block_kinds[block : block + 1] == ["sliding_attention"]
         own = "swa_num_key_value_heads" if slides else "num_global_key_value_heads"
-        return (
-            1 if self.setting("multi_query") else self.setting(own, "num_key_value_heads", "num_attention_heads") or 1
-        )
+        heads = self.size(own, "num_key_value_heads", "num_attention_heads") or 1
+        return 1 if self.setting("multi_query") else heads
 
     @property
     def is_tied(self) -> bool | None:
@@ -343,16 +322,12 @@ class Checkpoint:
         """The tensors as its files hold them. For a merged model, they are the base's."""
         if self.merge:
             return self.merge.base.stored_tensors
-        if self.storage:
-            return self.storage.tensors
-        return self.tensors
+        return self.storage.tensors if self.storage else self.tensors
 
     @property
     def encoded_weights(self) -> dict[str, EncodedWeight]:
         """Those of its `tensors` that are computed as they are read."""
-        if self.storage:
-            return self.storage.weights
-        return {}
+        return self.storage.weights if self.storage else {}
 
     def stored_for(self, names: Iterable[str]) -> dict[str, Tensor]:
         """Those of its `stored_tensors` from which these tensors are read."""
@@ -408,9 +383,7 @@ class Checkpoint:
     @property
     def _growth(self) -> int:
         """The bytes that a merged model has beyond its base's, for added tokens or a head of its own."""
-        if self.merge is None:
-            return 0
-        return self.tensor_bytes - self.merge.base.tensor_bytes
+        return self.tensor_bytes - self.merge.base.tensor_bytes if self.merge else 0
 
     @property
     def _text_config(self) -> dict[str, Any]:

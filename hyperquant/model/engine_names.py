@@ -14,8 +14,10 @@ from hyperquant.core.conf import names_in
 from hyperquant.model import names
 from hyperquant.model.anatomy import Anatomy
 from hyperquant.model.checkpoint import Checkpoint
-from hyperquant.model.family import InEngine
+from hyperquant.model.family import InEngine, family_of
 from hyperquant.model.layer import Layer
+
+_AS_USUAL = InEngine()
 
 
 class EngineNames:
@@ -88,10 +90,8 @@ class EngineNames:
         """Whether the engine cannot load this layer in a scheme in which it loads others."""
         if self._facts.builds_unread_kv and layer.projection == "q" and layer.block in self._model.blocks_sharing_kv:
             return True
-        for pattern, schemes in self._rejected_schemes:
-            if fnmatchcase(layer.name, pattern) and names.matches(scheme, schemes):
-                return True
-        return False
+        rejected = (schemes for pattern, schemes in self._rejected_schemes if fnmatchcase(layer.name, pattern))
+        return any(names.matches(scheme, schemes) for schemes in rejected)
 
     def finds_rotation(self, layer: Layer) -> bool:
         """Whether the engine finds this layer's online rotation, for which it knows only the checkpoint's name."""
@@ -102,14 +102,19 @@ class EngineNames:
         """Whether the engine gives this layer the global scheme, whatever `layer_quant_config` says."""
         return _matches(layer, self._facts.no_overrides)
 
+    def with_global_scheme(self, layers: Iterable[Layer]) -> list[Layer]:
+        """Those of the layers on which it ignores overrides. In most families there are none to look for."""
+        return list(filter(self.ignores_override, layers)) if self._facts.no_overrides else []
+
 
 def family_facts(model: Checkpoint, engine: Engine) -> InEngine:
     """How the engine's code for this model differs from its code for others, in the format whose rules it has."""
-    facts = model.in_engine(engine.name)
+    family = model.family or family_of(model.model_type)
+    facts = family.engines.get(engine.name, _AS_USUAL) if family else _AS_USUAL
     if engine.format_name is None:
         return facts
-    defaults = {key: getattr(InEngine(), key) for key in engine.without_family_facts}
-    return facts.model_copy(update=defaults).together_with(facts.in_format.get(engine.format_name, InEngine()))
+    defaults = {key: getattr(_AS_USUAL, key) for key in engine.without_family_facts}
+    return facts.model_copy(update=defaults).together_with(facts.in_format.get(engine.format_name, _AS_USUAL))
 
 
 def with_family_rules(engine: Engine, model: Checkpoint) -> Engine:
@@ -144,8 +149,7 @@ def excluded_names(layers: Iterable[Layer], engines: list[EngineNames], quantize
         own.append(layer.name)
         if layer.in_draft and layer.is_stacked:
             own.append(module_of(layer))
-        fused_name = names.name_when_fused(layer)
-        if fused_name:
+        if fused_name := names.name_when_fused(layer):
             fused.append(fused_name)
         for engine_names in engines:
             in_engines += engine_names.exclusions_for(layer, draft_is_plain)
@@ -170,12 +174,8 @@ def module_of(layer: Layer) -> str:
 
 def global_scheme(engines: list[EngineNames], schemes: Mapping[Layer, str], usual: str) -> str:
     """The config's main scheme: that of the layers on which these engines ignore overrides, or else `usual`."""
-    needed = set()
-    for engine_names in engines:
-        needed |= {scheme for layer, scheme in schemes.items() if engine_names.ignores_override(layer)}
-    if len(needed) == 1:
-        return needed.pop()
-    return usual
+    needed = {schemes[layer] for engine in engines for layer in engine.with_global_scheme(schemes)}
+    return needed.pop() if len(needed) == 1 else usual
 
 
 def _matches(layer: Layer, patterns: tuple[str, ...]) -> bool:

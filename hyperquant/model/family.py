@@ -30,13 +30,10 @@ class Part(Frozen):
         """What the layer of this name, which the part lists, does."""
         projection = self.layers[layer]
         reads_residual = layer not in self.reads and projection not in ("output", "down")
-        norm = self.reads.get(layer)
-        if reads_residual:
-            norm = self.norm
         return LayerFunction(
             role,
             projection,
-            norm,
+            self.norm if reads_residual else self.reads.get(layer),
             self.fed_by.get(projection),
             fused_with(projection, self.fused),
             reads_residual=reads_residual,
@@ -144,10 +141,8 @@ class Family(Frozen):
 
     def norm_before(self, role: Role) -> str | None:
         """The norm that opens the half of a block in which a layer of this role lies."""
-        for other_role, part in self.parts.items():
-            if (other_role in MIXER_ROLES) == (role in MIXER_ROLES):
-                return part.norm
-        return None
+        is_mixer = role in MIXER_ROLES
+        return next((part.norm for other, part in self.parts.items() if (other in MIXER_ROLES) == is_mixer), None)
 
 
 def function_in(parts: dict[Role, Part], path: str) -> LayerFunction | None:
@@ -200,8 +195,7 @@ def _with_inherited_keys(name: str) -> dict[str, Any]:
     own = dict(read_conf(f"families/{name}"))
     if "extends" not in own:
         return own
-    inherited = _with_inherited_keys(own.pop("extends"))
-    for key in _NOT_INHERITED:
-        inherited.pop(key, None)
+    parent = _with_inherited_keys(own.pop("extends"))
+    inherited = {key: value for key, value in parent.items() if key not in _NOT_INHERITED}
     own["parts"] = inherited["parts"] | own.get("parts", {})
     return inherited | own

@@ -5,7 +5,10 @@ import re
 from collections.abc import Collection
 from contextlib import suppress
 from fnmatch import fnmatchcase
+from functools import cache
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
 
 from hyperquant.core.conf import read_conf
 
@@ -95,8 +98,30 @@ def remote_code(files: Collection[str], folder: Path | None) -> list[str]:
     return sorted(found)
 
 
+def stamp_of(file: Path) -> tuple[int, int] | None:
+    """The size and the date of a file, which change when it is saved again, or None if it is gone."""
+    with suppress(FileNotFoundError):
+        status = file.stat()
+        return status.st_size, status.st_mtime_ns
+    return None
+
+
+def linked_folder(config: dict[str, Any], files: dict[str, Path]) -> Path:
+    """A merged model's config and links to its small files, in a temporary folder that ends with the process."""
+    return Path(_linked(json.dumps(config, indent=2), tuple(files.items())).name)
+
+
+@cache
+def _linked(config: str, files: tuple[tuple[str, Path], ...]) -> TemporaryDirectory[str]:
+    temporary = TemporaryDirectory(prefix="hyperquant-adapter-")
+    folder = Path(temporary.name)
+    (folder / CONFIG).write_text(config + "\n")
+    for name, path in files:
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).symlink_to(path)
+    return temporary
+
+
 def _is_listed(file: str, kind: str) -> bool:
-    for pattern in read_conf("kept_files")[kind]:
-        if pattern.count("/") == file.count("/") and fnmatchcase(file.lower(), pattern) and not file.startswith("."):
-            return True
-    return False
+    patterns = [pattern for pattern in read_conf("kept_files")[kind] if pattern.count("/") == file.count("/")]
+    return not file.startswith(".") and any(fnmatchcase(file.lower(), pattern) for pattern in patterns)

@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 
 from hyperquant.core.errors import Problem, RequestError, first_line, shorten
 from hyperquant.core.run_files import MODEL, RECIPE, RESULT
-from hyperquant.model.checkpoint import Checkpoint, Tensor, stamp_of
+from hyperquant.model.checkpoint import Checkpoint, Tensor
 from hyperquant.model.files import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
@@ -23,6 +23,7 @@ from hyperquant.model.files import (
     holds_only_an_adapter,
     is_for_people,
     is_for_serving,
+    stamp_of,
 )
 from hyperquant.model.names import of_any_model
 
@@ -33,10 +34,7 @@ _RESTORE_THE_CONFIG = "Correct it, or restore the config that came with these we
 
 def read_model_or_adapter(folder: Path) -> Checkpoint:
     """Like read_folder, but the folder may hold an adapter instead."""
-    if not (folder / ADAPTER_CONFIG).is_file():
-        return read_folder(folder)
-    files = _list_files(folder)
-    if not holds_only_an_adapter(files):
+    if not (folder / ADAPTER_CONFIG).is_file() or not holds_only_an_adapter(files := _list_files(folder)):
         return read_folder(folder)
     stamps = {file: stamp_of(folder / file) for file in files}
     tensors = read_adapter_header(folder, adapter_weights(str(folder), files))
@@ -94,22 +92,17 @@ def survey(folder: Path) -> tuple[Checkpoint, list[Problem]]:
         raise RequestError(Problem(str(folder), "It has no config.json.", fix))
     files = _list_files(folder)
     stamps = {file: stamp_of(folder / file) for file in files}
-    weight_map = {}
+    listed_in = {}
     # transformers takes the single file first, so an index beside it is what an earlier save left.
     if INDEX in files and SINGLE_FILE not in files:
-        weight_map = _read_weight_map(folder / INDEX)
-    listed_in = defaultdict(list)
-    for name, shard in weight_map.items():
-        listed_in[shard].append(name)
+        listed_in = _read_index(folder / INDEX)
 
     tensors: dict[str, Tensor] = {}
     damage = []
     for shard in sorted(listed_in) or [SINGLE_FILE]:
         if shard not in files:
-            if weight_map:
-                damage.append(Problem(shard, "The index lists this shard, but it is missing.", _COPY_AGAIN))
-            else:
-                damage.append(no_weights(str(folder)))
+            missing = Problem(shard, "The index lists this shard, but it is missing.", _COPY_AGAIN)
+            damage.append(missing if listed_in else no_weights(str(folder)))
             continue
         try:
             header = read_header(folder, shard)
@@ -117,7 +110,7 @@ def survey(folder: Path) -> tuple[Checkpoint, list[Problem]]:
             damage.append(Problem(shard, f"It is truncated or damaged ({first_line(error)}).", _COPY_AGAIN))
             continue
         tensors.update(header)
-        for name in listed_in[shard]:
+        for name in listed_in.get(shard, ()):
             if name not in header:
                 message = f"The index lists this tensor, but it is missing from {shard}."
                 damage.append(Problem(name, message, _COPY_AGAIN))
@@ -145,8 +138,7 @@ def read_json(path: Path) -> dict[str, Any]:
 def read_model_config(path: Path) -> dict[str, Any]:
     """Return a model's config.json, or raise RequestError if a value that a plan reckons with cannot be right."""
     config = read_json(path)
-    problems = list(_config_problems(config, f"{CONFIG}: "))
-    if problems:
+    if problems := list(_config_problems(config, f"{CONFIG}: ")):
         raise RequestError(*problems)
 
     # Model-Optimizer's older releases declare their quantization only in a file beside it.
@@ -200,9 +192,12 @@ def _is_kept(name: str) -> bool:
     return is_for_serving(name) or is_for_people(name) or is_code or name == "additional_chat_templates"
 
 
-def _read_weight_map(index: Path) -> dict[str, str]:
-    """Return the shard of each tensor, as the index lists them."""
+def _read_index(index: Path) -> dict[str, list[str]]:
+    """Return the tensors that the index lists in each shard."""
     weight_map = read_json(index).get("weight_map")
     if not isinstance(weight_map, dict) or not all(isinstance(shard, str) for shard in weight_map.values()):
         raise RequestError(Problem(str(index), "It has no weight_map of names to files.", _COPY_AGAIN))
-    return weight_map
+    listed_in = defaultdict(list)
+    for name, shard in weight_map.items():
+        listed_in[shard].append(name)
+    return listed_in

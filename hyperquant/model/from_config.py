@@ -45,15 +45,13 @@ def from_config(name: str, config: dict[str, Any]) -> Checkpoint:
     """Returns the unquantized model that this config describes. It has no files, so it can only be planned."""
     model = Checkpoint(name, config, {}, ())
     if model.family is None or model.setting("model_type") in of_any_model("not_from_a_config"):
-        raise RequestError(
-            Problem(name, f"The layers of a {model.model_type} cannot be told from its config.", NEEDS_HEADERS)
-        )
+        message = f"The layers of a {model.model_type} cannot be told from its config."
+        raise RequestError(Problem(name, message, NEEDS_HEADERS))
     try:
         shapes = _Sizes(model).of_the_model()
     except (LookupError, TypeError, ZeroDivisionError) as error:
-        raise RequestError(
-            Problem(name, f"Its config lacks a size, or has a wrong one: {error}.", NEEDS_HEADERS)
-        ) from error
+        message = f"Its config lacks a size, or has a wrong one: {error}."
+        raise RequestError(Problem(name, message, NEEDS_HEADERS)) from error
     dtype = _DTYPES.get(str(model.setting("dtype", "torch_dtype")), "BF16")
     return replace(model, tensors={tensor: Tensor(dtype, shape) for tensor, shape in shapes.items()})
 
@@ -122,9 +120,8 @@ class _Sizes:
                 # As stacks, thousands of experts take a few headers.
                 first = "gate_up" if len(part.layers) > 2 or "gate_up_proj" in part.layers else "up"
                 experts = self.size(*of_any_model("expert_count"))
-                shapes |= {
-                    f"{module}.{projection}_proj": (experts, *sizes[projection]) for projection in (first, "down")
-                }
+                for projection in (first, "down"):
+                    shapes[f"{module}.{projection}_proj"] = (experts, *sizes[projection])
                 continue
             layers = part.layers | {"o_proj": "output"} if "o_proj" in sizes else part.layers
             for layer, projection in layers.items():
@@ -152,13 +149,9 @@ class _Sizes:
                 "shared_expert_intermediate_size", "shared_intermediate_size", "moe_shared_expert_intermediate_size"
             )
             inner = own or inner * (1 if count is None else count)
-        shapes: Shapes = {
-            "gate": (inner, width),
-            "up": (inner, width),
-            "gate_up": (2 * inner, width),
-            "down": (width, inner),
-        }
-        return shapes if inner else {}
+        if not inner:
+            return {}
+        return {"gate": (inner, width), "up": (inner, width), "gate_up": (2 * inner, width), "down": (width, inner)}
 
     def _of_attention(self, block: int) -> Shapes:
         size, setting, width = self.size, self._model.setting, self._width

@@ -11,8 +11,6 @@ from hyperquant.model.files import is_for_people
 
 OF_THE_BASE = "base/"
 """What starts the names of its base's files among an adapter's checksums."""
-
-
 _FILES_AT_ONCE = 4
 _BYTES_AHEAD = 4 << 30
 

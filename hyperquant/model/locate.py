@@ -4,14 +4,12 @@ import os
 import re
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from hyperquant.core.errors import Problem, RequestError
 from hyperquant.core.locations import absolute
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.expansion import expanded
-from hyperquant.model.files import TOKENIZER_CONFIG
-from hyperquant.model.folder import read_json, read_model_or_adapter
+from hyperquant.model.folder import read_model_or_adapter
 
 _HUB_ID = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?", re.ASCII)
 
@@ -30,10 +28,9 @@ def open_model(
     """
     model = open_as_stored(name, revision)
     if model.is_adapter:
-        from hyperquant.model.adapter.base import open_base
-        from hyperquant.model.adapter.options import read_options
+        from hyperquant.model.adapter import merged, open_base
 
-        return _merged(model, open_base(read_options(model), base_model, base_revision, open_as_stored))
+        return merged(model, open_base(model, base_model, base_revision))
     for key, value in (("recipe.base_model", base_model), ("recipe.base_revision", base_revision)):
         if value:
             message = f"It is for the base of an adapter, but {model.name} is a whole model."
@@ -57,36 +54,25 @@ def with_weights(checkpoint: Checkpoint) -> Checkpoint:
     """Return the checkpoint with its weights on this machine, downloading them if need be."""
     if checkpoint.folder:
         return checkpoint
-    if checkpoint.merge:
-        return _merged(with_weights(checkpoint.merge.adapter), with_weights(checkpoint.merge.base))
-    from hyperquant.model.hub import download
+    from hyperquant.model import adapter, hub
 
-    downloaded = download(checkpoint)
-    if checkpoint.storage:
-        return expanded(downloaded)
-    return downloaded
+    if checkpoint.merge:
+        return adapter.merged(*map(with_weights, checkpoint.parts))
+    downloaded = hub.download(checkpoint)
+    return expanded(downloaded) if checkpoint.storage else downloaded
 
 
 def with_tokenizer(checkpoint: Checkpoint) -> Checkpoint:
     """Return the checkpoint with its config and tokenizer on this machine. No weights are downloaded."""
     if checkpoint.folder:
         return checkpoint
-    if checkpoint.merge:
-        return _merged(with_tokenizer(checkpoint.merge.adapter), with_tokenizer(checkpoint.merge.base))
-    from hyperquant.model.hub import fetch
+    from hyperquant.model import adapter, hub
 
-    return replace(checkpoint, folder=fetch(checkpoint))
+    if checkpoint.merge:
+        return adapter.merged(*map(with_tokenizer, checkpoint.parts))
+    return replace(checkpoint, folder=hub.fetch(checkpoint))
 
 
 def folder_with_tokenizer(checkpoint: Checkpoint) -> Path:
     """Return a local folder that holds the checkpoint's tokenizer."""
     return with_tokenizer(checkpoint).path(".")
-
-
-def _merged(adapter: Checkpoint, base: Checkpoint) -> Checkpoint:
-    from hyperquant.model.adapter import merged
-
-    def read_tokenizer_config() -> dict[str, Any]:
-        return read_json(with_tokenizer(adapter).path(TOKENIZER_CONFIG))
-
-    return merged(adapter, base, read_tokenizer_config)

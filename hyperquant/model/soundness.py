@@ -51,7 +51,7 @@ def disagreements(source: Checkpoint, anatomy: Anatomy) -> Iterator[Problem]:
             message = f"{CONFIG} calls for {count} blocks, but there are no tensors for block {some(missing)}."
             yield Problem("model", message, WRONG_CONFIG)
         # A multi-token-prediction head may be stored as further blocks.
-        if anatomy.stored_blocks > count + (source.setting(*_EXTRA_BLOCK_KEYS) or 0):
+        if anatomy.stored_blocks > count + source.size(*_EXTRA_BLOCK_KEYS):
             message = f"{CONFIG} calls for {count} blocks, but the weights hold {anatomy.stored_blocks}."
             yield Problem("model", message, WRONG_CONFIG)
 
@@ -118,9 +118,5 @@ def files_left_out(source: Checkpoint) -> list[str]:
     if source.merge:
         return list(dict.fromkeys([*files_left_out(source.merge.adapter), *files_left_out(source.merge.base)]))
     used = {INDEX, *source.defining_files, *source.auxiliary_files}
-    left = []
-    for file in source.files:
-        folder, slash, _ = file.partition("/")
-        if file not in used and not file.startswith("."):
-            left.append(folder + slash)
-    return list(dict.fromkeys(left))
+    left = [file for file in source.files if file not in used and not file.startswith(".")]
+    return list(dict.fromkeys("".join(file.partition("/")[:2]) for file in left))

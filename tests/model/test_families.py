@@ -8,7 +8,9 @@ import tiny
 import torch
 from helpers import config_of, edit_tensors, tensors_in
 
+from hyperquant.config import catalog
 from hyperquant.model.checkpoint import Checkpoint
+from hyperquant.model.engine_names import family_facts
 from hyperquant.model.family import InEngine, families
 
 FP8 = torch.float8_e4m3fn
@@ -101,15 +103,17 @@ def test_a_template_in_the_recipe_names_the_kv_layers(quantized):
 def test_a_wrapper_with_no_facts_of_its_own_has_those_of_its_language_model():
     inner = {"model_type": "granitemoehybrid"}
     wrapped = Checkpoint("wrapped", {"model_type": "some_new_wrapper", "text_config": inner}, {}, ())
-    assert wrapped.in_engine("vllm").renamed
-    assert wrapped.in_engine("vllm") == Checkpoint("plain", inner, {}, ()).in_engine("vllm")
+    assert family_facts(wrapped, catalog.engine("vllm")).renamed
+    assert family_facts(wrapped, catalog.engine("vllm")) == family_facts(
+        Checkpoint("plain", inner, {}, ()), catalog.engine("vllm")
+    )
 
 
 def test_a_wrapper_with_facts_of_its_own_keeps_those_of_its_language_model(monkeypatch):
     own = InEngine(renamed={"tower": "visual"}, no_overrides=("*.qkv",), splits_gate_up=True)
     monkeypatch.setitem(families(), "llava", families()["llava"].model_copy(update={"engines": {"sglang": own}}))
     wrapped = Checkpoint("wrapped", {"model_type": "llava", "text_config": {"model_type": "falcon_h1"}}, {}, ())
-    facts = wrapped.in_engine("sglang")
+    facts = family_facts(wrapped, catalog.engine("sglang"))
     assert list(facts.renamed.values()) == [".mixer.", ".mlp.", "visual"]
     assert facts.no_overrides == ("*.self_attn.*", "*.qkv")
     assert (facts.no_exclusions, facts.splits_gate_up) == (("*.self_attn.*",), True)

@@ -52,9 +52,7 @@ class LoraOptions(Frozen):
     def part_taken_from_base(self) -> str | None:
         """The initialisation, if it is one that takes a part out of the base's weights."""
         name = str(self.init_lora_weights).lower()
-        if name in read_conf("adapters")["initialisations"]["repeated"]:
-            return name
-        return None
+        return name if name in read_conf("adapters")["initialisations"]["repeated"] else None
 
     def lays_out_experts_as_today(self, model_type: str) -> bool:
         """Whether the peft that saved the adapter is known to store an update to stacked experts as today's does."""
@@ -106,8 +104,7 @@ class LoraOptions(Frozen):
 
 def read_options(adapter: Checkpoint) -> LoraOptions:
     """The adapter's options. Raises RequestError that names each one that is wrong, or that cannot be merged."""
-    problems = list(_refusals(adapter.config))
-    if problems:
+    if problems := list(_refusals(adapter.config)):
         raise RequestError(*problems)
     given = {key: adapter.config[key] for key in LoraOptions.model_fields if adapter.config.get(key) is not None}
     try:

@@ -49,9 +49,7 @@ class Places:
         if name in self._names:
             return name
         found = self._by_spelling.get(self._spelled(name), [])
-        if len(found) == 1:
-            return found[0]
-        return None
+        return found[0] if len(found) == 1 else None
 
     def parameters_of(self, module: str) -> list[FusedExperts]:
         """The module's parameters of all experts, in the order in which peft wraps them."""
