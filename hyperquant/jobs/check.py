@@ -54,6 +54,4 @@ def checkpoint_folder(folder: Path) -> Path:
     if export.is_file():
         fix = "The job that made it has verified it. See that run's report.html."
         raise RequestError(Problem(str(export), _OTHER_FORMAT, fix))
-    if (folder / MODEL / CONFIG).is_file():
-        return folder / MODEL
-    return folder
+    return folder / MODEL if (folder / MODEL / CONFIG).is_file() else folder

@@ -16,10 +16,7 @@ def fidelity_tier(kl: float | None) -> str | None:
     if kl is None:
         return None
     limits: dict[str, float] = read_conf("search")["qualities"]
-    for tier in sorted(limits, key=limits.__getitem__):
-        if kl <= limits[tier]:
-            return tier
-    return "poor"
+    return min((tier for tier in limits if kl <= limits[tier]), key=limits.__getitem__, default="poor")
 
 
 def recipe_to_try(request: Request) -> str:

@@ -144,27 +144,23 @@ class Choices:
 
 def _joined(decisions: list[Decision], only_scheme: str | None) -> Decision:
     """One decision in place of these, with the options that all of them have."""
-    layers: list[Layer] = []
     options_by_scheme = defaultdict(list)
-    for decision in decisions:
-        layers += decision.layers
-        for option in decision.options:
-            options_by_scheme[option.scheme].append(option)
+    for option in chain.from_iterable(decision.options for decision in decisions):
+        options_by_scheme[option.scheme].append(option)
     joined = []
     for scheme, options in options_by_scheme.items():
         is_allowed = only_scheme is None or scheme in (only_scheme, None)
         if is_allowed and len(options) == len(decisions):
             types = dict(chain.from_iterable(option.types.items() for option in options))
             joined.append(Option(scheme, sum(option.bytes for option in options), types))
-    return Decision(tuple(layers), tuple(joined))
+    return Decision(tuple(chain.from_iterable(decision.layers for decision in decisions)), tuple(joined))
 
 
 def patterns_for(names: Names, groups: list[tuple[Layer, ...]]) -> Iterator[str]:
     """Few patterns that mean these groups of layers and no others."""
-    meant: set[Layer] = set()
+    meant = set(chain.from_iterable(groups))
     blocks: dict[tuple[str, str], list[int]] = defaultdict(list)
     for layers in groups:
-        meant.update(layers)
         for name in _short_names(names, layers):
             stack, block, path = _BLOCK_NUMBER.split(name, maxsplit=1)
             blocks[stack, path].append(int(block))

@@ -1,5 +1,6 @@
 """Turns an llm-compressor recipe, or the config of a checkpoint that it or Quark made, into one of our recipes."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -40,9 +41,8 @@ def imported_recipe(path: Path) -> str:
     """
     path = path / CONFIG if path.is_dir() else path
     if not path.is_file() or path.suffix.lower() == ".py":
-        raise RequestError(
-            Problem(str(path), "It is a program." if path.is_file() else "There is no such file.", _EXPECTED)
-        )
+        message = "It is a program." if path.is_file() else "There is no such file."
+        raise RequestError(Problem(str(path), message, _EXPECTED))
     data = read_json(path) if path.suffix.lower() == ".json" else read_mapping(path, str(path))
     found = _Findings()
     try:
@@ -50,17 +50,12 @@ def imported_recipe(path: Path) -> str:
     except NoEqual as error:
         found.without_equal.append(str(error))
     except (AttributeError, LookupError, StopIteration, TypeError, ValueError) as error:
-        raise RequestError(
-            Problem(str(path), f"It is not laid out as its tool writes it ({first_line(error)}).", _EXPECTED)
-        ) from error
+        message = f"It is not laid out as its tool writes it ({first_line(error)})."
+        raise RequestError(Problem(str(path), message, _EXPECTED)) from error
     if found.without_equal:
         fix = "Change or remove it, and import the file again. docs/moving-over.md lists what has an equal."
-        raise RequestError(
-            *(
-                Problem(str(path), f"hyperquant has no equal of {what}.", fix)
-                for what in dict.fromkeys(found.without_equal)
-            )
-        )
+        lacking = dict.fromkeys(found.without_equal)
+        raise RequestError(*(Problem(str(path), f"hyperquant has no equal of {what}.", fix) for what in lacking))
     keys, problems = without_mistakes(Recipe, found.keys, str(path))
     if problems := problems or list(check_combination(Recipe(**keys))):
         raise RequestError(*problems)
@@ -75,14 +70,6 @@ def imported_recipe(path: Path) -> str:
 def _read(data: dict[str, Any], found: _Findings, where: str) -> None:
     config = data.get("quantization_config") or (data.get("text_config") or {}).get("quantization_config") or data
     method = config.get("quant_method")
-    modifiers = [
-        (name, settings or {})
-        for key, stage in data.items()
-        if "_stage" in key
-        for kind, group in stage.items()
-        if kind.endswith("_modifiers")
-        for name, settings in group.items()
-    ]
     if method == "quark":
         _read_quark(config, found)
     elif method == "compressed-tensors":
@@ -92,10 +79,17 @@ def _read(data: dict[str, Any], found: _Findings, where: str) -> None:
         _read_modifiers([("QuantizationModifier", {key: config.get(key) for key in keys})], found)
     elif method:
         raise NoEqual(f"the quant_method {method}")
-    elif modifiers:
+    elif modifiers := list(_modifiers_in(data)):
         _read_modifiers(modifiers, found)
     else:
         raise RequestError(Problem(where, "It has neither a stage of modifiers nor a quantization_config.", _EXPECTED))
+
+
+def _modifiers_in(recipe: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
+    for stage in (stage for key, stage in recipe.items() if "_stage" in key):
+        for kind, group in stage.items():
+            if kind.endswith("_modifiers"):
+                yield from ((name, settings or {}) for name, settings in group.items())
 
 
 def _read_modifiers(modifiers: list[tuple[str, dict[str, Any]]], found: _Findings) -> None:
@@ -109,19 +103,17 @@ def _read_modifiers(modifiers: list[tuple[str, dict[str, Any]]], found: _Finding
             continue
         algorithms += [facts["algorithm"]] if "algorithm" in facts else []
         taken = known["idle"] + (known["quantization"] if facts.get("quantizes") else [])
-        settings = facts.get("defaults", {}) | {
-            key: value for key, value in given.items() if value not in (None, [], {})
-        }
+        stated = {key: value for key, value in given.items() if value not in (None, [], {})}
+        settings = facts.get("defaults", {}) | stated
         for key, value in settings.items():
             if key in facts.get("carried", ()):
                 found.keys[facts["carried"][key]] = value
             elif key in facts.get("searches", ()) and value not in facts.get("but", ()):
-                found.notes.append(
-                    f"{name}'s {key} is left out: it steers that code's own search, and ours has its own."
-                )
+                why = "it steers that code's own search, and ours has its own"
+                found.notes.append(f"{name}'s {key} is left out: {why}.")
             elif key not in taken and not (key == "algorithm" and value == facts["algorithm"]):
                 found.without_equal.append(f"{name}'s {key}" + (f": {value}" if isinstance(value, str) else ""))
-        found.without_equal += [f"the observer {it}" for it in _observers(settings) if it not in known["observers"]]
+        found.without_equal += _unknown_observers(settings)
         if cache := settings.get("kv_cache_scheme"):
             found.keys["kv_cache"] = "fp8"
             if Arguments(**cache).rounding != Arguments(**cache_arguments()).rounding:
@@ -154,32 +146,27 @@ def _listed(value: Any) -> list[str]:
     return [value] if isinstance(value, str) else list(value)
 
 
-def _observers(settings: dict[str, Any]) -> list[str]:
-    """The observers that a modifier or a config names, at any depth."""
-    names: list[str] = []
-    for key, value in settings.items():
-        if key.endswith(("observer", "observer_cls")) and value:
-            names += value.values() if isinstance(value, dict) else [value]
+def _unknown_observers(settings: dict[str, Any] | list[Any]) -> Iterator[str]:
+    """The observers without an equal that a modifier or a config names, at any depth."""
+    known = read_conf("other_tools")["observers"]
+    for key, value in settings.items() if isinstance(settings, dict) else enumerate(settings):
+        if str(key).endswith(("observer", "observer_cls")) and value:
+            names = value.values() if isinstance(value, dict) else [value]
+            yield from (f"the observer {name}" for name in names if name not in known)
         elif isinstance(value, dict | list):
-            names += _observers(
-                value if isinstance(value, dict) else {str(place): it for place, it in enumerate(value)}
-            )
-    return names
+            yield from _unknown_observers(value)
 
 
 def _read_quark(config: dict[str, Any], found: _Findings) -> None:
-    known = read_conf("other_tools")
     algorithms = []
     for entry in stages(config.get("algo_config")):
-        facts = known["quark_algorithms"].get(entry["name"])
+        facts = read_conf("other_tools")["quark_algorithms"].get(entry["name"])
         if facts is None:
             raise NoEqual(f"Quark's algorithm {entry['name']}")
         algorithms.append(facts["algorithm"])
         found.keys |= {ours: entry[theirs] for theirs, ours in facts.get("carried", {}).items()}
-        found.notes.append(
-            f"{facts['algorithm']} works on all quantized layers, whichever Quark's config lists for it."
-        )
-    found.without_equal += [f"the observer {it}" for it in _observers(config) if it not in known["observers"]]
+        found.notes.append(f"{algorithms[-1]} works on all quantized layers, whichever Quark's config lists for it.")
+    found.without_equal += _unknown_observers(config)
 
     caches = [layer["output_tensors"] for layer in (config.get("kv_cache_quant_config") or {}).values()]
     for key, specs in (("kv_cache", caches), ("attention", stages(config.get("softmax_quant_spec")))):

@@ -1,6 +1,7 @@
 """Which layers' inputs the target engine can rotate as it runs."""
 
 from collections.abc import Mapping
+from itertools import chain
 
 from hyperquant.config import catalog
 from hyperquant.config.schema import Request
@@ -22,11 +23,8 @@ def rotatable_layers(request: Request, source: Checkpoint, schemes: Mapping[Laye
     if not matrix.runs_well(matrix.first_match(engine.online_rotation, request.gpu)):
         return frozenset()
     engine_names = EngineNames(source, engine)
-    layers: set[Layer] = set()
-    for group in in_fused_groups(schemes):
-        if all(is_mxfp4(schemes[layer]) and takes_rotation(layer, engine_names) for layer in group):
-            layers.update(group)
-    return frozenset(layers)
+    able = {layer for layer, scheme in schemes.items() if is_mxfp4(scheme) and takes_rotation(layer, engine_names)}
+    return frozenset(chain.from_iterable(filter(able.issuperset, in_fused_groups(schemes))))
 
 
 def is_mxfp4(scheme_name: str | None) -> bool:
@@ -57,9 +55,7 @@ def notes(name: str, request: Request, schemes: Mapping[Layer, str], rotated: fr
     if not rotated:
         return [f"{name} is left out, since {engine.title} takes it only for attention and dense MLPs in MXFP4."]
 
-    sentences = []
-    if rule.why:
-        sentences.append(f"Wherever {name} is used, {rule.why}.")
+    sentences = [f"Wherever {name} is used, {rule.why}."] if rule.why else []
     unrotated = [layer for layer, scheme in schemes.items() if is_mxfp4(scheme) and layer not in rotated]
     left_out = dict.fromkeys(as_pattern(layer.name) for layer in unrotated)
     if left_out:

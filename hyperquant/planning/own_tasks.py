@@ -3,9 +3,11 @@
 import glob
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from importlib.util import find_spec
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -88,7 +90,7 @@ def _with_data(config: dict[str, Any], dataset_path: Any) -> dict[str, Any]:
             options["data_dir"] = _folder_contents(str(options["data_dir"]))
             is_in_a_folder = True
         if "data_files" in options:
-            options["data_files"] = _file_contents(options["data_files"], is_in_a_folder)
+            options["data_files"] = _for_each_pattern(options["data_files"], partial(_file_contents, is_in_a_folder))
     if isinstance(config.get("task"), list):
         config["task"] = [_with_data(it, dataset_path) if isinstance(it, dict) else it for it in config["task"]]
     return config
@@ -103,24 +105,22 @@ def _folder_contents(name: str) -> Any:
     return {file.relative_to(folder).as_posix(): content_digest(file) for file in files}
 
 
-def _file_contents(files: Any, is_in_a_folder: bool) -> Any:
-    if isinstance(files, list):
-        return [_file_contents(item, is_in_a_folder) for item in files]
-    if isinstance(files, dict):
-        by_split = dict(files)
-        for key in files.keys() - {"split"}:
-            by_split[key] = _file_contents(files[key], is_in_a_folder)
-        return by_split
-    if not isinstance(files, str):
-        return files
+def _file_contents(is_in_a_folder: bool, files: str) -> Any:
     inside, _, pattern = files.rpartition("::")
     if is_in_a_folder and not Path(pattern).is_absolute():
         return files
     matches = sorted(glob.glob(pattern, recursive=True)) or [pattern]  # noqa: PTH207 (it may be absolute)
     contents = [content_digest(Path(match)) for match in matches if os.path.isfile(match)]  # noqa: PTH113
-    if not contents:
-        return files
-    return [inside, *contents]
+    return [inside, *contents] if contents else files
+
+
+def _for_each_pattern(files: Any, change: Callable[[str], Any]) -> Any:
+    """`files` is a pattern, a list of them, a map from split to either, or a list of {split, path}."""
+    if isinstance(files, list):
+        return [_for_each_pattern(item, change) for item in files]
+    if isinstance(files, dict):
+        return {key: item if key == "split" else _for_each_pattern(item, change) for key, item in files.items()}
+    return change(files) if isinstance(files, str) else files
 
 
 def _names(value: Any) -> list[str]:
@@ -128,10 +128,7 @@ def _names(value: Any) -> list[str]:
         return [value]
     if isinstance(value, dict):
         return _names(value.get("group")) + _names(value.get("task"))
-    names = []
-    for item in value or ():
-        names += _names(item)
-    return names
+    return list(chain.from_iterable(map(_names, value or ())))
 
 
 def read_task(file: Path) -> dict[str, Any]:
@@ -182,7 +179,8 @@ def with_full_paths(config: dict[str, Any], folders: list[Path], dataset_path: A
     elif isinstance(options, dict) and options.get("data_dir"):
         config["dataset_kwargs"] = options | {"data_dir": _full_folder(options["data_dir"], folders)}
     elif isinstance(options, dict) and "data_files" in options:
-        config["dataset_kwargs"] = options | {"data_files": _full_files(options["data_files"], folders)}
+        files = _for_each_pattern(options["data_files"], partial(_full_pattern, folders))
+        config["dataset_kwargs"] = options | {"data_files": files}
 
     # A group may define its tasks in its own file.
     if isinstance(config.get("task"), list):
@@ -211,24 +209,7 @@ def _full_folder(name: Any, folders: list[Path]) -> Any:
     return name
 
 
-def _full_files(files: Any, folders: list[Path]) -> Any:
-    """`files` is a pattern, a list of them, a map from split to either, or a list of {split, path}."""
-    if isinstance(files, str):
-        return _full_pattern(files, folders)
-    if isinstance(files, dict):
-        return {split: _full_files(patterns, folders) for split, patterns in files.items()}
-    if not isinstance(files, list):
-        return files
-    full = []
-    for item in files:
-        if isinstance(item, dict) and "path" in item:
-            full.append(item | {"path": _full_files(item["path"], folders)})
-        else:
-            full.append(_full_files(item, folders))
-    return full
-
-
-def _full_pattern(pattern: str, folders: list[Path]) -> str:
+def _full_pattern(folders: list[Path], pattern: str) -> str:
     # In zip://rows.jsonl::data.zip, the last part is the file.
     inside, separator, outermost = pattern.rpartition("::")
     if "://" in outermost or Path(outermost).is_absolute():

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase, translate
 from functools import cached_property
+from itertools import chain
 
 from hyperquant.core.errors import Problem, RequestError, shorten, some
 from hyperquant.core.spelling import misspelt, nearest
@@ -40,10 +41,7 @@ class Names:
 
     def find_all(self, patterns: Iterable[str]) -> set[Layer]:
         """The layers that any of the patterns means."""
-        layers: set[Layer] = set()
-        for pattern in patterns:
-            layers.update(self.find(pattern) or ())
-        return layers
+        return set(chain.from_iterable(self.find(pattern) or () for pattern in patterns))
 
     def hint(self, pattern: str) -> str:
         """A sentence on what a pattern that matches no layer may have meant, or else on what the model has."""
@@ -71,9 +69,8 @@ class Names:
     def _layers(self) -> dict[str, list[Layer]]:
         """The layers under each whole name of a tensor or a weight."""
         layers: dict[str, list[Layer]] = defaultdict(list)
-        for tensors in (self._anatomy.outside, *self._anatomy.blocks):
-            for tensor in tensors:
-                layers[tensor] = []
+        for tensor in chain(self._anatomy.outside, *self._anatomy.blocks):
+            layers[tensor] = []
         for layer in self._anatomy.layers:
             # A tied head has no tensor of its own: a pattern for the embedding does not mean the head.
             names = {layer.weight_name, common_name(layer.weight_name)}
@@ -93,26 +90,18 @@ class Names:
     def _search(self, pattern: str) -> frozenset[Layer] | None:
         if pattern.startswith(EXPRESSION):
             matches = expression_of(pattern)
-            modules = [
-                name for name in self._layers if name.endswith(".weight") and matches(name.removesuffix(".weight"))
-            ]
-            return frozenset(layer for name in modules for layer in self._layers[name]) if modules else None
-        matched = self._starting_with(f"{pattern}.")
-        if pattern in self._layers:
-            matched.append(pattern)
-        if not matched:
-            if pattern.lower() in ROLE_WORDS:
-                return frozenset(layer for layer in self._anatomy.layers if layer.role == pattern.lower())
-            at_an_end = _BLOCKS_AT_AN_END.fullmatch(pattern)
-            if at_an_end:
-                return frozenset(self._in_blocks(at_an_end[1].lower(), int(at_an_end[2])))
+            matched = [it for it in self._layers if it.endswith(".weight") and matches(it.removesuffix(".weight"))]
+        elif pattern in self._layers or self._starting_with(f"{pattern}."):
+            matched = [pattern, *self._starting_with(f"{pattern}.")]
+        elif pattern.lower() in ROLE_WORDS:
+            return frozenset(layer for layer in self._anatomy.layers if layer.role == pattern.lower())
+        elif at_an_end := _BLOCKS_AT_AN_END.fullmatch(pattern):
+            blocks, count = range(len(self._anatomy.blocks)), int(at_an_end[2])
+            meant = blocks[:count] if at_an_end[1].lower() == "first" else blocks[::-1][:count]
+            return frozenset(chain.from_iterable(map(self._anatomy.layers_in, meant)))
+        else:
             matched = self._matching(pattern)
-        if not matched:
-            return None
-        layers = set()
-        for name in matched:
-            layers.update(self._layers[name])
-        return frozenset(layers)
+        return frozenset(chain.from_iterable(self._layers.get(name, ()) for name in matched)) if matched else None
 
     def _matching(self, pattern: str) -> list[str]:
         """A search's recipe has patterns for each block, so each is tried only on the names that start as it does."""
@@ -125,15 +114,6 @@ class Names:
         names = self._sorted_names
         return names[bisect_left(names, prefix) : bisect_left(names, prefix + chr(sys.maxunicode))]
 
-    def _in_blocks(self, end: str, count: int) -> set[Layer]:
-        blocks = list(range(len(self._anatomy.blocks)))
-        if end == "last":
-            blocks.reverse()
-        layers = set()
-        for block in blocks[:count]:
-            layers.update(self._anatomy.layers_in(block))
-        return layers
-
 
 def expression_of(pattern: str) -> Callable[[str], bool]:
     """The test of a name against a `re:` pattern. Raises RequestError if it is malformed, or would take for ever."""
@@ -142,17 +122,15 @@ def expression_of(pattern: str) -> Callable[[str], bool]:
     try:
         compiled = regex.compile(pattern.removeprefix(EXPRESSION))
     except regex.error as error:
-        raise RequestError(
-            Problem(shorten(pattern), f"It is no regular expression: {error}.", "Correct it.")
-        ) from error
+        problem = Problem(shorten(pattern), f"It is no regular expression: {error}.", "Correct it.")
+        raise RequestError(problem) from error
 
     def matches(name: str) -> bool:
         try:
             return bool(compiled.match(name, timeout=_MOST_SECONDS_FOR_A_MATCH))
         except TimeoutError as error:
-            raise RequestError(
-                Problem(shorten(pattern), "It takes too long to match.", "Nest fewer repeats in it.")
-            ) from error
+            problem = Problem(shorten(pattern), "It takes too long to match.", "Nest fewer repeats in it.")
+            raise RequestError(problem) from error
 
     return matches
 

@@ -22,9 +22,7 @@ def family_rows() -> list[list[object]]:
     """A row of FAMILY_COLUMNS for each family."""
     rows: list[list[object]] = []
     for family in by_title():
-        smoothing = "yes"
-        if family.not_smoothed:
-            smoothing = "in part"
+        smoothing = "in part" if family.not_smoothed else "yes"
         checked_on = ", ".join(["a tiny model", *family.checked_on])
         in_vllm = _DEPTH_TITLES[family.checked_in_vllm.depth]
         rows.append([family.title, ", ".join(family.model_types), smoothing, _rotation(family), checked_on, in_vllm])
@@ -40,6 +38,4 @@ def engine_gap_rows() -> list[list[object]]:
 def _rotation(family: Family) -> str:
     if family.no_rotation:
         return "no"
-    if family.no_rotation_with:
-        return "some models"
-    return "yes"
+    return "some models" if family.no_rotation_with else "yes"

@@ -1,6 +1,7 @@
 """A plan, and the table of options, in the terminal and as JSON."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any
 
@@ -45,11 +46,10 @@ def plan_as_json(verdict: Verdict, needs: Needs | None) -> dict[str, Any]:
     data["gpu"] = plan.request.gpu.name
     data["engine"] = {"name": engine.name, "version": engine.version}
     data["recipe"] = plan.recipe.model_dump(mode="json")
-    data["layers"] = []
-    for (pattern, scheme, is_kept), count in _layer_counts(plan).items():
-        data["layers"].append(
-            {"pattern": pattern, "scheme": scheme, "count": count} | ({"as_released": True} if is_kept else {})
-        )
+    data["layers"] = [
+        {"pattern": pattern, "scheme": scheme, "count": count} | ({"as_released": True} if is_kept else {})
+        for (pattern, scheme, is_kept), count in _layer_counts(plan).items()
+    ]
     data["size"] = {"source_bytes": plan.source.stored_bytes, "export_bytes": plan.export_bytes}
     data["fit"] = asdict(plan.fit) | {"fits": plan.fit.fits, "tp": plan.request.tp, "dp": plan.request.dp}
     if plan.request.concurrency:
@@ -58,8 +58,7 @@ def plan_as_json(verdict: Verdict, needs: Needs | None) -> dict[str, Any]:
     data["this_machine"] = asdict(needs)
     if text := expert_text(plan):
         data["expert_text"] = asdict(text)
-    choices = plan.choices
-    if choices:
+    if choices := plan.choices:
         data["goal"] = {"max_kl": choices.kl_limit, "max_bytes": choices.most_bytes, "schemes": choices.schemes}
     return data
 
@@ -70,8 +69,7 @@ def show_plan(out: Console, request: Request, verdict: Verdict, needs: Needs | N
     plan = verdict.plan
     if not plan or not needs:
         return
-    choices = plan.choices
-    if choices:
+    if choices := plan.choices:
         out.print(f"\nGoal: {choices.goal}, from {', '.join(choices.schemes)}. Below is the smallest choice.")
     out.print()
     _show_layers(out, plan)
@@ -79,9 +77,8 @@ def show_plan(out: Console, request: Request, verdict: Verdict, needs: Needs | N
     if source.merge:
         out.print(f"\nThe source is a LoRA adapter. It is merged into {inert(source.merge.base.name)} as it is read.")
     if source.storage and source.encoded_weights:
-        out.print(
-            f"\nThe source is in {source.storage.title}. What is rounded again is first expanded to {source.dtype}."
-        )
+        expansion = f"What is rounded again is first expanded to {source.dtype}."
+        out.print(f"\nThe source is in {source.storage.title}. {expansion}")
     source_bytes = source.stored_bytes
     export_bytes = plan.export_bytes
     out.print(f"\nSize: {in_bytes(source_bytes)} → {in_bytes(export_bytes)} ({export_bytes / source_bytes:.0%})\n")
@@ -129,8 +126,7 @@ def show_options(out: Console, request: Request, survey: Options) -> None:
     if others := [option.name for option in survey.options if option not in shown]:
         notes.append(f"These do not run well here, and `plan` with a recipe says why: {', '.join(others)}.")
     out.print("\n".join(notes), style="dim")
-    for warning in survey.warnings:
-        out.print(f"warning {inert(warning)}", style="yellow")
+    _show_warnings(out, survey.warnings)
     if not survey.task_warnings:
         out.print(f"Scoring tasks would hold the whole model, in about {in_bytes(survey.task_memory_bytes)}.")
     _show_warnings(out, survey.task_warnings)
@@ -161,8 +157,7 @@ def _show_verdict(out: Console, request: Request, verdict: Verdict) -> None:
     else:
         out.print(f"Supported: {subject} on {_target(request)}", style="bold green")
     show_problems(out, verdict.reasons)
-    for warning in verdict.warnings:
-        out.print(f"warning {inert(warning)}", style="yellow")
+    _show_warnings(out, verdict.warnings)
 
 
 def _show_layers(out: Console, plan: Plan) -> None:
@@ -233,9 +228,10 @@ def _show_needs(out: Console, needs: Needs) -> None:
     _show_warnings(out, needs.warnings)
 
 
-def _show_warnings(out: Console, warnings: tuple[Problem, ...]) -> None:
+def _show_warnings(out: Console, warnings: Iterable[str | Problem]) -> None:
     for warning in warnings:
-        out.print(f"warning {warning.message} {warning.fix}", style="yellow")
+        text = warning if isinstance(warning, str) else f"{warning.message} {warning.fix}"
+        out.print(f"warning {inert(text)}", style="yellow")
 
 
 def _layer_counts(plan: Plan) -> Counter[tuple[str, str | None, bool]]:

@@ -37,9 +37,7 @@ def _error_of(result: Result) -> Any:
     if result.fidelity.kl is not None:
         return result.fidelity.kl
     recovery = least_recovery(result)
-    if recovery is None:
-        return None
-    return -recovery
+    return None if recovery is None else -recovery
 
 
 def _measured_alike(one: Result, other: Result) -> bool:
@@ -172,9 +170,7 @@ def _against_the_others(folder: Path, results: dict[Path, Result], names: dict[P
     smaller = {other: result for other, result in results.items() if _SAME_SIZE * _size(result) < _size(chosen)}
     if smaller:
         other = _most_faithful(smaller)
-        fault = "loses too much"
-        if smaller[other].fidelity.kl is None:
-            fault = "is not shown to keep its tasks"
+        fault = "is not shown to keep its tasks" if smaller[other].fidelity.kl is None else "loses too much"
         sentences.append(f"{names[other]} is smaller, but {fault}: {_figures(smaller[other])}.")
     return sentences
 

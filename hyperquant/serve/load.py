@@ -76,19 +76,14 @@ def read_figures(facts: Mapping[str, Any], text: str, requests: int) -> Throughp
     figures = {name: _value_at(root, path) for name, path in facts["figures"].items()}
     completed = figures["completed"]
     if "seconds" in facts:
-        figures["requests_per_second"] = 0
-        if completed:
-            figures["requests_per_second"] = completed / _value_at(result, facts["seconds"])
+        figures["requests_per_second"] = completed / _value_at(result, facts["seconds"]) if completed else 0
     return Throughput(**figures, failed=max(0, requests - completed))
 
 
 def _value_at(data: Any, path: str) -> Any:
     """Follows a dotted path, such as "benchmarks.0.metrics", in which a number is an index into a list."""
-    for key in path.split("."):
-        if key.isdecimal():
-            data = data[int(key)]
-        elif key:
-            data = data[key]
+    for key in filter(None, path.split(".")):
+        data = data[int(key) if key.isdecimal() else key]
     return data
 
 

@@ -49,10 +49,8 @@ def describe_server(url: str) -> Server:
         model = response.raise_for_status().json()["data"][0]
         return Server(base, model["id"], model.get("max_model_len"), str(model.get("root") or model["id"]))
     except (httpx.HTTPError, httpx.InvalidURL, ValueError, LookupError, TypeError) as error:
-        problem = Problem(
-            url, f"No OpenAI-compatible server answers: {first_line(error)}.", "Start it, or check the URL."
-        )
-        raise RequestError(problem) from error
+        message = f"No OpenAI-compatible server answers: {first_line(error)}."
+        raise RequestError(Problem(url, message, "Start it, or check the URL.")) from error
 
 
 def complete(server: Server, prompt: str, tokens: int) -> str:
@@ -152,8 +150,5 @@ def serving(
 
 def _access(url: str) -> dict[str, Any]:
     """Returns httpx's options for reaching `url`. A proxy in the environment is not for our own servers."""
-    headers = {}
-    if api_key():
-        headers["Authorization"] = f"Bearer {api_key()}"
-    is_loopback = f"//{HOST}:" in url
-    return {"headers": headers, "trust_env": not is_loopback}
+    headers = {"Authorization": f"Bearer {api_key()}"} if api_key() else {}
+    return {"headers": headers, "trust_env": f"//{HOST}:" not in url}
