@@ -5,10 +5,10 @@ from typing import Any
 from hyperquant.cli.arguments import parser_for, with_config_dir
 from hyperquant.cli.json_output import print_json
 from hyperquant.config.compose import request_from
-from hyperquant.config.schema import Request
+from hyperquant.config.overrides import choices
 from hyperquant.core.console import console
 from hyperquant.core.errors import RequestError
-from hyperquant.jobs.planner import capabilities
+from hyperquant.formats import all_formats
 from hyperquant.jobs.preview import preview
 from hyperquant.planning.options import survey_options
 from hyperquant.planning.source import OpenModels
@@ -26,20 +26,32 @@ def main(words: list[str]) -> int:
     requests = [request_from(of_one, needs_recipe=False) for of_one in _for_each_gpu(overrides)]
 
     models = OpenModels()
-    answers: list[tuple[dict[str, Any], int]] = []
+    documents: list[dict[str, Any]] = []
+    is_stopped = False
     for request in requests:
-        if answers and not arguments.json:
+        if documents and not arguments.json:
             console().print()
-        answer = _plan if request.recipe.scheme or request.recipe.goal else _options
-        answers.append(answer(request, models, arguments.json))
-    documents = [document for document, _ in answers]
+        if request.recipe.scheme or request.recipe.goal:
+            verdict, needs = preview(request, models)
+            documents.append(plan_as_json(verdict, needs))
+            # A job that skips what is unsupported is stopped only by mistakes.
+            is_stopped |= bool(verdict.mistakes if request.on_unsupported == "skip" else verdict.reasons)
+            if not arguments.json:
+                show_understood(console(), request)
+                show_plan(console(), request, verdict, needs)
+        else:
+            survey = survey_options(request, all_formats(), models)
+            documents.append(options_as_json(request, survey))
+            if not arguments.json:
+                show_options(console(), request, survey)
+
     if arguments.json and len(documents) == 1:
         print_json(documents[0])
     elif arguments.json:
         reasons = [reason for document in documents for reason in document["reasons"]]
         by_gpu = {request.gpu.name: document for request, document in zip(requests, documents, strict=True)}
         print_json({"supported": all(it["supported"] for it in documents), "reasons": reasons, "gpus": by_gpu})
-    return max(code for _, code in answers)
+    return RequestError.exit_code if is_stopped else 0
 
 
 def _for_each_gpu(words: list[str]) -> list[list[str]]:
@@ -47,23 +59,6 @@ def _for_each_gpu(words: list[str]) -> list[list[str]]:
     for place, word in enumerate(words):
         # With a dot, it may be a file that has a comma in its name.
         if word.lower().startswith("gpu=") and "," in word and "." not in word:
-            names = dict.fromkeys(name.strip() for name in word.partition("=")[2].split(","))
+            names = dict.fromkeys(choices("gpu", word.partition("=")[2], most=len(word)))
             return [[*words[:place], f"gpu={name}", *words[place + 1 :]] for name in names]
     return [words]
-
-
-def _plan(request: Request, models: OpenModels, as_json: bool) -> tuple[dict[str, Any], int]:
-    verdict, needs = preview(request, models)
-    if not as_json:
-        show_understood(console(), request)
-        show_plan(console(), request, verdict, needs)
-    # A job that skips what is unsupported is stopped only by mistakes.
-    stops_job = verdict.mistakes if request.on_unsupported == "skip" else verdict.reasons
-    return plan_as_json(verdict, needs), RequestError.exit_code if stops_job else 0
-
-
-def _options(request: Request, models: OpenModels, as_json: bool) -> tuple[dict[str, Any], int]:
-    survey = survey_options(request, capabilities(), models)
-    if not as_json:
-        show_options(console(), request, survey)
-    return options_as_json(request, survey), 0

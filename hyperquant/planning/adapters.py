@@ -3,18 +3,14 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from hyperquant.config.catalog import FormatEntry
 from hyperquant.config.schema import Request
 from hyperquant.core.errors import Problem, RequestError
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.soundness import MERGE_THE_ADAPTER
 
 NOT_ON_DISK = "The source is an adapter, and its merged model is not on disk for an engine to serve."
-
-
-def needs_merged_copy(entry: FormatEntry, source: Checkpoint) -> bool:
-    """Whether the source is an adapter, and the format is made from a copy of the source on disk."""
-    return source.merge is not None and entry.source_copies > 0
+_SERVE_IT = "Merge it with peft, serve that model yourself, and add source_url=URL."
+NO_SOURCE_TO_BENCH = Problem("bench", NOT_ON_DISK, _SERVE_IT)
 
 
 def adapter_mistakes(request: Request, source: Checkpoint) -> Iterator[Problem]:
@@ -22,19 +18,14 @@ def adapter_mistakes(request: Request, source: Checkpoint) -> Iterator[Problem]:
     if source.merge is None:
         return
     recipe = request.recipe
-    if needs_merged_copy(recipe.format, source):
+    if recipe.format.source_copies:
         message = f"{recipe.format.title} is made from a whole model on disk, and {source.name} is an adapter."
         yield Problem("model", message, f"{MERGE_THE_ADAPTER} Or use a recipe that writes safetensors.")
     if recipe.evaluation.tasks and recipe.evaluation.backend == "vllm":
         key = "recipe.evaluation.backend"
         yield Problem(key, NOT_ON_DISK, f"Set {key}=transformers.")
     if request.bench.enabled and not request.source_url:
-        yield no_source_to_bench()
-
-
-def no_source_to_bench() -> Problem:
-    """The problem with a benchmark that would have to start a server for an adapter."""
-    return Problem("bench", NOT_ON_DISK, "Merge it with peft, serve that model yourself, and add source_url=URL.")
+        yield NO_SOURCE_TO_BENCH
 
 
 def require_merged_server(source: Checkpoint, served_name: str) -> None:

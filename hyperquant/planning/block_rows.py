@@ -1,4 +1,4 @@
-"""Where an engine cuts or joins the rows of a layer whose scales cover blocks of rows.
+"""Where an engine cuts a layer, and where it cuts or joins the rows of one whose scales cover blocks of rows.
 
 A layer's last block may be short. But where rows are joined to another layer's, or shared among GPUs, each piece must
 hold whole blocks, since the scales are cut and joined with them.
@@ -18,8 +18,18 @@ class Piece(NamedTuple):
     shards: int
 
 
-def pieces_of(model: Checkpoint, layer: Layer, shards: int, tp: int) -> list[Piece]:
-    """The pieces of the layer that must hold whole blocks. Of `tp` GPUs, `shards` usually share its rows."""
+def shards_of(layer: Layer, tp: int) -> tuple[int, int]:
+    """Into how many pieces tensor parallelism cuts the layer's rows, and its columns."""
+    # k and v are copied, not cut, when there are more GPUs than their heads.
+    if layer.part == "router" or layer.projection in ("q_a", "kv_a", "k", "v"):
+        return 1, 1
+    if layer.writes_residual:
+        return 1, tp
+    return tp, 1
+
+
+def pieces_of(model: Checkpoint, layer: Layer, tp: int) -> list[Piece]:
+    """The pieces of the layer that must hold whole blocks, on `tp` GPUs."""
     heads = model.setting("num_attention_heads") or 1
     kv_heads = model.setting("num_key_value_heads") or heads
     # With more GPUs than KV heads, the heads are copied.
@@ -35,16 +45,13 @@ def pieces_of(model: Checkpoint, layer: Layer, shards: int, tp: int) -> list[Pie
         return [Piece("q", heads * head_size, tp), Piece("k", kv_heads * head_size, kv_shards)]
     if layer.projection == "gate_up":
         return [Piece("gate", layer.rows // 2, tp)]
-    if layer.part == "mixer" and layer.projection == "input":
-        mamba = _mamba_pieces(model, layer, tp)
-        if mamba:
-            return mamba
+    if layer.part == "mixer" and layer.projection == "input" and (mamba := _mamba_pieces(model, layer, tp)):
+        return mamba
 
     # Latent attention's kv_a comes last in its fused layer.
     is_joined = layer.fused_group is not None and layer.projection not in ("kv_a", "down")
-    if is_joined or shards > 1:
-        return [Piece("output", layer.rows, shards)]
-    return []
+    shards, _ = shards_of(layer, tp)
+    return [Piece("output", layer.rows, shards)] if is_joined or shards > 1 else []
 
 
 def _mamba_pieces(model: Checkpoint, layer: Layer, tp: int) -> list[Piece]:

@@ -12,7 +12,7 @@ from hyperquant.model.anatomy import Anatomy
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.layer import Layer, experts_among
 from hyperquant.planning import rules
-from hyperquant.planning.fit import Fit, KvCache, Weights, estimate_fit, kv_cache_of
+from hyperquant.planning.fit import Fit, KvCache, Weights, estimate_fit, kv_cache_of, served_context
 
 _SIZES_OF_A_SERVER = (1, 2, 4, 8, 16, 32)
 _GPUS_IN_A_MACHINE = 8
@@ -48,7 +48,8 @@ class Serving:
     anatomy: Anatomy
     schemes: Mapping[Layer, str]
     weights: Weights
-    _caches: dict[int, KvCache] = field(default_factory=dict)
+    _caches: dict[tuple[int, bool], KvCache] = field(default_factory=dict)
+    """They do not depend on the schemes, so all that `replace` makes of this one share them."""
 
     @classmethod
     def as_released(cls, request: Request, source: Checkpoint, anatomy: Anatomy) -> "Serving":
@@ -60,11 +61,11 @@ class Serving:
 
     def fit_on(self, tp: int, dp: int = 1) -> Fit:
         """Estimates how it fits one server of `dp` groups of `tp` GPUs."""
-        request = self.request
-        if tp not in self._caches:
-            self._caches[tp] = kv_cache_of(self.model, self.anatomy, tp, in_fp8=bool(request.recipe.kv_cache))
+        request, in_fp8 = self.request, bool(self.request.recipe.kv_cache)
+        if (tp, in_fp8) not in self._caches:
+            self._caches[tp, in_fp8] = kv_cache_of(self.model, self.anatomy, tp, in_fp8)
         weights = self.weights.in_a_group(tp, dp)
-        return estimate_fit(self.model, self._caches[tp], weights, request.gpu, tp, request.context, dp)
+        return estimate_fit(self.model, self._caches[tp, in_fp8], weights, request.gpu, tp, request.context, dp)
 
     @cached_property
     def experts(self) -> int:
@@ -74,9 +75,9 @@ class Serving:
     def mistakes(self) -> Iterator[Problem]:
         """Yields a problem if no scheme could be served with the request's context or dp."""
         request = self.request
-        trained = self.model.setting("max_position_embeddings")
-        if request.context and trained and request.context > trained:
-            yield Problem("context", f"The model takes {trained:,} tokens at most.", "Lower it.")
+        longest = served_context(self.model)
+        if request.context and longest and request.context > longest:
+            yield Problem("context", f"The model takes {longest:,} tokens at most.", "Lower it.")
         if request.dp > 1 and (why := self._why_no_dp(request.tp * request.dp)):
             yield Problem("dp", f"It cannot be {request.dp}: {why}.", "Leave it out.")
 

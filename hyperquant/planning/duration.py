@@ -9,7 +9,6 @@ import platform
 import subprocess
 import sys
 import time
-from collections.abc import Iterable
 from typing import NamedTuple
 
 from hyperquant.config import catalog
@@ -52,16 +51,15 @@ def estimate_seconds(plan: Plan) -> int | None:
     recipe, layers = plan.recipe, plan.condensed.anatomy.layers
     rounded = list(plan.condensed.selection.schemes)
     for_a_token = 0.0
-    for layer in _used_by_a_token(plan, (layer for layer in layers if layer.block is not None)):
+    for layer in plan.used_by_a_token(layer for layer in layers if layer.block is not None):
         for_a_token += layer.elements * speeds.product
         for_a_token += (layer.rows + layer.columns) * _STEPS_AROUND_A_PRODUCT * speeds.value
 
     shared = _writing(plan, speeds)
     if plan.needs_calibration:
-        tokens = recipe.calibration.all_samples * recipe.calibration.seq_len
-        shared += tokens * for_a_token * (1 + sum(algorithm.passes for algorithm in plan.algorithms))
+        shared += plan.calibration_tokens * for_a_token * (1 + sum(algorithm.passes for algorithm in plan.algorithms))
         if plan.feeds_errors_forward:
-            shared += _error_feedback(plan, rounded, tokens, speeds)
+            shared += _error_feedback(plan, rounded, speeds)
     measuring = 0.0
     if recipe.evaluation.text and plan.can_run:
         # Both models run, and tracing the loss takes as much again. It decodes each weight twice.
@@ -84,21 +82,10 @@ def _writing(plan: Plan, speeds: Speeds) -> float:
     return max(seconds, (plan.source.stored_bytes + plan.export_bytes) / _DISK_BYTES_IN_A_SECOND)
 
 
-def _used_by_a_token(plan: Plan, layers: Iterable[Layer]) -> list[Layer]:
-    """The layers that one token goes through, with the first expert once for each that the router chooses."""
-    used = []
-    for layer in layers:
-        if layer.expert is None:
-            used.append(layer)
-        elif layer.expert.number == 0:
-            used += [layer] * (plan.source.experts_per_token or 1)
-    return used
-
-
-def _error_feedback(plan: Plan, layers: list[Layer], tokens: int, speeds: Speeds) -> float:
+def _error_feedback(plan: Plan, layers: list[Layer], speeds: Speeds) -> float:
     """Each input's moments, and then a factorization and a solve for each matrix. Gradients double all that."""
     sides = 2 if plan.needs_gradients else 1
-    moments = tokens * sum(layer.columns**2 for layer in _used_by_a_token(plan, layers)) * speeds.product
+    moments = plan.calibration_tokens * sum(layer.columns**2 for layer in plan.used_by_a_token(layers)) * speeds.product
     products = sum(layer.copies * layer.columns**2 * (layer.columns / 6 + layer.rows) for layer in layers)
     return sides * (moments + products * speeds.wide_product + weights_in(layers) * _STEPS_TO_SOLVE * speeds.value)
 

@@ -7,7 +7,7 @@ from hyperquant.config.schema import Evaluation, Request
 from hyperquant.core.errors import Problem
 from hyperquant.core.locations import absolute
 from hyperquant.planning.fit import kv_cache_of
-from hyperquant.planning.plan import Plan
+from hyperquant.planning.plan import Plan, with_recipe
 
 PERPLEXITY_WINDOW = 2048
 POSITIONS_AT_ONCE = 1024
@@ -57,11 +57,11 @@ def _idle_gates(request: Request) -> list[str]:
 
 def without_idle_gates(request: Request) -> Request:
     """If the command leaves a recipe's tasks out, their gates go too, or they would refuse the run's own recipe."""
-    recipe = request.recipe
-    if recipe.evaluation.tasks or request.is_made or "recipe.evaluation.tasks" not in request.overridden:
+    options = request.recipe.evaluation
+    if options.tasks or request.is_made or "recipe.evaluation.tasks" not in request.overridden:
         return request
-    ungated = recipe.evaluation.model_copy(update={"max_gap": Evaluation().max_gap, "strict": False})
-    return request.model_copy(update={"recipe": recipe.model_copy(update={"evaluation": ungated})})
+    ungated = options.model_copy(update={"max_gap": Evaluation().max_gap, "strict": False})
+    return with_recipe(request, evaluation=ungated)
 
 
 def text_mistakes(plan: Plan) -> Iterator[Problem]:
@@ -113,8 +113,8 @@ def scan_bytes(plan: Plan) -> int:
     if not plan.anatomy.blocks_with_state:
         return 0
     source = plan.source
-    channels = (source.setting("mamba_expand", "expand") or 2) * (source.setting("hidden_size") or 0)
-    states = source.setting("mamba_d_state", "ssm_state_size", "state_size") or 0
+    channels = (source.setting("mamba_expand", "expand") or 2) * source.size("hidden_size")
+    states = source.size("mamba_d_state", "ssm_state_size", "state_size")
     chunk = source.setting("mamba_chunk_size", "chunk_size")
     heads = source.setting("mamba_n_heads", "mamba_num_heads", "num_heads")
     if chunk and heads:
@@ -126,10 +126,8 @@ def scan_bytes(plan: Plan) -> int:
 def prompt_bytes(plan: Plan) -> int:
     """Estimates the memory that each prompt in a batch of tasks takes in transformers."""
     source = plan.source
-    hidden = source.setting("hidden_size") or 0
     # A token's logits and their logarithms, and about 16 hidden states.
-    for_a_token = 2 * 2 * (source.setting("vocab_size") or 0) + 16 * 2 * hidden
-    for_a_token += scan_bytes(plan)
+    for_a_token = 2 * 2 * source.size("vocab_size") + 16 * 2 * source.size("hidden_size") + scan_bytes(plan)
     kv_cache = kv_cache_of(source, plan.anatomy, tp=1, in_fp8=False)
     # The answer may be as long as the prompt.
     return int(for_a_token * _TOKENS_IN_A_PROMPT + kv_cache.bytes_at(2 * _TOKENS_IN_A_PROMPT))
@@ -151,7 +149,5 @@ def is_cheap_to_trace(plan: Plan) -> bool:
 
 def tokens_to_trace(plan: Plan, text_tokens: int, on_gpu: bool) -> int:
     """On how many of the fidelity text's tokens the loss is traced to its layers. They are one batch."""
-    fewest = _FEWEST_TRACED
-    if on_gpu or plan.learns_from_text:
-        fewest = _FEWEST_TRACED_WHERE_CHEAP
+    fewest = _FEWEST_TRACED_WHERE_CHEAP if on_gpu or plan.learns_from_text else _FEWEST_TRACED
     return min(max(int(_SHARE_TRACED * text_tokens), fewest), _MOST_TRACED, text_tokens)

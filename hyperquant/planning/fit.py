@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 from hyperquant.config.catalog import Gpu
+from hyperquant.config.schema import Request
 from hyperquant.model.anatomy import Anatomy
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.layer import Layer
@@ -18,6 +19,7 @@ _RUNTIME_BYTES = GIB
 _TOKENS_IN_A_STEP = 8192
 _SEQUENCES_IN_A_STEP = 256
 _CONTEXT_IF_UNSTATED = 4096
+_LIMIT_IS_STRETCHED = ("gemma3", "gemma3_text")
 _NEVER_CUT = ("router", "q_a", "kv_a")
 
 
@@ -81,13 +83,27 @@ class Weights:
         return self.total - self.experts + self.experts // dp + (tp - 1) * self.copied
 
 
+def served_context(model: Checkpoint) -> int | None:
+    """The most tokens that an engine lets a sequence have, if the config says.
+
+    Of the RoPEs that stretch a config's limit, the engines go by these two. For YaRN they want the limit raised too.
+    """
+    scaling = model.setting("rope_scaling", "rope_parameters")
+    kind = scaling.get("rope_type", scaling.get("type")) if isinstance(scaling, dict) else None
+    if kind in ("linear", "dynamic") and model.setting("model_type") not in _LIMIT_IS_STRETCHED and model.longest_input:
+        return model.longest_input
+    return model.size("max_position_embeddings", "seq_length", "n_positions") or None
+
+
 def full_context(model: Checkpoint) -> int:
-    """The most tokens that the model takes."""
-    return int(model.setting("max_position_embeddings", "seq_length", "n_positions") or _CONTEXT_IF_UNSTATED)
+    """The context of a server that is given none."""
+    return served_context(model) or _CONTEXT_IF_UNSTATED
 
 
-def useful_context(model: Checkpoint) -> int:
+def context_to_fit(request: Request, model: Checkpoint) -> int:
     """The context that must fit when a scheme is chosen for the user."""
+    if request.context or request.concurrency:
+        return request.context or full_context(model)
     return min(full_context(model), _USEFUL_CONTEXT)
 
 
@@ -101,8 +117,8 @@ def estimate_fit(
     context = context or full_context(model)
     weights = weights_bytes // tp
     # The runtime itself, a step's activations (about 16 hidden states a token), and its FP32 logits.
-    activations = _TOKENS_IN_A_STEP * 16 * 2 * (model.setting("hidden_size") or 0) // tp
-    overhead = _RUNTIME_BYTES + activations + _SEQUENCES_IN_A_STEP * 4 * (model.setting("vocab_size") or 0)
+    activations = _TOKENS_IN_A_STEP * 16 * 2 * model.size("hidden_size") // tp
+    overhead = _RUNTIME_BYTES + activations + _SEQUENCES_IN_A_STEP * 4 * model.size("vocab_size")
     used = cache.bytes_at(context)
     if gpu.memory_gb is None:
         return Fit(context, None, weights, used, overhead)
@@ -133,13 +149,14 @@ def kv_cache_of(model: Checkpoint, anatomy: Anatomy, tp: int, in_fp8: bool) -> K
         else:
             values = 0
         if values:
-            windows[_window(model, block)] += values * value_bytes
+            window = None if _sees_everything(model, block) else model.setting("sliding_window", "attention_chunk_size")
+            windows[window] += values * value_bytes
         ratio = (model.compression_ratios[block:] or [0])[0]
         if ratio:
             windows[None] += values * value_bytes / ratio
         if "index_q" in rows:
             # Sparse attention keeps a key of its own: in 16 bits, or in FP8 with a scale.
-            key = 2 * rows["index_k"] if "index_k" in rows else (model.setting("index_head_dim") or 0) + 4
+            key = 2 * rows["index_k"] if "index_k" in rows else model.size("index_head_dim") + 4
             windows[None] += key / (ratio or 1)
         if ("mixer", "input") in layers:
             output = layers.get(("mixer", "output")) or layers["attention", "output"]
@@ -149,17 +166,8 @@ def kv_cache_of(model: Checkpoint, anatomy: Anatomy, tp: int, in_fp8: bool) -> K
 
 def _keys_and_values(model: Checkpoint, block: int) -> int:
     """How many of a fused layer's outputs are a token's keys and values."""
-    head = model.setting("head_dim") or (model.setting("hidden_size") or 0) // (
-        model.setting("num_attention_heads") or 1
-    )
-    return int(2 * model.kv_heads_in(block) * head)
-
-
-def _window(model: Checkpoint, block: int) -> int | None:
-    if _sees_everything(model, block):
-        return None
-    window: int | None = model.setting("sliding_window", "attention_chunk_size")
-    return window
+    head = model.size("head_dim") or model.size("hidden_size") // (model.size("num_attention_heads") or 1)
+    return 2 * model.kv_heads_in(block) * head
 
 
 def _sees_everything(model: Checkpoint, block: int) -> bool:
@@ -167,7 +175,7 @@ def _sees_everything(model: Checkpoint, block: int) -> bool:
         return False
     if kinds := model.block_kinds:
         return kinds[block] not in ("sliding_attention", "chunked_attention")
-    if model.setting("use_sliding_window") is False or block < (model.setting("max_window_layers") or 0):
+    if model.setting("use_sliding_window") is False or block < model.size("max_window_layers"):
         return True
     period = model.setting("sliding_window_pattern")
     return bool(period and (block + 1) % period == 0)

@@ -5,10 +5,8 @@ from importlib.util import find_spec
 from operator import attrgetter
 
 from hyperquant.config import catalog
-from hyperquant.config.catalog import FormatEntry
 from hyperquant.config.schema import Recipe, Request
 from hyperquant.core.errors import Problem
-from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.planning.plan import Plan
 
 
@@ -41,14 +39,9 @@ def engine_refusals(request: Request) -> list[Problem]:
     return [Problem("engine", message, f"Use engine={entry.engines[0]}.")]
 
 
-def takes_storage(entry: FormatEntry, source: Checkpoint) -> bool:
-    """A format that works on copies of the source on disk takes no quantized one, which is expanded only in memory."""
-    return source.storage is None or not entry.source_copies
-
-
 def model_mistakes(plan: Plan) -> Iterator[Problem]:
     """Yields each reason why this model cannot be written in the plan's format."""
-    if not takes_storage(plan.recipe.format, plan.source):
+    if plan.source.storage and plan.recipe.format.source_copies:
         title = plan.recipe.format.title
         message = f"{title} is made from an unquantized copy on disk, and {plan.source.name} is a quantized model."
         yield Problem("model", message, "Start from a BF16 or FP16 model, or use a recipe that writes safetensors.")

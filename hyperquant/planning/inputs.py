@@ -27,6 +27,7 @@ from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.identity import OF_THE_BASE, checksums, model_digest
 from hyperquant.model.locate import is_hub_id, open_as_stored
 from hyperquant.planning.own_tasks import task_digests
+from hyperquant.planning.plan import with_recipe
 from hyperquant.planning.verdict import Verdict
 
 _TASKS = "recipe.evaluation.tasks"
@@ -58,10 +59,7 @@ def model_digests(request: Request, source_checksums: Mapping[str, str]) -> dict
     """Returns, by key, the digests of the request's model and of its base, for each that is local."""
     files: dict[PathKey, dict[str, str]] = {MODEL_KEY: {}, BASE_KEY: {}}
     for file, checksum in source_checksums.items():
-        if file.startswith(OF_THE_BASE):
-            files[BASE_KEY][file.removeprefix(OF_THE_BASE)] = checksum
-        else:
-            files[MODEL_KEY][file] = checksum
+        files[BASE_KEY if file.startswith(OF_THE_BASE) else MODEL_KEY][file.removeprefix(OF_THE_BASE)] = checksum
     data = request.recipe.model_dump()
     digests = {}
     for key, file_checksums in files.items():
@@ -86,7 +84,7 @@ def judge_with_digests(request: Request, judge: Callable[[Request], Verdict]) ->
         return found
 
     # The digests say nothing of what is to be made, so no plan and no key has them.
-    verdict = judge(request.model_copy(update={"recipe": request.recipe.model_copy(update={"digests": None})}))
+    verdict = judge(with_recipe(request, digests=None))
     verdict.warnings += found.warnings
     if found.mistakes:
         verdict.mistakes = found.mistakes + _not_of_calibration(verdict)
@@ -198,7 +196,7 @@ def with_base_of_a_copy(request: Request) -> Request:
     keys: dict[str, object] = {"base_model": base.name, "base_revision": base.revision}
     if recipe.digests is not None:
         keys["digests"] = recipe.digests.model_copy(update={"base_model": base.digest})
-    return request.model_copy(update={"recipe": recipe.model_copy(update=keys), "dropped_base": None})
+    return with_recipe(request, **keys).model_copy(update={"dropped_base": None})
 
 
 def dropped_base_warning(base: Base, source: Checkpoint) -> str:

@@ -9,25 +9,24 @@ from hyperquant.model.architecture import can_be_run
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.engine_names import reads_kv_scales
 from hyperquant.model.family import family_of
+from hyperquant.planning.plan import with_recipe
 from hyperquant.planning.selection import Selection
 
 _INSTEAD = "So the export has none, and gets the cache that the engine gives this model by default."
 
 
-def without_unread_kv_scales(
-    recipe: Recipe, model: Checkpoint, anatomy: Anatomy, request: Request
-) -> tuple[Recipe, list[str]]:
-    """The recipe without its KV cache, and a warning, if the engine reads no scales for this model's attention.
+def without_unread_kv_scales(request: Request, model: Checkpoint, anatomy: Anatomy) -> tuple[Request, list[str]]:
+    """The request without its KV cache, and a warning, if the engine reads no scales for this model's attention.
 
     A recipe that names the layers itself, or that quantizes attention too, stays as it is and is judged as it is.
     """
-    engine = request.loader
+    recipe, engine = request.recipe, request.loader
     if not recipe.kv_cache or recipe.attention or recipe.template.kv_layers or _needs_no_scales(anatomy, engine):
-        return recipe, []
+        return request, []
     reason = _why_unread(model, anatomy, request)
     if reason is None:
-        return recipe, []
-    return recipe.model_copy(update={"kv_cache": None}), [f"recipe.kv_cache is left out: {reason}. {_INSTEAD}"]
+        return request, []
+    return with_recipe(request, kv_cache=None), [f"recipe.kv_cache is left out: {reason}. {_INSTEAD}"]
 
 
 def as_the_engine_caches(selection: Selection, recipe: Recipe, anatomy: Anatomy, engine: Engine) -> Selection:

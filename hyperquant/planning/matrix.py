@@ -1,7 +1,6 @@
 """Looks up how well an engine runs a scheme on a GPU."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator
 
 from hyperquant.config import catalog
 from hyperquant.config.catalog import Engine, Gpu, LayerKind, Rule
@@ -11,18 +10,9 @@ from hyperquant.model.names import matches
 
 RUNS_WELL = ("native", "weight-only")
 _NO_RULE = Rule(support="unsupported", why="the engine has no loader for it")
-
-
-@dataclass(frozen=True)
-class _Feature:
-    """Something that a recipe asks of the engine, with the rule that says how well it runs."""
-
-    key: str
-    """The setting that asks for it."""
-    scheme: str | None
-    subject: str
-    rule: Rule
-    fix: str
+_SWITCHES = {"kv_cache": "An FP8 KV cache", "attention": "FP8 attention"}
+Used = Collection[tuple[str, LayerKind]]
+"""Schemes, each with a kind of layer that has it."""
 
 
 def rule_for(engine: Engine, gpu: Gpu, scheme: str, layers: LayerKind = "dense") -> Rule:
@@ -34,9 +24,7 @@ def rule_for(engine: Engine, gpu: Gpu, scheme: str, layers: LayerKind = "dense")
 def inputs_as(engine: Engine, gpu: Gpu, scheme: str, layers: LayerKind) -> str | None:
     """Returns the scheme whose rounding of activations the kernel applies to such layers, if it applies any."""
     rule = rule_for(engine, gpu, scheme, layers)
-    if rule.support == "weight-only":
-        return rule.inputs_as
-    return scheme
+    return rule.inputs_as if rule.support == "weight-only" else scheme
 
 
 def first_match(rules: Iterable[Rule], gpu: Gpu) -> Rule:
@@ -49,62 +37,48 @@ def runs_well(rule: Rule) -> bool:
     return rule.support in RUNS_WELL
 
 
-def judge(request: Request, engine: Engine, used: Iterable[tuple[str, LayerKind]]) -> tuple[list[Problem], list[str]]:
-    """Returns the refusals and warnings for the `used` schemes, and for the recipe's KV cache and attention."""
-    refusals: dict[tuple[str, str | None], Problem] = {}
-    warnings = []
-    for feature in _features(request, engine, sorted(used)):
-        rule = feature.rule
-        message = f"{feature.subject} is {rule.support} on {request.gpu.name} with {engine.title}"
-        if rule.why:
-            message += f": {rule.why}"
-        message += "."
+def rules_in_use(request: Request, engine: Engine, used: Used) -> Iterator[tuple[str, str, Rule]]:
+    """Yields the name, the title and the rule of each `used` scheme, and of the recipe's KV cache and attention."""
+    for scheme, kind in sorted(used):
+        title = scheme if kind == "dense" else f"{scheme} for experts"
+        yield scheme, title, rule_for(engine, request.gpu, scheme, kind)
+    for key, title in _SWITCHES.items():
+        if getattr(request.recipe, key):
+            yield key, title, first_match(getattr(engine, key), request.gpu)
 
+
+def judge(request: Request, engine: Engine, used: Used) -> tuple[list[Problem], list[str]]:
+    """Returns the refusals and warnings for the `used` schemes, and for the recipe's KV cache and attention."""
+    refusals: dict[str, Problem] = {}
+    warnings = []
+    for name, title, rule in rules_in_use(request, engine, used):
+        why = f": {rule.why}" if rule.why else ""
+        message = f"{title} is {rule.support} on {request.gpu.name} with {engine.title}{why}."
+        if runs_well(rule) or (rule.support == "emulated" and request.allow_emulated):
+            if rule.why:
+                warnings.append(message)
+            continue
+
+        if name in _SWITCHES:
+            key, fix = f"recipe.{name}", f"Set recipe.{name}=null."
+        else:
+            key = "recipe.scheme" if name == request.recipe.scheme else "recipe.layers"
+            fix = _what_works(engine, request.gpu, name, {kind for _, kind in used})
+        if rule.support == "emulated":
+            fix += " allow_emulated=true makes it anyway."
         # A scheme is refused once, even if it fails in dense layers and in experts.
-        refused = (feature.key, feature.scheme)
-        if rule.support == "emulated" and not request.allow_emulated:
-            fix = f"{feature.fix} allow_emulated=true makes it anyway."
-            refusals.setdefault(refused, Problem(feature.key, message, fix))
-        elif rule.support == "unsupported":
-            refusals.setdefault(refused, Problem(feature.key, message, feature.fix))
-        elif rule.why:
-            warnings.append(message)
+        refusals.setdefault(name, Problem(key, message, fix))
     return list(refusals.values()), warnings
 
 
-def is_emulated(request: Request, engine: Engine, used: Iterable[tuple[str, LayerKind]]) -> bool:
+def is_emulated(request: Request, engine: Engine, used: Used) -> bool:
     """Returns whether the engine only emulates one of the `used` schemes, or the recipe's KV cache or attention."""
-    return any(feature.rule.support == "emulated" for feature in _features(request, engine, sorted(used)))
-
-
-def _features(request: Request, engine: Engine, used: list[tuple[str, LayerKind]]) -> Iterator[_Feature]:
-    kinds = {kind for _, kind in used}
-    for scheme, kind in used:
-        key = "recipe.scheme" if scheme == request.recipe.scheme else "recipe.layers"
-        subject = scheme
-        if kind != "dense":
-            subject += " for experts"
-        rule = rule_for(engine, request.gpu, scheme, kind)
-        fix = ""
-        if not runs_well(rule):
-            fix = _what_works(engine, request.gpu, scheme, kinds)
-        yield _Feature(key, scheme, subject, rule, fix)
-
-    if request.recipe.kv_cache:
-        rule = first_match(engine.kv_cache, request.gpu)
-        yield _Feature("recipe.kv_cache", None, "An FP8 KV cache", rule, "Set recipe.kv_cache=null.")
-    if request.recipe.attention:
-        rule = first_match(engine.attention, request.gpu)
-        yield _Feature("recipe.attention", None, "FP8 attention", rule, "Set recipe.attention=null.")
+    return any(rule.support == "emulated" for _, _, rule in rules_in_use(request, engine, used))
 
 
 def _what_works(engine: Engine, gpu: Gpu, scheme: str, kinds: set[LayerKind]) -> str:
     schemes = [name for name in catalog.schemes() if _works(engine, gpu, name, kinds)]
-    if schemes:
-        advice = f"On {gpu.name}, use {', '.join(schemes)}."
-    else:
-        advice = "Choose another engine, such as vllm."
-
+    advice = f"On {gpu.name}, use {', '.join(schemes)}." if schemes else "Choose another engine, such as vllm."
     gpus = [other.name for other in catalog.gpus() if _works(engine, other, scheme, kinds)]
     if gpus:
         advice += f" {scheme} runs on {', '.join(gpus)}."

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from hyperquant.config import catalog
 from hyperquant.model.checkpoint import Checkpoint, bits_of
@@ -32,8 +32,7 @@ MOST_ROWS_IN_A_BAND = 640
 """A Fisher matrix's output factor is kept only for bands of rows along its diagonal."""
 
 
-@dataclass(frozen=True)
-class Peaks:
+class Peaks(NamedTuple):
     """The most that a job holds at once while it goes a block at a time, beside the libraries."""
 
     memory_bytes: int
@@ -95,10 +94,8 @@ def state_bytes(plan: Plan) -> int:
     """The calibration's activations between two blocks, which are nearly all of a stopped job's state."""
     if not plan.needs_calibration:
         return 0
-    tokens = plan.recipe.calibration.all_samples * plan.recipe.calibration.seq_len
     streams = 1 + any(algorithm.needs_source_activations for algorithm in plan.algorithms)
-    width: int = plan.source.setting("hidden_size") or 0
-    return streams * tokens * width * bits_of(plan.source.dtype) // 8
+    return streams * plan.calibration_tokens * plan.source.size("hidden_size") * bits_of(plan.source.dtype) // 8
 
 
 def task_bytes(plan: Plan) -> int:
@@ -138,11 +135,9 @@ def _rounding_bytes(plan: Plan, layers: list[Layer], on_gpu: bool) -> int:
 def _fidelity_bytes(plan: Plan) -> int:
     """The activations between blocks, and the logits that both models give at once."""
     evaluation = plan.recipe.evaluation
-    between_blocks = 6 * evaluation.samples * (plan.source.setting("hidden_size") or 0)
-    logits: int = 8 * (plan.source.setting("vocab_size") or 0)
-    total: int = evaluation.seq_len * (between_blocks + scan_bytes(plan))
-    total += min(evaluation.seq_len, POSITIONS_AT_ONCE) * logits
-    return total
+    between_blocks = 6 * evaluation.samples * plan.source.size("hidden_size")
+    logits = 8 * min(evaluation.seq_len, POSITIONS_AT_ONCE) * plan.source.size("vocab_size")
+    return evaluation.seq_len * (between_blocks + scan_bytes(plan)) + logits
 
 
 def _calibration_bytes(plan: Plan, layers: list[Layer], on_gpu: bool) -> int:
@@ -151,13 +146,12 @@ def _calibration_bytes(plan: Plan, layers: list[Layer], on_gpu: bool) -> int:
         return 0
     calibration = plan.recipe.calibration
     widest = max(max(layer.rows, layer.columns) for layer in layers)
-    between_blocks: int = calibration.all_samples * (plan.source.setting("hidden_size") or widest)
+    between_blocks = 2 * plan.calibration_tokens * (plan.source.size("hidden_size") or widest)
     tokens_in_a_batch = min(calibration.batch_size, calibration.all_samples) * calibration.seq_len
-    total = 2 * calibration.seq_len * between_blocks + tokens_in_a_batch * (2 * 4 * widest + scan_bytes(plan))
+    total = between_blocks + tokens_in_a_batch * (2 * 4 * widest + scan_bytes(plan))
     if plan.source.setting("kv_lora_rank") and not on_gpu:
         # On a CPU, torch has no fused kernel for latent attention, and holds a batch's scores whole, in FP32.
-        heads: int = plan.source.setting("num_attention_heads") or 0
-        total += 2 * 4 * heads * tokens_in_a_batch * calibration.seq_len
+        total += 2 * 4 * plan.source.size("num_attention_heads") * tokens_in_a_batch * calibration.seq_len
     total += _statistics_held(plan, layers)
     if plan.needs_hessians:
         total += max(_SIDE_BY_SIDE_BYTES, *(16 * layer.elements + 12 * layer.columns**2 for layer in layers))
@@ -196,13 +190,10 @@ def _statistics_held(plan: Plan, layers: list[Layer]) -> int:
 def _backward_bytes(plan: Plan, layers: list[Layer], tokens: int) -> int:
     """For a batch of so many tokens, a block's activations and their gradients, or the logits and theirs."""
     widths = Counter[int | None]()
-    for layer in layers:
-        if layer.expert is None:
-            widths[layer.block] += layer.rows + layer.columns
-        elif layer.expert.number == 0:
-            widths[layer.block] += (plan.source.experts_per_token or 1) * (layer.rows + layer.columns)
+    for layer in plan.used_by_a_token(layers):
+        widths[layer.block] += layer.rows + layer.columns
     in_a_batch = tokens * (12 * max(widths.values()) + 2 * scan_bytes(plan))
-    logits: int = 10 * min(tokens, 1024) * (plan.source.setting("vocab_size") or 0)
+    logits = 10 * min(tokens, 1024) * plan.source.size("vocab_size")
     return max(in_a_batch, logits)
 
 

@@ -3,6 +3,7 @@
 import os
 import shutil
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -58,15 +59,11 @@ def estimate_needs(plan: Plan, finished_bytes: int = 0) -> Needs:
     memory = workers_here * (LIBRARIES_BYTES + peaks.memory_bytes)
     if recipe.format.whole_model:
         memory = max(memory, LIBRARIES_BYTES + source.tensor_bytes)
-    gpu_memory = None
-    if peaks.gpu_bytes is not None:
-        gpu_memory = GPU_RUNTIME_BYTES + peaks.gpu_bytes
-    warnings = _streaming_warnings(memory, gpu_memory, machine)
+    gpu_memory = None if peaks.gpu_bytes is None else GPU_RUNTIME_BYTES + peaks.gpu_bytes
+    warnings = list(_streaming_warnings(memory, gpu_memory, machine))
 
-    whole_model = 0
     sampled = _keys_of_sampled_text(plan)
-    if sampled:
-        whole_model = source.tensor_bytes
+    whole_model = source.tensor_bytes if sampled else 0
     if (recipe.evaluation.tasks or recipe.evaluation.answers) and recipe.evaluation.backend != "server":
         whole_model = task_bytes(plan)
         warnings += task_warnings(whole_model, machine)
@@ -81,7 +78,7 @@ def estimate_needs(plan: Plan, finished_bytes: int = 0) -> Needs:
         disk += recipe.format.source_copies * source.tensor_bytes
     download, hub_cache = _download(source)
     output = absolute(plan.request.output_dir or "outputs")
-    problems = _disk_problems({output: max(disk - finished_bytes, 0), hub_cache: download})
+    problems = list(_disk_problems({output: max(disk - finished_bytes, 0), hub_cache: download}))
     problems += missing_tools(plan)
     problems += _sampling_problems(sampled, source, machine)
     forward, backward = _passes(plan)
@@ -112,17 +109,15 @@ def task_warnings(needed: int, machine: Machine) -> list[Problem]:
     return [Problem("recipe.evaluation.tasks", message, _SCORE_ON_SERVERS)]
 
 
-def _streaming_warnings(memory: int, gpu_memory: int | None, machine: Machine) -> list[Problem]:
-    warnings = []
+def _streaming_warnings(memory: int, gpu_memory: int | None, machine: Machine) -> Iterator[Problem]:
     if memory > machine.memory_bytes:
         amounts = f"about {in_bytes(memory)} of memory, and this machine has {in_bytes(machine.memory_bytes)}"
         fix = "Use a larger machine, fewer workers, a smaller recipe.calibration.batch_size, or no algorithm."
-        warnings.append(Problem("model", f"Quantizing needs {amounts}.", fix))
+        yield Problem("model", f"Quantizing needs {amounts}.", fix)
     if gpu_memory and machine.gpus and gpu_memory > machine.gpus[0]:
         amounts = f"about {in_bytes(gpu_memory)} on one GPU, which has {in_bytes(machine.gpus[0])}"
         fix = "Use a larger GPU, a smaller recipe.calibration.batch_size, or recipe.device=cpu."
-        warnings.append(Problem("recipe.device", f"Quantizing needs {amounts}.", fix))
-    return warnings
+        yield Problem("recipe.device", f"Quantizing needs {amounts}.", fix)
 
 
 def _sampling_problems(keys: list[str], source: Checkpoint, machine: Machine) -> list[Problem]:
@@ -152,9 +147,7 @@ def _export_disk_bytes(plan: Plan) -> int:
     trials = min(source.tensor_bytes, plan.choices.most_bytes or source.tensor_bytes)
     if plan.choices.kl_limit:
         trials *= 2
-    tokens = plan.recipe.calibration.all_samples * plan.recipe.calibration.seq_len
-    inputs: int = len(plan.anatomy.blocks) * tokens * (source.setting("hidden_size") or 0)
-    return max(trials, inputs)
+    return max(trials, len(plan.anatomy.blocks) * plan.calibration_tokens * source.size("hidden_size"))
 
 
 def _passes(plan: Plan) -> tuple[int, int]:
@@ -188,7 +181,7 @@ def _download(source: Checkpoint) -> tuple[int, Path]:
     return count, Path(constants.HF_HUB_CACHE)
 
 
-def _disk_problems(wanted: dict[Path, int]) -> list[Problem]:
+def _disk_problems(wanted: dict[Path, int]) -> Iterator[Problem]:
     """`wanted` holds the bytes for each folder. Folders may share a disk."""
     folder_on_disk: dict[int, Path] = {}
     bytes_on_disk = Counter[int]()
@@ -199,11 +192,9 @@ def _disk_problems(wanted: dict[Path, int]) -> list[Problem]:
         folder_on_disk.setdefault(disk, folder)
         bytes_on_disk[disk] += count
 
-    problems = []
     for disk, folder in folder_on_disk.items():
         free = shutil.disk_usage(folder).free
         if bytes_on_disk[disk] > free:
             message = f"The job needs {in_bytes(bytes_on_disk[disk])} of disk, but {folder} has {in_bytes(free)} free."
             fix = "Free some space, or choose another disk with output_dir= (and HF_HOME, for a download)."
-            problems.append(Problem("output_dir", message, fix))
-    return problems
+            yield Problem("output_dir", message, fix)

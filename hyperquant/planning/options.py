@@ -13,30 +13,20 @@ from hyperquant.config.catalog import LayerKind, Rule, Support
 from hyperquant.config.schema import Export, Recipe, Request
 from hyperquant.core.conf import read_conf
 from hyperquant.core.errors import Problem, RequestError
-from hyperquant.planning import formats, matrix, rules
-from hyperquant.planning.adapters import needs_merged_copy
+from hyperquant.planning import matrix, rules
 from hyperquant.planning.capacity import Deployment, Serving, layout_words
-from hyperquant.planning.fit import full_context, useful_context
+from hyperquant.planning.fit import context_to_fit
 from hyperquant.planning.machine import this_machine
 from hyperquant.planning.memory import task_bytes
 from hyperquant.planning.narrow_layers import narrow_layers
 from hyperquant.planning.needs import task_warnings
-from hyperquant.planning.plan import Capabilities, Plan
+from hyperquant.planning.plan import Formats, Plan
 from hyperquant.planning.released import released_weight, with_kept_layers
 from hyperquant.planning.selection import Selection, condensed_layers, with_one_scheme
 from hyperquant.planning.source import ONLY_A_CONFIG, OpenModels, gains_little
 
 SOURCE = "source"
-_KEYS_TAKEN = (
-    "recipe.model",
-    "recipe.revision",
-    "recipe.base_model",
-    "recipe.kv_cache",
-    "recipe.export.format",
-    "recipe.engine",
-    "recipe.tp",
-    "recipe.device",
-)
+_KEYS_TAKEN = ("model", "revision", "base_model", "kv_cache", "export.format", "engine", "tp", "device")
 _WORST_FIRST: tuple[Support, ...] = ("unsupported", "emulated", "weight-only", "native")
 
 
@@ -87,24 +77,25 @@ class Options:
     """If that is more than this machine has, what to do."""
 
 
-def survey_options(request: Request, capabilities: Capabilities, models: OpenModels | None = None) -> Options:
+def survey_options(request: Request, formats: Formats, models: OpenModels | None = None) -> Options:
     """Plans the request's model as it is and in each scheme that its engine may load, and recommends one."""
-    model = (models or OpenModels()).open(request.model_copy(update={"is_preview": True}), capabilities)
+    model = (models or OpenModels()).open(request.model_copy(update={"is_preview": True}), formats)
     source = model.source
     anatomy = replace(model.anatomy, layers=condensed_layers(model.anatomy.layers))
     if source.file_format:
         request = request.model_copy(update={"engine": catalog.formats()[source.file_format].engines[0]})
-    context = request.context or (full_context if request.concurrency else useful_context)(source)
-    as_it_is = Plan(request.model_copy(update={"context": context}), source, anatomy, Selection({}), capabilities)
+    context = context_to_fit(request, source)
+    as_it_is = Plan(request.model_copy(update={"context": context}), source, anatomy, Selection({}), formats)
 
     served = Serving.as_released(as_it_is.request, source, anatomy)
     if problems := [*served.mistakes(), *matrix.judge(request, request.loader, ())[0]]:
         raise RequestError(*problems)
     plans = dict(_plans(as_it_is))
-    options = [_source_option(served), *(_option_of(name, plan) for name, plan in plans.items())]
+    options = [_source_option(served), *(_option_of(name, plan, served) for name, plan in plans.items())]
     recommended, advice = _recommendation(request, as_it_is, options, plans)
     warnings = [] if source.files or request.params else [ONLY_A_CONFIG]
-    if unused := [key for key in request.overridden if key.startswith("recipe.") and key not in _KEYS_TAKEN]:
+    of_a_recipe = [key for key in request.overridden if key.startswith("recipe.")]
+    if unused := [key for key in of_a_recipe if key.removeprefix("recipe.") not in _KEYS_TAKEN]:
         warnings.append(f"With no recipe, {', '.join(unused)} has no part in the table or in its command.")
     for_tasks = task_bytes(as_it_is)
     of_tasks = tuple(task_warnings(for_tasks, this_machine(request.recipe.device)))
@@ -115,8 +106,10 @@ def _plans(as_it_is: Plan) -> Iterator[tuple[str, Plan]]:
     """Yields the plans of the recipes for experts and of the schemes, each in the first format that runs it."""
     request, source, anatomy = as_it_is.request, as_it_is.source, as_it_is.anatomy
     entries = [request.recipe.format] if request.recipe.format.own_rules else list(catalog.formats().values())
-    entries = [it for it in entries if request.engine in it.engines and formats.takes_storage(it, source)]
-    entries = [it for it in entries if not needs_merged_copy(it, source)]
+    entries = [it for it in entries if request.engine in it.engines]
+    if source.storage or source.merge:
+        # It is expanded or merged only in memory, so no format can work on a copy of it on disk.
+        entries = [it for it in entries if not it.source_copies]
     keys = {}
     if any(layer.role == "experts" for layer in anatomy.layers):
         keys = {name: recipes.shipped(name) for name in read_conf("schemes")["recipes_for_experts"]}
@@ -151,14 +144,13 @@ def _expected_losses() -> dict[str, str]:
     return {name: loss for loss, names in read_conf("schemes")["preferred"].items() for name in names}
 
 
-def _option_of(name: str, plan: Plan) -> Option:
+def _option_of(name: str, plan: Plan, source: Serving) -> Option:
     # What an option keeps as it was released runs well, so only what it rounds is judged.
     used = {(scheme, layer.kind) for layer, scheme in plan.selection.schemes.items()}
     found = [matrix.rule_for(plan.loader, plan.request.gpu, *kind) for kind in used]
-    problem = None
-    if all(map(matrix.runs_well, found)):
-        problem = next(rules.check(plan.subject), None) or next(plan.format_rules.problems(plan), None)
-    return _option(name, str(plan.recipe.scheme), plan.serving, found, problem.message if problem else None)
+    obstacles = plan.obstacles if all(map(matrix.runs_well, found)) else []
+    serving = replace(source, request=plan.request, schemes=plan.selection.stored, weights=plan.weights)
+    return _option(name, str(plan.recipe.scheme), serving, found, obstacles[0].message if obstacles else None)
 
 
 def _source_option(serving: Serving) -> Option:

@@ -1,9 +1,9 @@
 """All that the executor needs to know, decided before any weight is read; and what a plan asks of a format."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
 from hyperquant.config import catalog
@@ -23,7 +23,7 @@ from hyperquant.planning.choices import Choices
 from hyperquant.planning.fit import Fit, Weights
 from hyperquant.planning.online_rotation import rotatable_layers
 from hyperquant.planning.patterns import Names
-from hyperquant.planning.selection import Selection, condensed_layers, main_scheme, selection_among
+from hyperquant.planning.selection import Selection, condensed_layers, main_scheme
 
 
 class FormatRules(ABC):
@@ -67,11 +67,13 @@ class FormatRules(ABC):
         raise NotImplementedError
 
 
-@dataclass(frozen=True)
-class Capabilities:
-    """The formats that exist. They lie in a higher layer, so they are handed to the plan."""
+Formats = Mapping[str, FormatRules]
+"""The formats by name. They lie in a higher layer, so they are handed to the plan."""
 
-    formats: Mapping[str, FormatRules]
+
+def with_recipe(request: Request, **keys: object) -> Request:
+    """The request with these keys of its recipe changed."""
+    return request.model_copy(update={"recipe": request.recipe.model_copy(update=keys)})
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,7 @@ class Plan:
     source: Checkpoint
     anatomy: Anatomy
     selection: Selection
-    capabilities: Capabilities
+    formats: Formats
     choices: Choices | None = None
     """For a recipe with a goal. The rest of the plan is then that of the smallest choice."""
 
@@ -94,9 +96,7 @@ class Plan:
     @property
     def request_as_given(self) -> Request:
         """The resolved request, with its goal if it has one."""
-        if self.choices:
-            return self.choices.request
-        return self.request
+        return self.choices.request if self.choices else self.request
 
     @cached_property
     def condensed(self) -> "Plan":
@@ -104,8 +104,7 @@ class Plan:
         layers = condensed_layers(self.anatomy.layers, self.selection)
         if len(layers) == len(self.anatomy.layers):
             return self
-        anatomy = replace(self.anatomy, layers=layers)
-        return replace(self, anatomy=anatomy, selection=selection_among(layers, self.selection))
+        return replace(self, anatomy=replace(self.anatomy, layers=layers), selection=self.selection.among(layers))
 
     @cached_property
     def loader(self) -> Engine:
@@ -117,16 +116,22 @@ class Plan:
         """Whether the engine only emulates any of it on the request's GPU."""
         return matrix.is_emulated(self.request, self.loader, self.condensed.selection.used_schemes)
 
-    @property
-    def subject(self) -> rules.Subject:
-        """What the engine's rules judge."""
+    @cached_property
+    def broken_rules(self) -> list[Problem]:
+        """Each of the engine's rules that the export would break."""
         plan = self.condensed
         main = main_scheme(plan.source, plan.selection, plan.recipe.scheme, plan.loader) if plan.recipe.scheme else None
-        return rules.Subject(plan.source, plan.anatomy.layers, plan.selection, plan.loader, plan.request.tp, main)
+        subject = rules.Subject(plan.source, plan.anatomy.layers, plan.selection, plan.loader, plan.request.tp, main)
+        return list(rules.check(subject))
+
+    @property
+    def obstacles(self) -> list[Problem]:
+        """Those rules, and then the reasons why its format cannot hold it."""
+        return [*self.broken_rules, *self.format_rules.problems(self.condensed)]
 
     @property
     def format_rules(self) -> FormatRules:
-        return self.capabilities.formats[self.recipe.format.name]
+        return self.formats[self.recipe.format.name]
 
     @property
     def algorithms(self) -> list[Declaration]:
@@ -200,9 +205,7 @@ class Plan:
     @property
     def worker_count(self) -> int:
         """The processes that will write the export."""
-        if self.unshared_part:
-            return 1
-        return self.request.workers or 1
+        return 1 if self.unshared_part else self.request.workers or 1
 
     @property
     def rotates(self) -> bool:
@@ -211,6 +214,20 @@ class Plan:
     @cached_property
     def needs_calibration(self) -> bool:
         return self.choices is not None or self.format_rules.needs_calibration(self)
+
+    @property
+    def calibration_tokens(self) -> int:
+        return self.recipe.calibration.all_samples * self.recipe.calibration.seq_len
+
+    def used_by_a_token(self, layers: Iterable[Layer]) -> list[Layer]:
+        """The layers that one token goes through, with the first expert once for each that the router chooses."""
+        used = []
+        for layer in layers:
+            if layer.expert is None:
+                used.append(layer)
+            elif layer.expert.number == 0:
+                used += [layer] * (self.source.experts_per_token or 1)
+        return used
 
     @property
     def unties_head(self) -> bool:
@@ -249,12 +266,14 @@ class Plan:
         """The export's bytes, by how a server shares them out."""
         stored, schemes = self.condensed.selection.stored, catalog.schemes()
 
+        @cache
+        def quantized_bytes(scheme: str, rows: int, columns: int) -> int:
+            if scheme not in schemes:
+                return rows * columns * self.export_bytes // self.source.parameters
+            return needed_bytes(schemes[scheme], rows, columns, self.source.dtype)
+
         def bytes_of(layer: Layer) -> int:
-            if layer not in stored:
-                return 2 * layer.elements
-            if stored[layer] not in schemes:
-                return layer.elements * self.export_bytes // self.source.parameters
-            return needed_bytes(schemes[stored[layer]], layer.rows, layer.columns, self.source.dtype)
+            return quantized_bytes(stored[layer], layer.rows, layer.columns) if layer in stored else 2 * layer.elements
 
         return Weights.of(self.export_bytes, self.condensed.anatomy.layers, bytes_of)
 

@@ -1,20 +1,21 @@
 """Decides which of a quantized source's layers keep the codes and scales with which they were released."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 
 from hyperquant.config import catalog
-from hyperquant.core.errors import Problem, some
+from hyperquant.core.errors import some
 from hyperquant.core.units import in_bytes
 from hyperquant.model.checkpoint import Checkpoint, EncodedWeight, bits_of
 from hyperquant.model.engine_names import EngineNames
 from hyperquant.model.layer import Layer
 from hyperquant.model.names import as_pattern, pattern_of
 from hyperquant.model.storage import can_take_codes
-from hyperquant.planning import matrix, rules
+from hyperquant.planning import matrix
 from hyperquant.planning.plan import Plan
-from hyperquant.planning.selection import weights_in
+from hyperquant.planning.selection import one_for_all, weights_in
 
 
 def released_weight(source: Checkpoint, layer: Layer) -> EncodedWeight | None:
@@ -58,13 +59,19 @@ def with_kept_layers(plan: Plan) -> tuple[Plan, list[str]]:
             weight = released_weight(source, layer)
             kind = (layer.expert.module, layer.expert.leaf) if layer.expert else layer
             alike[kind, weight and weight.scheme].append(layer)
-    members = {replace(layers[0], copies=sum(layer.copies for layer in layers)): layers for layers in alike.values()}
-
+    members = {one_for_all(layers): layers for layers in alike.values()}
     widened = {layer: reason for layer in members if (reason := _why_widened(plan, layer))}
     candidates = {layer: _schemes_that_run(plan, layer)[0] for layer in members if layer not in widened}
-    widened |= _refused(plan, candidates, members)
-    kept = {each: scheme for layer, scheme in candidates.items() if layer not in widened for each in members[layer]}
-    return _keeping(plan, kept), list(_warnings(source, widened))
+
+    def keeping(base: Plan, layers: Iterable[Layer]) -> Plan:
+        kept = {each: candidates[layer] for layer in layers for each in members[layer]}
+        return replace(base, selection=replace(base.selection, kept=kept))
+
+    plan = keeping(plan, candidates)
+    if candidates and plan.obstacles:
+        widened |= _refused(candidates, partial(keeping, plan.condensed))
+        plan = keeping(plan, (layer for layer in candidates if layer not in widened))
+    return plan, list(_warnings(source, widened))
 
 
 def scheme_to_keep(plan: Plan, layer: Layer) -> str | None:
@@ -105,20 +112,13 @@ def _schemes_that_run(plan: Plan, layer: Layer) -> list[str]:
     return [it for it in schemes if matrix.rule_for(plan.loader, plan.request.gpu, it, layer.kind).support in usable]
 
 
-def _refused(plan: Plan, candidates: dict[Layer, str], members: dict[Layer, list[Layer]]) -> dict[Layer, str]:
+def _refused(candidates: Iterable[Layer], keeping: Callable[[list[Layer]], Plan]) -> dict[Layer, str]:
     """The candidates that the engine would not load beside the others, each with the reason.
 
     They are tried all together, then a part of the model at a time, and then a kind of layer at a time.
     """
-    spread = {each: scheme for layer, scheme in candidates.items() for each in members[layer]}
-    condensed = _keeping(plan, spread).condensed
-
-    def refusals(kept: Iterable[Layer]) -> list[Problem]:
-        trial = _keeping(condensed, {each: candidates[layer] for layer in kept for each in members[layer]})
-        return [*rules.check(trial.subject), *plan.format_rules.problems(trial.condensed)]
-
     accepted: list[Layer] = []
-    known = refusals(accepted)
+    known = keeping(accepted).obstacles
     refused = dict.fromkeys(candidates, "")
     for depth in (0, 2, 3):
         groups = defaultdict(list)
@@ -128,16 +128,12 @@ def _refused(plan: Plan, candidates: dict[Layer, str], members: dict[Layer, list
         refused = {}
         # The largest come first, since shared experts may load only beside routed ones in the same scheme.
         for group in sorted(groups.values(), key=weights_in, reverse=True):
-            new = [problem for problem in refusals([*accepted, *group]) if problem not in known]
+            new = [problem for problem in keeping(accepted + group).obstacles if problem not in known]
             if new:
                 refused |= dict.fromkeys(group, new[0].message.removesuffix("."))
             else:
                 accepted += group
     return refused
-
-
-def _keeping(plan: Plan, kept: dict[Layer, str]) -> Plan:
-    return replace(plan, selection=replace(plan.selection, kept=kept))
 
 
 def _warnings(source: Checkpoint, widened: dict[Layer, str]) -> Iterator[str]:
@@ -146,10 +142,7 @@ def _warnings(source: Checkpoint, widened: dict[Layer, str]) -> Iterator[str]:
         by_reason[reason].append(layer)
 
     for reason, layers in by_reason.items():
-        added = sum(
-            layer.copies * (layer.elements * bits_of(source.dtype) // 8 - source.stored_bytes_of(layer))
-            for layer in layers
-        )
+        stored = sum(layer.copies * source.stored_bytes_of(layer) for layer in layers)
+        cost = in_bytes(weights_in(layers) * bits_of(source.dtype) // 8 - stored)
         patterns = dict.fromkeys(map(pattern_of, layers))
-        cost = in_bytes(added)
         yield f"The export widens {some(patterns)} to {source.dtype}, which adds {cost}, since {reason}."

@@ -10,12 +10,11 @@ from hyperquant.config.catalog import Engine
 from hyperquant.core.errors import Problem, some
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.engine_names import EngineNames, family_facts, reads_kv_scales
-from hyperquant.model.family import InEngine
+from hyperquant.model.family import InEngine, SharedExperts
 from hyperquant.model.layer import Layer
 from hyperquant.model.names import as_pattern, matches
 from hyperquant.model.storage import width_multiples
-from hyperquant.planning import shared_experts
-from hyperquant.planning.block_rows import pieces_of
+from hyperquant.planning.block_rows import pieces_of, shards_of
 from hyperquant.planning.choices import in_fused_groups
 from hyperquant.planning.selection import Selection, name_one_of
 
@@ -65,26 +64,21 @@ def check(subject: Subject) -> Iterator[Problem]:
         yield from _expert_schemes(subject)
         yield from _layer_schemes(subject)
         yield from _shared_experts(subject)
-        yield from _lost_scales(subject)
-        yield from _short_blocks(subject)
+        yield from _fp8_groups(subject)
     yield from _head_and_routers(subject)
     yield from _cache_scales(subject)
-    yield from _overrides_with_kv_cache(subject)
-    yield from _overrides_on_experts(subject)
+    if subject.main_scheme is not None:
+        yield from _overrides(subject, subject.main_scheme)
 
 
 def misfit(model: Checkpoint, layer: Layer, scheme: str, tp: int) -> str | None:
     """Why the scheme's groups, blocks or packed words do not divide the layer or its shards. None if they do."""
     row_multiple, column_multiple = width_multiples(catalog.schemes()[scheme], layer.kind == "experts")
-    row_shards, column_shards = _shards(layer, tp)
-    sides = [
-        ("input", layer.columns, column_shards, column_multiple),
-        ("output", layer.rows, row_shards, row_multiple),
-    ]
+    row_shards, column_shards = shards_of(layer, tp)
+    sides = [("input", layer.columns, column_shards, column_multiple), ("output", layer.rows, row_shards, row_multiple)]
     block_height = catalog.schemes()[scheme].rows_per_scale
     if block_height > 1:
-        for piece in pieces_of(model, layer, row_shards, tp):
-            sides.append((piece.title, piece.rows, piece.shards, block_height))
+        sides += [(*piece, block_height) for piece in pieces_of(model, layer, tp)]
     for side, width, shards, multiple in sides:
         if width % multiple:
             return f"the {side} width {width} does not divide by {multiple}"
@@ -136,16 +130,6 @@ def _copies_mamba_groups(model: Checkpoint, tp: int) -> bool:
     return isinstance(groups, int) and groups % tp != 0
 
 
-def _shards(layer: Layer, tp: int) -> tuple[int, int]:
-    """Into how many pieces tensor parallelism cuts the layer's rows, and its columns."""
-    # k and v are copied, not cut, when there are more GPUs than their heads.
-    if layer.part == "router" or layer.projection in ("q_a", "kv_a", "k", "v"):
-        return 1, 1
-    if layer.writes_residual:
-        return 1, tp
-    return tp, 1
-
-
 def _model_class(subject: Subject) -> Iterator[Problem]:
     engine = subject.engine
     full_type = subject.model.full_type
@@ -164,23 +148,23 @@ def _model_class(subject: Subject) -> Iterator[Problem]:
 def _fused_layers(subject: Subject) -> Iterator[Problem]:
     mixed = defaultdict(list)
     for layers in in_fused_groups(subject.layers):
-        examples = {}
-        for layer in layers:
-            scheme = subject.schemes.get(layer, "excluded")
-            examples[scheme] = f"{layer.name} is {scheme}"
-        group = layers[0].fused_group
-        if group and len(examples) > 1:
-            mixed[group.title].append(" but ".join(examples.values()))
+        examples = {subject.schemes.get(layer, "excluded"): layer for layer in layers}
+        if len(examples) > 1 and (group := layers[0].fused_group):
+            mixed[group.title].append(_in_contrast(examples))
 
     for title, cases in mixed.items():
         message = f"{subject.engine.title} fuses {title}, which must share one scheme: {some(cases, 1)}."
         yield Problem("recipe.layers", message, "Give them all one scheme, or exclude them all.")
 
 
+def _in_contrast(examples: Mapping[str, Layer]) -> str:
+    return " but ".join(f"{layer.name} is {scheme}" for scheme, layer in examples.items())
+
+
 def _unreachable_layers(subject: Subject) -> Iterator[Problem]:
     """The layers that the engine does not look up in the config."""
     engine_names = EngineNames(subject.model, subject.engine)
-    engine = subject.engine.title
+    engine, model_type = subject.engine.title, subject.model.model_type
     excluded = []
     always_plain = []
     examples = {}
@@ -192,21 +176,18 @@ def _unreachable_layers(subject: Subject) -> Iterator[Problem]:
         elif scheme is not None and engine_names.needs_unquantized(layer):
             always_plain.append(layer)
         elif scheme is not None and engine_names.ignores_override(layer):
-            examples[scheme] = f"{layer.name} is {scheme}"
+            examples[scheme] = layer
             patterns[layer.leaf] = f"*{layer.leaf}"
 
     if excluded:
-        model_type = subject.model.model_type
         message = f"{engine} cannot load a quantized {model_type} with {name_one_of(excluded)} unquantized."
         yield Problem("recipe.exclude_layers", message, "Quantize them too, or choose another engine.")
     if always_plain:
         message = f"{engine} loads {name_one_of(always_plain)} only unquantized."
         yield Problem("recipe.layers", message, "Exclude them.")
     if len(examples) > 1:
-        message = (
-            f"{engine} reads one scheme for all of {', '.join(patterns.values())} in {subject.model.model_type}: "
-            f"{' but '.join(examples.values())}."
-        )
+        ends = ", ".join(patterns.values())
+        message = f"{engine} reads one scheme for all of {ends} in {model_type}: {_in_contrast(examples)}."
         yield Problem("recipe.layers", message, "Give one scheme to all of them that are quantized.")
 
 
@@ -273,14 +254,32 @@ def _patterns_of(layers: list[Layer], subject: Subject) -> list[str]:
 
 
 def _shared_experts(subject: Subject) -> Iterator[Problem]:
-    for place, difference in shared_experts.differences(subject.layers, subject.schemes):
-        if difference in subject.family_facts.rejected_shared_experts:
-            message = (
-                f"{subject.engine.title} runs the shared experts of {subject.model.model_type} together with the "
-                f"routed ones, but in {place} they are {difference}."
-            )
-            yield Problem("recipe.layers", message, "Give experts and shared_experts one scheme.")
-            return
+    """An engine may run a block's shared experts and its routed ones as one layer."""
+    rejected = subject.family_facts.rejected_shared_experts
+    routed = {}
+    shared = defaultdict(set)
+    for layer in subject.layers if rejected else ():
+        place = "the draft head" if layer.in_draft else f"block {layer.block}"
+        if layer.part == "experts":
+            routed[place] = subject.schemes.get(layer)
+        elif layer.part == "shared_experts":
+            shared[place].add(subject.schemes.get(layer))
+
+    for place, used in shared.items():
+        scheme = routed.get(place)
+        differences: dict[SharedExperts, object] = {
+            "excluded": used == {None} and scheme,
+            "partly excluded": None in used and len(used) > 1,
+            "in another scheme" if scheme else "quantized alone": used - {None, scheme},
+        }
+        for difference, holds in differences.items():
+            if holds and difference in rejected:
+                message = (
+                    f"{subject.engine.title} runs the shared experts of {subject.model.model_type} together with the "
+                    f"routed ones, but in {place} they are {difference}."
+                )
+                yield Problem("recipe.layers", message, "Give experts and shared_experts one scheme.")
+                return
 
 
 def _widths(subject: Subject) -> Iterator[Problem]:
@@ -314,23 +313,19 @@ def _other_group_size(subject: Subject, scheme: str) -> str | None:
     return None
 
 
-def _lost_scales(subject: Subject) -> Iterator[Problem]:
+def _fp8_groups(subject: Subject) -> Iterator[Problem]:
+    engine, schemes = subject.engine, catalog.schemes()
+    fix = "Use ptpc_fp8, or engine=vllm."
     model_type = subject.model.setting("model_type")
-    if model_type not in subject.engine.fp8_groups.lost_in:
-        return
     for scheme in dict.fromkeys(subject.schemes.values()):
-        if catalog.schemes()[scheme].has_fp8_groups:
-            message = f"{subject.engine.title}'s loader for {model_type} drops the scales of {scheme}, with no error."
-            yield Problem("recipe.scheme", message, "Use ptpc_fp8, or engine=vllm.")
-
-
-def _short_blocks(subject: Subject) -> Iterator[Problem]:
-    if subject.engine.fp8_groups.short_blocks:
+        if schemes[scheme].has_fp8_groups and model_type in engine.fp8_groups.lost_in:
+            message = f"{engine.title}'s loader for {model_type} drops the scales of {scheme}, with no error."
+            yield Problem("recipe.scheme", message, fix)
+    if engine.fp8_groups.short_blocks:
         return
-    short = [layer for layer, name in subject.schemes.items() if layer.rows % catalog.schemes()[name].rows_per_scale]
-    if short:
-        message = f"{subject.engine.title} cannot load a layer whose last block is short: {name_one_of(short)}."
-        yield Problem("recipe.scheme", message, "Use ptpc_fp8, or engine=vllm.")
+    if short := [layer for layer, name in subject.schemes.items() if layer.rows % schemes[name].rows_per_scale]:
+        message = f"{engine.title} cannot load a layer whose last block is short: {name_one_of(short)}."
+        yield Problem("recipe.scheme", message, fix)
 
 
 def _heads(subject: Subject) -> Iterator[Problem]:
@@ -343,11 +338,8 @@ def _heads(subject: Subject) -> Iterator[Problem]:
 
 def _head_and_routers(subject: Subject) -> Iterator[Problem]:
     engine = subject.engine
-    loads = {
-        "head": engine.quantized_head,
-        "router": engine.quantized_routers or subject.family_facts.quantized_routers,
-    }
-    for role, is_loaded in loads.items():
+    loads_routers = engine.quantized_routers or subject.family_facts.quantized_routers
+    for role, is_loaded in (("head", engine.quantized_head), ("router", loads_routers)):
         names = [layer.name for layer in subject.schemes if layer.role == role]
         if names and not is_loaded:
             message = f"{engine.title} cannot load a quantized {role} for {subject.model.model_type}: {some(names, 1)}."
@@ -372,23 +364,15 @@ def _cache_scales(subject: Subject) -> Iterator[Problem]:
         yield Problem("recipe.attention", message, "Set recipe.attention=null, or drop the override.")
 
 
-def _overrides_with_kv_cache(subject: Subject) -> Iterator[Problem]:
-    if subject.engine.overrides_with_kv_cache or subject.main_scheme is None:
-        return
-    main = subject.main_scheme
+def _overrides(subject: Subject, main: str) -> Iterator[Problem]:
+    engine = subject.engine
     names = [layer.name for layer in subject.selection.kv_layers if subject.schemes.get(layer, main) != main]
-    if names:
-        message = f"{subject.engine.title} refuses KV-cache scales with an override on attention: {some(names, 1)}."
+    if names and not engine.overrides_with_kv_cache:
+        message = f"{engine.title} refuses KV-cache scales with an override on attention: {some(names, 1)}."
         yield Problem("recipe.kv_cache", message, f"Set recipe.kv_cache=null, or leave attention in {main}.")
 
-
-def _overrides_on_experts(subject: Subject) -> Iterator[Problem]:
-    patterns = subject.engine.expert_schemes_as_main
-    main = subject.main_scheme
-    if not patterns or main is None:
-        return
     for layer, scheme in subject.schemes.items():
-        if layer.kind == "experts" and scheme != main and matches(scheme, patterns):
-            message = f"{subject.engine.title} would give experts in {scheme} the inputs of the main scheme, {main}."
+        if scheme != main and layer.kind == "experts" and matches(scheme, engine.expert_schemes_as_main):
+            message = f"{engine.title} would give experts in {scheme} the inputs of the main scheme, {main}."
             yield Problem("recipe.layers", message, f"Give all experts {scheme}, or use engine=vllm.")
             return

@@ -22,8 +22,10 @@ UNDECIDED = ""
 """The scheme of a layer for which a search has yet to choose."""
 
 # The projections whose outputs attention reads. They are tried in turn, and the first that the model has are taken.
-_KV_PROJECTIONS: tuple[tuple[Projection, ...], ...] = (("k", "v"), ("qkv",), ("kv_b",), ("kv_a",))
-_Q_PROJECTIONS: tuple[tuple[Projection, ...], ...] = (("q",), ("q_b",))
+_PROJECTIONS: dict[str, list[tuple[Projection, ...]]] = {
+    "kv_cache": [("k", "v"), ("qkv",), ("kv_b",), ("kv_a",)],
+    "attention": [("q",), ("q_b",)],
+}
 
 
 @dataclass(frozen=True)
@@ -53,34 +55,25 @@ class Selection:
         """Each scheme, with each kind of layer that has it."""
         return {(scheme, layer.kind) for layer, scheme in self.stored.items()}
 
+    def among(self, layers: Sequence[Layer]) -> "Selection":
+        """The selection for these condensed layers alone."""
+        schemes = {layer: self.schemes[layer] for layer in layers if layer in self.schemes}
+        kept = {layer: self.kept[layer] for layer in layers if layer in self.kept}
+        return replace(self, schemes=schemes, kept=kept, excluded=self.excluded.intersection(layers))
 
-def without_idle_patterns(recipe: Recipe, names: Names) -> tuple[Recipe, list[tuple[str, Problem]]]:
-    """The recipe without the patterns that match nothing in this model, and each of them with its problem.
 
-    A role that the model lacks is no problem, so that one recipe serves every family.
+def without_idle_patterns(recipe: Recipe, names: Names) -> tuple[Recipe, list[tuple[str, str]]]:
+    """The recipe without the patterns that match nothing in this model, and each of them after its key.
+
+    A role that the model lacks is not listed, so that one recipe serves every family.
     """
-    problems = []
-
-    def report(key: str, pattern: str) -> None:
-        problems.append((pattern, Problem(key, f"'{pattern}' matches no layer of the model.", names.hint(pattern))))
-
-    excluded = []
-    for pattern in recipe.exclude_layers:
-        if names.find(pattern) is None:
-            report("recipe.exclude_layers", pattern)
-        else:
-            excluded.append(pattern)
-    layers = {}
-    for pattern, scheme in recipe.layers.items():
-        if names.find(pattern):
-            layers[pattern] = scheme
-        elif pattern.lower() not in ROLE_WORDS:
-            report("recipe.layers", pattern)
+    excluded = tuple(pattern for pattern in recipe.exclude_layers if names.find(pattern) is not None)
+    layers = {pattern: scheme for pattern, scheme in recipe.layers.items() if names.find(pattern)}
+    idle = [("recipe.exclude_layers", it) for it in recipe.exclude_layers if it not in excluded]
+    idle += [("recipe.layers", it) for it in recipe.layers if it not in layers and it.lower() not in ROLE_WORDS]
     # These stay, since a recipe with none left would include everything.
-    for pattern in recipe.include_layers:
-        if names.find(pattern) is None:
-            report("recipe.include_layers", pattern)
-    return recipe.model_copy(update={"exclude_layers": tuple(excluded), "layers": layers}), problems
+    idle += [("recipe.include_layers", it) for it in recipe.include_layers if names.find(it) is None]
+    return recipe.model_copy(update={"exclude_layers": excluded, "layers": layers}), idle
 
 
 def select(recipe: Recipe, anatomy: Anatomy, names: Names) -> tuple[Selection, list[Problem]]:
@@ -90,17 +83,17 @@ def select(recipe: Recipe, anatomy: Anatomy, names: Names) -> tuple[Selection, l
     if recipe.include_layers:
         excluded.update(layer for layer in anatomy.layers if layer not in schemes)
 
-    kv_layers: tuple[Layer, ...] = ()
-    if recipe.kv_cache:
-        kv_layers = _attention_operands(anatomy, names, recipe.template.kv_layers, _KV_PROJECTIONS)
-        if not kv_layers:
-            problems.append(_no_projections("kv_cache", "kv_layers"))
-    q_layers: tuple[Layer, ...] = ()
-    if recipe.attention:
-        q_layers = _attention_operands(anatomy, names, recipe.template.q_layers, _Q_PROJECTIONS)
-        if not q_layers:
-            problems.append(_no_projections("attention", "q_layers"))
+    def attention_operands(key: str, template_key: str) -> tuple[Layer, ...]:
+        if not getattr(recipe, key):
+            return ()
+        found = _attention_operands(anatomy, names, getattr(recipe.template, template_key), key)
+        if not found:
+            fix = f"Name them in recipe.template.{template_key}, or set recipe.{key}=null."
+            problems.append(Problem(f"recipe.{key}", "No attention projections were found in the model.", fix))
+        return found
 
+    kv_layers = attention_operands("kv_cache", "kv_layers")
+    q_layers = attention_operands("attention", "q_layers")
     keeps_embedding = bool(recipe.include_layers) or matches_any(str(anatomy.embedding), recipe.exclude_layers)
     return Selection(schemes, kv_layers, q_layers, frozenset(excluded), keeps_embedding), problems
 
@@ -150,10 +143,9 @@ def _schemes(
         overridden |= layers
         # One recipe serves every family, in some of which a role has nothing to quantize.
         if not layers and pattern.lower() not in ROLE_WORDS:
-            message = (
-                f"All that '{pattern}' matches is excluded, is never quantized, or lies outside the language model."
-            )
-            problems.append(Problem("recipe.layers", message, "Remove it, or narrow exclude_layers."))
+            why = "is excluded, is never quantized, or lies outside the language model"
+            fix = "Remove it, or narrow exclude_layers."
+            problems.append(Problem("recipe.layers", f"All that '{pattern}' matches {why}.", fix))
 
     in_order = {layer: chosen[layer] for layer in anatomy.layers if layer in chosen and layer not in excluded}
     included = set(map(str.lower, recipe.include_layers))
@@ -196,29 +188,21 @@ def _nothing_included(recipe: Recipe) -> Problem:
     fix = "To quantize all of its layers, set 'recipe.include_layers=[]'."
     if recipe.scheme in recipes.available():
         fix = f"To quantize all of its layers, use recipe={recipe.scheme}."
-    return Problem(
-        "recipe.include_layers", f"This model has no {' and no '.join(recipe.include_layers)} to quantize.", fix
-    )
+    message = f"This model has no {' and no '.join(recipe.include_layers)} to quantize."
+    return Problem("recipe.include_layers", message, fix)
 
 
-def _attention_operands(
-    anatomy: Anatomy, names: Names, patterns: tuple[str, ...], usual: tuple[tuple[Projection, ...], ...]
-) -> tuple[Layer, ...]:
+def _attention_operands(anatomy: Anatomy, names: Names, patterns: tuple[str, ...], key: str) -> tuple[Layer, ...]:
     """The layers that the recipe's template names or, if it names none, those with the usual projections."""
     dense = [layer for layer in anatomy.layers if layer.is_dense and not layer.in_draft]
     if patterns:
         named = names.find_all(patterns)
         return tuple(layer for layer in dense if layer in named)
-    for projections in usual:
+    for projections in _PROJECTIONS[key]:
         found = tuple(layer for layer in dense if layer.projection in projections)
         if found:
             return found
     return ()
-
-
-def _no_projections(key: str, template_key: str) -> Problem:
-    fix = f"Name them in recipe.template.{template_key}, or set recipe.{key}=null."
-    return Problem(f"recipe.{key}", "No attention projections were found in the model.", fix)
 
 
 def condensed_layers(layers: Iterable[Layer], selection: Selection | None = None) -> tuple[Layer, ...]:
@@ -238,20 +222,12 @@ def condensed_layers(layers: Iterable[Layer], selection: Selection | None = None
         kind = (layer.expert.module, layer.expert.leaf, layer.rows, layer.columns, len(layer.name))
         groups[kind, treatment].append(layer)
 
-    condensed = []
-    for group in groups.values():
-        if len(group) == 1:
-            condensed.append(group[0])
-        else:
-            condensed.append(replace(group[0], copies=sum(layer.copies for layer in group)))
-    return tuple(condensed)
+    return tuple(map(one_for_all, groups.values()))
 
 
-def selection_among(layers: Sequence[Layer], selection: Selection) -> Selection:
-    """The selection for these condensed layers alone."""
-    schemes = {layer: selection.schemes[layer] for layer in layers if layer in selection.schemes}
-    kept = {layer: selection.kept[layer] for layer in layers if layer in selection.kept}
-    return replace(selection, schemes=schemes, kept=kept, excluded=selection.excluded.intersection(layers))
+def one_for_all(layers: Sequence[Layer]) -> Layer:
+    """The first of these alike layers, with `copies` that count them all."""
+    return replace(layers[0], copies=sum(layer.copies for layer in layers)) if len(layers) > 1 else layers[0]
 
 
 def weights_in(layers: Iterable[Layer]) -> int:
@@ -261,7 +237,4 @@ def weights_in(layers: Iterable[Layer]) -> int:
 
 def name_one_of(layers: Iterable[Layer]) -> str:
     """For a message: the first layer's name, and how many more these layers stand for."""
-    names = []
-    for layer in layers:
-        names += [layer.name] * layer.copies
-    return some(names, 1)
+    return some((layer.name for layer in layers for _ in range(layer.copies)), 1)

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -23,7 +23,7 @@ from hyperquant.model.layer import Layer
 from hyperquant.model.locate import open_model
 from hyperquant.model.soundness import disagreements, require_readable_cards, storage_problems
 from hyperquant.planning.patterns import Names
-from hyperquant.planning.plan import Capabilities, Plan
+from hyperquant.planning.plan import Formats, Plan
 from hyperquant.planning.released import copied_layers
 from hyperquant.planning.selection import Selection, select
 
@@ -38,6 +38,7 @@ class OpenModel:
 
     source: Checkpoint
     anatomy: Anatomy
+    formats: Formats
     _selections: dict[str, tuple[Selection, list[Problem]]] = field(default_factory=dict)
 
     @cached_property
@@ -51,6 +52,10 @@ class OpenModel:
             self._selections[key] = select(recipe, self.anatomy, self.names)
         return self._selections[key]
 
+    def plan(self, request: Request, selection: Selection) -> Plan:
+        """The plan that gives these schemes to its layers."""
+        return Plan(request, self.source, self.anatomy, selection, self.formats)
+
 
 class OpenModels:
     """Opens each model once, however many requests name it."""
@@ -58,19 +63,21 @@ class OpenModels:
     def __init__(self) -> None:
         self._models: dict[tuple[object, ...], OpenModel] = {}
 
-    def open(self, request: Request, capabilities: Capabilities) -> OpenModel:
+    def open(self, request: Request, formats: Formats) -> OpenModel:
         """The request's model. Raises RequestError if it cannot be read, or if no recipe could quantize it."""
         recipe = request.recipe
         key = (request.params, request.model, recipe.model, recipe.revision, recipe.base_model, recipe.base_revision)
         if key not in self._models:
-            source = open_source(request, capabilities)
+            source = open_source(request, formats)
             anatomy = anatomy_of(source)
-            _require_quantizable(source, anatomy)
-            self._models[key] = OpenModel(source, anatomy)
+            if problems := _why_unquantizable(source, anatomy):
+                raise RequestError(*problems)
+            require_readable_cards(source)
+            self._models[key] = OpenModel(source, anatomy, formats)
         return self._models[key]
 
 
-def open_source(request: Request, capabilities: Capabilities) -> Checkpoint:
+def open_source(request: Request, formats: Formats) -> Checkpoint:
     """The facts of the request's model: a folder, a hub id, a format's single file, a config, or a size.
 
     A quantized model is given as its expansion, and an adapter as merged into its base.
@@ -84,7 +91,7 @@ def open_source(request: Request, capabilities: Capabilities) -> Checkpoint:
         raise RequestError(Problem("model", "None is given.", "Add model=ID or model=FOLDER."))
     for entry in catalog.formats().values():
         if entry.reads_files and name.lower().endswith(str(entry.suffix)) and not absolute(name).is_dir():
-            return capabilities.formats[entry.name].read_source(absolute(name))
+            return formats[entry.name].read_source(absolute(name))
     if request.is_preview and (config := lone_config(absolute(name))):
         return _as_released(from_config(str(absolute(name)), read_model_config(config)))
     recipe = request.recipe
@@ -132,25 +139,22 @@ def as_found(source: Checkpoint) -> dict[str, str | None]:
     return found
 
 
-def _require_quantizable(source: Checkpoint, anatomy: Anatomy) -> None:
-    """Raises RequestError for a model that no recipe could quantize."""
-
-    def refuse(message: str, fix: str) -> None:
-        raise RequestError(Problem("model", f"{source.name} {message}", fix))
-
-    _refuse_if_any(storage_problems(source))
+def _why_unquantizable(source: Checkpoint, anatomy: Anatomy) -> list[Problem]:
+    """The first kind of reason for which no recipe could quantize this model, if there is any."""
+    if problems := list(storage_problems(source)):
+        return problems
     if not anatomy.blocks or not anatomy.embedding or source.config.get("is_encoder_decoder"):
-        refuse("is not a decoder-only language model.", "Name a model such as a Llama, Qwen or Granite.")
-    _refuse_if_any(filter(None, [other_purpose(source, anatomy)]))
-    if anatomy.has_conv1d:
-        refuse("has GPT-2's Conv1D layers, which Quark does not quantize.", "Name a model with linear layers.")
-    if anatomy.unsplittable:
-        refuse(
-            f"keeps its experts in a layout that hyperquant cannot split: {some(anatomy.unsplittable, 1)}.",
-            "Use Quark's own scripts for it.",
-        )
-    _refuse_if_any(disagreements(source, anatomy))
-    require_readable_cards(source)
+        fault, fix = "is not a decoder-only language model", "Name a model such as a Llama, Qwen or Granite."
+    elif problem := other_purpose(source, anatomy):
+        return [problem]
+    elif anatomy.has_conv1d:
+        fault, fix = "has GPT-2's Conv1D layers, which Quark does not quantize", "Name a model with linear layers."
+    elif anatomy.unsplittable:
+        fault = f"keeps its experts in a layout that hyperquant cannot split: {some(anatomy.unsplittable, 1)}"
+        fix = "Use Quark's own scripts for it."
+    else:
+        return list(disagreements(source, anatomy))
+    return [Problem("model", f"{source.name} {fault}.", fix)]
 
 
 def gains_little(source: Checkpoint, export_bytes: int) -> bool:
@@ -174,9 +178,3 @@ def size_warnings(plan: Plan) -> Iterator[str]:
             f"In {plan.recipe.format.title}, the export takes {in_bytes(plan.export_bytes)}, which is larger than the "
             f"source: {plan.export_bytes / source.stored_bytes:.0%} of its size."
         )
-
-
-def _refuse_if_any(problems: Iterable[Problem]) -> None:
-    problems = list(problems)
-    if problems:
-        raise RequestError(*problems)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from hyperquant.config import catalog, gpu_profiles
-from hyperquant.config.catalog import Engine, LayerKind
+from hyperquant.config.catalog import Engine
 from hyperquant.config.schema import Request
 from hyperquant.core.errors import Problem, RequestError, some
 from hyperquant.core.units import in_gib
@@ -12,17 +12,17 @@ from hyperquant.model.anatomy import Anatomy
 from hyperquant.model.architecture import code_problems
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.family import family_of
-from hyperquant.model.layer import Layer
 from hyperquant.model.locate import is_hub_id
 from hyperquant.model.names import as_pattern
 from hyperquant.model.soundness import warnings_about
-from hyperquant.planning import algorithms, formats, goal, matrix, online_rotation, rules, unrunnable
+from hyperquant.planning import algorithms, goal, matrix, online_rotation, unrunnable
 from hyperquant.planning.adapters import adapter_mistakes
 from hyperquant.planning.evaluation import evaluation_mistakes, text_mistakes, without_idle_gates
+from hyperquant.planning.formats import engine_refusals, model_mistakes, recipe_mistakes
 from hyperquant.planning.kv_scales import as_the_engine_caches, without_unread_kv_scales
 from hyperquant.planning.narrow_layers import without_narrow_layers
 from hyperquant.planning.patterns import EXPRESSION, ROLE_WORDS, Names
-from hyperquant.planning.plan import Capabilities, Plan
+from hyperquant.planning.plan import Formats, Plan, with_recipe
 from hyperquant.planning.released import with_kept_layers
 from hyperquant.planning.selection import Selection, without_idle_patterns
 from hyperquant.planning.source import ONLY_A_CONFIG, OpenModel, OpenModels, as_found, size_warnings
@@ -47,80 +47,37 @@ class Verdict:
         return self.mistakes + self.refusals
 
 
-def judge(request: Request, capabilities: Capabilities, models: OpenModels) -> Verdict:
+def judge(request: Request, formats: Formats, models: OpenModels) -> Verdict:
     """Opens the request's model among `models`, with no weights read, and gathers all that speaks against the job."""
     recipe, mistakes = resolve_text(request.recipe)
     request = request.model_copy(update={"recipe": recipe})
     verdict = Verdict(list(mistakes))
-    if request.checkpoint:
-        return _judge_source_alone(request, capabilities, models, verdict)
-    verdict.warnings += gpu_profiles.warnings_about(request.gpu)
-    verdict.mistakes += algorithms.check_combination(recipe)
-    verdict.mistakes += evaluation_mistakes(request)
-    request = without_idle_gates(request)
-    recipe = request.recipe
-    if recipe.goal and (request.dp > 1 or request.concurrency):
-        fix = "Give tp, and limit the size with recipe.goal.max_gb. Then run the recipe that it finds with them."
-        verdict.mistakes.append(Problem("recipe.goal", "A search takes neither dp nor concurrency.", fix))
-        return verdict
-    if recipe.goal:
-        try:
-            _judge_goal(request, capabilities, models, verdict)
-        except RequestError as error:
-            verdict.mistakes += error.problems
-        return verdict
-
-    unwritable = list(formats.recipe_mistakes(recipe))
-    if unwritable:
-        verdict.mistakes += unwritable
-        return verdict
-    verdict.refusals = refusals_for_any_model(request)
-    # A skip that no model could change needs no word from the hub.
-    if verdict.refusals and request.on_unsupported == "skip" and is_hub_id(recipe.model or ""):
-        return verdict
-    try:
-        model = models.open(request, capabilities)
-        verdict.warnings += check_words(request, model.names)
-        _judge_model(_on_the_fewest_gpus(request, model, capabilities), model, capabilities, verdict)
-    except RequestError as error:
-        verdict.mistakes += error.problems
-    return verdict
-
-
-def _on_the_fewest_gpus(request: Request, model: OpenModel, capabilities: Capabilities) -> Request:
-    """A request that gives a `concurrency`, and no number of GPUs, gets the layout that serves it on the fewest."""
-    if not request.concurrency or request.names_its_gpus:
-        return request
-    trial = Verdict()
-    _judge_model(request, model, capabilities, trial)
-    assert trial.plan is not None
-    fewest = replace(trial.plan.serving, request=request).fewest_gpus
-    return request.model_copy(update={"tp": fewest.tp, "dp": fewest.dp}) if fewest else request
-
-
-def _judge_source_alone(request: Request, capabilities: Capabilities, models: OpenModels, verdict: Verdict) -> Verdict:
-    """The plan quantizes nothing, since the request's checkpoint is quantized already."""
+    if not request.checkpoint:
+        verdict.warnings += gpu_profiles.warnings_about(request.gpu)
+        verdict.mistakes += algorithms.check_combination(recipe)
     verdict.mistakes += evaluation_mistakes(request)
     try:
-        model = models.open(request, capabilities)
+        if request.checkpoint:
+            _judge_source_alone(request, models.open(request, formats), verdict)
+        elif recipe.goal:
+            request = goal.prepared(without_idle_gates(request))
+            _judge_goal(request, models.open(request, formats), verdict)
+        elif unwritable := list(recipe_mistakes(recipe)):
+            verdict.mistakes += unwritable
+        else:
+            verdict.refusals = refusals_for_any_model(request)
+            # A skip that no model could change needs no word from the hub.
+            if not (verdict.refusals and request.on_unsupported == "skip" and is_hub_id(recipe.model or "")):
+                _judge_recipe(without_idle_gates(request), models.open(request, formats), verdict)
     except RequestError as error:
         verdict.mistakes += error.problems
-        return verdict
-    request = request.model_copy(update={"recipe": request.recipe.model_copy(update=as_found(model.source))})
-    verdict.plan = Plan(request, model.source, model.anatomy, Selection({}), capabilities)
-    verdict.mistakes += code_problems(model.source, request.trust_remote_code)
-    verdict.mistakes += adapter_mistakes(request, model.source)
-    verdict.mistakes += text_mistakes(verdict.plan)
-    if not verdict.plan.can_run or model.source.file_format:
-        fix = "Name a source in safetensors that transformers can run."
-        verdict.mistakes.append(unrunnable.needs_a_model("--source", model.source, fix))
     return verdict
 
 
 def judge_variant(request: Request, plan: Plan) -> Verdict:
     """Judges another resolved request for the model that `plan` has open."""
     verdict = Verdict()
-    _judge_model(request, OpenModel(plan.source, plan.anatomy), plan.capabilities, verdict)
+    _judge_model(request, OpenModel(plan.source, plan.anatomy, plan.formats), verdict)
     return verdict
 
 
@@ -131,96 +88,109 @@ def refusals_for_any_model(request: Request) -> list[Problem]:
     return _judge_support(request, request.loader, {(request.recipe.scheme, "dense")})[0]
 
 
-def _judge_support(
-    request: Request, engine: Engine, used: set[tuple[str, LayerKind]]
-) -> tuple[list[Problem], list[str]]:
+def _judge_support(request: Request, engine: Engine, used: matrix.Used) -> tuple[list[Problem], list[str]]:
     of_schemes, warnings = matrix.judge(request, engine, used)
-    of_format = formats.engine_refusals(request)
+    of_format = engine_refusals(request)
     # Where the recipe has not asked for a format, the matrix speaks first, since it says what runs instead.
     if request.recipe.format == catalog.default_format():
         return of_schemes or of_format, warnings
     return of_format or of_schemes, warnings
 
 
-def _judge_goal(request: Request, capabilities: Capabilities, models: OpenModels, verdict: Verdict) -> None:
+def _judge_source_alone(request: Request, model: OpenModel, verdict: Verdict) -> None:
+    """The plan quantizes nothing, since the request's checkpoint is quantized already."""
+    verdict.plan = model.plan(with_recipe(request, **as_found(model.source)), Selection({}))
+    verdict.mistakes += code_problems(model.source, request.trust_remote_code)
+    verdict.mistakes += adapter_mistakes(request, model.source)
+    verdict.mistakes += text_mistakes(verdict.plan)
+    if not verdict.plan.can_run or model.source.file_format:
+        fix = "Name a source in safetensors that transformers can run."
+        verdict.mistakes.append(unrunnable.needs_a_model("--source", model.source, fix))
+
+
+def _judge_recipe(request: Request, model: OpenModel, verdict: Verdict) -> None:
+    """A request that gives a `concurrency`, and no number of GPUs, gets the layout that serves it on the fewest."""
+    verdict.warnings += _check_words(request, model.names)
+    if request.concurrency and not request.names_its_gpus:
+        fewest = _resolve(request, model, Verdict()).serving.fewest_gpus
+        if fewest:
+            request = request.model_copy(update={"tp": fewest.tp, "dp": fewest.dp})
+    _judge_model(request, model, verdict)
+
+
+def _judge_goal(request: Request, model: OpenModel, verdict: Verdict) -> None:
     """If the smallest choice passes, there is something to search among."""
-    request = goal.prepared(request)
-    model = models.open(request, capabilities)
-    verdict.warnings += check_words(request, model.names)
-    choices, verdict.refusals = goal.choices_for(request, model, capabilities)
+    verdict.warnings += _check_words(request, model.names)
+    choices, verdict.refusals = goal.choices_for(request, model)
     if choices is None:
         return
     smallest = choices.recipe(request.recipe, choices.smallest)
-    verdict.mistakes += formats.recipe_mistakes(smallest)
-    _judge_model(request.model_copy(update={"recipe": smallest}), model, capabilities, verdict)
+    verdict.mistakes += recipe_mistakes(smallest)
+    plan = _judge_model(request.model_copy(update={"recipe": smallest}), model, verdict)
 
-    assert verdict.plan is not None
     # Each trial leaves out the online rotation for itself, since that depends on the schemes.
     for_trials, _ = algorithms.without_optional(request.recipe, model.source, model.anatomy)
-    resolved = {**as_found(model.source), "algorithm": for_trials.algorithm}
-    request = request.model_copy(update={"recipe": request.recipe.model_copy(update=resolved)})
-    verdict.plan = replace(verdict.plan, choices=replace(choices, request=request))
+    request = with_recipe(request, algorithm=for_trials.algorithm, **as_found(model.source))
+    verdict.plan = replace(plan, choices=replace(choices, request=request))
 
 
-def _judge_model(request: Request, model: OpenModel, capabilities: Capabilities, verdict: Verdict) -> None:
+def _judge_model(request: Request, model: OpenModel, verdict: Verdict) -> Plan:
     source = model.source
-    anatomy = model.anatomy
     verdict.mistakes += code_problems(source, request.trust_remote_code)
     verdict.mistakes += adapter_mistakes(request, source)
     if source.files:
         verdict.warnings += warnings_about(source)
     elif not request.params:
         verdict.warnings.append(ONLY_A_CONFIG)
-    verdict.warnings += _guess_warnings(source, anatomy)
+    verdict.warnings += _guess_warnings(source, model.anatomy)
 
-    names = model.names
-    recipe, warnings = algorithms.without_optional(request.recipe, source, anatomy)
-    verdict.warnings += warnings
-    verdict.warnings += algorithms.model_warnings(recipe, anatomy)
-    engine = request.loader
-    recipe, warnings = without_unread_kv_scales(recipe, source, anatomy, request)
-    verdict.warnings += warnings
-    recipe, idle = without_idle_patterns(recipe, names)
-    # A recipe that was written for another model may well name layers that this one lacks.
-    # So may any regular expression, as in llm-compressor.
-    for pattern, problem in idle:
-        is_for_another = (request.model_replaced or request.params) and not _is_typed(problem, request)
-        if is_for_another or pattern.startswith(EXPRESSION):
-            verdict.warnings.append(str(problem))
-        else:
-            verdict.mistakes.append(problem)
-    recipe = recipe.model_copy(update=as_found(source))
-    recipe, warnings = without_narrow_layers(request.model_copy(update={"recipe": recipe}), source, anatomy, names)
-    verdict.warnings += warnings
-    request = request.model_copy(update={"recipe": recipe})
-
-    selection, mistakes = model.select(recipe)
-    selection = as_the_engine_caches(selection, recipe, anatomy, engine)
-    verdict.mistakes += mistakes
-    verdict.mistakes += algorithms.check_model(recipe, source, anatomy)
-    plan, warnings = with_kept_layers(Plan(request, source, anatomy, selection, capabilities))
-    verdict.warnings += warnings
+    plan = _resolve(request, model, verdict)
     verdict.warnings += unrunnable.warnings(plan)
     verdict.mistakes += unrunnable.mistakes(plan)
-    condensed = plan.condensed
-    verdict.refusals, warnings = _judge_support(request, plan.loader, condensed.selection.used_schemes)
+    refusals, warnings = _judge_support(plan.request, plan.loader, plan.condensed.selection.used_schemes)
+    verdict.refusals = refusals + plan.broken_rules
     verdict.warnings += warnings
-    verdict.refusals += rules.check(plan.subject)
     if plan.rotates_inputs:
         plan = _judge_online_rotation(plan, verdict)
     plan = _judge_fit(plan, verdict)
-    verdict.mistakes += formats.model_mistakes(plan)
+    verdict.mistakes += model_mistakes(plan)
     verdict.mistakes += text_mistakes(plan)
     verdict.warnings += plan.format_rules.warnings(plan.condensed)
     verdict.warnings += size_warnings(plan)
     if plan.worker_count < (request.workers or 1):
         verdict.warnings.append(f"Workers cannot share {plan.unshared_part}, so one of them does the whole job.")
     verdict.plan = plan
+    return plan
 
 
-def _is_typed(problem: Problem, request: Request) -> bool:
-    """Whether the command itself, for a real model, sets the key that has this problem."""
-    return not request.params and any(name.startswith(problem.where) for name in request.overridden)
+def _resolve(request: Request, model: OpenModel, verdict: Verdict) -> Plan:
+    """Gives the plan, whose recipe is without all that does not apply to this model. The verdict says what that is."""
+    source, anatomy = model.source, model.anatomy
+    recipe, warnings = algorithms.without_optional(request.recipe, source, anatomy)
+    verdict.warnings += warnings
+    verdict.warnings += algorithms.model_warnings(recipe, anatomy)
+    recipe, idle = without_idle_patterns(recipe.model_copy(update=as_found(source)), model.names)
+    request, warnings = without_unread_kv_scales(request.model_copy(update={"recipe": recipe}), source, anatomy)
+    verdict.warnings += warnings
+    for key, pattern in idle:
+        problem = Problem(key, f"'{pattern}' matches no layer of the model.", model.names.hint(pattern))
+        # A recipe that was written for another model may well name layers that this one lacks.
+        # So may any regular expression, as in llm-compressor.
+        is_typed = any(name.startswith(key) for name in request.overridden)
+        if request.params or (request.model_replaced and not is_typed) or pattern.startswith(EXPRESSION):
+            verdict.warnings.append(str(problem))
+        else:
+            verdict.mistakes.append(problem)
+    request, warnings = without_narrow_layers(request, model)
+    verdict.warnings += warnings
+
+    selection, mistakes = model.select(request.recipe)
+    verdict.mistakes += mistakes
+    verdict.mistakes += algorithms.check_model(request.recipe, source, anatomy)
+    selection = as_the_engine_caches(selection, request.recipe, anatomy, request.loader)
+    plan, warnings = with_kept_layers(model.plan(request, selection))
+    verdict.warnings += warnings
+    return plan
 
 
 def _judge_online_rotation(plan: Plan, verdict: Verdict) -> Plan:
@@ -231,8 +201,7 @@ def _judge_online_rotation(plan: Plan, verdict: Verdict) -> Plan:
             verdict.warnings += online_rotation.notes(name, plan.request, plan.selection.schemes, plan.rotated_inputs)
         if plan.rotated_inputs or not declaration.rotates_inputs:
             kept.append(name)
-    recipe = plan.recipe.model_copy(update={"algorithm": tuple(kept)})
-    return replace(plan, request=plan.request.model_copy(update={"recipe": recipe}))
+    return replace(plan, request=with_recipe(plan.request, algorithm=tuple(kept)))
 
 
 def _guess_warnings(source: Checkpoint, anatomy: Anatomy) -> list[str]:
@@ -274,9 +243,10 @@ def _judge_fit(plan: Plan, verdict: Verdict) -> Plan:
         return replace(plan, request=request.model_copy(update={"context": usable}))
 
     fixes = []
-    enough = _enough_gpus(plan)
-    if enough:
-        fixes.append(f"tp={enough}")
+    at_the_least = {"context": request.context or _SHORTEST_USEFUL_CONTEXT, "concurrency": None}
+    if enough := replace(plan.serving, request=request.model_copy(update=at_the_least)).fewest_gpus:
+        counts = {"tp": enough.tp, "dp": enough.dp}
+        fixes.append(" ".join(f"{key}={count}" for key, count in counts.items() if count != getattr(request, key)))
     if usable:
         fixes.append(f"context={usable}")
     fixes.append("a scheme with fewer bits")
@@ -288,17 +258,7 @@ def _judge_fit(plan: Plan, verdict: Verdict) -> Plan:
     return plan
 
 
-def _enough_gpus(plan: Plan) -> int | None:
-    """The smallest larger tp at which the model fits."""
-    needed = plan.request.context or _SHORTEST_USEFUL_CONTEXT
-    for tp in (2, 4, 8, 16):
-        can_share = tp > plan.request.tp and not rules.head_misfit(plan.source, tp)
-        if can_share and (plan.serving.fit_on(tp).longest_context or 0) >= needed:
-            return tp
-    return None
-
-
-def check_words(request: Request, names: Names) -> list[str]:
+def _check_words(request: Request, names: Names) -> list[str]:
     """Returns the warnings on the request's words for layers, or raises RequestError if one has nothing to quantize."""
     if not request.quantize:
         return []
@@ -306,7 +266,8 @@ def check_words(request: Request, names: Names) -> list[str]:
     to_quantize = {*recipe.include_layers, *recipe.layers} - set(recipe.exclude_layers)
     warnings = []
     for word, patterns in request.layer_words.items():
-        is_lacking = _are_all_lacking(patterns, names)
+        # Only a role can be lacking. A pattern that matches nothing is refused like any other.
+        is_lacking = bool(patterns) and all(it in ROLE_WORDS and not names.find(it) for it in patterns)
         meant = names.find_all(patterns)
         stays_as_it_is = bool(meant) and all(layer.function.never_quantized for layer in meant)
         if to_quantize.issuperset(patterns) and (is_lacking or stays_as_it_is):
@@ -327,7 +288,7 @@ def _overruled(request: Request, names: Names) -> Iterator[str]:
     asked: dict[tuple[str, str], set[str]] = {}
     given: dict[str, str] = {}
     for pattern, scheme in in_order:
-        layers = _ordinary(names.find_all([pattern]))
+        layers = {layer.name for layer in names.find_all([pattern]) if layer.is_ordinary}
         asked.setdefault((said_as.get(pattern, pattern), scheme), set()).update(layers)
         given.update(dict.fromkeys(layers, scheme))
     for (word, scheme), layers in asked.items():
@@ -337,12 +298,3 @@ def _overruled(request: Request, names: Names) -> Iterator[str]:
                 f"'{word}' in {scheme} has no effect, since what comes after it puts all of those layers in "
                 f"{' or '.join(sorted(instead))}. To keep it, say it last in the request."
             )
-
-
-def _are_all_lacking(roles: tuple[str, ...], names: Names) -> bool:
-    """A pattern that matches nothing is not passed over, but refused like any other."""
-    return bool(roles) and all(role in ROLE_WORDS and not names.find(role) for role in roles)
-
-
-def _ordinary(layers: set[Layer]) -> set[str]:
-    return {layer.name for layer in layers if layer.is_ordinary}

@@ -16,7 +16,8 @@ from hyperquant.core.progress import Progress
 from hyperquant.formats import format_loaded_by
 from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.locate import folder_with_tokenizer, open_model, with_weights
-from hyperquant.planning.adapters import no_source_to_bench, require_merged_server
+from hyperquant.planning.adapters import NO_SOURCE_TO_BENCH, require_merged_server
+from hyperquant.planning.fit import served_context
 from hyperquant.serve.load import Generator
 from hyperquant.serve.server import Server, complete, describe_server, find_engine, serving
 
@@ -73,9 +74,7 @@ class Benchmark:
             export_figures = self._send_loads("export", server, tokenizer, progress)
 
         points = tuple(map(SpeedPoint.of, self._loads, source_figures, export_figures))
-        engine = self._engine.title
-        if all(self._urls.values()):
-            engine = "running servers"
+        engine = "running servers" if all(self._urls.values()) else self._engine.title
         return Speed(engine=engine, generator=self._generator.name, answers=answers, points=points)
 
     def _tokenizer_folder(self) -> Path:
@@ -99,7 +98,7 @@ class Benchmark:
         if self._urls["source"]:
             require_merged_server(self._source, describe_server(self._urls["source"]).model)
         elif self._source.merge:
-            raise RequestError(no_source_to_bench())
+            raise RequestError(NO_SOURCE_TO_BENCH)
         if self._urls["export"]:
             describe_server(self._urls["export"])
         if all(self._urls.values()):
@@ -168,7 +167,7 @@ def _loads_of(request: Request) -> list[Load]:
 def _server_context(request: Request, source: Checkpoint) -> int:
     """Returns the context that the longest request needs, or raises RequestError if the model's is too short."""
     longest = max(request.bench.input_len) + max(request.bench.output_len)
-    model_context: int = source.setting("max_position_embeddings") or 2 * longest
+    model_context = served_context(source) or 2 * longest
     if longest >= model_context:
         message = f"A request has {longest:,} tokens, but the model takes fewer than {model_context:,}."
         raise RequestError(Problem("bench", message, "Lower bench.input_len or bench.output_len."))

@@ -14,7 +14,7 @@ from hyperquant.model.checkpoint import Checkpoint
 from hyperquant.model.soundness import lacks_processor
 from hyperquant.planning import matrix
 from hyperquant.planning.patterns import Names
-from hyperquant.planning.plan import Capabilities, Plan
+from hyperquant.planning.plan import Plan
 from hyperquant.planning.released import with_kept_layers
 from hyperquant.planning.selection import select
 
@@ -82,16 +82,12 @@ def usual_program(engine: catalog.Engine, llamacpp_dir: str | None = None) -> Pa
 
 def for_another_machine(command: str, engine: str, model_path: str, model: str) -> str:
     """Returns a run's serve command with no path in it: its program by name, and `model` in place of `model_path`."""
-    words = []
-    has_program = False
-    for word in shlex.split(command):
+    words = [model if word == model_path else word for word in shlex.split(command)]
+    for place, word in enumerate(words):
         is_variable = word.partition("=")[0].isidentifier() and "=" in word
-        if not has_program and not is_variable:
-            word = catalog.engine(engine).serve.command[0]
-            has_program = True
-        elif word == model_path:
-            word = model
-        words.append(word)
+        if not is_variable:
+            words[place] = catalog.engine(engine).serve.command[0]
+            break
     return shlex.join(words)
 
 
@@ -121,16 +117,12 @@ def _has_usable_draft(request: Request, source: Checkpoint) -> bool:
 
 def _advised_flags(request: Request, source: Checkpoint | None) -> list[str]:
     engine = request.loader
-    rules = []
-    if request.recipe.kv_cache:
-        rules.append(matrix.first_match(engine.kv_cache, request.gpu))
-    if request.recipe.attention:
-        rules.append(matrix.first_match(engine.attention, request.gpu))
+    rules = [rule for _, _, rule in matrix.rules_in_use(request, engine, used=())]
     may_need_flags = any(rule.flags and request.gpu.has_any(rule.gpus) for rule in engine.rules)
     if source and may_need_flags and not request.checkpoint:
         anatomy = anatomy_of(source)
         selection, _ = select(request.recipe, anatomy, Names(anatomy))
-        plan, _ = with_kept_layers(Plan(request, source, anatomy, selection, Capabilities(all_formats())))
+        plan, _ = with_kept_layers(Plan(request, source, anatomy, selection, all_formats()))
         for scheme, kind in sorted(plan.selection.used_schemes):
             rules.append(matrix.rule_for(plan.loader, request.gpu, scheme, kind))
     return list(chain.from_iterable(dict.fromkeys(rule.flags for rule in rules)))

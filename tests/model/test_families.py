@@ -103,10 +103,9 @@ def test_a_template_in_the_recipe_names_the_kv_layers(quantized):
 def test_a_wrapper_with_no_facts_of_its_own_has_those_of_its_language_model():
     inner = {"model_type": "granitemoehybrid"}
     wrapped = Checkpoint("wrapped", {"model_type": "some_new_wrapper", "text_config": inner}, {}, ())
-    assert family_facts(wrapped, catalog.engine("vllm")).renamed
-    assert family_facts(wrapped, catalog.engine("vllm")) == family_facts(
-        Checkpoint("plain", inner, {}, ()), catalog.engine("vllm")
-    )
+    vllm = catalog.engine("vllm")
+    assert family_facts(wrapped, vllm).renamed
+    assert family_facts(wrapped, vllm) == family_facts(Checkpoint("plain", inner, {}, ()), vllm)
 
 
 def test_a_wrapper_with_facts_of_its_own_keeps_those_of_its_language_model(monkeypatch):

@@ -9,7 +9,7 @@ import yaml
 from frontier import DEEPSEEK_V3
 
 from hyperquant.config.compose import request_from
-from hyperquant.planning import duration
+from hyperquant.planning import duration, rules
 from hyperquant.serve.command import serve_command
 
 pytestmark = pytest.mark.slow
@@ -92,6 +92,49 @@ def test_an_export_of_the_sources_size_holds_as_many_sequences(plan, tmp_path):
 def test_nothing_is_recommended_that_a_job_would_refuse(words, plan):
     gpu = [] if "gpu=t4" in words else ["gpu=mi300x"]
     assert not plan(*gpu, "params=7b", *words)["supported"]
+
+
+def test_a_layout_is_chosen_before_the_model_is_judged(plan, monkeypatch):
+    judged, check = [], rules.check
+    monkeypatch.setattr(rules, "check", lambda subject: judged.append(subject.tp) or check(subject))
+    answer = plan("recipe=ptpc_fp8", "gpu=h100", "params=200b", "context=8192", "concurrency=8")
+    assert judged == [answer["fit"]["tp"]] == [4]
+
+
+def test_the_table_asks_the_engines_rules_once_for_each_choice(plan, v3, monkeypatch):
+    judged, check = [], rules.check
+    monkeypatch.setattr(rules, "check", lambda subject: judged.append(subject) or check(subject))
+    options = plan("gpu=mi355x", v3, *LOAD)["options"]
+    assert len(judged) <= sum(option["support"] in ("native", "weight-only") for option in options)
+
+
+@pytest.mark.parametrize("layout", [["tp=4"], ["dp=4"], ["tp=2", "dp=2", "concurrency=100"]])
+def test_a_goal_leaves_room_for_the_layout_and_its_sequences(layout, plan, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(DEEPSEEK_V3))
+    words = ["gpu=mi355x", f"model={tmp_path}", "context=32768", *layout]
+    search = plan("recipe=auto", *words)
+    assert search["supported"]
+    # With all but the experts in 16 bits, a model has the most that each GPU holds a copy of.
+    widest = plan("recipe=mxfp4_moe", *words)
+    fit = widest["fit"]
+    spare = fit["headroom_bytes"] - (49 if "concurrency=100" in layout else 0) * SEQUENCE_BYTES
+    room = widest["size"]["export_bytes"] + 4 * spare
+    assert 0.97 * room < search["goal"]["max_bytes"] <= room
+
+
+@pytest.mark.parametrize("layout", [["tp=2"], ["dp=2"], ["tp=8", "context=163840"]])
+def test_the_layout_that_is_advised_for_a_model_that_does_not_fit_is_supported(layout, plan, v3):
+    words = ["recipe=ptpc_fp8", "gpu=h100", v3, *layout]
+    (reason,) = plan(*words)["reasons"]
+    assert plan(*words, *reason["fix"].removeprefix("Use ").partition(",")[0].split())["supported"]
+
+
+def test_a_search_is_served_in_the_layout_that_it_was_given(quantized):
+    made = quantized(
+        "mixtral", "dp=2", "concurrency=4", "recipe.goal.max_gb=1", "recipe.goal.quality=null", recipe="auto"
+    )
+    assert made.search
+    assert "--data-parallel-size 2" in made.serve_command
 
 
 def test_evaluating_a_run_again_keeps_its_layout(quantized, cli, tmp_path):

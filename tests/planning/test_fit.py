@@ -1,5 +1,6 @@
 """The export's size and whether it fits the GPU, from headers alone."""
 
+import json
 from dataclasses import replace
 
 import pytest
@@ -98,6 +99,26 @@ def test_a_context_that_does_not_fit_is_shortened_aloud_or_refused(plan, cli, mo
     assert "tokens of context fit" in done.err
     assert f"--max-model-len {plan(*words)['fit']['context']}" in done.out
     assert not plan(*words, "context=100000000")["supported"]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "scaling", "longest"),
+    [
+        ("llama", {"rope_type": "linear"}, 16384),
+        ("llama", {"type": "dynamic"}, 16384),
+        # vLLM would refuse a longer --max-model-len for these.
+        ("llama", {"rope_type": "yarn", "original_max_position_embeddings": 4096}, 4096),
+        ("llama", {"rope_type": "llama3", "original_max_position_embeddings": 2048}, 4096),
+        ("gemma3_text", {"rope_type": "linear"}, 4096),
+    ],
+)
+def test_a_stretched_rope_allows_the_context_that_engines_allow(model_type, scaling, longest, plan, tmp_path):
+    stretched = {"model_type": model_type, "max_position_embeddings": 4096, "rope_scaling": scaling | {"factor": 4.0}}
+    (tmp_path / "config.json").write_text(json.dumps(stand_in(1e9).config | stretched))
+    words = ["recipe=ptpc_fp8", "gpu=mi300x", f"model={tmp_path}"]
+    assert plan(*words)["fit"]["context"] == longest
+    assert plan(*words, f"context={longest}")["supported"]
+    assert [reason["where"] for reason in plan(*words, f"context={longest + 1}")["reasons"]] == ["context"]
 
 
 def test_an_unknown_figure_stays_unknown(plan):

@@ -9,9 +9,10 @@ from plans import plan_of
 
 from hyperquant.config import catalog
 from hyperquant.config.compose import request_from
+from hyperquant.formats import all_formats
 from hyperquant.formats.checks.structure import check_structure, misread_layers
 from hyperquant.formats.quark.contents import Contents
-from hyperquant.jobs.planner import capabilities, judge
+from hyperquant.jobs.planner import judge
 from hyperquant.planning import needs, patterns
 from hyperquant.planning.machine import Machine
 from hyperquant.planning.needs import estimate_needs
@@ -97,7 +98,7 @@ def test_each_further_block_or_expert_costs_the_same(task, words, sizes, moe, mo
 def test_no_recipe_costs_little_more_for_each_expert_than_one_recipe(moe):
     def surveying(folder):
         request = request_from([*TARGET, f"model={folder}"], needs_recipe=False)
-        return lambda: survey_options(request, capabilities())
+        return lambda: survey_options(request, all_formats())
 
     few, many = moe(1, 12), moe(1, 36)
     surveying(few)()

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -16,9 +17,11 @@ from helpers import COMMAND
 from hyperquant import RunError
 from hyperquant.config.compose import request_from
 from hyperquant.core.conf import read_conf
+from hyperquant.core.errors import RequestError
 from hyperquant.core.measurements import Answer, Load, Speed, SpeedPoint
+from hyperquant.model.from_config import stand_in
 from hyperquant.report.page import run_page
-from hyperquant.serve.bench import require_sense
+from hyperquant.serve.bench import _server_context, require_sense
 from hyperquant.serve.load import read_figures
 
 # The keys that SGLang 1.0.1 writes, as one line of JSON. It has no count of failures.
@@ -132,3 +135,12 @@ def test_speed_is_shown_beside_size_and_accuracy(run, cli, quantized):
     recipe = request_from(["recipe=fp8", "gpu=mi355x"]).recipe
     for page in (run_page(result, recipe), cli("compare", run, "--format", "html").out):
         assert ("Output tokens a second" in page, "<script>" in page) == (True, False)
+
+
+def test_a_stretched_rope_makes_room_for_longer_requests():
+    request = request_from(["recipe=ptpc_fp8", "gpu=mi300x", "bench.input_len=40000"])
+    model = stand_in(1e9)
+    with pytest.raises(RequestError, match="fewer than 32,768"):
+        _server_context(request, model)
+    stretched = replace(model, config=model.config | {"rope_scaling": {"rope_type": "linear", "factor": 2}})
+    assert 40000 < _server_context(request, stretched) <= 65536
