@@ -4,13 +4,7 @@ from hyperquant.config.schema import Request
 from hyperquant.formats import all_formats
 from hyperquant.planning import verdict
 from hyperquant.planning.inputs import dropped_base_warning, judge_with_digests, with_base_of_a_copy
-from hyperquant.planning.plan import Formats
 from hyperquant.planning.source import OpenModels
-
-
-def capabilities() -> Formats:
-    """Every format's rules. This imports no torch."""
-    return all_formats()
 
 
 def judge(request: Request, models: OpenModels | None = None) -> verdict.Verdict:

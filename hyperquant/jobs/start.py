@@ -15,12 +15,13 @@ from hyperquant.core.private import GENERAL, for_sharing
 from hyperquant.core.progress import Progress
 from hyperquant.core.result import Result
 from hyperquant.core.run_files import read_result
+from hyperquant.formats import all_formats
 from hyperquant.formats.foreign import open_foreign
 from hyperquant.jobs.folder import RunFolder, fresh_path, servable
 from hyperquant.jobs.job import Job
 from hyperquant.jobs.launch import started_here
 from hyperquant.jobs.migration import NO_CHECKSUMS
-from hyperquant.jobs.planner import capabilities, judge
+from hyperquant.jobs.planner import judge
 from hyperquant.jobs.preview import folder_problems, folder_with_its_model, needs_of, read_corpora
 from hyperquant.jobs.provenance import require_same_source
 from hyperquant.jobs.saved_recipe import SavedRecipe
@@ -140,7 +141,7 @@ def bench_again(request: Request, earlier: Result, progress: Progress) -> Result
         raise RequestError(*refusals)
     require_engine_can_load(request, made_for=earlier.engine)
     request = with_base_of_a_copy(request)
-    source = open_source(request, capabilities())
+    source = open_source(request, all_formats())
     job = Job(request, RunFolder(absolute(str(request.output_dir))), progress, source)
     job.continue_from(earlier)
     # The run is still served as it was made to be, whichever engine is measured.

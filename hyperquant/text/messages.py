@@ -129,15 +129,13 @@ def text_of(content: Any, notes: Notes) -> str:
         return content
     if _is_part(content):
         content = [content]
-    if not isinstance(content, list):
+    # Data sets keep a tool's result as the JSON value that it was.
+    if not isinstance(content, list) or not all(isinstance(part, str) or _is_part(part) for part in content):
         return json.dumps(content, ensure_ascii=False, default=str)
     texts = []
     for part in content:
         if isinstance(part, str):
             texts.append(part)
-        elif not _is_part(part):
-            # Data sets keep a tool's result as the JSON value that it was.
-            return json.dumps(content, ensure_ascii=False, default=str)
         elif part.get("type", "text") in _TEXT_PARTS:
             texts.append(str(part.get("text") or part.get("refusal") or ""))
         else:
