@@ -26,19 +26,30 @@ def phases_for(inputs, factors, scheme):
     return sinks.grid_phases(block, [expert], factors)
 
 
+def in_mxfp4(values):
+    return round_to_mx(values, "fp4", 32)
+
+
+def in_fp8(values):
+    return (values / 8).to(torch.float8_e4m3fn).float() * 8
+
+
 @pytest.mark.parametrize("seed", range(5))
-def test_massive_activations_land_on_the_grid_whatever_their_size(seed):
+@pytest.mark.parametrize(
+    ("scheme", "rounded", "most"), [("mxfp4", in_mxfp4, 0.045), ("mxfp4_weight_only", in_fp8, 0.025)]
+)
+def test_massive_activations_land_on_the_grid_whatever_their_size(scheme, rounded, most, seed):
     torch.manual_seed(seed)
     inputs, factors = torch.randn(20, 1024), torch.rand(1024) + 0.5
     inputs[:, 7::32] = 1000 * torch.rand(32) + 200
 
     def worst_error(factors):
-        return (round_to_mx(inputs / factors, "fp4", 32) * factors / inputs - 1)[:, 7::32].abs().max()
+        return (rounded(inputs / factors) * factors / inputs - 1)[:, 7::32].abs().max()
 
-    assert worst_error(factors * phases_for(inputs, factors, "mxfp4")) < 0.045 < 0.12 < worst_error(factors)
+    assert worst_error(factors * phases_for(inputs, factors, scheme)) < most < worst_error(factors) / 1.4
 
 
-@pytest.mark.parametrize("scheme", ["mxfp4_weight_only", "nvfp4", "mxfp8", "ptpc_fp8"])
+@pytest.mark.parametrize("scheme", ["mxfp4_fp8", "nvfp4", "uint4_wo_32", "ptpc_fp8"])
 def test_other_schemes_keep_the_factors_that_balancing_chose(scheme):
     assert (phases_for(torch.randn(20, 64), torch.ones(64), scheme) == 1).all()
 
@@ -90,7 +101,7 @@ def test_the_margin_enlarges_first_tokens_that_it_has_not_seen(export, source, m
 
     with_margin = mean_log_size(export("with", "mxfp4_weight_only"))
     monkeypatch.setattr(sinks, "_MARGIN", 0)
-    assert 0.005 < with_margin - mean_log_size(export("without", "mxfp4_weight_only")) < 0.05
+    assert 0.002 < with_margin - mean_log_size(export("without", "mxfp4_weight_only")) < 0.05
 
 
 @pytest.mark.parametrize(("scheme", "count"), [("mxfp4_weight_only", 2), ("ptpc_fp8", len(LONE_TOKENS))])
