@@ -60,8 +60,8 @@ class GgufLayout:
         for layer, scheme in self.selection.schemes.items():
             if scheme != self.file_type or layer.role == "head":
                 requested[layer] = base_type(scheme)
-        for layer in self.selection.excluded:
-            if layer.role not in ("router", "mtp", "other"):
+        for layer in self.anatomy.layers:
+            if layer in self.selection.excluded and layer.role not in ("router", "mtp", "other"):
                 requested[layer] = self.source.dtype
         if self.selection.keeps_embedding:
             requested[self._embedding] = self.source.dtype
