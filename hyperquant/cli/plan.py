@@ -5,7 +5,6 @@ from typing import Any
 from hyperquant.cli.arguments import parser_for, with_config_dir
 from hyperquant.cli.json_output import print_json
 from hyperquant.config.compose import request_from
-from hyperquant.config.overrides import choices
 from hyperquant.core.console import console
 from hyperquant.core.errors import RequestError
 from hyperquant.formats import all_formats
@@ -59,6 +58,6 @@ def _for_each_gpu(words: list[str]) -> list[list[str]]:
     for place, word in enumerate(words):
         # With a dot, it may be a file that has a comma in its name.
         if word.lower().startswith("gpu=") and "," in word and "." not in word:
-            names = dict.fromkeys(choices("gpu", word.partition("=")[2], most=len(word)))
+            names = dict.fromkeys(name.strip() for name in word.partition("=")[2].split(","))
             return [[*words[:place], f"gpu={name}", *words[place + 1 :]] for name in names]
     return [words]

@@ -48,10 +48,10 @@ class Gpu(Frozen):
     platform: Literal["rocm", "cuda", "cpu"]
     arch: str
     features: tuple[str, ...]
-    memory_gb: float | None = None
+    memory_gb: float | None
     reserved_share: float = 0
     """The part of the maker's figure that programs never see."""
-    bandwidth_gb_s: float | None = None
+    bandwidth_gb_s: float | None
     sources: tuple[str, ...] = ()
     unconfirmed: tuple[str, ...] = ()
 
@@ -60,7 +60,9 @@ class Gpu(Frozen):
         return tags is None or not {self.platform, self.arch, *self.features}.isdisjoint(tags)
 
 
-ANY_GPU = Gpu.model_construct(name="any GPU", title="any GPU", platform="", arch="", features=("bf16",))
+ANY_GPU = Gpu.model_construct(
+    name="any GPU", title="any GPU", platform="", arch="", features=("bf16",), memory_gb=None, bandwidth_gb_s=None
+)
 """It stands in where a checkpoint is measured with no GPU named. No engine's rule for a GPU applies to it."""
 
 
@@ -266,12 +268,18 @@ def format_for(export: str, scheme: str | None) -> FormatEntry:
 
 def format_of_scheme(scheme: str) -> FormatEntry:
     """The first format that has this scheme."""
-    return next(entry for entry in formats().values() if scheme in entry.schemes)
+    for entry in formats().values():
+        if scheme in entry.schemes:
+            return entry
+    raise KeyError(scheme)
 
 
 def format_of_engine(engine_name: str) -> FormatEntry:
     """The first format that this engine loads."""
-    return next(entry for entry in formats().values() if engine_name in entry.engines)
+    for entry in formats().values():
+        if engine_name in entry.engines:
+            return entry
+    raise KeyError(engine_name)
 
 
 def algorithm_stages() -> dict[str, list[str]]:

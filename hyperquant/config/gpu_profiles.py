@@ -159,7 +159,7 @@ def _checked(name: str, keys: dict[str, Any], label: str) -> Gpu:
         raise RequestError(Problem(label, f"It lacks {', '.join(missing)}.", fix))
 
     # The file's name is the one that `gpu=` takes, whatever a copied file still says.
-    keys = normalized(keys | {"name": name})
+    keys = normalized({"bandwidth_gb_s": None} | keys | {"name": name})
     _, problems = without_mistakes(Gpu, keys, label)
     problems = problems or impossible_values(Gpu(**keys), f"{label}: ")
     if problems:

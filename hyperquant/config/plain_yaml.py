@@ -2,8 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import cycle
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -96,8 +95,7 @@ def _check_is_plain(content: bytes, label: str, kind: str) -> list[Problem]:
     This looks at the parser's events, since escapes can hide anything from a search of the raw text.
     """
     problems = []
-    # For each open list or mapping: whether each of its children in turn is a key, and the keys that it has had.
-    open_collections: list[tuple[Iterator[bool], set[str]]] = []
+    open_collections: list[_Collection] = []
     for count, event in enumerate(yaml.parse(content, yaml.CSafeLoader)):
         where = _place(label, event.start_mark)
         if count > MAX_VALUES:
@@ -116,18 +114,33 @@ def _check_is_plain(content: bytes, label: str, kind: str) -> list[Problem]:
         text = event.value if isinstance(event, yaml.ScalarEvent) else None
         if text and ("${" in text or "\0" in text):
             problems.append(Problem(where, f"A {kind} may not use ${{…}} or NUL characters.", "Write the plain value."))
-        if open_collections:
-            are_keys, keys = open_collections[-1]
-            if next(are_keys) and text is not None:
-                if text in keys:
-                    problems.append(Problem(where, f"The key {text} is given twice.", "Keep one."))
-                keys.add(text)
+        if open_collections and open_collections[-1].repeats_key(text):
+            problems.append(Problem(where, f"The key {text} is given twice.", "Keep one."))
 
         if isinstance(event, yaml.CollectionStartEvent):
-            # A mapping's children are a key, a value, a key, and so on.
-            open_collections.append((cycle([isinstance(event, yaml.MappingStartEvent), False]), set()))
+            open_collections.append(_Collection(is_mapping=isinstance(event, yaml.MappingStartEvent)))
             if len(open_collections) > MAX_DEPTH:
                 fix = f"No {kind} needs more than 3."
                 problems.append(Problem(where, f"It is nested more than {MAX_DEPTH} deep.", fix))
                 break
     return problems
+
+
+class _Collection:
+    """An open list or mapping, whose children arrive one by one."""
+
+    def __init__(self, is_mapping: bool) -> None:
+        self._is_mapping = is_mapping
+        self._children = 0
+        self._keys: set[str] = set()
+
+    def repeats_key(self, child: str | None) -> bool:
+        """Take the next child, which is None unless it is a scalar, and return whether it is a key seen before."""
+        self._children += 1
+        # A mapping's children are a key, a value, a key, and so on.
+        is_key = self._is_mapping and self._children % 2 == 1
+        if not is_key or child is None:
+            return False
+        repeated = child in self._keys
+        self._keys.add(child)
+        return repeated

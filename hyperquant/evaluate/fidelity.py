@@ -6,7 +6,7 @@ Their traces show whether attention sinks still form, and whether routers choose
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate, count, pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy
@@ -150,8 +150,9 @@ def graded(comparison: Comparison, name: str, text: Text, tokenizer: Any) -> Fid
     flags = graded_tokens(comparison.samples, tokenizer)
     counts = numpy.array(after_the_first(flags))
     in_template = numpy.array(after_the_first(written_by_template(comparison.samples, tokenizer)))
+    [figures] = _figures_of_parts(comparison, {name: counts}).values()
     return Fidelity(
-        **_figures_of_parts(comparison, {name: counts})[name],
+        **figures,
         text=name,
         samples_digest=digest(comparison.samples if counts.all() else [comparison.samples, flags]),
         source_perplexity=perplexity_of(comparison.source.loss[counts].mean()),
@@ -238,7 +239,8 @@ def _disagreements(comparison: Comparison, text: Text, counts: Mask, tokenizer: 
     kl = numpy.where(counts, comparison.kl, 0)
     worst = [span.start + int(kl[span].argmax()) for span in comparison.spans]
     places: dict[tuple[int, ...], Disagreement] = {}
-    for divergence, entry, number in sorted(zip(kl[worst], worst, count()), reverse=True):
+    ranked = sorted(((kl[entry], entry, number) for number, entry in enumerate(worst)), reverse=True)
+    for divergence, entry, number in ranked:
         if divergence <= 0 or len(places) == _DISAGREEMENTS:
             break
         before = comparison.samples[number][: comparison.positions[entry]]

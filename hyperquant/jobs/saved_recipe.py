@@ -132,7 +132,8 @@ class SavedRecipe:
 def _settings_beside_the_recipe(request: Request) -> dict[str, str]:
     """The overrides that a command needs to make the same model again, beside the resolved recipe."""
     command, _ = overrides.split(overrides.for_gpu(request.gpu.name, gpu_profiles.unless_shipped(request.gpu)))
-    for key in ("engine", "tp", "dp", "context", "allow_emulated", "trust_remote_code"):
+    command["engine"] = request.engine
+    for key in ("tp", "dp", "context", "allow_emulated", "trust_remote_code"):
         if getattr(request, key) != read_conf("config")[key]:
             command[key] = str(getattr(request, key)).lower()
     if request.task_dir:

@@ -67,6 +67,9 @@ class Template:
             return str(self._tokenizer.apply_chat_template(self.as_read(conversation.messages), **options))
         except Exception as error:  # A template is a program, and may raise anything.
             reason = f"The model's chat template refuses this chat: {first_line(error)}."
+            # A chat that is from no row is one of our own.
+            if not conversation.row:
+                raise RunError(Problem(self._name, reason, "Correct the template, or use plain text.")) from error
             fix = "Use chats that this model can be served with, or plain text."
             raise RunError(Problem(in_rows(self._name, [conversation.row]), reason, fix)) from error
 

@@ -1,6 +1,8 @@
 """`hyperquant inspect`."""
 
 import json
+import shutil
+from pathlib import Path
 
 import gguf
 import numpy
@@ -19,6 +21,24 @@ def test_inspect_counts_the_parameters_behind_packed_weights(scheme, quantized, 
     assert found["size_bytes"] == result.size.export_bytes
     assert found["quantization"] == f"Quark: {scheme} in 32 layers, an FP8 KV cache"
     assert "model.layers.*.block_sparse_moe.experts.*.up_proj.weight" in cli("inspect", result.run_folder).out
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        {"algo_config": [{"r1": True}]},
+        {"algo_config": ["awq"]},
+        {"export": "x"},
+        {"global_quant_config": "x"},
+        {"layer_quant_config": 3},
+    ],
+)
+def test_inspect_names_the_method_of_a_damaged_config(damage, quantized, cli):
+    export = shutil.copytree(quantized("llama").model_path, "export")
+    config = json.loads(Path("export/config.json").read_text())
+    config["quantization_config"] |= damage
+    Path("export/config.json").write_text(json.dumps(config))
+    assert "quark" in json.loads(cli("inspect", export, "--json").out)["quantization"].lower()
 
 
 def test_inspect_reads_gguf(cli):

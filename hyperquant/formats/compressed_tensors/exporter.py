@@ -77,10 +77,11 @@ def repack(scheme: Scheme, tensors: Values, rows: int, columns: int) -> Values:
     No value is rounded again. Only NVFP4's second scales change, since this format stores their reciprocals.
     """
     codes, scales = tensors["weight"], tensors[str(scale_suffix_in(tensors))]
-    # Those that the layout does not list are left out below.
-    stored = tensors | {"weight_packed": codes, "weight_scale": scales.T if scheme.has_integer_groups else scales}
+    stored = tensors | {"weight_scale": scales.T if scheme.has_integer_groups else scales}
     if is_in_words(scheme):
         stored |= {"weight_packed": _words(scheme, codes), "weight_shape": torch.tensor([rows, columns])}
+    elif scheme.weights == "fp4":
+        stored["weight_packed"] = codes
     if scheme.weights == "uint4":
         # Each word holds the zero points of eight rows.
         zero_points = _unsigned(scheme, tensors["weight_zero_point"]).reshape(rows, -1)

@@ -41,7 +41,10 @@ class Quark(Format):
     def describe(self, model: str) -> Summary:
         checkpoint = open_as_stored(model)
         config = declaration(checkpoint)
-        return summarize(checkpoint, QuarkConfig(config) if _is_quarks(config) else None)
+        try:
+            return summarize(checkpoint, QuarkConfig(config) if _is_quarks(config) else None)
+        except (AttributeError, TypeError, ValueError):  # A damaged config is described by its method alone.
+            return summarize(checkpoint, None)
 
     def contents(self, export: Checkpoint, source: Checkpoint) -> Contents | None:
         if not _is_quarks(export.config.get("quantization_config")):

@@ -31,7 +31,7 @@ class QuarkConfig(LayerConfigs, QuantizationConfig):
     def __init__(self, config: dict[str, Any]) -> None:
         super().__init__(config)
         entries = stages(config.get("algo_config"))
-        self.algorithms = {entry.get("name") for entry in entries}
+        self.algorithms = {str(entry.get("name") or "an unnamed algorithm") for entry in entries}
         self.rotated = any(map(_rotates_weights, entries))
         self.first_rotation = next((entry for entry in entries if entry.get("name") == "rotation"), {})
         """The entry from which loaders learn that inputs are rotated, which is empty if there is none."""

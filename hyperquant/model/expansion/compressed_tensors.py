@@ -73,8 +73,10 @@ def _read_int4(headers: Headers, codes: str, groups: list[_Group]) -> None:
     zero_point = headers.take(f"{name}_zero_point")
     group_index = headers.take(f"{name}_g_idx")
     scale = headers.take_scale(f"{name}_scale")
-    block = scale and headers.block_under(scale, shape, [group.layout for group in groups])
-    if not scale or not block:
+    if not scale:
+        return
+    block = headers.block_under(scale, shape, [group.layout for group in groups])
+    if not block:
         return
 
     matching = [group for group in groups if block_in(group.layout, shape) == block]
@@ -104,7 +106,8 @@ def _groups(checkpoint: Checkpoint, declared: dict[str, Any]) -> dict[str, list[
     for entry in (declared.get("config_groups") or {}).values():
         if not entry.get("weights"):
             continue
-        weights = Arguments.model_validate(entry["weights"])
+        # Stored weights are never dynamic, whatever a config has under that key.
+        weights = Arguments.model_validate(entry["weights"] | {"dynamic": False})
         kind = f"{weights.type}{weights.num_bits}".upper().replace("FLOAT", "FP")
         stored_format = entry.get("format") or declared.get("format")
         if kind not in groups or stored_format not in _FORMATS:

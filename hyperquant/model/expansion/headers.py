@@ -128,8 +128,10 @@ class Headers:
         shape = self.tensors[name].shape
         self.take(name)
         scale = self.take_scale(*scales)
-        block = scale and self.block_under(scale, shape, layouts, (*FLOATS, *EXPONENTS))
-        if not scale or not block:
+        if not scale:
+            return
+        block = self.block_under(scale, shape, layouts, (*FLOATS, *EXPONENTS))
+        if not block:
             return
 
         layout = next(layout for layout in layouts if block_in(layout, shape) == block)
