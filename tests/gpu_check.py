@@ -54,6 +54,7 @@ LONGER_JOBS = {
     "ptpc_int8": Job("llama", "ptpc_int8"),
     "mxfp4, experts": Job("qwen3_moe", "mxfp4"),
     "int4_gptq, experts": Job("qwen3_moe", "int4_gptq"),
+    "mxfp4_moe_tuned": Job("qwen3_moe", "mxfp4_moe_tuned", ("recipe.scheme=mxfp4",)),
     "int4_tuned, resumed": Job("llama", "int4_tuned", is_resumed=True),
     "fp8 attention": Job("qwen3", "fp8", ("recipe.attention=fp8",)),
     "rotation": Job("llama", "int4_gptq", ("recipe.algorithm=[rotation,gptq]",)),

@@ -80,7 +80,7 @@ def sink_samples(context: JobContext, windows: list[Sample]) -> list[Sample]:
 
     The few tokens that only just become sinks are the ones that rounding tips over, and a window seldom starts with
     one. The tokens after the first are there to attend to it, so that it has a gradient. Each first token is also a
-    sample by itself, since an expert gets its tokens without their positions.
+    sample by itself, since an expert gets its tokens without their positions and only there knows which are first.
     """
     if len(windows[0]) <= _TOKENS_IN_A_SINK_SAMPLE:
         return []

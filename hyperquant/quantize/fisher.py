@@ -53,11 +53,11 @@ class Factors:
 
 
 def observe_factors(
-    linears: Mapping[Any, Hashable], block: Any, calls: Iterable[Call], output_gradients: list[torch.Tensor]
+    linears: Mapping[Any, Hashable], block: Any, batches: Iterable[tuple[Call, torch.Tensor]]
 ) -> dict[Matrix, Factors]:
     """Each matrix's factors, from one pass forward and back. One that saw no token is left out."""
     factors: dict[Matrix, Factors] = {}
-    for matrix, inputs, gradients in pass_both_ways(linears, block, calls, output_gradients):
+    for matrix, inputs, gradients in pass_both_ways(linears, block, batches):
         if matrix not in factors:
             factors[matrix] = _no_tokens_yet(matrix)
         factors[matrix].add(inputs, gradients)
@@ -65,9 +65,9 @@ def observe_factors(
 
 
 def pass_both_ways(
-    linears: Mapping[Any, Hashable], block: Any, calls: Iterable[Call], output_gradients: list[torch.Tensor]
+    linears: Mapping[Any, Hashable], block: Any, batches: Iterable[tuple[Call, torch.Tensor]]
 ) -> Iterator[tuple[Matrix, torch.Tensor, list[torch.Tensor]]]:
-    """Runs each batch through the block, and its gradient back.
+    """Runs each batch's call through the block, and its gradient back.
 
     Yields each matrix that the batch reached, with its input and the gradient at each of its layers' outputs. Layers
     are one matrix only if they have the same value in `linears`, such as their scheme.
@@ -80,7 +80,7 @@ def pass_both_ways(
     with ExitStack() as hooks:
         for linear in linears:
             hooks.enter_context(linear.register_forward_hook(note_layer))
-        for call, after in zip(calls, output_gradients, strict=True):
+        for call, after in batches:
             _, block_output = run_with_gradients(block, call)
             gradients = _gradients_at([output for _, _, output in passed], block_output, after)
 

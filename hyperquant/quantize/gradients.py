@@ -5,7 +5,7 @@ They come from one pass through the source and back, and wait in the job's store
 
 from collections.abc import Callable
 from functools import cached_property
-from itertools import chain, filterfalse, groupby, islice
+from itertools import chain, groupby, islice
 
 import torch
 
@@ -25,6 +25,8 @@ from hyperquant.text.tokens import Sample, in_batches
 _STRESS_ON_FIRST_TOKENS = 10
 # The norms hide a sink's size from the predictions until it is all but lost, so its logarithm is a loss of its own.
 _WEIGHT_OF_A_SINKS_SIZE = 5
+LONE_TOKEN_SCALE = _STRESS_ON_FIRST_TOKENS * _WEIGHT_OF_A_SINKS_SIZE
+"""A sample of one token has no loss on its prediction. Its gradient is this many times that of its sink's log size."""
 _SHORT_SAMPLES_AT_ONCE = 16
 
 
@@ -46,7 +48,7 @@ class OutputGradients:
         """The gradient at this block's output, for each batch. It must have been measured."""
         gradients = self._recall(index, self._batches)
         if self._plan.guards_sinks:
-            for gradient in filterfalse(_is_of_lone_tokens, gradients):
+            for gradient in gradients:
                 gradient[:, 0] *= _STRESS_ON_FIRST_TOKENS
         return gradients
 
@@ -74,7 +76,7 @@ class OutputGradients:
             if start in missing:
                 gradients = backward.gradients_at_the_end(stream)
                 if self._plan.guards_sinks:
-                    gradients = [torch.zeros_like(it) if _is_of_lone_tokens(it) else it for it in gradients]
+                    gradients = [torch.zeros_like(it) if it.shape[1] == 1 else it for it in gradients]
                 self._save(start, share.join(gradients))
             else:
                 gradients = share.take(self._recall(start, self._small_batches), skeleton.device)
@@ -83,8 +85,7 @@ class OutputGradients:
                     gradients[number] = backward.gradient_before(skeleton.blocks[index], call, gradients[number])
                 if self._plan.guards_sinks:
                     for gradient, hidden in zip(gradients, stream.hidden_states(index), strict=True):
-                        weight = 1 if _is_of_lone_tokens(gradient) else _WEIGHT_OF_A_SINKS_SIZE
-                        gradient[:, 0] += weight / count * _gradient_of_log_size(hidden[:, 0])
+                        gradient[:, 0] += _WEIGHT_OF_A_SINKS_SIZE / count * _gradient_of_log_size(hidden[:, 0])
                 self._save(index - 1, share.join(gradients))
 
     @cached_property
@@ -108,11 +109,6 @@ class OutputGradients:
 
         parts = self._workers.from_first(read).split([sum(map(len, batch)) for batch in batches])
         return [part.unflatten(0, (len(batch), -1)) for part, batch in zip(parts, batches, strict=True)]
-
-
-def _is_of_lone_tokens(gradient: torch.Tensor) -> bool:
-    """Whether the batch's samples have one token. Their only loss is the logarithm of the sink's size."""
-    return gradient.shape[1] == 1
 
 
 def _gradient_of_log_size(states: torch.Tensor) -> torch.Tensor:

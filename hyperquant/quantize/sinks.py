@@ -1,4 +1,8 @@
-"""Two ways to keep rounded experts from spoiling attention sinks. Both learn from samples that are one lone token."""
+"""Keeps rounded experts from spoiling attention sinks, which are the very large states that first tokens get.
+
+`grid_phases` keeps a sink's massive activations exact. `sink_margins` saves the weak sinks, those of the few first
+tokens that only just become one. Both learn from lone tokens, which are samples that end after their first token.
+"""
 
 from collections import defaultdict
 from typing import Any, NamedTuple
@@ -8,8 +12,10 @@ from torch.nn import functional
 
 from hyperquant.config import catalog
 from hyperquant.config.catalog import Scheme
+from hyperquant.planning.plan import Plan
 from hyperquant.quantize.algorithms.base import Block
 from hyperquant.quantize.fisher import Matrix, pass_both_ways
+from hyperquant.quantize.gradients import LONE_TOKEN_SCALE
 from hyperquant.schemes.fp8_groups import round_activations
 from hyperquant.schemes.small_floats import round_to_mx
 
@@ -19,7 +25,7 @@ _FOUR_BIT_TYPES = ("fp4", "int4", "uint4")
 # Shares of an expert's output. More would save the rarest weak sinks too, and cost every first token some accuracy.
 _MARGIN = 0.08
 _MARGIN_WITH_4_BIT_INPUTS = 0.2
-# A chat template's first token and BOS are sound sinks. Only a model that may start with any word has weak ones.
+# A chat template's first token and BOS are strong sinks. Only a model that may start with any word has weak ones.
 _LEAST_TOKENS = 3
 _TINY = 1e-20
 
@@ -31,7 +37,7 @@ def grid_phases(block: Block, readers: list[Any], factors: torch.Tensor) -> torc
     to a fifth in MXFP4. The scales are powers of two, so a factor from 1 to 2 for a group can put them on the grid.
     """
     experts = [reader for reader in readers if reader in block.experts]
-    scheme = block.linears[experts[0]] if experts else None
+    scheme = block.linears[experts[0]] if experts and block.guards_sinks else None
     if not (scheme and scheme.weights == "fp4" and scheme.scale == "e8m0" and not scheme.static):
         return torch.ones_like(factors)
     phases = factors.new_tensor(_PHASES)
@@ -39,14 +45,14 @@ def grid_phases(block: Block, readers: list[Any], factors: torch.Tensor) -> torc
     losses = factors.new_zeros(len(phases), len(factors))
     for expert in filter(block.lone_inputs.__contains__, experts):
         inputs = block.lone_inputs[expert]
-        errors = _as_the_engine_rounds(inputs / tried, scheme) * tried - inputs
+        errors = _rounded_inputs(inputs / tried, scheme) * tried - inputs
         losses += errors.square().sum(1) * expert.weight.float().square().sum(0)
     [losses] = block.add_up({(experts[0],): losses}).values()
     best = losses.unflatten(1, (-1, _GROUP)).sum(2).argmin(0)
     return phases[best].repeat_interleave(_GROUP)
 
 
-def _as_the_engine_rounds(inputs: torch.Tensor, scheme: Scheme) -> torch.Tensor:
+def _rounded_inputs(inputs: torch.Tensor, scheme: Scheme) -> torch.Tensor:
     """Rounds the inputs of MXFP4 experts. If the scheme leaves them alone, a kernel may still take them in MXFP8."""
     if scheme.activations:
         return round_to_mx(inputs, scheme.activations, _GROUP)
@@ -54,15 +60,24 @@ def _as_the_engine_rounds(inputs: torch.Tensor, scheme: Scheme) -> torch.Tensor:
 
 
 class Margin(NamedTuple):
-    """How far a layer's output should move for the mean input of first tokens."""
+    """How a layer's output should move for first tokens."""
 
     input: torch.Tensor
+    """Their mean input, with each one scaled so that its output has a norm of 1."""
     move: torch.Tensor
+    """What to add to the output for that input."""
 
     def change_of_weights(self, input_factor: torch.Tensor) -> torch.Tensor:
         """Of all changes that make the move, returns the one that the tokens in `input_factor` notice least."""
         direction = torch.linalg.solve(input_factor, self.input)
         return torch.outer(self.move, direction / (direction @ self.input + _TINY))
+
+
+def block_for_margins(plan: Plan) -> int | None:
+    """The first block with 4-bit experts. The blocks after it saturate a strong sink, so only weak ones change much."""
+    four_bit = {name for name, scheme in catalog.schemes().items() if scheme.weights in _FOUR_BIT_TYPES}
+    experts = [layer for layer, name in plan.selection.schemes.items() if layer.role == "experts" and name in four_bit]
+    return min((layer.block for layer in experts if layer.block is not None), default=None)
 
 
 def sink_margins(block: Block) -> dict[Any, Margin]:
@@ -74,15 +89,19 @@ def sink_margins(block: Block) -> dict[Any, Margin]:
     downs = {block.skeleton.module(layer) for layer in block.layers if layer.projection == "down"} & block.experts
     schemes = {down: it for down, it in block.linears.items() if down in downs and it.weights in _FOUR_BIT_TYPES}
     sums: dict[Matrix, Any] = defaultdict(int)
-    for (down,), inputs, (gradient,) in pass_both_ways(schemes, block.module, *block.lone_tokens):
-        inputs, gradient = inputs.flatten(0, -2).float(), gradient.flatten(0, -2).float()
+    lone_tokens = block.calls_with_gradients(of_lone_tokens=True)
+    for (down,), inputs, (gradient,) in pass_both_ways(schemes, block.module, lone_tokens):
+        inputs, gradient = inputs.flatten(0, -2).float(), gradient.flatten(0, -2).float() / LONE_TOKEN_SCALE
         outputs = functional.linear(inputs, down.weight.float())
-        sizes = outputs.norm(dim=1, keepdim=True) + _TINY
+        sizes = outputs.norm(dim=1, keepdim=True)
         outputs /= sizes
-        # Along the output itself, the gradient would only enlarge a sink that has already formed.
+        # This is how the sink's log size answers a relative change of the output, up to 1. The part along the output
+        # itself is left out, since it would only enlarge a sink that has already formed.
         steering = sizes * (gradient - outputs * (gradient * outputs).sum(1, keepdim=True))
         steering /= steering.norm(dim=1, keepdim=True).clamp(min=1)
-        sums[down,] += torch.cat([torch.ones_like(sizes), inputs / sizes, steering], dim=1).sum(0)
+        # The count of tokens and both sums are one tensor, for the workers to add up.
+        by_token = torch.cat([torch.ones_like(sizes), inputs / sizes, steering], dim=1)
+        sums[down,] += by_token[sizes[:, 0] > 0].sum(0)
 
     margins = {}
     for (down,), total in block.add_up(sums).items():

@@ -1,7 +1,7 @@
 """What an algorithm is, and what it is given to work on."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from functools import cached_property, partial
 from typing import Any
@@ -41,6 +41,7 @@ class Block:
         self._plan = plan
         self.skeleton = skeleton
         self.index = index
+        self.guards_sinks = plan.guards_sinks
         self.stream = stream
         self.layers = {layer: plan.selection.schemes[layer] for layer in layers}
         """The layers that an algorithm may change, each with the name of its scheme."""
@@ -112,23 +113,23 @@ class Block:
             moments.update(dict.fromkeys(linears, moment))
         return moments
 
-    @cached_property
-    def lone_tokens(self) -> tuple[list[Call], list[torch.Tensor]]:
-        """The calls for the samples of one token, which a plan that `guards_sinks` adds, and their gradients."""
-        if not self._plan.guards_sinks:
-            return [], []
-        pairs = zip(self.stream.calls(self.index), self.output_gradients, strict=True)
-        lone = [(call, gradient) for call, gradient in pairs if gradient.shape[1] == 1]
-        return [call for call, _ in lone], [gradient for _, gradient in lone]
+    def calls_with_gradients(self, of_lone_tokens: bool = False) -> Iterator[tuple[Call, torch.Tensor]]:
+        """Yields each batch's call of the block, and the gradient at its output.
+
+        A plan that `guards_sinks` has samples that are one lone token. Either only those are taken, or all others.
+        """
+        for call, gradient in zip(self.stream.calls(self.index), self.output_gradients, strict=True):
+            if of_lone_tokens == (self.guards_sinks and gradient.shape[1] == 1):
+                yield call, gradient
 
     @cached_property
     def lone_inputs(self) -> dict[Any, torch.Tensor]:
-        """What `lone_tokens` feed each of the `experts` that they reach, as [tokens, columns]. It is observed once."""
+        """What lone tokens feed each of the `experts` that they reach, as [tokens, columns]. It is observed once."""
         seen = defaultdict(list)
         with ExitStack() as hooks:
             for expert in self.experts:
                 hooks.enter_context(expert.register_forward_pre_hook(lambda it, args: seen[it].append(args[0])))
-            for args, kwargs in self.lone_tokens[0]:
+            for (args, kwargs), _ in self.calls_with_gradients(of_lone_tokens=True):
                 self.module(*args, **kwargs)
         return {expert: torch.cat(inputs).flatten(0, -2).float() for expert, inputs in seen.items()}
 

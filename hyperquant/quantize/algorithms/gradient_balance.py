@@ -45,8 +45,7 @@ def _observe(block: Block) -> tuple[dict[Any, torch.Tensor], dict[Any, torch.Ten
     """By layer: for each group of channels, the sum over tokens of x² times g² for all pairs; and each channel's x²."""
     losses: dict[Matrix, Any] = defaultdict(int)
     powers: dict[Matrix, Any] = defaultdict(int)
-    calls = block.stream.calls(block.index)
-    for matrix, inputs, gradients in pass_both_ways(block.linears, block.module, calls, block.output_gradients):
+    for matrix, inputs, gradients in pass_both_ways(block.linears, block.module, block.calls_with_gradients()):
         at_the_input = torch.zeros_like(inputs)
         for linear, gradient in zip(matrix, gradients, strict=True):
             at_the_input += torch.nn.functional.linear(gradient, linear.weight.T)

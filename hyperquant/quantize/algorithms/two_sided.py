@@ -19,7 +19,7 @@ from hyperquant.quantize.grids import Grid, candidate_grids, keep_grid, observed
 from hyperquant.quantize.pooled import EXPERT_DAMPING, Pooled
 from hyperquant.quantize.quark_adapter import specs
 from hyperquant.quantize.shares import side_by_side
-from hyperquant.quantize.sinks import Margin, sink_margins
+from hyperquant.quantize.sinks import Margin, block_for_margins, sink_margins
 from hyperquant.quantize.two_sided_solver import Matrices, solve, tile_rounding
 from hyperquant.runtime.replay import Replayed
 
@@ -35,15 +35,11 @@ class TwoSided(Algorithm):
     def __init__(self, plan: Plan, device: torch.device) -> None:
         super().__init__(plan, device)
         self._loop_for = cache(lambda kind: tile_rounding(rounding_to(kind)))
-        self._first_block_with_experts = min(
-            (layer.block for layer in plan.selection.schemes if layer.role == "experts" and layer.block is not None),
-            default=None,
-        )
+        self._block_for_margins = block_for_margins(plan)
 
     def apply(self, block: Block) -> None:
         factors = _my_factors(block)
-        # The blocks after it saturate a sound sink, so a margin there changes little but the weak ones.
-        margins = sink_margins(block) if block.index == self._first_block_with_experts else {}
+        margins = sink_margins(block) if block.index == self._block_for_margins else {}
         for scheme, matrices in side_by_side(list(factors), block.linears, self.device):
             batch = {matrix: factors.pop(matrix) for matrix in matrices}
             _round_side_by_side(batch, block, scheme, self._loop_for(scheme.weights), margins)
@@ -55,7 +51,7 @@ class TwoSided(Algorithm):
 def _my_factors(block: Block) -> dict[Matrix, Factors]:
     """Those of the matrices that this worker rounds, over every worker's samples."""
     kinds = {linear: (scheme, block.owners[linear]) for linear, scheme in block.linears.items()}
-    seen = observe_factors(kinds, block.module, block.stream.calls(block.index), block.output_gradients)
+    seen = observe_factors(kinds, block.module, block.calls_with_gradients())
     inputs = block.add_up({matrix: factors.inputs for matrix, factors in seen.items()})
     outputs = block.add_up({matrix: factors.outputs for matrix, factors in seen.items()})
     tokens = block.add_up({matrix: factors.tokens for matrix, factors in seen.items()})

@@ -23,6 +23,7 @@ def phases_for(inputs, factors, scheme):
     expert = torch.nn.Linear(inputs.shape[1], 64).requires_grad_(False)
     linears = {expert: catalog.schemes()[scheme]}
     block = SimpleNamespace(experts={expert}, linears=linears, lone_inputs={expert: inputs}, add_up=dict)
+    block.guards_sinks = True
     return sinks.grid_phases(block, [expert], factors)
 
 
@@ -73,7 +74,7 @@ def source(model, tmp_path_factory):
 def export(source, tmp_path):
     """Returns the tensors of a tuned export of a tiny mixture of experts."""
 
-    def write(name, scheme, lone_tokens=LONE_TOKENS):
+    def write(name, scheme, lone_tokens=LONE_TOKENS, source=source):
         words = ["recipe=mxfp4_moe_tuned", f"recipe.scheme={scheme}", "allow_emulated=true"]
         exporter_for(plan_of(source, *words)).write([WINDOWS, lone_tokens], tmp_path / name)
         return tensors_in(tmp_path / name)
@@ -110,3 +111,19 @@ def test_there_is_no_margin_for_bos_and_the_template_alone_or_for_8_bits(scheme,
     monkeypatch.setattr(sinks, "_MARGIN", 1000)
     more = export("more", scheme, LONE_TOKENS[:count])
     assert all(torch.equal(usual[name].float(), more[name].float()) for name in usual)
+
+
+def test_an_expert_of_zeros_stays_zeros(export, source, tmp_path):
+    zeroed = [f"model.layers.0.mlp.experts.{number}.down_proj.weight" for number in range(4)]
+    copy = shutil.copytree(source, tmp_path / "zeroed")
+    edit_tensors(copy, lambda tensors: [tensors[name].zero_() for name in zeroed])
+    tensors = export("export", "mxfp4", source=copy)
+    for name in zeroed:
+        stored = {"weight": tensors[name], "weight_scale": tensors[f"{name}_scale"]}
+        assert not dequantized(catalog.schemes()["mxfp4"], stored).any()
+
+
+@pytest.mark.parametrize(("first", "block"), [("mxfp4", 0), ("ptpc_fp8", 1)])
+def test_the_margin_goes_to_the_first_block_with_4_bit_experts(first, block, source):
+    layers = f"recipe.layers={{model.layers.0.mlp.experts: {first}}}"
+    assert sinks.block_for_margins(plan_of(source, "recipe=mxfp4_moe_tuned", "recipe.scheme=mxfp4", layers)) == block

@@ -146,8 +146,7 @@ def test_going_back_block_by_block_gives_the_whole_models_gradients(model_type, 
         loss = (logits * random_gradient(logits.detach(), randomness)).sum()
         log_size = sum(it[:, 0].norm(dim=-1).log().sum() for it in outputs[:-1]) / len(outputs)
         if stress_on_first_tokens > 1 and len(batch[0]) == 1:
-            expected.append(torch.autograd.grad(log_size, outputs, materialize_grads=True))
-            continue
+            loss = 0 * loss
         if stress_on_first_tokens > 1:
             loss = loss + 5 * log_size
         expected.append(torch.autograd.grad(loss, outputs))
