@@ -19,7 +19,7 @@ _RUNTIME_BYTES = GIB
 _TOKENS_IN_A_STEP = 8192
 _SEQUENCES_IN_A_STEP = 256
 _CONTEXT_IF_UNSTATED = 4096
-_LIMIT_IS_STRETCHED = ("gemma3", "gemma3_text")
+_LIMIT_INCLUDES_ROPE_FACTOR = ("gemma3", "gemma3_text")
 _NEVER_CUT = ("router", "q_a", "kv_a")
 
 
@@ -86,13 +86,18 @@ class Weights:
 def served_context(model: Checkpoint) -> int | None:
     """The most tokens that an engine lets a sequence have, if the config says.
 
-    Of the RoPEs that stretch a config's limit, the engines go by these two. For YaRN they want the limit raised too.
+    vLLM and SGLang agree that a linear or dynamic RoPE stretches that limit, if the config names no original one.
     """
     scaling = model.setting("rope_scaling", "rope_parameters")
-    kind = scaling.get("rope_type", scaling.get("type")) if isinstance(scaling, dict) else None
-    if kind in ("linear", "dynamic") and model.setting("model_type") not in _LIMIT_IS_STRETCHED and model.longest_input:
+    is_stretched = (
+        isinstance(scaling, dict)
+        and scaling.get("rope_type", scaling.get("type")) in ("linear", "dynamic")
+        and "original_max_position_embeddings" not in scaling
+        and model.setting("model_type") not in _LIMIT_INCLUDES_ROPE_FACTOR
+    )
+    if is_stretched and model.longest_input:
         return model.longest_input
-    return model.size("max_position_embeddings", "seq_length", "n_positions") or None
+    return int(model.size("max_position_embeddings", "seq_length", "n_positions")) or None
 
 
 def full_context(model: Checkpoint) -> int:

@@ -15,7 +15,7 @@ from hyperquant.model.names import as_pattern, pattern_of
 from hyperquant.model.storage import can_take_codes
 from hyperquant.planning import matrix
 from hyperquant.planning.plan import Plan
-from hyperquant.planning.selection import one_for_all, weights_in
+from hyperquant.planning.selection import representative_of, weights_in
 
 
 def released_weight(source: Checkpoint, layer: Layer) -> EncodedWeight | None:
@@ -59,7 +59,7 @@ def with_kept_layers(plan: Plan) -> tuple[Plan, list[str]]:
             weight = released_weight(source, layer)
             kind = (layer.expert.module, layer.expert.leaf) if layer.expert else layer
             alike[kind, weight and weight.scheme].append(layer)
-    members = {one_for_all(layers): layers for layers in alike.values()}
+    members = {representative_of(layers): layers for layers in alike.values()}
     widened = {layer: reason for layer in members if (reason := _why_widened(plan, layer))}
     candidates = {layer: _schemes_that_run(plan, layer)[0] for layer in members if layer not in widened}
 

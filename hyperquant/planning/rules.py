@@ -267,13 +267,15 @@ def _shared_experts(subject: Subject) -> Iterator[Problem]:
 
     for place, used in shared.items():
         scheme = routed.get(place)
-        differences: dict[SharedExperts, object] = {
-            "excluded": used == {None} and scheme,
-            "partly excluded": None in used and len(used) > 1,
-            "in another scheme" if scheme else "quantized alone": used - {None, scheme},
-        }
-        for difference, holds in differences.items():
-            if holds and difference in rejected:
+        differences: list[SharedExperts] = []
+        if used == {None} and scheme:
+            differences.append("excluded")
+        if None in used and len(used) > 1:
+            differences.append("partly excluded")
+        if used - {None, scheme}:
+            differences.append("in another scheme" if scheme else "quantized alone")
+        for difference in differences:
+            if difference in rejected:
                 message = (
                     f"{subject.engine.title} runs the shared experts of {subject.model.model_type} together with the "
                     f"routed ones, but in {place} they are {difference}."

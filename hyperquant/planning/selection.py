@@ -222,10 +222,10 @@ def condensed_layers(layers: Iterable[Layer], selection: Selection | None = None
         kind = (layer.expert.module, layer.expert.leaf, layer.rows, layer.columns, len(layer.name))
         groups[kind, treatment].append(layer)
 
-    return tuple(map(one_for_all, groups.values()))
+    return tuple(map(representative_of, groups.values()))
 
 
-def one_for_all(layers: Sequence[Layer]) -> Layer:
+def representative_of(layers: Sequence[Layer]) -> Layer:
     """The first of these alike layers, with `copies` that count them all."""
     return replace(layers[0], copies=sum(layer.copies for layer in layers)) if len(layers) > 1 else layers[0]
 

@@ -243,8 +243,8 @@ def _judge_fit(plan: Plan, verdict: Verdict) -> Plan:
         return replace(plan, request=request.model_copy(update={"context": usable}))
 
     fixes = []
-    at_the_least = {"context": request.context or _SHORTEST_USEFUL_CONTEXT, "concurrency": None}
-    if enough := replace(plan.serving, request=request.model_copy(update=at_the_least)).fewest_gpus:
+    lightest_load = {"context": request.context or _SHORTEST_USEFUL_CONTEXT, "concurrency": None}
+    if enough := replace(plan.serving, request=request.model_copy(update=lightest_load)).fewest_gpus:
         counts = {"tp": enough.tp, "dp": enough.dp}
         fixes.append(" ".join(f"{key}={count}" for key, count in counts.items() if count != getattr(request, key)))
     if usable:

@@ -109,6 +109,8 @@ def test_a_context_that_does_not_fit_is_shortened_aloud_or_refused(plan, cli, mo
         # vLLM would refuse a longer --max-model-len for these.
         ("llama", {"rope_type": "yarn", "original_max_position_embeddings": 4096}, 4096),
         ("llama", {"rope_type": "llama3", "original_max_position_embeddings": 2048}, 4096),
+        # SGLang would refuse it for this one.
+        ("llama", {"type": "linear", "original_max_position_embeddings": 4096}, 4096),
         ("gemma3_text", {"rope_type": "linear"}, 4096),
     ],
 )
