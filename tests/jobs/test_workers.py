@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from helpers import COMMAND, bytes_in
+from helpers import COMMAND, bytes_in, tensors_in
 from plans import plan_of
 
 from hyperquant.config.compose import request_from
@@ -74,6 +74,19 @@ def test_with_algorithms_two_workers_are_as_accurate_as_one(recipe, job, cli):
     assert two.layer_errors == pytest.approx(one.layer_errors, rel=0.1)
     assert two.warnings == one.warnings
     assert other_workers() == []
+
+
+@LONG
+def test_two_workers_guard_the_sinks_as_one_does(job, model, cli, monkeypatch):
+    monkeypatch.setattr("hyperquant.text.openers.opening_tokens", lambda _: [])
+    words = [*job, f"model={model('qwen3_moe')}", "recipe=mxfp4_moe_tuned", "recipe.scheme=mxfp4"]
+    for workers in (1, 2):
+        assert cli(*words, f"output_dir={workers}", f"workers={workers}").code == 0
+    one, two = read_result(Path("1")), read_result(Path("2"))
+    assert two.calibration.sink_samples > 20
+    assert two.layer_errors == pytest.approx(one.layer_errors, rel=0.1)
+    norm = "model.layers.0.post_attention_layernorm.weight"
+    torch.testing.assert_close(tensors_in(two.model_path)[norm], tensors_in(one.model_path)[norm], rtol=0.02, atol=0)
 
 
 @LONG

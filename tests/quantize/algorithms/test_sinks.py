@@ -10,7 +10,7 @@ from helpers import dequantized, edit_tensors, tensors_in
 from plans import exporter_for, plan_of
 
 from hyperquant.config import catalog
-from hyperquant.quantize import sinks
+from hyperquant.quantize import shares, sinks
 from hyperquant.schemes.small_floats import round_to_mx
 
 RANDOMNESS = torch.Generator().manual_seed(0)
@@ -127,3 +127,12 @@ def test_an_expert_of_zeros_stays_zeros(export, source, tmp_path):
 def test_the_margin_goes_to_the_first_block_with_4_bit_experts(first, block, source):
     layers = f"recipe.layers={{model.layers.0.mlp.experts: {first}}}"
     assert sinks.block_for_margins(plan_of(source, "recipe=mxfp4_moe_tuned", "recipe.scheme=mxfp4", layers)) == block
+
+
+def test_experts_that_are_rounded_in_groups_get_the_same_phases_and_margins(export, monkeypatch):
+    together = export("together", "mxfp4")
+    monkeypatch.setattr(shares, "MOST_BYTES_FOR_A_GROUP", 1)
+    apart = export("apart", "mxfp4")
+    downs = [name for name in together if name.startswith("model.layers.0.") and name.endswith("down_proj.weight")]
+    assert downs
+    assert all((together[name] == apart[name]).float().mean() > 0.9 for name in downs)
