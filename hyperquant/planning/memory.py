@@ -30,6 +30,8 @@ MOST_BYTES_FOR_A_GROUP = 8_000_000_000
 """A block's experts are taken in groups whose statistics stay within this, and within the memory that is free."""
 MOST_ROWS_IN_A_BAND = 640
 """A Fisher matrix's output factor is kept only for bands of rows along its diagonal."""
+MOST_ROWS_IN_AN_EXPERTS_BAND = 1024
+"""An expert's input factor is trusted less than a dense layer's, so more of its error is left to the rows."""
 
 
 class Peaks(NamedTuple):
@@ -207,5 +209,6 @@ def statistics_bytes(plan: Plan, layers: Sequence[Layer]) -> int:
         if layer.projection not in ("k", "v") and (layer.projection != "up" or layer.parent not in gated):
             values += layer.columns**2  # The others share that of q or of gate.
         if plan.needs_gradients:
-            values += layer.rows * min(layer.rows, MOST_ROWS_IN_A_BAND)
+            most_rows = MOST_ROWS_IN_AN_EXPERTS_BAND if layer.role == "experts" else MOST_ROWS_IN_A_BAND
+            values += layer.rows * min(layer.rows, most_rows)
     return 4 * values

@@ -1,7 +1,7 @@
 """Each layer's Fisher information, as the Kronecker product of an input factor and an output factor."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Container, Hashable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from hyperquant.planning.memory import MOST_ROWS_IN_A_BAND
+from hyperquant.planning.memory import MOST_ROWS_IN_A_BAND, MOST_ROWS_IN_AN_EXPERTS_BAND
 from hyperquant.quantize.moments import add_outer_products
 from hyperquant.quantize.two_sided_solver import STRIPS
 from hyperquant.runtime.backward import run_with_gradients
@@ -53,13 +53,14 @@ class Factors:
 
 
 def observe_factors(
-    linears: Mapping[Any, Hashable], block: Any, batches: Iterable[tuple[Call, torch.Tensor]]
+    linears: Mapping[Any, Hashable], block: Any, batches: Iterable[tuple[Call, torch.Tensor]], experts: Container[Any]
 ) -> dict[Matrix, Factors]:
     """Each matrix's factors, from one pass forward and back. One that saw no token is left out."""
     factors: dict[Matrix, Factors] = {}
     for matrix, inputs, gradients in pass_both_ways(linears, block, batches):
         if matrix not in factors:
-            factors[matrix] = _no_tokens_yet(matrix)
+            most_rows = MOST_ROWS_IN_AN_EXPERTS_BAND if matrix[0] in experts else MOST_ROWS_IN_A_BAND
+            factors[matrix] = _no_tokens_yet(matrix, most_rows)
         factors[matrix].add(inputs, gradients)
     return factors
 
@@ -104,10 +105,10 @@ def _gradients_at(outputs: list[torch.Tensor], block_output: torch.Tensor, after
     return [found[id(output)] if output.requires_grad else torch.zeros_like(output) for output in outputs]
 
 
-def _no_tokens_yet(matrix: Matrix) -> Factors:
+def _no_tokens_yet(matrix: Matrix, most_rows: int) -> Factors:
     rows = sum(linear.out_features for linear in matrix)
     columns = matrix[0].in_features
-    bands = -(-rows // MOST_ROWS_IN_A_BAND)
+    bands = -(-rows // most_rows)
     band_rows = -(-rows // (bands * STRIPS)) * STRIPS
     zeros = partial(torch.zeros, device=matrix[0].weight.device)
     return Factors(zeros(columns, columns), zeros(bands, band_rows, band_rows), zeros(1))

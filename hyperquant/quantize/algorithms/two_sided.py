@@ -51,7 +51,7 @@ class TwoSided(Algorithm):
 def _my_factors(block: Block) -> dict[Matrix, Factors]:
     """Those of the matrices that this worker rounds, over every worker's samples."""
     kinds = {linear: (scheme, block.owners[linear]) for linear, scheme in block.linears.items()}
-    seen = observe_factors(kinds, block.module, block.calls_with_gradients())
+    seen = observe_factors(kinds, block.module, block.calls_with_gradients(), block.experts)
     inputs = block.add_up({matrix: factors.inputs for matrix, factors in seen.items()})
     outputs = block.add_up({matrix: factors.outputs for matrix, factors in seen.items()})
     tokens = block.add_up({matrix: factors.tokens for matrix, factors in seen.items()})
@@ -68,7 +68,7 @@ def _round_side_by_side(
         weights.append(torch.cat([linear.weight for linear in matrix]).float() / widest.second)
         more = EXPERT_DAMPING if matrix[0] in block.experts else 0
         input_factors.append(_damped(seen.inputs, _INPUT_DAMPING + more, seen.tokens, block.pools.get(matrix[0])))
-        output_factors.append(_damped(seen.outputs, _OUTPUT_DAMPING + more, seen.tokens))
+        output_factors.append(_damped(seen.outputs, _OUTPUT_DAMPING + 2 * more, seen.tokens))
         if matrix[0] in margins:
             weights[-1] += margins[matrix[0]].change_of_weights(input_factors[-1]) / widest.second
         scales.append(widest.scale / widest.second)
