@@ -28,10 +28,6 @@ _SIDE_BY_SIDE_BYTES = 500_000_000
 """Small matrices are solved side by side, up to about this."""
 MOST_BYTES_FOR_A_GROUP = 8_000_000_000
 """A block's experts are taken in groups whose statistics stay within this, and within the memory that is free."""
-MOST_ROWS_IN_A_BAND = 640
-"""A Fisher matrix's output factor is kept only for bands of rows along its diagonal."""
-MOST_ROWS_IN_AN_EXPERTS_BAND = 1024
-"""An expert's input factor is trusted less than a dense layer's, so more of its error is left to the rows."""
 
 
 class Peaks(NamedTuple):
@@ -199,6 +195,14 @@ def _backward_bytes(plan: Plan, layers: list[Layer], tokens: int) -> int:
     return max(in_a_batch, logits)
 
 
+def most_rows_in_a_band(is_expert: bool) -> int:
+    """A Fisher matrix's output factor is kept only for bands of up to so many rows along its diagonal.
+
+    An expert's input factor is trusted less than a dense layer's, so more of its error is left to the rows.
+    """
+    return 1024 if is_expert else 640
+
+
 def statistics_bytes(plan: Plan, layers: Sequence[Layer]) -> int:
     """What the plan's algorithms hold for these layers of one block, in FP32."""
     if not (plan.needs_hessians or plan.needs_gradients):
@@ -209,6 +213,5 @@ def statistics_bytes(plan: Plan, layers: Sequence[Layer]) -> int:
         if layer.projection not in ("k", "v") and (layer.projection != "up" or layer.parent not in gated):
             values += layer.columns**2  # The others share that of q or of gate.
         if plan.needs_gradients:
-            most_rows = MOST_ROWS_IN_AN_EXPERTS_BAND if layer.role == "experts" else MOST_ROWS_IN_A_BAND
-            values += layer.rows * min(layer.rows, most_rows)
+            values += layer.rows * min(layer.rows, most_rows_in_a_band(layer.role == "experts"))
     return 4 * values

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from hyperquant.planning.memory import MOST_ROWS_IN_A_BAND, MOST_ROWS_IN_AN_EXPERTS_BAND
+from hyperquant.planning.memory import most_rows_in_a_band
 from hyperquant.quantize.moments import add_outer_products
 from hyperquant.quantize.two_sided_solver import STRIPS
 from hyperquant.runtime.backward import run_with_gradients
@@ -59,8 +59,7 @@ def observe_factors(
     factors: dict[Matrix, Factors] = {}
     for matrix, inputs, gradients in pass_both_ways(linears, block, batches):
         if matrix not in factors:
-            most_rows = MOST_ROWS_IN_AN_EXPERTS_BAND if matrix[0] in experts else MOST_ROWS_IN_A_BAND
-            factors[matrix] = _no_tokens_yet(matrix, most_rows)
+            factors[matrix] = _no_tokens_yet(matrix, most_rows_in_a_band(matrix[0] in experts))
         factors[matrix].add(inputs, gradients)
     return factors
 

@@ -69,7 +69,7 @@ def _gaps(contents: ExportContents) -> Iterator[Problem]:
         yield Problem(usual_module("embedding"), "The embedding is missing.", REQUANTIZE)
     elif anatomy.head_is_embedding and contents.export.is_tied is False and head not in contents.modules:
         yield Problem(f"{head}.weight", "The config does not tie it, but it is missing.", REQUANTIZE)
-    for block in range(contents.export.setting("num_hidden_layers") or 0):
+    for block in range(contents.export.size("num_hidden_layers")):
         if block >= len(anatomy.blocks) or not anatomy.blocks[block]:
             yield Problem(f"layers.{block}", "The config calls for this block, but it is missing.", REQUANTIZE)
 

@@ -97,7 +97,7 @@ class GgufLayout:
         # Norms, routers and the like are kept in FP32.
         quantized = weights_in(layer for layer in self.types if layer.block is not None)
         bits += 32 * (self.anatomy.parameters_in_blocks - quantized)
-        return int(bits / 8) + _TOKENIZER_BYTES_PER_TOKEN * int(self.source.setting("vocab_size") or 0)
+        return int(bits / 8) + _TOKENIZER_BYTES_PER_TOKEN * int(self.source.size("vocab_size"))
 
     @property
     def needs_importance(self) -> bool:
