@@ -260,6 +260,9 @@ class Checkpoint:
         scaling = self.setting("rope_scaling", "rope_parameters")
         if not stated or not isinstance(scaling, dict) or not isinstance(scaling.get("factor"), int | float):
             return stated or None
+        # Gemma 3's limit is already stretched, and Llama 3's factor applies only to the lowest frequencies.
+        if self.setting("model_type") in ("gemma3", "gemma3_text") or scaling.get("rope_type") == "llama3":
+            return int(stated)
         return int(max(stated, scaling["factor"] * scaling.get("original_max_position_embeddings", stated)))
 
     @cached_property

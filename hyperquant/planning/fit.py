@@ -19,7 +19,6 @@ _RUNTIME_BYTES = GIB
 _TOKENS_IN_A_STEP = 8192
 _SEQUENCES_IN_A_STEP = 256
 _CONTEXT_IF_UNSTATED = 4096
-_LIMIT_INCLUDES_ROPE_FACTOR = ("gemma3", "gemma3_text")
 _NEVER_CUT = ("router", "q_a", "kv_a")
 
 
@@ -93,7 +92,6 @@ def served_context(model: Checkpoint) -> int | None:
         isinstance(scaling, dict)
         and scaling.get("rope_type", scaling.get("type")) in ("linear", "dynamic")
         and "original_max_position_embeddings" not in scaling
-        and model.setting("model_type") not in _LIMIT_INCLUDES_ROPE_FACTOR
     )
     if is_stretched and model.longest_input:
         return model.longest_input

@@ -123,6 +123,23 @@ def test_a_stretched_rope_allows_the_context_that_engines_allow(model_type, scal
     assert [reason["where"] for reason in plan(*words, f"context={longest + 1}")["reasons"]] == ["context"]
 
 
+@pytest.mark.parametrize(
+    ("model_type", "scaling", "longest"),
+    [
+        ("llama", {"rope_type": "yarn", "original_max_position_embeddings": 2048}, 8192),
+        ("llama", {"rope_type": "llama3", "original_max_position_embeddings": 2048}, 4096),
+        ("gemma3_text", {"rope_type": "linear"}, 4096),
+    ],
+)
+def test_a_sample_may_be_as_long_as_a_stretched_rope_reaches(model_type, scaling, longest, plan, tmp_path):
+    stretched = {"model_type": model_type, "max_position_embeddings": 4096, "rope_scaling": scaling | {"factor": 4.0}}
+    (tmp_path / "config.json").write_text(json.dumps(stand_in(1e9).config | stretched))
+    words = ["recipe=ptpc_fp8", "gpu=mi300x", f"model={tmp_path}"]
+    assert plan(*words, f"recipe.evaluation.seq_len={longest}")["supported"]
+    reasons = plan(*words, f"recipe.evaluation.seq_len={longest + 1}")["reasons"]
+    assert [reason["where"] for reason in reasons] == ["recipe.evaluation.seq_len"]
+
+
 def test_an_unknown_figure_stays_unknown(plan):
     assert plan("recipe=ptpc_int8", "gpu=cpu", "params=7b")["fit"]["fits"] is None
     assert {option["estimated_tokens_per_second"] for option in plan("gpu=mi308x", "params=7b")["options"]} == {None}
