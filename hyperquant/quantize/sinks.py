@@ -14,7 +14,7 @@ from hyperquant.config import catalog
 from hyperquant.config.catalog import Scheme
 from hyperquant.planning.plan import Plan
 from hyperquant.quantize.algorithms.base import Block
-from hyperquant.quantize.fisher import Matrix, pass_both_ways
+from hyperquant.quantize.fisher import pass_both_ways
 from hyperquant.quantize.gradients import LONE_TOKEN_SCALE
 from hyperquant.schemes.fp8_groups import round_activations
 from hyperquant.schemes.small_floats import round_to_mx
@@ -27,7 +27,10 @@ _MARGIN = 0.08
 _MARGIN_WITH_4_BIT_INPUTS = 0.2
 # A chat template's first token and BOS are strong sinks. Only a model that may start with any word has weak ones.
 _LEAST_TOKENS = 3
-_TINY = 1e-20
+# A token at the very edge of losing its sink has a huge gradient, which would drown the others.
+_MOST_WEAKNESS = 4
+# A closer fit to the tokens that were seen throws other first tokens off.
+_RESTRAINT = 2
 
 
 def grid_phases(block: Block, readers: list[Any], factors: torch.Tensor) -> torch.Tensor:
@@ -60,17 +63,21 @@ def _rounded_inputs(inputs: torch.Tensor, scheme: Scheme) -> torch.Tensor:
 
 
 class Margin(NamedTuple):
-    """How a layer's output should move for first tokens."""
+    """How a layer's output should move for first tokens. Each tensor has a row for each token."""
 
-    input: torch.Tensor
-    """Their mean input, with each one scaled so that its output has a norm of 1."""
-    move: torch.Tensor
-    """What to add to the output for that input."""
+    inputs: torch.Tensor
+    """Each is scaled so that its output has a norm of 1."""
+    moves: torch.Tensor
+    weakness: torch.Tensor
+    """How much the token's sink depends on this output, and so how much its move counts."""
 
     def change_of_weights(self, input_factor: torch.Tensor) -> torch.Tensor:
-        """Of all changes that make the move, returns the one that the tokens in `input_factor` notice least."""
-        direction = torch.linalg.solve(input_factor, self.input)
-        return torch.outer(self.move, direction / (direction @ self.input + _TINY))
+        """Fits the moves by least squares, held back by what the change does to the tokens in `input_factor`."""
+        weighted = self.inputs * self.weakness
+        moment = weighted.T @ self.inputs
+        restraint = _RESTRAINT * moment.trace() / self.weakness.sum()
+        change: torch.Tensor = torch.linalg.solve(moment + restraint * input_factor, weighted.T @ self.moves)
+        return change.T
 
 
 def block_for_margins(plan: Plan) -> int | None:
@@ -88,25 +95,24 @@ def sink_margins(block: Block) -> dict[Any, Margin]:
     """
     downs = {block.skeleton.module(layer) for layer in block.layers if layer.projection == "down"} & block.experts
     schemes = {down: it for down, it in block.linears.items() if down in downs and it.weights in _FOUR_BIT_TYPES}
-    sums: dict[Matrix, Any] = defaultdict(int)
+    by_token: dict[Any, list[torch.Tensor]] = defaultdict(list)
     lone_tokens = block.calls_with_gradients(of_lone_tokens=True)
     for (down,), inputs, (gradient,) in pass_both_ways(schemes, block.module, lone_tokens):
         inputs, gradient = inputs.flatten(0, -2).float(), gradient.flatten(0, -2).float() / LONE_TOKEN_SCALE
         outputs = functional.linear(inputs, down.weight.float())
         sizes = outputs.norm(dim=1, keepdim=True)
         outputs /= sizes
-        # This is how the sink's log size answers a relative change of the output, up to 1. The part along the output
-        # itself is left out, since it would only enlarge a sink that has already formed.
+        # This is how the sink's log size answers a relative change of the output. The part along the output itself is
+        # left out, since it would only enlarge a sink that has already formed.
         steering = sizes * (gradient - outputs * (gradient * outputs).sum(1, keepdim=True))
-        steering /= steering.norm(dim=1, keepdim=True).clamp(min=1)
-        # The count of tokens and both sums are one tensor, for the workers to add up.
-        by_token = torch.cat([torch.ones_like(sizes), inputs / sizes, steering], dim=1)
-        sums[down,] += by_token[sizes[:, 0] > 0].sum(0)
+        weakness = steering.norm(dim=1, keepdim=True)
+        rows = torch.cat([inputs / sizes, steering / weakness.clamp(min=1), weakness.clamp(max=_MOST_WEAKNESS)], dim=1)
+        by_token[down].append(rows[weakness[:, 0] > 0])
 
     margins = {}
-    for (down,), total in block.add_up(sums).items():
-        tokens, inputs, steering = total.split([1, down.in_features, down.out_features])
+    for down, rows in block.join(by_token).items():
+        inputs, steering, weakness = rows.split([down.in_features, down.out_features, 1], dim=1)
         share = _MARGIN_WITH_4_BIT_INPUTS if schemes[down].activations in _FOUR_BIT_TYPES else _MARGIN
-        if tokens >= _LEAST_TOKENS:
-            margins[down] = Margin(inputs / tokens, share * steering / tokens)
+        if len(rows) >= _LEAST_TOKENS:
+            margins[down] = Margin(inputs, share * steering, weakness)
     return margins

@@ -1,5 +1,8 @@
 """What is added to the calibration text: samples of the built-in text, and short ones for the attention sinks."""
 
+from collections import Counter
+from itertools import chain
+
 import pytest
 
 import hyperquant
@@ -46,8 +49,21 @@ def test_tuned_experts_also_learn_from_short_samples_with_many_first_tokens(samp
     monkeypatch.setattr("hyperquant.text.openers.opening_tokens", lambda _: [])
     samples = samples_for("qwen3_moe", "mxfp4_moe_tuned")
     short = [sample for sample in samples if len(sample) == 4]
-    assert [sample for sample in samples if len(sample) not in (4, 32)] == [sample[:1] for sample in short]
-    assert 10 < len({sample[0] for sample in short}) == len(short) <= 4 * (len(samples) - 2 * len(short))
+    windows = [sample for sample in samples if len(sample) == 32]
+    assert 10 < len({sample[0] for sample in short}) == len(short) <= 4 * len(windows)
+
+    lone = [token for [token] in samples[len(windows) + len(short) :]]
+    assert lone[: len(short)] == [sample[0] for sample in short]
+    assert len(short) < len(set(lone)) == len(lone) <= 2 * len(short)
+    # Spaces, digits and pieces of words start no word, and are among the commonest tokens.
+    assert {token for token, _ in Counter(chain(*windows)).most_common(len(short))} <= set(lone)
+
+
+def test_a_model_whose_prompts_start_with_bos_has_no_other_lone_tokens(samples_for):
+    samples = samples_for("qwen3_moe", "mxfp4_moe_tuned")
+    lone = [sample for sample in samples if len(sample) == 1]
+    assert lone == [sample[:1] for sample in samples if len(sample) == 4]
+    assert 1 <= len(lone) <= 2
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from functools import cached_property, partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -140,6 +141,15 @@ class Block:
         by_numbers = {tuple(map(number_of.__getitem__, key)): value for key, value in sums.items()}
         totals = self._workers.add_up(by_numbers, self.skeleton.device)
         return {tuple(map(linears.__getitem__, numbers)): total for numbers, total in totals.items()}
+
+    def join(self, rows: Mapping[Any, list[torch.Tensor]]) -> dict[Any, torch.Tensor]:
+        """Turns rows from this worker's samples, for some of `linears`, into one tensor of every worker's rows."""
+        mine = [[part.cpu() for part in rows.get(linear, ())] for linear in self.linears]
+        joined = {}
+        for linear, *by_worker in zip(self.linears, *self._workers.from_all(mine), strict=True):
+            if parts := list(chain.from_iterable(by_worker)):
+                joined[linear] = torch.cat(parts).to(self.skeleton.device)
+        return joined
 
     @property
     def has_moments(self) -> bool:

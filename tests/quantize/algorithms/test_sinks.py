@@ -55,6 +55,26 @@ def test_other_schemes_keep_the_factors_that_balancing_chose(scheme):
     assert (phases_for(torch.randn(20, 64), torch.ones(64), scheme) == 1).all()
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_a_weak_token_that_is_unlike_the_others_gets_its_own_move(seed):
+    torch.manual_seed(seed)
+    inputs, moves = torch.randn(256) + 0.3 * torch.randn(200, 256), torch.randn(64).repeat(200, 1)
+    inputs[0], moves[0] = torch.randn(256), torch.randn(64)
+    weakness = torch.full((200, 1), 0.3)
+    weakness[0] = 4
+    moved = inputs @ sinks.Margin(inputs, moves, weakness).change_of_weights(torch.eye(256)).T
+    share_of_its_move = (moved * moves).sum(1) / moves.square().sum(1)
+    assert 0.55 < share_of_its_move[0] < 0.8
+    assert 0.9 < share_of_its_move[1:].mean() < 1
+
+
+def test_the_margin_spares_the_channels_that_other_tokens_use():
+    power = torch.tensor([1000.0] * 32 + [1.0] * 32)
+    margin = sinks.Margin(torch.ones(8, 64), torch.ones(8, 16), torch.ones(8, 1))
+    used, idle = margin.change_of_weights(power.diag()).chunk(2, dim=1)
+    torch.testing.assert_close(idle, 1000 * used, rtol=0.01, atol=0)
+
+
 @pytest.fixture(scope="module")
 def source(model, tmp_path_factory):
     """A mixture whose first tokens are alike, and whose experts give as much as the embedding, as in a trained one."""
@@ -100,6 +120,8 @@ def test_the_margin_enlarges_first_tokens_that_it_has_not_seen(export, source, m
         states = whole(torch.arange(131, 320)[:, None], output_hidden_states=True).hidden_states[1]
         return states.norm(dim=-1).log().mean()
 
+    # None of this model's first tokens is weak, so the usual margin would move them less than rounding does.
+    monkeypatch.setattr(sinks, "_MARGIN", 0.5)
     with_margin = mean_log_size(export("with", "mxfp4_weight_only"))
     monkeypatch.setattr(sinks, "_MARGIN", 0)
     assert 0.002 < with_margin - mean_log_size(export("without", "mxfp4_weight_only")) < 0.05
