@@ -2,7 +2,8 @@
 
     python benchmarks/decoded_experts.py RUN/model PROSE.txt MATHS.txt --activations mxfp8
 
-The export is decoded by the OCP specification, and both models run in transformers, in FP32.
+The export is decoded by the OCP specification, and both models run in transformers, in FP32. The first tokens of a text
+are the starts of its words. With --vocabulary, every token is tried as a first token too.
 """
 
 import argparse
@@ -18,6 +19,8 @@ FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 GROUP = 32
 TOKENS = 4096
 FIRST_TOKENS = 500
+# Granite 3.1 1B forms its sinks in the sixth block, and the state after the last block is not looked at.
+BLOCKS_FOR_SINKS = 7
 
 
 def decoded(stored, layer):
@@ -74,11 +77,20 @@ def become_the_export(model, folder, rounded):
         experts.forward = partial(run_experts, experts, rounded)
 
 
+def sink_sizes(model, first_tokens):
+    """The largest state that each first token has in the first blocks."""
+    model.config.num_hidden_layers = BLOCKS_FOR_SINKS
+    sizes = []
+    for batch in first_tokens.split(TOKENS):
+        states = model.model(batch[:, None], output_hidden_states=True, use_cache=False).hidden_states[1:-1]
+        sizes.append(torch.stack([state[:, 0].norm(dim=-1) for state in states]).amax(0))
+    model.config.num_hidden_layers = len(model.model.layers)
+    return torch.cat(sizes)
+
+
 def measure(model, windows, first_tokens):
-    """The log-probabilities in each window, and the largest state that each first token has in any block."""
-    states = model(first_tokens[:, None], output_hidden_states=True).hidden_states[1:-1]
-    sizes = torch.stack([state[:, 0].norm(dim=-1) for state in states]).amax(0)
-    return [model(window[None]).logits[0, :-1].log_softmax(-1) for window in windows], sizes
+    """The log-probabilities in each window, and the size of each first token's sink."""
+    return [model(window[None]).logits[0, :-1].log_softmax(-1) for window in windows], sink_sizes(model, first_tokens)
 
 
 @torch.no_grad()
@@ -89,6 +101,7 @@ def main():
     parser.add_argument("--source", default="ibm-granite/granite-3.1-1b-a400m-instruct")
     parser.add_argument("--activations", choices=["mxfp4", "mxfp8"], required=True)
     parser.add_argument("--window", type=int, default=256, help="the tokens in each window")
+    parser.add_argument("--vocabulary", action="store_true", help="also try every token as a first token")
     arguments = parser.parse_args()
     length = arguments.window
 
@@ -104,12 +117,20 @@ def main():
         inputs[path.name] = [ids[start : start + length] for start in starts], torch.tensor([*openers][:FIRST_TOKENS])
 
     of_source = {name: measure(model, *given) for name, given in inputs.items()}
+    vocabulary = torch.arange(len(tokenizer))
+    of_vocabulary = sink_sizes(model, vocabulary) if arguments.vocabulary else None
     become_the_export(model, arguments.export, {"mxfp4": in_mxfp4, "mxfp8": in_mxfp8}[arguments.activations])
-    print("| Text | KL | Worst window | Sinks lost |\n|---|---|---|---|")
+    print("| Text | KL ± standard error | Worst window | Sinks lost |\n|---|---|---|---|")
     for name, given in inputs.items():
         (expected, sizes), (found, sizes_now) = of_source[name], measure(model, *given)
         kl = torch.stack([(p.exp() * (p - q)).sum(-1).mean() for p, q in zip(expected, found, strict=True)])
-        print(f"| {name} | {kl.mean():.4f} | {kl.max():.3f} | {(sizes_now < sizes / 2).sum()} of {len(sizes)} |")
+        mean = f"{kl.mean():.4f} ± {kl.std() / len(kl) ** 0.5:.4f}"
+        print(f"| {name} | {mean} | {kl.max():.3f} | {(sizes_now < sizes / 2).sum()} of {len(sizes)} |")
+    if arguments.vocabulary:
+        lost = vocabulary[sink_sizes(model, vocabulary) < of_vocabulary / 2]
+        print(
+            f"\n{len(lost)} of {len(vocabulary)} tokens lose their sink:", tokenizer.batch_decode(lost[:20, None])
+        )
 
 
 if __name__ == "__main__":

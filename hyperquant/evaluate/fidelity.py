@@ -265,7 +265,8 @@ def sinks(source: Trace, export: Trace, usual_openers: list[int]) -> Sinks:
     for token, size, exported_size in zip(source.first_tokens, in_source, in_export, strict=True):
         if size >= _LEAST_SIZE_OF_A_SINK:
             formed.add(token)
-            if exported_size < _LEAST_SHARE_KEPT * size:
+            # A state that has overflowed is no sink either.
+            if not _LEAST_SHARE_KEPT * size <= exported_size < numpy.inf:
                 lost.add(token)
     return Sinks(
         tried=len(set(source.first_tokens)),

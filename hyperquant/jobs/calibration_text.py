@@ -1,7 +1,6 @@
 """Judges whether a job's calibration text can be learnt from, and adds built-in samples and those that guard sinks."""
 
-from collections import Counter
-from itertools import chain, cycle
+from itertools import cycle
 from typing import Any
 
 from hyperquant.config.catalog import declarations
@@ -10,16 +9,15 @@ from hyperquant.core.private import BUILT_IN_TEXTS, GENERAL
 from hyperquant.core.progress import Progress
 from hyperquant.planning.plan import Plan
 from hyperquant.runtime.context import JobContext
+from hyperquant.text.openers import MOST_OPENERS
 from hyperquant.text.sources import Corpus, TextSource
 from hyperquant.text.tokens import Sample, in_equal_windows
 from hyperquant.text.variety import least_variety, repeated_share, variety
 
 _FEW_TOKENS = 128
 _MOSTLY_REPEATS = 0.7
-_SINK_SAMPLES_FOR_A_WINDOW = 4
+_OPENERS_FOR_A_WINDOW = 8
 _TOKENS_IN_A_SINK_SAMPLE = 4
-# BOS and the chat template's first token. Only a model that may start with any word has more.
-_MOST_USUAL_OPENERS = 2
 
 
 def require_useful_text(plan: Plan, samples: list[Sample], tokenizer: Any, progress: Progress) -> None:
@@ -82,17 +80,13 @@ def sink_samples(context: JobContext, windows: list[Sample]) -> list[Sample]:
     """Returns very short samples with many different first tokens.
 
     The few tokens that only just become sinks are the ones that rounding tips over, and a window seldom starts with
-    one. The tokens after the first are there to attend to it, so that it has a gradient. Each first token is also a
-    sample by itself, since an expert gets its tokens without their positions and only there knows which are first.
-
-    A prompt may also start with a space, a digit or a piece of a word, and those make the weakest sinks. So the text's
-    commonest tokens stand alone too.
+    one. Each is a sample by itself, since an expert gets its tokens without their positions and only there knows which
+    are first. Up to half also start a sample with a few more tokens, which attend to the first and give it a gradient.
     """
     if len(windows[0]) <= _TOKENS_IN_A_SINK_SAMPLE:
         return []
-    openers = context.openers(windows)[: _SINK_SAMPLES_FOR_A_WINDOW * len(windows)]
-    followed = [[first, *window[1:_TOKENS_IN_A_SINK_SAMPLE]] for first, window in zip(openers, cycle(windows))]
-    lone = dict.fromkeys(openers)
-    if len(openers) > _MOST_USUAL_OPENERS:
-        lone |= dict(Counter(chain.from_iterable(windows)).most_common())
-    return followed + [[first] for first in lone][: 2 * len(openers)]
+    most = min(MOST_OPENERS, _OPENERS_FOR_A_WINDOW * len(windows))
+    openers = context.openers(windows, most)
+    starts = zip(openers[: most // 2], cycle(windows))
+    followed = [[first, *window[1:_TOKENS_IN_A_SINK_SAMPLE]] for first, window in starts]
+    return followed + [[first] for first in openers]

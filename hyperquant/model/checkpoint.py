@@ -261,7 +261,8 @@ class Checkpoint:
         if not stated or not isinstance(scaling, dict) or not isinstance(scaling.get("factor"), int | float):
             return stated or None
         # Gemma 3's limit is already stretched, and Llama 3's factor applies only to the lowest frequencies.
-        if self.setting("model_type") in ("gemma3", "gemma3_text") or scaling.get("rope_type") == "llama3":
+        kind = scaling.get("rope_type", scaling.get("type"))
+        if kind == "llama3" or self.setting("model_type") in ("gemma3", "gemma3_text"):
             return int(stated)
         return int(max(stated, scaling["factor"] * scaling.get("original_max_position_embeddings", stated)))
 

@@ -259,7 +259,8 @@ class Calibration:
 def _rarely_chosen_experts(stream: Stream, block: int, layers: Iterable[Layer], workers: Workers) -> list[str]:
     """The names of the experts among a loaded block's `layers` that get fewer than LEAST_TOKENS.
 
-    Tokens with the very same activations, such as the opening of every chat, count once.
+    Tokens with the very same activations, such as the opening of every chat, count once. Lone tokens serve only the
+    sinks, and do not count.
     """
     skeleton = stream.skeleton
     seen: dict[str, set[float]] = {}
@@ -270,8 +271,9 @@ def _rarely_chosen_experts(stream: Stream, block: int, layers: Iterable[Layer], 
                 hooks.enter_context(skeleton.module(layer).register_forward_pre_hook(partial(_note_tokens, tokens)))
         if not seen:
             return []
-        for args, kwargs in stream.calls(block):
-            skeleton.blocks[block](*args, **kwargs)
+        for (args, kwargs), hidden in zip(stream.calls(block), stream.hidden_states(block), strict=True):
+            if hidden.shape[1] > 1:
+                skeleton.blocks[block](*args, **kwargs)
             if min(map(len, seen.values())) >= LEAST_TOKENS:
                 break
     for theirs in workers.from_all(seen):

@@ -68,6 +68,7 @@ class Margin(NamedTuple):
     inputs: torch.Tensor
     """Each is scaled so that its output has a norm of 1."""
     moves: torch.Tensor
+    """What to add to those outputs."""
     weakness: torch.Tensor
     """How much the token's sink depends on this output, and so how much its move counts."""
 
@@ -107,10 +108,11 @@ def sink_margins(block: Block) -> dict[Any, Margin]:
         steering = sizes * (gradient - outputs * (gradient * outputs).sum(1, keepdim=True))
         weakness = steering.norm(dim=1, keepdim=True)
         rows = torch.cat([inputs / sizes, steering / weakness.clamp(min=1), weakness.clamp(max=_MOST_WEAKNESS)], dim=1)
-        by_token[down].append(rows[weakness[:, 0] > 0])
+        # A token for which the expert gives nothing has been divided by zero.
+        by_token[down].append(rows[rows.isfinite().all(1) & (weakness[:, 0] > 0)])
 
     margins = {}
-    for down, rows in block.join(by_token).items():
+    for down, rows in block.gather_rows(by_token).items():
         inputs, steering, weakness = rows.split([down.in_features, down.out_features, 1], dim=1)
         share = _MARGIN_WITH_4_BIT_INPUTS if schemes[down].activations in _FOUR_BIT_TYPES else _MARGIN
         if len(rows) >= _LEAST_TOKENS:

@@ -24,11 +24,10 @@ from hyperquant.runtime.source_check import check_architecture, check_source, wa
 from hyperquant.runtime.stream import ActivationPeak
 from hyperquant.runtime.workers import ALONE, Workers
 from hyperquant.text import general
-from hyperquant.text.openers import openers
+from hyperquant.text.openers import MOST_OPENERS, openers
 from hyperquant.text.sources import Corpus, text_source
 from hyperquant.text.tokens import Sample, Text, held_out, require_round_trip, template_warnings, tokenize
 
-_MOST_OPENERS = 256
 _CONTEXT_OF_A_TOKENIZER = 64
 
 
@@ -117,11 +116,11 @@ class JobContext(ExitStack):
             self._tokenizer = self.enter_context(self._run_source(self.plan, _CONTEXT_OF_A_TOKENIZER, False))
         return self._tokenizer
 
-    def openers(self, samples: list[Sample]) -> list[int]:
+    def openers(self, samples: list[Sample], most: int = MOST_OPENERS) -> list[int]:
         """The first tokens on which attention sinks are tried or calibrated, beside those of these samples."""
         # Mamba and linear attention pad each sequence to a whole chunk, so one token costs as much as hundreds.
         has_mixer = any(layer.role == "mixer" for layer in self.plan.anatomy.layers)
-        return openers(samples, self.tokenizer, 1 if has_mixer else _MOST_OPENERS)
+        return openers(samples, self.tokenizer, 1 if has_mixer else most)
 
     def text(self, corpus: Corpus | None, calibrated: Text | None = None) -> Text:
         """The token ids of a corpus's samples, without those that were `calibrated` on. The source writes `self`."""

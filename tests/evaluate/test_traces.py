@@ -2,6 +2,8 @@
 
 import json
 import shutil
+from collections import Counter
+from itertools import chain
 from pathlib import Path
 
 import pytest
@@ -13,8 +15,10 @@ from plans import exporter_of
 
 import hyperquant
 from hyperquant.config.compose import request_from
+from hyperquant.evaluate import fidelity
 from hyperquant.planning.advice import override_for_sinks
 from hyperquant.report.wording import headline, tone
+from hyperquant.runtime.trace import Trace
 from hyperquant.text.openers import openers
 
 pytestmark = pytest.mark.slow
@@ -38,8 +42,18 @@ def test_openers_are_the_first_tokens_that_prompts_can_have(model):
     of_chats = bare.encode(bare.apply_chat_template([{"role": "user", "content": "a"}], tokenize=False))[0]
     samples = [bare.encode(row) for row in ROWS]
     assert set(openers(samples, with_bos, 256)) == {of_chats, with_bos.bos_token_id}
-    assert set(openers(samples, bare, 256)) == {of_chats, *(bare.encode(word)[0] for word in " ".join(ROWS).split())}
+    of_words = {bare.encode(word)[0] for word in " ".join(ROWS).split()}
+    assert set(openers(samples, bare, 512)) == {of_chats, *of_words, *chain(*samples)} > {of_chats, *of_words}
+    few = openers(samples, bare, 8)
+    assert set(few[1:4]) <= of_words
+    assert {token for token, _ in Counter(chain(*samples)).most_common(4)} <= set(few)
     assert openers(samples, bare, 1) == [of_chats]
+
+
+@pytest.mark.parametrize(("size", "lost"), [(51, 0), (49, 1), (torch.nan, 1), (torch.inf, 1)])
+def test_a_sink_is_lost_if_it_halves_or_overflows(size, lost):
+    source, export = (Trace([7], [torch.ones(1), torch.tensor([float(it)])]) for it in (100, size))
+    assert fidelity.sinks(source, export, []).lost == lost
 
 
 def plant_sinks(folder, fragile, sturdy):
@@ -65,7 +79,7 @@ def plant_sinks(folder, fragile, sturdy):
 def test_lost_sinks_lead_the_headline_and_the_advice_mends_them(in_chats, model):
     source = without_bos(shutil.copytree(model(), Path("source").resolve()))
     tokenizer = transformers.AutoTokenizer.from_pretrained(source)
-    of_chats, *others = openers([tokenizer.encode(row) for row in ROWS], tokenizer, 256)
+    of_chats, *others = openers([tokenizer.encode(row) for row in ROWS], tokenizer, 512)
     plant_sinks(source, fragile=[of_chats if in_chats else others[0], others[1]], sturdy=others[2:5])
 
     result = run_on_rows("mxfp4", source)

@@ -47,15 +47,15 @@ def test_general_samples_follow_the_data_sets_and_are_never_added_to_themselves(
 
 def test_tuned_experts_also_learn_from_short_samples_with_many_first_tokens(samples_for, monkeypatch):
     monkeypatch.setattr("hyperquant.text.openers.opening_tokens", lambda _: [])
-    samples = samples_for("qwen3_moe", "mxfp4_moe_tuned")
+    samples = samples_for("qwen3_moe", "mxfp4_moe_tuned", "recipe.calibration.general_samples=0")
     short = [sample for sample in samples if len(sample) == 4]
     windows = [sample for sample in samples if len(sample) == 32]
     assert 10 < len({sample[0] for sample in short}) == len(short) <= 4 * len(windows)
 
     lone = [token for [token] in samples[len(windows) + len(short) :]]
     assert lone[: len(short)] == [sample[0] for sample in short]
-    assert len(short) < len(set(lone)) == len(lone) <= 2 * len(short)
-    # Spaces, digits and pieces of words start no word, and are among the commonest tokens.
+    assert len(short) < len(set(lone)) == len(lone) <= 8 * len(windows)
+    # Spaces and pieces of words start no word, but are among the commonest tokens.
     assert {token for token, _ in Counter(chain(*windows)).most_common(len(short))} <= set(lone)
 
 

@@ -142,7 +142,7 @@ class Block:
         totals = self._workers.add_up(by_numbers, self.skeleton.device)
         return {tuple(map(linears.__getitem__, numbers)): total for numbers, total in totals.items()}
 
-    def join(self, rows: Mapping[Any, list[torch.Tensor]]) -> dict[Any, torch.Tensor]:
+    def gather_rows(self, rows: Mapping[Any, list[torch.Tensor]]) -> dict[Any, torch.Tensor]:
         """Turns rows from this worker's samples, for some of `linears`, into one tensor of every worker's rows."""
         mine = [[part.cpu() for part in rows.get(linear, ())] for linear in self.linears]
         joined = {}

@@ -66,6 +66,7 @@ def _round_side_by_side(
     for matrix, seen in factors.items():
         widest = _widest_grid(matrix, scheme)
         weights.append(torch.cat([linear.weight for linear in matrix]).float() / widest.second)
+        # An expert's statistics are trusted less, and its gradients least.
         more = EXPERT_DAMPING if matrix[0] in block.experts else 0
         input_factors.append(_damped(seen.inputs, _INPUT_DAMPING + more, seen.tokens, block.pools.get(matrix[0])))
         output_factors.append(_damped(seen.outputs, _OUTPUT_DAMPING + 2 * more, seen.tokens))

@@ -11,6 +11,8 @@ from plans import exporter_for, plan_of
 
 from hyperquant.config import catalog
 from hyperquant.quantize import shares, sinks
+from hyperquant.quantize.algorithms import two_sided
+from hyperquant.quantize.algorithms.base import Block
 from hyperquant.schemes.small_floats import round_to_mx
 
 RANDOMNESS = torch.Generator().manual_seed(0)
@@ -158,3 +160,29 @@ def test_experts_that_are_rounded_in_groups_get_the_same_phases_and_margins(expo
     downs = [name for name in together if name.startswith("model.layers.0.") and name.endswith("down_proj.weight")]
     assert downs
     assert all((together[name] == apart[name]).float().mean() > 0.9 for name in downs)
+
+
+def test_every_workers_rows_are_gathered_for_each_layer():
+    one, two, three = torch.arange(6.0).view(3, 1, 2)
+    workers = SimpleNamespace(from_all=lambda mine: [mine, [[two], [three], []]])
+    block = SimpleNamespace(linears=["both", "theirs", "idle"], skeleton=one, _workers=workers)
+    rows = Block.gather_rows(block, {"both": [one]})
+    assert {name: it.tolist() for name, it in rows.items()} == {"both": [[0, 1], [2, 3]], "theirs": [[4, 5]]}
+
+
+def test_4_bit_activations_get_the_larger_margin(export, monkeypatch):
+    found = []
+    monkeypatch.setattr(two_sided, "sink_margins", lambda block: found.append(sinks.sink_margins(block)) or {})
+    for scheme, share in [("mxfp4_weight_only", 0.08), ("mxfp4", 0.2)]:
+        export(scheme, scheme)
+        assert found[-1]
+        for margin in found[-1].values():
+            torch.testing.assert_close(margin.moves.norm(dim=1), share * margin.weakness[:, 0].clamp(max=1))
+
+
+def test_lone_tokens_do_not_hide_that_experts_saw_too_little_text(source, tmp_path):
+    exporter = exporter_for(plan_of(source, "recipe=mxfp4_moe_tuned", "allow_emulated=true"))
+    warnings = []
+    exporter.context.progress.warn = warnings.append
+    exporter.write([[WINDOWS[0][:24]], LONE_TOKENS], tmp_path / "export")
+    assert any(warning.startswith("8 experts") and "fewer than 32" in warning for warning in warnings), warnings
