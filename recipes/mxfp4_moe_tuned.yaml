@@ -3,5 +3,5 @@ description: The routed experts in MXFP4 with wider activations, rounded with gr
 scheme: mxfp4_weight_only
 include_layers: [experts]
 algorithm: [balance, two_sided]
-calibration: {dataset: general, samples: 64, seq_len: 256, general_samples: 64}
+calibration: {dataset: general, samples: 64, seq_len: 512, general_samples: 64}
 evaluation: {text: general}

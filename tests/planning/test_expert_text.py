@@ -9,7 +9,7 @@ from tiny_families import FAMILIES, save_family
 from hyperquant.model.anatomy import anatomy_of
 from hyperquant.model.folder import read_folder
 
-TUNED = ("recipe=mxfp4_moe_tuned", "gpu=mi355x", "gpu.memory_gb=null")
+TUNED = ("recipe=mxfp4_moe_tuned", "gpu=mi355x", "gpu.memory_gb=null", "recipe.calibration.seq_len=256")
 
 
 @pytest.fixture(scope="module")
