@@ -12,6 +12,7 @@ from hyperquant.analysis.allocator import Cost, allocate
 from hyperquant.analysis.sensitivity import Costs, measure_costs
 from hyperquant.core import cache
 from hyperquant.core.errors import RunError
+from hyperquant.core.measurements import Fidelity
 from hyperquant.core.result import Choice, Search, Sensitivity
 from hyperquant.core.units import in_bytes
 from hyperquant.model.layer import Layer
@@ -89,15 +90,16 @@ class _Trial:
     """As it was measured, or else the estimate."""
     excess: int
     """By how many bytes it is over `max_gb`."""
+    loses_sinks: bool
 
 
 def run_search(
-    context: JobContext, samples: list[Sample], draft: Path, attempt: Callable[[Plan, Path], tuple[int, float | None]]
+    context: JobContext, samples: list[Sample], draft: Path, attempt: Callable[[Plan, Path], tuple[int, Fidelity]]
 ) -> tuple[int, Search]:
     """Searches for the mixture that best meets the plan's goal, and leaves that model in `draft`.
 
     The layers' sensitivity is measured on `samples`. `attempt` makes a plan's model in a folder, and gives its size and
-    any measured KL divergence. Returns the number of the best attempt, counted from 0, and the record of the search.
+    its fidelity. Returns the number of the best attempt, counted from 0, and the record of the search.
     """
     choices = context.plan.choices
     assert choices is not None
@@ -114,10 +116,10 @@ def run_search(
         # A stopped search finds each trial's finished blocks here again.
         folder = draft.with_name(f"trial-{len(trials)}") / draft.name
         folder.parent.mkdir(exist_ok=True)
-        size, kl = attempt(plan, folder)
-        estimate = solver.kl_of(picks)
+        size, fidelity = attempt(plan, folder)
+        kl, estimate = fidelity.kl, solver.kl_of(picks)
         excess = max(0, size - round(choices.max_gb * 1e9)) if choices.max_gb else 0
-        trials.append(_Trial(picks, estimate, folder, size, estimate if kl is None else kl, excess))
+        trials.append(_Trial(picks, estimate, folder, size, estimate if kl is None else kl, excess, fidelity.loses_sinks))
         if kl is not None:
             measured.append(Choice(export_bytes=size, kl=kl))
             context.progress.say(f"Trial {number} has a KL divergence of {kl:.4f}.")
@@ -189,11 +191,11 @@ def _estimate_for(aim: float, met: list[_Trial], missed: list[_Trial]) -> float:
     return nearest.estimate * aim / nearest.kl if nearest.kl else math.inf
 
 
-def _rank(choices: Choices, trial: _Trial) -> tuple[int, bool, float]:
-    """Lowest is best: the size limit comes first, then the smallest within the KL limit, then the most faithful."""
+def _rank(choices: Choices, trial: _Trial) -> tuple[int, bool, bool, float]:
+    """Lowest is best. The two limits come first, then keeping every sink, and then the size or else the KL."""
     if choices.kl_limit is None or trial.kl > choices.kl_limit:
-        return trial.excess, True, trial.kl
-    return trial.excess, False, trial.bytes
+        return trial.excess, True, trial.loses_sinks, trial.kl
+    return trial.excess, False, trial.loses_sinks, trial.bytes
 
 
 def _plan_for(context: JobContext, choices: Choices, picks: Picks) -> Plan:

@@ -207,12 +207,12 @@ def _search(
 
     exports = []
 
-    def attempt(plan: Plan, folder: Path) -> tuple[int, float | None]:
+    def attempt(plan: Plan, folder: Path) -> tuple[int, Fidelity]:
         export = make(plan, folder)
         fidelity = evaluator.fidelity(export.exporter, folder, held_out) if held_out else Fidelity()
         free_gpu_memory()
         exports.append(replace(export, findings=export.findings | {"fidelity": fidelity}))
-        return export.findings["size"].export_bytes, fidelity.kl
+        return export.findings["size"].export_bytes, fidelity
 
     context.check_whole_source()
     best, search = run_search(context, calibration, draft, attempt)

@@ -6,7 +6,9 @@ import pytest
 from helpers import tensors_in
 from plans import search_plan_of
 
+from hyperquant.core.measurements import Sinks
 from hyperquant.core.run_files import read_result
+from hyperquant.evaluate.evaluator import Evaluator
 from hyperquant.jobs.folder import weight_bytes
 
 
@@ -44,6 +46,24 @@ def test_a_goal_out_of_reach_is_exit_4_with_the_best_model(searched, model):
     assert (result.exit_code, result.size.export_bytes <= budget) == (4, True)
     assert result.fidelity.kl == min(trial.kl for trial in result.search.trials)
     assert tensors_in(result.model_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("lost", "winner"), [((0, 0), 1), ((0, 1), 0), ((1, 1), 1)])
+def test_a_smaller_trial_does_not_win_by_losing_sinks(lost, winner, model, text, cli, monkeypatch):
+    measure, findings = Evaluator.fidelity, zip((0.001, 0.0019), lost, strict=True)
+
+    def scripted(*arguments):
+        kl, count = next(findings)
+        sinks = Sinks(tried=9, formed=9, lost=count, lost_in_most_prompts=False)
+        return measure(*arguments).model_copy(update={"kl": kl, "sinks": sinks})
+
+    monkeypatch.setattr(Evaluator, "fidelity", scripted)
+    cli("recipe=auto", "gpu=mi355x", f"model={model()}", *text, "recipe.goal.max_kl=0.002", "output_dir=run")
+    result = read_result(Path("run"))
+    sizes = [trial.export_bytes for trial in result.search.trials]
+    assert sizes[1] < sizes[0]
+    assert (result.size.export_bytes, result.fidelity.sinks.lost) == (sizes[winner], lost[winner])
 
 
 @pytest.mark.slow
