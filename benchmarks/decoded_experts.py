@@ -128,9 +128,7 @@ def main():
         print(f"| {name} | {mean} | {kl.max():.3f} | {(sizes_now < sizes / 2).sum()} of {len(sizes)} |")
     if arguments.vocabulary:
         lost = vocabulary[sink_sizes(model, vocabulary) < of_vocabulary / 2]
-        print(
-            f"\n{len(lost)} of {len(vocabulary)} tokens lose their sink:", tokenizer.batch_decode(lost[:20, None])
-        )
+        print(f"\n{len(lost)} of {len(vocabulary)} tokens lose their sink:", tokenizer.batch_decode(lost[:20, None]))
 
 
 if __name__ == "__main__":

@@ -119,7 +119,9 @@ def run_search(
         size, fidelity = attempt(plan, folder)
         kl, estimate = fidelity.kl, solver.kl_of(picks)
         excess = max(0, size - round(choices.max_gb * 1e9)) if choices.max_gb else 0
-        trials.append(_Trial(picks, estimate, folder, size, estimate if kl is None else kl, excess, fidelity.loses_sinks))
+        trials.append(
+            _Trial(picks, estimate, folder, size, estimate if kl is None else kl, excess, fidelity.loses_sinks)
+        )
         if kl is not None:
             measured.append(Choice(export_bytes=size, kl=kl))
             context.progress.say(f"Trial {number} has a KL divergence of {kl:.4f}.")
