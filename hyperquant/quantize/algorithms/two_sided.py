@@ -40,9 +40,12 @@ class TwoSided(Algorithm):
     def apply(self, block: Block) -> None:
         factors = _my_factors(block)
         margins = sink_margins(block) if block.index == self._block_for_margins else {}
-        for scheme, matrices in side_by_side(list(factors), block.linears, self.device):
-            batch = {matrix: factors.pop(matrix) for matrix in matrices}
-            _round_side_by_side(batch, block, scheme, self._loop_for(scheme.weights), margins)
+        # An expert has wider bands of rows than another layer of its shape, so the two cannot share a batch.
+        for of_experts in (False, True):
+            alike = [matrix for matrix in factors if (matrix[0] in block.experts) == of_experts]
+            for scheme, matrices in side_by_side(alike, block.linears, self.device):
+                batch = {matrix: factors.pop(matrix) for matrix in matrices}
+                _round_side_by_side(batch, block, scheme, self._loop_for(scheme.weights), margins)
 
     def quark_config(self) -> Any:
         return specs.gptq(_INPUT_DAMPING)

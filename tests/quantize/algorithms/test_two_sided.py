@@ -14,6 +14,8 @@ from plain_quark import reload_with_quark
 from plans import export_logits, exporter_for, plan_of
 
 from hyperquant.config import catalog
+from hyperquant.planning.memory import most_rows_in_a_band
+from hyperquant.quantize import shares
 from hyperquant.quantize.algorithms import two_sided
 from hyperquant.quantize.gradients import OutputGradients
 from hyperquant.quantize.grids import Grid, candidate_grids, rounding_to
@@ -243,3 +245,23 @@ def test_the_plan_counts_the_gradients(plan, model):
     assert (balanced["forward_passes"], balanced["backward_passes"]) == (5, 2)
     width = transformers.AutoConfig.from_pretrained(model()).hidden_size
     assert tuned["disk_bytes"] - gptq["disk_bytes"] == 3 * 64 * 256 * width * 2
+
+
+@pytest.mark.slow
+def test_experts_with_the_shape_of_a_dense_layer_get_the_weights_that_they_get_alone(model, monkeypatch, tmp_path):
+    """As in Granite 3.1 1B, an expert's gate and up have the shape of attention's output, but other bands of rows."""
+    width = most_rows_in_a_band(is_expert=False) + 128
+    sizes = {"hidden_size": width, "intermediate_size": width // 2, "shared_intermediate_size": width // 2}
+    source = model("granitemoeshared", num_hidden_layers=1, num_local_experts=2, **sizes)
+    plan = plan_of(source, "recipe=fp8_tuned")
+    exporter_for(plan).write(BATCHES, tmp_path / "together")
+    monkeypatch.setattr(shares, "_WEIGHTS_IN_A_CPUS_CACHE", 1)
+    (tmp_path / "again").mkdir()
+    monkeypatch.chdir(tmp_path / "again")
+    exporter_for(plan).write(BATCHES, tmp_path / "alone")
+
+    together, alone = tensors_in(tmp_path / "together"), tensors_in(tmp_path / "alone")
+    rounded = [name for name, tensor in together.items() if tensor.dtype == torch.float8_e4m3fn]
+    assert {".experts." in name for name in rounded} == {False, True}
+    for name in rounded:
+        assert (together[name].float() == alone[name].float()).float().mean() > 0.9, name
